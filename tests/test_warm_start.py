@@ -139,6 +139,8 @@ SAVERS = {
     "a finalizer": "fd = os.open('kept', os.O_CREAT | os.O_WRONLY)\n"
     "HELD.append(type('Saver', (), {'__del__': lambda _, write=os.write: write(fd, b'kept')})())",
     "a native destructor": "ctypes.CDLL(str(HERE / 'saver.so'))",
+    "a native destructor in folders named like safe packages": "import shutil\n"
+    "os.makedirs(lib := 'envs/torch/nvidia/numpy/triton'); ctypes.CDLL(shutil.copy(HERE / 'saver.so', lib))",
 }
 
 

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import importlib.util
 import io
 import os
 import re
@@ -21,8 +22,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-_WRITES_NOTHING = re.compile(r"/(torch|numpy|numpy\.libs|nvidia|triton)/|/lib(cuda|nvidia-[\w-]+)\.so")
-_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "lib-dynload")
+# The native libraries of these packages, and of NVIDIA's driver, save no data at exit.
+_SAFE_PACKAGES = ("torch", "numpy", "nvidia", "triton")
+_DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-[\w-]+)\.so")
 
 
 class QuickExit:
@@ -30,6 +32,7 @@ class QuickExit:
 
     def __init__(self) -> None:
         self._libraries = _native_libraries()
+        self._safe_folders = _safe_folders()
         gc.freeze()
 
     def take(self) -> None:
@@ -45,8 +48,8 @@ class QuickExit:
             return
         put_off = _put_off_torchs_teardown()
         run_hooks()
-        foreign = [path for path in _native_libraries() - self._libraries if not path.startswith(_STANDARD)]
-        if len(sys._current_frames()) > 1 or not all(map(_WRITES_NOTHING.search, foreign)) or _finalizers_remain():
+        loaded_by_run = _native_libraries() - self._libraries
+        if len(sys._current_frames()) > 1 or not all(map(self._saves_nothing, loaded_by_run)) or _finalizers_remain():
             for unregister in reversed(put_off):
                 unregister()
             return
@@ -55,6 +58,18 @@ class QuickExit:
                 stream.flush()  # type: ignore[union-attr]
         ctypes.CDLL(None).fflush(None)
         os._exit(0)
+
+    def _saves_nothing(self, library: str) -> bool:
+        return library.startswith(self._safe_folders) or bool(_DRIVER_LIBRARY.match(os.path.basename(library)))
+
+
+def _safe_folders() -> tuple[str, ...]:
+    """Where the safe packages are really installed. Any other folder, such as a conda environment, may share a name."""
+    folders = [os.path.join(sysconfig.get_path("stdlib"), "lib-dynload")]
+    for spec in filter(None, map(importlib.util.find_spec, _SAFE_PACKAGES)):
+        for folder in spec.submodule_search_locations or ():
+            folders += [folder, f"{folder}.libs"]  # a wheel keeps the libraries that it bundles beside its package
+    return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
 
 
 def _put_off_torchs_teardown() -> list[Callable[[], object]]:
