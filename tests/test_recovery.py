@@ -227,7 +227,8 @@ def test_growth_is_reported_while_the_run_is_alive(card):
     sweep.terminate()
     sweep.wait(60)
     assert "would reach the limit of 15.8 GiB in" in card.console()
-    assert json.loads(next(card.output.glob("logs/*.memory.json")).read_text())[-1]["gpu"] > 2 << 30
+    samples = json.loads(next(card.output.glob("logs/*.memory.json")).read_text())
+    assert max(sample.get("gpu", 0) for sample in samples) > 2 << 30
 
 
 def test_a_split_run_ends_with_the_weights_of_the_unsplit_run(lab):

@@ -1,7 +1,5 @@
 """Applies the memory policies to runs, and keeps in the journal what they learn from each other."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 
 from msgspec import structs
@@ -41,15 +39,9 @@ class Coach:
         """The same for runs that are alike. New code or new limits make a new group, so nothing stale is applied."""
         experiment = run.experiment
         if experiment not in self._settings:
-            code = entry_hash_of(experiment)
-            self._settings[experiment] = repr(
-                [experiment.identity, code, experiment.host_memory, experiment.batch, bool(experiment.gpu_memory)]
-            )
+            self._settings[experiment] = lessons.group_settings(experiment, entry_hash_of(experiment))
         if run.id not in self._groups:
-            facts = json.dumps(
-                [self._settings[experiment], lessons.memory_params(experiment, run.params)], sort_keys=True
-            )
-            self._groups[run.id] = hashlib.sha256(facts.encode()).hexdigest()[:12]
+            self._groups[run.id] = lessons.group_id(self._settings[experiment], run)
         return self._groups[run.id]
 
     def lesson(self, run: Run) -> Lesson:

@@ -1,5 +1,7 @@
 """What one run's trouble teaches the runs that are alike."""
 
+import hashlib
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -7,7 +9,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from isorun.model.outcome import Lesson, Tuning
-from isorun.model.plan import Experiment, Params
+from isorun.model.plan import Experiment, Params, Run
 from isorun.model.units import MIB
 from isorun.policy.batch import Sizes
 from isorun.policy.recovery import Retry, Tried, is_crowded
@@ -21,6 +23,23 @@ _NO_BEARING_ON_MEMORY = re.compile(
     r"|eps|epsilon|warmup([_-](steps|ratio|epochs))?|label[_-]smoothing|max[_-]grad[_-]norm|grad[_-]clip)",
     re.IGNORECASE,
 )
+
+_STORED_BATCH_FIELDS = ("param", "accumulate", "effective", "replicas", "min", "max", "find", "steps", "margin")
+
+
+def group_settings(experiment: Experiment, entry_hash: str | None) -> str:
+    """The experiment's part of a group's id. Journals hold those ids, so this spelling must never change."""
+    batch = experiment.batch and ", ".join(
+        f"{name}={getattr(experiment.batch, name)!r}" for name in _STORED_BATCH_FIELDS
+    )
+    plain_data = f"{experiment.identity!r}, {entry_hash!r}, {experiment.host_memory}"
+    return f"[{plain_data}, {batch and f'Batch({batch})'}, {bool(experiment.gpu_memory)}]"
+
+
+def group_id(settings: str, run: Run) -> str:
+    """The same for runs that need the same memory. New code or limits make a new group, so nothing stale is applied."""
+    facts = json.dumps([settings, memory_params(run.experiment, run.params)], sort_keys=True)
+    return hashlib.sha256(facts.encode()).hexdigest()[:12]
 
 
 def memory_params(experiment: Experiment, params: Params) -> Params:

@@ -12,15 +12,15 @@ from isorun.model.plan import Objective, Params
 FORMAT = 1
 
 
-class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="event", tag=str.lower):
+class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="event"):
     pass
 
 
-class Header(_Entry, frozen=True):
+class Header(_Entry, frozen=True, tag="header"):
     format: int
 
 
-class Planned(_Entry, frozen=True):
+class Planned(_Entry, frozen=True, tag="planned"):
     """A run that the sweep file asked for."""
 
     id: str
@@ -30,14 +30,14 @@ class Planned(_Entry, frozen=True):
     dir: str
 
 
-class Listed(_Entry, frozen=True):
+class Listed(_Entry, frozen=True, tag="listed"):
     """The sweep file's runs in their order, whenever that changes."""
 
     ids: list[str]
     objective: Objective | None
 
 
-class Queued(_Entry, frozen=True):
+class Queued(_Entry, frozen=True, tag="queued"):
     """A run that had ended is to be tried again."""
 
     id: str
@@ -45,7 +45,7 @@ class Queued(_Entry, frozen=True):
     tuning: Tuning | None = None  # None when the user asked, which starts afresh with a new budget
 
 
-class Started(_Entry, frozen=True):
+class Started(_Entry, frozen=True, tag="started"):
     id: str
     at: float
     reason: str
@@ -63,14 +63,14 @@ class Started(_Entry, frozen=True):
     notes: list[Note] = []
 
 
-class Warned(_Entry, frozen=True):
+class Warned(_Entry, frozen=True, tag="warned"):
     """About an attempt that is still running. Its end has the last word."""
 
     id: str
     note: Note
 
 
-class Concluded(_Entry, frozen=True):
+class Concluded(_Entry, frozen=True, tag="concluded"):
     """The end of a run's latest attempt. A second one for the same attempt corrects the first."""
 
     id: str
@@ -84,20 +84,20 @@ class Concluded(_Entry, frozen=True):
     shortage: Shortage | None = None
 
 
-class Cancelled(_Entry, frozen=True):
+class Cancelled(_Entry, frozen=True, tag="cancelled"):
     """A run that was not running is not to run."""
 
     id: str
 
 
-class Learnt(_Entry, frozen=True):
+class Learnt(_Entry, frozen=True, tag="learnt"):
     """All that is now known about a group of alike runs."""
 
     group: str
     lesson: Lesson
 
 
-class Reset(_Entry, frozen=True):
+class Reset(_Entry, frozen=True, tag="reset"):
     """These runs' output was moved to `aside`, and they begin anew."""
 
     ids: list[str]
