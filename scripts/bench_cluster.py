@@ -17,24 +17,24 @@ import time
 from pathlib import Path
 
 from isorun.model.messages import (
-    Beat,
-    Ended,
-    Gone,
+    AttemptEnded,
     Gpu,
-    Granted,
-    Lease,
-    Order,
+    GpuStatus,
+    GpuStatuses,
+    Heartbeat,
+    JobGranted,
+    LeaseGpus,
+    NodeGone,
+    NodeReady,
     Progress,
-    Reading,
-    Readings,
-    Ready,
-    Start,
+    StartAttempt,
+    ToNode,
 )
-from isorun.model.metrics import Summary
-from isorun.model.outcome import Usage
-from isorun.model.timeline import Sample
+from isorun.model.metrics import MetricSummary
+from isorun.model.outcome import PeakMemory
+from isorun.model.timeline import MemorySample
 from isorun.model.units import GIB
-from isorun.node.wire import MARK, Inbox, Outbox
+from isorun.node.wire import MARK, MessageReader, MessageWriter
 
 NODES, GPUS = 64, 8
 METRICS = {"loss": 0.25, "accuracy": 0.9, "step": 100}
@@ -43,51 +43,53 @@ METRICS = {"loss": 0.25, "accuracy": 0.9, "step": 100}
 class SimulatedNode:
     def __init__(self, name: str, seconds: float) -> None:
         self._seconds = seconds
-        self._inbox, self._outbox = Inbox[Order](0, Order), Outbox(1, MARK)
+        self._inbox, self._outbox = MessageReader[ToNode](0, ToNode), MessageWriter(1, MARK)
         os.set_blocking(1, True)
         gpus = [Gpu(index, f"GPU-{name}-{index}", "simulated", 80 * GIB) for index in range(GPUS)]
-        self._readings = {gpu.uuid: Reading(used=0) for gpu in gpus}
-        self._lease = Lease(0, [])
+        self._statuses = {gpu.uuid: GpuStatus(used=0) for gpu in gpus}
+        self._lease = LeaseGpus(0, [])
         self._due: list[tuple[float, str, float]] = []  # when, which attempt, and since when
-        self._outbox.send(Granted(name, "1"))
-        self._outbox.send(Ready(name, gpus, self._readings, 1024 * GIB, 64, None, "", []))
+        self._outbox.send(JobGranted(name, "1"))
+        self._outbox.send(NodeReady(name, gpus, self._statuses, 1024 * GIB, 64, None, "", []))
 
     def serve(self) -> None:
-        next_reading = 0.0
+        next_status = 0.0
         while not self._inbox.closed:
-            wake_at = min(next_reading, self._due[0][0]) if self._due else next_reading
+            wake_at = min(next_status, self._due[0][0]) if self._due else next_status
             if select.select([0], [], [], max(0, wake_at - time.monotonic()))[0]:
                 self._take_orders()
             while self._due and self._due[0][0] <= time.monotonic():
                 self._advance(*heapq.heappop(self._due)[1:])
-            if time.monotonic() >= next_reading:
-                next_reading = time.monotonic() + 1
-                self._send_readings()
-                self._outbox.send(Beat(0))
-        self._outbox.send(Gone())
+            if time.monotonic() >= next_status:
+                next_status = time.monotonic() + 1
+                self._send_statuses()
+                self._outbox.send(Heartbeat(0))
+        self._outbox.send(NodeGone())
 
     def _take_orders(self) -> None:
         for order in self._inbox.receive():
-            if isinstance(order, Start):
+            if isinstance(order, StartAttempt):
                 heapq.heappush(self._due, (time.monotonic(), order.key, time.monotonic()))
-            elif isinstance(order, Lease):
+            elif isinstance(order, LeaseGpus):
                 self._lease = order
-                self._send_readings()
+                self._send_statuses()
 
     def _advance(self, key: str, born: float) -> None:
         if (age := time.monotonic() - born) < self._seconds:
-            self._outbox.send(Progress(key, METRICS, Sample(seconds=age, host=GIB, gpu=GIB)))
+            self._outbox.send(Progress(key, METRICS, MemorySample(seconds=age, host=GIB, gpu=GIB)))
             pause = min(max(age / 40, 0.1), 1)
             heapq.heappush(self._due, (born + min(age + pause, self._seconds), key, born))
             return
-        self._send_readings()
-        usage, metrics = Usage(gpu=GIB, host=GIB), Summary(METRICS)
+        self._send_statuses()
+        usage, metrics = PeakMemory(gpu=GIB, host=GIB), MetricSummary(METRICS)
         self._outbox.send(
-            Ended(key=key, at=time.time(), exit_code=0, finish="returned", released=True, usage=usage, metrics=metrics)
+            AttemptEnded(
+                key=key, at=time.time(), exit_code=0, finish="returned", released=True, usage=usage, metrics=metrics
+            )
         )
 
-    def _send_readings(self) -> None:
-        self._outbox.send(Readings(self._readings, self._lease.serial, self._lease.gpus))
+    def _send_statuses(self) -> None:
+        self._outbox.send(GpuStatuses(self._statuses, self._lease.serial, self._lease.gpus))
 
 
 def play_slurm(folder: Path, seconds: float) -> None:

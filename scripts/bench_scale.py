@@ -22,10 +22,10 @@ from typing import Any
 import psutil
 
 from isorun.config.load import load
-from isorun.model.metrics import Summary
-from isorun.model.outcome import Code, Verdict
+from isorun.model.metrics import MetricSummary
+from isorun.model.outcome import CodeInfo, Verdict
 from isorun.store import folder
-from isorun.store.entries import Concluded, Listed, Started
+from isorun.store.entries import AttemptConcluded, AttemptStarted, RunsListed
 from isorun.store.journal import Journal, replay
 
 ISORUN = [sys.executable, "-m", "isorun"]
@@ -95,9 +95,9 @@ def _journal_as_finished() -> None:
         journal.add(plan := folder.planned(run))
         log, metrics, *_ = folder.attempt_paths(plan.dir, 1)
         where: dict[str, Any] = {"node": "here", "gpus": [], "log": log, "metrics": metrics}
-        journal.add(Started(id=run.id, at=1, reason="first attempt", code=Code(), code_file=None, **where))
-        journal.add(Concluded(id=run.id, verdict=Verdict("ok"), metrics=Summary({"loss": 0.5}), at=2))
-    journal.add(Listed(ids=[run.id for run in sweep.runs], objective=None))
+        journal.add(AttemptStarted(id=run.id, at=1, reason="first attempt", code=CodeInfo(), code_file=None, **where))
+        journal.add(AttemptConcluded(id=run.id, verdict=Verdict("ok"), metrics=MetricSummary({"loss": 0.5}), at=2))
+    journal.add(RunsListed(ids=[run.id for run in sweep.runs], objective=None))
     journal.commit()
     journal.close()
 

@@ -4,13 +4,13 @@ import time
 
 import pytest
 
-from isorun.model.messages import Ended
-from isorun.model.metrics import Summary
+from isorun.model.messages import AttemptEnded
+from isorun.model.metrics import MetricSummary
 from isorun.node.endings import HeldEndings
 
 
 def ending(ago=0, **facts):
-    return Ended(key="run", at=time.time() - ago, metrics=Summary(), **facts)
+    return AttemptEnded(key="run", at=time.time() - ago, metrics=MetricSummary(), **facts)
 
 
 @pytest.mark.parametrize(
@@ -39,8 +39,8 @@ def test_an_ending_that_the_node_outlives_is_reported_as_it_was():
 
 
 @pytest.mark.parametrize(("ago", "cut_by"), [(0, "stop"), (30, None)])
-def test_a_signal_to_the_node_explains_only_a_recent_ending(ago, cut_by):
+def test_a_signal_to_the_node_explains_only_a_recent_ending(ago, stop_reason):
     endings = HeldEndings(in_slurm=True)
     endings.note_signal()
     endings.hold_if_doubtful(ending(ago, exit_code=1))
-    assert [ended.cut_by for ended in endings.take_due(time.monotonic())] == [cut_by]
+    assert [ended.stop_reason for ended in endings.take_due(time.monotonic())] == [stop_reason]

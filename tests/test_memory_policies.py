@@ -7,40 +7,40 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isorun.model.messages import Ended, Limits, Surroundings
-from isorun.model.metrics import Summary
-from isorun.model.outcome import Shortage, Tuning, Verdict
-from isorun.model.plan import Batch
-from isorun.model.timeline import MAX_POINTS, Sample, Timeline
+from isorun.model.messages import AttemptEnded, Limits, MemoryContext
+from isorun.model.metrics import MetricSummary
+from isorun.model.outcome import MemorySettings, OomDetails, Verdict
+from isorun.model.plan import BatchConfig
+from isorun.model.timeline import MAX_POINTS, MemorySample, MemoryTimeline
 from isorun.model.units import GIB, MIB
-from isorun.policy.batch import Sizes
+from isorun.policy.batch import BatchSizes
 from isorun.policy.growth import find_growth
-from isorun.policy.recovery import Options, Tried, next_step
-from isorun.policy.search import MAX_FIT_PROBES, Probe, Search
+from isorun.policy.recovery import PastAttempt, RetryOptions, next_step
+from isorun.policy.search import MAX_FIT_PROBES, BatchSizeSearch, ProbeResult
 from isorun.policy.shortage import measure
 
 CARD = 16 * GIB
 
 
 def sizes(batch, accumulation=None, low=1):
-    settings = Batch("b", "a" if accumulation else None, None, 1, low, 8192, None, 3, 0.05)
-    return Sizes(settings, {"b": batch, "a": accumulation})
+    settings = BatchConfig("b", "a" if accumulation else None, None, 1, low, 8192, None, 3, 0.05)
+    return BatchSizes(settings, {"b": batch, "a": accumulation})
 
 
 def recover(options, fails, kind="gpu"):
     """The tuning of each attempt. `fails` gives an attempt's shortage, or None if it fits."""
-    history, tunings = [], [Tuning(batch=options.sizes.asked if options.sizes else None)]
-    while shortage := fails(tunings[-1]):
-        history.append(Tried(tunings[-1], Verdict("oom", kind), shortage))
+    history, tunings = [], [MemorySettings(batch=options.sizes.asked if options.sizes else None)]
+    while oom_details := fails(tunings[-1]):
+        history.append(PastAttempt(tunings[-1], Verdict("oom", kind), oom_details))
         if not (retry := next_step(history, options)):
             break
         assert retry.reason
-        tunings.append(retry.tuning)
+        tunings.append(retry.settings)
     return tunings
 
 
 SHORTAGES = st.builds(
-    Shortage,
+    OomDetails,
     request=st.none() | st.integers(1, 2 * CARD),
     needed=st.none() | st.integers(1, 4 * CARD),
     room=st.sampled_from([None, CARD, 2 * CARD]),
@@ -53,41 +53,49 @@ SHORTAGES = st.builds(
 @given(st.integers(1, 8192), st.none() | st.integers(1, 16), st.sampled_from(["gpu", "host", "shm"]), st.data())
 def test_recovery_changes_one_thing_keeps_the_total_and_ends_at_the_smallest_batch(batch, accumulation, kind, data):
     space = sizes(batch, accumulation)
-    options = Options(sizes=space, card_sizes=[CARD, 2 * CARD, 3 * CARD], may_expand=True)
+    options = RetryOptions(sizes=space, gpu_sizes=[CARD, 2 * CARD, 3 * CARD], may_expand=True)
     tunings = recover(options, lambda _: data.draw(SHORTAGES), kind)
     assert len(tunings) <= 8 and tunings[-1].batch == 1
     for before, after in itertools.pairwise(tunings):
-        assert sum(getattr(before, name) != getattr(after, name) for name in Tuning.__struct_fields__) <= 1
+        assert sum(getattr(before, name) != getattr(after, name) for name in MemorySettings.__struct_fields__) <= 1
         assert after.batch <= before.batch
         assert not accumulation or math.prod(space.changes(after.batch).values()) == batch * accumulation
 
 
 def test_the_least_invasive_step_comes_first():
-    everything = Shortage(request=GIB, room=CARD, others=4 * GIB, others_at_start=4 * GIB, unusable=3 * GIB)
-    options = Options(sizes=sizes(2, 1), card_sizes=[CARD, 2 * CARD], may_expand=True)
+    everything = OomDetails(request=GIB, room=CARD, others=4 * GIB, others_at_start=4 * GIB, unusable=3 * GIB)
+    options = RetryOptions(sizes=sizes(2, 1), gpu_sizes=[CARD, 2 * CARD], may_expand=True)
     assert recover(options, lambda _: everything) == [
-        Tuning(2),
-        Tuning(2, own_card=True),
-        Tuning(2, own_card=True, expandable=True),
-        Tuning(2, own_card=True, expandable=True, card_size=2 * CARD),
-        Tuning(1, own_card=True, expandable=True, card_size=2 * CARD),
+        MemorySettings(2),
+        MemorySettings(2, own_gpu=True),
+        MemorySettings(2, own_gpu=True, expandable=True),
+        MemorySettings(2, own_gpu=True, expandable=True, gpu_size=2 * CARD),
+        MemorySettings(1, own_gpu=True, expandable=True, gpu_size=2 * CARD),
     ]
 
 
 def test_a_telling_failure_is_jumped_from():
-    def fails(tuning):
-        return Shortage(request=tuning.batch * GIB, needed=tuning.batch * GIB, room=CARD) if tuning.batch > 16 else None
+    def fails(settings):
+        return (
+            OomDetails(request=settings.batch * GIB, needed=settings.batch * GIB, room=CARD)
+            if settings.batch > 16
+            else None
+        )
 
-    assert [tuning.batch for tuning in recover(Options(sizes=sizes(4096, 1)), fails)] == [4096, 16]
-    weights = Shortage(request=GIB, allocated=15 * GIB, room=CARD)
-    assert [tuning.batch for tuning in recover(Options(sizes=sizes(4096, 1)), lambda _: weights)] == [4096, 2048, 1]
+    assert [settings.batch for settings in recover(RetryOptions(sizes=sizes(4096, 1)), fails)] == [4096, 16]
+    weights = OomDetails(request=GIB, allocated=15 * GIB, room=CARD)
+    assert [settings.batch for settings in recover(RetryOptions(sizes=sizes(4096, 1)), lambda _: weights)] == [
+        4096,
+        2048,
+        1,
+    ]
 
 
 def test_min_is_respected_and_bugs_keep_their_batch():
-    assert recover(Options(sizes=sizes(64, 1, low=5)), lambda _: Shortage())[-1].batch == 8
-    bug = [Tried(Tuning(64), Verdict("failed"), None)]
-    assert next_step(bug, Options(sizes=sizes(64))) is None
-    assert next_step(bug, Options(retries=1, sizes=sizes(64))).tuning == Tuning(64)
+    assert recover(RetryOptions(sizes=sizes(64, 1, low=5)), lambda _: OomDetails())[-1].batch == 8
+    bug = [PastAttempt(MemorySettings(64), Verdict("failed"), None)]
+    assert next_step(bug, RetryOptions(sizes=sizes(64))) is None
+    assert next_step(bug, RetryOptions(retries=1, sizes=sizes(64))).settings == MemorySettings(64)
 
 
 @pytest.mark.parametrize(
@@ -101,17 +109,19 @@ def test_min_is_respected_and_bugs_keep_their_batch():
     ],
 )
 def test_torchs_figures_are_read(message):
-    ended = Ended(key="k", at=0, exit_code=1, metrics=Summary(), surroundings=Surroundings(gpu_others=0))
+    ended = AttemptEnded(
+        key="k", at=0, exit_code=1, metrics=MetricSummary(), memory_context=MemoryContext(gpu_others=0)
+    )
     found = measure(ended, Verdict("oom", "gpu", message), Limits(None, 1, 1, 1, None), 0)
-    assert found == Shortage(2 * GIB, 12 * GIB, CARD, others=0, allocated=9 * GIB, unusable=6 * GIB)
+    assert found == OomDetails(2 * GIB, 12 * GIB, CARD, others=0, allocated=9 * GIB, unusable=6 * GIB)
 
 
 def search(mode, memory, start=2, allowed=range(1, 8193), usable=1.0):
-    found = Search(mode, allowed, start, margin=0.05)
+    found = BatchSizeSearch(mode, allowed, start, margin=0.05)
     while size := found.next_size():
         assert size in allowed and size not in [probe.size for probe in found.probes]
         fits = memory(size) <= CARD * usable
-        found.probes.append(Probe(size, fits, round(memory(size)) if fits else None, CARD if fits else None))
+        found.probes.append(ProbeResult(size, fits, round(memory(size)) if fits else None, CARD if fits else None))
     return found
 
 
@@ -163,9 +173,9 @@ def test_every_mode_stops_at_the_ends(mode):
 
 def warnings_for(sample, seconds=600, since=0):
     """Every text that a run with these samples would ever be warned with."""
-    timeline, texts = Timeline(), {}
+    timeline, texts = MemoryTimeline(), {}
     for tick in range(1, seconds * 2):
-        timeline.add(Sample(tick / 2, **{name: int(size) for name, size in sample(tick / 2).items()}))
+        timeline.add(MemorySample(tick / 2, **{name: int(size) for name, size in sample(tick / 2).items()}))
         texts |= {note.kind: note.text for note in find_growth(timeline.samples, since, CARD, CARD)}
     return texts
 
@@ -210,9 +220,9 @@ def test_warm_up_validation_and_noise_raise_no_warning(seed):
 
 @given(st.lists(st.integers(0, 99), min_size=1, max_size=30), st.integers(1, 60))
 def test_a_timeline_is_bounded_and_keeps_its_extremes(values, repeats):
-    timeline = Timeline()
+    timeline = MemoryTimeline()
     for tick, value in enumerate(values * repeats):
-        timeline.add(Sample(tick, host=value, host_floor=value))
+        timeline.add(MemorySample(tick, host=value, host_floor=value))
     kept = timeline.samples
     assert len(kept) <= MAX_POINTS and kept[-1].seconds == len(values) * repeats - 1
     assert (min(one.host_floor for one in kept), max(one.host for one in kept)) == (min(values), max(values))

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from isorun.node.cards import Cards
-from isorun.node.claim import Claim
-from isorun.node.nvml import Snapshot
+from isorun.node.cards import NodeGpus
+from isorun.node.claim import GpuClaim
+from isorun.node.nvml import GpuSnapshot
 
 GIB = 1 << 30
 
@@ -24,7 +24,7 @@ def driver(monkeypatch):
             refuse(pynvml.NVML_ERROR_NO_PERMISSION)
         return refuse(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND) if version else SimpleNamespace(total=8 * GIB, used=5)
 
-    answers = {
+    is_responding = {
         "Init": lambda: None,
         "DeviceGetCount": lambda: 2,
         "DeviceGetHandleByIndex": ["GPU-0a", "GPU-1b"].__getitem__,
@@ -40,7 +40,7 @@ def driver(monkeypatch):
         "DeviceGetComputeRunningProcesses": lambda handle: [],
         "DeviceGetGraphicsRunningProcesses": lambda handle: refuse(pynvml.NVML_ERROR_NOT_SUPPORTED),
     }
-    for name, answer in answers.items():
+    for name, answer in is_responding.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
 
 
@@ -57,30 +57,30 @@ def driver(monkeypatch):
 )
 def test_mig_instances_are_gpus_pinned_by_uuid(driver, monkeypatch, inherited, uuids):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", inherited)
-    cards = Cards()
+    cards = NodeGpus()
     assert list(cards.by_uuid) == uuids
     assert [cards.pin([uuid])["CUDA_VISIBLE_DEVICES"] for uuid in uuids] == uuids
-    assert all(reading.used == 5 for reading in cards.readings().values())
+    assert all(status.used == 5 for status in cards.statuses().values())
 
 
 def claim_on(before):
-    return Claim(before, exists=lambda pid: pid < 100)
+    return GpuClaim(before, exists=lambda pid: pid < 100)
 
 
 def test_without_sizes_per_process_the_cards_total_decides():
-    claim = claim_on(Snapshot(GIB, {9: None}))
-    claim.observe(Snapshot(4 * GIB, {9: None, 1: None}), {1})
+    claim = claim_on(GpuSnapshot(GIB, {9: None}))
+    claim.observe(GpuSnapshot(4 * GIB, {9: None, 1: None}), {1})
     assert claim.held == 3 * GIB
-    assert [claim.release(Snapshot(used, {9: None})) for used in (4 * GIB, GIB, None)] == ["held", "back", "unknown"]
+    assert [claim.release(GpuSnapshot(used, {9: None})) for used in (4 * GIB, GIB, None)] == ["held", "back", "unknown"]
 
 
 def test_a_stranger_who_leaves_does_not_hide_a_leak():
-    claim = claim_on(Snapshot(5 * GIB, {9: 5 * GIB}))
-    claim.observe(Snapshot(7 * GIB, {9: 5 * GIB, 1: 2 * GIB}), {1})
-    assert claim.release(Snapshot(2 * GIB, {})) == "held"
+    claim = claim_on(GpuSnapshot(5 * GIB, {9: 5 * GIB}))
+    claim.observe(GpuSnapshot(7 * GIB, {9: 5 * GIB, 1: 2 * GIB}), {1})
+    assert claim.release(GpuSnapshot(2 * GIB, {})) == "held"
 
 
 def test_a_foreign_pid_that_stays_is_no_proof_either_way():
-    claim = claim_on(Snapshot(0, {}))
-    claim.observe(Snapshot(GIB, {5000: GIB}), {1})
-    assert [claim.release(now) for now in (Snapshot(GIB, {5000: GIB}), Snapshot(0, {}))] == ["unclear", "back"]
+    claim = claim_on(GpuSnapshot(0, {}))
+    claim.observe(GpuSnapshot(GIB, {5000: GIB}), {1})
+    assert [claim.release(now) for now in (GpuSnapshot(GIB, {5000: GIB}), GpuSnapshot(0, {}))] == ["unclear", "back"]

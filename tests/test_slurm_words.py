@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isorun.model.messages import Event, Remark
-from isorun.model.plan import Slurm
+from isorun.model.messages import FromNode, NodeWarning
+from isorun.model.plan import SlurmConfig
 from isorun.node.slurm import gpus_in
 from isorun.node.srun_options import for_job, gpus_asked_in
-from isorun.node.wire import MARK, NoisyInbox, Outbox
-from isorun.policy.supply import Supply, Trouble
+from isorun.node.wire import MARK, MarkedMessageReader, MessageWriter
+from isorun.policy.supply import NodeBudget, NodeProblem
 
 LOOK = {"entry": "trainings.py:look"}
 
@@ -88,7 +88,7 @@ def test_gpus_in_the_users_options_are_counted(options, gpus):
 
 
 def test_the_users_own_options_stand():
-    wanted = Slurm(1, None, "gpu", 61, ("--gres", "scratch:9", "-x", "old[1,9]"), 3)
+    wanted = SlurmConfig(1, None, "gpu", 61, ("--gres", "scratch:9", "-x", "old[1,9]"), 3)
     ours = ["--partition=gpu", "--time=2", *wanted.options, "--gres=scratch:9,gpu:4", "--exclude=old[1,9],n7"]
     assert for_job(wanted, 4, {"n7"}) == ours
 
@@ -98,36 +98,36 @@ def test_the_users_own_options_stand():
     [("refused", False, 0), ("unanswered", False, 75), ("refused", True, 3615), ("unanswered", True, 3615)],
 )
 def test_a_slurm_that_never_relents_is_asked_ever_less_often_and_then_no_more(kind, has_worked, seconds):
-    supply, asked = Supply(replacements=3), []
-    supply.note_work(running=has_worked, ended=0)
+    supply, asked = NodeBudget(replacements=3), []
+    supply.record_work(running=has_worked, ended=0)
     for now in range(10_000):
         if supply.may_ask(now):
             asked.append(now)
-            supply.note_trouble(Trouble(kind, "no"), None, now, was_last=True)
+            supply.record_problem(NodeProblem(kind, "no"), None, now, was_last=True)
     assert supply.is_exhausted and asked[-1] == seconds and len(asked) < 20
 
 
 def test_a_run_that_ends_renews_the_budget():
-    supply = Supply(replacements=1)
-    supply.note_held(2)
+    supply = NodeBudget(replacements=1)
+    supply.record_held(2)
     for ended in (1, 2, 2):
         assert not supply.is_exhausted
-        supply.note_work(running=2, ended=ended)
+        supply.record_work(running=2, ended=ended)
         for node in ("a", "b"):
-            supply.note_trouble(Trouble("lost", "preempted"), node, 0, was_last=False)
+            supply.record_problem(NodeProblem("lost", "preempted"), node, 0, was_last=False)
     assert supply.is_exhausted
 
 
 @given(st.lists(st.tuples(st.binary(max_size=60).filter(lambda noise: MARK not in noise), st.text()), max_size=8))
 def test_any_noise_between_messages_loses_none(pieces):
     heard, told = os.pipe()
-    inbox, outbox, received = NoisyInbox(heard, Event), Outbox(told, MARK), []
+    inbox, outbox, received = MarkedMessageReader(heard, FromNode), MessageWriter(told, MARK), []
     for noise, text in pieces:
         os.write(told, noise)
-        outbox.send(Remark(text))
+        outbox.send(NodeWarning(text))
         received += inbox.receive()
     os.write(told, MARK + b'{"type":"Rem noise ark"}\n')
-    outbox.send(Remark("too late"))
-    assert received + inbox.receive() == [Remark(text) for _, text in pieces] and inbox.garbled
+    outbox.send(NodeWarning("too late"))
+    assert received + inbox.receive() == [NodeWarning(text) for _, text in pieces] and inbox.garbled
     os.close(heard)
     os.close(told)

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isorun.config.load import load
-from isorun.config.placeholders import Filling
+from isorun.config.placeholders import Placeholders
 from isorun.config.schema import json_schema
-from isorun.model.errors import WrongInput
+from isorun.model.errors import UsageError
 from isorun.model.units import parse_duration, parse_size
 
 from lab import ROOT
@@ -31,7 +31,7 @@ def read(tmp_path):
 @pytest.fixture
 def refusal(read, tmp_path):
     def refusal(text):
-        with pytest.raises(WrongInput) as raised:
+        with pytest.raises(UsageError) as raised:
             read(text)
         return str(raised.value).replace(f"{tmp_path}/", "")
 
@@ -233,15 +233,15 @@ def test_sizes_are_binary(text, size):
 
 def test_placeholders():
     params = {"lr": 1e-5, "on": True, "off": False, "none": None, "sizes": [1, "a b"], "tag": "010"}
-    filling = Filling(params, frozenset({"on", "off"}), {"run_dir": "/a b"})
-    assert filling.words(["{flags}"]) == ["--lr=1e-05", "--on", '--sizes=[1,"a b"]', "--tag=010"]
-    assert filling.words(["{overrides}"])[3:] == ["none=null", 'sizes=[1,"a b"]', 'tag="010"']
-    assert filling.words(["{{lr}}={lr}", "{run_dir}", "{on}", "{off}"]) == ["{lr}=1e-05", "/a b", "--on"]
+    placeholders = Placeholders(params, frozenset({"on", "off"}), {"run_dir": "/a b"})
+    assert placeholders.words(["{flags}"]) == ["--lr=1e-05", "--on", '--sizes=[1,"a b"]', "--tag=010"]
+    assert placeholders.words(["{overrides}"])[3:] == ["none=null", 'sizes=[1,"a b"]', 'tag="010"']
+    assert placeholders.words(["{{lr}}={lr}", "{run_dir}", "{on}", "{off}"]) == ["{lr}=1e-05", "/a b", "--on"]
 
 
 @given(st.text())
 def test_a_value_stays_one_word_whatever_it_holds(value):
-    assert Filling({"v": value}, frozenset(), {}).words(["{v}", "{flags}"]) == [value, f"--v={value}"]
+    assert Placeholders({"v": value}, frozenset(), {}).words(["{v}", "{flags}"]) == [value, f"--v={value}"]
 
 
 KEYS = st.sampled_from(
@@ -258,7 +258,7 @@ ANYTHING = st.recursive(
 def test_any_file_gives_runs_or_a_clear_error(experiment, top):
     try:
         assert load({"experiments": [{"command": "echo {flags}", **experiment}], **top}).runs
-    except WrongInput as error:
+    except UsageError as error:
         assert str(error).startswith("sweep: ")
 
 

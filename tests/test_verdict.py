@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isorun.model.messages import Ended, Limits
-from isorun.model.metrics import Summary
+from isorun.model.messages import AttemptEnded, Limits
+from isorun.model.metrics import MetricSummary
 from isorun.policy.verdict import judge
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB."
@@ -18,7 +18,7 @@ def traceback(exception, source="step()", prefix=""):
 
 
 def verdict(log="", exit_code=1, **evidence):
-    ended = Ended(key="k", at=0, exit_code=exit_code, log_tail=log, metrics=Summary(), **evidence)
+    ended = AttemptEnded(key="k", at=0, exit_code=exit_code, log_tail=log, metrics=MetricSummary(), **evidence)
     return judge(ended, Limits(None, 1, 1, 1, None), must_return=False)
 
 
@@ -111,7 +111,7 @@ def test_sigkill_is_an_oom_only_if_the_kernel_counted_one():
 
 def test_an_unclear_cudnn_error_is_judged_by_the_card():
     log = traceback("RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR")
-    assert [verdict(log, card_fullness=full).oom for full in (0.98, 0.4, None)] == ["gpu", None, None]
+    assert [verdict(log, gpu_fullness=full).oom for full in (0.98, 0.4, None)] == ["gpu", None, None]
 
 
 @given(st.lists(st.text() | st.sampled_from([*traceback(OOM).splitlines(), "step 1", "Exception ignored", ""])))

@@ -4,12 +4,12 @@ from isorun.config.problems import brief, suggest
 from isorun.config.schema import BatchKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.model.plan import Batch, Params, as_text
+from isorun.model.plan import BatchConfig, Params, as_text
 
 _LARGEST = 2**24
 
 
-def read_batch(experiment: Section, space: Space) -> Batch | None:
+def read_batch(experiment: Section, space: Space) -> BatchConfig | None:
     before = experiment.problems.count
     section = experiment.section("batch", BatchKeys)
     if section is None:
@@ -19,7 +19,7 @@ def read_batch(experiment: Section, space: Space) -> Batch | None:
         return None
     values = {name: section.get(name) for name in BatchKeys.__struct_fields__}
     values["replicas"] = values["replicas"] or experiment.get("ranks") or 1
-    batch = Batch(**values)
+    batch = BatchConfig(**values)
     for key in ("param", "accumulate"):
         if key in section:
             _check_param(section, key, space)
@@ -35,7 +35,7 @@ def read_batch(experiment: Section, space: Space) -> Batch | None:
     return batch if experiment.problems.count == before else None
 
 
-def check_sizes(experiment: Section, batch: Batch, params: Params) -> None:
+def check_sizes(experiment: Section, batch: BatchConfig, params: Params) -> None:
     if not batch.allowed(params):
         total, hint = batch.per_replica(params), "widen `min` and `max`"
         experiment.complain("batch", f"no batch size from {batch.min} to {batch.max} divides {total}; {hint}")
@@ -61,7 +61,7 @@ def _check_param(section: Section, key: str, space: Space) -> None:
         )
 
 
-def _check_not_overridden(section: Section, batch: Batch, space: Space) -> None:
+def _check_not_overridden(section: Section, batch: BatchConfig, space: Space) -> None:
     """A swept param that isorun sets itself would give one training under different labels."""
     set_by_isorun = {}
     if batch.find and (batch.effective or not batch.accumulate):

@@ -19,7 +19,7 @@ from isorun.config.program import check_placeholders, default_name, read_program
 from isorun.config.schema import ExperimentKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.config.tree import Node, merge
+from isorun.config.tree import YamlNode, merge
 from isorun.model.plan import Experiment, Params, Program, Run
 from isorun.model.units import parse_duration
 
@@ -50,7 +50,7 @@ def read_runs(sweep: Section, workdir: Path, checker: CodeChecker | None) -> lis
 
 def _sections(sweep: Section) -> Iterator[Section]:
     problems = sweep.problems
-    defaults = sweep["defaults"] if sweep.section("defaults", ExperimentKeys) else Node({}, 0)
+    defaults = sweep["defaults"] if sweep.section("defaults", ExperimentKeys) else YamlNode({}, 0)
     if "experiments" not in sweep:
         return
     listed = sweep["experiments"]
@@ -62,12 +62,12 @@ def _sections(sweep: Section) -> Iterator[Section]:
             problems.add(node.line, f"an experiment is a mapping, such as `entry: train.py:fit`, not {node.describe()}")
             continue
         merged = merge(_defaults_for(node, defaults), node, problems)
-        if all(merged.value.get(key, Node(None, 0)).value is None for key in ("entry", "command")):
+        if all(merged.value.get(key, YamlNode(None, 0)).value is None for key in ("entry", "command")):
             problems.add(node.line, "this experiment needs an `entry` (such as train.py:fit) or a `command`")
         yield Section(merged, ExperimentKeys, problems)
 
 
-def _defaults_for(experiment: Node, defaults: Node) -> Node:
+def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
     """The defaults, less those that this experiment's own choices replace."""
     own, kept = experiment.value, dict(defaults.value)
     if "command" in own:
@@ -82,7 +82,7 @@ def _defaults_for(experiment: Node, defaults: Node) -> Node:
         kept["grid"] = structs.replace(grid, value=axes)
     if fixed and isinstance(fixed.value, dict) and "seed" in fixed.value:
         kept.pop("seeds", None)
-    return Node(kept, defaults.line)
+    return YamlNode(kept, defaults.line)
 
 
 def _within_limits(sections: Iterator[Section]) -> Iterator[tuple[Section, Space]]:

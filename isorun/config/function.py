@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any
 
-from isorun.model.plan import Pickled
+from isorun.model.plan import PickledFunction
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -18,7 +18,7 @@ def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
 
 
-def pickled(function: Callable[..., Any]) -> Pickled:
+def pickled(function: Callable[..., Any]) -> PickledFunction:
     """Raises ValueError if it cannot travel to another process."""
     import cloudpickle
 
@@ -28,7 +28,9 @@ def pickled(function: Callable[..., Any]) -> Pickled:
         hint = "create that inside the function, not in a variable that it uses"
         raise ValueError(f"{name_of(function)}() cannot be sent to another process ({error}); {hint}") from None
     facts = "\n".join(_facts(function, {}))
-    return Pickled(data, *(hashlib.sha256(part).hexdigest()[:16] for part in (data, facts.encode(errors="replace"))))
+    return PickledFunction(
+        data, *(hashlib.sha256(part).hexdigest()[:16] for part in (data, facts.encode(errors="replace")))
+    )
 
 
 def _facts(thing: Any, seen: dict[int, Any]) -> Iterator[str]:

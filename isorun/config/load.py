@@ -14,14 +14,14 @@ from isorun.config.reader import read_tree
 from isorun.config.schema import ObjectiveKeys, SweepKeys
 from isorun.config.section import Section
 from isorun.config.slurm import read_slurm, refuse_blank_slurm
-from isorun.config.tree import Node, from_python
+from isorun.config.tree import YamlNode, from_python
 from isorun.model.plan import Objective, Sweep
 from isorun.model.units import parse_duration
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+SweepInput = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
-def load(source: Source, *, check_code: bool = True) -> Sweep:
+def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
     """Raises WrongInput with every problem. Results can be read with `check_code` off, after the code has gone."""
     if isinstance(source, str | os.PathLike):
         problems, file = Problems(os.fspath(source)), Path(os.path.expanduser(source))
@@ -59,9 +59,9 @@ def load(source: Source, *, check_code: bool = True) -> Sweep:
     return sweep
 
 
-def _as_mapping(root: Node, problems: Problems) -> Node:
+def _as_mapping(root: YamlNode, problems: Problems) -> YamlNode:
     if isinstance(root.value, list):
-        return Node({"experiments": root}, root.line)
+        return YamlNode({"experiments": root}, root.line)
     if not isinstance(root.value, dict):
         problems.stop(root.line, "a sweep is a list of experiments, or a mapping with `experiments`; see `isorun init`")
     return root

@@ -28,7 +28,7 @@ def escape(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-class Filling(Struct, frozen=True):
+class Placeholders(Struct, frozen=True):
     """What the placeholders stand for in one attempt."""
 
     params: Params

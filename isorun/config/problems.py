@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from typing import NoReturn
 
-from isorun.model.errors import WrongInput
+from isorun.model.errors import UsageError
 from isorun.model.units import show_count
 
 MOST_SHOWN = 200
@@ -40,7 +40,7 @@ class Problems:
         lines = [f"{self.place(line)}: {message}" for line, message in in_order]
         if len(lines) > 1:
             lines.append(ending or show_count(len(lines), "problem"))
-        raise WrongInput("\n".join(lines))
+        raise UsageError("\n".join(lines))
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:

@@ -10,7 +10,7 @@ from isorun.config.placeholders import ALL_PARAMS, BUILT_IN, MANY_WORDS, names_i
 from isorun.config.problems import brief, listing, suggest
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.model.plan import Batch, Program
+from isorun.model.plan import BatchConfig, Program
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+(?:\.\w+)*)")
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
@@ -82,7 +82,7 @@ def split_words(section: Section, key: str) -> tuple[str, ...] | None:
 
 
 def check_placeholders(
-    section: Section, program: Program, space: Space, cwd: str, env: dict[str, str], batch: Batch | None
+    section: Section, program: Program, space: Space, cwd: str, env: dict[str, str], batch: BatchConfig | None
 ) -> None:
     words_key = "command" if program.kind == "command" else "args"
     templates = {words_key: program.words, "cwd": [cwd], "env": list(env.values())}

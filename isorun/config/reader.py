@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from isorun.config.problems import Problems, brief, suggest
-from isorun.config.tree import MAX_DEPTH, Node, bare, check_depth, collection, string
+from isorun.config.tree import MAX_DEPTH, YamlNode, bare, check_depth, collection, string
 
 MAX_BYTES = 10 * 2**20
 
@@ -31,7 +31,7 @@ _SYNTAX_HINTS = [
 ]
 
 
-def read_tree(path: Path, problems: Problems) -> Node:
+def read_tree(path: Path, problems: Problems) -> YamlNode:
     text = _decode(_read(path, problems), problems)
     try:
         return _Composer(yaml.parse(text, _LOADER), problems).document()
@@ -87,9 +87,9 @@ class _Composer:
     def __init__(self, events: Iterator[yaml.Event], problems: Problems) -> None:
         self._events = events
         self._problems = problems
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
 
-    def document(self) -> Node:
+    def document(self) -> YamlNode:
         starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
         filled = (node for _ in starts if (node := self._node(next(self._events), 0)).value is not None)
         root = next(filled, None) or self._problems.stop(1, "the file is empty; `isorun init` writes an example")
@@ -97,7 +97,7 @@ class _Composer:
             self._problems.stop(second.line, "a second YAML document starts here; remove the `---` above it")
         return root
 
-    def _node(self, event: yaml.Event, depth: int) -> Node:
+    def _node(self, event: yaml.Event, depth: int) -> YamlNode:
         assert isinstance(event, yaml.NodeEvent) and event.start_mark
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
@@ -120,11 +120,11 @@ class _Composer:
             self._anchors[event.anchor] = node
         return node
 
-    def _items(self, depth: int) -> Iterator[Node]:
+    def _items(self, depth: int) -> Iterator[YamlNode]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth)
 
-    def _scalar(self, event: yaml.ScalarEvent, tag: str, line: int) -> Node:
+    def _scalar(self, event: yaml.ScalarEvent, tag: str, line: int) -> YamlNode:
         if "\0" in event.value:
             self._problems.add(line, "text cannot hold a NUL character; remove the \\0")
         if tag in ("!", "!!str") or (event.style and not tag):
@@ -139,9 +139,9 @@ class _Composer:
     def _refuse(self, tag: str, line: int) -> None:
         self._problems.add(line, f"the tag `{brief(tag)}` is not allowed here; a sweep file holds plain data only")
 
-    def _mapping(self, items: Iterator[Node]) -> dict[str, Node]:
-        own: dict[str, Node] = {}
-        inherited: dict[str, Node] = {}
+    def _mapping(self, items: Iterator[YamlNode]) -> dict[str, YamlNode]:
+        own: dict[str, YamlNode] = {}
+        inherited: dict[str, YamlNode] = {}
         for key, value in zip(items, items, strict=True):
             name = key.text
             if isinstance(key.value, dict | list):
@@ -155,11 +155,11 @@ class _Composer:
                     hint = "write `name: value` with a space after the colon, and numbers with a decimal point"
                     self._problems.add(key.line, f"`{brief(name)}` reads as a name with no value; {hint}")
                 # A block's first line is the one under its key, and an alias's is its anchor's.
-                own[name] = Node(value.value, key.line, value.text, value.doubt, value.weight, value.depth)
+                own[name] = YamlNode(value.value, key.line, value.text, value.doubt, value.weight, value.depth)
         return inherited | own
 
-    def _merged(self, value: Node) -> dict[str, Node]:
-        merged: dict[str, Node] = {}
+    def _merged(self, value: YamlNode) -> dict[str, YamlNode]:
+        merged: dict[str, YamlNode] = {}
         for source in value.value if isinstance(value.value, list) else [value]:
             if isinstance(source.value, dict):
                 merged = source.value | merged

@@ -8,7 +8,7 @@ import msgspec
 
 from isorun.config.problems import Problems, brief, listing, suggest
 from isorun.config.schema import ExperimentKeys, SweepKeys
-from isorun.config.tree import Node
+from isorun.config.tree import YamlNode
 
 T = TypeVar("T")
 
@@ -40,11 +40,13 @@ def _choices(annotation: Any) -> list[str]:
 class Section:
     """Keys are checked one by one, so that a wrong one hides no other. It then reads as absent."""
 
-    def __init__(self, node: Node, schema: type[msgspec.Struct], problems: Problems) -> None:
+    def __init__(self, node: YamlNode, schema: type[msgspec.Struct], problems: Problems) -> None:
         self.line = node.line
         self.problems = problems
         self._keys = _keys(schema)
-        self._nodes: dict[str, Node] = {name: value for name, value in node.value.items() if self._accepts(name, value)}
+        self._nodes: dict[str, YamlNode] = {
+            name: value for name, value in node.value.items() if self._accepts(name, value)
+        }
         for name, key in self._keys.items():
             if key.default is msgspec.NODEFAULT and name not in node.value:
                 problems.add(node.line, f"`{name}` is missing; it must be {key.shape}")
@@ -52,7 +54,7 @@ class Section:
     def __contains__(self, name: str) -> bool:
         return name in self._nodes
 
-    def __getitem__(self, name: str) -> Node:
+    def __getitem__(self, name: str) -> YamlNode:
         return self._nodes[name]
 
     def get(self, name: str) -> Any:
@@ -83,10 +85,10 @@ class Section:
     def complain(self, name: str, message: str) -> None:
         self.problems.add(self[name].line if name in self else self.line, message)
 
-    def refuse(self, name: str, node: Node, hint: str = "") -> None:
+    def refuse(self, name: str, node: YamlNode, hint: str = "") -> None:
         self.problems.add(node.line, f"`{name}` must be {self._keys[name].shape}, not {node.describe()}{hint}")
 
-    def _accepts(self, name: str, node: Node) -> bool:
+    def _accepts(self, name: str, node: YamlNode) -> bool:
         if name.startswith("x-"):
             return False
         if name not in self._keys:

@@ -5,8 +5,8 @@ import re
 from isorun.config.problems import Problems
 from isorun.config.schema import SlurmKeys
 from isorun.config.section import Section
-from isorun.config.tree import Node
-from isorun.model.plan import Slurm
+from isorun.config.tree import YamlNode
+from isorun.model.plan import SlurmConfig
 from isorun.model.units import parse_duration
 
 _ONE_TASK = "each job is one task on one node; `nodes` says how many jobs"
@@ -20,7 +20,7 @@ _TAKEN = {
 _KEYS = {"time": "time|t", "partition": "partition|p"}
 
 
-def read_slurm(top: Section) -> Slurm | None:
+def read_slurm(top: Section) -> SlurmConfig | None:
     if not (section := top.section("slurm", SlurmKeys)):
         return None
     options = section["options"].children if "options" in section else []
@@ -28,7 +28,7 @@ def read_slurm(top: Section) -> Slurm | None:
     for option in options:
         if problem := _problem_with(option, taken, is_first=option is options[0]):
             section.problems.add(option.line, problem)
-    return Slurm(
+    return SlurmConfig(
         nodes=section.get("nodes"),
         gpus_per_node=section.get("gpus_per_node"),
         partition=section.parsed("partition", str),
@@ -38,7 +38,7 @@ def read_slurm(top: Section) -> Slurm | None:
     )
 
 
-def refuse_blank_slurm(root: Node, problems: Problems) -> None:
+def refuse_blank_slurm(root: YamlNode, problems: Problems) -> None:
     """Other blank keys read as absent, which for this one would train on the login node."""
     key = root.value.get("slurm") if isinstance(root.value, dict) else None
     if key and key.line and key.value is None and not key.text:
@@ -54,7 +54,7 @@ def _job_time(text: str) -> float:
     return seconds
 
 
-def _problem_with(option: Node, taken: dict[str, str], *, is_first: bool) -> str | None:
+def _problem_with(option: YamlNode, taken: dict[str, str], *, is_first: bool) -> str | None:
     word = option.text
     if not (match := re.match(r"--([\w-]+)|-(\w)", word)):
         return f"`options`: `{word}` is no option of srun's; those start with a dash" if is_first else None

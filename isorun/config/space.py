@@ -7,7 +7,7 @@ from typing import Any
 
 from isorun.config.problems import brief, suggest
 from isorun.config.section import Section
-from isorun.config.tree import Node
+from isorun.config.tree import YamlNode
 from isorun.model.plan import Params, as_text
 
 
@@ -76,9 +76,9 @@ class Space:
             section.complain("cases", f"`{name}` is set by `cases` and swept as well; keep one of them")
         return axes
 
-    def _read_excludes(self) -> dict[tuple[str, ...], dict[Hashable, Node]]:
+    def _read_excludes(self) -> dict[tuple[str, ...], dict[Hashable, YamlNode]]:
         """Grouped by the params that they name, so that many excludes cost no more than one."""
-        excludes: dict[tuple[str, ...], dict[Hashable, Node]] = {}
+        excludes: dict[tuple[str, ...], dict[Hashable, YamlNode]] = {}
         for node in self._section["exclude"].children if "exclude" in self._section else []:
             pattern = node.data("exclude", self._section.problems)
             if unknown := [name for name in pattern if name not in self.names]:
@@ -88,7 +88,7 @@ class Space:
                 excludes.setdefault(tuple(pattern), {})[tuple(map(_comparable, pattern.values()))] = node
         return excludes
 
-    def _why_unmatched(self, exclude: Node) -> str:
+    def _why_unmatched(self, exclude: YamlNode) -> str:
         for name, value in exclude.plain().items():
             taken = self.values(name)
             if _comparable(value) not in map(_comparable, taken):

@@ -23,7 +23,7 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _OLD_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
-class Node(Struct, gc=False):
+class YamlNode(Struct, gc=False):
     value: Any  # a scalar, a list of nodes, or a dict of nodes
     line: int
     text: str = ""  # a scalar as it was typed
@@ -33,7 +33,7 @@ class Node(Struct, gc=False):
     function: Callable[..., Any] | None = None  # an `entry` from Python
 
     @property
-    def children(self) -> list["Node"]:
+    def children(self) -> list["YamlNode"]:
         if isinstance(self.value, dict):
             return list(self.value.values())
         return self.value if isinstance(self.value, list) else []
@@ -62,11 +62,11 @@ class Node(Struct, gc=False):
         return "nothing" if self.value is None else repr(brief(self.text))
 
 
-def string(text: str, line: int) -> Node:
-    return Node(text, line, text, weight=4 + len(text))
+def string(text: str, line: int) -> YamlNode:
+    return YamlNode(text, line, text, weight=4 + len(text))
 
 
-def bare(text: str, line: int) -> Node:
+def bare(text: str, line: int) -> YamlNode:
     """An unquoted scalar, read as its author meant it rather than as YAML 1.1 would."""
     node, word = string(text, line), text.lower()
     if word in _WORDS:
@@ -94,8 +94,8 @@ def bare(text: str, line: int) -> Node:
     return node
 
 
-def collection(value: list[Node] | dict[str, Node], line: int, problems: Problems) -> Node:
-    node = Node(value, line)
+def collection(value: list[YamlNode] | dict[str, YamlNode], line: int, problems: Problems) -> YamlNode:
+    node = YamlNode(value, line)
     children = node.children
     node.weight += sum(child.weight for child in children) + (sum(map(len, value)) if isinstance(value, dict) else 0)
     node.depth = 1 + max((child.depth for child in children), default=0)
@@ -110,7 +110,7 @@ def check_depth(depth: int, line: int, problems: Problems) -> None:
         problems.stop(line, f"this is nested past the limit of {MAX_DEPTH} levels")
 
 
-def merge(base: Node, over: Node, problems: Problems) -> Node:
+def merge(base: YamlNode, over: YamlNode, problems: Problems) -> YamlNode:
     """Mappings merge; everything else is replaced."""
     if not (isinstance(base.value, dict) and isinstance(over.value, dict)):
         return over
@@ -120,14 +120,14 @@ def merge(base: Node, over: Node, problems: Problems) -> Node:
     return collection(merged, over.line, problems)
 
 
-def from_python(value: object, problems: Problems, path: str = "", depth: int = 0) -> Node:
+def from_python(value: object, problems: Problems, path: str = "", depth: int = 0) -> YamlNode:
     """The tree of a sweep that was handed over as Python objects."""
     check_depth(depth, 0, problems)
     if isinstance(value, Mapping):
         pairs = {str(key): from_python(item, problems, f"{path}[{key!r}]", depth + 1) for key, item in value.items()}
         return collection(pairs, 0, problems)
     if callable(value) and path.endswith("['entry']") and "['params']" not in path:
-        return Node("a function", 0, "a function", function=value)
+        return YamlNode("a function", 0, "a function", function=value)
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         value = value.tolist()
     if isinstance(value, list | tuple | range):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from isorun.config.section import Section
-from isorun.model.plan import Device, Share
+from isorun.model.plan import DeviceId, MemoryAmount
 from isorun.model.units import parse_duration, parse_size
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -40,15 +40,15 @@ def memory_limit(text: str) -> int:
     return size
 
 
-def share(text: str) -> Share:
+def share(text: str) -> MemoryAmount:
     if not text.endswith("%"):
-        return Share(size=parse_size(text))
+        return MemoryAmount(size=parse_size(text))
     if not re.fullmatch(r"[0-9]+(\.[0-9]+)? ?%", text) or float(text[:-1]) > 100:
         raise ValueError(f"{text!r} is not a percentage from 0% to 100%")
-    return Share(fraction=float(text[:-1]) / 100)
+    return MemoryAmount(fraction=float(text[:-1]) / 100)
 
 
-def device_list(text: str) -> tuple[Device, ...]:
+def device_list(text: str) -> tuple[DeviceId, ...]:
     words = [word.strip() for word in text.split(",")]
     for word in words:
         if not re.fullmatch(r"[0-9]{1,6}|(GPU|MIG)-\S+", word):
@@ -56,7 +56,7 @@ def device_list(text: str) -> tuple[Device, ...]:
     return tuple(dict.fromkeys(int(word) if word.isdigit() else word for word in words))
 
 
-def read_devices(section: Section) -> tuple[Device, ...] | None:
+def read_devices(section: Section) -> tuple[DeviceId, ...] | None:
     if "devices" not in section:
         return None
     node = section["devices"]

@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from isorun.engine.cluster import Cluster
 from isorun.engine.dispatcher import Dispatcher
 from isorun.engine.site import NO_GPU_LEFT
-from isorun.engine.watcher import Watcher
-from isorun.model.errors import CannotGoOn
+from isorun.engine.watcher import Reporter
+from isorun.model.errors import FatalError
 from isorun.model.plan import Experiment, Sweep
 from isorun.node import srun_options
 
 
 class Allocation(Cluster):
-    def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], watcher: Watcher, gpus: dict[str, int]) -> None:
+    def __init__(
+        self, sweep: Sweep, experiments: Sequence[Experiment], reporter: Reporter, gpus: dict[str, int]
+    ) -> None:
         """`gpus` is how many each node of the job was granted."""
-        super().__init__(sweep, experiments, watcher)
+        super().__init__(sweep, experiments, reporter)
         self._gpus = gpus
 
     def is_assembled(self) -> bool:
@@ -36,7 +38,7 @@ class Allocation(Cluster):
         if work.lanes:
             self._start_missing()
         if work.is_stranded and (len(self.fleet.nodes) == self._most_nodes() or not self._can_ask_again):
-            raise self._no_node_left() if self._troubles else CannotGoOn(NO_GPU_LEFT)
+            raise self._no_node_left() if self._problems else FatalError(NO_GPU_LEFT)
 
     def _start_missing(self) -> None:
         skipped = self._supply.unfit | {remote.name for remote in self._remotes}

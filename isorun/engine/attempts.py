@@ -11,56 +11,56 @@ from isorun.engine.coach import Coach, hardware_of, sizes_of
 from isorun.engine.monitor import Monitor
 from isorun.engine.nodes import Live, Node
 from isorun.engine.orders import Orders, Setup
-from isorun.engine.watcher import Tone, Watcher
-from isorun.model.errors import CannotGoOn
-from isorun.model.messages import Ended, Gpu, Progress
+from isorun.engine.watcher import Level, Reporter
+from isorun.model.errors import FatalError
+from isorun.model.messages import AttemptEnded, Gpu, Progress
 from isorun.model.outcome import Status, Verdict
 from isorun.model.plan import Run, label
 from isorun.model.units import show_duration
 from isorun.policy import advice, shortage
-from isorun.policy.placement import Demand
-from isorun.policy.recovery import Retry, Tried, next_step
-from isorun.policy.verdict import notes_on_booking, notes_on_exit
+from isorun.policy.placement import ResourceRequest
+from isorun.policy.recovery import PastAttempt, Retry, next_step
+from isorun.policy.verdict import booking_warnings, exit_warnings
 from isorun.store import folder
 from isorun.store.code import CodeStamps
-from isorun.store.entries import Concluded, Queued, Started, Warned
+from isorun.store.entries import AttemptConcluded, AttemptStarted, AttemptWarned, RunRequeued
 from isorun.store.journal import Journal
 from isorun.store.records import open_ending
-from isorun.store.state import RunState
+from isorun.store.state import RunHistory
 
 # Slurm signals every process at once, and a run can be gone before the news reaches the sweep.
 SAME_MOMENT_SECONDS = 0.25
 
-_TONES: dict[str, Tone] = {"ok": "good", "interrupted": "warning", "cancelled": "warning"}
+_TONES: dict[str, Level] = {"ok": "good", "interrupted": "warning", "cancelled": "warning"}
 
 
 class Attempts:
-    def __init__(self, orders: Orders, journal: Journal, coach: Coach, watcher: Watcher) -> None:
+    def __init__(self, orders: Orders, journal: Journal, coach: Coach, reporter: Reporter) -> None:
         self._sweep = orders.sweep
-        self._orders, self._journal, self._coach, self._watcher = orders, journal, coach, watcher
+        self._orders, self._journal, self._coach, self._reporter = orders, journal, coach, reporter
         self._stamps = CodeStamps(self._sweep.workdir)
         self._monitors: dict[str, Monitor] = {}
         self._signalled_at: dict[Node, float] = {}
-        self._just_ended: dict[Node, deque[tuple[Live, Concluded]]] = defaultdict(lambda: deque(maxlen=256))
+        self._just_ended: dict[Node, deque[tuple[Live, AttemptConcluded]]] = defaultdict(lambda: deque(maxlen=256))
 
     def setup(self, run: Run, node: Node, gpus: list[Gpu]) -> Setup:
         """Of the run's next attempt, if it were to start on these cards."""
         state, sizes = self._journal.state.runs[run.id], sizes_of(run)
-        tuning, attempt = self._coach.tuning(run, hardware_of(gpus)), len(state.attempts) + 1
-        changes = sizes.changes(tuning.batch) if sizes and tuning.batch else {}
+        settings, attempt = self._coach.settings(run, hardware_of(gpus)), len(state.attempts) + 1
+        changes = sizes.changes(settings.batch) if sizes and settings.batch else {}
         changes = {name: value for name, value in changes.items() if value != run.params[name]}
         paths = folder.attempt_paths(state.plan.dir, attempt)
-        return Setup(attempt, state.plan.dir, paths, node, gpus, changes, tuning.expandable)
+        return Setup(attempt, state.plan.dir, paths, node, gpus, changes, settings.expandable)
 
-    def begin(self, position: int, run: Run, node: Node, gpus: list[Gpu], demand: Demand) -> Live:
+    def begin(self, position: int, run: Run, node: Node, gpus: list[Gpu], request: ResourceRequest) -> Live:
         state, sizes, code = self._journal.state.runs[run.id], sizes_of(run), run.experiment.code
-        tuning, setup = self._coach.tuning(run, hardware_of(gpus)), self.setup(run, node, gpus)
+        settings, setup = self._coach.settings(run, hardware_of(gpus)), self.setup(run, node, gpus)
         reason = _reason_for_next(state)
-        if state.tuning is None and setup.changes:
+        if state.settings is None and setup.changes:
             reason += f", {label('with', setup.changes)} to fit"
-        live = Live(position, run, self._orders.start(run, setup), node, gpus, demand)
+        live = Live(position, run, self._orders.start(run, setup), node, gpus, request)
         self._journal.add(
-            Started(
+            AttemptStarted(
                 id=run.id,
                 at=round(live.started, 3),
                 reason=reason,
@@ -73,22 +73,22 @@ class Attempts:
                 gpu_total=min((gpu.total for gpu in gpus if gpu.total), default=None),
                 host_cap=run.experiment.host_memory,
                 job=node.job,
-                tuning=tuning,
+                settings=settings,
                 changes=setup.changes,
-                notes=sizes.notes(tuning.batch) if sizes and tuning.batch else [],
+                warnings=sizes.warnings(settings.batch) if sizes and settings.batch else [],
             )
         )
         self._monitors[run.id] = Monitor(run.experiment.host_memory or node.ready.host_total)
         why = "" if reason == "first attempt" else f" ({f'attempt {setup.attempt}: ' * (setup.attempt > 1)}{reason})"
-        self._watcher.say(f"{'started':<11} {live.title} on {live.place}{why}", "plain" if why else "routine")
+        self._reporter.say(f"{'started':<11} {live.title} on {live.place}{why}", "plain" if why else "routine")
         return live
 
     def watch(self, live: Live, progress: Progress, gpu_room: int | None) -> None:
-        for note in self._monitors[live.run.id].take(progress, gpu_room):
-            self._journal.add(Warned(id=live.run.id, note=note))
-            self._watcher.say(f"{'warning':<11} {live.title}: {note.text}", "warning")
+        for warning in self._monitors[live.run.id].take(progress, gpu_room):
+            self._journal.add(AttemptWarned(id=live.run.id, warning=warning))
+            self._reporter.say(f"{'warning':<11} {live.title}: {warning.text}", "warning")
 
-    def end(self, live: Live, ended: Ended, verdict: Verdict, card_sizes: list[int]) -> Retry | None:
+    def end(self, live: Live, ended: AttemptEnded, verdict: Verdict, gpu_sizes: list[int]) -> Retry | None:
         run, limits, monitor = live.run, live.order.limits, self._monitors.pop(live.run.id)
         state = self._journal.state.runs[run.id]
         disk_full = verdict.status == "failed" and folder.is_full(self._sweep.output)
@@ -100,23 +100,23 @@ class Attempts:
             verdict = Verdict("cancelled")
 
         neighbours = live.card_neighbours if verdict.oom == "gpu" else live.neighbours
-        growth, short = monitor.final_notes(), None
+        growth, short = monitor.final_warnings(), None
         if verdict.oom:
-            grew = any(note.kind.startswith(verdict.oom) for note in growth)
+            grew = any(warning.kind.startswith(verdict.oom) for warning in growth)
             short = structs.replace(shortage.measure(ended, verdict, limits, neighbours), grew=grew)
-        tried = Tried(state.attempts[-1].start.tuning, verdict, short)
-        history, options = [*self._coach.history(run), tried], self._coach.options(live, card_sizes)
+        attempt = PastAttempt(state.attempts[-1].start.settings, verdict, short)
+        history, options = [*self._coach.history(run), attempt], self._coach.options(live, gpu_sizes)
         retry = next_step(history, options)
         if short:
-            error = advice.account(tried, short) if retry else advice.final_word(tried, short, options)
+            error = advice.describe_oom(attempt, short) if retry else advice.describe_final_oom(attempt, short, options)
             verdict = structs.replace(verdict, error=error)
         if verdict == Verdict("interrupted"):
             verdict = _interruption(live)
 
-        notes = (
-            ended.notes + notes_on_exit(ended, limits) + notes_on_booking(run.experiment.gpu_memory, ended.usage.gpu)
+        warnings = (
+            ended.warnings + exit_warnings(ended, limits) + booking_warnings(run.experiment.gpu_memory, ended.usage.gpu)
         )
-        entry = Concluded(
+        entry = AttemptConcluded(
             id=run.id,
             verdict=verdict,
             metrics=ended.metrics,
@@ -124,13 +124,13 @@ class Attempts:
             exit_code=ended.exit_code,
             released=ended.released,
             usage=ended.usage,
-            notes=notes + growth,
-            shortage=short,
+            warnings=warnings + growth,
+            oom_details=short,
         )
         self._journal.add(entry)
         self._coach.learn(live, history, retry, ended.usage.gpu)
         if retry:
-            self._journal.add(Queued(id=run.id, reason=retry.reason, tuning=retry.tuning))
+            self._journal.add(RunRequeued(id=run.id, reason=retry.reason, settings=retry.settings))
         if samples := monitor.timeline.samples:
             paths = folder.attempt_paths(state.plan.dir, len(state.attempts))
             folder.save_timeline(self._sweep.output / paths.memory, samples)
@@ -141,10 +141,10 @@ class Attempts:
         ):
             self._just_ended[live.node].append((live, entry))
         self._announce(live, entry)
-        for note in notes:
-            self._watcher.say(f"{'warning':<11} {live.title}: {note.text}", "warning")
+        for warning in warnings:
+            self._reporter.say(f"{'warning':<11} {live.title}: {warning.text}", "warning")
         if disk_full:
-            raise CannotGoOn(f"the disk that holds {self._sweep.output} is full")
+            raise FatalError(f"the disk that holds {self._sweep.output} is full")
         return retry
 
     def abandon(self, live: Live) -> None:
@@ -172,11 +172,11 @@ class Attempts:
                 continue
             reopened += [] if state.queued else [(live, status)]
             if status != "interrupted":
-                self._journal.add(corrected := structs.replace(entry, verdict=_interruption(live), shortage=None))
+                self._journal.add(corrected := structs.replace(entry, verdict=_interruption(live), oom_details=None))
                 self._announce(live, corrected)
         return reopened
 
-    def _announce(self, live: Live, entry: Concluded) -> None:
+    def _announce(self, live: Live, entry: AttemptConcluded) -> None:
         verdict = entry.verdict
         status = f"oom ({verdict.oom})" if verdict.oom else verdict.status
         text = f"{status:<11} {live.title} after {show_duration(max(0, (entry.at or 0) - live.started))}"
@@ -184,14 +184,14 @@ class Attempts:
             text += f": {verdict.error}"
         elif live.gpus and entry.released is not False:
             text += "; GPU memory is back" if entry.released else "; this GPU cannot show whether its memory is back"
-        self._watcher.say(text, _TONES.get(verdict.status, "bad"))
+        self._reporter.say(text, _TONES.get(verdict.status, "bad"))
 
 
 def _interruption(live: Live) -> Verdict:
     return Verdict("interrupted", error=live.node.leaving)
 
 
-def _reason_for_next(state: RunState) -> str:
+def _reason_for_next(state: RunHistory) -> str:
     if state.queued:
         return state.queued.reason
     if not state.attempts:

@@ -5,10 +5,10 @@ from collections import Counter
 
 from isorun.engine.dispatcher import Dispatcher
 from isorun.engine.nodes import Node
-from isorun.engine.watcher import Board, NodeRow, RunningRow
+from isorun.engine.watcher import NodeRow, RunningRow, StatusSnapshot
 
 
-def board_of(work: Dispatcher, nodes: list[Node], why_waiting: list[str]) -> Board:
+def board_of(work: Dispatcher, nodes: list[Node], why_waiting: list[str]) -> StatusSnapshot:
     now, waiting = time.time(), len(work.lanes)
     rows = [
         RunningRow(
@@ -30,4 +30,4 @@ def board_of(work: Dispatcher, nodes: list[Node], why_waiting: list[str]) -> Boa
         NodeRow(name if node.is_distant else None, node.machine.slots, len(node.live))
         for name, node in zip(names, nodes, strict=True)
     ]
-    return Board(machines, rows, work.ended, work.total, waiting, why_waiting, seconds_left)
+    return StatusSnapshot(machines, rows, work.ended, work.total, waiting, why_waiting, seconds_left)

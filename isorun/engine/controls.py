@@ -8,7 +8,7 @@ from pathlib import Path
 
 from isorun.engine.loop import Loop
 from isorun.engine.scheduler import Scheduler
-from isorun.engine.watcher import Watcher
+from isorun.engine.watcher import Reporter
 from isorun.model.errors import SweepError
 from isorun.store import requests
 from isorun.store.lock import Lock
@@ -17,8 +17,8 @@ _POLL_SECONDS = 0.25
 
 
 class Controls:
-    def __init__(self, output: Path, lock: Lock, loop: Loop, scheduler: Scheduler, watcher: Watcher) -> None:
-        self._output, self._lock, self._loop, self._scheduler, self._watcher = output, lock, loop, scheduler, watcher
+    def __init__(self, output: Path, lock: Lock, loop: Loop, scheduler: Scheduler, reporter: Reporter) -> None:
+        self._output, self._lock, self._loop, self._scheduler, self._reporter = output, lock, loop, scheduler, reporter
         self._next_poll = -math.inf
         self._watched: tuple[str, Callable[[], None]] | None = None
         self._taken_up: object = None
@@ -50,7 +50,7 @@ class Controls:
             take_up()
         except SweepError as error:
             for line in ["the edit is ignored, and the sweep goes on as it was:", *str(error).splitlines()]:
-                self._watcher.say(line, "alert")
+                self._reporter.say(line, "alert")
 
 
 def version_of(file: str) -> object:

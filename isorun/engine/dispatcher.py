@@ -9,64 +9,73 @@ from msgspec import structs
 from isorun.engine.fleet import Fleet
 from isorun.engine.nodes import Live, Node, Outlook
 from isorun.engine.orders import Orders
-from isorun.engine.watcher import Watcher
-from isorun.model.messages import MAX_WAITING, Ended, Expect, Gpu, Order, Progress, Start, Upcoming
+from isorun.engine.watcher import Reporter
+from isorun.model.messages import (
+    MAX_STANDBYS,
+    AttemptEnded,
+    ExpectRuns,
+    Gpu,
+    Progress,
+    StartAttempt,
+    ToNode,
+    UpcomingRun,
+)
 from isorun.model.outcome import Verdict
 from isorun.model.plan import Run, Sweep
 from isorun.policy import spread
-from isorun.policy.lanes import Lanes
-from isorun.policy.placement import Demand, Placement, Wait
+from isorun.policy.lanes import RunQueue
+from isorun.policy.placement import Placement, ResourceRequest, WaitReason
 from isorun.policy.verdict import judge
 
-Addressed = tuple[Node, Order]
+Addressed = tuple[Node, ToNode]
 
 
 class Dispatcher(abc.ABC):
-    def __init__(self, sweep: Sweep, runs: list[Run], fleet: Fleet, watcher: Watcher) -> None:
+    def __init__(self, sweep: Sweep, runs: list[Run], fleet: Fleet, reporter: Reporter) -> None:
         self.runs = runs
         self.live: dict[str, Live] = {}
-        self.lanes = Lanes()
+        self.lanes = RunQueue()
         self.ended: Counter[str] = Counter()
         self.total = len(runs)
         self.busy_seconds = 0.0
-        self._sweep, self._fleet, self._watcher = sweep, fleet, watcher
+        self._sweep, self._fleet, self._reporter = sweep, fleet, reporter
         self._orders = Orders(sweep, fleet)
 
     @abc.abstractmethod
-    def _demand(self, position: int) -> Demand:
+    def _demand(self, position: int) -> ResourceRequest:
         """What a waiting run needs now. That can change while it waits."""
 
     @abc.abstractmethod
-    def _launch(self, position: int, node: Node, gpus: list[Gpu], demand: Demand) -> Live | None:
+    def _launch(self, position: int, node: Node, gpus: list[Gpu], request: ResourceRequest) -> Live | None:
         """None if the run has to wait for something else than a GPU."""
 
     @abc.abstractmethod
-    def _next_order(self, position: int, node: Node, gpus: list[Gpu]) -> Start:
+    def _next_order(self, position: int, node: Node, gpus: list[Gpu]) -> StartAttempt:
         """What `_launch` would most likely start. This changes nothing."""
 
     @abc.abstractmethod
-    def _conclude(self, live: Live, ended: Ended, verdict: Verdict) -> None: ...
+    def _conclude(self, live: Live, ended: AttemptEnded, verdict: Verdict) -> None: ...
 
     def dispatch(self) -> list[Addressed]:
         """Journals each run that can start now. The caller commits, and only then sends the orders."""
         orders: list[Addressed] = []
         while start := _first_leased(outlooks := self._outlooks()):
             node, offer = start
-            if live := self._launch(self.lanes.take(offer.demand), node, offer.gpus, offer.demand):
+            if live := self._launch(self.lanes.take(offer.request), node, offer.gpus, offer.request):
                 self.live[live.order.key] = live
                 node.add(live)
                 orders.append((node, live.order))
         for node in dict.fromkeys(node for node, _ in orders):
             if (upcoming := self._upcoming(node)) != node.expected:
                 node.expected = upcoming
-                orders.append((node, Expect(upcoming)))
+                orders.append((node, ExpectRuns(upcoming)))
         # A node's answer brings us back here.
         return orders + [
             (node, lease) for node, one in outlooks.items() if (lease := node.leases.ask_for(one.to_lease))
         ]
 
-    def waits(self) -> list[Wait]:
-        found: dict[str, Wait] = {}
+    def waits(self) -> list[WaitReason]:
+        found: dict[str, WaitReason] = {}
         for node, outlook in self._outlooks().items():
             for wait in node.waits(outlook):
                 if node.is_distant and not wait.routine:
@@ -83,16 +92,16 @@ class Dispatcher(abc.ABC):
         return bool(node.live) or any(map(node.could_run, self.lanes.demands()))
 
     def next_in_line(self) -> list[Run]:
-        return [self.runs[self.lanes.head(demand)] for demand in self.lanes.demands()]
+        return [self.runs[self.lanes.head(request)] for request in self.lanes.demands()]
 
-    def load(self) -> Counter[Demand]:
+    def load(self) -> Counter[ResourceRequest]:
         """Every run that is running or has yet to."""
-        return Counter(self.lanes.counts()) + Counter(live.demand for live in self.live.values())
+        return Counter(self.lanes.counts()) + Counter(live.request for live in self.live.values())
 
     def note_progress(self, progress: Progress) -> None:
         self.live[progress.key].node.note_progress(progress)
 
-    def note_end(self, ended: Ended) -> None:
+    def note_end(self, ended: AttemptEnded) -> None:
         live = self.forget(ended.key)
         self.busy_seconds += ended.at - live.started
         verdict = judge(ended, live.order.limits, must_return=live.run.experiment.program.kind == "function")
@@ -114,14 +123,16 @@ class Dispatcher(abc.ABC):
         if not (nodes := self._fleet.nodes):
             return {}
         waiting = self._current_demands()
-        passing = spread.passing(self.lanes.counts(), nodes, lambda demand, node: node.distance(demand))
-        return {node: node.outlook(waiting, passing.get(node, frozenset())) for node in nodes}
+        waiting_elsewhere = spread.waiting_elsewhere(
+            self.lanes.counts(), nodes, lambda request, node: node.runs_ahead(request)
+        )
+        return {node: node.outlook(waiting, waiting_elsewhere.get(node, frozenset())) for node in nodes}
 
-    def _upcoming(self, node: Node) -> list[Upcoming]:
+    def _upcoming(self, node: Node) -> list[UpcomingRun]:
         """For each attempt, the run that would take its place."""
-        queues = {demand: self.lanes.first(demand, MAX_WAITING) for demand in self.lanes.demands()}
+        queues = {request: self.lanes.first(request, MAX_STANDBYS) for request in self.lanes.demands()}
         orders = []
-        for live in itertools.islice(node.live.values(), MAX_WAITING):
+        for live in itertools.islice(node.live.values(), MAX_STANDBYS):
             cards = live.gpus
             heirs = [
                 queue
@@ -132,15 +143,15 @@ class Dispatcher(abc.ABC):
                 orders.append(live.order)
             elif heirs and self.runs[position := min(heirs).pop(0)].experiment.program.kind != "command":
                 orders.append(self._next_order(position, node, cards))
-        return [Upcoming(order.launch, order.warmth) for order in orders if order.warmth]
+        return [UpcomingRun(order.launch, order.preload_spec) for order in orders if order.preload_spec]
 
     def _enqueue(self, position: int) -> None:
         self.lanes.add(self._demand(position), position)
 
-    def _current_demands(self) -> list[Demand]:
+    def _current_demands(self) -> list[ResourceRequest]:
         """Moves each lane's head to the lane where it belongs by now."""
         while stale := [one for one in self.lanes.demands() if self._demand(self.lanes.head(one)) != one]:
-            for position in [self.lanes.take(demand) for demand in stale]:
+            for position in [self.lanes.take(request) for request in stale]:
                 self._enqueue(position)
         return self.lanes.demands()
 

@@ -12,24 +12,24 @@ from isorun.engine.dispatcher import Dispatcher
 from isorun.engine.fleet import gpus_of
 from isorun.engine.nodes import Node
 from isorun.engine.remote import Remote
-from isorun.engine.watcher import Watcher
-from isorun.model.plan import Experiment, Slurm, Sweep
+from isorun.engine.watcher import Reporter
+from isorun.model.plan import Experiment, SlurmConfig, Sweep
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.node import slurm, srun_options
-from isorun.policy.placement import Wait, answers
-from isorun.policy.spread import Shape, nodes_needed
-from isorun.policy.supply import Trouble
+from isorun.policy.placement import WaitReason, is_responding
+from isorun.policy.spread import NodeShape, nodes_needed
+from isorun.policy.supply import NodeProblem
 
 _SOONEST_LOOK, _LATEST_LOOK = 1.0, 30.0
 
 
 class Jobs(Cluster):
-    def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], watcher: Watcher) -> None:
-        super().__init__(sweep, experiments, watcher)
+    def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], reporter: Reporter) -> None:
+        super().__init__(sweep, experiments, reporter)
         assert sweep.slurm
         self._wanted = sweep.slurm
         self._gpus = self.fleet.gpus_promised = gpus_per_node(sweep.slurm, experiments)
-        self._shape = Shape(self._gpus, sweep.parallel, sweep.per_gpu)
+        self._shape = NodeShape(self._gpus, sweep.parallel, sweep.per_gpu)
         self._has_had_a_node = False
         self._blocked_since: dict[Remote, float] = {}
         self._troubled_jobs: list[str] = []
@@ -51,13 +51,13 @@ class Jobs(Cluster):
             if remote.is_in_doubt and (job := self._queue.jobs.get(remote.job)) and job.is_cleaned_up:
                 remote.note_cleaned_up()
 
-    def waits(self) -> list[Wait]:
+    def waits(self) -> list[WaitReason]:
         coming = (self._queue.jobs.get(remote.job) for remote in self._remotes if remote.is_coming and not remote.name)
         if not (reasons := [job.reason if job.state == "PENDING" else "being started" for job in coming if job]):
             return super().waits()
         why = ", ".join(sorted(set(reasons)))
         hint = "; lower `time` under `slurm`" if "TimeLimit" in why or "MaxWall" in why else ""
-        return [*super().waits(), Wait(why, f"Slurm has {show_count(len(reasons), 'job')} pending: {why}{hint}")]
+        return [*super().waits(), WaitReason(why, f"Slurm has {show_count(len(reasons), 'job')} pending: {why}{hint}")]
 
     def close(self) -> None:
         super().close()
@@ -70,15 +70,15 @@ class Jobs(Cluster):
         self._shape = structs.replace(
             self._shape,
             gpus=len(node.gpus) or self._gpus,
-            card_size=min((gpu.total or 0 for gpu in node.gpus), default=None),
+            gpu_size=min((gpu.total or 0 for gpu in node.gpus), default=None),
             host_total=node.ready.host_total,
         )
 
-    def part_with(self, remote: Remote, trouble: Trouble | None) -> None:
-        if trouble and remote.job:
+    def part_with(self, remote: Remote, problem: NodeProblem | None) -> None:
+        if problem and remote.job:
             self._troubled_jobs.append(remote.job)
             self._queue.hurry()
-        super().part_with(remote, trouble)
+        super().part_with(remote, problem)
 
     @property
     def _held(self) -> list[Remote]:
@@ -93,11 +93,11 @@ class Jobs(Cluster):
         self._give_back(len(self._held) - needed, work)
         self._swap_the_useless(work)
         while work.lanes and len(self._held) < needed and self._may_submit():
-            self._launch(srun_options.for_job(self._wanted, self._gpus, self._supply.shunned(time.monotonic())))
+            self._launch(srun_options.for_job(self._wanted, self._gpus, self._supply.excluded(time.monotonic())))
             self._queue.hurry()
 
     def _may_submit(self) -> bool:
-        awaits_answer = self._supply.is_wary and any(remote.job is None for remote in self._remotes)
+        awaits_answer = self._supply.is_backing_off and any(remote.job is None for remote in self._remotes)
         return len(self._remotes) < self._most_nodes() and self._supply.may_ask(time.monotonic()) and not awaits_answer
 
     def _give_back(self, count: int, work: Dispatcher) -> None:
@@ -107,7 +107,7 @@ class Jobs(Cluster):
         for remote in [*pending, *idle][: max(0, count)]:
             remote.dismiss()
             if remote.node and (work.live or work.lanes):
-                self._watcher.say(f"{'gave back':<11} {remote.title}, as nothing is left for it")
+                self._reporter.say(f"{'gave back':<11} {remote.title}, as nothing is left for it")
 
     def _swap_the_useless(self, work: Dispatcher) -> None:
         """Nodes that stand idle while runs wait."""
@@ -116,16 +116,16 @@ class Jobs(Cluster):
         self._blocked_since = {remote: self._blocked_since.get(remote, now) for remote in idle}
         for remote, node in idle.items():
             if not any(node.could_run(self.fleet.demands[run.experiment]) for run in work.next_in_line()):
-                remote.dismiss(Trouble("unfit", f"{remote.title} cannot take the waiting runs: {_equipment(node)}"))
+                remote.dismiss(NodeProblem("unfit", f"{remote.title} cannot take the waiting runs: {_equipment(node)}"))
             elif not work.has_use_for(node):
-                remote.dismiss(Trouble("unsuited", f"{remote.title}, as the waiting runs need other cards"))
+                remote.dismiss(NodeProblem("unsuited", f"{remote.title}, as the waiting runs need other cards"))
             elif now > self._blocked_since[remote] + patience:
                 remote.dismiss(
-                    Trouble("unsuited", f"{remote.title}, which had no free card for {show_duration(patience)}")
+                    NodeProblem("unsuited", f"{remote.title}, which had no free card for {show_duration(patience)}")
                 )
 
 
-def gpus_per_node(wanted: Slurm, experiments: Sequence[Experiment]) -> int:
+def gpus_per_node(wanted: SlurmConfig, experiments: Sequence[Experiment]) -> int:
     written = (wanted.gpus_per_node, srun_options.gpus_asked_in(wanted.options))
     widest = max(gpus_of(experiment, has_gpus=True) for experiment in experiments)
     return next((count for count in written if count is not None), widest)
@@ -134,7 +134,7 @@ def gpus_per_node(wanted: Slurm, experiments: Sequence[Experiment]) -> int:
 def _equipment(node: Node) -> str:
     if node.ready.driver_fault or not node.ready.gpus:
         return node.ready.driver_fault or node.ready.why_no_gpu
-    working = [slot.gpu for slot in node.machine.slots if answers(slot)]
+    working = [slot.gpu for slot in node.machine.slots if is_responding(slot)]
     size = f" of up to {show_size(max(gpu.total or 0 for gpu in working))}" if working else ""
     fix = "see `gpus`, `devices` and `gpu_memory`, or ask for a type of card in `options`"
     return f"it has {show_count(len(working), 'usable GPU')}{size}; {fix}"
@@ -144,7 +144,7 @@ class _QueueWatch:
     """Asks squeue beside the loop, which a busy controller must not hold up, and ever less often, to spare it."""
 
     def __init__(self, name: str) -> None:
-        self.jobs: dict[str | None, slurm.Job] = {}
+        self.jobs: dict[str | None, slurm.SlurmJob] = {}
         self._name = name
         self._asking: threading.Thread | None = None
         self.hurry()

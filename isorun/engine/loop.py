@@ -14,9 +14,19 @@ from isorun.engine.dispatcher import Addressed, Dispatcher
 from isorun.engine.nodes import Live, Node
 from isorun.engine.signals import Signals
 from isorun.engine.site import News, Site
-from isorun.engine.watcher import Tone, Watcher
-from isorun.model.errors import CannotGoOn, LockLost, SweepError
-from isorun.model.messages import Ended, Event, Fault, Gone, Progress, Readings, Remark, Signalled, Stop
+from isorun.engine.watcher import Level, Reporter
+from isorun.model.errors import FatalError, LockLost, SweepError
+from isorun.model.messages import (
+    AttemptEnded,
+    FromNode,
+    GpuStatuses,
+    NodeFault,
+    NodeGone,
+    NodeSignalled,
+    NodeWarning,
+    Progress,
+    StopAttempt,
+)
 from isorun.model.units import show_count
 from isorun.store.journal import Journal
 from isorun.store.lock import Lock
@@ -30,11 +40,11 @@ _ECHO_SECONDS = 0.3
 
 class Loop:
     def __init__(
-        self, site: Site, signals: Signals, lock: Lock, journal: Journal, watcher: Watcher, deadline: Deadline
+        self, site: Site, signals: Signals, lock: Lock, journal: Journal, reporter: Reporter, deadline: Deadline
     ) -> None:
         self.signal: int | None = None
-        self.wound_up = False  # by a time limit, `isorun stop` or SIGUSR1
-        self._site, self._signals, self._lock, self._journal, self._watcher = site, signals, lock, journal, watcher
+        self.stopped_early = False  # by a time limit, `isorun stop` or SIGUSR1
+        self._site, self._signals, self._lock, self._journal, self._reporter = site, signals, lock, journal, reporter
         self._deadline = deadline
         self._live: dict[str, Live] = {}
         self._error: SweepError | None = None
@@ -48,7 +58,7 @@ class Loop:
     @property
     def is_closing(self) -> bool:
         """No more runs will start."""
-        return self.wound_up or self._stopping_since is not None
+        return self.stopped_early or self._stopping_since is not None
 
     def await_nodes(self) -> bool:
         """False if a signal or the time limit came first."""
@@ -81,13 +91,13 @@ class Loop:
             node.link.send(order)
 
     def drain(self) -> None:
-        self.wound_up = True
-        self._watcher.say(
+        self.stopped_early = True
+        self._reporter.say(
             f"draining: {show_count(len(self._live), 'run')} may finish, and no more will start", "warning"
         )
 
     def wind_up(self, why: str) -> None:
-        self.wound_up = True
+        self.stopped_early = True
         self._stop(why)
 
     def _receive(self) -> News:
@@ -95,31 +105,31 @@ class Loop:
         due = [at - now for at in structs.astuple(self._deadline) if at > now]
         return self._site.listen(min([_TURN_SECONDS if self._site.flush() else _BACKLOG_POLL, *due]))
 
-    def _observe(self, node: Node, event: Event, work: Dispatcher) -> None:
+    def _observe(self, node: Node, event: FromNode, work: Dispatcher) -> None:
         try:
             match event:
                 case Progress() if event.key in node.live:
                     work.note_progress(event)
-                case Readings():
-                    node.note_readings(event)
-                case Ended() if event.key in node.live:
+                case GpuStatuses():
+                    node.update_statuses(event)
+                case AttemptEnded() if event.key in node.live:
                     work.note_end(event)
-                case Remark():
-                    self._watcher.say(f"{node.name}: {event.text}" if node.is_distant else event.text, "warning")
-                case Signalled():
+                case NodeWarning():
+                    self._reporter.say(f"{node.name}: {event.text}" if node.is_distant else event.text, "warning")
+                case NodeSignalled():
                     work.note_signal_to_all(node, event.at)
                     if not self.signal and self._site.concerns_the_sweep(event.number):
                         self._take_signal(event.number)
-                case Fault():
+                case NodeFault():
                     if event.unstarted in node.live:
                         work.abandon(event.unstarted)
                     if not node.is_distant:
-                        raise CannotGoOn(event.error)
-                case Gone():
+                        raise FatalError(event.error)
+                case NodeGone():
                     for key in list(node.live):
                         work.abandon(key)
                     if not node.is_distant:
-                        raise CannotGoOn("the node process was killed, which ends its runs")
+                        raise FatalError("the node process was killed, which ends its runs")
         except SweepError as error:
             self._fail(error)
 
@@ -173,13 +183,13 @@ class Loop:
     def _stop(self, why: str) -> None:
         if self._stopping_since is None:
             self._stopping_since = time.monotonic()
-            self._watcher.say(f"{why}: stopping {show_count(len(self._live), 'run')}", "warning")
-            self.send((live.node, Stop(key)) for key, live in self._live.items())
+            self._reporter.say(f"{why}: stopping {show_count(len(self._live), 'run')}", "warning")
+            self.send((live.node, StopAttempt(key)) for key, live in self._live.items())
 
     def _kill(self) -> None:
         if not self._killed:
             self._killed = True
-            self.send((live.node, Stop(key, at_once=True)) for key, live in self._live.items())
+            self.send((live.node, StopAttempt(key, at_once=True)) for key, live in self._live.items())
             leave = min(self._deadline.leave, time.monotonic() + _KILL_SECONDS)  # a silent node is not waited for
             self._deadline = structs.replace(self._deadline, leave=leave)
 
@@ -187,11 +197,11 @@ class Loop:
         waits = self._site.waits() + ([] if self.is_closing else work.waits())
         for wait in waits:
             if wait.kind not in self._said_waits:
-                tone: Tone = "routine" if wait.routine else "alert" if wait.broken else "warning"
-                self._watcher.say(f"{'waiting':<11} {wait.text}", tone)
+                level: Level = "routine" if wait.routine else "alert" if wait.broken else "warning"
+                self._reporter.say(f"{'waiting':<11} {wait.text}", level)
         # A routine reason is said once; any other, again whenever it comes back.
         self._said_waits = {kind: True for kind, routine in self._said_waits.items() if routine}
         self._said_waits |= {wait.kind: wait.routine for wait in waits}
-        if self._watcher.wants_board and time.monotonic() >= self._next_board:
+        if self._reporter.wants_snapshots and time.monotonic() >= self._next_board:
             self._next_board = time.monotonic() + _TURN_SECONDS
-            self._watcher.show(board_of(work, self._site.fleet.nodes, [wait.text for wait in waits]))
+            self._reporter.show(board_of(work, self._site.fleet.nodes, [wait.text for wait in waits]))

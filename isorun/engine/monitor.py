@@ -1,8 +1,8 @@
 """Follows one attempt's memory, and notices growth while there is still time to act."""
 
 from isorun.model.messages import Progress
-from isorun.model.outcome import Note
-from isorun.model.timeline import Timeline
+from isorun.model.outcome import AttemptWarning
+from isorun.model.timeline import MemoryTimeline
 from isorun.policy.growth import find_growth
 
 # Growth that had stopped before this share of the attempt's time was warm-up after all.
@@ -11,13 +11,13 @@ _STILL_RECENT = 0.8
 
 class Monitor:
     def __init__(self, host_room: int) -> None:
-        self.timeline = Timeline()
+        self.timeline = MemoryTimeline()
         self._host_room = host_room
         self._training_since: float | None = None
         self._next_look = 0.0
-        self._seen: dict[str, tuple[float, Note]] = {}
+        self._seen: dict[str, tuple[float, AttemptWarning]] = {}
 
-    def take(self, progress: Progress, gpu_room: int | None) -> list[Note]:
+    def take(self, progress: Progress, gpu_room: int | None) -> list[AttemptWarning]:
         """The warnings that are new."""
         now = progress.memory.seconds
         self.timeline.add(progress.memory)
@@ -26,10 +26,12 @@ class Monitor:
         if now < self._next_look:
             return []
         self._next_look = now * 1.01 + 0.5
-        notes = find_growth(self.timeline.samples, self._training_since, gpu_room, self._host_room)
-        new = [note for note in notes if note.kind not in self._seen]
-        self._seen |= {note.kind: (now, note) for note in notes}
+        warnings = find_growth(self.timeline.samples, self._training_since, gpu_room, self._host_room)
+        new = [warning for warning in warnings if warning.kind not in self._seen]
+        self._seen |= {warning.kind: (now, warning) for warning in warnings}
         return new
 
-    def final_notes(self) -> list[Note]:
-        return [note for at, note in self._seen.values() if at >= self.timeline.samples[-1].seconds * _STILL_RECENT]
+    def final_warnings(self) -> list[AttemptWarning]:
+        return [
+            warning for at, warning in self._seen.values() if at >= self.timeline.samples[-1].seconds * _STILL_RECENT
+        ]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from isorun.model.messages import Gpu, Lease, Progress, Readings, Ready, Start, Upcoming
+from isorun.model.messages import Gpu, GpuStatuses, LeaseGpus, NodeReady, Progress, StartAttempt, UpcomingRun
 from isorun.model.plan import Run, Sweep
-from isorun.node.link import Link
+from isorun.node.link import NodeConnection
 from isorun.policy import placement
-from isorun.policy.placement import Demand, Machine, Placement, Slot, Wait
+from isorun.policy.placement import GpuSlot, Machine, Placement, ResourceRequest, WaitReason
 
 _LEASE_PATIENCE = 2.0
 
@@ -20,10 +20,10 @@ class Live(Struct):
 
     position: int
     run: Run
-    order: Start
+    order: StartAttempt
     node: "Node"
     gpus: list[Gpu]
-    demand: Demand
+    request: ResourceRequest
     started: float = field(default_factory=time.time)
     progress: Progress | None = None
     neighbours: int = 0  # the most that ran beside it at once
@@ -34,7 +34,7 @@ class Live(Struct):
     def booked(self) -> float:
         """On each of its cards. A run that is starting holds nothing yet, and one may outgrow its booking."""
         held = self.progress.memory.gpu if self.progress else None
-        return max(self.demand.booking or math.inf, held or 0)
+        return max(self.request.booking or math.inf, held or 0)
 
     @property
     def title(self) -> str:
@@ -49,18 +49,18 @@ class Live(Struct):
 class Outlook(Struct):
     """What placement makes of these waiting runs on one node. It stands until either changes."""
 
-    waiting: Sequence[Demand]
-    passing: frozenset[Demand]
+    waiting: Sequence[ResourceRequest]
+    waiting_elsewhere: frozenset[ResourceRequest]
     offer: Placement | None
     to_lease: list[str]
-    waits: list[Wait] | None = None  # worked out when asked for
+    waits: list[WaitReason] | None = None  # worked out when asked for
 
 
 class Leases:
     """Which cards the node is known to hold for us. It holds only those in use, so the rest are free for others."""
 
     def __init__(self) -> None:
-        self._asked = Lease(0, [])
+        self._asked = LeaseGpus(0, [])
         self._answer_due = math.inf
         self._granted: set[str] = set()
 
@@ -71,67 +71,70 @@ class Leases:
     def cover(self, gpus: list[Gpu]) -> bool:
         return all(gpu.uuid in self._granted for gpu in gpus)
 
-    def ask_for(self, uuids: list[str]) -> Lease | None:
+    def ask_for(self, uuids: list[str]) -> LeaseGpus | None:
         if uuids == self._asked.gpus:
             return None
-        self._asked = Lease(self._asked.serial + 1, uuids)
+        self._asked = LeaseGpus(self._asked.serial + 1, uuids)
         self._answer_due = min(self._answer_due, time.monotonic() + _LEASE_PATIENCE)
         self._granted.intersection_update(uuids)
         return self._asked
 
-    def note(self, readings: Readings) -> None:
-        if readings.lease_serial == self._asked.serial:  # an older answer may name a card that we have given up since
-            self._granted, self._answer_due = set(readings.leased), math.inf
+    def note(self, statuses: GpuStatuses) -> None:
+        if statuses.lease_serial == self._asked.serial:  # an older answer may name a card that we have given up since
+            self._granted, self._answer_due = set(statuses.leased), math.inf
 
 
 class Node:
-    def __init__(self, link: Link, ready: Ready, sweep: Sweep, job: str | None = None) -> None:
+    def __init__(self, link: NodeConnection, ready: NodeReady, sweep: Sweep, job: str | None = None) -> None:
         self.link, self.ready, self.name, self.job = link, ready, ready.node, job
         self.is_distant = job is not None
         self.held_by_caller: dict[str, int] = {}
         self.gpus = [gpu for gpu in ready.gpus if gpu.is_among(sweep.devices)]
-        self.readings = ready.readings
+        self.statuses = ready.statuses
         self.live: dict[str, Live] = {}
         self.leases = Leases()
-        self.expected: list[Upcoming] = []
+        self.expected: list[UpcomingRun] = []
         self.leaving: str | None = None  # why it takes no more runs
         self._sweep = sweep
         self._machine: Machine | None = None
         self._outlook: Outlook | None = None
-        self._distances: dict[Demand, float] = {}
+        self._distances: dict[ResourceRequest, float] = {}
 
     @property
     def machine(self) -> Machine:
         if self._machine is None:
-            sweep, running = self._sweep, [live.demand for live in self.live.values()]
+            sweep, running = self._sweep, [live.request for live in self.live.values()]
             self._machine = Machine(
                 self._slots(), running, self.ready.host_total, sweep.parallel, sweep.per_gpu, sweep.busy_above
             )
         return self._machine
 
-    def outlook(self, waiting: Sequence[Demand], passing: frozenset[Demand]) -> Outlook:
-        if not self._outlook or (self._outlook.waiting, self._outlook.passing) != (waiting, passing):
-            offer = placement.place(waiting, self.machine, passing)
-            staying = [demand for demand in waiting if demand not in passing]
-            wanted = offer.gpus if offer else placement.awaited(staying, self.machine)
-            in_use = (slot.gpu for slot in self.machine.slots if slot.tenants)
-            self._outlook = Outlook(waiting, passing, offer, sorted({gpu.uuid for gpu in (*wanted, *in_use)}))
+    def outlook(self, waiting: Sequence[ResourceRequest], waiting_elsewhere: frozenset[ResourceRequest]) -> Outlook:
+        if not self._outlook or (self._outlook.waiting, self._outlook.waiting_elsewhere) != (
+            waiting,
+            waiting_elsewhere,
+        ):
+            offer = placement.place(waiting, self.machine, waiting_elsewhere)
+            staying = [request for request in waiting if request not in waiting_elsewhere]
+            wanted = offer.gpus if offer else placement.gpus_being_gathered(staying, self.machine)
+            in_use = (slot.gpu for slot in self.machine.slots if slot.runs)
+            self._outlook = Outlook(waiting, waiting_elsewhere, offer, sorted({gpu.uuid for gpu in (*wanted, *in_use)}))
         return self._outlook
 
-    def distance(self, demand: Demand) -> float:
-        if demand not in self._distances:
-            self._distances[demand] = placement.distance(demand, self.machine)
-        return self._distances[demand]
+    def runs_ahead(self, request: ResourceRequest) -> float:
+        if request not in self._distances:
+            self._distances[request] = placement.runs_ahead(request, self.machine)
+        return self._distances[request]
 
-    def waits(self, outlook: Outlook) -> list[Wait]:
+    def waits(self, outlook: Outlook) -> list[WaitReason]:
         if outlook.waits is None:
             blocked = [] if outlook.offer else outlook.waiting  # with an offer, only its lease is on the way
-            found = ((demand, wait) for demand in blocked for wait in placement.explain(demand, self.machine))
-            outlook.waits = [wait for demand, wait in found if wait.broken or self.could_run(demand)]
+            found = ((request, wait) for request in blocked for wait in placement.explain(request, self.machine))
+            outlook.waits = [wait for request, wait in found if wait.broken or self.could_run(request)]
         return outlook.waits
 
-    def could_run(self, demand: Demand) -> bool:
-        return placement.has_cards(demand, self.machine)
+    def could_run(self, request: ResourceRequest) -> bool:
+        return placement.has_gpus_for(request, self.machine)
 
     def add(self, newcomer: Live) -> None:
         self.live[newcomer.order.key] = newcomer
@@ -152,20 +155,20 @@ class Node:
         if live.booked != booked:
             self._forget_conclusions()
 
-    def note_readings(self, readings: Readings) -> None:
-        self.readings = readings.by_uuid
-        self.leases.note(readings)
+    def update_statuses(self, statuses: GpuStatuses) -> None:
+        self.statuses = statuses.by_uuid
+        self.leases.note(statuses)
         self._forget_conclusions()
 
     def _forget_conclusions(self) -> None:
         self._machine, self._outlook, self._distances = None, None, {}
 
-    def _slots(self) -> list[Slot]:
+    def _slots(self) -> list[GpuSlot]:
         booked: dict[Gpu, list[float]] = {gpu: [] for gpu in self.gpus}
         for live in self.live.values():
             for gpu in live.gpus:
                 booked[gpu].append(live.booked)
         return [
-            Slot(gpu, self.readings[gpu.uuid], len(sizes), sum(sizes), self.held_by_caller.get(gpu.uuid, 0))
+            GpuSlot(gpu, self.statuses[gpu.uuid], len(sizes), sum(sizes), self.held_by_caller.get(gpu.uuid, 0))
             for gpu, sizes in booked.items()
         ]

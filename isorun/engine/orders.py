@@ -9,10 +9,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from isorun.config.code import steers_its_imports
-from isorun.config.placeholders import Filling
+from isorun.config.placeholders import Placeholders
 from isorun.engine.fleet import Fleet
 from isorun.engine.nodes import Node
-from isorun.model.messages import Files, Gpu, Job, Launch, Limits, Start, Warmth
+from isorun.model.messages import Gpu, Limits, PreloadSpec, ProcessSpec, PythonEntry, RunPaths, StartAttempt
 from isorun.model.plan import Experiment, Params, Run, Sweep
 from isorun.store.folder import AttemptPaths, function_path
 
@@ -41,22 +41,24 @@ class Orders:
         self._fleet = fleet
         self._steers_imports = functools.cache(steers_its_imports)
 
-    def start(self, run: Run, setup: Setup) -> Start:
+    def start(self, run: Run, setup: Setup) -> StartAttempt:
         sweep = self.sweep
         experiment, program, paths = run.experiment, run.experiment.program, setup.paths
         params = run.params | setup.changes
-        files = Files(*(f"{sweep.output}/{path}" for path in (setup.run_dir, paths.log, paths.metrics, paths.params)))
+        files = RunPaths(
+            *(f"{sweep.output}/{path}" for path in (setup.run_dir, paths.log, paths.metrics, paths.params))
+        )
         built_in = {"run_dir": files.run_dir, "params_file": files.params, "python": sys.executable}
         built_in["workdir"] = str(sweep.workdir)
-        filling = Filling(params, experiment.switches, built_in)
-        cwd = os.path.normpath(os.path.join(sweep.workdir, filling.text(experiment.cwd)))
-        env = sweep.env | {name: filling.text(value) for name, value in experiment.env.items()}
+        placeholders = Placeholders(params, experiment.switches, built_in)
+        cwd = os.path.normpath(os.path.join(sweep.workdir, placeholders.text(experiment.cwd)))
+        env = sweep.env | {name: placeholders.text(value) for name, value in experiment.env.items()}
         sharers = self._fleet.most_at_once(setup.node) * (experiment.ranks or 1)
         if sharers > 1 and _THREADS not in os.environ:  # each process would otherwise start a thread for every core
             env.setdefault(_THREADS, str(max(1, setup.node.ready.cores // sharers)))
         if setup.expandable and may_expand(env):
             env[_ALLOCATOR] = ",".join(filter(None, [_allocator_settings(env), "expandable_segments:True"]))
-        words = filling.words(program.words)
+        words = placeholders.words(program.words)
         command, job = None, None
         if program.kind == "command":
             # The program and its script are still found when the run starts in a folder of its own.
@@ -67,13 +69,13 @@ class Orders:
             seed = params["seed"] if experiment.seeded else None
             import_path = [os.path.abspath(folder) for folder in sys.path] if program.pickled else []
             target = str(sweep.output / function_path(program.pickled)) if program.pickled else target
-            job = Job(target, program.function, words, str(sweep.workdir), seed, setup.probe_steps, import_path)
-        return Start(
+            job = PythonEntry(target, program.function, words, str(sweep.workdir), seed, setup.probe_steps, import_path)
+        return StartAttempt(
             key=paths.log,
             attempt=setup.attempt,
             params=params,
-            launch=Launch(command, cwd, env, [gpu.uuid for gpu in setup.gpus]),
-            job=job,
+            launch=ProcessSpec(command, cwd, env, [gpu.uuid for gpu in setup.gpus]),
+            entry=job,
             files=files,
             limits=Limits(
                 experiment.timeout,
@@ -85,15 +87,15 @@ class Orders:
             probe_steps=setup.probe_steps,
             ranks=experiment.ranks,
             patterns=experiment.patterns,
-            warmth=self._warmth(experiment, job) if job else None,
+            preload_spec=self._preload_spec(experiment, job) if job else None,
         )
 
-    def _warmth(self, experiment: Experiment, job: Job) -> Warmth | None:
+    def _preload_spec(self, experiment: Experiment, job: PythonEntry) -> PreloadSpec | None:
         # Libraries read a rank's variables as they are imported, so ranks start cold too.
         if experiment.ranks or (experiment.code and self._steers_imports(experiment.code)):
             return None
         entry = ":".join(filter(None, [job.target, job.function]))
-        return Warmth(entry, self.sweep.preload, fork=self.sweep.start == "forkserver")
+        return PreloadSpec(entry, self.sweep.preload, fork=self.sweep.start == "forkserver")
 
 
 def may_expand(env: dict[str, str]) -> bool:

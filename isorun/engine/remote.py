@@ -8,12 +8,21 @@ from typing import Protocol
 from isorun.engine.clock import Deadline, plan_deadline
 from isorun.engine.nodes import Node
 from isorun.engine.site import News
-from isorun.model.messages import Beat, Event, Fault, Gone, Granted, Ready, Signalled, Stop
+from isorun.model.messages import (
+    FromNode,
+    Heartbeat,
+    JobGranted,
+    NodeFault,
+    NodeGone,
+    NodeReady,
+    NodeSignalled,
+    StopAttempt,
+)
 from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
 from isorun.node import slurm
-from isorun.node.srun import Srun
-from isorun.policy.supply import Trouble
+from isorun.node.srun import SrunConnection
+from isorun.policy.supply import NodeProblem
 
 _LAUNCH_SECONDS = 900.0  # Slurm may have to boot the node, and run its prolog
 _LEAST_START_SECONDS = 60.0  # Python can be slow to load from a shared file system
@@ -24,20 +33,20 @@ _SETTLE_SECONDS = 2.0  # keepers kill their runs when their node dies, and their
 class Owner(Protocol):
     def welcome(self, node: Node) -> None: ...
 
-    def part_with(self, remote: "Remote", trouble: Trouble | None) -> None: ...
+    def part_with(self, remote: "Remote", problem: NodeProblem | None) -> None: ...
 
 
 class Remote:
     """It is asked for, granted, ready, dismissed and over, in that order, though it may be dismissed at any point."""
 
-    def __init__(self, link: Srun, sweep: Sweep, grace: float, owner: Owner, step_on: str | None) -> None:
+    def __init__(self, link: SrunConnection, sweep: Sweep, grace: float, owner: Owner, step_on: str | None) -> None:
         self.link = link
         self.name = step_on
         self.node: Node | None = None
         self.is_dismissed = False
         self._sweep, self._grace, self._owner = sweep, grace, owner
         self._is_own_job = step_on is None
-        self._granted: Granted | None = None
+        self._granted: JobGranted | None = None
         self._heard = time.monotonic()
         self._deadline = Deadline()
         self._is_written_off = False
@@ -83,15 +92,17 @@ class Remote:
         if self.link.is_queued and not self._granted:
             self._heard = now
         if self.link.inbox.garbled:
-            self.write_off(Trouble("unfit", f"something on {self.title} prints into the midst of isorun's messages"))
+            self.write_off(
+                NodeProblem("unfit", f"something on {self.title} prints into the midst of isorun's messages")
+            )
         if self.link.has_exited:
             self.write_off(self._cause_of_exit())
         if listened_at > self._heard + self._patience:
-            self.write_off(Trouble("lost", f"{self.title} has been silent for {show_duration(self._patience)}"))
+            self.write_off(NodeProblem("lost", f"{self.title} has been silent for {show_duration(self._patience)}"))
         if self.link.task_has_ended:
             self.note_cleaned_up()
         if now >= self._deadline.wind_up:
-            self.dismiss(Trouble("lost", f"{self.title} is near its time limit"))
+            self.dismiss(NodeProblem("lost", f"{self.title} is near its time limit"))
         if now >= self._deadline.kill:
             self._deadline = Deadline()
             self._stop_runs(at_once=True)
@@ -102,21 +113,21 @@ class Remote:
         """Slurm vouches that the node's process is dead."""
         self._dead_by = min(self._dead_by, time.monotonic() + _SETTLE_SECONDS)
 
-    def dismiss(self, trouble: Trouble | None = None) -> None:
+    def dismiss(self, problem: NodeProblem | None = None) -> None:
         """It gets no more runs, and those it has get their grace."""
         if self.is_dismissed:
             return
         self.is_dismissed = True
         if self.node:
-            self.node.leaving = trouble.text if trouble else f"{self.title} was given back"
+            self.node.leaving = problem.text if problem else f"{self.title} was given back"
             self._stop_runs(at_once=False)
         else:
             self._cut_off()
-        self._owner.part_with(self, trouble)
+        self._owner.part_with(self, problem)
 
-    def write_off(self, trouble: Trouble) -> None:
+    def write_off(self, problem: NodeProblem) -> None:
         self._cut_off()
-        self.dismiss(trouble)
+        self.dismiss(problem)
 
     @property
     def _patience(self) -> float:
@@ -132,39 +143,39 @@ class Remote:
             self._dead_by = min(self._dead_by, max(lifeline_breaks, time.monotonic()) + min(timeout, _KILL_SECONDS))
             self.link.withdraw()
 
-    def _heed(self, event: Event) -> None:
+    def _heed(self, event: FromNode) -> None:
         match event:
-            case Granted():
+            case JobGranted():
                 self.name, self._granted = event.node, event
-            case Ready():
+            case NodeReady():
                 self.node = Node(self.link, event, self._sweep, self.job)
                 self._deadline = plan_deadline(event.seconds_left or math.inf, self._grace)
                 self._owner.welcome(self.node)
-            case Beat():
+            case Heartbeat():
                 self.link.send(event)
-            case Signalled():
-                fate = self.link.fate or f"got {signal.Signals(event.number).name}"
-                self.dismiss(Trouble("lost", f"{self.title} {fate}"))
-            case Fault():
-                self.dismiss(Trouble("unfit", f"on {self.title}, {event.error}"))
-            case Gone():
-                fate = self.link.fate or "lost touch with the sweep, and ended its runs"
-                self.dismiss(Trouble("lost", f"{self.title} {fate}"))
+            case NodeSignalled():
+                slurm_reason = self.link.slurm_reason or f"got {signal.Signals(event.number).name}"
+                self.dismiss(NodeProblem("lost", f"{self.title} {slurm_reason}"))
+            case NodeFault():
+                self.dismiss(NodeProblem("unfit", f"on {self.title}, {event.error}"))
+            case NodeGone():
+                slurm_reason = self.link.slurm_reason or "lost touch with the sweep, and ended its runs"
+                self.dismiss(NodeProblem("lost", f"{self.title} {slurm_reason}"))
 
     def _stop_runs(self, *, at_once: bool) -> None:
         for key in self.node.live if self.node else ():
-            self.link.send(Stop(key, at_once))
+            self.link.send(StopAttempt(key, at_once))
 
-    def _cause_of_exit(self) -> Trouble:
-        words = self.link.last_words
-        if self.link.fate:
-            return Trouble("lost", f"{self.title} {self.link.fate}")
+    def _cause_of_exit(self) -> NodeProblem:
+        words = self.link.exit_reason
+        if self.link.slurm_reason:
+            return NodeProblem("lost", f"{self.title} {self.link.slurm_reason}")
         if self.node:
-            return Trouble("lost", f"isorun's process on {self.title} has died: {words}")
-        if not self._granted and slurm.is_passing(words):
-            return Trouble("unanswered", f"Slurm does not answer: {words}")
+            return NodeProblem("lost", f"isorun's process on {self.title} has died: {words}")
+        if not self._granted and slurm.is_temporary(words):
+            return NodeProblem("unanswered", f"Slurm does not answer: {words}")
         if self.name:
-            return Trouble("unfit", f"isorun cannot start on {self.title}: {words}")
+            return NodeProblem("unfit", f"isorun cannot start on {self.title}: {words}")
         if self.job:
-            return Trouble("lost", f"{self.title} was dropped from the queue: {words}")
-        return Trouble("refused", f"{self._sweep.places['slurm']}: Slurm refused a job: {words}")
+            return NodeProblem("lost", f"{self.title} was dropped from the queue: {words}")
+        return NodeProblem("refused", f"{self._sweep.places['slurm']}: Slurm refused a job: {words}")

@@ -10,27 +10,29 @@ from isorun.engine.dispatcher import Addressed, Dispatcher
 from isorun.engine.fleet import Fleet
 from isorun.engine.nodes import Live, Node
 from isorun.engine.probes import Prober
-from isorun.engine.watcher import Watcher
-from isorun.model.messages import Ended, Gpu, Progress, Start, Stop
-from isorun.model.outcome import Finding, Verdict
+from isorun.engine.watcher import Reporter
+from isorun.model.messages import AttemptEnded, Gpu, Progress, StartAttempt, StopAttempt
+from isorun.model.outcome import BatchSearchResult, Verdict
 from isorun.model.plan import Run, Sweep, label
 from isorun.model.units import show_count
 from isorun.policy import demands, fuse, placement
-from isorun.policy.fuse import Fuse
-from isorun.policy.placement import Demand
-from isorun.store.entries import Cancelled
+from isorun.policy.fuse import CircuitBreaker
+from isorun.policy.placement import ResourceRequest
+from isorun.store.entries import RunCancelled
 from isorun.store.journal import Journal
 
 
 class Scheduler(Dispatcher):
-    def __init__(self, sweep: Sweep, runs: list[Run], journal: Journal, fleet: Fleet, watcher: Watcher) -> None:
-        super().__init__(sweep, runs, fleet, watcher)
+    def __init__(self, sweep: Sweep, runs: list[Run], journal: Journal, fleet: Fleet, reporter: Reporter) -> None:
+        super().__init__(sweep, runs, fleet, reporter)
         self.worked_on: set[str] = set()
         self._journal, self._state = journal, journal.state
-        self._fuses: dict[str, Fuse] = defaultdict(Fuse)  # by the experiment's identity, which outlasts an edit
+        self._fuses: dict[str, CircuitBreaker] = defaultdict(
+            CircuitBreaker
+        )  # by the experiment's identity, which outlasts an edit
         self._held_back: dict[str, list[int]] = {}
         self._coach = Coach(journal)
-        self._attempts = Attempts(self._orders, journal, self._coach, watcher)
+        self._attempts = Attempts(self._orders, journal, self._coach, reporter)
         self._patient_until: dict[int, float] = {}
         self._probers: dict[int, tuple[Prober, str]] = {}  # by the position of the run that is probed
         self._awaiting_search: dict[tuple[str, str], list[int]] = {}
@@ -44,11 +46,11 @@ class Scheduler(Dispatcher):
         for live in running:
             live.cancelled = True
         if state.status != "running":
-            self._journal.add(Cancelled(id=id))
+            self._journal.add(RunCancelled(id=id))
             title = label(state.plan.name, state.plan.params, state.plan.swept)
             self.ended["cancelled"] += len(self._withdraw(lambda run: run.id == id))
-            self._watcher.say(f"{'cancelled':<11} {id[:8]} {title}", "warning")
-        return [(live.node, Stop(live.order.key)) for live in running]
+            self._reporter.say(f"{'cancelled':<11} {id[:8]} {title}", "warning")
+        return [(live.node, StopAttempt(live.order.key)) for live in running]
 
     def replan(self, due: list[Run], record: Callable[[], None]) -> None:
         """The waiting runs become those that are `due`, with their new settings. Running ones carry on."""
@@ -63,7 +65,7 @@ class Scheduler(Dispatcher):
         self._enqueue_all(range(len(self.runs) - len(waiting), len(self.runs)))
         self.total += len(waiting) - len(before)
         after = {run.id for run in waiting}
-        self._watcher.say(f"the file has changed: {len(after - before):,} added, {len(before - after):,} dropped")
+        self._reporter.say(f"the file has changed: {len(after - before):,} added, {len(before - after):,} dropped")
 
     def _enqueue_all(self, positions: Iterable[int]) -> None:
         """Under their experiment's plain demand, which is cheap; each is looked at again when its turn comes."""
@@ -85,7 +87,7 @@ class Scheduler(Dispatcher):
         for waiting in self._awaiting_search.pop((self._coach.group(run), self._coach.search_key(run, hardware)), []):
             self._enqueue(waiting)
 
-    def load(self) -> Counter[Demand]:
+    def load(self) -> Counter[ResourceRequest]:
         awaiting = (self.runs[position] for positions in self._awaiting_search.values() for position in positions)
         return super().load() + Counter(self._fleet.demands[run.experiment] for run in awaiting)
 
@@ -93,7 +95,7 @@ class Scheduler(Dispatcher):
         super().note_progress(progress)
         live = self.live[progress.key]
         if not live.order.probe_steps:
-            rooms = [gpu.total - live.node.readings[gpu.uuid].others for gpu in live.gpus if gpu.total]
+            rooms = [gpu.total - live.node.statuses[gpu.uuid].others for gpu in live.gpus if gpu.total]
             self._attempts.watch(live, progress, min(rooms, default=None))
 
     def note_signal_to_all(self, node: Node, at: float) -> None:
@@ -110,28 +112,28 @@ class Scheduler(Dispatcher):
             self._attempts.abandon(live)
             self._settle(live)
 
-    def _demand(self, position: int) -> Demand:
+    def _demand(self, position: int) -> ResourceRequest:
         run = self.runs[position]
-        demand, lesson = self._fleet.demands[run.experiment], self._coach.lesson(run)
+        request, profile = self._fleet.demands[run.experiment], self._coach.profile(run)
         machines = self._fleet.machines
         if position in self._probers:
-            return demands.for_probe(demand, self._probers[position][1], machines)
-        if tuning := self._state.runs[run.id].tuning:
+            return demands.for_probe(request, self._probers[position][1], machines)
+        if settings := self._state.runs[run.id].settings:
             patient = time.monotonic() < self._patient_until.get(position, 0)
-            return demands.for_retry(demand, lesson, tuning, machines, patient=patient)
-        return demands.for_first_attempt(demand, lesson, machines, self._sweep.busy_above)
+            return demands.for_retry(request, profile, settings, machines, patient=patient)
+        return demands.for_first_attempt(request, profile, machines, self._sweep.busy_above)
 
     def _card_sizes(self, run: Run) -> list[int]:
-        demand = self._fleet.demands[run.experiment]
-        return sorted({size for machine in self._fleet.machines for size in placement.card_sizes(demand, machine)})
+        request = self._fleet.demands[run.experiment]
+        return sorted({size for machine in self._fleet.machines for size in placement.gpu_sizes(request, machine)})
 
-    def _next_order(self, position: int, node: Node, gpus: list[Gpu]) -> Start:
+    def _next_order(self, position: int, node: Node, gpus: list[Gpu]) -> StartAttempt:
         run = self.runs[position]
         if position in self._probers:
-            return self._probers[position][0].next_order(node, gpus, expandable=self._coach.lesson(run).expandable)
+            return self._probers[position][0].next_order(node, gpus, expandable=self._coach.profile(run).expandable)
         return self._orders.start(run, self._attempts.setup(run, node, gpus))
 
-    def _launch(self, position: int, node: Node, gpus: list[Gpu], demand: Demand) -> Live | None:
+    def _launch(self, position: int, node: Node, gpus: list[Gpu], request: ResourceRequest) -> Live | None:
         run, hardware = self.runs[position], hardware_of(gpus)
         if position not in self._probers and self._needs_search(run, gpus):
             search = self._coach.group(run), self._coach.search_key(run, hardware)
@@ -139,24 +141,24 @@ class Scheduler(Dispatcher):
                 self._awaiting_search[search].append(position)
                 return None
             self._awaiting_search[search] = []
-            self._probers[position] = Prober(self._orders, run, None, self._watcher, run.id), hardware
+            self._probers[position] = Prober(self._orders, run, None, self._reporter, run.id), hardware
         if position in self._probers:
-            return Live(position, run, self._next_order(position, node, gpus), node, gpus, demand)
+            return Live(position, run, self._next_order(position, node, gpus), node, gpus, request)
         self.worked_on.add(run.id)
-        return self._attempts.begin(position, run, node, gpus, demand)
+        return self._attempts.begin(position, run, node, gpus, request)
 
     def _needs_search(self, run: Run, gpus: list[Gpu]) -> bool:
         experiment = run.experiment
         if not (experiment.batch and experiment.batch.find and (gpus or experiment.host_memory)):
             return False
-        return self._state.runs[run.id].tuning is None and not self._coach.finding(run, hardware_of(gpus))
+        return self._state.runs[run.id].settings is None and not self._coach.result(run, hardware_of(gpus))
 
-    def _conclude(self, live: Live, ended: Ended, verdict: Verdict) -> None:
+    def _conclude(self, live: Live, ended: AttemptEnded, verdict: Verdict) -> None:
         if live.order.probe_steps:
             self._conclude_probe(live, ended, verdict)
             return
-        card_sizes = self._card_sizes(live.run) if verdict.oom else []
-        if retry := self._attempts.end(live, ended, verdict, card_sizes):
+        gpu_sizes = self._card_sizes(live.run) if verdict.oom else []
+        if retry := self._attempts.end(live, ended, verdict, gpu_sizes):
             self._patient_until[live.position] = time.monotonic() + retry.patience
             self._enqueue(live.position)
         elif self._settle(live):
@@ -178,10 +180,10 @@ class Scheduler(Dispatcher):
             released = [position for position in released if not self._state.runs[self.runs[position].id].has_ended]
             self._enqueue_all(released)
             self.total += len(released)
-            self._watcher.say(
+            self._reporter.say(
                 f"a run of `{experiment.name}` has succeeded, so the rest are no longer held back", "alert"
             )
-        if not self._fuses[repr(experiment.identity)].blows(verdict, seconds):
+        if not self._fuses[repr(experiment.identity)].trips(verdict, seconds):
             return
         siblings = (
             self._state.runs[run.id] for run in self._sweep.runs if run.experiment.identity == experiment.identity
@@ -192,22 +194,22 @@ class Scheduler(Dispatcher):
         self._held_back[repr(experiment.identity)] = positions
         if held := len(positions):
             self.total -= held
-            self._watcher.say(
+            self._reporter.say(
                 f"holding back {show_count(held, 'run')} of `{experiment.name}`, as {fuse.RUNS} in a row failed "
                 f"at once with: {verdict.error}. Fix that, then sweep again with --retry-failed",
                 "alert",
             )
 
-    def _conclude_probe(self, live: Live, ended: Ended, verdict: Verdict) -> None:
+    def _conclude_probe(self, live: Live, ended: AttemptEnded, verdict: Verdict) -> None:
         prober, hardware = self._probers[live.position]
-        if finding := prober.take(live, ended, verdict):
+        if result := prober.take(live, ended, verdict):
             probed_on = min((gpu.total or 0 for gpu in live.gpus), default=0)
             bigger = next((size for size in self._card_sizes(live.run) if size > probed_on), None)
-            self._coach.learn_finding(live.run, hardware, finding, bigger)
-        self._after_probe(live, finding)
+            self._coach.learn_finding(live.run, hardware, result, bigger)
+        self._after_probe(live, result)
 
-    def _after_probe(self, live: Live, finding: Finding | None) -> None:
-        if finding or live.cancelled:
+    def _after_probe(self, live: Live, result: BatchSearchResult | None) -> None:
+        if result or live.cancelled:
             self._end_search(live.position)
         if live.cancelled:
             self.ended["cancelled"] += 1

@@ -18,18 +18,18 @@ from isorun.engine.loop import Loop
 from isorun.engine.scheduler import Scheduler
 from isorun.engine.site import ThisMachine
 from isorun.engine.sites import end_leftovers, open_site
-from isorun.engine.watcher import Watcher
-from isorun.model.errors import SweepError, WrongInput
+from isorun.engine.watcher import Reporter
+from isorun.model.errors import SweepError, UsageError
 from isorun.model.plan import Run, Sweep
 from isorun.model.units import show_count, show_size
 from isorun.node import slurm
 from isorun.node.orphans import kill_marked
 from isorun.store import folder
-from isorun.store.entries import Listed, Queued
+from isorun.store.entries import RunRequeued, RunsListed
 from isorun.store.journal import NAME, Journal
 from isorun.store.lock import Lock
 from isorun.store.records import open_ending
-from isorun.store.state import RunState, State
+from isorun.store.state import RunHistory, SweepHistory
 
 
 class Watch(Struct, frozen=True):
@@ -38,7 +38,7 @@ class Watch(Struct, frozen=True):
     load: Callable[[], Sweep]
 
 
-class Request(Struct, frozen=True):
+class SweepOptions(Struct, frozen=True):
     only: Sequence[str] = ()
     retry_failed: bool = False
     fresh: bool = False
@@ -47,14 +47,14 @@ class Request(Struct, frozen=True):
     local: bool = False
 
 
-class Outcome(Struct):
+class SweepOutcome(Struct):
     sweep: Sweep  # as last edited
     selected: list[Run]
-    state: State
+    state: SweepHistory
     worked_on: set[str] = set()
     untouched: bool = False  # there was work, but the sweep was stopped before it could even queue it
     signal: int | None = None
-    wound_up: bool = False
+    stopped_early: bool = False
     error: SweepError | None = None  # that ended a sweep which had begun
 
 
@@ -65,7 +65,7 @@ def select(runs: list[Run], globs: Sequence[str]) -> list[Run]:
         matching = {run.id for run in runs if _matches(run, glob)}
         if not matching:
             hint = suggest(glob, {run.experiment.name for run in runs}, "`isorun plan` lists them")
-            raise WrongInput(f"--only {glob} matches no run{hint}")
+            raise UsageError(f"--only {glob} matches no run{hint}")
         chosen |= matching
     return [run for run in runs if run.id in chosen] if globs else runs
 
@@ -76,7 +76,7 @@ def _matches(run: Run, glob: str) -> bool:
     return is_id or any(name == glob or fnmatch.fnmatchcase(name, glob) for name in names)
 
 
-def run_sweep(sweep: Sweep, request: Request, watcher: Watcher) -> Outcome:
+def run_sweep(sweep: Sweep, request: SweepOptions, reporter: Reporter) -> SweepOutcome:
     selected = select(sweep.runs, request.only)
     grace = max((run.experiment.grace for run in selected), default=0)
     deadline = plan_deadline(min(request.seconds or math.inf, slurm.seconds_left()), grace, notifies=bool(sweep.notify))
@@ -84,35 +84,35 @@ def run_sweep(sweep: Sweep, request: Request, watcher: Watcher) -> Outcome:
         caught = stack.enter_context(signals.caught())
         stack.callback((lock := Lock(sweep.output)).release)
         journal = stack.enter_context(contextlib.closing(Journal(sweep.output)))
-        outcome = Outcome(sweep, selected, journal.state)
+        outcome = SweepOutcome(sweep, selected, journal.state)
         jobs = {job for run in _cut_off(journal.state) if (job := run.attempts[-1].start.job)}
         uses_slurm = jobs or (sweep.slurm and not request.local)
-        if uses_slurm and not end_leftovers(sweep, jobs, watcher, caught, deadline):
+        if uses_slurm and not end_leftovers(sweep, jobs, reporter, caught, deadline):
             outcome.signal = next((number for number in caught.take() if number != signal.SIGUSR1), None)
-            outcome.wound_up = outcome.untouched = True
+            outcome.stopped_early = outcome.untouched = True
             return outcome
-        _repair(sweep, journal, watcher)
+        _repair(sweep, journal, reporter)
         todo = [run for run in selected if _is_due(run, journal.state, request)]
         if not todo:
             _record_plan(sweep, journal)
             journal.commit()
-            watcher.say(f"nothing to do: {show_count(len(selected), 'run')} already ended")
+            reporter.say(f"nothing to do: {show_count(len(selected), 'run')} already ended")
             return outcome
 
         folder.remove_scratch(sweep.output / folder.SCRATCH)
         stack.callback(folder.remove_scratch, sweep.output / folder.SCRATCH)
         experiments = list(dict.fromkeys(run.experiment for run in todo))
-        site = ThisMachine(sweep, watcher) if request.local else open_site(sweep, experiments, watcher)
-        loop = Loop(stack.enter_context(contextlib.closing(site)), caught, lock, journal, watcher, deadline)
+        site = ThisMachine(sweep, reporter) if request.local else open_site(sweep, experiments, reporter)
+        loop = Loop(stack.enter_context(contextlib.closing(site)), caught, lock, journal, reporter, deadline)
         if ready := loop.await_nodes():
             (fleet := site.fleet).admit(experiments, len(sweep.runs))
             _record_plan(sweep, journal)
-            _renew(sweep, todo, journal, request, watcher)
+            _renew(sweep, todo, journal, request, reporter)
             journal.commit()
             folder.save_functions(sweep.output, fleet.demands)
-            _introduce(sweep, len(todo), len(selected), fleet, watcher)
-            scheduler = Scheduler(sweep, todo, journal, fleet, watcher)
-            controls = Controls(sweep.output, lock, loop, scheduler, watcher)
+            _introduce(sweep, len(todo), len(selected), fleet, reporter)
+            scheduler = Scheduler(sweep, todo, journal, fleet, reporter)
+            controls = Controls(sweep.output, lock, loop, scheduler, reporter)
             if watch := request.watch:
                 controls.watch(
                     watch.file, watch.version, lambda: _take_up(watch.load(), request, outcome, journal, scheduler)
@@ -123,36 +123,38 @@ def run_sweep(sweep: Sweep, request: Request, watcher: Watcher) -> Outcome:
                 outcome.error = error
             outcome.worked_on = scheduler.worked_on
         outcome.untouched = not ready
-        outcome.signal, outcome.wound_up = loop.signal, loop.wound_up
+        outcome.signal, outcome.stopped_early = loop.signal, loop.stopped_early
         return outcome
 
 
-def _take_up(edited: Sweep, request: Request, outcome: Outcome, journal: Journal, scheduler: Scheduler) -> None:
+def _take_up(
+    edited: Sweep, request: SweepOptions, outcome: SweepOutcome, journal: Journal, scheduler: Scheduler
+) -> None:
     """An edit changes the runs and the objective. The sweep's other keys stay as they were at its start."""
     selected = select(edited.runs, request.only)
     scheduler.replan(
-        [run for run in selected if _is_due(run, journal.state, Request())], lambda: _record_plan(edited, journal)
+        [run for run in selected if _is_due(run, journal.state, SweepOptions())], lambda: _record_plan(edited, journal)
     )
     outcome.sweep = structs.replace(outcome.sweep, runs=edited.runs, objective=edited.objective)
     outcome.selected = selected
 
 
-def _cut_off(state: State) -> list[RunState]:
+def _cut_off(state: SweepHistory) -> list[RunHistory]:
     return [run for run in state.runs.values() if run.status == "running"]
 
 
-def _repair(sweep: Sweep, journal: Journal, watcher: Watcher) -> None:
+def _repair(sweep: Sweep, journal: Journal, reporter: Reporter) -> None:
     """Closes what a killed sweep left open."""
     for line in journal.state.damaged_lines[:5]:
-        watcher.say(f"{sweep.output / NAME}:{line}: this line is damaged and was skipped", "warning")
+        reporter.say(f"{sweep.output / NAME}:{line}: this line is damaged and was skipped", "warning")
     cut_off = _cut_off(journal.state)
     if cut_off and (killed := kill_marked(str(sweep.output))):
-        watcher.say(f"killed what an earlier start had left running: {killed} in all", "alert")
+        reporter.say(f"killed what an earlier start had left running: {killed} in all", "alert")
     for run in cut_off:
         journal.add(open_ending(sweep.output, run.attempts[-1], "interrupted"))
 
 
-def _is_due(run: Run, state: State, request: Request) -> bool:
+def _is_due(run: Run, state: SweepHistory, request: SweepOptions) -> bool:
     known = state.runs.get(run.id)
     return request.fresh or not known or not known.has_ended or (request.retry_failed and known.status != "ok")
 
@@ -164,36 +166,36 @@ def _record_plan(sweep: Sweep, journal: Journal) -> None:
             journal.add(folder.planned(run))
     ids = [run.id for run in sweep.runs]
     if (ids, sweep.objective) != (state.listed, state.objective):
-        journal.add(Listed(ids=ids, objective=sweep.objective))
+        journal.add(RunsListed(ids=ids, objective=sweep.objective))
 
 
-def _renew(sweep: Sweep, todo: list[Run], journal: Journal, request: Request, watcher: Watcher) -> None:
+def _renew(sweep: Sweep, todo: list[Run], journal: Journal, request: SweepOptions, reporter: Reporter) -> None:
     coach, runs = Coach(journal), journal.state.runs
     for run in todo:  # what was learnt may be what went wrong
         if request.fresh or runs[run.id].has_ended:
             coach.forget(run)
-    if request.fresh and (tried := [runs[run.id] for run in todo if runs[run.id].attempts]):
-        aside = folder.move_aside(sweep.output, journal, tried)
-        watcher.say(f"moved the output of {show_count(len(tried), 'run')} to {aside}")
+    if request.fresh and (attempt := [runs[run.id] for run in todo if runs[run.id].attempts]):
+        aside = folder.move_aside(sweep.output, journal, attempt)
+        reporter.say(f"moved the output of {show_count(len(attempt), 'run')} to {aside}")
     for run in todo:
         if runs[run.id].has_ended:
-            journal.add(Queued(id=run.id, reason="asked for again"))
+            journal.add(RunRequeued(id=run.id, reason="asked for again"))
 
 
-def _introduce(sweep: Sweep, todo: int, selected: int, fleet: Fleet, watcher: Watcher) -> None:
+def _introduce(sweep: Sweep, todo: int, selected: int, fleet: Fleet, reporter: Reporter) -> None:
     earlier = f" ({selected - todo:,} already ended)" if selected > todo else ""
-    watcher.say(f"{show_count(todo, 'run')} to do{earlier}; output in {sweep.output}")
+    reporter.say(f"{show_count(todo, 'run')} to do{earlier}; output in {sweep.output}")
     if fleet.nodes and not fleet.has_gpus and any(experiment.gpus is None for experiment in fleet.demands):
-        watcher.say(f"{fleet.nodes[0].ready.why_no_gpu}, so runs use the CPU", "warning")
-    for experiment, demand in fleet.demands.items():
-        if experiment.batch and experiment.batch.find and not demand.gpus and not experiment.host_memory:
+        reporter.say(f"{fleet.nodes[0].ready.why_no_gpu}, so runs use the CPU", "warning")
+    for experiment, request in fleet.demands.items():
+        if experiment.batch and experiment.batch.find and not request.gpus and not experiment.host_memory:
             text = f"`{experiment.name}` keeps its batch: without a GPU, `find` needs `host_memory` as its limit"
-            watcher.say(text, "warning")
+            reporter.say(text, "warning")
     for node in (node for node in fleet.nodes if not node.is_distant):
-        for gpu in node.gpus if any(demand.gpus for demand in fleet.demands.values()) else ():
+        for gpu in node.gpus if any(request.gpus for request in fleet.demands.values()) else ():
             if held := node.held_by_caller.get(gpu.uuid):
-                watcher.say(
+                reporter.say(
                     f"this process holds {show_size(held)} on GPU {gpu.index}; runs get what is left", "warning"
                 )
-        for remark in node.ready.remarks:
-            watcher.say(remark, "warning")
+        for warning in node.ready.warnings:
+            reporter.say(warning, "warning")

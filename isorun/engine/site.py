@@ -11,14 +11,14 @@ from typing import Any
 from isorun.engine.dispatcher import Dispatcher
 from isorun.engine.fleet import Fleet
 from isorun.engine.nodes import Node
-from isorun.engine.watcher import Watcher
-from isorun.model.errors import CannotGoOn
-from isorun.model.messages import Event, Gone, Ready
+from isorun.engine.watcher import Reporter
+from isorun.model.errors import FatalError
+from isorun.model.messages import FromNode, NodeGone, NodeReady
 from isorun.model.plan import Sweep
-from isorun.node.link import LocalLink
-from isorun.policy.placement import Wait
+from isorun.node.link import LocalConnection
+from isorun.policy.placement import WaitReason
 
-News = list[tuple[Node, Event]]
+News = list[tuple[Node, FromNode]]
 
 NO_GPU_LEFT = "no GPU is left for the waiting runs: theirs no longer answer. Check `nvidia-smi`"
 
@@ -26,16 +26,16 @@ _READY_SECONDS = 120
 
 
 class Site(abc.ABC):
-    def __init__(self, sweep: Sweep, watcher: Watcher) -> None:
+    def __init__(self, sweep: Sweep, reporter: Reporter) -> None:
         self.fleet = Fleet(sweep)
-        self._sweep, self._watcher = sweep, watcher
+        self._sweep, self._reporter = sweep, reporter
         self._selector = selectors.PollSelector()
 
     def wake_on(self, fd: int, hear: Callable[[], News] = list) -> None:
         self._selector.register(fd, selectors.EVENT_READ, hear)
 
     def listen(self, seconds: float) -> News:
-        """Returns as soon as there is news. A node's last is `Gone`, however it went."""
+        """Returns as soon as there is news. A node's last is `NodeGone`, however it went."""
         return [news for key, _ in self._selector.select(seconds) for news in key.data()]
 
     @abc.abstractmethod
@@ -54,7 +54,7 @@ class Site(abc.ABC):
         """Whether a signal that a node got is meant for all of the sweep."""
         return True
 
-    def waits(self) -> list[Wait]:
+    def waits(self) -> list[WaitReason]:
         return []
 
     @abc.abstractmethod
@@ -63,11 +63,11 @@ class Site(abc.ABC):
 
 
 class ThisMachine(Site):
-    def __init__(self, sweep: Sweep, watcher: Watcher) -> None:
-        super().__init__(sweep, watcher)
-        self._link = LocalLink(str(sweep.output))
+    def __init__(self, sweep: Sweep, reporter: Reporter) -> None:
+        super().__init__(sweep, reporter)
+        self._link = LocalConnection(str(sweep.output))
         self._ready_by = time.monotonic() + _READY_SECONDS
-        self.wake_on(self._link.inbox.fd, self._hear)
+        self.wake_on(self._link.inbox.fd, self._on_report)
 
     def flush(self) -> bool:
         self._link.outbox.flush()
@@ -75,23 +75,23 @@ class ThisMachine(Site):
 
     def is_assembled(self) -> bool:
         if not self.fleet.nodes and (self._link.inbox.closed or time.monotonic() > self._ready_by):
-            raise CannotGoOn("the node process did not come up; a hung driver does that, so check `nvidia-smi`")
+            raise FatalError("the node process did not come up; a hung driver does that, so check `nvidia-smi`")
         return bool(self.fleet.nodes)
 
     def tend(self, work: Dispatcher, *, closing: bool) -> None:
         if not closing and work.is_stranded:
-            raise CannotGoOn(NO_GPU_LEFT)
+            raise FatalError(NO_GPU_LEFT)
 
     def close(self) -> None:
         self._link.close()
 
-    def _hear(self) -> News:
+    def _on_report(self) -> News:
         events = self._link.inbox.receive()
-        if events and isinstance(ready := events[0], Ready):
+        if events and isinstance(ready := events[0], NodeReady):
             node, by_torch = Node(self._link, ready, self._sweep), _held_by_our_torch()
-            node.held_by_caller = {uuid: one.caller or by_torch.get(uuid, 0) for uuid, one in ready.readings.items()}
+            node.held_by_caller = {uuid: one.caller or by_torch.get(uuid, 0) for uuid, one in ready.statuses.items()}
             self.fleet.nodes.append(node)
-        events += [Gone()] if self._link.inbox.closed or self._link.inbox.garbled else []
+        events += [NodeGone()] if self._link.inbox.closed or self._link.inbox.garbled else []
         return [(node, event) for node in self.fleet.nodes for event in events]
 
 

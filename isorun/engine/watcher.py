@@ -5,10 +5,10 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from isorun.policy.placement import Slot
+from isorun.policy.placement import GpuSlot
 
 # An alert needs a person, and is in no run's record. Only alerts get past --quiet.
-Tone = Literal["routine", "plain", "good", "warning", "bad", "alert"]
+Level = Literal["routine", "plain", "good", "warning", "bad", "alert"]
 
 
 class RunningRow(Struct, frozen=True):
@@ -21,11 +21,11 @@ class RunningRow(Struct, frozen=True):
 
 class NodeRow(Struct, frozen=True):
     name: str | None  # None for this machine
-    slots: list[Slot]
+    slots: list[GpuSlot]
     running: int
 
 
-class Board(Struct, frozen=True):
+class StatusSnapshot(Struct, frozen=True):
     nodes: list[NodeRow]
     running: list[RunningRow]
     ended: Counter[str]  # by status
@@ -35,9 +35,9 @@ class Board(Struct, frozen=True):
     seconds_left: float | None
 
 
-class Watcher(Protocol):
-    wants_board: bool
+class Reporter(Protocol):
+    wants_snapshots: bool
 
-    def say(self, text: str, tone: Tone = "plain") -> None: ...
+    def say(self, text: str, level: Level = "plain") -> None: ...
 
-    def show(self, board: Board) -> None: ...
+    def show(self, snapshot: StatusSnapshot) -> None: ...

@@ -7,13 +7,13 @@ class SweepError(Exception):
     exit_code = 3
 
 
-class WrongInput(SweepError):
+class UsageError(SweepError):
     """The file or the call is wrong, and nothing ran."""
 
     exit_code = 2
 
 
-class CannotGoOn(SweepError):
+class FatalError(SweepError):
     """The machine is in the way: a full disk, a broken driver, no GPU left."""
 
     exit_code = 3

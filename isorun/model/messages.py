@@ -5,15 +5,15 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from isorun.model.metrics import Summary
-from isorun.model.outcome import Note, Usage
-from isorun.model.plan import Device, Params
-from isorun.model.timeline import Sample
+from isorun.model.metrics import MetricSummary
+from isorun.model.outcome import AttemptWarning, PeakMemory
+from isorun.model.plan import DeviceId, Params
+from isorun.model.timeline import MemorySample
 from isorun.model.units import show_size
 
-MAX_WAITING = 8  # workers that a node keeps ready
+MAX_STANDBYS = 8  # workers that a node keeps ready
 
-Cut = Literal["stop", "timeout", "host_memory", "exit_timeout", "lost_keeper", "probed"]
+StopReason = Literal["stop", "timeout", "host_memory", "exit_timeout", "lost_keeper", "probed"]
 Finish = Literal["returned", "exited", "raised", "terminated"]
 
 
@@ -33,14 +33,14 @@ class Gpu(Struct, frozen=True):
     def kind(self) -> str:
         return f"{self.name}, {show_size(self.total or 0)}"
 
-    def is_among(self, devices: Iterable[Device] | None) -> bool:
+    def is_among(self, devices: Iterable[DeviceId] | None) -> bool:
         return devices is None or any(map(self.answers_to, devices))
 
-    def answers_to(self, device: Device) -> bool:
+    def answers_to(self, device: DeviceId) -> bool:
         return self.index == device if isinstance(device, int) else self.uuid.lower().startswith(device.lower())
 
 
-class Reading(Struct, frozen=True):
+class GpuStatus(Struct, frozen=True):
     """One GPU, now."""
 
     state: Literal["ready", "stuck", "leased", "lost"] = "ready"  # stuck: an ended run's memory has not come back
@@ -51,7 +51,7 @@ class Reading(Struct, frozen=True):
     caller: int = 0  # the part of `others` that the process which runs the sweep holds, as a notebook may
 
 
-class Launch(Struct, frozen=True):
+class ProcessSpec(Struct, frozen=True):
     """What fixes a process before its first instruction."""
 
     command: list[str] | None  # None for a Python worker
@@ -60,7 +60,7 @@ class Launch(Struct, frozen=True):
     gpus: list[str]
 
 
-class Warmth(Struct, frozen=True):
+class PreloadSpec(Struct, frozen=True):
     """How an entry's workers may be started ahead of time."""
 
     entry: str
@@ -68,7 +68,7 @@ class Warmth(Struct, frozen=True):
     fork: bool
 
 
-class Job(Struct, frozen=True):
+class PythonEntry(Struct, frozen=True):
     """What a Python worker runs."""
 
     target: str
@@ -80,7 +80,7 @@ class Job(Struct, frozen=True):
     import_path: list[str] = []  # the caller's, for a pickled function
 
 
-class Files(Struct, frozen=True):
+class RunPaths(Struct, frozen=True):
     run_dir: str
     log: str
     metrics: str
@@ -95,88 +95,88 @@ class Limits(Struct, frozen=True):
     host_memory: int | None
 
 
-class Start(Struct, frozen=True, tag=True):
+class StartAttempt(Struct, frozen=True, tag=True):
     key: str
     attempt: int
     params: Params
-    launch: Launch
-    job: Job | None
-    files: Files
+    launch: ProcessSpec
+    entry: PythonEntry | None
+    files: RunPaths
     limits: Limits
     probe_steps: int | None
     ranks: int | None
     patterns: dict[str, str]
-    warmth: Warmth | None
+    preload_spec: PreloadSpec | None
 
 
-class Stop(Struct, frozen=True, tag=True):
+class StopAttempt(Struct, frozen=True, tag=True):
     key: str
     at_once: bool = False
 
 
-class Upcoming(Struct, frozen=True):
-    launch: Launch
-    warmth: Warmth
+class UpcomingRun(Struct, frozen=True):
+    launch: ProcessSpec
+    preload_spec: PreloadSpec
 
 
-class Expect(Struct, frozen=True, tag=True):
+class ExpectRuns(Struct, frozen=True, tag=True):
     """The runs that will probably start next, in place of those named before."""
 
-    upcoming: list[Upcoming]
+    upcoming: list[UpcomingRun]
 
 
-class Lease(Struct, frozen=True, tag=True):
+class LeaseGpus(Struct, frozen=True, tag=True):
     """The GPUs to hold against other sweeps, in place of those named before."""
 
     serial: int
     gpus: list[str]
 
 
-class Beat(Struct, frozen=True, tag=True):
+class Heartbeat(Struct, frozen=True, tag=True):
     """A distant node sends these and the sweep returns them. Without one back in time, the node ends its runs."""
 
     sent: float  # on the node's own clock, so that one which was held up on the way buys it no extra time
 
 
-Order = Start | Stop | Expect | Lease | Beat
+ToNode = StartAttempt | StopAttempt | ExpectRuns | LeaseGpus | Heartbeat
 
 
-class Granted(Struct, frozen=True, tag=True):
+class JobGranted(Struct, frozen=True, tag=True):
     """Slurm has started something on a node. It may yet turn out that isorun cannot run there."""
 
     node: str
     job: str
 
 
-class Ready(Struct, frozen=True, tag=True):
+class NodeReady(Struct, frozen=True, tag=True):
     node: str
     gpus: list[Gpu]
-    readings: dict[str, Reading]
+    statuses: dict[str, GpuStatus]
     host_total: int
     cores: int
     driver_fault: str | None
     why_no_gpu: str
-    remarks: list[str]
+    warnings: list[str]
     seconds_left: float | None = None  # of a Slurm job that is this node's alone
 
 
-class Readings(Struct, frozen=True, tag=True):
-    by_uuid: dict[str, Reading]
-    lease_serial: int  # of the last `Lease` that the node has seen
+class GpuStatuses(Struct, frozen=True, tag=True):
+    by_uuid: dict[str, GpuStatus]
+    lease_serial: int  # of the last `LeaseGpus` that the node has seen
     leased: list[str]
 
 
-class Remark(Struct, frozen=True, tag=True):
+class NodeWarning(Struct, frozen=True, tag=True):
     text: str
 
 
 class Progress(Struct, frozen=True, tag=True):
     key: str
     metrics: dict[str, Any]  # a few of the latest
-    memory: Sample
+    memory: MemorySample
 
 
-class Surroundings(Struct, frozen=True):
+class MemoryContext(Struct, frozen=True):
     """The memory around an attempt as it ended, in bytes."""
 
     gpu_total: int | None = None
@@ -187,44 +187,55 @@ class Surroundings(Struct, frozen=True):
     shm_total: int | None = None
 
 
-class Ended(Struct, frozen=True, tag=True, kw_only=True):
+class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     """The evidence about an attempt whose processes are gone. A policy turns it into a status."""
 
     key: str
     at: float  # when the worker ended, which is before its memory was seen to be back
     exit_code: int | None  # minus the signal's number, if one killed it
-    cut_by: Cut | None = None
+    stop_reason: StopReason | None = None
     finish: Finish | None = None  # by the worker's own account
     exceptions: list[str] = []  # "Type: message", from the one raised last back to its first cause
     start_error: str | None = None
     log_tail: str = ""
     kernel_oom_kill: bool = False
     probe_saw: list[str] = []  # which kinds of step it took at all
-    card_lost: bool = False
-    card_fullness: float | None = None  # near the end, from 0 to 1
+    gpu_lost: bool = False
+    gpu_fullness: float | None = None  # near the end, from 0 to 1
     released: bool | None = None
-    usage: Usage = Usage()
-    surroundings: Surroundings = Surroundings()
-    metrics: Summary
-    notes: list[Note] = []
+    usage: PeakMemory = PeakMemory()
+    memory_context: MemoryContext = MemoryContext()
+    metrics: MetricSummary
+    warnings: list[AttemptWarning] = []
 
 
-class Signalled(Struct, frozen=True, tag=True):
+class NodeSignalled(Struct, frozen=True, tag=True):
     """The node got a signal of its own, so the runs probably did too."""
 
     number: int
     at: float
 
 
-class Fault(Struct, frozen=True, tag=True):
+class NodeFault(Struct, frozen=True, tag=True):
     """The node cannot do its work."""
 
     error: str
     unstarted: str | None = None  # the key of the attempt that this kept from starting
 
 
-class Gone(Struct, frozen=True, tag=True):
+class NodeGone(Struct, frozen=True, tag=True):
     """Nothing runs on the node any more, and no more will be heard from it."""
 
 
-Event = Granted | Ready | Beat | Readings | Remark | Progress | Ended | Signalled | Fault | Gone
+FromNode = (
+    JobGranted
+    | NodeReady
+    | Heartbeat
+    | GpuStatuses
+    | NodeWarning
+    | Progress
+    | AttemptEnded
+    | NodeSignalled
+    | NodeFault
+    | NodeGone
+)

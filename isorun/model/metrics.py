@@ -24,12 +24,12 @@ def strict(value: Any) -> Any:
     return [strict(item) for item in value] if isinstance(value, list) else value
 
 
-def revived(value: Any) -> Any:
+def from_strict(value: Any) -> Any:
     """The reverse of `strict`."""
     if isinstance(value, dict):
-        return {key: revived(item) for key, item in value.items()}
+        return {key: from_strict(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [revived(item) for item in value]
+        return [from_strict(item) for item in value]
     return _NOT_FINITE.get(value, value) if isinstance(value, str) else value
 
 
@@ -63,7 +63,7 @@ def number(value: Any) -> float | None:
     return _NOT_FINITE.get(value) if isinstance(value, str) else None
 
 
-class Summary(Struct, omit_defaults=True):
+class MetricSummary(Struct, omit_defaults=True):
     """Each metric's last, lowest and highest value, spelled as strict JSON."""
 
     last: dict[str, Any] = {}
@@ -76,7 +76,7 @@ class Summary(Struct, omit_defaults=True):
                 self.last[name] = value
                 self._widen(name, value)
 
-    def extend(self, later: "Summary") -> None:
+    def extend(self, later: "MetricSummary") -> None:
         self.last |= later.last
         for extremes in (later.low, later.high):
             for name, value in extremes.items():

@@ -2,20 +2,20 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Status = Literal["pending", "running", "ok", "oom", "failed", "timeout", "interrupted", "cancelled"]
 OomKind = Literal["gpu", "host", "shm"]
 
 
-class Note(Struct, frozen=True):
+class AttemptWarning(Struct, frozen=True):
     """A warning about a run."""
 
     kind: str
     text: str
 
 
-class Code(Struct, frozen=True):
+class CodeInfo(Struct, frozen=True):
     """The code that an attempt ran. Each part is None where it cannot be known."""
 
     commit: str | None = None
@@ -29,7 +29,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     error: str | None = None
 
 
-class Usage(Struct, frozen=True, omit_defaults=True):
+class PeakMemory(Struct, frozen=True, omit_defaults=True):
     """Peaks in bytes. GPU figures are those of the run's fullest card."""
 
     gpu: int | None = None
@@ -37,7 +37,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     gpu_needed: int | None = None  # `gpu` without what torch only kept cached
 
 
-class Shortage(Struct, frozen=True, omit_defaults=True):
+class OomDetails(Struct, frozen=True, omit_defaults=True):
     """An OOM in bytes, as far as it is known."""
 
     request: int | None = None  # the allocation that failed
@@ -53,29 +53,29 @@ class Shortage(Struct, frozen=True, omit_defaults=True):
     unusable: int | None = None  # free or cached, but in pieces too small for the request
 
 
-class Tuning(Struct, frozen=True, omit_defaults=True):
+class MemorySettings(Struct, frozen=True, omit_defaults=True):
     """How an attempt is set up so that it fits."""
 
     batch: int | None = None
     total: int | None = None  # batch × accumulation, where that is kept
-    own_card: bool = False
+    own_gpu: bool = field(default=False, name="own_card")
     own_machine: bool = False
     expandable: bool = False
-    card_size: int = 0  # at least
+    gpu_size: int = field(default=0, name="card_size")  # at least
 
 
-class Finding(Struct, frozen=True, omit_defaults=True):
+class BatchSearchResult(Struct, frozen=True, omit_defaults=True):
     batch_size: int | None
     probes: int
     error: str | None = None  # a probe failed for some other reason than memory
 
 
-class Lesson(Struct, frozen=True, omit_defaults=True):
+class MemoryProfile(Struct, frozen=True, omit_defaults=True):
     """What is known about a group of alike runs. The mappings are by kind of hardware."""
 
     expandable: bool = False
-    card_size: int = 0
+    gpu_size: int = field(default=0, name="card_size")
     booking: int = 0  # what one was measured to need on a card, with a margin
     ceilings: dict[str, int] = {}  # the largest batch that is worth trying
     fitted: dict[str, int] = {}
-    findings: dict[str, Finding] = {}
+    batch_searches: dict[str, BatchSearchResult] = field(default_factory=dict, name="findings")

@@ -3,7 +3,7 @@
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_MESSENGER = re.compile(
+_SECONDARY_ERROR = re.compile(
     r"ChildFailedError|ProcessExitedException|CalledProcessError|BrokenProcessPool|TerminatedWorkerError"
     r"|exited unexpectedly|NCCL [Ee]rror|Connection (closed|reset) by peer|ConnectionResetError|BrokenPipeError"
     r"|EOFError|^SystemExit|SignalException|root cause above|(exited|terminated|failed) with (exit )?(code|status)"
@@ -14,6 +14,6 @@ def without_colour(text: str) -> str:
     return _COLOUR.sub("", text)
 
 
-def is_messenger(exception: str) -> bool:
+def is_secondary_error(exception: str) -> bool:
     """Whether it only passes on the news that some other process or thread has died."""
-    return bool(_MESSENGER.search(exception.partition("\n")[0]))
+    return bool(_SECONDARY_ERROR.search(exception.partition("\n")[0]))

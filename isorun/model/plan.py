@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Params = dict[str, Any]
-Device = int | str  # an nvidia-smi index, or the start of a UUID
+DeviceId = int | str  # an nvidia-smi index, or the start of a UUID
 FindMode = Literal["fit", "power", "binsearch"]
 
 REPLACEMENTS = 3  # of each node of a cluster, while no run ends
@@ -22,7 +22,7 @@ class Objective(Struct, frozen=True):
     at: Literal["best", "last"] = "best"
 
 
-class Share(Struct, frozen=True):
+class MemoryAmount(Struct, frozen=True):
     """An amount of a card's memory, given either as a size or as a fraction of the card."""
 
     size: int = 0
@@ -32,7 +32,7 @@ class Share(Struct, frozen=True):
         return self.size + round(self.fraction * total)
 
 
-class Pickled(Struct, frozen=True):
+class PickledFunction(Struct, frozen=True):
     """A function that was handed over from Python."""
 
     data: bytes
@@ -47,7 +47,7 @@ class Program(Struct, frozen=True):
     target: str = ""  # a .py file relative to the workdir, or a module's name
     function: str = ""
     words: tuple[str, ...] = ()  # the command, or a script's arguments, with their placeholders
-    pickled: Pickled | None = None
+    pickled: PickledFunction | None = None
 
     @property
     def script(self) -> str | None:
@@ -55,7 +55,7 @@ class Program(Struct, frozen=True):
         return next((word for word in self.words if word.endswith((".py", ".sh")) and word[0] != "-"), None)
 
 
-class Batch(Struct, frozen=True):
+class BatchConfig(Struct, frozen=True):
     """How isorun may change a run's batch."""
 
     param: str
@@ -96,7 +96,7 @@ class Experiment(Struct, frozen=True, eq=False):
     seeded: bool
     swept: tuple[str, ...]  # the params that tell its runs apart
     gpus: int | None
-    devices: tuple[Device, ...] | None
+    devices: tuple[DeviceId, ...] | None
     timeout: float | None
     grace: float
     exit_timeout: float
@@ -105,7 +105,7 @@ class Experiment(Struct, frozen=True, eq=False):
     gpu_memory: int | Literal["auto"] | None
     ranks: int | None
     patterns: dict[str, str]
-    batch: Batch | None
+    batch: BatchConfig | None
     memory_by: tuple[str, ...] | None
     places: dict[str, str]  # key → file:line, for problems that only the machine can show
 
@@ -120,7 +120,7 @@ class Run(Struct, frozen=True):
         return label(self.experiment.name, self.params, self.experiment.swept)
 
 
-class Slurm(Struct, frozen=True):
+class SlurmConfig(Struct, frozen=True):
     """The jobs to ask Slurm for, one for each node."""
 
     nodes: int
@@ -136,15 +136,15 @@ class Sweep(Struct, frozen=True):
     output: Path
     objective: Objective | None
     env: dict[str, str]
-    devices: tuple[Device, ...] | None
+    devices: tuple[DeviceId, ...] | None
     parallel: int | None
-    busy_above: Share
+    busy_above: MemoryAmount
     release_timeout: float
     start: Literal["spawn", "forkserver"]
     preload: tuple[str, ...] | None  # None for auto
     per_gpu: int
     notify: tuple[str, ...] | None
-    slurm: Slurm | None
+    slurm: SlurmConfig | None
     node_timeout: float
     runs: list[Run]
     places: dict[str, str]

@@ -7,7 +7,7 @@ from msgspec import Struct
 MAX_POINTS = 256
 
 
-class Sample(Struct, frozen=True, omit_defaults=True):
+class MemorySample(Struct, frozen=True, omit_defaults=True):
     """Bytes, over the stretch of time that ends `seconds` into the attempt."""
 
     seconds: float
@@ -18,15 +18,15 @@ class Sample(Struct, frozen=True, omit_defaults=True):
     host_floor: int | None = None
 
 
-class Timeline:
+class MemoryTimeline:
     """When it is full, neighbours merge, so it always spans the whole attempt and keeps its highs and lows."""
 
     def __init__(self) -> None:
-        self.samples: list[Sample] = []
+        self.samples: list[MemorySample] = []
         self._per_point = 1
         self._in_last = 1
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: MemorySample) -> None:
         if self._in_last < self._per_point:
             self.samples[-1] = _merged(self.samples[-1], sample)
             self._in_last += 1
@@ -38,12 +38,12 @@ class Timeline:
         self._in_last = 1
 
 
-def _merged(first: Sample, second: Sample) -> Sample:
+def _merged(first: MemorySample, second: MemorySample) -> MemorySample:
     def either(pick: Callable[[list[int]], int], field: str) -> int | None:
         known = [size for sample in (first, second) if (size := getattr(sample, field)) is not None]
         return pick(known) if known else None
 
-    return Sample(
+    return MemorySample(
         seconds=second.seconds,
         gpu=either(max, "gpu"),
         tensor_floor=either(min, "tensor_floor"),

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from isorun.model.messages import Cut, Ended, Event, Progress, Start
-from isorun.model.outcome import Note
+from isorun.model.messages import AttemptEnded, FromNode, Progress, StartAttempt, StopReason
+from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_duration
 from isorun.node import reports
-from isorun.node.crew import Crew, Facilities
+from isorun.node.crew import NodeResources, RankGroup
 from isorun.node.files import AttemptFiles
-from isorun.node.meter import Meter
+from isorun.node.meter import MemoryMeter
 
 _FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.1, 1.0
 _CAP_POLL = 0.1
@@ -21,16 +21,16 @@ _RELEASE_POLL = 0.02
 _UNCLEAR_RELEASE_SECONDS = 5.0
 _LEAST_DEATH_SECONDS = 5.0
 _PEER_GRACE_SECONDS = 3.0  # the other ranks are most likely stuck in a collective, and cannot save anything
-_LOST_CARD_SECONDS = 2.0  # a run that had done its work may still end well
-_MAX_NOTES = 20
+_LOST_GPU_SECONDS = 2.0  # a run that had done its work may still end well
+_MAX_WARNINGS = 20
 
 
-class Attempt:
-    def __init__(self, order: Start, node: Facilities, emit: Callable[[Event], None]) -> None:
+class AttemptSupervisor:
+    def __init__(self, order: StartAttempt, node: NodeResources, emit: Callable[[FromNode], None]) -> None:
         self._order, self._limits, self._orphans, self._emit = order, order.limits, node.orphans, emit
         self._born = time.monotonic()
-        self._cut_by: Cut | None = None
-        self._notes: list[Note] = []
+        self._stop_reason: StopReason | None = None
+        self._warnings: list[AttemptWarning] = []
         self._steps_seen: list[str] = []
         self._deadline = math.inf  # of `timeout` while the code runs, then of `exit_timeout`
         self._kill_at = math.inf
@@ -44,18 +44,18 @@ class Attempt:
         self._metrics_read = True
 
         self._files = AttemptFiles(order)
-        self._meter = Meter([node.cards.by_uuid[uuid] for uuid in order.launch.gpus], self._limits.host_memory)
+        self._meter = MemoryMeter([node.gpus.by_uuid[uuid] for uuid in order.launch.gpus], self._limits.host_memory)
         try:
-            self._crew = Crew(order, node, self._files, self._take_report)
+            self._ranks = RankGroup(order, node, self._files, self._take_report)
         except OSError:
             self._meter.settle()
             raise
-        if not order.job:
+        if not order.entry:
             self._take_report(0, reports.Began())
 
-    def stop(self, cut_by: Cut, *, at_once: bool = False) -> None:
-        if not self._crew.has_exited and not self._is_ending_ranks:
-            self._cut_by = self._cut_by or cut_by
+    def stop(self, stop_reason: StopReason, *, at_once: bool = False) -> None:
+        if not self._ranks.has_exited and not self._is_ending_ranks:
+            self._stop_reason = self._stop_reason or stop_reason
         self._end_within(0 if at_once else self._limits.grace)
 
     def hurry(self) -> None:
@@ -67,7 +67,7 @@ class Attempt:
     def wake_at(self) -> float:
         if not self._metrics_read:
             return 0
-        if self._emptied is not None or any(tree.keeper_lost for tree in self._crew.trees):
+        if self._emptied is not None or any(tree.keeper_lost for tree in self._ranks.trees):
             return time.monotonic() + _RELEASE_POLL
         return min(self._deadline, self._kill_at, self._give_up_at, self._next_sample, self._next_cap_poll)
 
@@ -76,13 +76,13 @@ class Attempt:
         if not self._metrics_read:
             self._metrics_read = self._files.read_metrics(last=self._emptied is not None)
         if self._emptied is None:
-            self._crew.review()
+            self._ranks.review()
             self._enforce(now)
-            if not self._crew.is_empty() and now < self._give_up_at:
+            if not self._ranks.is_empty() and now < self._give_up_at:
                 self._sample(now)
                 return False
             self._emptied = now
-            for tree in self._crew.trees:
+            for tree in self._ranks.trees:
                 tree.drain()
             self._orphans.kill_escaped(self._meter.tree.processes.values())
             self._metrics_read = self._files.read_metrics(last=True)
@@ -96,40 +96,40 @@ class Attempt:
     @property
     def _is_ending_ranks(self) -> bool:
         """One rank has failed, and that, not what happens to the others, is the attempt's ending."""
-        return len(self._crew.members) > 1 and self._crew.has_failed and not self._cut_by
+        return len(self._ranks.members) > 1 and self._ranks.has_failed and not self._stop_reason
 
     def _end_within(self, seconds: float) -> None:
         if seconds and not self._terminated:
-            self._crew.terminate()
+            self._ranks.terminate()
         self._terminated = True
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
 
     def _enforce(self, now: float) -> None:
-        crew = self._crew
-        if any(tree.keeper_lost for tree in crew.trees):
-            self._cut_by = self._cut_by or "lost_keeper"
+        ranks = self._ranks
+        if any(tree.keeper_lost for tree in ranks.trees):
+            self._stop_reason = self._stop_reason or "lost_keeper"
             self._end_within(0)
-        elif any(tree.signalled for tree in crew.trees) and not self._terminated:
-            self._cut_by = self._cut_by or "stop"
+        elif any(tree.signalled for tree in ranks.trees) and not self._terminated:
+            self._stop_reason = self._stop_reason or "stop"
             self._end_within(self._limits.grace)
         if self._is_ending_ranks and not self._terminated:
             self._first_failure = min(self._first_failure, now)
-            if crew.knows_cause or now > self._first_failure + _PEER_GRACE_SECONDS:
+            if ranks.knows_cause or now > self._first_failure + _PEER_GRACE_SECONDS:
                 self._end_within(min(self._limits.grace, _PEER_GRACE_SECONDS))
         if now >= self._deadline:
             self._deadline = math.inf
-            self.stop("exit_timeout" if all(member.finished for member in crew.members) else "timeout")
-        if self._meter.over_cap and not crew.has_exited:
+            self.stop("exit_timeout" if all(member.finished for member in ranks.members) else "timeout")
+        if self._meter.over_cap and not ranks.has_exited:
             self.stop("host_memory", at_once=True)
-        if self._meter.card_is_gone and not self._terminated:
-            self._terminated, self._kill_at = True, now + _LOST_CARD_SECONDS
-        if crew.has_exited and self._exited_at is None:
+        if self._meter.gpu_is_gone and not self._terminated:
+            self._terminated, self._kill_at = True, now + _LOST_GPU_SECONDS
+        if ranks.has_exited and self._exited_at is None:
             self._exited_at, self._deadline = time.time(), math.inf
             if not self._terminated:  # ranks that the script started itself may still be saving
                 self._kill_at = now + self._limits.exit_timeout
         if time.monotonic() >= self._kill_at:
             self._kill_at = math.inf
-            crew.kill()
+            ranks.kill()
             self._await_death(now)
 
     def _await_death(self, now: float) -> None:
@@ -140,11 +140,11 @@ class Attempt:
         if now >= self._next_sample:
             # Often at first, so that a short run is measured too.
             self._next_sample = now + min(max((now - self._born) / 40, _FASTEST_SAMPLE), _SLOWEST_SAMPLE)
-            self._meter.sample(self._crew.keepers)
+            self._meter.sample(self._ranks.keepers)
             self._files.check_log()
             self._metrics_read = self._files.read_metrics()
             self._emit(Progress(self._order.key, self._files.latest, self._meter.point(now - self._born)))
-            if not self._order.job and self._files.points >= (self._order.probe_steps or math.inf):
+            if not self._order.entry and self._files.points >= (self._order.probe_steps or math.inf):
                 self._take_report(0, reports.Probed())  # a command cannot count its own steps
         elif now >= self._next_cap_poll:
             self._meter.sample_host()
@@ -158,75 +158,77 @@ class Attempt:
         match report:
             case reports.Began() if rank == 0:
                 self._deadline = time.monotonic() + (self._limits.timeout or math.inf)
-            case reports.Finished() if all(member.finished for member in self._crew.members):
+            case reports.Finished() if all(member.finished for member in self._ranks.members):
                 timeout_at = self._deadline if report.exceptions else math.inf  # a failed run gets no extra time
                 self._deadline = min(timeout_at, time.monotonic() + self._limits.exit_timeout)
             case reports.Stepped():
                 self._steps_seen.append(report.kind)
             case reports.Probed():
-                self._meter.sample_at_rest(self._crew.keepers)
+                self._meter.sample_at_rest(self._ranks.keepers)
                 self.stop("probed", at_once=True)
-            case reports.Warned() if rank == 0 and len(self._notes) < _MAX_NOTES:
-                self._notes.append(Note(report.kind, report.text))
+            case reports.WorkerWarning() if rank == 0 and len(self._warnings) < _MAX_WARNINGS:
+                self._warnings.append(AttemptWarning(report.kind, report.text))
             case reports.HostPeak():
-                self._meter.note_host_peak(report.size)
+                self._meter.record_host_peak(report.size)
             case reports.TorchMemory() if rank == 0:
-                self._meter.note_torch(report)
-            case reports.CardsSeen() if rank == 0:
+                self._meter.record_torch(report)
+            case reports.GpusSeen() if rank == 0:
                 self._check_pinning(report.uuids)
 
     def _check_pinning(self, seen: list[str]) -> None:
         given = self._order.launch.gpus
         if all(uuid.startswith("GPU-") for uuid in given) and {f"GPU-{uuid}" for uuid in seen} - set(given):
             text = "torch saw a GPU that this run was not given; does the code set CUDA_VISIBLE_DEVICES itself?"
-            self._notes.append(Note("wrong_gpu", text))
+            self._warnings.append(AttemptWarning("wrong_gpu", text))
 
     def _end(self, released: bool | None) -> None:
-        crew, meter, cause = self._crew, self._meter, self._crew.cause
+        ranks, meter, cause = self._ranks, self._meter, self._ranks.cause
         exit_code = cause.tree.exit.code if cause.tree.exit else None
         self._files.check_log()
         log_tail = self._files.log_tail() if exit_code != 0 else ""
-        emptied = crew.is_empty()
-        for tree in crew.trees:
-            meter.note_host_peak(tree.exit.peak_host if tree.exit else None)
+        emptied = ranks.is_empty()
+        for tree in ranks.trees:
+            meter.record_host_peak(tree.exit.peak_host if tree.exit else None)
         meter.settle()
-        crew.close()
+        ranks.close()
         self._files.close()
         self._emit(
-            Ended(
+            AttemptEnded(
                 key=self._order.key,
                 at=self._exited_at or time.time(),
                 exit_code=exit_code,
-                cut_by=self._cut_by,
+                stop_reason=self._stop_reason,
                 finish=cause.finished.how if cause.finished else None,
                 exceptions=cause.finished.exceptions if cause.finished else [],
                 start_error=cause.tree.start_error,
                 log_tail=log_tail,
                 kernel_oom_kill=exit_code != 0 and meter.kernel_killed_something,
-                probe_saw=["log"] if not self._order.job and self._files.points else self._steps_seen,
-                card_lost=meter.card_is_silent,
-                card_fullness=meter.card_fullness,
+                probe_saw=["log"] if not self._order.entry and self._files.points else self._steps_seen,
+                gpu_lost=meter.gpu_is_silent,
+                gpu_fullness=meter.gpu_fullness,
                 released=emptied and released,
                 usage=meter.usage(),
-                surroundings=meter.surroundings(),
+                memory_context=meter.memory_context(),
                 metrics=self._files.summary,
-                notes=[
-                    *self._notes,
-                    *self._closing_notes(emptied, released),
-                    *self._files.notes(ended_well=exit_code == 0),
+                warnings=[
+                    *self._warnings,
+                    *self._closing_warnings(emptied, released),
+                    *self._files.warnings(ended_well=exit_code == 0),
                 ],
             )
         )
 
-    def _closing_notes(self, emptied: bool, released: bool | None) -> list[Note]:
-        notes = []
-        if stragglers := Counter(name for tree in self._crew.trees for name in tree.stragglers):
+    def _closing_warnings(self, emptied: bool, released: bool | None) -> list[AttemptWarning]:
+        warnings = []
+        if stragglers := Counter(name for tree in self._ranks.trees for name in tree.stragglers):
             names = ", ".join(name if count == 1 else f"{name} × {count}" for name, count in stragglers.items())
-            notes.append(Note("stragglers", f"the run left processes behind, which were killed: {names}"))
+            warnings.append(AttemptWarning("stragglers", f"the run left processes behind, which were killed: {names}"))
         if not emptied:
             text = "a process of this run outlasted SIGKILL; it is probably stuck in a driver or a file system"
-            notes.append(Note("not_released", text))
+            warnings.append(AttemptWarning("not_released", text))
         elif released is False:
             waited = show_duration(self._limits.release_timeout)
-            notes.append(Note("not_released", f"its GPU memory had not come back after {waited} (`release_timeout`)"))
-        return notes
+            warnings.append(
+                AttemptWarning("not_released", f"its GPU memory had not come back after {waited} (`release_timeout`)")
+            )
+        return warnings

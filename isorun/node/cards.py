@@ -5,23 +5,23 @@ import os
 
 import psutil
 
-from isorun.model.messages import Reading
+from isorun.model.messages import GpuStatus
 from isorun.model.units import show_size
 from isorun.node import slurm, visible
-from isorun.node.claim import Claim
-from isorun.node.leases import Leases
-from isorun.node.nvml import Device, DriverFault, GpuLost, Snapshot, find_devices
+from isorun.node.claim import GpuClaim
+from isorun.node.leases import GpuLeases
+from isorun.node.nvml import DriverFault, GpuLost, GpuSnapshot, NvmlDevice, find_devices
 
 
-class Card:
-    def __init__(self, device: Device) -> None:
+class GpuTracker:
+    def __init__(self, device: NvmlDevice) -> None:
         self.gpu = device.gpu
         self.lost = False
         self.retired = False
-        self.now = Snapshot(None, {})
+        self.now = GpuSnapshot(None, {})
         self._device = device
-        self._claims: list[Claim] = []
-        self._overdue: list[Claim] = []
+        self._claims: list[GpuClaim] = []
+        self._overdue: list[GpuClaim] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -30,15 +30,15 @@ class Card:
         try:
             self.now, self.lost = self._device.snapshot(), False
         except GpuLost as loss:
-            self.now, self.lost, self.retired = Snapshot(None, {}), True, loss.for_good
+            self.now, self.lost, self.retired = GpuSnapshot(None, {}), True, loss.for_good
         self._overdue = [claim for claim in self._overdue if claim.release(self.now) in ("held", "unknown")]
 
-    def claim(self) -> Claim:
+    def claim(self) -> GpuClaim:
         self.refresh()
-        self._claims.append(Claim(self.now, psutil.pid_exists, self._claims))
+        self._claims.append(GpuClaim(self.now, psutil.pid_exists, self._claims))
         return self._claims[-1]
 
-    def settle(self, claim: Claim) -> None:
+    def settle(self, claim: GpuClaim) -> None:
         """Ends a claim. If its memory is still held, the card stays out of use until it comes back."""
         self._claims.remove(claim)
         if claim.release(self.now) == "held":
@@ -52,18 +52,18 @@ class Card:
     def fullness(self) -> float | None:
         return self.now.used / self.gpu.total if self.now.used is not None and self.gpu.total else None
 
-    def reading(self, *, leased: bool = False) -> Reading:
-        strangers = [pid for pid in self.now.processes if not any(claim.owns(pid) for claim in self._claims)]
-        strangers.sort(key=lambda pid: -(self.now.processes[pid] or 0))
-        listed_as_ours = sum(size or 0 for pid, size in self.now.processes.items() if pid not in strangers)
+    def status(self, *, leased: bool = False) -> GpuStatus:
+        other_pids = [pid for pid in self.now.processes if not any(claim.owns(pid) for claim in self._claims)]
+        other_pids.sort(key=lambda pid: -(self.now.processes[pid] or 0))
+        listed_as_ours = sum(size or 0 for pid, size in self.now.processes.items() if pid not in other_pids)
         ours = max(listed_as_ours, sum(claim.held or 0 for claim in self._claims))
-        return Reading(
+        return GpuStatus(
             state="lost" if self.lost else "stuck" if self._overdue else "leased" if leased else "ready",
             caller=self.now.processes.get(os.getppid()) or 0,
             exclusive=self.now.exclusive,
             used=self.now.used,
             others=max(0, (self.now.used or 0) - ours),
-            holders=tuple(_describe(pid, self.now.processes[pid]) for pid in strangers[:3]),
+            holders=tuple(_describe(pid, self.now.processes[pid]) for pid in other_pids[:3]),
         )
 
 
@@ -75,15 +75,15 @@ def _describe(pid: int, size: int | None) -> str:
     return who.encode(errors="replace").decode() + (f" with {show_size(size)}" if size else "")
 
 
-class Cards:
+class NodeGpus:
     def __init__(self) -> None:
         inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
         # Slurm leaves the variable unset in a job that was granted no GPU, which there does not mean all of them.
         none_granted = inherited is None and slurm.is_in_job()
         self.driver_fault: str | None = None
-        self.remarks: list[str] = []
+        self.warnings: list[str] = []
         self.why_none = "no NVIDIA GPU was found"
-        devices: list[Device] = []
+        devices: list[NvmlDevice] = []
         indices_agree = True
         try:
             if not visible.hides_all(inherited) and not none_granted:
@@ -98,20 +98,22 @@ class Cards:
 
         by_gpu = {device.gpu: device for device in devices}
         allowed = visible.allowed(inherited, list(by_gpu), {device.gpu.uuid: device.aliases for device in devices})
-        self.by_uuid = {gpu.uuid: Card(by_gpu[gpu]) for gpu in allowed}
-        self.leases = Leases(self.by_uuid)
-        self.remarks += filter(None, [self.leases.problem])
+        self.by_uuid = {gpu.uuid: GpuTracker(by_gpu[gpu]) for gpu in allowed}
+        self.leases = GpuLeases(self.by_uuid)
+        self.warnings += filter(None, [self.leases.problem])
         # Whoever handed us UUIDs may have had a reason, such as a scheduler that renumbers cards.
         self._pin_by_index = indices_agree and not any(form in (inherited or "") for form in ("GPU-", "MIG-"))
         mixed = len({gpu.name for gpu in by_gpu}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
         if inherited and self._pin_by_index and mixed and 0 < len(allowed) < len(devices):
-            self.remarks.append(f"CUDA_VISIBLE_DEVICES={inherited} is read in nvidia-smi's order, not fastest first")
+            self.warnings.append(f"CUDA_VISIBLE_DEVICES={inherited} is read in nvidia-smi's order, not fastest first")
 
     def pin(self, uuids: list[str]) -> dict[str, str]:
         """Indices where they can be trusted, since some libraries crash on a UUID."""
-        by_index = self._pin_by_index and not any(card.lost for card in self.by_uuid.values())
+        by_index = self._pin_by_index and not any(tracker.lost for tracker in self.by_uuid.values())
         names = [str(self.by_uuid[uuid].gpu.index) if by_index else uuid for uuid in uuids]
         return {"CUDA_VISIBLE_DEVICES": ",".join(names)} | ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if uuids else {})
 
-    def readings(self) -> dict[str, Reading]:
-        return {uuid: card.reading(leased=self.leases.taken_by_another(uuid)) for uuid, card in self.by_uuid.items()}
+    def statuses(self) -> dict[str, GpuStatus]:
+        return {
+            uuid: tracker.status(leased=self.leases.taken_by_another(uuid)) for uuid, tracker in self.by_uuid.items()
+        }

@@ -10,7 +10,7 @@ import time
 
 from msgspec import structs
 
-from isorun.model.messages import Ended
+from isorun.model.messages import AttemptEnded
 
 _OUTLIVE_SECONDS = 1.0
 _FROM_OUTSIDE = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in (-number, 128 + number)}
@@ -19,7 +19,7 @@ _FROM_OUTSIDE = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in
 class HeldEndings:
     def __init__(self, *, in_slurm: bool) -> None:
         self._in_slurm = in_slurm
-        self._held: list[tuple[float, Ended]] = []
+        self._held: list[tuple[float, AttemptEnded]] = []
         self._signalled_at = math.inf
 
     def __bool__(self) -> bool:
@@ -29,7 +29,7 @@ class HeldEndings:
     def wake_at(self) -> float:
         return min((due for due, _ in self._held), default=math.inf)
 
-    def hold_if_doubtful(self, ended: Ended) -> bool:
+    def hold_if_doubtful(self, ended: AttemptEnded) -> bool:
         if doubtful := self._is_doubtful(ended):
             outlived = max(0, time.time() - ended.at)
             self._held.append((time.monotonic() - outlived + _OUTLIVE_SECONDS, ended))
@@ -38,16 +38,18 @@ class HeldEndings:
     def note_signal(self) -> None:
         self._signalled_at = min(self._signalled_at, time.monotonic())
 
-    def take_due(self, now: float) -> list[Ended]:
+    def take_due(self, now: float) -> list[AttemptEnded]:
         """A signal to the node settles the doubt: it has cut short what ended in the second before it."""
-        cut_short = [structs.replace(ended, cut_by="stop") for due, ended in self._held if due > self._signalled_at]
+        cut_short = [
+            structs.replace(ended, stop_reason="stop") for due, ended in self._held if due > self._signalled_at
+        ]
         rest = [(due, ended) for due, ended in self._held if due <= self._signalled_at]
         self._held = [(due, ended) for due, ended in rest if due > now]
         return cut_short + [ended for due, ended in rest if due <= now]
 
-    def _is_doubtful(self, ended: Ended) -> bool:
-        if ended.cut_by:
-            return ended.cut_by == "lost_keeper"
+    def _is_doubtful(self, ended: AttemptEnded) -> bool:
+        if ended.stop_reason:
+            return ended.stop_reason == "lost_keeper"
         if ended.exit_code in _FROM_OUTSIDE or ended.finish == "terminated":
             return True
         return self._in_slurm and ended.finish != "returned"

@@ -2,20 +2,20 @@
 
 import os
 
-from isorun.model.messages import Launch, Start
+from isorun.model.messages import ProcessSpec, StartAttempt
 
 SWEEP_MARK = "ISORUN_SWEEP_DIR"
 # By these, Lightning takes a run for the job's own task: it would requeue the job, and load any run's checkpoint.
 _SLURM_TASK = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID")
 
 
-def base_environment(launch: Launch) -> dict[str, str]:
+def base_environment(launch: ProcessSpec) -> dict[str, str]:
     # Unbuffered, or a kill takes the last lines of the log with it.
     inherited = {name: value for name, value in os.environ.items() if name not in _SLURM_TASK}
     return {"PYTHONUNBUFFERED": "1", **inherited, "PWD": launch.cwd, **launch.env}
 
 
-def rank_variables(order: Start, rank: int, port: int) -> dict[str, str]:
+def rank_variables(order: StartAttempt, rank: int, port: int) -> dict[str, str]:
     """As torchrun sets them on a single machine."""
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
@@ -31,7 +31,7 @@ def rank_variables(order: Start, rank: int, port: int) -> dict[str, str]:
     }
 
 
-def attempt_variables(order: Start) -> dict[str, str]:
+def attempt_variables(order: StartAttempt) -> dict[str, str]:
     return {
         "ISORUN_RUN_DIR": order.files.run_dir,
         "ISORUN_METRICS": order.files.metrics,

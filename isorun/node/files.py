@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from isorun.model.messages import Start
-from isorun.model.metrics import TIME, Summary, parse_point, strict
-from isorun.model.outcome import Note
+from isorun.model.messages import StartAttempt
+from isorun.model.metrics import TIME, MetricSummary, parse_point, strict
+from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_count
-from isorun.node.patterns import Patterns
-from isorun.node.tensorboard import Scalars
+from isorun.node.patterns import PatternReader
+from isorun.node.tensorboard import TensorBoardReader
 from isorun.worker import queue
 
 LOG_TAIL_BYTES = 256 << 10
@@ -25,9 +25,9 @@ _RECHECKED = 4096
 class AttemptFiles:
     """The queue's metrics and a program's own lines meet in one file, and the summary is read from there."""
 
-    def __init__(self, order: Start) -> None:
+    def __init__(self, order: StartAttempt) -> None:
         paths, cwd = order.files, order.launch.cwd
-        self.summary = Summary()
+        self.summary = MetricSummary()
         self.latest: dict[str, Any] = {}
         self.points = 0
         self._log_was_erased = False
@@ -41,8 +41,8 @@ class AttemptFiles:
         flags = os.O_CREAT | os.O_APPEND | os.O_RDWR | os.O_TRUNC
         self.log = os.open(paths.log, flags, 0o666)
         self._metrics = os.open(paths.metrics, flags, 0o666)
-        self._patterns = Patterns(order.patterns, self.log)
-        self._tensorboard = Scalars(paths.run_dir)
+        self._patterns = PatternReader(order.patterns, self.log)
+        self._tensorboard = TensorBoardReader(paths.run_dir)
 
     def append_metrics(self, points: list[bytes]) -> None:
         data = b"\n".join(points) + b"\n"
@@ -59,19 +59,23 @@ class AttemptFiles:
                 self.append_metrics([queue.encode(strict(point)) for point in found])
         return self._read_own_file() and self._patterns.caught_up and self._tensorboard.caught_up
 
-    def notes(self, *, ended_well: bool) -> list[Note]:
-        notes = []
+    def warnings(self, *, ended_well: bool) -> list[AttemptWarning]:
+        warnings = []
         if self._log_was_erased:
-            notes.append(Note("log_erased", "the run emptied its own log; write `>&2` in place of `> /dev/stderr`"))
+            warnings.append(
+                AttemptWarning("log_erased", "the run emptied its own log; write `>&2` in place of `> /dev/stderr`")
+            )
         if self._bad_lines:
             text = f"skipped {show_count(self._bad_lines, 'line')} of ISORUN_METRICS: no JSON object"
-            notes.append(Note("dropped_value", text))
+            warnings.append(AttemptWarning("dropped_value", text))
         if self._patterns.unmatched and ended_well:
             names = ", ".join(sorted(self._patterns.unmatched))
-            notes.append(Note("unread_metrics", f"no line of its output matched the pattern for {names}"))
+            warnings.append(AttemptWarning("unread_metrics", f"no line of its output matched the pattern for {names}"))
         if self._tensorboard.reader_missing and not self.points:
-            notes.append(Note("unread_metrics", "it wrote TensorBoard files; `pip install tensorboard` to read them"))
-        return notes
+            warnings.append(
+                AttemptWarning("unread_metrics", "it wrote TensorBoard files; `pip install tensorboard` to read them")
+            )
+        return warnings
 
     def _read_own_file(self) -> bool:
         if os.pread(self._metrics, len(self._last_read), self._offset - len(self._last_read)) != self._last_read:

@@ -12,7 +12,7 @@ from isorun.node import slurm
 DEFAULT_FOLDER = "/tmp/isorun-leases"
 
 
-class Leases:
+class GpuLeases:
     def __init__(self, uuids: Iterable[str]) -> None:
         self.held: set[str] = set()
         self.problem: str | None = None

@@ -3,12 +3,12 @@
 import math
 import time
 
-from isorun.model.messages import Beat
+from isorun.model.messages import Heartbeat
 
 _SLOWEST_BEAT = 5.0
 
 
-class Lifeline:
+class HeartbeatWatchdog:
     """It breaks `timeout` after the last beat that the sweep returned was sent.
 
     So a sweep that has heard nothing for that long knows that the node has ended its runs, or is about to.
@@ -20,18 +20,18 @@ class Lifeline:
         self._next_beat = 0 if timeout < math.inf else math.inf
 
     @property
-    def is_broken(self) -> bool:
+    def has_expired(self) -> bool:
         return time.monotonic() >= self._breaks_at
 
-    def beat_if_due(self) -> Beat | None:
+    def beat_if_due(self) -> Heartbeat | None:
         if (now := time.monotonic()) < self._next_beat:
             return None
         self._next_beat = now + min(self._timeout / 8, _SLOWEST_BEAT)
-        return Beat(now)
+        return Heartbeat(now)
 
     @property
     def wake_at(self) -> float:
         return min(self._next_beat, self._breaks_at)
 
-    def renew(self, returned: Beat) -> None:
+    def renew(self, returned: Heartbeat) -> None:
         self._breaks_at = returned.sent + self._timeout

@@ -6,17 +6,17 @@ import sys
 from collections.abc import Mapping
 
 from isorun import boot
-from isorun.model.messages import Event, Order
+from isorun.model.messages import FromNode, ToNode
 from isorun.node.environment import SWEEP_MARK
 from isorun.node.orphans import kill_marked
-from isorun.node.wire import NoisyInbox, Outbox
+from isorun.node.wire import MarkedMessageReader, MessageWriter
 
 AGENT = [sys.executable, boot.__file__, "isorun.node.agent"]
 
 _EXIT_SECONDS = 10
 
 
-class Link:
+class NodeConnection:
     """Its process is in a session of its own, so it outlives whatever kills the sweep, and cleans up."""
 
     def __init__(self, command: list[str], env: Mapping[str, str], stderr: int | None = None) -> None:
@@ -25,10 +25,10 @@ class Link:
         )
         assert self._process.stdin and self._process.stdout
         self._orders, self._events = self._process.stdin, self._process.stdout
-        self.inbox = NoisyInbox[Event](self._events.fileno(), Event)
-        self.outbox = Outbox(self._orders.fileno())
+        self.inbox = MarkedMessageReader[FromNode](self._events.fileno(), FromNode)
+        self.outbox = MessageWriter(self._orders.fileno())
 
-    def send(self, order: Order) -> None:
+    def send(self, order: ToNode) -> None:
         if not self._orders.closed:
             self.outbox.send(order)
 
@@ -38,7 +38,7 @@ class Link:
         self._orders.close()
 
 
-class LocalLink(Link):
+class LocalConnection(NodeConnection):
     def __init__(self, output: str) -> None:
         super().__init__(AGENT, os.environ | {SWEEP_MARK: output})
         self._output = output

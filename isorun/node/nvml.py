@@ -20,7 +20,7 @@ class GpuLost(Exception):
         self.for_good = for_good  # it fell off the bus; any other error may pass
 
 
-class Snapshot(Struct, frozen=True):
+class GpuSnapshot(Struct, frozen=True):
     """One card at one moment. None is unknown, which is not zero."""
 
     used: int | None
@@ -28,12 +28,12 @@ class Snapshot(Struct, frozen=True):
     exclusive: bool = False
 
     @property
-    def unlisted(self) -> int:
+    def unattributed(self) -> int:
         """Memory that belongs to no listed process, as that of one that has just ended does."""
         return (self.used or 0) - sum(size or 0 for size in self.processes.values())
 
 
-class Device:
+class NvmlDevice:
     def __init__(self, handle: Any, index: int, aliases: tuple[str, ...] = ()) -> None:
         self._handle = handle
         self.aliases = aliases
@@ -47,7 +47,7 @@ class Device:
             total=memory and memory.total - getattr(memory, "reserved", 0),
         )
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> GpuSnapshot:
         try:
             for _ in range(3):  # the two calls are not one moment, so look again if memory moved between them
                 used, processes = self._used(), self._processes()
@@ -56,7 +56,7 @@ class Device:
             mode = None if self.gpu.is_mig else _optional(pynvml.nvmlDeviceGetComputeMode, self._handle)
         except pynvml.NVMLError as error:
             raise GpuLost(for_good=error.value == pynvml.NVML_ERROR_GPU_IS_LOST) from error
-        return Snapshot(used, processes, exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+        return GpuSnapshot(used, processes, exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
 
     def _memory(self, version: int | None) -> Any:
         return pynvml.nvmlDeviceGetMemoryInfo(self._handle, version)
@@ -70,7 +70,7 @@ class Device:
         return {one.pid: one.usedGpuMemory for query in queries for one in _optional(query, self._handle) or []}
 
 
-def find_devices() -> tuple[list[Device], bool]:
+def find_devices() -> tuple[list[NvmlDevice], bool]:
     """Every usable GPU, and whether CUDA numbers them as NVML does."""
     try:
         pynvml.nvmlInit()
@@ -79,7 +79,7 @@ def find_devices() -> tuple[list[Device], bool]:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND and not os.path.exists("/dev/nvidiactl"):
             return [], True
         raise DriverFault(str(error)) from error
-    devices: list[Device] = []
+    devices: list[NvmlDevice] = []
     for index in range(count):
         with contextlib.suppress(pynvml.NVMLError):  # lost, or kept from us by a cgroup
             devices += _devices_of(pynvml.nvmlDeviceGetHandleByIndex(index), index)
@@ -95,16 +95,16 @@ def driver_version() -> str:
     return f"{version}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}" if cuda else version
 
 
-def _devices_of(handle: Any, index: int) -> Iterator[Device]:
+def _devices_of(handle: Any, index: int) -> Iterator[NvmlDevice]:
     mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
-        yield Device(handle, index)
+        yield NvmlDevice(handle, index)
         return
-    card = _text(pynvml.nvmlDeviceGetUUID(handle))
+    tracker = _text(pynvml.nvmlDeviceGetUUID(handle))
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         if instance := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot):
             ids = pynvml.nvmlDeviceGetGpuInstanceId(instance), pynvml.nvmlDeviceGetComputeInstanceId(instance)
-            yield Device(instance, index, aliases=(card, f"MIG-{card}/{ids[0]}/{ids[1]}"))
+            yield NvmlDevice(instance, index, aliases=(tracker, f"MIG-{tracker}/{ids[0]}/{ids[1]}"))
 
 
 _UNAVAILABLE = (

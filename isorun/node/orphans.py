@@ -14,14 +14,14 @@ from isorun.worker import procs
 _MANY = 200
 
 
-class Orphans:
+class OrphanReaper:
     """The node adopts what a dead keeper leaves. Any child of the node that it did not start is such an orphan."""
 
     def __init__(self) -> None:
         self.can_adopt = procs.adopt_orphans()
         self._started: set[int] = set()
 
-    def spare(self, pid: int) -> None:
+    def mark_as_ours(self, pid: int) -> None:
         if pid:
             self._started.add(pid)
 

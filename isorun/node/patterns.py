@@ -12,7 +12,7 @@ _LONGEST_LINE = 10_000
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 
-class Patterns:
+class PatternReader:
     def __init__(self, patterns: dict[str, str], log: int) -> None:
         self.unmatched = set(patterns)
         self.caught_up = True

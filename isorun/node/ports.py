@@ -3,7 +3,7 @@
 import socket
 
 
-class Ports:
+class PortAllocator:
     """A run binds its port only after its imports, so the kernel alone could hand it out twice meanwhile."""
 
     def __init__(self) -> None:

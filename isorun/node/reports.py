@@ -23,11 +23,11 @@ class Emptied(Struct, tag=True):
     stragglers: list[str]
 
 
-class Signalled(Struct, tag=True):
+class KeeperSignalled(Struct, tag=True):
     pass
 
 
-FromKeeper = Forked | NotStarted | Exited | Emptied | Signalled
+FromKeeper = Forked | NotStarted | Exited | Emptied | KeeperSignalled
 
 
 class Declined(Struct, tag=True):
@@ -58,7 +58,7 @@ class Probed(Struct, tag=True):
     pass
 
 
-class Warned(Struct, tag=True):
+class WorkerWarning(Struct, tag=True):
     kind: str
     text: str
 
@@ -74,8 +74,10 @@ class TorchMemory(Struct, tag=True):
     peak_reserved: int
 
 
-class CardsSeen(Struct, tag=True):
+class GpusSeen(Struct, tag=True):
     uuids: list[str]
 
 
-FromWorker = Declined | Imported | Began | Finished | Stepped | Probed | Warned | HostPeak | TorchMemory | CardsSeen
+FromWorker = (
+    Declined | Imported | Began | Finished | Stepped | Probed | WorkerWarning | HostPeak | TorchMemory | GpusSeen
+)

@@ -11,17 +11,19 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from isorun.model.errors import CannotGoOn
+from isorun.model.errors import FatalError
 
 _ANSWER_SECONDS = 15
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # such as the one that holds salloc's shell
 _TRIES = 4  # for answers that a sweep cannot do without
-_PASSING = re.compile(r"(?i)timed out|unable to contact|temporarily|zero bytes|connection|communication|did not answer")
+_TEMPORARY = re.compile(
+    r"(?i)timed out|unable to contact|temporarily|zero bytes|connection|communication|did not answer"
+)
 # A job reaches these only once its node has confirmed that its processes are gone. NODE_FAIL confirms nothing.
 _CLEANED_UP = ("CANCELLED", "COMPLETED", "FAILED", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
 
 
-class Job(NamedTuple):
+class SlurmJob(NamedTuple):
     id: str
     state: str
     reason: str
@@ -31,9 +33,9 @@ class Job(NamedTuple):
         return self.state in _CLEANED_UP
 
 
-def is_passing(error: str) -> bool:
+def is_temporary(error: str) -> bool:
     """Whether these are the words of a controller that is busy or restarting, and not its verdict."""
-    return bool(_PASSING.search(error))
+    return bool(_TEMPORARY.search(error))
 
 
 def node_name() -> str:
@@ -57,11 +59,11 @@ def granted_gpus() -> dict[str, int]:
     job = os.environ["SLURM_JOB_ID"]
     try:
         granted = dict.fromkeys(_names_in(os.environ["SLURM_JOB_NODELIST"]), 0)
-        for nodes, count in gpus_in(_insist("scontrol", "--details", "show", "job", job), job):
+        for nodes, count in gpus_in(_ask_with_retries("scontrol", "--details", "show", "job", job), job):
             granted |= dict.fromkeys(_names_in(nodes), count)
         return granted
     except OSError as error:
-        raise CannotGoOn(f"Slurm does not say which nodes this job has: {error}") from None
+        raise FatalError(f"Slurm does not say which nodes this job has: {error}") from None
 
 
 def gpus_in(details: str, job: str) -> list[tuple[str, int]]:
@@ -84,7 +86,7 @@ def seconds_left() -> float:
     if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit() and int(end) > time.time():
         return int(end) - time.time()
     try:  # Slurm before 23.02 has no such variable
-        left = _insist("squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%L") if is_in_job() else ""
+        left = _ask_with_retries("squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%L") if is_in_job() else ""
     except OSError:
         return math.inf
     if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left.strip())):
@@ -99,10 +101,10 @@ def job_name(output: Path) -> str:
     return f"isorun-{slug}-{hashlib.sha256(os.fsencode(output)).hexdigest()[:10]}"
 
 
-def jobs(name: str) -> list[Job]:
+def jobs(name: str) -> list[SlurmJob]:
     """Those that ended in the last few minutes too."""
     lines = _squeue(f"--name={name}", "--states=all", "--format=%i|%T|%r")
-    return [Job(*words) for line in lines if len(words := line.split("|", 2)) == 3]
+    return [SlurmJob(*words) for line in lines if len(words := line.split("|", 2)) == 3]
 
 
 def leftovers(name: str) -> list[str]:
@@ -122,12 +124,12 @@ def _squeue(*words: str) -> list[str]:
     return _ask("squeue", "--noheader", "--all", f"--user={os.getuid()}", *words).splitlines()
 
 
-def _insist(*command: str) -> str:
+def _ask_with_retries(*command: str) -> str:
     for _ in range(_TRIES - 1):
         try:
             return _ask(*command)
         except OSError as error:
-            if not is_passing(str(error)):
+            if not is_temporary(str(error)):
                 raise
         time.sleep(1)
     return _ask(*command)

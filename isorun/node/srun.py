@@ -11,12 +11,12 @@ from isorun import boot
 from isorun.model.plan import Sweep
 from isorun.node import slurm
 from isorun.node.environment import SWEEP_MARK
-from isorun.node.link import AGENT, Link
-from isorun.node.wire import MARK, Inbox
+from isorun.node.link import AGENT, NodeConnection
+from isorun.node.wire import MARK, MessageReader
 
 # A shell goes first, since it is there even if Python is not. The lock's file shows that the folder is the same one.
 _PREAMBLE = rf"""
-printf '%s{{"type":"Granted","node":"%s","job":"%s"}}\n' "$1" "$SLURMD_NODENAME" "$SLURM_JOB_ID"
+printf '%s{{"type":"JobGranted","node":"%s","job":"%s"}}\n' "$1" "$SLURMD_NODENAME" "$SLURM_JOB_ID"
 need() {{ test "$1" "$2" || {{ printf '\nisorun: it cannot %s; every node needs that path\n' "$3" >&2; exit 1; }}; }}
 need -s "$2/lock" "see the output folder $2"
 need -w "$2" "write to the output folder $2"
@@ -31,7 +31,7 @@ exec "$@"
 _ABOUT_STREAMS = ("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE")
 _ABOUT_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
 _ROUTINE = re.compile(r"srun: (job \d|Force Terminated|Job step aborted)|Try ")
-_FATES = {
+_SLURM_REASONS = {
     "DUE TO TIME LIMIT": "reached its time limit",
     "DUE TO PREEMPTION": "was preempted",
     "(?i:node failure)": "failed",
@@ -39,7 +39,7 @@ _FATES = {
 }
 
 
-class Srun(Link):
+class SrunConnection(NodeConnection):
     def __init__(self, sweep: Sweep, options: list[str], *, own_job: bool) -> None:
         ours = ["--nodes=1", "--ntasks=1", f"--job-name={slurm.job_name(sweep.output)}"]
         preamble = ["/bin/sh", "-c", _PREAMBLE, "isorun", MARK.decode(), str(sweep.output), str(sweep.workdir)]
@@ -49,20 +49,20 @@ class Srun(Link):
         super().__init__([*tether, *srun], _environment(), stderr=subprocess.PIPE)
         assert self._process.stderr
         self._stderr = self._process.stderr
-        self.remarks = Inbox[str](self._stderr.fileno(), str)
-        os.set_blocking(self.remarks.fd, False)
+        self.errors = MessageReader[str](self._stderr.fileno(), str)
+        os.set_blocking(self.errors.fd, False)
         self.queued_as: str | None = None  # a job that is granted at once is never queued
         self.is_queued = False
         self.task_has_ended = False  # by the word of the node's own Slurm daemon; srun exits 0 on a node that fails
-        self.fate: str | None = None
+        self.slurm_reason: str | None = None
         self._last_lines: deque[str] = deque(maxlen=20)
 
     @property
     def has_exited(self) -> bool:
-        return self.inbox.closed and self.remarks.closed
+        return self.inbox.closed and self.errors.closed
 
     @property
-    def last_words(self) -> str:
+    def exit_reason(self) -> str:
         """Why it ended, as well as its error stream says."""
         if ours := [line.removeprefix("isorun: ") for line in self._last_lines if line.startswith("isorun: ")]:
             return ours[-1]
@@ -72,15 +72,17 @@ class Srun(Link):
             or "no reason given"
         )
 
-    def read_remarks(self) -> list[str]:
+    def read_errors(self) -> list[str]:
         """What srun, and whatever it started, have written to their error stream."""
-        lines = [text for line in self.remarks.lines() if (text := line.decode(errors="replace").strip())]
+        lines = [text for line in self.errors.lines() if (text := line.decode(errors="replace").strip())]
         self._last_lines += lines
         for line in (line for line in lines if re.search(r"srun: |slurmstepd|\*\*\* (STEP|JOB)", line)):
             if job := re.search(r"job (\d+) (queued and waiting|has been allocated)", line):
                 self.queued_as, self.is_queued = job[1], job[2].startswith("queued")
             self.task_has_ended |= bool(re.search(r"srun: error: \S+: task 0: ", line))
-            self.fate = self.fate or next((fate for words, fate in _FATES.items() if re.search(words, line)), None)
+            self.slurm_reason = self.slurm_reason or next(
+                (slurm_reason for words, slurm_reason in _SLURM_REASONS.items() if re.search(words, line)), None
+            )
         return lines
 
     def withdraw(self) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Sequence
 
-from isorun.model.plan import Slurm
+from isorun.model.plan import SlurmConfig
 
 _GPU_COUNTS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 
@@ -16,15 +16,15 @@ def for_step(node: str, gpus: int) -> list[str]:
     return [f"--jobid={job}", f"--nodelist={node}", "--overlap", "--whole", *([f"--gpus={gpus}"] if gpus else [])]
 
 
-def for_job(wanted: Slurm, gpus: int, shunned: Collection[str]) -> list[str]:
+def for_job(wanted: SlurmConfig, gpus: int, excluded: Collection[str]) -> list[str]:
     """Of an option that is given twice the last counts, so ours take in what the user's said."""
     options = [f"--partition={wanted.partition}"] if wanted.partition else []
     options += [f"--time={math.ceil(wanted.time / 60)}"] if wanted.time else []
     options += wanted.options
     if gpus and gpus_asked_in(wanted.options) is None:
         options.append(f"--gres={','.join([*_items(wanted.options, '--gres'), f'gpu:{gpus}'])}")
-    if shunned:
-        options.append(f"--exclude={','.join([*_items(wanted.options, '--exclude', '-x'), *sorted(shunned)])}")
+    if excluded:
+        options.append(f"--exclude={','.join([*_items(wanted.options, '--exclude', '-x'), *sorted(excluded)])}")
     return options
 
 

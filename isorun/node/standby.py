@@ -13,27 +13,27 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from isorun import boot
-from isorun.model.messages import Warmth
+from isorun.model.messages import PreloadSpec
 from isorun.node import reports
-from isorun.node.tree import Tree, exec_keeper
+from isorun.node.tree import ProcessTree, exec_keeper
 
 
-class Key(Struct, frozen=True):
+class WorkerKey(Struct, frozen=True):
     """All that is fixed when the interpreter starts. A run takes only a worker whose key equals its own."""
 
-    warmth: Warmth
+    preload_spec: PreloadSpec
     folder: str
     env: frozenset[tuple[str, str]]
 
 
-class Standby:
-    def __init__(self, key: Key, selector: selectors.BaseSelector) -> None:
+class StandbyWorker:
+    def __init__(self, key: WorkerKey, selector: selectors.BaseSelector) -> None:
         self.loaded: list[str] = []
         self.problem: str | None = None
         with tempfile.TemporaryFile() as output:
-            self.tree = Tree(exec_keeper(None, key.folder, dict(key.env), output.fileno()), selector)
+            self.tree = ProcessTree(exec_keeper(None, key.folder, dict(key.env), output.fileno()), selector)
         self.pid = self.tree.keeper
-        self.tree.on_report = self._hear
+        self.tree.on_report = self._on_report
 
     @property
     def worker(self) -> int | None:
@@ -48,15 +48,15 @@ class Standby:
     def close(self) -> None:
         self.tree.close()
 
-    def _hear(self, report: reports.FromWorker) -> None:
+    def _on_report(self, report: reports.FromWorker) -> None:
         if isinstance(report, reports.Declined):
             self.problem = report.why
 
 
-class Template:
-    def __init__(self, key: Key, selector: selectors.BaseSelector, on_keeper: Callable[[int], None]) -> None:
+class ForkServer:
+    def __init__(self, key: WorkerKey, selector: selectors.BaseSelector, on_keeper: Callable[[int], None]) -> None:
         self._selector, self._on_keeper = selector, on_keeper
-        self._spare: Tree | None = None
+        self._spare: ProcessTree | None = None
         self.loaded: list[str] = []
         self.problem: str | None = None
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -80,13 +80,13 @@ class Template:
             self._requests.send(json.dumps(modules).encode())
         self._drop_spare()
 
-    def fork(self) -> Tree:
+    def fork(self) -> ProcessTree:
         """Forking something this large takes a while, so the next fork is made while this one runs."""
         tree, self._spare = self._spare or self._new_tree(), self._new_tree()
         return tree
 
-    def _new_tree(self) -> Tree:
-        tree = Tree(self._fork_keeper, self._selector)
+    def _new_tree(self) -> ProcessTree:
+        tree = ProcessTree(self._fork_keeper, self._selector)
         tree.on_keeper = self._on_keeper
         return tree
 

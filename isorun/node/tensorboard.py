@@ -19,7 +19,7 @@ _LARGEST_SCALAR_EVENT = 1 << 16
 _HEADER, _FOOTER = struct.Struct("<QI"), 4
 
 
-class Scalars:
+class TensorBoardReader:
     def __init__(self, run_dir: str) -> None:
         self.caught_up = True
         self.reader_missing = False

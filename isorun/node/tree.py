@@ -16,7 +16,7 @@ import msgspec
 
 from isorun import boot
 from isorun.node import reports
-from isorun.node.wire import Inbox, read_ready
+from isorun.node.wire import MessageReader, read_ready
 from isorun.worker import keeper, procs, queue
 
 _QUEUE_BYTES = 1 << 20
@@ -27,7 +27,7 @@ _decode_report = msgspec.json.Decoder(reports.FromWorker).decode
 StartKeeper = Callable[[socket.socket, int, int], int]
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, start_keeper: StartKeeper, selector: selectors.BaseSelector) -> None:
         self.worker: int | None = None
         self.exit: reports.Exited | None = None
@@ -46,11 +46,11 @@ class Tree:
         self._queue, their_queue = multiprocessing.Pipe(duplex=False)
         with their_control, their_orders, their_queue:
             self.keeper = start_keeper(their_control, their_queue.fileno(), their_orders.fileno())
-        self._inbox = Inbox[reports.FromKeeper](self._control.fileno(), reports.FromKeeper)
+        self._inbox = MessageReader[reports.FromKeeper](self._control.fileno(), reports.FromKeeper)
         os.set_blocking(self._queue.fileno(), False)
         _enlarge(self._queue.fileno())
-        selector.register(self._control, selectors.EVENT_READ, self._hear_keeper)
-        selector.register(self._queue, selectors.EVENT_READ, self._hear_worker)
+        selector.register(self._control, selectors.EVENT_READ, self._read_keeper)
+        selector.register(self._queue, selectors.EVENT_READ, self._read_worker)
 
     @property
     def keeper_lost(self) -> bool:
@@ -71,7 +71,7 @@ class Tree:
     def drain(self) -> None:
         """Takes what the worker wrote before it ended."""
         for _ in range(3):  # a pipe holds one read's worth, and a leftover process could write for ever
-            if not self._hear_worker():
+            if not self._read_worker():
                 break
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class Tree:
         self._forget(self._queue)
         self._orders.close()
 
-    def _hear_keeper(self) -> None:
+    def _read_keeper(self) -> None:
         if self._control.fileno() < 0:  # closed earlier in the same turn
             return
         for report in self._inbox.receive():
@@ -91,14 +91,14 @@ class Tree:
                     self.start_error = report.error
                 case reports.Exited():
                     self.exit = report
-                case reports.Signalled():
+                case reports.KeeperSignalled():
                     self.signalled = True
                 case reports.Emptied():
                     self.empty, self.stragglers = True, report.stragglers
         if self._inbox.closed:
             self._forget(self._control)
 
-    def _hear_worker(self) -> bool:
+    def _read_worker(self) -> bool:
         if self._queue.closed:
             return False
         data = read_ready(self._queue.fileno(), _QUEUE_BYTES)

@@ -25,7 +25,7 @@ def read_ready(fd: int, size: int = CHUNK) -> bytes | None:
         return None
 
 
-class Inbox(Generic[T]):
+class MessageReader(Generic[T]):
     def __init__(self, fd: int, messages: Any) -> None:
         self.fd = fd
         self.closed = False
@@ -46,7 +46,7 @@ class Inbox(Generic[T]):
         return lines
 
 
-class NoisyInbox(Inbox[T]):
+class MarkedMessageReader(MessageReader[T]):
     """For a stream that login scripts and start-up hooks may print to as well. Messages start with MARK."""
 
     def __init__(self, fd: int, messages: Any) -> None:
@@ -67,7 +67,7 @@ class NoisyInbox(Inbox[T]):
         return messages
 
 
-class Outbox:
+class MessageWriter:
     def __init__(self, fd: int, mark: bytes = b"") -> None:
         self.fd = fd
         self.backlog = bytearray()

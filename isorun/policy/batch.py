@@ -3,12 +3,12 @@
 import bisect
 from collections.abc import Sequence
 
-from isorun.model.outcome import Note
-from isorun.model.plan import Batch, Params
+from isorun.model.outcome import AttemptWarning
+from isorun.model.plan import BatchConfig, Params
 
 
-class Sizes:
-    def __init__(self, batch: Batch, params: Params) -> None:
+class BatchSizes:
+    def __init__(self, batch: BatchConfig, params: Params) -> None:
         self._batch = batch
         self.written: int = params[batch.param]
         self.total = batch.per_replica(params)
@@ -30,15 +30,17 @@ class Sizes:
     def describe(self, size: int) -> str:
         return f"{size} × {self.total // size} accumulated" if self.total and self.total > size else str(size)
 
-    def notes(self, size: int) -> list[Note]:
+    def warnings(self, size: int) -> list[AttemptWarning]:
         name = self._batch.param
         if self.total is None and size != self.written:
             text = f"ran with {name}={size}, not {self.written}: another effective batch, so compare it with care"
-            return [Note("batch_changed", text)]
+            return [AttemptWarning("batch_changed", text)]
         if self.total and size < min(self.written, self.total):
             effective = self.total * self._batch.replicas
             return [
-                Note("batch_split", f"ran with {name}={self.describe(size)}; the effective batch is still {effective}")
+                AttemptWarning(
+                    "batch_split", f"ran with {name}={self.describe(size)}; the effective batch is still {effective}"
+                )
             ]
         return []
 

@@ -5,48 +5,59 @@ from collections.abc import Callable, Sequence
 
 from msgspec import structs
 
-from isorun.model.outcome import Lesson, Tuning
-from isorun.model.plan import Share
-from isorun.policy.placement import Demand, Machine, Slot, answers, has_cards
+from isorun.model.outcome import MemoryProfile, MemorySettings
+from isorun.model.plan import MemoryAmount
+from isorun.policy.placement import GpuSlot, Machine, ResourceRequest, has_gpus_for, is_responding
 
 _NEARLY_WHOLE = 0.8
 
 
-def for_first_attempt(demand: Demand, lesson: Lesson, machines: Sequence[Machine], busy_above: Share) -> Demand:
+def for_first_attempt(
+    request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine], busy_above: MemoryAmount
+) -> ResourceRequest:
     # What alike runs needed is a good guess, but no reason to wait for a card that others have.
-    def is_open(slot: Slot) -> bool:
-        return slot.reading.state == "ready" and slot.strangers <= busy_above.of(slot.gpu.total or 0)
+    def is_open(slot: GpuSlot) -> bool:
+        return slot.status.state == "ready" and slot.used_by_others <= busy_above.of(slot.gpu.total or 0)
 
-    return _at_least(_booked(demand, lesson, machines), lesson.card_size, machines, is_open)
-
-
-def for_retry(demand: Demand, lesson: Lesson, tuning: Tuning, machines: Sequence[Machine], *, patient: bool) -> Demand:
-    demand = structs.replace(demand, booking=None) if tuning.own_card else _booked(demand, lesson, machines)
-    demand = _at_least(demand, tuning.card_size, machines, answers)
-    return structs.replace(demand, clear_card=patient, own_machine=tuning.own_machine)
+    return _at_least(_booked(request, profile, machines), profile.gpu_size, machines, is_open)
 
 
-def for_probe(demand: Demand, card_kind: str, machines: Sequence[Machine]) -> Demand:
+def for_retry(
+    request: ResourceRequest,
+    profile: MemoryProfile,
+    settings: MemorySettings,
+    machines: Sequence[Machine],
+    *,
+    patient: bool,
+) -> ResourceRequest:
+    request = structs.replace(request, booking=None) if settings.own_gpu else _booked(request, profile, machines)
+    request = _at_least(request, settings.gpu_size, machines, is_responding)
+    return structs.replace(request, wants_empty_gpu=patient, own_machine=settings.own_machine)
+
+
+def for_probe(request: ResourceRequest, gpu_kind: str, machines: Sequence[Machine]) -> ResourceRequest:
     """A search stays on the kind of card that it began on, unless too few of those are left."""
-    narrowed = structs.replace(demand, card_kind=card_kind)
-    return narrowed if demand.gpus and _anywhere(narrowed, machines, answers) else demand
+    narrowed = structs.replace(request, gpu_kind=gpu_kind)
+    return narrowed if request.gpus and _anywhere(narrowed, machines, is_responding) else request
 
 
-def _at_least(demand: Demand, card_size: int, machines: Sequence[Machine], counts: Callable[[Slot], bool]) -> Demand:
-    if card_size <= demand.card_size or not demand.gpus:
-        return demand
-    narrowed = structs.replace(demand, card_size=card_size)
-    return narrowed if _anywhere(narrowed, machines, counts) else demand
+def _at_least(
+    request: ResourceRequest, gpu_size: int, machines: Sequence[Machine], counts: Callable[[GpuSlot], bool]
+) -> ResourceRequest:
+    if gpu_size <= request.gpu_size or not request.gpus:
+        return request
+    narrowed = structs.replace(request, gpu_size=gpu_size)
+    return narrowed if _anywhere(narrowed, machines, counts) else request
 
 
-def _booked(demand: Demand, lesson: Lesson, machines: Sequence[Machine]) -> Demand:
+def _booked(request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine]) -> ResourceRequest:
     """With its margin, a measured booking can outgrow every card. Such a run takes them whole."""
-    if not lesson.booking or not demand.gpus:
-        return demand
-    booking = max(lesson.booking, demand.booking or 0)
-    booked = structs.replace(demand, booking=booking, card_size=math.ceil(booking / _NEARLY_WHOLE))
-    return booked if _anywhere(booked, machines, answers) else structs.replace(demand, booking=None)
+    if not profile.booking or not request.gpus:
+        return request
+    booking = max(profile.booking, request.booking or 0)
+    booked = structs.replace(request, booking=booking, gpu_size=math.ceil(booking / _NEARLY_WHOLE))
+    return booked if _anywhere(booked, machines, is_responding) else structs.replace(request, booking=None)
 
 
-def _anywhere(demand: Demand, machines: Sequence[Machine], counts: Callable[[Slot], bool]) -> bool:
-    return any(has_cards(demand, machine, counts) for machine in machines)
+def _anywhere(request: ResourceRequest, machines: Sequence[Machine], counts: Callable[[GpuSlot], bool]) -> bool:
+    return any(has_gpus_for(request, machine, counts) for machine in machines)

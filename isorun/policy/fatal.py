@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from isorun.model.output import is_messenger, without_colour
+from isorun.model.output import is_secondary_error, without_colour
 
 # torch.distributed puts this before an exception that nothing caught.
 _UNCAUGHT_ON_A_RANK = re.compile(r"\[rank\d+\]:")
@@ -17,7 +17,7 @@ _LAUNCHER_PREFIX = re.compile(
 _GROUP_MARGIN = re.compile(r"^ +[|+] ")
 _HEADER = "Traceback (most recent call last)"
 _LINK = re.compile(r"During handling of the above|The above exception was the direct cause|Original Traceback")
-_ASIDE = re.compile(r"Exception ignored|Error in atexit|Exception in thread|--- Logging error")
+_IGNORED_EXCEPTION = re.compile(r"Exception ignored|Error in atexit|Exception in thread|--- Logging error")
 _FRAME_STARTS = (" ", "\t", "│", "╰")
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(: |:?$)")
 _SOURCE_FOLLOWS = re.compile(r'\s+File "')
@@ -29,7 +29,7 @@ _RECOVERY = re.compile(
 _PROGRESS = re.compile(r"""(?i)\b(step|epoch|iter|iteration|loss)['"]?[ :=\[]+\d""")
 _BAR = re.compile(r"(?:%\|.*?\| *|^ *(?=\S+ +(?:\[[=.>]|━)))(\d+/\d+)")
 # Trackers and exit hooks speak of steps too, as the program dies.
-_FAREWELL = re.compile(r"(?i)^\s|^(wandb|comet|slurmstepd|srun)|checkpoint|\bsav(ed|ing)\b|fail|crash")
+_PRINTED_AT_EXIT = re.compile(r"(?i)^\s|^(wandb|comet|slurmstepd|srun)|checkpoint|\bsav(ed|ing)\b|fail|crash")
 _MERE_WARNING = re.compile(r"(?<!NCCL )\bWARN(ING)?\b|\w+Warning:|: W |^\[?W\d")
 _LAST_LINES = 12
 _MAX_LINE = 2000
@@ -40,7 +40,7 @@ class FatalPart(Struct, frozen=True):
     last_lines: list[str]  # what was printed outside any traceback, where that may hold the cause
 
 
-class _Signs(Struct):
+class _SignsOfLife(Struct):
     """Signs of life: lines of progress, steps of a progress bar, and lines of any kind."""
 
     progress: int = 0
@@ -50,39 +50,39 @@ class _Signs(Struct):
 
 # How much may follow an exception that did kill the run. Bars are redrawn as they close, some messages are
 # pages long, and other ranks train on until their launcher stops them.
-_AFTER_A_CRASH = _Signs(progress=0, bars=3, lines=40)
-_AFTER_AN_EXIT = _Signs(progress=1, bars=3, lines=400)
-_AFTER_ONE_RANK = _Signs(progress=50, bars=50, lines=2000)
+_AFTER_A_CRASH = _SignsOfLife(progress=0, bars=3, lines=40)
+_AFTER_AN_EXIT = _SignsOfLife(progress=1, bars=3, lines=400)
+_AFTER_ONE_RANK = _SignsOfLife(progress=50, bars=50, lines=2000)
 
 
-class _Raised(Struct):
+class _Traceback(Struct):
     lines: list[str]
-    signs_before: _Signs
+    signs_before: _SignsOfLife
     linked: bool  # to the one before it
     aside: bool
     uncaught: bool
 
 
 def fatal_part(log: str, *, by_signal: bool) -> FatalPart:
-    read = _Reading(log)
+    read = _ParsedLog(log)
     recent = read.not_survived(_AFTER_A_CRASH if by_signal else _AFTER_AN_EXIT)
-    chain: list[_Raised] = []
+    chain: list[_Traceback] = []
     for one in (one for one in recent if not one.aside):
         chain.append(one)
         if not one.linked:
             break
-    if chain and not any(one.uncaught or is_messenger(one.lines[0]) for one in chain):
+    if chain and not any(one.uncaught or is_secondary_error(one.lines[0]) for one in chain):
         return FatalPart(["\n".join(one.lines) for one in chain], [])
     earlier = read.not_survived(_AFTER_ONE_RANK) if chain else recent
     others = [one for one in earlier if not any(one is member for member in chain)]
     return FatalPart(["\n".join(one.lines) for one in chain + others], read.loose[-_LAST_LINES:])
 
 
-class _Reading:
+class _ParsedLog:
     def __init__(self, log: str) -> None:
         self.loose: list[str] = []  # lines outside tracebacks, since the last sign of life
-        self._raised: list[_Raised] = []
-        self._signs = _Signs()
+        self._raised: list[_Traceback] = []
+        self._signs = _SignsOfLife()
         self._bar_steps: deque[str] = deque(maxlen=4)
         self._message: list[str] | None = None
         open_tracebacks, linked, aside, source_follows = 0, False, False, False
@@ -90,7 +90,7 @@ class _Reading:
             is_source, source_follows = source_follows and line.startswith(" "), bool(_SOURCE_FOLLOWS.match(line))
             if _LINK.search(line):
                 linked, aside, self._message = True, bool(self._raised) and self._raised[-1].aside, None
-            elif _ASIDE.search(line):
+            elif _IGNORED_EXCEPTION.search(line):
                 aside, self._message = True, None
             if _HEADER in line:
                 open_tracebacks, self._message = open_tracebacks + 1, None
@@ -98,10 +98,10 @@ class _Reading:
                 continue
             elif not self._is_sign_of_life(line, in_traceback=bool(open_tracebacks)) and open_tracebacks:
                 self._message, uncaught = [line], bool(_UNCAUGHT_ON_A_RANK.search(printed))
-                self._raised.append(_Raised(self._message, copy.copy(self._signs), linked, aside, uncaught))
+                self._raised.append(_Traceback(self._message, copy.copy(self._signs), linked, aside, uncaught))
                 open_tracebacks, linked, aside = open_tracebacks - 1, False, False
 
-    def not_survived(self, most: _Signs) -> list[_Raised]:
+    def not_survived(self, most: _SignsOfLife) -> list[_Traceback]:
         """The newest first."""
         now = self._signs
         return [
@@ -126,7 +126,7 @@ class _Reading:
             self.loose = self.loose[-1:]
         elif _RECOVERY.search(line):
             self._raised, self.loose = [one for one in self._raised if one.uncaught], []
-        elif _PROGRESS.search(line) and not _FAREWELL.search(line):
+        elif _PROGRESS.search(line) and not _PRINTED_AT_EXIT.search(line):
             self._signs.progress += 1
             self.loose = [line]
         else:

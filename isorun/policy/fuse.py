@@ -8,7 +8,7 @@ RUNS = 4
 AT_ONCE_SECONDS = 60
 
 
-class Fuse:
+class CircuitBreaker:
     """Blows if an experiment's first few runs all fail at once with the same error."""
 
     def __init__(self) -> None:
@@ -16,7 +16,7 @@ class Fuse:
         self._failures = 0
         self._proven = False
 
-    def blows(self, verdict: Verdict, seconds: float) -> bool:
+    def trips(self, verdict: Verdict, seconds: float) -> bool:
         if verdict.status in ("interrupted", "cancelled"):
             return False
         self._errors.add(re.sub(r"0x\w+|[0-9a-f]{12}|\d+", "#", verdict.error or ""))  # pids, ids and the like

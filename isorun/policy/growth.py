@@ -4,8 +4,8 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
-from isorun.model.outcome import Note
-from isorun.model.timeline import Sample
+from isorun.model.outcome import AttemptWarning
+from isorun.model.timeline import MemorySample
 from isorun.model.units import MIB, show_duration, show_size
 
 _SHORTEST_TRAINING = 8.0
@@ -21,8 +21,8 @@ _HOST = "look for a list, a cache or DataLoader workers that keep growing"
 
 
 def find_growth(
-    samples: Sequence[Sample], training_since: float | None, gpu_room: int | None, host_room: int | None
-) -> list[Note]:
+    samples: Sequence[MemorySample], training_since: float | None, gpu_room: int | None, host_room: int | None
+) -> list[AttemptWarning]:
     """`training_since` is when the run first logged a metric. Only the later part of its time is judged."""
     now = samples[-1].seconds if samples else 0
     span = now - (_SILENT_WARM_UP if training_since is None else training_since)
@@ -32,11 +32,11 @@ def find_growth(
     windows = [span / 2, *([span / 6] if span / 6 >= _SHORTEST_RECENT_WINDOW else [])]
     gpu = next(filter(None, (_on_gpu(samples, window, gpu_room) for window in windows)), None)
     rate = max(_steady_climb(samples, "host_floor", window) for window in windows)
-    host = _note("host", rate, samples[-1].host, host_room, _HOST) if rate else None
+    host = _warning("host", rate, samples[-1].host, host_room, _HOST) if rate else None
     return [note for note in (gpu, host) if note]
 
 
-def _on_gpu(samples: Sequence[Sample], window: float, room: int | None) -> Note | None:
+def _on_gpu(samples: Sequence[MemorySample], window: float, room: int | None) -> AttemptWarning | None:
     if samples[-1].tensor_floor is None:
         rate, cause = _steady_climb(samples, "gpu", window) or _ratchet(samples, "gpu", window), _EITHER
     elif rate := _steady_climb(samples, "tensor_floor", window):
@@ -47,10 +47,10 @@ def _on_gpu(samples: Sequence[Sample], window: float, room: int | None) -> Note 
         floors = list(map(min, _stretches(samples, "tensor_floor", window)))
         if floors and max(floors) - floors[0] > rate * window / 4:
             return None
-    return _note("gpu", rate, samples[-1].gpu or samples[-1].reserved, room, cause) if rate else None
+    return _warning("gpu", rate, samples[-1].gpu or samples[-1].reserved, room, cause) if rate else None
 
 
-def _steady_climb(samples: Sequence[Sample], field: str, window: float) -> float:
+def _steady_climb(samples: Sequence[MemorySample], field: str, window: float) -> float:
     """Bytes a second, if the lows rose in nearly every stretch up to the last. One step up is no climb."""
     stretches = _stretches(samples, field, window)
     if not stretches:
@@ -65,7 +65,7 @@ def _steady_climb(samples: Sequence[Sample], field: str, window: float) -> float
     return _rate(lows, window) if steady else 0
 
 
-def _ratchet(samples: Sequence[Sample], field: str, window: float) -> float:
+def _ratchet(samples: Sequence[MemorySample], field: str, window: float) -> float:
     """Bytes a second, if record after record was set. Validation sets one, and is no ratchet."""
     highs = list(map(max, _stretches(samples, field, window)))
     if not highs:
@@ -77,7 +77,7 @@ def _ratchet(samples: Sequence[Sample], field: str, window: float) -> float:
     return _rate(records, window) if grown and sum(rises) >= 3 and any(rises[-2:]) else 0
 
 
-def _stretches(samples: Sequence[Sample], field: str, window: float) -> list[list[int]]:
+def _stretches(samples: Sequence[MemorySample], field: str, window: float) -> list[list[int]]:
     """The figures in each equal stretch of the last `window` seconds, or nothing if any stretch has none."""
     stretches: list[list[int]] = [[] for _ in range(_STRETCHES)]
     for sample in reversed(samples):
@@ -93,8 +93,8 @@ def _rate(figures: Sequence[int], window: float) -> float:
     return (figures[-1] - figures[0]) / (window * (_STRETCHES - 1) / _STRETCHES)
 
 
-def _note(kind: str, rate: float, held: int | None, room: int | None, cause: str) -> Note:
+def _warning(kind: str, rate: float, held: int | None, room: int | None, cause: str) -> AttemptWarning:
     text = f"{'GPU' if kind == 'gpu' else kind} memory grows by {show_size(rate * 60)} a minute"
     if held and room:
         text += f", and would reach the limit of {show_size(room)} in {show_duration(max(0, room - held) / rate)}"
-    return Note(f"{kind}_growth", f"{text}: {cause}")
+    return AttemptWarning(f"{kind}_growth", f"{text}: {cause}")

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from isorun.model.outcome import Lesson, Tuning
+from isorun.model.outcome import MemoryProfile, MemorySettings
 from isorun.model.plan import Experiment, Params, Run
 from isorun.model.units import MIB
-from isorun.policy.batch import Sizes
-from isorun.policy.recovery import Retry, Tried, is_crowded
+from isorun.policy.batch import BatchSizes
+from isorun.policy.recovery import PastAttempt, Retry, is_crowded
 
 _BOOKING_MARGIN = 1.15
 _BOOKING_STEP = 128 * MIB
 
 # Matched against the last part of a name, so `optim.lr` and `head_dropout` count.
-_NO_BEARING_ON_MEMORY = re.compile(
+_IRRELEVANT_TO_MEMORY = re.compile(
     r"(.*[._-])?(seed|lr|learning[_-]rate|weight[_-]decay|wd|dropout|drop[_-](rate|path)|momentum|betas?|beta[12]"
     r"|eps|epsilon|warmup([_-](steps|ratio|epochs))?|label[_-]smoothing|max[_-]grad[_-]norm|grad[_-]clip)",
     re.IGNORECASE,
@@ -46,49 +46,53 @@ def memory_params(experiment: Experiment, params: Params) -> Params:
     """Runs of one experiment that agree on these are alike."""
     if experiment.memory_by is not None:
         return {name: params.get(name) for name in experiment.memory_by}
-    return _bearing_on_memory(params)
+    return _relevant_to_memory(params)
 
 
-def _bearing_on_memory(params: Params) -> Params:
-    kept = {name: value for name, value in params.items() if not _NO_BEARING_ON_MEMORY.fullmatch(name)}
-    return {name: _bearing_on_memory(value) if isinstance(value, dict) else value for name, value in kept.items()}
+def _relevant_to_memory(params: Params) -> Params:
+    kept = {name: value for name, value in params.items() if not _IRRELEVANT_TO_MEMORY.fullmatch(name)}
+    return {name: _relevant_to_memory(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
-def first_tuning(lesson: Lesson, sizes: Sizes | None, hardware: str, found: int | None) -> Tuning:
+def first_settings(
+    profile: MemoryProfile, sizes: BatchSizes | None, hardware: str, found: int | None
+) -> MemorySettings:
     batch = (found or sizes.asked) if sizes else None
-    if sizes and batch and sizes.total and batch > lesson.ceilings.get(hardware, batch):
-        batch = min(batch, sizes.at_most(lesson.ceilings[hardware]))
+    if sizes and batch and sizes.total and batch > profile.ceilings.get(hardware, batch):
+        batch = min(batch, sizes.at_most(profile.ceilings[hardware]))
     total = sizes.total if sizes else None
-    return Tuning(batch=batch, total=total, expandable=lesson.expandable)
+    return MemorySettings(batch=batch, total=total, expandable=profile.expandable)
 
 
-def learn(lesson: Lesson, history: Sequence[Tried], retry: Retry | None, hardware: str) -> Lesson:
+def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry | None, hardware: str) -> MemoryProfile:
     """From a run's latest attempt. Only steps that leave the experiment as it is are passed on."""
     last = history[-1]
     if last.verdict.status == "ok":
-        return _after_success(lesson, history[0].tuning, last.tuning, hardware)
-    if last.shortage is None:
-        return lesson
+        return _after_success(profile, history[0].settings, last.settings, hardware)
+    if last.oom_details is None:
+        return profile
     if retry is None:  # no split helped, so none is worth starting from
         return structs.replace(
-            lesson, ceilings={kind: size for kind, size in lesson.ceilings.items() if kind != hardware}
+            profile, ceilings={kind: size for kind, size in profile.ceilings.items() if kind != hardware}
         )
     # Whoever outstayed the wait for a clear card is part of the machine. Anyone else was bad luck.
-    if last.shortage.grew or (is_crowded(last.shortage) and not (last.tuning.own_card or last.tuning.own_machine)):
-        return lesson
-    ceilings, batch = lesson.ceilings, retry.tuning.batch
-    if retry.tuning.total and batch and batch != last.tuning.batch:
+    if last.oom_details.grew or (
+        is_crowded(last.oom_details) and not (last.settings.own_gpu or last.settings.own_machine)
+    ):
+        return profile
+    ceilings, batch = profile.ceilings, retry.settings.batch
+    if retry.settings.total and batch and batch != last.settings.batch:
         ceilings = ceilings | {hardware: min(batch, ceilings.get(hardware, batch))}
-    return structs.replace(lesson, expandable=lesson.expandable or retry.tuning.expandable, ceilings=ceilings)
+    return structs.replace(profile, expandable=profile.expandable or retry.settings.expandable, ceilings=ceilings)
 
 
-def _after_success(lesson: Lesson, first: Tuning, last: Tuning, hardware: str) -> Lesson:
+def _after_success(profile: MemoryProfile, first: MemorySettings, last: MemorySettings, hardware: str) -> MemoryProfile:
     if last.batch and last.batch != first.batch:  # where another run jumps to, if it runs out of memory itself
-        return structs.replace(lesson, fitted=lesson.fitted | {hardware: last.batch})
-    return structs.replace(lesson, card_size=max(lesson.card_size, last.card_size))
+        return structs.replace(profile, fitted=profile.fitted | {hardware: last.batch})
+    return structs.replace(profile, gpu_size=max(profile.gpu_size, last.gpu_size))
 
 
-def after_measuring(lesson: Lesson, peak: int) -> Lesson:
+def after_measuring(profile: MemoryProfile, peak: int) -> MemoryProfile:
     """Rounded up, so that runs of nearly one size share a queue."""
     booking = math.ceil(peak * _BOOKING_MARGIN / _BOOKING_STEP) * _BOOKING_STEP
-    return structs.replace(lesson, booking=max(lesson.booking, booking))
+    return structs.replace(profile, booking=max(profile.booking, booking))

@@ -64,12 +64,12 @@ RULES = [
 # fmt: on
 
 # Each of these is an OOM in some reports and a bug in others, so how full the card was decides.
-ON_A_FULL_CARD = re.compile(
+ON_A_FULL_GPU = re.compile(
     r"CUDNN_STATUS_(NOT_SUPPORTED|INTERNAL_ERROR|NOT_INITIALIZED)|CUBLAS_STATUS_NOT_INITIALIZED"
     r"|CUSOLVER_STATUS_INTERNAL_ERROR|CUFFT_INTERNAL_ERROR|unable to find an engine"
     r"|Unable to find a valid cuDNN algorithm"
 )
-FULL_CARD = 0.9
+FULL_GPU = 0.9
 
 _COMPILED = [(rule.kind, re.compile(rule.pattern, re.MULTILINE)) for rule in RULES]
 

@@ -18,19 +18,19 @@ _NOISE = 0.02  # of the room; resident memory differs by several MiB between equ
 _FAR = 10
 
 
-class Probe(Struct, frozen=True):
+class ProbeResult(Struct, frozen=True):
     size: int
     fits: bool
     used: int | None = None  # bytes, where it fits
     room: int | None = None
 
 
-class Search(Struct):
+class BatchSizeSearch(Struct):
     mode: FindMode
     allowed: Sequence[int]
     start: int
     margin: float
-    probes: list[Probe] = []
+    probes: list[ProbeResult] = []
 
     @property
     def best(self) -> int | None:

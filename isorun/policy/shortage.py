@@ -2,8 +2,8 @@
 
 import re
 
-from isorun.model.messages import Ended, Limits
-from isorun.model.outcome import Shortage, Verdict
+from isorun.model.messages import AttemptEnded, Limits
+from isorun.model.outcome import OomDetails, Verdict
 
 _SIZE = r"([\d,]+(?:\.\d+)?) ?(bytes|[KMGTPE]i?B)"
 _REQUEST = re.compile(rf"(?i)(?:allocate|allocating|allocation of|buffer of size) {_SIZE}")
@@ -15,44 +15,44 @@ _UNALLOCATED = re.compile(rf"{_SIZE} (?:is reserved by PyTorch but unallocated|c
 _RESERVED = re.compile(rf"{_SIZE} reserved in total")
 
 
-def measure(ended: Ended, verdict: Verdict, limits: Limits, neighbours: int) -> Shortage:
+def measure(ended: AttemptEnded, verdict: Verdict, limits: Limits, neighbours: int) -> OomDetails:
     """`neighbours` counts this sweep's other runs that shared the card, or for host memory the machine."""
-    message, around = verdict.error or "", ended.surroundings
+    message, context = verdict.error or "", ended.memory_context
     request = _size(_REQUEST, message)
     if verdict.oom == "gpu":
         return _on_gpu(ended, message, request, neighbours)
     if verdict.oom == "shm":
-        return Shortage(request=request, room=around.shm_total, neighbours=neighbours)
-    capped = ended.cut_by == "host_memory"
-    return Shortage(
+        return OomDetails(request=request, room=context.shm_total, neighbours=neighbours)
+    capped = ended.stop_reason == "host_memory"
+    return OomDetails(
         request=request,
         needed=((ended.usage.host or 0) + (request or 0)) or None,
-        room=limits.host_memory if capped else around.host_total,
+        room=limits.host_memory if capped else context.host_total,
         neighbours=0 if capped else neighbours,
         capped=capped,
     )
 
 
-def _on_gpu(ended: Ended, message: str, request: int | None, neighbours: int) -> Shortage:
-    around = ended.surroundings
+def _on_gpu(ended: AttemptEnded, message: str, request: int | None, neighbours: int) -> OomDetails:
+    context = ended.memory_context
     total, free, process = (_size(pattern, message) for pattern in (_TOTAL, _FREE, _PROCESS))
-    room = around.gpu_total or total
+    room = context.gpu_total or total
     allocated, unallocated = _size(_ALLOCATED, message), _size(_UNALLOCATED, message)
     if allocated is not None and (reserved := _size(_RESERVED, message)):
         unallocated = reserved - allocated
-    others = around.gpu_others
+    others = context.gpu_others
     if total and free is not None and process:  # torch's view of the very moment, which sampling can miss
         others = max(others or 0, total - free - process)
     if not process and room and free is not None:
         process = max(0, room - free - (others or 0))
     needed = max(0, (process or 0) - (unallocated or 0)) + (request or 0)
-    return Shortage(
+    return OomDetails(
         request=request,
         needed=needed or ended.usage.gpu,
         room=room,
         others=others,
-        others_at_start=around.gpu_others_at_start,
-        holders=around.holders,
+        others_at_start=context.gpu_others_at_start,
+        holders=context.holders,
         neighbours=neighbours,
         allocated=allocated,
         unusable=(unallocated + (free or 0)) if unallocated else None,

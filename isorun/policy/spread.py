@@ -8,60 +8,63 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from isorun.policy.placement import Demand, Placement
+from isorun.policy.placement import Placement, ResourceRequest
 
-Node = TypeVar("Node")
+AnyNode = TypeVar("AnyNode")
 
 
-class Shape(Struct, frozen=True):
+class NodeShape(Struct, frozen=True):
     """A node that has not been granted yet. Its sizes are unknown until one like it has been."""
 
     gpus: int
     parallel: int | None
     per_gpu: int
-    card_size: int | None = None
+    gpu_size: int | None = None
     host_total: int | None = None
 
 
-def best_offers(offers: Mapping[Node, Placement]) -> list[Node]:
+def best_offers(offers: Mapping[AnyNode, Placement]) -> list[AnyNode]:
     """No card is shared while another node has an idle one. Among equals, earlier nodes fill up first."""
-    least = min((offer.crowd for offer in offers.values() if offer.gpus), default=0)
-    fair = (node for node, offer in offers.items() if not offer.gpus or offer.crowd == least)
-    return sorted(fair, key=lambda node: (offers[node].crowd, offers[node].contenders))
+    least = min((offer.sharing_with for offer in offers.values() if offer.gpus), default=0)
+    fair = (node for node, offer in offers.items() if not offer.gpus or offer.sharing_with == least)
+    return sorted(fair, key=lambda node: (offers[node].sharing_with, offers[node].competing))
 
 
-def passing(
-    waiting: Mapping[Demand, int], nodes: Sequence[Node], distance: Callable[[Demand, Node], float]
-) -> dict[Node, frozenset[Demand]]:
+def waiting_elsewhere(
+    waiting: Mapping[ResourceRequest, int],
+    nodes: Sequence[AnyNode],
+    runs_ahead: Callable[[ResourceRequest, AnyNode], float],
+) -> dict[AnyNode, frozenset[ResourceRequest]]:
     """For each node, the demands that hold nothing idle there. A run waits only on the node nearest to having room."""
-    few = [demand for demand, count in waiting.items() if count < len(nodes)]
+    few = [request for request, count in waiting.items() if count < len(nodes)]
     if not few or len(waiting) < 2:  # with one lane, nobody could use what is held
         return {}
     waits_on = {
-        demand: set(heapq.nsmallest(waiting[demand], nodes, key=lambda node: distance(demand, node))) for demand in few
+        request: set(heapq.nsmallest(waiting[request], nodes, key=lambda node: runs_ahead(request, node)))
+        for request in few
     }
-    return {node: frozenset(demand for demand in few if node not in waits_on[demand]) for node in nodes}
+    return {node: frozenset(request for request in few if node not in waits_on[request]) for node in nodes}
 
 
-def nodes_needed(runs: Mapping[Demand, int], shape: Shape) -> int:
+def nodes_needed(runs: Mapping[ResourceRequest, int], shape: NodeShape) -> int:
     """To have all of these runs going at once, going by whatever a node runs short of first."""
     loads = [Fraction(0)] * 3
-    for demand, count in runs.items():
-        loads = [load + count * share for load, share in zip(loads, _shares(demand, shape), strict=True)]
+    for request, count in runs.items():
+        loads = [load + count * share for load, share in zip(loads, _shares(request, shape), strict=True)]
     return math.ceil(max(loads))
 
 
-def _shares(demand: Demand, shape: Shape) -> tuple[Fraction, Fraction, Fraction]:
+def _shares(request: ResourceRequest, shape: NodeShape) -> tuple[Fraction, Fraction, Fraction]:
     """Of a node's cards, of its places for runs, and of its memory."""
-    if demand.own_machine:
+    if request.own_machine:
         return Fraction(1), Fraction(1), Fraction(1)
-    cards = Fraction(0)
-    if demand.gpus:
-        usable = min(shape.gpus, len(demand.devices or ()) or shape.gpus)
-        fitting = shape.card_size // demand.booking if shape.card_size and demand.booking else shape.per_gpu
-        per_card = min(fitting, shape.per_gpu) if demand.booking else 1
-        cards = Fraction(1, max(1, usable // demand.gpus * per_card))
-    places = Fraction(1, shape.parallel) if shape.parallel else Fraction(not demand.gpus)
-    if not (demand.host_memory and shape.host_total):
-        return cards, places, Fraction(0)
-    return cards, places, Fraction(1, max(1, shape.host_total // demand.host_memory))
+    gpus = Fraction(0)
+    if request.gpus:
+        usable = min(shape.gpus, len(request.devices or ()) or shape.gpus)
+        fitting = shape.gpu_size // request.booking if shape.gpu_size and request.booking else shape.per_gpu
+        per_device = min(fitting, shape.per_gpu) if request.booking else 1
+        gpus = Fraction(1, max(1, usable // request.gpus * per_device))
+    places = Fraction(1, shape.parallel) if shape.parallel else Fraction(not request.gpus)
+    if not (request.host_memory and shape.host_total):
+        return gpus, places, Fraction(0)
+    return gpus, places, Fraction(1, max(1, shape.host_total // request.host_memory))

@@ -11,7 +11,7 @@ _PATIENCE_AT_FIRST = 60.0  # with a Slurm that does not answer
 _PATIENCE_LATER = 3600.0  # a request that has worked will work again, as after maintenance
 
 
-class Trouble(Struct, frozen=True):
+class NodeProblem(Struct, frozen=True):
     kind: Literal[
         "lost",  # and the same node may well do again
         "unfit",  # for this sweep, for good
@@ -22,7 +22,7 @@ class Trouble(Struct, frozen=True):
     text: str
 
 
-class Supply:
+class NodeBudget:
     def __init__(self, replacements: int) -> None:
         self.unfit: set[str] = set()
         self.losses = 0
@@ -42,45 +42,45 @@ class Supply:
         return self.is_over_budget or self._has_lost_patience
 
     @property
-    def is_wary(self) -> bool:
+    def is_backing_off(self) -> bool:
         """Then one request at a time is enough, as under a limit on each user's jobs."""
         return bool(self._setbacks)
 
     def may_ask(self, now: float) -> bool:
         return not self.is_exhausted and now >= self._paused_until
 
-    def shunned(self, now: float) -> set[str]:
+    def excluded(self, now: float) -> set[str]:
         return self.unfit | {node for node, until in self._avoided_until.items() if now < until}
 
-    def note_held(self, nodes: int) -> None:
+    def record_held(self, nodes: int) -> None:
         self._most_held = max(self._most_held, nodes)
 
-    def note_work(self, running: int, ended: int) -> None:
+    def record_work(self, running: int, ended: int) -> None:
         if running or ended > self._runs_ended:
             self._has_worked, self._in_vain_since = True, math.inf
         if ended > self._runs_ended:
             self.losses = 0
         self._runs_ended = ended
 
-    def note_trouble(self, trouble: Trouble, node: str | None, now: float, *, was_last: bool) -> None:
+    def record_problem(self, problem: NodeProblem, node: str | None, now: float, *, was_last: bool) -> None:
         """`was_last`: no other node is held or on its way."""
-        if trouble.kind in ("lost", "unfit"):
+        if problem.kind in ("lost", "unfit"):
             self.losses += 1
             self._setbacks, self._paused_until = 0, now
         elif now >= self._paused_until:  # requests that were made together fail together
             self._paused_until = now + min(_FIRST_PAUSE * 2 ** min(self._setbacks, 10), _LONGEST_PAUSE)
             self._setbacks += 1
-        if trouble.kind == "unfit" and node:
+        if problem.kind == "unfit" and node:
             self.unfit.add(node)
-        elif trouble.kind == "unsuited" and node:
+        elif problem.kind == "unsuited" and node:
             self._avoided_until[node], self._in_vain_since = now + _AVOIDED_SECONDS, math.inf
-        elif trouble.kind in ("refused", "unanswered"):
-            self._note_refusal(trouble, now, was_last)
+        elif problem.kind in ("refused", "unanswered"):
+            self._note_refusal(problem, now, was_last)
 
-    def _note_refusal(self, trouble: Trouble, now: float, was_last: bool) -> None:
+    def _note_refusal(self, problem: NodeProblem, now: float, was_last: bool) -> None:
         if self._avoided_until:
             self._avoided_until.clear()  # they may be all the nodes there are
         elif was_last:
             self._in_vain_since = min(self._in_vain_since, now)
-            at_first = _PATIENCE_AT_FIRST if trouble.kind == "unanswered" else 0
+            at_first = _PATIENCE_AT_FIRST if problem.kind == "unanswered" else 0
             self._has_lost_patience = now >= self._in_vain_since + (_PATIENCE_LATER if self._has_worked else at_first)

@@ -3,31 +3,31 @@
 import re
 import signal
 
-from isorun.model.messages import Ended, Limits
-from isorun.model.outcome import Note, Verdict
-from isorun.model.output import is_messenger
+from isorun.model.messages import AttemptEnded, Limits
+from isorun.model.outcome import AttemptWarning, Verdict
+from isorun.model.output import is_secondary_error
 from isorun.model.units import show_duration, show_size
 from isorun.policy.fatal import FatalPart, fatal_part
-from isorun.policy.oom_rules import FULL_CARD, ON_A_FULL_CARD, find_oom, line_at
+from isorun.policy.oom_rules import FULL_GPU, ON_A_FULL_GPU, find_oom, line_at
 
 _MAX_ERROR = 600
 _SOMETHING_WAS_KILLED = re.compile(r"SIGKILL|\bKilled\b|(code|status)\W+(-9|137)\b|BrokenProcessPool|unexpectedly")
 
 
-def judge(ended: Ended, limits: Limits, *, must_return: bool) -> Verdict:
+def judge(ended: AttemptEnded, limits: Limits, *, must_return: bool) -> Verdict:
     """`must_return` is for a function, whose exit code 0 proves nothing if it never came back."""
-    if ended.card_lost and not _finished_well(ended) and (ended.exit_code or ended.cut_by):
+    if ended.gpu_lost and not _finished_well(ended) and (ended.exit_code or ended.stop_reason):
         return Verdict("interrupted", error="its GPU stopped answering")
-    if ended.cut_by == "stop":
+    if ended.stop_reason == "stop":
         return Verdict("interrupted")
-    if ended.cut_by == "probed":
+    if ended.stop_reason == "probed":
         return Verdict("ok")
-    if ended.cut_by == "timeout":
+    if ended.stop_reason == "timeout":
         return Verdict("timeout", error=f"timed out after {show_duration(limits.timeout or 0)} (`timeout`)")
-    if ended.cut_by == "host_memory":
+    if ended.stop_reason == "host_memory":
         held, cap = show_size(ended.usage.host or 0), show_size(limits.host_memory or 0)
         return Verdict("oom", "host", f"its processes held {held}, above the `host_memory` cap of {cap}")
-    if ended.cut_by == "lost_keeper":
+    if ended.stop_reason == "lost_keeper":
         return Verdict("failed", error="its keeper process was killed from outside, which ends the run")
     if ended.start_error:
         return Verdict("failed", error=ended.start_error)
@@ -41,28 +41,36 @@ def judge(ended: Ended, limits: Limits, *, must_return: bool) -> Verdict:
     return _judge_failure(ended)
 
 
-def notes_on_exit(ended: Ended, limits: Limits) -> list[Note]:
-    if ended.cut_by == "exit_timeout":
+def exit_warnings(ended: AttemptEnded, limits: Limits) -> list[AttemptWarning]:
+    if ended.stop_reason == "exit_timeout":
         waited = show_duration(limits.exit_timeout)
-        return [Note("exit_timeout", f"its threads were still busy {waited} after it finished, and were stopped")]
-    if _finished_well(ended) and ended.exit_code and not ended.cut_by:
-        return [Note("unclean_exit", f"after its code had finished, the process {_how_it_left(ended.exit_code)}")]
+        return [
+            AttemptWarning("exit_timeout", f"its threads were still busy {waited} after it finished, and were stopped")
+        ]
+    if _finished_well(ended) and ended.exit_code and not ended.stop_reason:
+        return [
+            AttemptWarning("unclean_exit", f"after its code had finished, the process {_how_it_left(ended.exit_code)}")
+        ]
     return []
 
 
-def notes_on_booking(booking: int | str | None, peak: int | None) -> list[Note]:
+def booking_warnings(booking: int | str | None, peak: int | None) -> list[AttemptWarning]:
     if isinstance(booking, int) and peak and peak > booking:
-        return [Note("over_booking", f"it held {show_size(peak)}, more than its `gpu_memory` of {show_size(booking)}")]
+        return [
+            AttemptWarning(
+                "over_booking", f"it held {show_size(peak)}, more than its `gpu_memory` of {show_size(booking)}"
+            )
+        ]
     return []
 
 
-def _finished_well(ended: Ended) -> bool:
+def _finished_well(ended: AttemptEnded) -> bool:
     """By the worker's own word. A SIGKILL before its exit may have cut a last save short."""
-    killed_from_outside = ended.exit_code == -signal.SIGKILL and not ended.cut_by
+    killed_from_outside = ended.exit_code == -signal.SIGKILL and not ended.stop_reason
     return ended.finish in ("returned", "exited") and not ended.exceptions and not killed_from_outside
 
 
-def _judge_failure(ended: Ended) -> Verdict:
+def _judge_failure(ended: AttemptEnded) -> Verdict:
     part = _cause_of(ended)
     texts = [*part.exceptions, "\n".join(part.last_lines)]
     for text in texts:
@@ -70,24 +78,24 @@ def _judge_failure(ended: Ended) -> Verdict:
             return Verdict("oom", found[0], " ".join(found[1].split()))
     if ended.kernel_oom_kill and (ended.exit_code in (-9, 137) or any(map(_SOMETHING_WAS_KILLED.search, texts))):
         return Verdict("oom", "host", "the kernel's OOM killer ended it with SIGKILL")
-    if (ended.card_fullness or 0) >= FULL_CARD:
+    if (ended.gpu_fullness or 0) >= FULL_GPU:
         for text in texts:
-            if match := ON_A_FULL_CARD.search(text):
-                full = f"the card was {ended.card_fullness:.0%} full"
+            if match := ON_A_FULL_GPU.search(text):
+                full = f"the card was {ended.gpu_fullness:.0%} full"
                 return Verdict("oom", "gpu", _one_line(f"{full}: {line_at(text, match.start())}"))
     return Verdict("failed", error=_one_line(_name_cause(ended, part)))
 
 
-def _cause_of(ended: Ended) -> FatalPart:
-    if ended.exceptions and not any(map(is_messenger, ended.exceptions[:1])):
+def _cause_of(ended: AttemptEnded) -> FatalPart:
+    if ended.exceptions and not any(map(is_secondary_error, ended.exceptions[:1])):
         return FatalPart(ended.exceptions, [])
     logged = fatal_part(ended.log_tail, by_signal=(ended.exit_code or 0) < 0)
     return FatalPart([*ended.exceptions, *logged.exceptions], logged.last_lines)
 
 
-def _name_cause(ended: Ended, part: FatalPart) -> str:
+def _name_cause(ended: AttemptEnded, part: FatalPart) -> str:
     raised = [text for text in part.exceptions if not text.startswith("SystemExit")]
-    cause = next((text for text in raised if not is_messenger(text)), raised[0] if raised else "")
+    cause = next((text for text in raised if not is_secondary_error(text)), raised[0] if raised else "")
     headline = _headline(cause)
     if headline and (ended.exit_code or 0) >= 0:
         return headline

@@ -6,7 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from isorun.model.outcome import Code
+from isorun.model.outcome import CodeInfo
 from isorun.model.plan import Experiment
 
 _GIT_STATUS = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
@@ -34,13 +34,13 @@ class CodeStamps:
 
     def __init__(self, workdir: Path) -> None:
         self._workdir = workdir
-        self._known: dict[Path | None, tuple[float, Code]] = {}
+        self._known: dict[Path | None, tuple[float, CodeInfo]] = {}
 
-    def of(self, experiment: Experiment) -> Code:
+    def of(self, experiment: Experiment) -> CodeInfo:
         file, entry_hash = experiment.code, entry_hash_of(experiment)
-        taken, code = self._known.get(file, (-math.inf, Code()))
+        taken, code = self._known.get(file, (-math.inf, CodeInfo()))
         if code.entry_hash != entry_hash or time.monotonic() > taken + _TRUSTED_SECONDS:
-            code = Code(*_git_state(file.parent if file else self._workdir), entry_hash)
+            code = CodeInfo(*_git_state(file.parent if file else self._workdir), entry_hash)
             self._known[file] = time.monotonic(), code
         return code
 

@@ -3,10 +3,18 @@
 Every path is relative to the journal's folder, and every time is in seconds since the epoch.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from isorun.model.metrics import Summary
-from isorun.model.outcome import Code, Lesson, Note, Shortage, Tuning, Usage, Verdict
+from isorun.model.metrics import MetricSummary
+from isorun.model.outcome import (
+    AttemptWarning,
+    CodeInfo,
+    MemoryProfile,
+    MemorySettings,
+    OomDetails,
+    PeakMemory,
+    Verdict,
+)
 from isorun.model.plan import Objective, Params
 
 FORMAT = 1
@@ -20,7 +28,7 @@ class Header(_Entry, frozen=True, tag="header"):
     format: int
 
 
-class Planned(_Entry, frozen=True, tag="planned"):
+class RunPlanned(_Entry, frozen=True, tag="planned"):
     """A run that the sweep file asked for."""
 
     id: str
@@ -30,22 +38,24 @@ class Planned(_Entry, frozen=True, tag="planned"):
     dir: str
 
 
-class Listed(_Entry, frozen=True, tag="listed"):
+class RunsListed(_Entry, frozen=True, tag="listed"):
     """The sweep file's runs in their order, whenever that changes."""
 
     ids: list[str]
     objective: Objective | None
 
 
-class Queued(_Entry, frozen=True, tag="queued"):
+class RunRequeued(_Entry, frozen=True, tag="queued"):
     """A run that had ended is to be tried again."""
 
     id: str
     reason: str
-    tuning: Tuning | None = None  # None when the user asked, which starts afresh with a new budget
+    settings: MemorySettings | None = field(
+        default=None, name="tuning"
+    )  # None when the user asked, which starts afresh with a new budget
 
 
-class Started(_Entry, frozen=True, tag="started"):
+class AttemptStarted(_Entry, frozen=True, tag="started"):
     id: str
     at: float
     reason: str
@@ -53,55 +63,66 @@ class Started(_Entry, frozen=True, tag="started"):
     gpus: list[int]
     log: str
     metrics: str
-    code: Code
+    code: CodeInfo
     code_file: str | None
     gpu_total: int | None = None
     host_cap: int | None = None
     job: str | None = None  # of Slurm's, for an attempt that srun started
-    tuning: Tuning = Tuning()
+    settings: MemorySettings = field(default=MemorySettings(), name="tuning")
     changes: Params = {}  # to the params
-    notes: list[Note] = []
+    warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
 
 
-class Warned(_Entry, frozen=True, tag="warned"):
+class AttemptWarned(_Entry, frozen=True, tag="warned"):
     """About an attempt that is still running. Its end has the last word."""
 
     id: str
-    note: Note
+    warning: AttemptWarning = field(name="note")
 
 
-class Concluded(_Entry, frozen=True, tag="concluded"):
+class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
     """The end of a run's latest attempt. A second one for the same attempt corrects the first."""
 
     id: str
     verdict: Verdict
-    metrics: Summary
+    metrics: MetricSummary
     at: float | None = None
     exit_code: int | None = None
     released: bool | None = None
-    usage: Usage = Usage()
-    notes: list[Note] = []
-    shortage: Shortage | None = None
+    usage: PeakMemory = PeakMemory()
+    warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
+    oom_details: OomDetails | None = field(default=None, name="shortage")
 
 
-class Cancelled(_Entry, frozen=True, tag="cancelled"):
+class RunCancelled(_Entry, frozen=True, tag="cancelled"):
     """A run that was not running is not to run."""
 
     id: str
 
 
-class Learnt(_Entry, frozen=True, tag="learnt"):
+class ProfileUpdated(_Entry, frozen=True, tag="learnt"):
     """All that is now known about a group of alike runs."""
 
     group: str
-    lesson: Lesson
+    profile: MemoryProfile = field(name="lesson")
 
 
-class Reset(_Entry, frozen=True, tag="reset"):
+class RunsReset(_Entry, frozen=True, tag="reset"):
     """These runs' output was moved to `aside`, and they begin anew."""
 
     ids: list[str]
     aside: str
 
 
-Entry = Header | Planned | Listed | Queued | Started | Warned | Concluded | Cancelled | Learnt | Reset
+Entry = (
+    Header
+    | RunPlanned
+    | RunsListed
+    | RunRequeued
+    | AttemptStarted
+    | AttemptWarned
+    | AttemptConcluded
+    | RunCancelled
+    | ProfileUpdated
+    | RunsReset
+)

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from isorun.model.errors import CannotGoOn
-from isorun.model.metrics import Summary, parse_point
-from isorun.model.plan import Experiment, Pickled, Run
-from isorun.model.timeline import Sample
-from isorun.store.entries import Listed, Planned, Reset
+from isorun.model.errors import FatalError
+from isorun.model.metrics import MetricSummary, parse_point
+from isorun.model.plan import Experiment, PickledFunction, Run
+from isorun.model.timeline import MemorySample
+from isorun.store.entries import RunPlanned, RunsListed, RunsReset
 from isorun.store.journal import Journal
-from isorun.store.state import RunState
+from isorun.store.state import RunHistory
 
 SCRATCH = ".isorun-probes"  # it is deleted, so it has a name that no folder of the user's would
 
@@ -32,10 +32,10 @@ class AttemptPaths(NamedTuple):
     memory: str
 
 
-def planned(run: Run) -> Planned:
+def planned(run: Run) -> RunPlanned:
     name = run.experiment.name
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", name)[:40].strip("-") or "run"
-    return Planned(id=run.id, name=name, params=run.params, swept=run.experiment.swept, dir=f"{slug}-{run.id}")
+    return RunPlanned(id=run.id, name=name, params=run.params, swept=run.experiment.swept, dir=f"{slug}-{run.id}")
 
 
 def attempt_paths(run_dir: str, attempt: int) -> AttemptPaths:
@@ -44,7 +44,7 @@ def attempt_paths(run_dir: str, attempt: int) -> AttemptPaths:
     return AttemptPaths(f"{stem}.log", f"{stem}.metrics.jsonl", f"{stem}.params.json", f"{stem}.memory.json")
 
 
-def function_path(function: Pickled) -> str:
+def function_path(function: PickledFunction) -> str:
     return f"functions/{function.data_hash}.pickle"
 
 
@@ -55,7 +55,7 @@ def save_functions(folder: Path, experiments: Iterable[Experiment]) -> None:
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(function.data)
         except OSError as error:
-            raise CannotGoOn(f"{path} cannot be written: {error.strerror}") from None
+            raise FatalError(f"{path} cannot be written: {error.strerror}") from None
 
 
 def probe_paths(run_dir: str) -> AttemptPaths:
@@ -66,7 +66,7 @@ def remove_scratch(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
-def save_timeline(path: Path, samples: Sequence[Sample]) -> None:
+def save_timeline(path: Path, samples: Sequence[MemorySample]) -> None:
     with contextlib.suppress(OSError):  # the journal's own write reports a full disk
         path.write_bytes(msgspec.json.encode(samples))
 
@@ -79,8 +79,8 @@ def read_points(path: Path) -> Iterator[dict[str, Any]]:
         return
 
 
-def summarize(path: Path) -> Summary:
-    summary = Summary()
+def summarize(path: Path) -> MetricSummary:
+    summary = MetricSummary()
     for point in read_points(path):
         summary.add(point)
     return summary
@@ -93,26 +93,26 @@ def is_full(folder: Path) -> bool:
         return False
 
 
-def move_aside(folder: Path, journal: Journal, runs: Sequence[RunState]) -> Path:
+def move_aside(folder: Path, journal: Journal, runs: Sequence[RunHistory]) -> Path:
     """Moves runs into an output folder of their own, which `isorun results` opens like any other."""
     try:
         (folder / "aside").mkdir(exist_ok=True)
         aside = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder / "aside"))
         shutil.copymode(folder, aside)
         (aside / "logs").mkdir()
-        _copy_entries(runs, Listed(ids=[run.plan.id for run in runs], objective=journal.state.objective), aside)
+        _copy_entries(runs, RunsListed(ids=[run.plan.id for run in runs], objective=journal.state.objective), aside)
         for run in runs:
             numbers = range(1, len(run.attempts) + 1)
             for path in (run.plan.dir, *(path for n in numbers for path in attempt_paths(run.plan.dir, n))):
                 if os.path.lexists(folder / path):
                     os.rename(folder / path, aside / path)
     except OSError as error:
-        raise CannotGoOn(f"the old output could not be moved aside: {error}") from None
-    journal.add(Reset(ids=[run.plan.id for run in runs], aside=str(aside.relative_to(folder))))
+        raise FatalError(f"the old output could not be moved aside: {error}") from None
+    journal.add(RunsReset(ids=[run.plan.id for run in runs], aside=str(aside.relative_to(folder))))
     return aside
 
 
-def _copy_entries(runs: Sequence[RunState], listed: Listed, aside: Path) -> None:
+def _copy_entries(runs: Sequence[RunHistory], listed: RunsListed, aside: Path) -> None:
     copy = Journal(aside)
     try:
         for run in runs:

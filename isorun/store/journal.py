@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from isorun.model.errors import CannotGoOn, WrongInput
+from isorun.model.errors import FatalError, UsageError
 from isorun.store.entries import FORMAT, Entry, Header
-from isorun.store.state import State
+from isorun.store.state import SweepHistory
 
 NAME = "journal.jsonl"
 
@@ -16,9 +16,9 @@ _decode = msgspec.json.Decoder(Entry).decode
 _encode = msgspec.json.Encoder().encode
 
 
-def replay(folder: Path) -> tuple[State, int]:
+def replay(folder: Path) -> tuple[SweepHistory, int]:
     """The state, and how many bytes of the file are whole lines. Safe while another process appends."""
-    path, state, whole = folder / NAME, State(), 0
+    path, state, whole = folder / NAME, SweepHistory(), 0
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -34,7 +34,7 @@ def replay(folder: Path) -> tuple[State, int]:
     except FileNotFoundError:
         pass
     except OSError as error:
-        raise CannotGoOn(f"{path} cannot be read: {error.strerror}") from None
+        raise FatalError(f"{path} cannot be read: {error.strerror}") from None
     return state, whole
 
 
@@ -42,9 +42,9 @@ def _check_header(line: bytes, path: Path) -> None:
     try:
         version = msgspec.json.decode(line, type=Header).format
     except (ValueError, msgspec.DecodeError):
-        raise WrongInput(f"{path}:1: this is not an isorun journal; choose another `output` folder") from None
+        raise UsageError(f"{path}:1: this is not an isorun journal; choose another `output` folder") from None
     if version > FORMAT:
-        raise WrongInput(f"{path}:1: a newer isorun wrote this (format {version}); upgrade isorun to open it")
+        raise UsageError(f"{path}:1: a newer isorun wrote this (format {version}); upgrade isorun to open it")
 
 
 class Journal:
@@ -88,8 +88,8 @@ class Journal:
     def close(self) -> None:
         os.close(self._fd)
 
-    def _unwritable(self, error: OSError) -> CannotGoOn:
-        return CannotGoOn(f"{self._path} cannot be written: {error.strerror}")
+    def _unwritable(self, error: OSError) -> FatalError:
+        return FatalError(f"{self._path} cannot be written: {error.strerror}")
 
 
 def _sync_folder(folder: Path) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from isorun.model.errors import AlreadyRunning, CannotGoOn
+from isorun.model.errors import AlreadyRunning, FatalError
 
 NAME = "lock"
 HEARTBEAT_SECONDS = 5
@@ -24,12 +24,12 @@ STALE_SECONDS = 90  # NFS may show an old modification time for a minute
 _PATIENCE_SECONDS = 0.3  # a reader's glance holds the flock for an instant
 
 
-class Holder(msgspec.Struct, frozen=True):
+class LockHolder(msgspec.Struct, frozen=True):
     host: str
     pid: int
 
 
-def live_holder(folder: Path) -> Holder | None:
+def live_holder(folder: Path) -> LockHolder | None:
     try:
         with (folder / NAME).open("rb") as file:
             return _living(file.fileno(), _try_flock(file.fileno(), fcntl.LOCK_SH))
@@ -46,14 +46,14 @@ def _try_flock(fd: int, kind: int) -> bool | None:
     return True
 
 
-def _named_in(fd: int) -> Holder | None:
+def _named_in(fd: int) -> LockHolder | None:
     try:
-        return msgspec.json.decode(os.pread(fd, 4096, 0), type=Holder)
+        return msgspec.json.decode(os.pread(fd, 4096, 0), type=LockHolder)
     except (ValueError, msgspec.DecodeError):
         return None
 
 
-def _living(fd: int, got_flock: bool | None) -> Holder | None:
+def _living(fd: int, got_flock: bool | None) -> LockHolder | None:
     holder = _named_in(fd)
     if got_flock is False or holder is None:
         return holder
@@ -67,7 +67,7 @@ class Lock:
     def __init__(self, folder: Path) -> None:
         self.lost = False
         self._path = folder / NAME
-        self.me = Holder(socket.gethostname(), os.getpid())
+        self.me = LockHolder(socket.gethostname(), os.getpid())
         self._released = threading.Event()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ class Lock:
                 os.close(self._fd)
                 raise
         except OSError as error:
-            raise CannotGoOn(f"the output folder {folder} cannot be written: {error.strerror}") from None
+            raise FatalError(f"the output folder {folder} cannot be written: {error.strerror}") from None
         self._heart = threading.Thread(target=self._beat, name="isorun-heartbeat", daemon=True)
         self._heart.start()
 

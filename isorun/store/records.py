@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from isorun.model.metrics import TIME, Summary, number, revived
+from isorun.model.metrics import TIME, MetricSummary, from_strict, number
 from isorun.model.outcome import OomKind, Status, Verdict
 from isorun.model.plan import Objective, Params, Sweep
 from isorun.store import folder, journal, lock
 from isorun.store.code import file_hash
-from isorun.store.entries import Concluded, Planned
-from isorun.store.state import AttemptState, RunState, State
+from isorun.store.entries import AttemptConcluded, RunPlanned
+from isorun.store.state import AttemptHistory, RunHistory, SweepHistory
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ class Record:
 class Results:
     """One look at an output folder. With a sweep, its runs; without, every run that the folder knows."""
 
-    def __init__(self, output: Path, sweep: Sweep | None = None, state: State | None = None) -> None:
+    def __init__(self, output: Path, sweep: Sweep | None = None, state: SweepHistory | None = None) -> None:
         self.output = output
         # Asked on both sides of the replay, so that a sweep that starts or ends meanwhile is not taken for dead.
         live = lock.live_holder(output)
@@ -81,21 +81,21 @@ class Results:
         self.objective = sweep.objective if sweep else self.state.objective
         self.runs = self.state.all_runs()
         if sweep:
-            self.runs = [self.state.runs.get(run.id) or RunState(folder.planned(run)) for run in sweep.runs]
-        self.swept = _telling_params([run.plan for run in self.runs])
+            self.runs = [self.state.runs.get(run.id) or RunHistory(folder.planned(run)) for run in sweep.runs]
+        self.swept = _distinguishing_params([run.plan for run in self.runs])
 
     def records(self) -> list[Record]:
         return [self.record(run) for run in self.runs]
 
-    def record(self, run: RunState) -> Record:
+    def record(self, run: RunHistory) -> Record:
         ends = [self._end_of(attempt, is_last=attempt is run.attempts[-1]) for attempt in run.attempts]
         attempts = [self._attempt(run, attempt, end) for attempt, end in zip(run.attempts, ends, strict=True)]
         verdict = Verdict(run.status) if run.status in ("pending", "cancelled") else ends[-1].verdict
-        summary = Summary()
+        summary = MetricSummary()
         for attempt, end in zip(attempts, ends, strict=True):
             # A best value that other code produced, perhaps through its bug, must not rank this run.
             same_code = attempt.code.entry_hash == attempts[-1].code.entry_hash
-            summary.extend(end.metrics if same_code else Summary(last=end.metrics.last))
+            summary.extend(end.metrics if same_code else MetricSummary(last=end.metrics.last))
         spans = [attempt.ended - attempt.started for attempt in attempts if attempt.ended]
         return Record(
             id=run.plan.id,
@@ -106,7 +106,7 @@ class Results:
             error=verdict.error,
             params=run.plan.params,
             used=attempts[-1].params if attempts else run.plan.params,
-            metrics=revived(summary.last),
+            metrics=from_strict(summary.last),
             objective=objective_of(summary, self.objective),
             seconds=round(sum(spans), 3) if spans else None,
             peak_gpu_bytes=_highest(end.usage.gpu for end in ends),
@@ -122,12 +122,12 @@ class Results:
             for point in folder.read_points(self.output / attempt.start.metrics):
                 yield {"attempt": count, "time": point.pop(TIME, None), "metrics": point}
 
-    def _end_of(self, attempt: AttemptState, *, is_last: bool) -> Concluded:
+    def _end_of(self, attempt: AttemptHistory, *, is_last: bool) -> AttemptConcluded:
         if attempt.end:
             return attempt.end
         return open_ending(self.output, attempt, "running" if self.live and is_last else "interrupted")
 
-    def _attempt(self, run: RunState, attempt: AttemptState, end: Concluded) -> Attempt:
+    def _attempt(self, run: RunHistory, attempt: AttemptHistory, end: AttemptConcluded) -> Attempt:
         start = attempt.start
         return Attempt(
             status=end.verdict.status,
@@ -144,14 +144,14 @@ class Results:
             ended=end.at,
         )
 
-    def _warnings(self, run: RunState, ends: list[Concluded]) -> list[RunWarning]:
+    def _warnings(self, run: RunHistory, ends: list[AttemptConcluded]) -> list[RunWarning]:
         by_kind: dict[str, list[RunWarning]] = {}
         for end in ends:  # a later attempt's word on a kind replaces an earlier one's
-            for kind in dict.fromkeys(note.kind for note in end.notes):
-                by_kind[kind] = [RunWarning(kind, note.text) for note in end.notes if note.kind == kind]
+            for kind in dict.fromkeys(warning.kind for warning in end.warnings):
+                by_kind[kind] = [RunWarning(kind, warning.text) for warning in end.warnings if warning.kind == kind]
         return [*_batch_warnings(run, ends), *itertools.chain(*by_kind.values()), *self._code_warnings(run)]
 
-    def _code_warnings(self, run: RunState) -> list[RunWarning]:
+    def _code_warnings(self, run: RunHistory) -> list[RunWarning]:
         start = run.attempts[-1].start if run.attempts else None
         if not start or not start.code.entry_hash:
             return []
@@ -168,19 +168,19 @@ class Results:
         return [RunWarning("code_changed", f"{file.name} has changed since this ran; {hint}")]
 
 
-def _batch_warnings(run: RunState, ends: list[Concluded]) -> list[RunWarning]:
-    warnings = [RunWarning(note.kind, note.text) for note in run.attempts[-1].start.notes] if ends else []
+def _batch_warnings(run: RunHistory, ends: list[AttemptConcluded]) -> list[RunWarning]:
+    warnings = [RunWarning(warning.kind, warning.text) for warning in run.attempts[-1].start.warnings] if ends else []
     # An attempt that got somewhere may have left a checkpoint, and the later ones built on that.
     for count, (attempt, end) in enumerate(zip(run.attempts[:-1], ends, strict=False), 1):
-        for note in attempt.start.notes if end.metrics.last or end.verdict.status == "interrupted" else []:
-            if note.kind == "batch_changed" and not any(one.kind == note.kind for one in warnings):
-                warnings.append(RunWarning(note.kind, f"attempt {count} {note.text}"))
+        for warning in attempt.start.warnings if end.metrics.last or end.verdict.status == "interrupted" else []:
+            if warning.kind == "batch_changed" and not any(one.kind == warning.kind for one in warnings):
+                warnings.append(RunWarning(warning.kind, f"attempt {count} {warning.text}"))
     return warnings
 
 
-def _telling_params(plans: list[Planned]) -> dict[str, tuple[str, ...]]:
+def _distinguishing_params(plans: list[RunPlanned]) -> dict[str, tuple[str, ...]]:
     """For each run, the params to show: those swept, and any in which runs of the same name differ."""
-    first: dict[str, Planned] = {}
+    first: dict[str, RunPlanned] = {}
     differing: dict[str, dict[str, None]] = {}
     for plan in plans:
         other = first.setdefault(plan.name, plan).params
@@ -190,13 +190,15 @@ def _telling_params(plans: list[Planned]) -> dict[str, tuple[str, ...]]:
     return {plan.id: by_name[plan.name] for plan in plans}
 
 
-def open_ending(output: Path, attempt: AttemptState, status: Status) -> Concluded:
+def open_ending(output: Path, attempt: AttemptHistory, status: Status) -> AttemptConcluded:
     """What can be said of an attempt that the journal has no end for."""
     metrics = folder.summarize(output / attempt.start.metrics)
-    return Concluded(id=attempt.start.id, verdict=Verdict(status), metrics=metrics, notes=list(attempt.early_notes))
+    return AttemptConcluded(
+        id=attempt.start.id, verdict=Verdict(status), metrics=metrics, warnings=list(attempt.early_warnings)
+    )
 
 
-def objective_of(summary: Summary, objective: Objective | None) -> float | None:
+def objective_of(summary: MetricSummary, objective: Objective | None) -> float | None:
     if objective is None or objective.metric not in summary.last:
         return None
     last = summary.last[objective.metric]

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from isorun.model.errors import CannotGoOn
+from isorun.model.errors import FatalError
 from isorun.store import lock
 
 FOLDER = "requests"
@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 120  # NFS may take a minute to show a new file
 
 
 class StopRequest(msgspec.Struct, frozen=True):
-    to: lock.Holder  # so that a later sweep does not obey it
+    to: lock.LockHolder  # so that a later sweep does not obey it
     what: Literal["interrupt", "drain", "cancel"]
     run: str | None = None
 
@@ -30,7 +30,7 @@ def send(output: Path, request: StopRequest) -> bool:
         path.with_suffix(".partial").write_bytes(msgspec.json.encode(request))
         path.with_suffix(".partial").rename(path)
     except OSError as error:
-        raise CannotGoOn(f"{path.parent} cannot be written: {error.strerror}") from None
+        raise FatalError(f"{path.parent} cannot be written: {error.strerror}") from None
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while path.exists():
         if lock.live_holder(output) != request.to:
@@ -38,12 +38,12 @@ def send(output: Path, request: StopRequest) -> bool:
             path.unlink(missing_ok=True)
             return taken
         if time.monotonic() > deadline:
-            raise CannotGoOn(f"pid {request.to.pid} on {request.to.host} has not answered; is it suspended?")
+            raise FatalError(f"pid {request.to.pid} on {request.to.host} has not answered; is it suspended?")
         time.sleep(0.05)
     return True
 
 
-def take(output: Path, me: lock.Holder) -> list[StopRequest]:
+def take(output: Path, me: lock.LockHolder) -> list[StopRequest]:
     requests = []
     with contextlib.suppress(OSError):
         for path in (output / FOLDER / name for name in os.listdir(output / FOLDER) if name.endswith(".json")):

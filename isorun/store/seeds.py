@@ -11,7 +11,7 @@ from isorun.model.plan import Objective
 from isorun.store.records import Record
 
 
-class Spread(NamedTuple):
+class MeanAndDeviation(NamedTuple):
     mean: float
     deviation: float | None  # of the sample; None for a single value
 
@@ -24,10 +24,10 @@ class SeedGroup(NamedTuple):
         return [record for record in self.records if record.status == "ok"]
 
     @property
-    def objective(self) -> Spread | None:
+    def objective(self) -> MeanAndDeviation | None:
         return _spread(record.objective for record in self.finished)
 
-    def metric(self, name: str) -> Spread | None:
+    def metric(self, name: str) -> MeanAndDeviation | None:
         return _spread(number(record.metrics.get(name)) for record in self.finished)
 
 
@@ -47,10 +47,10 @@ def by_seed(records: Sequence[Record], objective: Objective | None) -> list[Seed
     return sorted(groups.values(), key=rank)
 
 
-def _spread(values: Iterable[float | None]) -> Spread | None:
+def _spread(values: Iterable[float | None]) -> MeanAndDeviation | None:
     known = [value for value in values if value is not None]
     if not known:
         return None
     if len(known) == 1 or not all(map(math.isfinite, known)):  # one seed that diverged is part of the truth
-        return Spread(sum(known) / len(known), None)
-    return Spread(statistics.fmean(known), statistics.stdev(known))
+        return MeanAndDeviation(sum(known) / len(known), None)
+    return MeanAndDeviation(statistics.fmean(known), statistics.stdev(known))

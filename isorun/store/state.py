@@ -2,21 +2,32 @@
 
 from msgspec import Struct
 
-from isorun.model.outcome import Lesson, Note, Status, Tuning
+from isorun.model.outcome import AttemptWarning, MemoryProfile, MemorySettings, Status
 from isorun.model.plan import Objective
-from isorun.store.entries import Cancelled, Concluded, Entry, Learnt, Listed, Planned, Queued, Reset, Started, Warned
+from isorun.store.entries import (
+    AttemptConcluded,
+    AttemptStarted,
+    AttemptWarned,
+    Entry,
+    ProfileUpdated,
+    RunCancelled,
+    RunPlanned,
+    RunRequeued,
+    RunsListed,
+    RunsReset,
+)
 
 
-class AttemptState(Struct, gc=False):
-    start: Started
-    end: Concluded | None = None
-    early_notes: tuple[Note, ...] = ()
+class AttemptHistory(Struct, gc=False):
+    start: AttemptStarted
+    end: AttemptConcluded | None = None
+    early_warnings: tuple[AttemptWarning, ...] = ()
 
 
-class RunState(Struct, gc=False):
-    plan: Planned
-    attempts: list[AttemptState] = []
-    queued: Queued | None = None
+class RunHistory(Struct, gc=False):
+    plan: RunPlanned
+    attempts: list[AttemptHistory] = []
+    queued: RunRequeued | None = None
     cancelled: bool = False
     round_start: int = 0  # the first attempt since the user last asked for this run
 
@@ -34,50 +45,50 @@ class RunState(Struct, gc=False):
         return self.status not in ("pending", "running", "interrupted")
 
     @property
-    def tuning(self) -> Tuning | None:
+    def settings(self) -> MemorySettings | None:
         """What its next attempt carries on with, unless that is the first of a round."""
         if self.queued:
-            return self.queued.tuning
-        return self.attempts[-1].start.tuning if self.attempts else None
+            return self.queued.settings
+        return self.attempts[-1].start.settings if self.attempts else None
 
 
-class State:
+class SweepHistory:
     def __init__(self) -> None:
-        self.runs: dict[str, RunState] = {}
+        self.runs: dict[str, RunHistory] = {}
         self.listed: list[str] = []
         self.objective: Objective | None = None
-        self.lessons: dict[str, Lesson] = {}
+        self.lessons: dict[str, MemoryProfile] = {}
         self.damaged_lines: list[int] = []
 
     def apply(self, entry: Entry) -> None:
         """Raises LookupError for an entry that does not follow from those before it."""
         match entry:
-            case Planned():
-                self.runs.setdefault(entry.id, RunState(entry)).plan = entry
-            case Listed():
+            case RunPlanned():
+                self.runs.setdefault(entry.id, RunHistory(entry)).plan = entry
+            case RunsListed():
                 self.listed, self.objective = entry.ids, entry.objective
-            case Queued():
+            case RunRequeued():
                 run = self.runs[entry.id]
                 run.queued, run.cancelled = entry, False
-                if entry.tuning is None:
+                if entry.settings is None:
                     run.round_start = len(run.attempts)
-            case Started():
+            case AttemptStarted():
                 run = self.runs[entry.id]
-                run.attempts.append(AttemptState(entry))
+                run.attempts.append(AttemptHistory(entry))
                 run.queued = None
-            case Concluded():
+            case AttemptConcluded():
                 run = self.runs[entry.id]
                 run.attempts[-1].end, run.queued = entry, None
-            case Warned():
-                self.runs[entry.id].attempts[-1].early_notes += (entry.note,)
-            case Cancelled():
+            case AttemptWarned():
+                self.runs[entry.id].attempts[-1].early_warnings += (entry.warning,)
+            case RunCancelled():
                 self.runs[entry.id].cancelled = True
-            case Learnt():
-                self.lessons[entry.group] = entry.lesson
-            case Reset():
-                self.runs |= {id: RunState(self.runs[id].plan) for id in entry.ids}
+            case ProfileUpdated():
+                self.lessons[entry.group] = entry.profile
+            case RunsReset():
+                self.runs |= {id: RunHistory(self.runs[id].plan) for id in entry.ids}
 
-    def all_runs(self) -> list[RunState]:
+    def all_runs(self) -> list[RunHistory]:
         """Those of the sweep file in its order, then those that ran and have since left it."""
         listed = dict.fromkeys(id for id in self.listed if id in self.runs)
         gone = (run for id, run in self.runs.items() if run.attempts and id not in listed)

@@ -5,15 +5,15 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from isorun.config.load import Source, load
-from isorun.engine.session import Request
+from isorun.config.load import SweepInput, load
+from isorun.engine.session import SweepOptions
 from isorun.store.records import Record
-from isorun.ui.conduct import conduct, overridden, seconds_in
+from isorun.ui.conduct import run_and_report, seconds_in, with_overrides
 from isorun.ui.text import printable
 
 
 def sweep(
-    source: Source,
+    source: SweepInput,
     *,
     only: str | Sequence[str] = (),
     retry_failed: bool = False,
@@ -32,10 +32,10 @@ def sweep(
     Ctrl-C stops the runs, then raises as usual.
     """
     words = None if devices is None else devices if isinstance(devices, str) else ",".join(map(str, devices))
-    plan = overridden(load(source), words, parallel, output)
+    plan = with_overrides(load(source), words, parallel, output)
     globs = [only] if isinstance(only, str) else only
-    request = Request(globs, retry_failed, fresh, seconds_in(time_limit), local=local)
-    ending = conduct(plan, request, quiet=quiet)
+    request = SweepOptions(globs, retry_failed, fresh, seconds_in(time_limit), local=local)
+    ending = run_and_report(plan, request, quiet=quiet)
     if ending.outcome.signal:
         signal.raise_signal(ending.outcome.signal)  # the caller's own handling of it, now that the runs are stopped
     # No table is printed here, and results of older code must not pass for new ones.

@@ -19,14 +19,14 @@ from isorun.config.load import load
 from isorun.config.schema import json_schema
 from isorun.engine.controls import version_of
 from isorun.engine.finder import find_batches
-from isorun.engine.session import Request, Watch, select
-from isorun.model.errors import AlreadyRunning, LockLost, SweepError, WrongInput
+from isorun.engine.session import SweepOptions, Watch, select
+from isorun.model.errors import AlreadyRunning, LockLost, SweepError, UsageError
 from isorun.model.plan import FindMode, label
 from isorun.model.units import show_count
 from isorun.store.records import Record, Results, ranked
 from isorun.ui import export, logs, lookup, progress, stop, tables
-from isorun.ui.conduct import Ending, conduct, overridden, seconds_in
-from isorun.ui.doctor import examine
+from isorun.ui.conduct import SweepSummary, run_and_report, seconds_in, with_overrides
+from isorun.ui.doctor import check_machine
 from isorun.ui.text import printable, short
 
 _ROWS_AFTER_SWEEP = 30
@@ -50,7 +50,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except SweepError as error:
             with contextlib.suppress(OSError):
-                _tell(*str(error).split("\n"))
+                _print_message(*str(error).split("\n"))
             _exit(error.exit_code)
         except KeyboardInterrupt:
             _exit(128 + signal.SIGINT)
@@ -90,11 +90,11 @@ def sweep(
     """Run the runs of FILE that have not ended yet."""
     began, seconds = time.monotonic(), seconds_in(time_limit)
     following = Watch(file, version_of(file), lambda: load(file)) if watch else None
-    plan = overridden(load(file), devices, parallel, output)
+    plan = with_overrides(load(file), devices, parallel, output)
     left = seconds and max(seconds - _STARTUP_SECONDS - (time.monotonic() - began), 1e-3)
     try:
-        request = Request(only, retry_failed, fresh, left, following, local)
-        ending = conduct(plan, request, quiet=quiet, tell=_print_news if quiet else _print_ending)
+        request = SweepOptions(only, retry_failed, fresh, left, following, local)
+        ending = run_and_report(plan, request, quiet=quiet, tell=_print_news if quiet else _print_ending)
     except AlreadyRunning as running:
         if quiet and not isinstance(running, LockLost):  # under cron, yesterday's start may well be at it still
             _exit(running.exit_code)
@@ -102,19 +102,19 @@ def sweep(
     _exit(ending.exit_code)
 
 
-def _print_ending(ending: Ending) -> None:
+def _print_ending(ending: SweepSummary) -> None:
     _print_table(ranked(ending.selected, ending.results.objective), ending.results, most=_ROWS_AFTER_SWEEP)
     if ending.exit_code > 1:
-        _tell("Stopped. The same command continues from here.")
+        _print_message("Stopped. The same command continues from here.")
     elif ending.exit_code:
-        _tell("Add --retry-failed to try the runs that are not ok again.")
+        _print_message("Add --retry-failed to try the runs that are not ok again.")
 
 
-def _print_news(ending: Ending) -> None:
+def _print_news(ending: SweepSummary) -> None:
     """A run's troubles are told by the start that ends it, and so only once."""
     ended = (record for record in ending.selected if record.status not in ("pending", "interrupted"))
     news = [record for record in ended if record.id in ending.outcome.worked_on]
-    if text := "\n".join(tables.troubles(news, ending.results.swept, _ROWS_AFTER_SWEEP)).strip():
+    if text := "\n".join(tables.failures_and_warnings(news, ending.results.swept, _ROWS_AFTER_SWEEP)).strip():
         click.echo(text, err=True)
 
 
@@ -132,7 +132,7 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
         return
     rows = [[run.id[:8], run.experiment.name, label("", run.params).strip()] for run in runs]
     _print_rows([["id", "name", "params"], *rows])
-    _tell(show_count(len(runs), "run"))
+    _print_message(show_count(len(runs), "run"))
 
 
 @main.command("find-batch")
@@ -143,14 +143,14 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
 @format_option("table", "json")
 def find_batch(file: str, mode: FindMode | None, only: tuple[str, ...], devices: str | None, form: str) -> None:
     """Find the largest batch that fits, for each group of alike runs in FILE."""
-    plan = overridden(load(file), devices)
-    with progress.watcher() as watcher:
-        tasks, stopped_by = find_batches(plan, select(plan.runs, only), mode, watcher)
-    found = [export.finding_as_json(task) for task in tasks]
+    plan = with_overrides(load(file), devices)
+    with progress.reporter() as reporter:
+        tasks, stopped_by = find_batches(plan, select(plan.runs, only), mode, reporter)
+    found = [export.batch_search_as_json(task) for task in tasks]
     if form == "json":
         export.write_json(found, sys.stdout)
     else:
-        _print_rows(tables.finding_rows(found))
+        _print_rows(tables.batch_search_rows(found))
     _exit(128 + stopped_by if stopped_by else int(any(one["batch_size"] is None for one in found)))
 
 
@@ -163,7 +163,7 @@ def results(target: str, form: str, sort: str | None, history: bool) -> None:
     """Show the results of a sweep, also while it runs."""
     found = lookup.open_results(target)
     for line in found.state.damaged_lines[:5]:
-        _tell(f"line {line} of the journal is damaged and was skipped")
+        _print_message(f"line {line} of the journal is damaged and was skipped")
     records = found.records()
     if sort:
         records = lookup.sort_records(records, sort)
@@ -206,7 +206,9 @@ def show_log(target: str, run: str, follow: bool, attempt: int | None) -> None:
 def stop_sweep(target: str, run: str | None, drain: bool) -> None:
     """Cancel RUN, or interrupt the whole sweep."""
     found = lookup.open_running(target)
-    _tell(stop.stop(found, None if run is None else lookup.find_run(found, run, prefer_started=False), drain=drain))
+    _print_message(
+        stop.stop(found, None if run is None else lookup.find_run(found, run, prefer_started=False), drain=drain)
+    )
 
 
 @main.command()
@@ -219,20 +221,20 @@ def report(target: str, out: Path | None) -> None:
     found = lookup.open_results(target)
     path = out or found.output / "report.html"
     if path.suffix not in (".html", ".htm") and os.path.isfile(path):
-        raise WrongInput(f"--out: {path} would be overwritten; name a file that ends in .html")
+        raise UsageError(f"--out: {path} would be overwritten; name a file that ends in .html")
     page = render(found, found.output.name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8")
     except OSError as error:
-        raise WrongInput(f"{path} cannot be written: {error.strerror}; name a file with --out") from None
+        raise UsageError(f"{path} cannot be written: {error.strerror}; name a file with --out") from None
     click.echo(printable(str(path)))
 
 
 @main.command()
 def doctor() -> None:
     """Check this machine, and prove on it that leaked memory comes back."""
-    _exit(0 if examine(lambda topic, text: click.echo(printable(f"{topic:<11}{text}"))) else 1)
+    _exit(0 if check_machine(lambda topic, text: click.echo(printable(f"{topic:<11}{text}"))) else 1)
 
 
 @main.command()
@@ -241,14 +243,14 @@ def init(folder: Path) -> None:
     """Write exp.yaml and a small training that it runs."""
     names = ("exp.yaml", "train.py")
     if taken := [str(folder / name) for name in names if os.path.lexists(folder / name)]:
-        raise WrongInput(f"{' and '.join(taken)} would be overwritten; name a new folder: isorun init DIR")
+        raise UsageError(f"{' and '.join(taken)} would be overwritten; name a new folder: isorun init DIR")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in names:
             (folder / name).write_bytes((resources.files("isorun") / "starter" / name).read_bytes())
     except OSError as error:
-        raise WrongInput(f"{folder} cannot be written: {error.strerror}") from None
-    _tell(f"Wrote {' and '.join(names)}. Next: isorun sweep {shlex.quote(str(folder / names[0]))}")
+        raise UsageError(f"{folder} cannot be written: {error.strerror}") from None
+    _print_message(f"Wrote {' and '.join(names)}. Next: isorun sweep {shlex.quote(str(folder / names[0]))}")
 
 
 @main.command()
@@ -260,14 +262,14 @@ def schema() -> None:
 def _print_table(records: list[Record], found: Results, most: int | None = None, also: str = "") -> None:
     click.echo("\n".join(tables.results_table(records, found.swept, found.objective, most, also)))
     if hint := tables.objective_hint(records, found.objective):
-        _tell(hint)
+        _print_message(hint)
 
 
 def _print_rows(rows: Iterable[list[str]]) -> None:
     click.echo("\n".join("  ".join(row).rstrip() for row in tables.aligned(list(rows))))
 
 
-def _tell(*lines: str) -> None:
+def _print_message(*lines: str) -> None:
     click.echo("\n".join(map(printable, lines)), err=True)
 
 

@@ -12,8 +12,8 @@ from msgspec import Struct, structs
 
 from isorun.config.values import device_list, time_limit
 from isorun.engine.clock import NOTIFY_SECONDS
-from isorun.engine.session import Outcome, Request, run_sweep
-from isorun.model.errors import WrongInput
+from isorun.engine.session import SweepOptions, SweepOutcome, run_sweep
+from isorun.model.errors import UsageError
 from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
 from isorun.store.records import Record, Results
@@ -22,8 +22,8 @@ from isorun.ui import export, progress
 _LEAST_NOTIFY_SECONDS = 1.0
 
 
-class Ending(Struct, frozen=True):
-    outcome: Outcome
+class SweepSummary(Struct, frozen=True):
+    outcome: SweepOutcome
     results: Results
     records: list[Record]  # of every run in the file
 
@@ -39,18 +39,20 @@ class Ending(Struct, frozen=True):
             return self.outcome.error.exit_code
         if self.outcome.signal:
             return 128 + self.outcome.signal
-        if self.outcome.wound_up and (self.outcome.untouched or statuses & {"pending", "interrupted"}):
+        if self.outcome.stopped_early and (self.outcome.untouched or statuses & {"pending", "interrupted"}):
             return os.EX_TEMPFAIL
         return int(statuses != {"ok"})
 
 
-def conduct(plan: Sweep, request: Request, *, quiet: bool, tell: Callable[[Ending], None] = lambda _: None) -> Ending:
+def run_and_report(
+    plan: Sweep, request: SweepOptions, *, quiet: bool, tell: Callable[[SweepSummary], None] = lambda _: None
+) -> SweepSummary:
     """`tell` comes before the notification, which may hang or be killed."""
     ends_at = time.monotonic() + (request.seconds or float("inf"))
-    with progress.watcher(quiet=quiet) as watcher:
-        outcome = run_sweep(plan, request, watcher)
+    with progress.reporter(quiet=quiet) as reporter:
+        outcome = run_sweep(plan, request, reporter)
     results = Results(plan.output, outcome.sweep, outcome.state)
-    ending = Ending(outcome, results, results.records())
+    ending = SweepSummary(outcome, results, results.records())
     with contextlib.suppress(OSError):  # the exit code must get through even if the terminal is gone
         tell(ending)
     if plan.notify and outcome.worked_on:
@@ -60,7 +62,7 @@ def conduct(plan: Sweep, request: Request, *, quiet: bool, tell: Callable[[Endin
     return ending
 
 
-def _notify(plan: Sweep, ending: Ending, seconds: float) -> None:
+def _notify(plan: Sweep, ending: SweepSummary, seconds: float) -> None:
     """By now the journal is complete and the lock is free, so nothing that happens here can lose anything."""
     assert plan.notify
     export.write_json((export.as_json(record, None) for record in ending.records), results := io.StringIO())
@@ -94,24 +96,24 @@ def seconds_in(limit: str | float | None) -> float | None:
     try:
         return None if limit is None else time_limit(str(limit))
     except ValueError as error:
-        raise WrongInput(f"--time-limit: {error}") from None
+        raise UsageError(f"--time-limit: {error}") from None
 
 
-def overridden(
+def with_overrides(
     plan: Sweep, devices: str | None = None, parallel: int | None = None, output: str | os.PathLike[str] | None = None
 ) -> Sweep:
     if devices is not None:
         try:
             plan = structs.replace(plan, devices=device_list(devices), places=plan.places | {"devices": "--devices"})
         except ValueError as error:
-            raise WrongInput(f"--devices: {error}") from None
+            raise UsageError(f"--devices: {error}") from None
     if parallel is not None and parallel < 1:
-        raise WrongInput(f"--parallel must be 1 or more, not {parallel}")
+        raise UsageError(f"--parallel must be 1 or more, not {parallel}")
     folder = Path(os.path.expanduser(output)).resolve() if output else plan.output
     if os.path.isfile(folder):
         place = "--output" if output else plan.places.get("output", "output")
-        raise WrongInput(f"{place}: {folder} is a file; name a folder for the output")
+        raise UsageError(f"{place}: {folder} is a file; name a folder for the output")
     for path in map(str, (plan.workdir, folder)):
         if path.encode(errors="replace").decode() != path:
-            raise WrongInput(f"{os.fsencode(path)!r}: this folder's name is not UTF-8; rename it")
+            raise UsageError(f"{os.fsencode(path)!r}: this folder's name is not UTF-8; rename it")
     return structs.replace(plan, parallel=parallel or plan.parallel, output=folder)

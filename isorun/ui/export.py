@@ -31,16 +31,16 @@ def as_json(record: Record, history: Results | None) -> dict[str, Any]:
     return fields | {"history": list(history.history(record.id))} if history else fields
 
 
-def finding_as_json(task: Task) -> dict[str, Any]:
-    assert task.finding
+def batch_search_as_json(task: Task) -> dict[str, Any]:
+    assert task.result
     experiment = task.run.experiment
     return {
         "name": experiment.name,
         "params": memory_params(experiment, task.run.params),
-        "batch_size": task.finding.batch_size,
-        "probes": task.finding.probes,
+        "batch_size": task.result.batch_size,
+        "probes": task.result.probes,
         "hardware": task.hardware,
-        "error": task.finding.error,
+        "error": task.result.error,
     }
 
 

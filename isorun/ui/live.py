@@ -9,9 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from isorun.engine.watcher import Board, NodeRow, RunningRow, Tone
+from isorun.engine.watcher import Level, NodeRow, RunningRow, StatusSnapshot
 from isorun.model.units import show_count, show_duration, show_size
-from isorun.policy.placement import Slot
+from isorun.policy.placement import GpuSlot
 from isorun.ui.text import printable, short
 
 _STYLES = {"good": "green", "warning": "yellow", "bad": "red", "alert": "bold red"}
@@ -20,7 +20,7 @@ _MOST_NODES = _MOST_RUNS = 8  # of a cluster, whose all would not fit on a scree
 
 
 class LiveView:
-    wants_board = True
+    wants_snapshots = True
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
@@ -30,69 +30,69 @@ class LiveView:
         self._live.start()
 
     # The terminal can go away under a sweep, which must still wind up in order.
-    def say(self, text: str, tone: Tone = "plain") -> None:
-        if tone != "routine":  # the board shows those
+    def say(self, text: str, level: Level = "plain") -> None:
+        if level != "routine":  # the board shows those
             with contextlib.suppress(OSError):
-                self._console.print(message(text, tone))
+                self._console.print(message(text, level))
 
-    def show(self, board: Board) -> None:
+    def show(self, snapshot: StatusSnapshot) -> None:
         with contextlib.suppress(OSError):
-            self._live.update(render(board), refresh=True)
+            self._live.update(render(snapshot), refresh=True)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._live.stop()
 
 
-def message(text: str, tone: Tone) -> Text:
-    return Text.assemble((time.strftime("%H:%M:%S "), "dim"), (printable(text), _STYLES.get(tone, "")))
+def message(text: str, level: Level) -> Text:
+    return Text.assemble((time.strftime("%H:%M:%S "), "dim"), (printable(text), _STYLES.get(level, "")))
 
 
-def render(board: Board) -> RenderableType:
-    bars, running = _grid(), board.running
-    _add_progress(bars, board)
-    for node in board.nodes[:_MOST_NODES]:
+def render(snapshot: StatusSnapshot) -> RenderableType:
+    bars, running = _grid(), snapshot.running
+    _add_progress(bars, snapshot)
+    for node in snapshot.nodes[:_MOST_NODES]:
         if node.name:
             _add_node(bars, node)
             running = running[:_MOST_RUNS]
         else:
-            _add_cards(bars, node.slots)
-    parts: list[RenderableType] = [Text(), bars, *_more(len(board.nodes) - _MOST_NODES, "node")]
-    parts += [line for row in running for line in _running(row)] + _more(len(board.running) - len(running), "run")
-    if board.waiting:
-        parts += [_line(f"  {board.waiting:,} waiting: {why}", "dim") for why in board.why_waiting[:4]]
+            _add_gpus(bars, node.slots)
+    parts: list[RenderableType] = [Text(), bars, *_more(len(snapshot.nodes) - _MOST_NODES, "node")]
+    parts += [line for row in running for line in _running(row)] + _more(len(snapshot.running) - len(running), "run")
+    if snapshot.waiting:
+        parts += [_line(f"  {snapshot.waiting:,} waiting: {why}", "dim") for why in snapshot.why_waiting[:4]]
     return Group(*parts)
 
 
-def _add_progress(grid: Table, board: Board) -> None:
-    done = board.ended.total()
-    facts = [f"{done:,}/{board.total:,}", *(f"{count:,} {status}" for status, count in board.ended.items())]
-    if board.seconds_left:
-        facts.append(f"ETA {show_duration(max(1, round(board.seconds_left)))}")
+def _add_progress(grid: Table, snapshot: StatusSnapshot) -> None:
+    done = snapshot.ended.total()
+    facts = [f"{done:,}/{snapshot.total:,}", *(f"{count:,} {status}" for status, count in snapshot.ended.items())]
+    if snapshot.seconds_left:
+        facts.append(f"ETA {show_duration(max(1, round(snapshot.seconds_left)))}")
     grid.add_row(
         Text("Runs", "bold"),
-        ProgressBar(board.total, done, _BAR_WIDTH, complete_style="green"),
+        ProgressBar(snapshot.total, done, _BAR_WIDTH, complete_style="green"),
         _line("  ".join(facts)),
     )
 
 
 def _add_node(grid: Table, node: NodeRow) -> None:
-    total, used = sum(slot.gpu.total or 0 for slot in node.slots), sum(slot.reading.used or 0 for slot in node.slots)
+    total, used = sum(slot.gpu.total or 0 for slot in node.slots), sum(slot.status.used or 0 for slot in node.slots)
     facts = [show_count(node.running, "run")]
     if node.slots:
-        facts.append(f"{sum(bool(slot.tenants) for slot in node.slots)}/{len(node.slots)} GPUs busy")
+        facts.append(f"{sum(bool(slot.runs) for slot in node.slots)}/{len(node.slots)} GPUs busy")
     if total:
         facts.append(f"{show_size(used)} / {show_size(total)}")
     bar = ProgressBar(total or 1, used, _BAR_WIDTH, complete_style="cyan")
     grid.add_row(_line(node.name or "", "bold"), bar, _line("  ".join(facts)))
 
 
-def _add_cards(grid: Table, slots: list[Slot]) -> None:
+def _add_gpus(grid: Table, slots: list[GpuSlot]) -> None:
     for slot in slots:
-        total, used = slot.gpu.total, slot.reading.used
+        total, used = slot.gpu.total, slot.status.used
         memory = f"{show_size(used)} / {show_size(total)}" if total and used is not None else "memory unknown"
-        state = {"stuck": "  not drained", "lost": "  lost"}.get(slot.reading.state, "")
-        bar = ProgressBar(total or 1, used or 0, _BAR_WIDTH, complete_style="cyan" if slot.tenants else "yellow")
+        state = {"stuck": "  not drained", "lost": "  lost"}.get(slot.status.state, "")
+        bar = ProgressBar(total or 1, used or 0, _BAR_WIDTH, complete_style="cyan" if slot.runs else "yellow")
         grid.add_row(Text(f"GPU {slot.gpu.index}", "bold"), bar, _line(f"{memory}  {slot.gpu.name}{state}"))
 
 

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import click
 
-from isorun.model.errors import WrongInput
+from isorun.model.errors import UsageError
 from isorun.store.records import Record
 
 _POLL_SECONDS = 0.1
@@ -16,12 +16,12 @@ _LOOK_SECONDS = 1.0
 def print_log(record: Record, attempt: int | None, out: BinaryIO) -> None:
     count = len(record.attempts)
     if not count:
-        raise WrongInput(f"run {record.id[:8]} has not started, so it has no log; --follow waits for one")
+        raise UsageError(f"run {record.id[:8]} has not started, so it has no log; --follow waits for one")
     if attempt and attempt > count:
-        raise WrongInput(f"--attempt {attempt}: the last attempt of run {record.id[:8]} is {count}")
+        raise UsageError(f"--attempt {attempt}: the last attempt of run {record.id[:8]} is {count}")
     path = record.attempts[(attempt or count) - 1].log
     if _copy(path, 0, out) is None and record.status != "running":
-        raise WrongInput(f"the log {path} is gone")
+        raise UsageError(f"the log {path} is gone")
     if count > 1 and not attempt:
         click.echo(f"(attempt {count} of {count}; --attempt shows an earlier one)", err=True)
 
@@ -43,7 +43,7 @@ def follow_log(look: Callable[[], tuple[Record, bool]], attempt: int | None, out
         if time.monotonic() > looked + _LOOK_SECONDS:
             (record, sweeping), looked = look(), time.monotonic()
     if not record.attempts:
-        raise WrongInput(f"run {record.id[:8]} has not started, and no sweep is running")
+        raise UsageError(f"run {record.id[:8]} has not started, and no sweep is running")
 
 
 def _copy(path: str, offset: int, out: BinaryIO) -> int | None:

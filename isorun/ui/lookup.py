@@ -8,11 +8,11 @@ from typing import Any
 
 from isorun.config.load import load
 from isorun.config.problems import suggest
-from isorun.model.errors import WrongInput
+from isorun.model.errors import UsageError
 from isorun.model.plan import as_text, label
 from isorun.store import journal, lock
 from isorun.store.records import Record, Results
-from isorun.store.state import RunState
+from isorun.store.state import RunHistory
 
 _SORTABLE = ("id", "name", "status", "objective", "seconds", "peak_gpu_bytes", "peak_host_bytes")
 
@@ -26,7 +26,7 @@ def open_results(target: str) -> Results:
     if not os.path.isfile(folder / journal.NAME):
         below = [str(found.parent) for depth in ("*", "*/*") for found in folder.glob(f"{depth}/{journal.NAME}")]
         hint = f"did you mean {below[0]}?" if below else "give a sweep file, or the output folder of one"
-        raise WrongInput(f"{target}: there is no {journal.NAME} in this folder; {hint}")
+        raise UsageError(f"{target}: there is no {journal.NAME} in this folder; {hint}")
     return Results(folder.resolve())
 
 
@@ -34,25 +34,25 @@ def open_running(target: str) -> Results:
     """As `open_results`, but a file that is half edited must not keep its sweep from being stopped."""
     try:
         return open_results(target)
-    except WrongInput as error:
+    except UsageError as error:
         usual = Path(target).absolute().parent / "runs" / Path(target).stem
         if lock.live_holder(usual):
             return Results(usual.resolve())
-        raise WrongInput(f"{error}\nA sweep can also be stopped by its output folder: isorun stop DIR") from None
+        raise UsageError(f"{error}\nA sweep can also be stopped by its output folder: isorun stop DIR") from None
 
 
-def find_run(results: Results, wanted: str, *, prefer_started: bool = True) -> RunState:
+def find_run(results: Results, wanted: str, *, prefer_started: bool = True) -> RunHistory:
     """By name, by label or by the start of its id. Of several, the only one that has started will do."""
     labels = {run.plan.id: label(run.plan.name, run.plan.params, results.swept[run.plan.id]) for run in results.runs}
     found = [run for run in results.runs if wanted in (run.plan.name, labels[run.plan.id])]
     found = found or [run for run in results.runs if run.plan.id.startswith(wanted)]
     if not found:
         hint = suggest(wanted, {run.plan.name for run in results.runs}, "`isorun results` lists their ids")
-        raise WrongInput(f"no run is called `{wanted}`{hint}")
+        raise UsageError(f"no run is called `{wanted}`{hint}")
     found = [run for run in found if run.attempts and prefer_started] or found
     if len(found) > 1:
         choices = "".join(f"\n  {run.plan.id[:8]}  {labels[run.plan.id]}" for run in found[:20])
-        raise WrongInput(f"`{wanted}` fits {len(found):,} runs; give the id of one:{choices}")
+        raise UsageError(f"`{wanted}` fits {len(found):,} runs; give the id of one:{choices}")
     return found[0]
 
 
@@ -82,4 +82,4 @@ def _getter(records: Sequence[Record], name: str) -> Callable[[Record], Any]:
     if (param := name.removeprefix("params.")) in params:
         return lambda record: record.params.get(param)
     hint = suggest(name, [*_SORTABLE, *metrics, *params], f"give a metric, a param, or one of {', '.join(_SORTABLE)}")
-    raise WrongInput(f"--sort: no run has `{name}`{hint}")
+    raise UsageError(f"--sort: no run has `{name}`{hint}")

@@ -8,7 +8,7 @@ from collections import deque
 from rich.console import Console
 from rich.text import Text
 
-from isorun.engine.watcher import Board, Tone
+from isorun.engine.watcher import Level, StatusSnapshot
 from isorun.ui.live import message, render
 
 _PAGE = '<pre style="font-family: monospace; line-height: 1.3">{code}</pre>'
@@ -17,28 +17,28 @@ _REDRAW_SECONDS = 0.5
 
 
 class NotebookView:
-    wants_board = True
+    wants_snapshots = True
 
     def __init__(self) -> None:
         self._messages: deque[Text] = deque(maxlen=_MOST_MESSAGES)
         self._output = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
         self._next_draw = 0.0
 
-    def say(self, text: str, tone: Tone = "plain") -> None:
-        if tone != "routine":
-            self._messages.append(message(text, tone))
+    def say(self, text: str, level: Level = "plain") -> None:
+        if level != "routine":
+            self._messages.append(message(text, level))
 
-    def show(self, board: Board) -> None:
+    def show(self, snapshot: StatusSnapshot) -> None:
         if time.monotonic() >= self._next_draw:
             self._next_draw = time.monotonic() + _REDRAW_SECONDS
-            self._draw(board)
+            self._draw(snapshot)
 
     def close(self) -> None:
         self._draw(None)
 
-    def _draw(self, board: Board | None) -> None:
+    def _draw(self, snapshot: StatusSnapshot | None) -> None:
         console = Console(file=io.StringIO(), record=True, width=120, force_jupyter=False, color_system="standard")
-        for part in [*self._messages, *([render(board)] if board else [])]:
+        for part in [*self._messages, *([render(snapshot)] if snapshot else [])]:
             console.print(part)
         forms = {"text/plain": console.export_text(clear=False)}
         self._output.update(forms | {"text/html": console.export_html(code_format=_PAGE, inline_styles=True)}, raw=True)

@@ -6,29 +6,29 @@ import sys
 import time
 from collections.abc import Iterator
 
-from isorun.engine.watcher import Board, Tone, Watcher
+from isorun.engine.watcher import Level, Reporter, StatusSnapshot
 from isorun.ui.text import printable
 
 
 class PlainLines:
-    wants_board = False
+    wants_snapshots = False
 
-    def say(self, text: str, tone: Tone = "plain") -> None:
+    def say(self, text: str, level: Level = "plain") -> None:
         with contextlib.suppress(OSError, ValueError):  # a closed pipe or a full log must not end the trainings
             print(time.strftime("%Y-%m-%d %H:%M:%S"), printable(text), file=sys.stderr, flush=True)
 
-    def show(self, board: Board) -> None:
+    def show(self, snapshot: StatusSnapshot) -> None:
         """Each line has already said what changed."""
 
 
 class AlertsOnly(PlainLines):
-    def say(self, text: str, tone: Tone = "plain") -> None:
-        if tone == "alert":
-            super().say(text, tone)
+    def say(self, text: str, level: Level = "plain") -> None:
+        if level == "alert":
+            super().say(text, level)
 
 
 @contextlib.contextmanager
-def watcher(*, quiet: bool = False) -> Iterator[Watcher]:
+def reporter(*, quiet: bool = False) -> Iterator[Reporter]:
     if quiet:
         yield AlertsOnly()
     elif _in_notebook():

@@ -2,24 +2,24 @@
 
 import contextlib
 
-from isorun.model.errors import WrongInput
+from isorun.model.errors import UsageError
 from isorun.store import lock, requests
-from isorun.store.entries import Cancelled
+from isorun.store.entries import RunCancelled
 from isorun.store.journal import Journal
 from isorun.store.records import Results, open_ending
-from isorun.store.state import RunState
+from isorun.store.state import RunHistory
 
 
-def stop(results: Results, run: RunState | None, *, drain: bool) -> str:
+def stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
     """Says what was done."""
     if run and drain:
-        raise WrongInput("--drain is for the whole sweep; leave out either it or the run")
+        raise UsageError("--drain is for the whole sweep; leave out either it or the run")
     if run and run.has_ended:
         return f"Run {run.plan.id[:8]} has already ended: {run.status}."
     holder = lock.live_holder(results.output)
     if run:
         if holder and run.plan.id not in results.state.runs:
-            raise WrongInput(f"the running sweep does not know run {run.plan.id[:8]}; take it out of the file instead")
+            raise UsageError(f"the running sweep does not know run {run.plan.id[:8]}; take it out of the file instead")
         if not (holder and requests.send(results.output, requests.StopRequest(holder, "cancel", run.plan.id))):
             _cancel_at_rest(results, run)
         return f"Cancelled run {run.plan.id[:8]}. --retry-failed would run it again."
@@ -28,7 +28,7 @@ def stop(results: Results, run: RunState | None, *, drain: bool) -> str:
     return "The sweep will end when its running runs have." if drain else "The sweep is stopping its runs."
 
 
-def _cancel_at_rest(results: Results, run: RunState) -> None:
+def _cancel_at_rest(results: Results, run: RunHistory) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(lock.Lock(results.output).release)
         journal = stack.enter_context(contextlib.closing(Journal(results.output)))
@@ -37,5 +37,5 @@ def _cancel_at_rest(results: Results, run: RunState) -> None:
         if state.status == "running":
             journal.add(open_ending(results.output, state.attempts[-1], "interrupted"))
         if not state.has_ended:
-            journal.add(Cancelled(id=run.plan.id))
+            journal.add(RunCancelled(id=run.plan.id))
         journal.commit()

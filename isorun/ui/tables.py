@@ -11,7 +11,7 @@ from isorun.config.problems import listing, suggest
 from isorun.model.plan import Objective, label
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.store.records import Record, ranked
-from isorun.store.seeds import SeedGroup, Spread, by_seed
+from isorun.store.seeds import MeanAndDeviation, SeedGroup, by_seed
 from isorun.ui.text import near_path, printable, short
 
 _MOST_METRICS = 3
@@ -50,12 +50,12 @@ def results_table(
     if len(records) > len(shown):
         yield f"... and {len(records) - len(shown):,} more; `isorun results` lists them all"
     yield from _seed_groups(records, swept, objective, most)
-    yield from troubles(records, swept, most)
+    yield from failures_and_warnings(records, swept, most)
     counts = Counter(record.status for record in records)
     yield f"\n{show_count(len(records), 'run')}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
-def troubles(records: Sequence[Record], swept: Swept, most: int | None) -> Iterator[str]:
+def failures_and_warnings(records: Sequence[Record], swept: Swept, most: int | None) -> Iterator[str]:
     yield from _failures([record for record in records if record.error], swept, most)
     yield from _warnings(records, most)
 
@@ -96,15 +96,15 @@ def _seed_groups(
     yield from ("", click.style(first, bold=True), *rest)
 
 
-def _show_spread(spread: Spread | None) -> str:
+def _show_spread(spread: MeanAndDeviation | None) -> str:
     if spread is None:
         return ""
     return short(spread.mean) + ("" if spread.deviation is None else f" ± {spread.deviation:.2g}")
 
 
 def _columns(records: Sequence[Record], swept: Swept, objective: Objective | None, also: str) -> dict[str, list[str]]:
-    contenders = (record for record in records if record.status == "ok" and record.objective is not None)
-    ranks = {record.id: rank for rank, record in enumerate(ranked(contenders, objective), 1)}
+    competing = (record for record in records if record.status == "ok" and record.objective is not None)
+    ranks = {record.id: rank for rank, record in enumerate(ranked(competing, objective), 1)}
     columns = {
         "#": [str(ranks.get(record.id, "")) for record in records],
         "id": [record.id[:8] for record in records],
@@ -154,9 +154,9 @@ def _warnings(records: Sequence[Record], most: int | None) -> Iterator[str]:
         yield click.style(printable(f"{text} ({whose})"), fg="yellow")
 
 
-def finding_rows(findings: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:
+def batch_search_rows(batch_searches: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:
     yield ["runs", "hardware", "probes", "largest batch"]
-    for one in findings:
+    for one in batch_searches:
         outcome = one["batch_size"] or (f"a probe failed: {one['error']}" if one["error"] else "none fits")
         yield [label(one["name"], one["params"]), one["hardware"], str(one["probes"]), str(outcome)]
 

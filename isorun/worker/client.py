@@ -73,7 +73,7 @@ def after_each_log(callback: Callable[[], None]) -> None:
 def warn(kind: str, text: str) -> None:
     print(f"isorun: {text}", file=sys.stderr)
     if _queue:
-        _queue.report("Warned", kind=kind, text=text)
+        _queue.report("WorkerWarning", kind=kind, text=text)
 
 
 def plain(value: Any) -> Any:

@@ -15,11 +15,11 @@ _LOOK_SECONDS = 0.05
 _LOOKS_PER_REPORT = 5
 
 
-class Counters:
+class MemoryCounters:
     def __init__(self, queue: Writer) -> None:
         self._queue = queue
         self._stopped = threading.Event()
-        self._told_cards = False
+        self._has_reported_gpus = False
         self._floor = sys.maxsize
 
     def follow_torch(self) -> None:
@@ -50,8 +50,8 @@ class Counters:
         with contextlib.suppress(Exception):  # after a CUDA fault, any call may raise
             if not (cuda and cuda.is_initialized()):
                 return
-            cards = [cuda.memory_stats_as_nested_dict(card) for card in range(cuda.device_count())]
-            fullest = max(filter(None, cards), key=lambda stats: stats["reserved_bytes"]["all"]["peak"])
+            devices = [cuda.memory_stats_as_nested_dict(device) for device in range(cuda.device_count())]
+            fullest = max(filter(None, devices), key=lambda stats: stats["reserved_bytes"]["all"]["peak"])
             allocated, reserved = fullest["allocated_bytes"]["all"], fullest["reserved_bytes"]["all"]
             self._floor = min(self._floor, allocated["current"])
             if not report:
@@ -64,7 +64,7 @@ class Counters:
                 peak_reserved=reserved["peak"],
             )
             self._floor = sys.maxsize
-            if not self._told_cards:
-                self._told_cards = True
-                uuids = [str(cuda.get_device_properties(card).uuid) for card in range(cuda.device_count())]
-                self._queue.report("CardsSeen", uuids=uuids)
+            if not self._has_reported_gpus:
+                self._has_reported_gpus = True
+                uuids = [str(cuda.get_device_properties(device).uuid) for device in range(cuda.device_count())]
+                self._queue.report("GpusSeen", uuids=uuids)

@@ -24,13 +24,13 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 # A helper that ends when its owner does gets a moment to do so, and is no straggler.
 _SETTLE_SECONDS = 0.2
 # These remove the shared memory and semaphores that the others leave behind, so they go last.
-_JANITORS = ("multiprocessing.resource_tracker", "externals.loky.backend.resource_tracker", "torch_shm_manager")
-_JANITOR_SECONDS = 1.0
+_CLEANUP_HELPERS = ("multiprocessing.resource_tracker", "externals.loky.backend.resource_tracker", "torch_shm_manager")
+_CLEANUP_SECONDS = 1.0
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "tcsh")
 _FILTERS = ("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "gzip", "tr", "tail", "perl")
 _POLL_SECONDS = 0.02
 # Slurm signals every process of a job itself, and a second SIGTERM would break into the saving that the first began.
-_SLURMS_TURN_SECONDS = 0.2
+_WAIT_FOR_SLURM_SECONDS = 0.2
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -120,8 +120,8 @@ class _Keeper:
             return
         for pid in living:
             command = procs.command_line(pid)
-            if pid != self._worker and any(janitor in command for janitor in _JANITORS):
-                if now < self._killing_since + _JANITOR_SECONDS:
+            if pid != self._worker and any(helper in command for helper in _CLEANUP_HELPERS):
+                if now < self._killing_since + _CLEANUP_SECONDS:
                     continue
             elif leftovers and command:
                 self._stragglers[pid] = procs.name(pid)
@@ -143,7 +143,7 @@ class _Keeper:
         ready = dict(poll.poll(None if calm else _POLL_SECONDS * 1000))
         heard = set(os.read(self._signals, 4096)) if self._signals in ready else set()
         if heard & set(STOP_SIGNALS):
-            tell(self._control, "Signalled")
+            tell(self._control, "KeeperSignalled")
         if signal.SIGTERM in heard and self._in_slurm:
             self._terminated, self._terminate_at = set(), math.inf
         if self._control.fileno() in ready:
@@ -151,7 +151,7 @@ class _Keeper:
                 self._killing_since = time.monotonic()
             elif self._terminated is None:
                 self._terminated = set()
-                self._terminate_at = time.monotonic() + (_SLURMS_TURN_SECONDS if self._in_slurm else 0)
+                self._terminate_at = time.monotonic() + (_WAIT_FOR_SLURM_SECONDS if self._in_slurm else 0)
 
 
 def _terminate(parent: int, pids: list[int], done: set[int]) -> None:

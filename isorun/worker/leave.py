@@ -27,7 +27,7 @@ _SAFE_PACKAGES = ("torch", "numpy", "nvidia", "triton")
 _DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-[\w-]+)\.so")
 
 
-class QuickExit:
+class FastExit:
     """Made before the run's code starts, so that it knows what is the run's."""
 
     def __init__(self) -> None:

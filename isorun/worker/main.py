@@ -12,8 +12,8 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from isorun.worker import client, entry, preload, probe, trainers
-from isorun.worker.counters import Counters
-from isorun.worker.leave import QuickExit
+from isorun.worker.counters import MemoryCounters
+from isorun.worker.leave import FastExit
 from isorun.worker.queue import Writer
 
 MAX_EXCEPTIONS = 20
@@ -27,31 +27,31 @@ def main(queue_fd: str, orders_fd: str) -> None:
     faulthandler.enable()
     with open(int(orders_fd), "rb") as orders:
         while True:
-            quick_exit = QuickExit() if preload.loaded_only_known() else None  # while there is time to spare
+            fast_exit = FastExit() if preload.loaded_only_known() else None  # while there is time to spare
             if "preload" not in (order := json.loads(orders.readline() or sys.exit())):
                 break
             if problem := preload.load(order["preload"]):
                 queue.report("Declined", why=problem)
                 return
-    if order["move"]:
-        if problem := preload.unfit_for(entry.import_folder(order["job"]["target"], order["job"]["workdir"])):
+    if order["run_settings"]:
+        if problem := preload.unfit_for(entry.import_folder(order["entry"]["target"], order["entry"]["workdir"])):
             queue.report("Declined", why=problem)
             return
-        _move_in(**order["move"])
+        _apply_run_settings(**order["run_settings"])
     if order["watch"]:
         watched = order["watch"]["modules"] or preload.KNOWN_SAFE
         preload.ImportWatch(watched, lambda module, safe: queue.report("Imported", module=module, safe=safe))
     pid = os.getpid()
     try:
-        _work(order["job"], queue)
+        _work(order["entry"], queue)
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise
-    if quick_exit and os.getpid() == pid:
-        quick_exit.take()
+    if fast_exit and os.getpid() == pid:
+        fast_exit.take()
 
 
-def _move_in(cwd: str, env: dict[str, str], log: str) -> None:
+def _apply_run_settings(cwd: str, env: dict[str, str], log: str) -> None:
     """Gives a warm worker what is its run's alone, and passes on what its imports have printed."""
     os.chdir(cwd)
     os.environ.update(env)
@@ -63,8 +63,8 @@ def _move_in(cwd: str, env: dict[str, str], log: str) -> None:
         os.dup2(file.fileno(), 2)
 
 
-def _work(job: dict[str, Any], queue: Writer) -> None:
-    counters, pid, was_told_to_stop = Counters(queue), os.getpid(), _listen_for_signals()
+def _work(call: dict[str, Any], queue: Writer) -> None:
+    counters, pid, was_told_to_stop = MemoryCounters(queue), os.getpid(), _listen_for_signals()
     if os.environ.get("CUDA_VISIBLE_DEVICES"):
         counters.follow_torch()
 
@@ -81,14 +81,14 @@ def _work(job: dict[str, Any], queue: Writer) -> None:
         queue.report("Probed")
 
     trainers.follow_transformers()
-    if job["probe_steps"]:
-        probe.end_after(job["probe_steps"], lambda kind: queue.report("Stepped", kind=kind), end_probe)
+    if call["probe_steps"]:
+        probe.end_after(call["probe_steps"], lambda kind: queue.report("Stepped", kind=kind), end_probe)
     queue.report("Began")
     try:
-        if job["function"]:
-            entry.run_function(job["target"], job["function"], job["workdir"], job["seed"], job["import_path"])
+        if call["function"]:
+            entry.run_function(call["target"], call["function"], call["workdir"], call["seed"], call["import_path"])
         else:
-            entry.run_script(job["target"], job["args"], job["seed"])
+            entry.run_script(call["target"], call["args"], call["seed"])
     except SystemExit as leaving:
         finish("exited", leaving if leaving.code not in (None, 0) else None)
         raise

@@ -14,10 +14,10 @@ from plotly.offline import get_plotlyjs
 
 from isorun.model.metrics import number, strict
 from isorun.model.output import without_colour
-from isorun.model.timeline import Sample
+from isorun.model.timeline import MemorySample
 from isorun.store import folder
 from isorun.store.records import Record, Results
-from isorun.store.seeds import SeedGroup, Spread, by_seed
+from isorun.store.seeds import MeanAndDeviation, SeedGroup, by_seed
 from isorun.ui import tables
 
 # What the page holds in all, shared among its runs, so that it stays quick however many there are.
@@ -63,7 +63,7 @@ def _group(group: SeedGroup, results: Results, columns: list[str]) -> dict[str, 
     }
 
 
-def _pair(spread: Spread | None) -> list[float | None] | None:
+def _pair(spread: MeanAndDeviation | None) -> list[float | None] | None:
     return list(spread) if spread else None
 
 
@@ -102,10 +102,10 @@ def _run(record: Record, results: Results, names: list[str], per_curve: int, run
     }
 
 
-def _timeline(path: os.PathLike[str]) -> list[Sample]:
+def _timeline(path: os.PathLike[str]) -> list[MemorySample]:
     try:
         with open(path, "rb") as file:
-            return msgspec.json.decode(file.read(), type=list[Sample])
+            return msgspec.json.decode(file.read(), type=list[MemorySample])
     except (OSError, ValueError):
         return []
 
