@@ -4,7 +4,7 @@ objective: {metric: error, goal: min}
 
 experiments:
   - name: argparse
-    entry: scripts/unedited/with_argparse.py
+    entry: scripts/examples/unedited/with_argparse.py
     args: "{flags} --checkpoint {run_dir}/checkpoint.pt"    # the same path for every attempt, so it resumes
     params: {batch-size: 64, accumulate: 1}                 # named as the script's flags are
     grid: {lr: [0.03, 0.1]}

@@ -5,7 +5,7 @@ objective: {metric: accuracy, goal: max, at: last}
 
 experiments:
   - name: digits
-    entry: scripts/train_digits.py:fit
+    entry: scripts/examples/train_digits.py:fit
     grid:
       model: [mlp, cnn, gru]
       train_size: [300, 1400]

@@ -4,7 +4,7 @@ objective: {metric: val/error, goal: min}    # read from TensorBoard's files in 
 
 experiments:
   - name: hydra
-    entry: scripts/unedited/with_hydra.py
+    entry: scripts/examples/unedited/with_hydra.py
     args: "{overrides}"
     cwd: "{run_dir}"    # the checkpoint and the event files land there, and the next attempt resumes
     params: {data.batch_size: 64, optim.accumulate: 1}

@@ -4,7 +4,7 @@ objective: {metric: val_loss, goal: min}
 
 experiments:
   - name: lightning
-    entry: scripts/unedited/with_lightning.py
+    entry: scripts/examples/unedited/with_lightning.py
     cwd: "{run_dir}"    # last.ckpt lands in the run's own folder, where its next attempt finds it
     params: {batch_size: 64, accumulate_grad_batches: 1}
     grid: {lr: [3e-3, 3e-2]}

@@ -6,7 +6,7 @@ objective: {metric: accuracy, goal: max}
 
 experiments:
   - name: wide
-    entry: scripts/train_wide.py:fit
+    entry: scripts/examples/train_wide.py:fit
     params: {batch_size: 1024, grad_accum: 1, steps: 8}
     grid: {lr: [0.02, 0.1]}
     seeds: [0]

@@ -6,7 +6,7 @@ objective: {metric: loss, goal: min, at: last}
 
 experiments:
   - name: padded
-    entry: scripts/train_padded.py:fit
+    entry: scripts/examples/train_padded.py:fit
     params: {batch_size: 16, grad_accum: 8, steps: 20, longest: 512}
     seeds: [0]
     batch: {param: batch_size, accumulate: grad_accum, find: fit}

@@ -4,7 +4,7 @@ objective: {metric: eval_loss, goal: min}
 
 experiments:
   - name: gpt2
-    entry: scripts/unedited/with_transformers.py
+    entry: scripts/examples/unedited/with_transformers.py
     args: "{flags} --output_dir {run_dir}"    # the script resumes from the last checkpoint there
     params:
       per_device_train_batch_size: 32

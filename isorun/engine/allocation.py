@@ -4,13 +4,13 @@ import signal
 import time
 from collections.abc import Sequence
 
+from isorun.backends.slurm import srun_options
 from isorun.engine.cluster import Cluster
 from isorun.engine.dispatcher import Dispatcher
 from isorun.engine.site import NO_GPU_LEFT
 from isorun.engine.watcher import Reporter
 from isorun.model.errors import FatalError
 from isorun.model.plan import Experiment, Sweep
-from isorun.node import srun_options
 
 
 class Allocation(Cluster):

@@ -12,21 +12,21 @@ from isorun.engine.monitor import Monitor
 from isorun.engine.nodes import Live, Node
 from isorun.engine.orders import Orders, Setup
 from isorun.engine.watcher import Level, Reporter
+from isorun.model.entries import AttemptConcluded, AttemptStarted, AttemptWarned, RunRequeued
 from isorun.model.errors import FatalError
+from isorun.model.history import RunHistory
 from isorun.model.messages import AttemptEnded, Gpu, Progress
 from isorun.model.outcome import Status, Verdict
 from isorun.model.plan import Run, label
 from isorun.model.units import show_duration
-from isorun.policy import advice, shortage
+from isorun.policy import oom_advice, oom_details
 from isorun.policy.placement import ResourceRequest
 from isorun.policy.recovery import PastAttempt, Retry, next_step
 from isorun.policy.verdict import booking_warnings, exit_warnings
 from isorun.store import folder
 from isorun.store.code import CodeStamps
-from isorun.store.entries import AttemptConcluded, AttemptStarted, AttemptWarned, RunRequeued
 from isorun.store.journal import Journal
 from isorun.store.records import open_ending
-from isorun.store.state import RunHistory
 
 # Slurm signals every process at once, and a run can be gone before the news reaches the sweep.
 SAME_MOMENT_SECONDS = 0.25
@@ -103,12 +103,16 @@ class Attempts:
         growth, short = monitor.final_warnings(), None
         if verdict.oom:
             grew = any(warning.kind.startswith(verdict.oom) for warning in growth)
-            short = structs.replace(shortage.measure(ended, verdict, limits, neighbours), grew=grew)
+            short = structs.replace(oom_details.measure(ended, verdict, limits, neighbours), grew=grew)
         attempt = PastAttempt(state.attempts[-1].start.settings, verdict, short)
         history, options = [*self._coach.history(run), attempt], self._coach.options(live, gpu_sizes)
         retry = next_step(history, options)
         if short:
-            error = advice.describe_oom(attempt, short) if retry else advice.describe_final_oom(attempt, short, options)
+            error = (
+                oom_advice.describe_oom(attempt, short)
+                if retry
+                else oom_advice.describe_final_oom(attempt, short, options)
+            )
             verdict = structs.replace(verdict, error=error)
         if verdict == Verdict("interrupted"):
             verdict = _interruption(live)

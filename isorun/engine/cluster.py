@@ -7,6 +7,8 @@ import shutil
 import time
 from collections.abc import Sequence
 
+from isorun.backends.slurm.budget import NodeBudget, NodeProblem
+from isorun.backends.slurm.srun import SrunConnection
 from isorun.engine.dispatcher import Dispatcher
 from isorun.engine.nodes import Node
 from isorun.engine.remote import Remote
@@ -16,9 +18,7 @@ from isorun.model.errors import FatalError
 from isorun.model.messages import NodeGone
 from isorun.model.plan import REPLACEMENTS, Experiment, Sweep
 from isorun.model.units import show_count
-from isorun.node.srun import SrunConnection
 from isorun.policy.placement import WaitReason
-from isorun.policy.supply import NodeBudget, NodeProblem
 
 LOG = "slurm.log"
 

@@ -6,14 +6,14 @@ from msgspec import structs
 
 from isorun.engine.nodes import Live
 from isorun.engine.orders import may_expand
+from isorun.model.entries import ProfileUpdated
 from isorun.model.messages import Gpu
 from isorun.model.outcome import BatchSearchResult, MemoryProfile, MemorySettings
 from isorun.model.plan import Experiment, Run
-from isorun.policy import lessons
+from isorun.policy import memory_profiles
 from isorun.policy.batch import BatchSizes
 from isorun.policy.recovery import PastAttempt, Retry, RetryOptions
 from isorun.store.code import entry_hash_of
-from isorun.store.entries import ProfileUpdated
 from isorun.store.journal import Journal
 
 _NOTHING_YET = MemoryProfile()
@@ -39,9 +39,9 @@ class Coach:
         """The same for runs that are alike. New code or new limits make a new group, so nothing stale is applied."""
         experiment = run.experiment
         if experiment not in self._settings:
-            self._settings[experiment] = lessons.group_settings(experiment, entry_hash_of(experiment))
+            self._settings[experiment] = memory_profiles.group_settings(experiment, entry_hash_of(experiment))
         if run.id not in self._groups:
-            self._groups[run.id] = lessons.group_id(self._settings[experiment], run)
+            self._groups[run.id] = memory_profiles.group_id(self._settings[experiment], run)
         return self._groups[run.id]
 
     def profile(self, run: Run) -> MemoryProfile:
@@ -60,7 +60,9 @@ class Coach:
         sizes, own = sizes_of(run), self._journal.state.runs[run.id].settings
         if own is None:
             result = self.result(run, hardware)
-            return lessons.first_settings(self.profile(run), sizes, hardware, result.batch_size if result else None)
+            return memory_profiles.first_settings(
+                self.profile(run), sizes, hardware, result.batch_size if result else None
+            )
         # The file's `batch` may have been edited since, for it is no part of the id.
         if sizes is None:
             return structs.replace(own, batch=None, total=None)
@@ -83,11 +85,11 @@ class Coach:
 
     def learn(self, live: Live, history: Sequence[PastAttempt], retry: Retry | None, peak_gpu: int | None) -> None:
         run, last = live.run, history[-1]
-        profile = lessons.learn(self.profile(run), history, retry, hardware_of(live.gpus))
+        profile = memory_profiles.learn(self.profile(run), history, retry, hardware_of(live.gpus))
         # A written booking stands unless it has led to an OOM.
         measures = run.experiment.gpu_memory == "auto" or (run.experiment.gpu_memory and last.settings.own_gpu)
         if measures and peak_gpu and last.verdict.status == "ok":
-            profile = lessons.after_measuring(profile, peak_gpu)
+            profile = memory_profiles.after_measuring(profile, peak_gpu)
         self._keep(run, profile)
 
     def learn_finding(self, run: Run, hardware: str, result: BatchSearchResult, bigger_card: int | None) -> None:

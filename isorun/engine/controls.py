@@ -10,7 +10,7 @@ from isorun.engine.loop import Loop
 from isorun.engine.scheduler import Scheduler
 from isorun.engine.watcher import Reporter
 from isorun.model.errors import SweepError
-from isorun.store import requests
+from isorun.store import stop_requests
 from isorun.store.lock import Lock
 
 _POLL_SECONDS = 0.25
@@ -31,7 +31,7 @@ class Controls:
         if time.monotonic() < self._next_poll and not about_to_end:
             return
         self._next_poll = time.monotonic() + _POLL_SECONDS
-        for request in requests.take(self._output, self._lock.me):
+        for request in stop_requests.take(self._output, self._lock.me):
             if request.what == "cancel":
                 self._loop.send(self._scheduler.cancel(request.run or ""))
             elif request.what == "drain":

@@ -22,9 +22,9 @@ from isorun.model.messages import (
 )
 from isorun.model.outcome import Verdict
 from isorun.model.plan import Run, Sweep
-from isorun.policy import spread
-from isorun.policy.lanes import RunQueue
+from isorun.policy import multi_node
 from isorun.policy.placement import Placement, ResourceRequest, WaitReason
+from isorun.policy.run_queue import RunQueue
 from isorun.policy.verdict import judge
 
 Addressed = tuple[Node, ToNode]
@@ -123,7 +123,7 @@ class Dispatcher(abc.ABC):
         if not (nodes := self._fleet.nodes):
             return {}
         waiting = self._current_demands()
-        waiting_elsewhere = spread.waiting_elsewhere(
+        waiting_elsewhere = multi_node.waiting_elsewhere(
             self.lanes.counts(), nodes, lambda request, node: node.runs_ahead(request)
         )
         return {node: node.outlook(waiting, waiting_elsewhere.get(node, frozenset())) for node in nodes}
@@ -160,7 +160,7 @@ def _first_leased(outlooks: dict[Node, Outlook]) -> tuple[Node, Placement] | Non
     """A node that is slow to lease its idle card must not keep the others from sharing theirs."""
     offers = {node: one.offer for node, one in outlooks.items() if one.offer}
     leased = {node for node, offer in offers.items() if node.leases.cover(offer.gpus)}
-    best = spread.best_offers(
+    best = multi_node.best_offers(
         {node: one for node, one in offers.items() if node in leased or not node.leases.is_overdue}
     )
     return next(((node, offers[node]) for node in best if node in leased), None)

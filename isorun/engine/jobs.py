@@ -7,6 +7,9 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from isorun.backends.slurm import commands as slurm
+from isorun.backends.slurm import srun_options
+from isorun.backends.slurm.budget import NodeProblem
 from isorun.engine.cluster import Cluster
 from isorun.engine.dispatcher import Dispatcher
 from isorun.engine.fleet import gpus_of
@@ -15,10 +18,8 @@ from isorun.engine.remote import Remote
 from isorun.engine.watcher import Reporter
 from isorun.model.plan import Experiment, SlurmConfig, Sweep
 from isorun.model.units import show_count, show_duration, show_size
-from isorun.node import slurm, srun_options
+from isorun.policy.multi_node import NodeShape, nodes_needed
 from isorun.policy.placement import WaitReason, is_responding
-from isorun.policy.spread import NodeShape, nodes_needed
-from isorun.policy.supply import NodeProblem
 
 _SOONEST_LOOK, _LATEST_LOOK = 1.0, 30.0
 

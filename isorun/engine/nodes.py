@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
+from isorun.backends.connection import NodeConnection
 from isorun.model.messages import Gpu, GpuStatuses, LeaseGpus, NodeReady, Progress, StartAttempt, UpcomingRun
 from isorun.model.plan import Run, Sweep
-from isorun.node.link import NodeConnection
 from isorun.policy import placement
 from isorun.policy.placement import GpuSlot, Machine, Placement, ResourceRequest, WaitReason
 

@@ -8,8 +8,8 @@ from isorun.model.outcome import BatchSearchResult, Verdict
 from isorun.model.plan import FindMode, Run
 from isorun.model.units import show_count, show_size
 from isorun.policy.batch import BatchSizes
+from isorun.policy.batch_search import BatchSizeSearch, ProbeResult
 from isorun.policy.recovery import others_have_grown
-from isorun.policy.search import BatchSizeSearch, ProbeResult
 from isorun.store import folder
 
 _MAX_REPEATS = 3

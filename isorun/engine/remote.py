@@ -5,6 +5,9 @@ import signal
 import time
 from typing import Protocol
 
+from isorun.backends.slurm import commands as slurm
+from isorun.backends.slurm.budget import NodeProblem
+from isorun.backends.slurm.srun import SrunConnection
 from isorun.engine.clock import Deadline, plan_deadline
 from isorun.engine.nodes import Node
 from isorun.engine.site import News
@@ -20,9 +23,6 @@ from isorun.model.messages import (
 )
 from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
-from isorun.node import slurm
-from isorun.node.srun import SrunConnection
-from isorun.policy.supply import NodeProblem
 
 _LAUNCH_SECONDS = 900.0  # Slurm may have to boot the node, and run its prolog
 _LEAST_START_SECONDS = 60.0  # Python can be slow to load from a shared file system

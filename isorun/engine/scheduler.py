@@ -11,14 +11,14 @@ from isorun.engine.fleet import Fleet
 from isorun.engine.nodes import Live, Node
 from isorun.engine.probes import Prober
 from isorun.engine.watcher import Reporter
+from isorun.model.entries import RunCancelled
 from isorun.model.messages import AttemptEnded, Gpu, Progress, StartAttempt, StopAttempt
 from isorun.model.outcome import BatchSearchResult, Verdict
 from isorun.model.plan import Run, Sweep, label
 from isorun.model.units import show_count
-from isorun.policy import demands, fuse, placement
-from isorun.policy.fuse import CircuitBreaker
+from isorun.policy import circuit_breaker, placement, resource_requests
+from isorun.policy.circuit_breaker import CircuitBreaker
 from isorun.policy.placement import ResourceRequest
-from isorun.store.entries import RunCancelled
 from isorun.store.journal import Journal
 
 
@@ -117,11 +117,11 @@ class Scheduler(Dispatcher):
         request, profile = self._fleet.demands[run.experiment], self._coach.profile(run)
         machines = self._fleet.machines
         if position in self._probers:
-            return demands.for_probe(request, self._probers[position][1], machines)
+            return resource_requests.for_probe(request, self._probers[position][1], machines)
         if settings := self._state.runs[run.id].settings:
             patient = time.monotonic() < self._patient_until.get(position, 0)
-            return demands.for_retry(request, profile, settings, machines, patient=patient)
-        return demands.for_first_attempt(request, profile, machines, self._sweep.busy_above)
+            return resource_requests.for_retry(request, profile, settings, machines, patient=patient)
+        return resource_requests.for_first_attempt(request, profile, machines, self._sweep.busy_above)
 
     def _card_sizes(self, run: Run) -> list[int]:
         request = self._fleet.demands[run.experiment]
@@ -195,7 +195,7 @@ class Scheduler(Dispatcher):
         if held := len(positions):
             self.total -= held
             self._reporter.say(
-                f"holding back {show_count(held, 'run')} of `{experiment.name}`, as {fuse.RUNS} in a row failed "
+                f"holding back {show_count(held, 'run')} of `{experiment.name}`, as {circuit_breaker.RUNS} failed "
                 f"at once with: {verdict.error}. Fix that, then sweep again with --retry-failed",
                 "alert",
             )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct, structs
 
+from isorun.backends.slurm import commands as slurm
 from isorun.config.problems import suggest
 from isorun.engine import signals
 from isorun.engine.clock import plan_deadline
@@ -19,17 +20,16 @@ from isorun.engine.scheduler import Scheduler
 from isorun.engine.site import ThisMachine
 from isorun.engine.sites import end_leftovers, open_site
 from isorun.engine.watcher import Reporter
+from isorun.model.entries import RunRequeued, RunsListed
 from isorun.model.errors import SweepError, UsageError
+from isorun.model.history import RunHistory, SweepHistory
 from isorun.model.plan import Run, Sweep
 from isorun.model.units import show_count, show_size
-from isorun.node import slurm
-from isorun.node.orphans import kill_marked
+from isorun.node.process.orphans import kill_marked
 from isorun.store import folder
-from isorun.store.entries import RunRequeued, RunsListed
 from isorun.store.journal import NAME, Journal
 from isorun.store.lock import Lock
 from isorun.store.records import open_ending
-from isorun.store.state import RunHistory, SweepHistory
 
 
 class Watch(Struct, frozen=True):

@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from isorun.node.wire import read_ready
+from isorun.node.streams import read_ready
 from isorun.worker.keeper import STOP_SIGNALS
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from isorun.backends.connection import LocalConnection
 from isorun.engine.dispatcher import Dispatcher
 from isorun.engine.fleet import Fleet
 from isorun.engine.nodes import Node
@@ -15,7 +16,6 @@ from isorun.engine.watcher import Reporter
 from isorun.model.errors import FatalError
 from isorun.model.messages import FromNode, NodeGone, NodeReady
 from isorun.model.plan import Sweep
-from isorun.node.link import LocalConnection
 from isorun.policy.placement import WaitReason
 
 News = list[tuple[Node, FromNode]]

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Sequence
 
+from isorun.backends.slurm import commands as slurm
 from isorun.engine.allocation import Allocation
 from isorun.engine.clock import Deadline
 from isorun.engine.jobs import Jobs, gpus_per_node
@@ -12,7 +13,6 @@ from isorun.engine.signals import Signals
 from isorun.engine.site import Site, ThisMachine
 from isorun.engine.watcher import Reporter
 from isorun.model.plan import Experiment, Sweep
-from isorun.node import slurm
 
 _GRANT_OF_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
 

@@ -6,6 +6,7 @@ import selectors
 import signal
 import time
 
+from isorun.backends.slurm import commands as slurm
 from isorun.model.messages import (
     AttemptEnded,
     ExpectRuns,
@@ -22,16 +23,16 @@ from isorun.model.messages import (
     StopAttempt,
     ToNode,
 )
-from isorun.node import host, slurm
 from isorun.node.attempt import AttemptSupervisor
-from isorun.node.cards import NodeGpus
-from isorun.node.crew import NodeResources
 from isorun.node.endings import HeldEndings
-from isorun.node.lifeline import HeartbeatWatchdog
-from isorun.node.orphans import OrphanReaper
-from isorun.node.ports import PortAllocator
-from isorun.node.warm import WarmPool
-from isorun.node.wire import MARK, MessageReader, MessageWriter
+from isorun.node.gpu.tracker import NodeGpus
+from isorun.node.heartbeat import HeartbeatWatchdog
+from isorun.node.memory import host
+from isorun.node.process.orphans import OrphanReaper
+from isorun.node.process.ports import PortAllocator
+from isorun.node.process.ranks import NodeResources
+from isorun.node.process.warm_pool import WarmPool
+from isorun.node.streams import MARK, MessageReader, MessageWriter
 from isorun.worker.keeper import STOP_SIGNALS
 
 _STATUS_SECONDS = 1.0

@@ -10,10 +10,10 @@ from msgspec import structs
 from isorun.model.messages import AttemptEnded, FromNode, Progress, StartAttempt, StopReason
 from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_duration
-from isorun.node import reports
-from isorun.node.crew import NodeResources, RankGroup
-from isorun.node.files import AttemptFiles
-from isorun.node.meter import MemoryMeter
+from isorun.node.memory.meter import MemoryMeter
+from isorun.node.metrics.files import AttemptFiles
+from isorun.node.process import reports
+from isorun.node.process.ranks import NodeResources, RankGroup
 
 _FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.1, 1.0
 _CAP_POLL = 0.1

@@ -7,7 +7,7 @@ from isorun.model.messages import AttemptEnded, Limits
 from isorun.model.outcome import AttemptWarning, Verdict
 from isorun.model.output import is_secondary_error
 from isorun.model.units import show_duration, show_size
-from isorun.policy.fatal import FatalPart, fatal_part
+from isorun.policy.crash_log import FatalPart, fatal_part
 from isorun.policy.oom_rules import FULL_GPU, ON_A_FULL_GPU, find_oom, line_at
 
 _MAX_ERROR = 600

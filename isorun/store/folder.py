@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from isorun.model.entries import RunPlanned, RunsListed, RunsReset
 from isorun.model.errors import FatalError
+from isorun.model.history import RunHistory
 from isorun.model.metrics import MetricSummary, parse_point
 from isorun.model.plan import Experiment, PickledFunction, Run
 from isorun.model.timeline import MemorySample
-from isorun.store.entries import RunPlanned, RunsListed, RunsReset
 from isorun.store.journal import Journal
-from isorun.store.state import RunHistory
 
 SCRATCH = ".isorun-probes"  # it is deleted, so it has a name that no folder of the user's would
 

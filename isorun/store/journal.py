@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
+from isorun.model.entries import FORMAT, Entry, Header
 from isorun.model.errors import FatalError, UsageError
-from isorun.store.entries import FORMAT, Entry, Header
-from isorun.store.state import SweepHistory
+from isorun.model.history import SweepHistory
 
 NAME = "journal.jsonl"
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from isorun.model.entries import AttemptConcluded, RunPlanned
+from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import TIME, MetricSummary, from_strict, number
 from isorun.model.outcome import OomKind, Status, Verdict
 from isorun.model.plan import Objective, Params, Sweep
 from isorun.store import folder, journal, lock
 from isorun.store.code import file_hash
-from isorun.store.entries import AttemptConcluded, RunPlanned
-from isorun.store.state import AttemptHistory, RunHistory, SweepHistory
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from isorun.config.load import SweepInput, load
 from isorun.engine.session import SweepOptions
 from isorun.store.records import Record
-from isorun.ui.conduct import run_and_report, seconds_in, with_overrides
+from isorun.ui.run import run_and_report, seconds_in, with_overrides
 from isorun.ui.text import printable
 
 

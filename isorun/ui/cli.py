@@ -24,9 +24,11 @@ from isorun.model.errors import AlreadyRunning, LockLost, SweepError, UsageError
 from isorun.model.plan import FindMode, label
 from isorun.model.units import show_count
 from isorun.store.records import Record, Results, ranked
-from isorun.ui import export, logs, lookup, progress, stop, tables
-from isorun.ui.conduct import SweepSummary, run_and_report, seconds_in, with_overrides
-from isorun.ui.doctor import check_machine
+from isorun.ui import export
+from isorun.ui.commands import logs, lookup, stop
+from isorun.ui.commands.doctor import check_machine
+from isorun.ui.run import SweepSummary, run_and_report, seconds_in, with_overrides
+from isorun.ui.terminal import progress, tables
 from isorun.ui.text import printable, short
 
 _ROWS_AFTER_SWEEP = 30

@@ -10,7 +10,7 @@ import msgspec
 from isorun.engine.finder import Task
 from isorun.model.metrics import strict
 from isorun.model.plan import as_text
-from isorun.policy.lessons import memory_params
+from isorun.policy.memory_profiles import memory_params
 from isorun.store.records import Record, Results
 
 _FIELDS = ("id", "name", "status", "oom", "error", "objective", "seconds", "peak_gpu_bytes", "peak_host_bytes", "dir")

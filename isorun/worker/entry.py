@@ -37,7 +37,7 @@ def run_script(path: str, args: list[str], seed: int | None) -> None:
 def run_function(target: str, name: str, workdir: str, seed: int | None, import_path: list[str]) -> None:
     main = _become_main(target, [], import_folder(target, workdir))
     # Lightning starts its other ranks by running this module, and they must call the function too.
-    main.__spec__ = ModuleSpec("isorun.worker.again", None)
+    main.__spec__ = ModuleSpec("isorun.worker.relaunch_rank", None)
     os.environ[CALL] = json.dumps([target, name, sys.path[0], seed, import_path])
     _record(call_function(target, name, sys.path[0], seed, import_path))
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from isorun.worker import client, entry, preload, probe, trainers
 from isorun.worker.counters import MemoryCounters
-from isorun.worker.leave import FastExit
+from isorun.worker.fast_exit import FastExit
 from isorun.worker.queue import Writer
 
 MAX_EXCEPTIONS = 20

@@ -18,7 +18,7 @@ from isorun.model.timeline import MemorySample
 from isorun.store import folder
 from isorun.store.records import Record, Results
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, by_seed
-from isorun.ui import tables
+from isorun.ui.terminal import tables
 
 # What the page holds in all, shared among its runs, so that it stays quick however many there are.
 _CURVE_POINTS, _MEMORY_POINTS = 400_000, 100_000

@@ -1,0 +1,1 @@
+"""Where a sweep's nodes come from: this machine, or Slurm."""

@@ -1,0 +1,109 @@
+"""A node that srun starts, and whose messages it carries."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from collections import deque
+
+from isorun import boot
+from isorun.backends.connection import AGENT, NodeConnection
+from isorun.backends.slurm import commands as slurm
+from isorun.model.plan import Sweep
+from isorun.node.process.environment import SWEEP_MARK
+from isorun.node.streams import MARK, MessageReader
+
+# A shell goes first, since it is there even if Python is not. The lock's file shows that the folder is the same one.
+_PREAMBLE = rf"""
+printf '%s{{"type":"JobGranted","node":"%s","job":"%s"}}\n' "$1" "$SLURMD_NODENAME" "$SLURM_JOB_ID"
+need() {{ test "$1" "$2" || {{ printf '\nisorun: it cannot %s; every node needs that path\n' "$3" >&2; exit 1; }}; }}
+need -s "$2/lock" "see the output folder $2"
+need -w "$2" "write to the output folder $2"
+need -d "$3" "see the workdir $3"
+need -x "$4" "see the interpreter $4"
+need -f "$5" "see isorun's own code, $5"
+export {SWEEP_MARK}="$2"
+shift 3
+exec "$@"
+"""
+
+_ABOUT_STREAMS = ("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE")
+_ABOUT_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
+_ROUTINE = re.compile(r"srun: (job \d|Force Terminated|Job step aborted)|Try ")
+_SLURM_REASONS = {
+    "DUE TO TIME LIMIT": "reached its time limit",
+    "DUE TO PREEMPTION": "was preempted",
+    "(?i:node failure)": "failed",
+    r"CANCELLED AT|has been (cancelled|revoked)": "was cancelled",
+}
+
+
+class SrunConnection(NodeConnection):
+    def __init__(self, sweep: Sweep, options: list[str], *, own_job: bool) -> None:
+        ours = ["--nodes=1", "--ntasks=1", f"--job-name={slurm.job_name(sweep.output)}"]
+        preamble = ["/bin/sh", "-c", _PREAMBLE, "isorun", MARK.decode(), str(sweep.output), str(sweep.workdir)]
+        agent = [*AGENT, str(sweep.node_timeout), "own" if own_job else "shared"]
+        srun = ["srun", "--export=ALL", "--mpi=none", *options, *ours, *preamble, *agent]
+        tether = [sys.executable, boot.__file__, "isorun.backends.slurm.srun_watchdog", str(os.getpid())]
+        super().__init__([*tether, *srun], _environment(), stderr=subprocess.PIPE)
+        assert self._process.stderr
+        self._stderr = self._process.stderr
+        self.errors = MessageReader[str](self._stderr.fileno(), str)
+        os.set_blocking(self.errors.fd, False)
+        self.queued_as: str | None = None  # a job that is granted at once is never queued
+        self.is_queued = False
+        self.task_has_ended = False  # by the word of the node's own Slurm daemon; srun exits 0 on a node that fails
+        self.slurm_reason: str | None = None
+        self._last_lines: deque[str] = deque(maxlen=20)
+
+    @property
+    def has_exited(self) -> bool:
+        return self.inbox.closed and self.errors.closed
+
+    @property
+    def exit_reason(self) -> str:
+        """Why it ended, as well as its error stream says."""
+        if ours := [line.removeprefix("isorun: ") for line in self._last_lines if line.startswith("isorun: ")]:
+            return ours[-1]
+        telling = [line for line in self._last_lines if not _ROUTINE.match(line)]
+        return (
+            "; ".join(re.sub(r"^srun: (error: )?(\S+: task 0: )?", "", line) for line in telling[-2:])
+            or "no reason given"
+        )
+
+    def read_errors(self) -> list[str]:
+        """What srun, and whatever it started, have written to their error stream."""
+        lines = [text for line in self.errors.lines() if (text := line.decode(errors="replace").strip())]
+        self._last_lines += lines
+        for line in (line for line in lines if re.search(r"srun: |slurmstepd|\*\*\* (STEP|JOB)", line)):
+            if job := re.search(r"job (\d+) (queued and waiting|has been allocated)", line):
+                self.queued_as, self.is_queued = job[1], job[2].startswith("queued")
+            self.task_has_ended |= bool(re.search(r"srun: error: \S+: task 0: ", line))
+            self.slurm_reason = self.slurm_reason or next(
+                (slurm_reason for words, slurm_reason in _SLURM_REASONS.items() if re.search(words, line)), None
+            )
+        return lines
+
+    def withdraw(self) -> None:
+        """srun takes a pending job out of the queue, and has Slurm kill all that runs in a granted one."""
+        self.hang_up()
+        self._process.terminate()
+
+    def close(self) -> None:
+        """An srun that has not obeyed yet is left to its tether."""
+        self.withdraw()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1 if self.has_exited else 0)
+        self._events.close()
+        self._stderr.close()
+
+
+def _environment() -> dict[str, str]:
+    """A job's variables describe it as a whole, and srun would take them for wishes about this one node."""
+
+    def is_wanted(name: str) -> bool:
+        of_this_job = slurm.is_in_job() and name.startswith(("SLURM_", "SRUN_")) and name not in _ABOUT_THE_CLUSTER
+        return not of_this_job and name not in (*_ABOUT_STREAMS, "CUDA_VISIBLE_DEVICES")
+
+    return {name: value for name, value in os.environ.items() if is_wanted(name)}

@@ -1,0 +1,71 @@
+"""One attempt's use of one card: how much it holds, and whether that has come back."""
+
+from collections.abc import Callable, Sequence, Set
+from typing import Literal
+
+from isorun.model.units import MIB
+from isorun.node.gpu.nvml import GpuSnapshot
+
+# Far below a CUDA context, so that no process can hide in it.
+SLACK = 64 * MIB
+# The driver keeps a few MiB for each process that it lists under none.
+_SLACK_PER_PROCESS = 16 * MIB
+
+Release = Literal["back", "held", "unclear", "unknown"]
+
+
+class GpuClaim:
+    """Inside a container NVML may report pids that mean nothing here, or none. A missing pid proves nothing."""
+
+    def __init__(
+        self, before: GpuSnapshot, exists: Callable[[int], bool], neighbours: Sequence["GpuClaim"] = ()
+    ) -> None:
+        # A neighbour's memory may be on its way back just now, which must not pass for the card's idle level.
+        self._idle: int = min([before.unattributed, *(claim._idle for claim in neighbours)])
+        self._shared = bool(neighbours)
+        self._saw_sizes = False
+        for claim in neighbours:
+            claim._shared = True
+        self._before = before
+        self._exists = exists
+        self._ours: set[int] = set()
+        self._maybe_ours: set[int] = set()
+        self.held: int | None = None
+        self.others_at_start = before.used
+        self.others = before.used
+
+    def observe(self, now: GpuSnapshot, our_pids: Set[int]) -> None:
+        self._ours |= our_pids & now.processes.keys()
+        self._maybe_ours |= self._unplaced(now)
+        self._saw_sizes |= any(now.processes.values())
+        if listed := sum(now.processes.get(pid) or 0 for pid in self._ours):
+            self.held = listed
+        elif self._shared:
+            self.held = None  # what is new on the card may as well be a neighbour's
+        elif now.used is not None:
+            unplaced = sum(now.processes[pid] or 0 for pid in self._unplaced(now))
+            grown = unplaced + now.unattributed - self._idle
+            self.held = grown if grown > SLACK else None
+        if now.used is not None:
+            self.others = max(0, now.used - (self.held or 0) - max(0, now.unattributed if listed else 0))
+
+    def owns(self, pid: int) -> bool:
+        return pid in self._ours or pid in self._maybe_ours
+
+    def release(self, now: GpuSnapshot) -> Release:
+        """Asked once every process of the attempt has ended."""
+        if now.used is None:
+            return "unknown"
+        if self._ours & now.processes.keys():
+            return "held"
+        if now.unattributed > self._idle + SLACK + _SLACK_PER_PROCESS * len(now.processes):
+            # Where NVML sizes no process, a neighbour's memory looks just the same.
+            return "unclear" if self._shared and not self._saw_sizes else "held"
+        one_has_left = bool(self._maybe_ours - now.processes.keys())
+        return "unclear" if self._unplaced(now) and not one_has_left else "back"
+
+    def _unplaced(self, now: GpuSnapshot) -> set[int]:
+        """Newcomers that are not processes of this machine as we see it: ours, or another container's."""
+        if self._ours:
+            return set()
+        return {pid for pid in now.processes.keys() - self._before.processes.keys() if not self._exists(pid)}

@@ -1,0 +1,120 @@
+"""The GPUs that this node may use: their state, and how a run is pinned to them."""
+
+import contextlib
+import os
+
+import psutil
+
+from isorun.backends.slurm import commands as slurm
+from isorun.model.messages import GpuStatus
+from isorun.model.units import show_size
+from isorun.node.gpu import visible
+from isorun.node.gpu.claim import GpuClaim
+from isorun.node.gpu.leases import GpuLeases
+from isorun.node.gpu.nvml import DriverFault, GpuLost, GpuSnapshot, NvmlDevice, find_devices
+
+
+class GpuTracker:
+    def __init__(self, device: NvmlDevice) -> None:
+        self.gpu = device.gpu
+        self.lost = False
+        self.retired = False
+        self.now = GpuSnapshot(None, {})
+        self._device = device
+        self._claims: list[GpuClaim] = []
+        self._overdue: list[GpuClaim] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self.retired:
+            return
+        try:
+            self.now, self.lost = self._device.snapshot(), False
+        except GpuLost as loss:
+            self.now, self.lost, self.retired = GpuSnapshot(None, {}), True, loss.for_good
+        self._overdue = [claim for claim in self._overdue if claim.release(self.now) in ("held", "unknown")]
+
+    def claim(self) -> GpuClaim:
+        self.refresh()
+        self._claims.append(GpuClaim(self.now, psutil.pid_exists, self._claims))
+        return self._claims[-1]
+
+    def settle(self, claim: GpuClaim) -> None:
+        """Ends a claim. If its memory is still held, the card stays out of use until it comes back."""
+        self._claims.remove(claim)
+        if claim.release(self.now) == "held":
+            self._overdue.append(claim)
+
+    @property
+    def claimed(self) -> bool:
+        return bool(self._claims)
+
+    @property
+    def fullness(self) -> float | None:
+        return self.now.used / self.gpu.total if self.now.used is not None and self.gpu.total else None
+
+    def status(self, *, leased: bool = False) -> GpuStatus:
+        other_pids = [pid for pid in self.now.processes if not any(claim.owns(pid) for claim in self._claims)]
+        other_pids.sort(key=lambda pid: -(self.now.processes[pid] or 0))
+        listed_as_ours = sum(size or 0 for pid, size in self.now.processes.items() if pid not in other_pids)
+        ours = max(listed_as_ours, sum(claim.held or 0 for claim in self._claims))
+        return GpuStatus(
+            state="lost" if self.lost else "stuck" if self._overdue else "leased" if leased else "ready",
+            caller=self.now.processes.get(os.getppid()) or 0,
+            exclusive=self.now.exclusive,
+            used=self.now.used,
+            others=max(0, (self.now.used or 0) - ours),
+            holders=tuple(_describe(pid, self.now.processes[pid]) for pid in other_pids[:3]),
+        )
+
+
+def _describe(pid: int, size: int | None) -> str:
+    who = f"pid {pid}"
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        who += f" ({process.name()}, {process.username()})"
+    return who.encode(errors="replace").decode() + (f" with {show_size(size)}" if size else "")
+
+
+class NodeGpus:
+    def __init__(self) -> None:
+        inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+        # Slurm leaves the variable unset in a job that was granted no GPU, which there does not mean all of them.
+        none_granted = inherited is None and slurm.is_in_job()
+        self.driver_fault: str | None = None
+        self.warnings: list[str] = []
+        self.why_none = "no NVIDIA GPU was found"
+        devices: list[NvmlDevice] = []
+        indices_agree = True
+        try:
+            if not visible.hides_all(inherited) and not none_granted:
+                devices, indices_agree = find_devices()
+        except DriverFault as fault:
+            self.driver_fault = str(fault)
+        if inherited is not None and (devices or visible.hides_all(inherited)):
+            self.why_none = f"CUDA_VISIBLE_DEVICES={inherited!r} allows no GPU"
+
+        if none_granted:
+            self.why_none = "this Slurm job was granted no GPU (ask with --gres=gpu:N)"
+
+        by_gpu = {device.gpu: device for device in devices}
+        allowed = visible.allowed(inherited, list(by_gpu), {device.gpu.uuid: device.aliases for device in devices})
+        self.by_uuid = {gpu.uuid: GpuTracker(by_gpu[gpu]) for gpu in allowed}
+        self.leases = GpuLeases(self.by_uuid)
+        self.warnings += filter(None, [self.leases.problem])
+        # Whoever handed us UUIDs may have had a reason, such as a scheduler that renumbers cards.
+        self._pin_by_index = indices_agree and not any(form in (inherited or "") for form in ("GPU-", "MIG-"))
+        mixed = len({gpu.name for gpu in by_gpu}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+        if inherited and self._pin_by_index and mixed and 0 < len(allowed) < len(devices):
+            self.warnings.append(f"CUDA_VISIBLE_DEVICES={inherited} is read in nvidia-smi's order, not fastest first")
+
+    def pin(self, uuids: list[str]) -> dict[str, str]:
+        """Indices where they can be trusted, since some libraries crash on a UUID."""
+        by_index = self._pin_by_index and not any(tracker.lost for tracker in self.by_uuid.values())
+        names = [str(self.by_uuid[uuid].gpu.index) if by_index else uuid for uuid in uuids]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names)} | ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if uuids else {})
+
+    def statuses(self) -> dict[str, GpuStatus]:
+        return {
+            uuid: tracker.status(leased=self.leases.taken_by_another(uuid)) for uuid, tracker in self.by_uuid.items()
+        }

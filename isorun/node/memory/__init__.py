@@ -1,0 +1,1 @@
+"""Measuring an attempt's memory."""

@@ -1,0 +1,135 @@
+"""Measures one attempt's memory, on its cards and on the host."""
+
+from collections import deque
+
+from msgspec import structs
+
+from isorun.model.messages import MemoryContext
+from isorun.model.outcome import PeakMemory
+from isorun.model.timeline import MemorySample
+from isorun.node.gpu.claim import Release
+from isorun.node.gpu.tracker import GpuTracker
+from isorun.node.memory import host
+from isorun.node.process import reports
+
+
+class MemoryMeter:
+    def __init__(self, gpus: list[GpuTracker], host_cap: int | None) -> None:
+        self.tree = host.TreeMemory()
+        self.host_bytes: int | None = None
+        self._claims = [(tracker, tracker.claim()) for tracker in gpus]
+        self._host_cap = host_cap
+        self._oom_kills_before = host.oom_kills()
+        self._peak_host = 0
+        self._peak_gpu = 0
+        self._torch: reports.TorchMemory | None = None
+        self._reserved_at_sample: int | None = None
+        self._floor: int | None = None
+        self._outside_torch: int | None = None
+        self._fullness: deque[float] = deque(maxlen=3)
+
+    @property
+    def over_cap(self) -> bool:
+        return self._host_cap is not None and (self.host_bytes or 0) > self._host_cap
+
+    @property
+    def gpu_is_gone(self) -> bool:
+        return any(tracker.retired for tracker, _ in self._claims)
+
+    @property
+    def gpu_is_silent(self) -> bool:
+        return any(tracker.lost for tracker, _ in self._claims)
+
+    @property
+    def kernel_killed_something(self) -> bool:
+        return host.oom_kills() > self._oom_kills_before
+
+    @property
+    def gpu_fullness(self) -> float | None:
+        total = min((tracker.gpu.total or 0 for tracker, _ in self._claims), default=0)
+        reserved = [self._torch.reserved / total] if self._torch and total else []
+        return max([*self._fullness, *reserved], default=None)
+
+    def sample(self, keepers: list[int]) -> None:
+        self.tree.find(keepers)
+        self.sample_host()
+        for tracker, claim in self._claims:
+            tracker.refresh()
+            claim.observe(tracker.now, self.tree.processes.keys())
+        self._peak_gpu = max(self._peak_gpu, self._gpu_bytes())
+        self._reserved_at_sample = self._torch.reserved if self._torch else None
+        if known := [tracker.fullness for tracker, _ in self._claims if tracker.fullness is not None]:
+            self._fullness.append(max(known))
+
+    def sample_host(self) -> None:
+        self.host_bytes = self.tree.size(self._host_cap) or self.host_bytes
+        self.record_host_peak(self.host_bytes)
+
+    def record_host_peak(self, size: int | None) -> None:
+        self._peak_host = max(self._peak_host, size or 0)
+
+    def record_torch(self, counters: reports.TorchMemory) -> None:
+        # NVML's last sample and torch's counters describe one moment only if the reserve stood still around it.
+        if self._torch and self._reserved_at_sample == self._torch.reserved == counters.reserved < self._gpu_bytes():
+            self._outside_torch = self._gpu_bytes() - counters.reserved
+        self._torch = counters
+        self._floor = min(counters.floor, counters.floor if self._floor is None else self._floor)
+
+    def point(self, seconds: float) -> MemorySample:
+        """For the timeline. Each call begins a new stretch."""
+        floor, self._floor = self._floor, None
+        return MemorySample(
+            seconds=round(seconds, 2),
+            gpu=self._gpu_bytes() or None,
+            tensor_floor=self._torch.floor if floor is None and self._torch else floor,
+            reserved=self._torch.reserved if self._torch else None,
+            host=self.host_bytes,
+            host_floor=self.host_bytes,
+        )
+
+    def sample_at_rest(self, keepers: list[int]) -> None:
+        """For a probe, which stands still after its last report."""
+        self.sample(keepers)
+        if self._torch:
+            self.record_torch(self._torch)
+
+    def usage(self) -> PeakMemory:
+        peak, needed = self._peak_gpu, self._peak_gpu
+        if self._torch and self._claims:
+            peak = needed = max(peak, self._torch.peak_reserved + (self._outside_torch or 0))
+            if self._outside_torch is not None:
+                needed = self._torch.peak_allocated + self._outside_torch
+        return PeakMemory(gpu=peak or None, host=self._peak_host or None, gpu_needed=needed or None)
+
+    def memory_context(self) -> MemoryContext:
+        """Asked after the release check, when whatever is still listed on a card is someone else's."""
+        context = MemoryContext(host_total=host.total_memory(), shm_total=host.shared_memory())
+        if not self._claims:
+            return context
+        others = [
+            max(claim.others or 0, (tracker.now.used or 0) - tracker.now.unattributed)
+            for tracker, claim in self._claims
+        ]
+        tracker, claim = self._claims[others.index(max(others))]
+        return structs.replace(
+            context,
+            gpu_total=min(tracker.gpu.total or 0 for tracker, _ in self._claims) or None,
+            gpu_others=None if claim.others is None else max(others),
+            gpu_others_at_start=claim.others_at_start,
+            holders=tracker.status().holders,
+        )
+
+    def release(self) -> Release:
+        """The worst that any of the cards shows."""
+        for tracker, _ in self._claims:
+            tracker.refresh()
+        states = {claim.release(tracker.now) for tracker, claim in self._claims}
+        worst_first: tuple[Release, ...] = ("held", "unclear", "unknown")
+        return next((state for state in worst_first if state in states), "back")
+
+    def settle(self) -> None:
+        for tracker, claim in self._claims:
+            tracker.settle(claim)
+
+    def _gpu_bytes(self) -> int:
+        return max((claim.held or 0 for _, claim in self._claims), default=0)

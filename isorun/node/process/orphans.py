@@ -1,0 +1,84 @@
+"""The lines of defence behind the keeper, for when a keeper is itself killed."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterable
+
+import psutil
+
+from isorun.node.process.environment import SWEEP_MARK
+from isorun.worker import procs
+
+_MANY = 200
+
+
+class OrphanReaper:
+    """The node adopts what a dead keeper leaves. Any child of the node that it did not start is such an orphan."""
+
+    def __init__(self) -> None:
+        self.can_adopt = procs.adopt_orphans()
+        self._started: set[int] = set()
+
+    def mark_as_ours(self, pid: int) -> None:
+        if pid:
+            self._started.add(pid)
+
+    def reap(self) -> None:
+        self._started -= {pid for pid, _, _ in procs.reap()}
+        if len(self._started) > _MANY:  # keepers that a template forked are reaped by that template
+            self._started = set(filter(_is_running, self._started))
+
+    def kill_those_of(self, keeper: int) -> bool:
+        """True once they are all gone. A keeper's children are handed over before it is a zombie."""
+        keeper_is_gone = not keeper or not _is_running(keeper)
+        self.reap()
+        adopted = set(procs.children(os.getpid())) - self._started
+        for pid in adopted:
+            procs.send(pid, signal.SIGKILL)
+        return not adopted and keeper_is_gone
+
+    def await_all(self, seconds: float) -> None:
+        """So that when the node has gone, so has every standby."""
+        deadline = time.monotonic() + seconds
+        while not (self.kill_those_of(0) and not procs.children(os.getpid())) and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def kill_escaped(self, once_ours: Iterable[psutil.Process]) -> None:
+        """Without adoption, those that sampling saw in the tree are all that can be found."""
+        if not self.can_adopt:
+            _kill(once_ours)
+
+
+def kill_marked(output: str) -> int:
+    """Kills what remains of a sweep whose node and keepers died together, and says how many that was.
+
+    The caller holds the folder's lock, so no process that carries its mark belongs to a living sweep.
+    """
+    me = psutil.Process()
+    spared, killed = {me, *me.parents()}, set[psutil.Process]()
+    while marked := {one for one in psutil.process_iter() if _mark_of(one) == output} - spared - killed:
+        _kill(marked)
+        killed |= marked
+    return len(killed)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _mark_of(process: psutil.Process) -> str | None:
+    try:
+        return process.environ().get(SWEEP_MARK) if process.uids().real == os.getuid() else None
+    except (psutil.Error, OSError):
+        return None
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()  # psutil first checks that the pid has not passed to another process

@@ -1,0 +1,175 @@
+"""The process trees of one attempt: usually one, or one for each rank."""
+
+import itertools
+import os
+import selectors
+import signal
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from isorun.model.messages import StartAttempt
+from isorun.model.output import is_secondary_error
+from isorun.node.gpu.tracker import NodeGpus
+from isorun.node.metrics.files import AttemptFiles
+from isorun.node.process import reports
+from isorun.node.process.environment import attempt_variables, base_environment, rank_variables
+from isorun.node.process.orphans import OrphanReaper
+from isorun.node.process.ports import PortAllocator
+from isorun.node.process.tree import ProcessTree, exec_keeper
+from isorun.node.process.warm_pool import WarmPool
+
+_LONGEST_WARM_UP = 300
+
+
+class NodeResources(Struct, frozen=True):
+    """What the attempts on a node share."""
+
+    gpus: NodeGpus
+    orphans: OrphanReaper
+    pool: WarmPool
+    ports: PortAllocator
+    selector: selectors.BaseSelector
+
+
+class Rank(Struct):
+    tree: ProcessTree
+    warming_since: float | None  # until a warm worker has begun the run
+    finished: reports.Finished | None = None
+
+
+class RankGroup:
+    def __init__(
+        self,
+        order: StartAttempt,
+        node: NodeResources,
+        files: AttemptFiles,
+        on_report: Callable[[int, reports.FromWorker], None],
+    ) -> None:
+        self._order, self._node, self._files, self._on_report = order, node, files, on_report
+        self._port = node.ports.take() if order.ranks else None
+        self._failures: list[Rank] = []
+        self._stopping = False
+        self._killed = False
+        self.members: list[Rank] = []
+        try:
+            for rank in range(order.ranks or 1):
+                self.members.append(self._start(rank, warm=True))
+        except OSError:
+            self.close()
+            raise
+
+    @property
+    def trees(self) -> list[ProcessTree]:
+        return [member.tree for member in self.members]
+
+    @property
+    def keepers(self) -> list[int]:
+        return [tree.keeper for tree in self.trees if tree.keeper]
+
+    @property
+    def has_exited(self) -> bool:
+        return all(tree.exit or tree.keeper_lost for tree in self.trees)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failures)
+
+    @property
+    def cause(self) -> Rank:
+        """The one whose ending is the attempt's. Its peers can hear of a sudden death before the node does."""
+        sudden = (member for member in self._failures if not member.finished and _exit_code(member) < 0)
+        return next(itertools.chain(sudden, filter(_has_own_error, self._failures), self._failures, self.members))
+
+    @property
+    def knows_cause(self) -> bool:
+        """False while only the peers of a failed rank have spoken: it may still be in a `finally`."""
+        return any(_has_own_error(member) or not member.finished for member in self._failures)
+
+    def review(self) -> None:
+        for rank, member in enumerate(self.members):
+            if member.warming_since is not None and not self._stopping and self._warm_start_failed(member):
+                member.tree.close()
+                self.members[rank] = self._start(rank, warm=False)
+            elif not self._killed and self._went_wrong(member) and not any(member is one for one in self._failures):
+                self._failures.append(member)
+
+    def is_empty(self) -> bool:
+        orphans = self._node.orphans
+        return all(orphans.kill_those_of(tree.keeper) if tree.keeper_lost else tree.empty for tree in self.trees)
+
+    def terminate(self) -> None:
+        self._stopping = True
+        for tree in self.trees:
+            tree.terminate()
+
+    def kill(self) -> None:
+        self._stopping = self._killed = True
+        for tree in self.trees:
+            tree.kill()
+
+    def close(self) -> None:
+        for tree in self.trees:
+            tree.close()
+        self._node.ports.give_back(self._port)
+
+    def _start(self, rank: int, *, warm: bool) -> Rank:
+        order, node, launch = self._order, self._node, self._order.launch
+        own = attempt_variables(order) | {"PWD": launch.cwd}
+        if order.ranks and self._port:
+            own |= rank_variables(order, rank, self._port) | ({"ISORUN_METRICS": os.devnull} if rank else {})
+        tree = node.pool.take(launch, order.preload_spec) if warm and order.preload_spec else None
+        member = Rank(tree, time.monotonic()) if tree else None
+        if member is None:
+            env = base_environment(launch) | node.gpus.pin(launch.gpus) | own
+            member = Rank(
+                ProcessTree(exec_keeper(launch.command, launch.cwd, env, self._files.log), node.selector), None
+            )
+        node.orphans.mark_as_ours(member.tree.keeper)
+        member.tree.on_keeper = node.orphans.mark_as_ours
+        member.tree.on_report = lambda report: self._take_report(rank, member, report)
+        if rank == 0:
+            member.tree.on_metrics = self._files.append_metrics
+        if order.entry:
+            run_settings = {"cwd": launch.cwd, "env": own, "log": order.files.log} if tree else None
+            watch = order.preload_spec and {"modules": order.preload_spec.modules}
+            member.tree.give({"entry": order.entry, "run_settings": run_settings, "watch": watch})
+        return member
+
+    def _take_report(self, rank: int, member: Rank, report: reports.FromWorker) -> None:
+        if isinstance(report, reports.Began):
+            member.warming_since = None
+        elif isinstance(report, reports.Finished):
+            member.finished = report
+            if self._went_wrong(member) and not self._stopping:
+                self._failures.append(member)
+        if self._order.preload_spec:
+            self._node.pool.learn(self._order.preload_spec, report)
+        self._on_report(rank, report)
+
+    def _warm_start_failed(self, member: Rank) -> bool:
+        tree = member.tree
+        if not (tree.exit or tree.keeper_lost or time.monotonic() > (member.warming_since or 0) + _LONGEST_WARM_UP):
+            return False
+        tree.drain()  # it may have begun after all, and the user's code must not run twice
+        if member.warming_since is not None and self._order.preload_spec:
+            self._node.pool.count_death(self._order.preload_spec)
+        return member.warming_since is not None
+
+    def _went_wrong(self, member: Rank) -> bool:
+        if member.tree.exit:
+            member.tree.drain()
+        if member.finished:
+            return bool(member.finished.exceptions) or member.finished.how == "terminated"
+        if member.tree.exit is None or (self._stopping and _exit_code(member) == -signal.SIGTERM):
+            return False
+        return bool(_exit_code(member) or (self._order.entry and self._order.entry.function))
+
+
+def _has_own_error(member: Rank) -> bool:
+    return not all(map(is_secondary_error, member.finished.exceptions if member.finished else []))
+
+
+def _exit_code(member: Rank) -> int:
+    return member.tree.exit.code if member.tree.exit else 0

@@ -1,0 +1,113 @@
+"""The two kinds of worker that wait for a run with its libraries imported: a standby, and a template to fork."""
+
+import contextlib
+import json
+import os
+import selectors
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from isorun import boot
+from isorun.model.messages import PreloadSpec
+from isorun.node.process import reports
+from isorun.node.process.tree import ProcessTree, exec_keeper
+
+
+class WorkerKey(Struct, frozen=True):
+    """All that is fixed when the interpreter starts. A run takes only a worker whose key equals its own."""
+
+    preload_spec: PreloadSpec
+    folder: str
+    env: frozenset[tuple[str, str]]
+
+
+class StandbyWorker:
+    def __init__(self, key: WorkerKey, selector: selectors.BaseSelector) -> None:
+        self.loaded: list[str] = []
+        self.problem: str | None = None
+        with tempfile.TemporaryFile() as output:
+            self.tree = ProcessTree(exec_keeper(None, key.folder, dict(key.env), output.fileno()), selector)
+        self.pid = self.tree.keeper
+        self.tree.on_report = self._on_report
+
+    @property
+    def worker(self) -> int | None:
+        return self.tree.worker
+
+    def is_alive(self) -> bool:
+        return not (self.tree.exit or self.tree.keeper_lost or self.tree.signalled)
+
+    def load(self, modules: list[str]) -> None:
+        self.tree.give({"preload": modules})
+
+    def close(self) -> None:
+        self.tree.close()
+
+    def _on_report(self, report: reports.FromWorker) -> None:
+        if isinstance(report, reports.Declined):
+            self.problem = report.why
+
+
+class ForkServer:
+    def __init__(self, key: WorkerKey, selector: selectors.BaseSelector, on_keeper: Callable[[int], None]) -> None:
+        self._selector, self._on_keeper = selector, on_keeper
+        self._spare: ProcessTree | None = None
+        self.loaded: list[str] = []
+        self.problem: str | None = None
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._requests.setblocking(False)
+        with theirs, tempfile.TemporaryFile() as output:
+            command = [
+                sys.executable,
+                boot.__file__,
+                "isorun.worker.fork_server",
+                str(theirs.fileno()),
+                str(os.getpid()),
+            ]
+            self._process = subprocess.Popen(
+                command, cwd=key.folder, env=dict(key.env), stdout=output, stderr=output, pass_fds=[theirs.fileno()]
+            )
+        self.pid = self.worker = self._process.pid
+
+    def is_alive(self) -> bool:
+        try:
+            self.problem = self._requests.recv(1000).decode(errors="replace") or self.problem
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def load(self, modules: list[str]) -> None:
+        with contextlib.suppress(OSError):
+            self._requests.send(json.dumps(modules).encode())
+        self._drop_spare()
+
+    def fork(self) -> ProcessTree:
+        """Forking something this large takes a while, so the next fork is made while this one runs."""
+        tree, self._spare = self._spare or self._new_tree(), self._new_tree()
+        return tree
+
+    def _new_tree(self) -> ProcessTree:
+        tree = ProcessTree(self._fork_keeper, self._selector)
+        tree.on_keeper = self._on_keeper
+        return tree
+
+    def _drop_spare(self) -> None:
+        if self._spare:
+            self._spare.close()
+        self._spare = None
+
+    def _fork_keeper(self, control: socket.socket, queue: int, orders: int) -> int:
+        """The keeper will say its pid itself. If the request is lost, its socket closes, and the run starts cold."""
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._requests, [b"fork"], [control.fileno(), queue, orders])
+        return 0
+
+    def close(self) -> None:
+        self._drop_spare()
+        self._requests.close()
+        self._process.kill()  # it first checks that the process is still our child

@@ -1,0 +1,120 @@
+"""`isorun doctor`: says what this machine has, and proves on it that leaked memory comes back."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib import resources
+
+from isorun.config.load import load
+from isorun.engine.session import SweepOptions
+from isorun.model.units import GIB, MIB, show_size
+from isorun.node.gpu import nvml
+from isorun.node.gpu.tracker import GpuTracker, NodeGpus
+from isorun.node.memory import host
+from isorun.store.records import Record
+from isorun.ui.run import run_and_report
+
+_LEAK = 256 * MIB
+
+Say = Callable[[str, str], None]
+
+
+def check_machine(say: Say) -> bool:
+    """True if isorun can keep its promise here."""
+    say("isorun", f"{_version('isorun')}, on Python {platform.python_version()} ({sys.platform})")
+    say("torch", _version("torch"))
+    gpus = NodeGpus()
+    free = _describe_gpus(gpus, say)
+    say(
+        "memory",
+        f"{show_size(host.memory_available())} available of {show_size(host.total_memory())}; {host.cores()} cores",
+    )
+    shared = host.shared_memory()
+    small = "; DataLoader workers need more (in Docker, --shm-size)" if (shared or GIB) < GIB else ""
+    say("/dev/shm", f"{show_size(shared)}{small}" if shared else "none")
+    adoption = "orphans are adopted, so no process can escape its run"
+    say("isolation", adoption if sys.platform == "linux" else "process groups only, which a daemon can escape")
+    say("OOM kills", "counted by the kernel" if host.counts_oom_kills() else "not counted, so they read as failures")
+    return _prove(free, say) and not gpus.driver_fault
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe_gpus(gpus: NodeGpus, say: Say) -> GpuTracker | None:
+    """Returns a free one."""
+    if gpus.driver_fault:
+        say("driver", f"PROBLEM: installed, but it does not work ({gpus.driver_fault}); check `nvidia-smi`")
+    elif not gpus.by_uuid:
+        say("GPUs", f"{gpus.why_none}, so runs use the CPU")
+    else:
+        say("driver", nvml.driver_version())
+    free = []
+    for uuid, status in gpus.statuses().items():
+        gpu = gpus.by_uuid[uuid].gpu
+        use = f"{show_size(status.used or 0)} of {show_size(gpu.total)} in use" if gpu.total else "memory unknown"
+        state = {"ready": "", "leased": "; leased by a sweep"}.get(status.state, f"; {status.state}")
+        say(f"GPU {gpu.index}", f"{gpu.name}, {use}{state}" + "".join(f"; {holder}" for holder in status.holders))
+        if (
+            status.state == "ready"
+            and status.others <= (gpu.total or 0) / 5
+            and not (status.exclusive and status.holders)
+        ):
+            free.append(gpus.by_uuid[uuid])
+    for warning in gpus.warnings:
+        say("note", warning)
+    if gpus.by_uuid and not free:
+        say("note", "no GPU is free, so the proof uses the CPU")
+    return next(iter(free), None)
+
+
+def _prove(tracker: GpuTracker | None, say: Say) -> bool:
+    say("proof", f"running two trainings that each leak {show_size(_LEAK)} and leave a child holding it ...")
+    experiment = {
+        "entry": f"{resources.files('isorun') / 'starter' / 'leak.py'}:fit",
+        "params": {"size": _LEAK},
+        "grid": {"index": [1, 2]},
+        "timeout": "5m",
+        **({"devices": [tracker.gpu.uuid]} if tracker else {"gpus": 0}),
+    }
+    before = tracker.now.used if tracker else None
+    with tempfile.TemporaryDirectory(prefix="isorun-") as output:
+        sweep = load({"workdir": os.path.realpath(output), "experiments": [experiment]})
+        records = run_and_report(sweep, SweepOptions(local=True), quiet=True).records
+    for count, record in enumerate(records, 1):
+        say(f"run {count}", _describe_run(record))
+    if any(record.status != "ok" or record.attempts[-1].released is False for record in records):
+        say("result", "PROBLEM: the proof failed")
+        return False
+    facts = records[0].metrics
+    say(
+        "torch",
+        f"{facts['torch']}, " + (f"built for CUDA {facts['cuda']}" if facts["cuda"] else "built for the CPU only"),
+    )
+    if tracker and facts["device"] == "cpu":
+        say("note", "this torch cannot use the GPU, so only host memory was tested; install a build for this driver")
+    elif tracker and before is not None:
+        tracker.refresh()
+        say(f"GPU {tracker.gpu.index}", f"{show_size(before)} in use before, {show_size(tracker.now.used or 0)} after")
+    confirmed = all(record.attempts[-1].released for record in records)
+    say("result", "the memory came back" if confirmed else "every process ended; this GPU cannot show its memory")
+    return True
+
+
+def _describe_run(record: Record) -> str:
+    if record.status != "ok":
+        return f"{record.status}: {record.error}"
+    peak = record.peak_gpu_bytes or record.peak_host_bytes or 0
+    child = (
+        "its child was killed" if any(one.kind == "stragglers" for one in record.warnings) else "its child had ended"
+    )
+    back = {True: "memory is back", False: "memory did NOT come back", None: "release cannot be checked"}
+    where = "on the GPU" if record.peak_gpu_bytes else "of host memory"
+    return f"held {show_size(peak)} {where}; {child}; {back[record.attempts[-1].released]}"

@@ -1,0 +1,120 @@
+"""What `isorun sweep` and `isorun.sweep` both do around the engine: their settings, and the notification."""
+
+import contextlib
+import io
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from isorun.config.values import device_list, time_limit
+from isorun.engine.clock import NOTIFY_SECONDS
+from isorun.engine.session import SweepOptions, SweepOutcome, run_sweep
+from isorun.model.errors import UsageError
+from isorun.model.plan import Sweep
+from isorun.model.units import show_duration
+from isorun.store.records import Record, Results
+from isorun.ui import export
+from isorun.ui.terminal import progress
+
+_LEAST_NOTIFY_SECONDS = 1.0
+
+
+class SweepSummary(Struct, frozen=True):
+    outcome: SweepOutcome
+    results: Results
+    records: list[Record]  # of every run in the file
+
+    @property
+    def selected(self) -> list[Record]:
+        ids = {run.id for run in self.outcome.selected}
+        return [record for record in self.records if record.id in ids]
+
+    @property
+    def exit_code(self) -> int:
+        statuses = {record.status for record in self.selected}
+        if self.outcome.error:
+            return self.outcome.error.exit_code
+        if self.outcome.signal:
+            return 128 + self.outcome.signal
+        if self.outcome.stopped_early and (self.outcome.untouched or statuses & {"pending", "interrupted"}):
+            return os.EX_TEMPFAIL
+        return int(statuses != {"ok"})
+
+
+def run_and_report(
+    plan: Sweep, request: SweepOptions, *, quiet: bool, tell: Callable[[SweepSummary], None] = lambda _: None
+) -> SweepSummary:
+    """`tell` comes before the notification, which may hang or be killed."""
+    ends_at = time.monotonic() + (request.seconds or float("inf"))
+    with progress.reporter(quiet=quiet) as reporter:
+        outcome = run_sweep(plan, request, reporter)
+    results = Results(plan.output, outcome.sweep, outcome.state)
+    ending = SweepSummary(outcome, results, results.records())
+    with contextlib.suppress(OSError):  # the exit code must get through even if the terminal is gone
+        tell(ending)
+    if plan.notify and outcome.worked_on:
+        _notify(plan, ending, max(_LEAST_NOTIFY_SECONDS, min(NOTIFY_SECONDS, ends_at - time.monotonic())))
+    if outcome.error:
+        raise outcome.error
+    return ending
+
+
+def _notify(plan: Sweep, ending: SweepSummary, seconds: float) -> None:
+    """By now the journal is complete and the lock is free, so nothing that happens here can lose anything."""
+    assert plan.notify
+    export.write_json((export.as_json(record, None) for record in ending.records), results := io.StringIO())
+    env = os.environ | plan.env | {"ISORUN_EXIT_CODE": str(ending.exit_code)}
+    log = plan.output / "notify.log"
+    try:
+        with log.open("wb") as output:
+            message = results.getvalue().encode()
+            subprocess.run(
+                plan.notify,
+                input=message,
+                stdout=output,
+                stderr=output,
+                cwd=plan.workdir,
+                env=env,
+                timeout=seconds,
+                check=True,
+            )
+        return
+    # The command's own words may hold a token, so no message repeats them.
+    except subprocess.TimeoutExpired:
+        why = f"it took more than {show_duration(seconds)}"
+    except subprocess.CalledProcessError as error:
+        why = f"exit code {error.returncode}"
+    except OSError as error:
+        why = str(error.strerror)
+    progress.PlainLines().say(f"`notify` failed ({why}); see {log}. The results are safe")
+
+
+def seconds_in(limit: str | float | None) -> float | None:
+    try:
+        return None if limit is None else time_limit(str(limit))
+    except ValueError as error:
+        raise UsageError(f"--time-limit: {error}") from None
+
+
+def with_overrides(
+    plan: Sweep, devices: str | None = None, parallel: int | None = None, output: str | os.PathLike[str] | None = None
+) -> Sweep:
+    if devices is not None:
+        try:
+            plan = structs.replace(plan, devices=device_list(devices), places=plan.places | {"devices": "--devices"})
+        except ValueError as error:
+            raise UsageError(f"--devices: {error}") from None
+    if parallel is not None and parallel < 1:
+        raise UsageError(f"--parallel must be 1 or more, not {parallel}")
+    folder = Path(os.path.expanduser(output)).resolve() if output else plan.output
+    if os.path.isfile(folder):
+        place = "--output" if output else plan.places.get("output", "output")
+        raise UsageError(f"{place}: {folder} is a file; name a folder for the output")
+    for path in map(str, (plan.workdir, folder)):
+        if path.encode(errors="replace").decode() != path:
+            raise UsageError(f"{os.fsencode(path)!r}: this folder's name is not UTF-8; rename it")
+    return structs.replace(plan, parallel=parallel or plan.parallel, output=folder)

@@ -1,0 +1,44 @@
+"""The live view in a Jupyter notebook, as one output that is updated in place."""
+
+import importlib
+import io
+import time
+from collections import deque
+
+from rich.console import Console
+from rich.text import Text
+
+from isorun.engine.watcher import Level, StatusSnapshot
+from isorun.ui.terminal.live import message, render
+
+_PAGE = '<pre style="font-family: monospace; line-height: 1.3">{code}</pre>'
+_MOST_MESSAGES = 200
+_REDRAW_SECONDS = 0.5
+
+
+class NotebookView:
+    wants_snapshots = True
+
+    def __init__(self) -> None:
+        self._messages: deque[Text] = deque(maxlen=_MOST_MESSAGES)
+        self._output = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+        self._next_draw = 0.0
+
+    def say(self, text: str, level: Level = "plain") -> None:
+        if level != "routine":
+            self._messages.append(message(text, level))
+
+    def show(self, snapshot: StatusSnapshot) -> None:
+        if time.monotonic() >= self._next_draw:
+            self._next_draw = time.monotonic() + _REDRAW_SECONDS
+            self._draw(snapshot)
+
+    def close(self) -> None:
+        self._draw(None)
+
+    def _draw(self, snapshot: StatusSnapshot | None) -> None:
+        console = Console(file=io.StringIO(), record=True, width=120, force_jupyter=False, color_system="standard")
+        for part in [*self._messages, *([render(snapshot)] if snapshot else [])]:
+            console.print(part)
+        forms = {"text/plain": console.export_text(clear=False)}
+        self._output.update(forms | {"text/html": console.export_html(code_format=_PAGE, inline_styles=True)}, raw=True)

@@ -1,0 +1,143 @@
+"""What isorun itself costs: dispatch, large sweeps, waiting, and logging.
+
+    python scripts/benchmarks/bench_scale.py
+    python tests/rig/fake_gpu.py --gpus 16,16,16,16 -- python scripts/benchmarks/bench_scale.py waiting
+
+The second runs as if on 4 GPUs. Name parts to run only those: dispatch, growth, waiting, logging.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from isorun.config.load import load
+from isorun.model.entries import AttemptConcluded, AttemptStarted, RunsListed
+from isorun.model.metrics import MetricSummary
+from isorun.model.outcome import CodeInfo, Verdict
+from isorun.store import folder
+from isorun.store.journal import Journal, replay
+
+ISORUN = [sys.executable, "-m", "isorun"]
+FILE = Path("exp.yaml")
+LOGGER = """
+import time, isorun
+
+def fit(points):
+    began = time.perf_counter()
+    for step in range(points):
+        isorun.log(loss=1 / (step + 1), step=step)
+    return {"microseconds": (time.perf_counter() - began) / points * 1e6}
+"""
+
+
+def write(name: str, runs: int, parallel: int | None = None, **experiment: Any) -> None:
+    grid = {"a": list(range(100)), "b": list(range(runs // 100))} if runs > 1 else None
+    sweep = {"output": name, "parallel": parallel, "experiments": [{"grid": grid, **experiment}]}
+    FILE.write_text(json.dumps(sweep))
+
+
+def seconds(*command: Any) -> float:
+    began = time.perf_counter()
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - began
+
+
+@contextlib.contextmanager
+def sweeping() -> Iterator["subprocess.Popen[bytes]"]:
+    with subprocess.Popen([*ISORUN, "sweep", FILE], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as sweep:
+        try:
+            yield sweep
+        finally:
+            sweep.terminate()
+
+
+def dispatch() -> None:
+    bare = statistics.median(seconds(sys.executable, "-c", "pass") for _ in range(30))
+    print(f"a bare Python start: {bare * 1000:.1f} ms")
+    for queued in (200, 20_000):
+        write(f"dispatch{queued}", queued, parallel=1, command="true {flags}")
+        with sweeping() as sweep:
+            while sweep.poll() is None and len(list(Path(f"dispatch{queued}/logs").glob("*.log"))) < 200:
+                time.sleep(0.5)
+        starts = [
+            run.attempts[0].start.at for run in replay(Path(f"dispatch{queued}"))[0].runs.values() if run.attempts
+        ]
+        each = statistics.mean(after - before for before, after in itertools.pairwise(starts[:200]))
+        print(f"a no-op command with {queued:,} queued: {each * 1000:.1f} ms, {each / bare:.1f}× a bare start")
+
+
+def growth() -> None:
+    for runs in (2_000, 20_000, 200_000):
+        write(f"growth{runs}", runs, command="true {flags}")
+        _journal_as_finished()
+        plan, resume = seconds(*ISORUN, "plan", FILE), seconds(*ISORUN, "sweep", FILE)
+        results = seconds(*ISORUN, "results", FILE, "--format", "json")
+        print(f"{runs:,} runs: plan {plan:.1f} s, resume {resume:.1f} s, results {results:.1f} s")
+
+
+def _journal_as_finished() -> None:
+    """Running 200,000 processes only to time reading about them would take half an hour."""
+    sweep = load(FILE)
+    sweep.output.mkdir()
+    journal = Journal(sweep.output)
+    for run in sweep.runs:
+        journal.add(plan := folder.planned(run))
+        log, metrics, *_ = folder.attempt_paths(plan.dir, 1)
+        where: dict[str, Any] = {"node": "here", "gpus": [], "log": log, "metrics": metrics}
+        journal.add(AttemptStarted(id=run.id, at=1, reason="first attempt", code=CodeInfo(), code_file=None, **where))
+        journal.add(AttemptConcluded(id=run.id, verdict=Verdict("ok"), metrics=MetricSummary({"loss": 0.5}), at=2))
+    journal.add(RunsListed(ids=[run.id for run in sweep.runs], objective=None))
+    journal.commit()
+    journal.close()
+
+
+def waiting() -> None:
+    Path("idle.py").write_text("import time\ndef fit(a, b): time.sleep(600)")
+    write("waiting", 1000, entry="idle.py:fit")
+    with sweeping() as sweep:
+        time.sleep(45)  # by then a run is sampled once a second
+        parent = psutil.Process(sweep.pid)
+        both = {"the sweep": parent, "its node": parent.children()[0]}
+        for process in both.values():
+            process.cpu_percent()
+        time.sleep(20)
+        running = sum(run.status == "running" for run in replay(Path("waiting"))[0].runs.values())
+        for name, process in both.items():
+            use = f"{process.memory_info().rss / 1e6:.0f} MB, {process.cpu_percent():.2f}% of a core"
+            print(f"{name}, with {running} of 1,000 runs running: {use}")
+
+
+def logging() -> None:
+    Path("logger.py").write_text(LOGGER)
+    for points in (100_000, 1_000_000):
+        write(f"logging{points}", 1, entry="logger.py:fit", params={"points": points})
+        peak = 0
+        with sweeping() as sweep, contextlib.suppress(psutil.Error):
+            parent = psutil.Process(sweep.pid)
+            while sweep.poll() is None:
+                peak = max(peak, sum(one.memory_info().rss for one in [parent, *parent.children()]))
+                time.sleep(0.1)
+        (run,) = replay(Path(f"logging{points}"))[0].runs.values()
+        end = run.attempts[0].end
+        assert end
+        cost = end.metrics.last["microseconds"]
+        print(f"{points:,} points: {cost:.0f} µs a call; the sweep and its node peak at {peak / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (dispatch, growth, waiting, logging)}
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name in sys.argv[1:] or parts:
+            parts[name]()
