@@ -193,4 +193,4 @@ def _parse(file: Path) -> ast.Module | None:
             warnings.simplefilter("ignore")
             return ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
-        return None  # the run will fail with Python's own account of it
+        return None  # the run will fail with Python's own error

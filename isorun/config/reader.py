@@ -1,6 +1,6 @@
 """From the bytes of a YAML file to a tree, within limits that a hostile file cannot stretch."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +15,6 @@ MAX_BYTES = 10 * 2**20
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _TAGGED_TYPES = {"int": int, "float": float, "bool": bool, "null": type(None)}
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _SYNTAX_HINTS = [
     (re.compile(r"^ *\t|-\t"), "YAML does not allow a tab here; indent with spaces"),
@@ -57,11 +51,8 @@ def _read(path: Path, problems: Problems) -> bytes:
 
 
 def _decode(raw: bytes, problems: Problems) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and 0 in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        text = raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    try:  # YAML allows the same encodings as JSON
+        text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     except UnicodeDecodeError as error:
         problems.stop(raw.count(b"\n", 0, error.start) + 1, "this line is not UTF-8 text; save the file as UTF-8")
     if control := _CONTROL_CHARACTER.search(text):

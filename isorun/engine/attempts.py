@@ -44,7 +44,7 @@ class Attempts:
         self._just_ended: dict[Node, deque[tuple[Live, AttemptConcluded]]] = defaultdict(lambda: deque(maxlen=256))
 
     def setup(self, run: Run, node: Node, gpus: list[Gpu]) -> Setup:
-        """Of the run's next attempt, if it were to start on these cards."""
+        """Of the run's next attempt, if it were to start on these GPUs."""
         state, sizes = self._journal.state.runs[run.id], sizes_of(run)
         settings, attempt = self._coach.settings(run, hardware_of(gpus)), len(state.attempts) + 1
         changes = sizes.changes(settings.batch) if sizes and settings.batch else {}

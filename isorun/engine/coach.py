@@ -24,7 +24,7 @@ def sizes_of(run: Run) -> BatchSizes | None:
 
 
 def hardware_of(gpus: Sequence[Gpu]) -> str:
-    """Names a kind of card. Of several, the smallest decides what fits."""
+    """Names a kind of GPU. Of several, the smallest decides what fits."""
     smallest = min(gpus, key=lambda gpu: gpu.total or 0, default=None)
     return smallest.kind if smallest else "CPU"
 

@@ -157,7 +157,7 @@ class Dispatcher(abc.ABC):
 
 
 def _first_leased(outlooks: dict[Node, Outlook]) -> tuple[Node, Placement] | None:
-    """A node that is slow to lease its idle card must not keep the others from sharing theirs."""
+    """A node that is slow to lease its idle GPU must not keep the others from sharing theirs."""
     offers = {node: one.offer for node, one in outlooks.items() if one.offer}
     leased = {node for node, offer in offers.items() if node.leases.cover(offer.gpus)}
     best = multi_node.best_offers(

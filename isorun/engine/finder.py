@@ -1,4 +1,4 @@
-"""`isorun find-batch`: one search for each group of alike runs and kind of card, leaving nothing behind."""
+"""`isorun find-batch`: one search for each group of alike runs and kind of GPU, leaving nothing behind."""
 
 import contextlib
 import signal

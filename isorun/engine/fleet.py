@@ -92,7 +92,7 @@ class Fleet:
         if any(sum(map(request.allows, cards)) >= request.gpus for cards in choices):
             return None
         most = max(sorted(gpu.total or 0 for gpu in one)[-request.gpus] for one in choices if len(one) >= request.gpus)
-        return f"{experiment.places['gpu_memory']}: `gpu_memory` is more than the {show_size(most)} that a card has"
+        return f"{experiment.places['gpu_memory']}: `gpu_memory` is more than the {show_size(most)} that a GPU has"
 
 
 def gpus_of(experiment: Experiment, *, has_gpus: bool) -> int:

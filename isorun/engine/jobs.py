@@ -119,10 +119,10 @@ class Jobs(Cluster):
             if not any(node.could_run(self.fleet.demands[run.experiment]) for run in work.next_in_line()):
                 remote.dismiss(NodeProblem("unfit", f"{remote.title} cannot take the waiting runs: {_equipment(node)}"))
             elif not work.has_use_for(node):
-                remote.dismiss(NodeProblem("unsuited", f"{remote.title}, as the waiting runs need other cards"))
+                remote.dismiss(NodeProblem("unsuited", f"{remote.title}, as the waiting runs need other GPUs"))
             elif now > self._blocked_since[remote] + patience:
                 remote.dismiss(
-                    NodeProblem("unsuited", f"{remote.title}, which had no free card for {show_duration(patience)}")
+                    NodeProblem("unsuited", f"{remote.title}, which had no free GPU for {show_duration(patience)}")
                 )
 
 
@@ -137,7 +137,7 @@ def _equipment(node: Node) -> str:
         return node.ready.driver_fault or node.ready.why_no_gpu
     working = [slot.gpu for slot in node.machine.slots if is_responding(slot)]
     size = f" of up to {show_size(max(gpu.total or 0 for gpu in working))}" if working else ""
-    fix = "see `gpus`, `devices` and `gpu_memory`, or ask for a type of card in `options`"
+    fix = "see `gpus`, `devices` and `gpu_memory`, or ask for a type of GPU in `options`"
     return f"it has {show_count(len(working), 'usable GPU')}{size}; {fix}"
 
 

@@ -1,4 +1,4 @@
-"""The sweep's picture of one node: its cards, what runs on it, and what could start there next."""
+"""The sweep's picture of one node: its GPUs, what runs on it, and what could start there next."""
 
 import math
 import time
@@ -32,7 +32,7 @@ class Live(Struct):
 
     @property
     def booked(self) -> float:
-        """On each of its cards. A run that is starting holds nothing yet, and one may outgrow its booking."""
+        """On each of its GPUs. A run that is starting holds nothing yet, and one may outgrow its booking."""
         held = self.progress.memory.gpu if self.progress else None
         return max(self.request.booking or math.inf, held or 0)
 
@@ -57,7 +57,7 @@ class Outlook(Struct):
 
 
 class Leases:
-    """Which cards the node is known to hold for us. It holds only those in use, so the rest are free for others."""
+    """Which GPUs the node is known to hold for us. It holds only those in use, so the rest are free for others."""
 
     def __init__(self) -> None:
         self._asked = LeaseGpus(0, [])
@@ -80,7 +80,7 @@ class Leases:
         return self._asked
 
     def note(self, statuses: GpuStatuses) -> None:
-        if statuses.lease_serial == self._asked.serial:  # an older answer may name a card that we have given up since
+        if statuses.lease_serial == self._asked.serial:  # an older answer may name a GPU that we have given up since
             self._granted, self._answer_due = set(statuses.leased), math.inf
 
 

@@ -18,7 +18,7 @@ Finish = Literal["returned", "exited", "raised", "terminated"]
 
 
 class Gpu(Struct, frozen=True):
-    """A card, or one MIG instance of a card."""
+    """A GPU, or one MIG instance of a GPU."""
 
     index: int
     uuid: str

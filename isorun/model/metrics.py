@@ -1,4 +1,4 @@
-"""Metrics as a file of JSON lines, and the small summary that stands for a long one."""
+"""Metrics as a file of JSON lines, and the summary of such a file."""
 
 import json
 import math
@@ -16,7 +16,7 @@ _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 def strict(value: Any) -> Any:
-    """Spells out the numbers that JSON lacks."""
+    """Writes NaN and infinity as text, since strict JSON has neither."""
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, dict):
@@ -57,7 +57,7 @@ def _flat(point: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def number(value: Any) -> float | None:
-    """The value as something to rank by."""
+    """The value as a number, or None if it is not one."""
     if type(value) is float or (type(value) is int and abs(value) < 1e308):
         return value
     return _NOT_FINITE.get(value) if isinstance(value, str) else None

@@ -30,7 +30,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
 
 
 class PeakMemory(Struct, frozen=True, omit_defaults=True):
-    """Peaks in bytes. GPU figures are those of the run's fullest card."""
+    """Peaks in bytes. GPU figures are those of the run's fullest GPU."""
 
     gpu: int | None = None
     host: int | None = None
@@ -41,10 +41,10 @@ class OomDetails(Struct, frozen=True, omit_defaults=True):
     """An OOM in bytes, as far as it is known."""
 
     request: int | None = None  # the allocation that failed
-    needed: int | None = None  # at least, in all
-    room: int | None = None
+    needed: int | None = None  # a lower bound of the total
+    room: int | None = None  # the size of the memory that ran out
     capped: bool = False  # `room` is the `host_memory` cap
-    others: int | None = None
+    others: int | None = None  # held by processes outside this sweep
     others_at_start: int | None = None
     holders: tuple[str, ...] = ()
     neighbours: int = 0  # other runs of this sweep that shared the memory
@@ -54,7 +54,7 @@ class OomDetails(Struct, frozen=True, omit_defaults=True):
 
 
 class MemorySettings(Struct, frozen=True, omit_defaults=True):
-    """How an attempt is set up so that it fits."""
+    """The settings that OOM recovery may change for an attempt."""
 
     batch: int | None = None
     total: int | None = None  # batch × accumulation, where that is kept
@@ -67,15 +67,15 @@ class MemorySettings(Struct, frozen=True, omit_defaults=True):
 class BatchSearchResult(Struct, frozen=True, omit_defaults=True):
     batch_size: int | None
     probes: int
-    error: str | None = None  # a probe failed for some other reason than memory
+    error: str | None = None  # a probe failed, and not for lack of memory
 
 
 class MemoryProfile(Struct, frozen=True, omit_defaults=True):
-    """What is known about a group of alike runs. The mappings are by kind of hardware."""
+    """What is known about a group of runs that need the same memory. The mappings are by kind of GPU."""
 
     expandable: bool = False
     gpu_size: int = field(default=0, name="card_size")
-    booking: int = 0  # what one was measured to need on a card, with a margin
+    booking: int = 0  # what one was measured to need on a GPU, with a margin
     ceilings: dict[str, int] = {}  # the largest batch that is worth trying
-    fitted: dict[str, int] = {}
+    fitted: dict[str, int] = {}  # a batch with which a run finished after an OOM
     batch_searches: dict[str, BatchSearchResult] = field(default_factory=dict, name="findings")

@@ -23,7 +23,7 @@ class Objective(Struct, frozen=True):
 
 
 class MemoryAmount(Struct, frozen=True):
-    """An amount of a card's memory, given either as a size or as a fraction of the card."""
+    """An amount of a GPU's memory, given either as a size or as a fraction of the GPU."""
 
     size: int = 0
     fraction: float = 0

@@ -11,7 +11,7 @@ class MemorySample(Struct, frozen=True, omit_defaults=True):
     """Bytes, over the stretch of time that ends `seconds` into the attempt."""
 
     seconds: float
-    gpu: int | None = None  # the most that it held on its fullest card
+    gpu: int | None = None  # the most that it held on its fullest GPU
     tensor_floor: int | None = None  # the least that torch had allocated
     reserved: int | None = None  # the most that torch had reserved
     host: int | None = None
@@ -19,7 +19,7 @@ class MemorySample(Struct, frozen=True, omit_defaults=True):
 
 
 class MemoryTimeline:
-    """When it is full, neighbours merge, so it always spans the whole attempt and keeps its highs and lows."""
+    """When it is full, adjacent samples merge, so it always spans the whole attempt and keeps its highs and lows."""
 
     def __init__(self) -> None:
         self.samples: list[MemorySample] = []

@@ -59,7 +59,7 @@ class AttemptSupervisor:
         self._end_within(0 if at_once else self._limits.grace)
 
     def hurry(self) -> None:
-        """Nobody will use the card next, so its memory need not be waited for."""
+        """Nobody will use the GPU next, so its memory need not be waited for."""
         self.stop("stop", at_once=True)
         self._limits = structs.replace(self._limits, release_timeout=0.0)
 

@@ -13,7 +13,7 @@ class BatchSizes:
         self.written: int = params[batch.param]
         self.total = batch.per_replica(params)
         self.allowed: Sequence[int] = batch.allowed(params)
-        # With `effective`, the written size is only a wish: it may not divide.
+        # With `effective`, the written size may not divide the total.
         divides = self.total is None or self.total % self.written == 0
         self.asked = self.written if divides else self.at_most(self.written)
 

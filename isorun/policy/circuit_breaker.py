@@ -1,4 +1,4 @@
-"""Stops an experiment from burning through its list when its code is simply broken."""
+"""Keeps an experiment whose code is broken from failing all of its runs."""
 
 import re
 
@@ -9,7 +9,7 @@ AT_ONCE_SECONDS = 60
 
 
 class CircuitBreaker:
-    """Blows if an experiment's first few runs all fail at once with the same error."""
+    """Trips if an experiment's first few runs all fail at once with the same error."""
 
     def __init__(self) -> None:
         self._errors: set[str] = set()

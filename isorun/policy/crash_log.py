@@ -28,7 +28,7 @@ _RECOVERY = re.compile(
 )
 _PROGRESS = re.compile(r"""(?i)\b(step|epoch|iter|iteration|loss)['"]?[ :=\[]+\d""")
 _BAR = re.compile(r"(?:%\|.*?\| *|^ *(?=\S+ +(?:\[[=.>]|━)))(\d+/\d+)")
-# Trackers and exit hooks speak of steps too, as the program dies.
+# Trackers and exit hooks also print steps while the program dies.
 _PRINTED_AT_EXIT = re.compile(r"(?i)^\s|^(wandb|comet|slurmstepd|srun)|checkpoint|\bsav(ed|ing)\b|fail|crash")
 _MERE_WARNING = re.compile(r"(?<!NCCL )\bWARN(ING)?\b|\w+Warning:|: W |^\[?W\d")
 _LAST_LINES = 12
@@ -116,7 +116,7 @@ class _ParsedLog:
         ]
 
     def _is_sign_of_life(self, line: str, *, in_traceback: bool) -> bool:
-        """Also files any other line where it belongs."""
+        """Adds any other line to the open exception's message, or else to the loose lines."""
         if in_traceback and _EXCEPTION.match(line):
             return False
         self._signs.lines += 1

@@ -1,4 +1,4 @@
-"""What one run's trouble teaches the runs that are alike."""
+"""What one run's memory use says about the other runs of its group."""
 
 import hashlib
 import json
@@ -43,7 +43,7 @@ def group_id(settings: str, run: Run) -> str:
 
 
 def memory_params(experiment: Experiment, params: Params) -> Params:
-    """Runs of one experiment that agree on these are alike."""
+    """Runs of one experiment that agree on these params are taken to need the same memory."""
     if experiment.memory_by is not None:
         return {name: params.get(name) for name in experiment.memory_by}
     return _relevant_to_memory(params)
@@ -65,17 +65,17 @@ def first_settings(
 
 
 def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry | None, hardware: str) -> MemoryProfile:
-    """From a run's latest attempt. Only steps that leave the experiment as it is are passed on."""
+    """Updates the profile from a run's latest attempt. Only changes that keep the experiment the same are shared."""
     last = history[-1]
     if last.verdict.status == "ok":
         return _after_success(profile, history[0].settings, last.settings, hardware)
     if last.oom_details is None:
         return profile
-    if retry is None:  # no split helped, so none is worth starting from
+    if retry is None:  # no smaller batch helped, so other runs should not start with one
         return structs.replace(
             profile, ceilings={kind: size for kind, size in profile.ceilings.items() if kind != hardware}
         )
-    # Whoever outstayed the wait for a clear card is part of the machine. Anyone else was bad luck.
+    # An OOM beside other processes says nothing of the group, unless they stayed through the wait for an empty GPU.
     if last.oom_details.grew or (
         is_crowded(last.oom_details) and not (last.settings.own_gpu or last.settings.own_machine)
     ):
@@ -87,7 +87,7 @@ def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry |
 
 
 def _after_success(profile: MemoryProfile, first: MemorySettings, last: MemorySettings, hardware: str) -> MemoryProfile:
-    if last.batch and last.batch != first.batch:  # where another run jumps to, if it runs out of memory itself
+    if last.batch and last.batch != first.batch:  # the batch for other runs of the group to try after an OOM
         return structs.replace(profile, fitted=profile.fitted | {hardware: last.batch})
     return structs.replace(profile, gpu_size=max(profile.gpu_size, last.gpu_size))
 

@@ -24,7 +24,7 @@ class NodeShape(Struct, frozen=True):
 
 
 def best_offers(offers: Mapping[AnyNode, Placement]) -> list[AnyNode]:
-    """No card is shared while another node has an idle one. Among equals, earlier nodes fill up first."""
+    """No GPU is shared while another node has an idle one. Among equals, earlier nodes fill up first."""
     least = min((offer.sharing_with for offer in offers.values() if offer.gpus), default=0)
     fair = (node for node, offer in offers.items() if not offer.gpus or offer.sharing_with == least)
     return sorted(fair, key=lambda node: (offers[node].sharing_with, offers[node].competing))
@@ -35,9 +35,9 @@ def waiting_elsewhere(
     nodes: Sequence[AnyNode],
     runs_ahead: Callable[[ResourceRequest, AnyNode], float],
 ) -> dict[AnyNode, frozenset[ResourceRequest]]:
-    """For each node, the demands that hold nothing idle there. A run waits only on the node nearest to having room."""
+    """For each node, the requests that reserve no GPU there. A run reserves only on the node nearest to having room."""
     few = [request for request, count in waiting.items() if count < len(nodes)]
-    if not few or len(waiting) < 2:  # with one lane, nobody could use what is held
+    if not few or len(waiting) < 2:  # with one kind of request, no other run could use a reserved GPU
         return {}
     waits_on = {
         request: set(heapq.nsmallest(waiting[request], nodes, key=lambda node: runs_ahead(request, node)))
@@ -55,7 +55,7 @@ def nodes_needed(runs: Mapping[ResourceRequest, int], shape: NodeShape) -> int:
 
 
 def _shares(request: ResourceRequest, shape: NodeShape) -> tuple[Fraction, Fraction, Fraction]:
-    """Of a node's cards, of its places for runs, and of its memory."""
+    """Of a node's GPUs, of its places for runs, and of its memory."""
     if request.own_machine:
         return Fraction(1), Fraction(1), Fraction(1)
     gpus = Fraction(0)

@@ -1,4 +1,4 @@
-"""The sentence that a run ends with when no step is left: what it needed, what there was, and what to try."""
+"""The error text of an OOM: what it needed, what there was, and what to try."""
 
 import re
 
@@ -13,7 +13,7 @@ def describe_oom(attempt: PastAttempt, oom_details: OomDetails) -> str:
     kind, batch = attempt.verdict.oom or "gpu", attempt.settings.batch
     size = oom_details.needed or oom_details.request
     needed = f"at least {show_size(size)}" if size else "an unknown amount"
-    holder = {"gpu": "the card has", "shm": "/dev/shm has"}.get(kind, "the machine has")
+    holder = {"gpu": "the GPU has", "shm": "/dev/shm has"}.get(kind, "the machine has")
     holder = "`host_memory` allows" if oom_details.capped else holder
     room = f"{holder} {show_size(oom_details.room)}" if oom_details.room else "the room is unknown"
     at_batch = f" at a batch of {batch}" if batch else ""
@@ -41,7 +41,7 @@ def _what_to_try(attempt: PastAttempt, oom_details: OomDetails, options: RetryOp
     kind = attempt.verdict.oom
     steps = ["finding out why its memory grows"] if oom_details.grew else []
     if kind == "gpu" and is_crowded(oom_details):
-        steps.append("again when the others have left the card")
+        steps.append("again when the others have left the GPU")
     if options.sizes is None:
         steps.append("adding `batch` so that isorun can split the batch")
     elif options.sizes.allowed[0] > 1:

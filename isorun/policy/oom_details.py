@@ -16,7 +16,7 @@ _RESERVED = re.compile(rf"{_SIZE} reserved in total")
 
 
 def measure(ended: AttemptEnded, verdict: Verdict, limits: Limits, neighbours: int) -> OomDetails:
-    """`neighbours` counts this sweep's other runs that shared the card, or for host memory the machine."""
+    """`neighbours` counts this sweep's other runs that shared the GPU, or for host memory the machine."""
     message, context = verdict.error or "", ended.memory_context
     request = _size(_REQUEST, message)
     if verdict.oom == "gpu":

@@ -63,7 +63,7 @@ RULES = [
 ]
 # fmt: on
 
-# Each of these is an OOM in some reports and a bug in others, so how full the card was decides.
+# Each of these is an OOM in some reports and a bug in others, so how full the GPU was decides.
 ON_A_FULL_GPU = re.compile(
     r"CUDNN_STATUS_(NOT_SUPPORTED|INTERNAL_ERROR|NOT_INITIALIZED)|CUBLAS_STATUS_NOT_INITIALIZED"
     r"|CUSOLVER_STATUS_INTERNAL_ERROR|CUFFT_INTERNAL_ERROR|unable to find an engine"

@@ -12,13 +12,13 @@ from isorun.policy.recovery import crowd_threshold
 
 
 class ResourceRequest(Struct, frozen=True):
-    """What a run needs. Runs with equal demands queue behind each other."""
+    """What a run needs. Runs with equal requests queue behind each other."""
 
     gpus: int
     devices: tuple[DeviceId, ...] | None = None
-    booking: int | None = None  # on each card; None takes the cards whole
+    booking: int | None = None  # on each GPU; None takes the GPUs whole
     host_memory: int = 0
-    wants_empty_gpu: bool = False  # of strangers too, however little they hold
+    wants_empty_gpu: bool = False  # empty of other users too, however little they hold
     own_machine: bool = False
     gpu_size: int = 0  # at least
     gpu_kind: str | None = None
@@ -38,7 +38,7 @@ class GpuSlot(Struct, frozen=True):
     status: GpuStatus
     runs: int = 0  # this sweep's attempts on it
     booked: float = 0  # by them, or what they hold where that is more; infinite if one has it whole
-    caller: int = 0  # held by the notebook that waits for this sweep, and so will never let go
+    caller: int = 0  # held by the notebook that started this sweep, and so not worth waiting for
 
     @property
     def used_by_others(self) -> int:
@@ -46,7 +46,7 @@ class GpuSlot(Struct, frozen=True):
 
     @property
     def room(self) -> float:
-        # In a container a stranger can pass for one of ours, but never hide from the card's total.
+        # In a container, another user's process can be mistaken for ours, but it still counts in the GPU's total.
         return (self.gpu.total or 0) - max(self.status.others + self.booked, self.status.used or 0)
 
 
@@ -62,24 +62,24 @@ class Machine(Struct, frozen=True):
 class Placement(Struct, frozen=True):
     request: ResourceRequest
     gpus: list[Gpu]
-    sharing_with: int  # the runs that it would share its cards with, or, without cards, its machine
-    competing: int  # the waiting demands that these cards could serve
+    sharing_with: int  # the runs that it would share its GPUs with, or, without GPUs, its machine
+    competing: int  # the waiting requests that these GPUs could serve
 
 
 class WaitReason(Struct, frozen=True):
     kind: str  # stays the same while only the figures in `text` move
     text: str
     routine: bool = False  # the sweep's own runs are in the way, as they should be
-    broken: bool = False  # a card needs looking at
+    broken: bool = False  # a GPU needs looking at
 
 
 def place(
     waiting: Sequence[ResourceRequest], machine: Machine, waiting_elsewhere: Container[ResourceRequest] = ()
 ) -> Placement | None:
-    """The next run to start. `waiting` holds each distinct demand once, with the longest wait first.
+    """The next run to start. `waiting` holds each distinct request once, with the longest wait first.
 
     A later run may overtake an earlier one, but never on what that one is waiting for: small runs would
-    otherwise keep a wide or a large one waiting for ever. Those that are `waiting_elsewhere` do their waiting on
+    otherwise keep a multi-GPU or a large one waiting for ever. Those that are `waiting_elsewhere` reserve GPUs on
     another machine, and start here only if they can at once.
     """
     if _machine_is_full(machine):
@@ -116,7 +116,7 @@ def runs_ahead(request: ResourceRequest, machine: Machine) -> float:
 
 
 def gpus_being_gathered(waiting: Sequence[ResourceRequest], machine: Machine) -> list[Gpu]:
-    """The cards that the first wide run is gathering, which other sweeps must not take meanwhile."""
+    """The GPUs that the first multi-GPU run is waiting to have together, which other sweeps must not take meanwhile."""
     for request in () if _machine_is_full(machine) else waiting:
         if 1 < request.gpus <= len(obtainable := _obtainable(request, machine)):
             return [slot.gpu for slot in _nearest(request, obtainable, machine)]
@@ -124,7 +124,7 @@ def gpus_being_gathered(waiting: Sequence[ResourceRequest], machine: Machine) ->
 
 
 def explain(request: ResourceRequest, machine: Machine) -> list[WaitReason]:
-    """Why a run with this demand, which `place` passed over, is waiting."""
+    """Why a run with this request, which `place` passed over, is waiting."""
     if machine.parallel and len(machine.running) >= machine.parallel:
         return [
             WaitReason("parallel", f"`parallel` allows {show_count(machine.parallel, 'run')} at once", routine=True)
@@ -143,12 +143,12 @@ def explain(request: ResourceRequest, machine: Machine) -> list[WaitReason]:
     slots = [slot for slot in machine.slots if request.allows(slot.gpu)]
     if obstacles := [wait for slot in slots if (wait := _obstacle(slot, request, machine))]:
         return obstacles
-    more = "`gpu_memory` lets runs share a card" if request.booking is None else "see `gpu_memory` and `per_gpu`"
+    more = "`gpu_memory` lets runs share a GPU" if request.booking is None else "see `gpu_memory` and `per_gpu`"
     return [WaitReason("turn", f"earlier runs come first{f'; {more}' if request.gpus else ''}", routine=True)]
 
 
 def gpu_sizes(request: ResourceRequest, machine: Machine) -> list[int]:
-    """The sizes of card of which the run could have as many as it needs, in rising order."""
+    """The sizes of GPU of which the run could have as many as it needs, in rising order."""
     sizes = sorted(slot.gpu.total or 0 for slot in _obtainable(request, machine))
     return sorted(set(sizes[: max(0, len(sizes) - request.gpus + 1)]))
 
@@ -176,7 +176,7 @@ def _lacks_host_memory(request: ResourceRequest, machine: Machine) -> bool:
 
 
 def _fits(request: ResourceRequest, slot: GpuSlot, machine: Machine) -> bool:
-    """Whether this sweep's own runs leave it room. `_obstacle` speaks for everyone else."""
+    """Whether this sweep's own runs leave it room. `_obstacle` checks other users."""
     if not slot.runs:
         return True
     shareable = not slot.status.exclusive and slot.runs < machine.per_gpu
@@ -184,7 +184,7 @@ def _fits(request: ResourceRequest, slot: GpuSlot, machine: Machine) -> bool:
 
 
 def _nearest(request: ResourceRequest, obtainable: list[GpuSlot], machine: Machine) -> list[GpuSlot]:
-    """The cards that will have room for it soonest."""
+    """The GPUs that will have room for it soonest."""
     return sorted(obtainable, key=lambda slot: (not _fits(request, slot, machine), slot.runs))[: request.gpus]
 
 
@@ -204,17 +204,17 @@ def _competing(slot: GpuSlot, waiting: Sequence[ResourceRequest]) -> int:
 
 
 def _preference(request: ResourceRequest, slot: GpuSlot, waiting: Sequence[ResourceRequest]) -> tuple[float, ...]:
-    """Leaves to others the cards that they cannot do without."""
+    """Sorts first the GPUs that the fewest other waiting runs can use."""
     competing = _competing(slot, waiting)
     if request.booking is None:
         return (competing,)
-    # Best fit keeps the large gaps for large runs. With none of those waiting, an idle card is faster.
+    # Best fit keeps the large gaps for large runs. With none of those waiting, an idle GPU is faster.
     larger_waits = any(other.gpus and (other.booking or math.inf) > request.booking for other in waiting)
     return (competing, slot.room) if larger_waits else (competing, slot.runs, slot.room)
 
 
 def _obtainable(request: ResourceRequest, machine: Machine) -> list[GpuSlot]:
-    """Cards that have room, or will when this sweep's runs on them end."""
+    """GPUs that have room, or will when this sweep's runs on them end."""
     return [slot for slot in machine.slots if request.allows(slot.gpu) and not _obstacle(slot, request, machine)]
 
 
@@ -232,7 +232,7 @@ def _obstacle(slot: GpuSlot, request: ResourceRequest, machine: Machine) -> Wait
         )
     if status.state == "leased":
         return WaitReason(kind, f"{name} is leased by another sweep; a different ISORUN_LOCK_DIR would ignore that")
-    if not gpu.total or slot.runs:  # while one of ours starts or ends, its memory can pass for a stranger's
+    if not gpu.total or slot.runs:  # while one of ours starts or ends, its memory can look like another user's
         return None
     if status.exclusive and status.holders:
         return WaitReason(kind, f"{name} is in exclusive compute mode, and {status.holders[0]} has it")

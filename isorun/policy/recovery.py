@@ -10,11 +10,11 @@ from isorun.policy.batch import BatchSizes
 
 MAX_OOMS = 8
 
-# A stranger who was there from the start may be there for good, like a desktop.
+# Seconds to wait for other users to leave a GPU. One that was there from the start may stay, like a desktop.
 WAIT_FOR_EARLIER_USERS = 60.0
 WAIT_FOR_LATER_USERS = 1800.0
 
-_MAX_LOST_GPUS = 16  # more than a machine has cards; a card that comes and goes must not loop for ever
+_MAX_LOST_GPUS = 16  # more than a machine has GPUs; a GPU that comes and goes must not loop for ever
 _CAREFUL_HALVINGS = 2
 _FRAGMENTED_SHARE = 0.05
 
@@ -28,15 +28,15 @@ class PastAttempt(Struct, frozen=True):
 class RetryOptions(Struct, frozen=True):
     retries: int = 0
     sizes: BatchSizes | None = None
-    gpu_sizes: Sequence[int] = ()  # of the cards that the run could have, in rising order
+    gpu_sizes: Sequence[int] = ()  # of the GPUs that the run could have, in rising order
     may_expand: bool = False  # the user's allocator settings leave expandable segments open
-    known_to_fit: int | None = None  # a batch with which an alike run has finished
+    known_to_fit: int | None = None  # a batch with which a run of its group has finished
 
 
 class Retry(Struct, frozen=True):
     settings: MemorySettings
     reason: str
-    patience: float = 0  # how long to wait for strangers to leave a card
+    patience: float = 0  # seconds to wait for other users to leave a GPU
 
 
 def crowd_threshold(gpu_size: int) -> int:
@@ -95,7 +95,7 @@ def _gpu_to_itself(ooms: Sequence[PastAttempt], oom_details: OomDetails) -> Retr
         else f"others who held {show_size(oom_details.others or 0)}"
     )
     patience = WAIT_FOR_LATER_USERS if others_grew and not oom_details.neighbours else WAIT_FOR_EARLIER_USERS
-    reason = f"it shared its card with {who}; the same again, after waiting for a clear card"
+    reason = f"it shared its GPU with {who}; the same again, after waiting for a clear GPU"
     return Retry(structs.replace(settings, own_gpu=True), reason, patience)
 
 
@@ -125,7 +125,7 @@ def _bigger_gpu(settings: MemorySettings, oom_details: OomDetails, options: Retr
         return None
     enough = [size for size in bigger if size >= (oom_details.needed or 0)]
     size = enough[0] if enough and not settings.gpu_size else bigger[-1]
-    reason = f"a card of {show_size(room)} was too small; the same again, on one of {show_size(size)}"
+    reason = f"a GPU of {show_size(room)} was too small; the same again, on one of {show_size(size)}"
     return Retry(structs.replace(settings, gpu_size=size), reason)
 
 

@@ -1,4 +1,4 @@
-"""What a run needs by now: its experiment's demand, narrowed by its own troubles and by those of alike runs."""
+"""What a run needs now: its experiment's request, narrowed by its own OOMs and by its group's memory profile."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ _NEARLY_WHOLE = 0.8
 def for_first_attempt(
     request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine], busy_above: MemoryAmount
 ) -> ResourceRequest:
-    # What alike runs needed is a good guess, but no reason to wait for a card that others have.
+    # The profile's GPU size is only a guess, so it is no reason to wait for a GPU that others are using.
     def is_open(slot: GpuSlot) -> bool:
         return slot.status.state == "ready" and slot.used_by_others <= busy_above.of(slot.gpu.total or 0)
 
@@ -36,7 +36,7 @@ def for_retry(
 
 
 def for_probe(request: ResourceRequest, gpu_kind: str, machines: Sequence[Machine]) -> ResourceRequest:
-    """A search stays on the kind of card that it began on, unless too few of those are left."""
+    """A search stays on the kind of GPU that it began on, unless too few of those are left."""
     narrowed = structs.replace(request, gpu_kind=gpu_kind)
     return narrowed if request.gpus and _anywhere(narrowed, machines, is_responding) else request
 
@@ -51,7 +51,7 @@ def _at_least(
 
 
 def _booked(request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine]) -> ResourceRequest:
-    """With its margin, a measured booking can outgrow every card. Such a run takes them whole."""
+    """With its margin, a measured booking can outgrow every GPU. Such a run takes them whole."""
     if not profile.booking or not request.gpus:
         return request
     booking = max(profile.booking, request.booking or 0)

@@ -65,7 +65,7 @@ def booking_warnings(booking: int | str | None, peak: int | None) -> list[Attemp
 
 
 def _finished_well(ended: AttemptEnded) -> bool:
-    """By the worker's own word. A SIGKILL before its exit may have cut a last save short."""
+    """As the worker reported it. A SIGKILL before its exit may have cut a last save short."""
     killed_from_outside = ended.exit_code == -signal.SIGKILL and not ended.stop_reason
     return ended.finish in ("returned", "exited") and not ended.exceptions and not killed_from_outside
 
@@ -81,7 +81,7 @@ def _judge_failure(ended: AttemptEnded) -> Verdict:
     if (ended.gpu_fullness or 0) >= FULL_GPU:
         for text in texts:
             if match := ON_A_FULL_GPU.search(text):
-                full = f"the card was {ended.gpu_fullness:.0%} full"
+                full = f"the GPU was {ended.gpu_fullness:.0%} full"
                 return Verdict("oom", "gpu", _one_line(f"{full}: {line_at(text, match.start())}"))
     return Verdict("failed", error=_one_line(_name_cause(ended, part)))
 

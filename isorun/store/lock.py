@@ -21,7 +21,7 @@ from isorun.model.errors import AlreadyRunning, FatalError
 NAME = "lock"
 HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 90  # NFS may show an old modification time for a minute
-_PATIENCE_SECONDS = 0.3  # a reader's glance holds the flock for an instant
+_PATIENCE_SECONDS = 0.3  # `live_holder` takes the flock for an instant
 
 
 class LockHolder(msgspec.Struct, frozen=True):

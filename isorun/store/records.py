@@ -68,7 +68,7 @@ class Record:
 
 
 class Results:
-    """One look at an output folder. With a sweep, its runs; without, every run that the folder knows."""
+    """An output folder, read once. With a sweep, its runs; without, every run that the folder knows."""
 
     def __init__(self, output: Path, sweep: Sweep | None = None, state: SweepHistory | None = None) -> None:
         self.output = output
@@ -146,7 +146,7 @@ class Results:
 
     def _warnings(self, run: RunHistory, ends: list[AttemptConcluded]) -> list[RunWarning]:
         by_kind: dict[str, list[RunWarning]] = {}
-        for end in ends:  # a later attempt's word on a kind replaces an earlier one's
+        for end in ends:  # a later attempt's warnings replace earlier ones of the same kind
             for kind in dict.fromkeys(warning.kind for warning in end.warnings):
                 by_kind[kind] = [RunWarning(kind, warning.text) for warning in end.warnings if warning.kind == kind]
         return [*_batch_warnings(run, ends), *itertools.chain(*by_kind.values()), *self._code_warnings(run)]

@@ -51,6 +51,6 @@ def _spread(values: Iterable[float | None]) -> MeanAndDeviation | None:
     known = [value for value in values if value is not None]
     if not known:
         return None
-    if len(known) == 1 or not all(map(math.isfinite, known)):  # one seed that diverged is part of the truth
+    if len(known) == 1 or not all(map(math.isfinite, known)):  # a seed that diverged must show in the mean
         return MeanAndDeviation(sum(known) / len(known), None)
     return MeanAndDeviation(statistics.fmean(known), statistics.stdev(known))

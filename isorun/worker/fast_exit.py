@@ -28,7 +28,7 @@ _DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-[\w-]+)\.so")
 
 
 class FastExit:
-    """Made before the run's code starts, so that it knows what is the run's."""
+    """Made before the run's code starts, so that it can tell which libraries and objects the run added."""
 
     def __init__(self) -> None:
         self._libraries = _native_libraries()

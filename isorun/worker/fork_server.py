@@ -1,4 +1,4 @@
-"""A template for `start: forkserver`: it only ever imports, and forks a keeper and a worker for each run."""
+"""The server of `start: forkserver`: it only ever imports, and forks a keeper and a worker for each run."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def main(requests_fd: str, node: str) -> None:
                 requests.send(problem.encode(errors="replace")[:1000])
                 return
         elif preload.touched_cuda():  # a thread of some library may have done it since
-            requests.send(b"the template has started CUDA")
+            requests.send(b"the fork server has started CUDA")
             return
         elif not os.fork():
             break

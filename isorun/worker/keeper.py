@@ -1,6 +1,6 @@
 """The keeper: stands above one worker, and does not leave while anything that the worker started is alive.
 
-It adopts every orphan of the tree and kills only its own children, so it cannot hit a stranger, and
+It adopts every orphan of the tree and kills only its own children, so it cannot hit another program, and
 having no children left is proof that the tree is gone. On its control socket, a byte asks for SIGTERM,
 and the end of the stream, which is also how a dead node looks, for SIGKILL.
 """
@@ -58,7 +58,7 @@ def fork_worker(control: socket.socket, worker_fds: list[int]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def tell(control: socket.socket, event: str, **facts: object) -> None:
+def report(control: socket.socket, event: str, **facts: object) -> None:
     with contextlib.suppress(OSError):  # the node may be gone
         control.sendall(json.dumps({"type": event, **facts}).encode() + b"\n")
 
@@ -82,12 +82,12 @@ class _Keeper:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def keep(self) -> None:
-        tell(self._control, "Forked", keeper=os.getpid(), worker=self._worker)
+        report(self._control, "Forked", keeper=os.getpid(), worker=self._worker)
         while living := self._reap():
             self._signal(living)
             self._listen()
         self._kill_group()
-        tell(self._control, "Emptied", stragglers=list(self._stragglers.values())[:100])
+        report(self._control, "Emptied", stragglers=list(self._stragglers.values())[:100])
 
     def _reap(self) -> list[int]:
         """The children that remain."""
@@ -98,7 +98,7 @@ class _Keeper:
                     # The kernel's figure starts from the keeper's own, so only a higher one means anything.
                     inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
                     peak = usage.ru_maxrss * _MAXRSS_UNIT if usage.ru_maxrss > inherited * 1.25 else None
-                    tell(self._control, "Exited", code=code, peak_host=peak)
+                    report(self._control, "Exited", code=code, peak_host=peak)
             living = procs.children(os.getpid())
             if self._worker_ended is None:
                 return living or [self._worker]
@@ -143,7 +143,7 @@ class _Keeper:
         ready = dict(poll.poll(None if calm else _POLL_SECONDS * 1000))
         heard = set(os.read(self._signals, 4096)) if self._signals in ready else set()
         if heard & set(STOP_SIGNALS):
-            tell(self._control, "KeeperSignalled")
+            report(self._control, "KeeperSignalled")
         if signal.SIGTERM in heard and self._in_slurm:
             self._terminated, self._terminate_at = set(), math.inf
         if self._control.fileno() in ready:
@@ -178,7 +178,7 @@ def _receive(control: socket.socket) -> bytes:
 
 
 def _has_children() -> bool:
-    """The kernel's word for it: a listing can miss a process that is being handed over."""
+    """Asks the kernel, since a listing can miss a process that is being adopted."""
     if sys.platform != "linux":
         return False
     try:

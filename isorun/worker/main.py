@@ -1,4 +1,4 @@
-"""A worker: imports ahead if asked, takes one job, runs it, says how it ended, and exits as any Python program does."""
+"""A worker: imports ahead if asked, takes one run, runs it, says how it ended, and exits as any Python program does."""
 
 import faulthandler
 import importlib
@@ -52,7 +52,7 @@ def main(queue_fd: str, orders_fd: str) -> None:
 
 
 def _apply_run_settings(cwd: str, env: dict[str, str], log: str) -> None:
-    """Gives a warm worker what is its run's alone, and passes on what its imports have printed."""
+    """Gives a warm worker its run's folder, variables and log, and copies there what its imports have printed."""
     os.chdir(cwd)
     os.environ.update(env)
     importlib.invalidate_caches()

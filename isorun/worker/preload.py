@@ -73,7 +73,7 @@ def touched_cuda() -> bool:
 
 
 def reseed() -> None:
-    """A fork would otherwise draw the same numbers as its siblings. `random` sees to itself."""
+    """A fork would otherwise draw the same numbers as its siblings. `random` reseeds itself."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):

@@ -4,7 +4,7 @@
 
 Lightning and accelerate are left out where they are not installed.
 Every finder trains the same model, whose memory grows in proportion to the batch. On a GPU, samples are sized
-so that the card holds about LIMIT of them, and the OOMs are real. Without one, the room is 1.5 GiB of host memory:
+so that the GPU holds about LIMIT of them, and the OOMs are real. Without one, the room is 1.5 GiB of host memory:
 isorun probes against that as `host_memory`, and since the other two would not survive a real host OOM, their
 model raises CUDA's error for any batch above the exact limit that isorun's `binsearch` has found.
 """

@@ -16,7 +16,7 @@ def sweep_seconds(epochs: int, gpu_memory: str | None) -> float:
         "entry": f"{Path(__file__).parents[1] / 'examples/train_digits.py'}:fit",
         "params": {"model": "cnn", "epochs": epochs},
         "seeds": range(8),
-        "gpus": 1,  # without a real card there is nothing to measure, so this refuses to run
+        "gpus": 1,  # without a real GPU there is nothing to measure, so this refuses to run
         "gpu_memory": gpu_memory,
     }
     with tempfile.TemporaryDirectory() as output:

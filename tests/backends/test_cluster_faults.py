@@ -109,7 +109,7 @@ def test_a_job_whose_card_someone_else_fills_is_swapped(lab):
     lab.write({"entry": "trainings.py:look"}, slurm={}, node_timeout="4s")
     stranger = lab.stranger(0, 8000)
     sweep = lab.start()
-    until(lambda: "had no free card" in lab.console())
+    until(lambda: "had no free GPU" in lab.console())
     stranger.kill()
     assert sweep.wait(60) == 0 and lab.results()[0]["attempts"][0]["node"] == "n2"
 

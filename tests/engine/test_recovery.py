@@ -1,4 +1,4 @@
-"""OOM recovery, the finder and growth, end to end. A 16 GiB card holds 147 samples of trainings.train."""
+"""OOM recovery, the finder and growth, end to end. A 16 GiB GPU holds 147 samples of trainings.train."""
 
 import json
 import subprocess
@@ -66,7 +66,7 @@ def test_a_killed_sweep_carries_its_recovery_on(card):
 def test_the_final_word_gives_need_room_company_and_advice(card):
     card.write(training(None, batch_size=256))
     error = card.sweep(code=1)[0]["error"]
-    assert error.startswith("out of GPU memory: it needed at least 15.9 GiB, the card has 15.8 GiB, and nobody else")
+    assert error.startswith("out of GPU memory: it needed at least 15.9 GiB, the GPU has 15.8 GiB, and nobody else")
     assert "adding `batch`" in error and "CUDA out of memory" in error
 
 

@@ -1,4 +1,4 @@
-"""Runs that share a card, sweeps that share a machine, and runs that span cards."""
+"""Runs that share a GPU, sweeps that share a machine, and runs that span GPUs."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Driver behaviour that the stand-in library lacks: MIG, and cards that cannot tell."""
+"""Driver behaviour that the stand-in library lacks: MIG, and GPUs that cannot tell."""
 
 from types import SimpleNamespace
 
@@ -14,7 +14,7 @@ GIB = 1 << 30
 
 @pytest.fixture
 def driver(monkeypatch):
-    """Card 0 is whole. Card 1 has two MIG instances, and refuses questions about itself."""
+    """GPU 0 is whole. GPU 1 has two MIG instances, and refuses questions about itself."""
 
     def refuse(code):
         raise pynvml.NVMLError(code)

@@ -1,4 +1,4 @@
-"""`pytest -m gpu`: what only a real card and a CUDA build of torch can show. They need one idle GPU."""
+"""`pytest -m gpu`: what only a real GPU and a CUDA build of torch can show. They need one idle GPU."""
 
 import json
 import math
@@ -135,7 +135,7 @@ WIDE = """
 import time, torch, isorun
 
 def fit(batch_size, grad_accum, limit):
-    '''The card holds about `limit` samples of this model's activations.'''
+    '''The GPU holds about `limit` samples of this model's activations.'''
     rows = int(torch.cuda.mem_get_info()[1] / limit / (8 * 4 * 1024))
     model = torch.nn.Sequential(*(layer for _ in range(3) for layer in (torch.nn.Linear(1024, 1024), torch.nn.GELU())))
     optimizer = torch.optim.Adam(model.cuda().parameters())

@@ -1,4 +1,4 @@
-"""Whether to ask Slurm for another node, going by what became of those asked for before."""
+"""Whether to ask Slurm for another node, given what happened to the earlier requests."""
 
 import math
 from typing import Literal
@@ -31,7 +31,7 @@ class NodeBudget:
         self._has_worked = self._has_lost_patience = False
         self._avoided_until: dict[str, float] = {}
         self._paused_until = -math.inf
-        self._in_vain_since = math.inf
+        self._refused_since = math.inf
 
     @property
     def is_over_budget(self) -> bool:
@@ -57,7 +57,7 @@ class NodeBudget:
 
     def record_work(self, running: int, ended: int) -> None:
         if running or ended > self._runs_ended:
-            self._has_worked, self._in_vain_since = True, math.inf
+            self._has_worked, self._refused_since = True, math.inf
         if ended > self._runs_ended:
             self.losses = 0
         self._runs_ended = ended
@@ -73,7 +73,7 @@ class NodeBudget:
         if problem.kind == "unfit" and node:
             self.unfit.add(node)
         elif problem.kind == "unsuited" and node:
-            self._avoided_until[node], self._in_vain_since = now + _AVOIDED_SECONDS, math.inf
+            self._avoided_until[node], self._refused_since = now + _AVOIDED_SECONDS, math.inf
         elif problem.kind in ("refused", "unanswered"):
             self._note_refusal(problem, now, was_last)
 
@@ -81,6 +81,6 @@ class NodeBudget:
         if self._avoided_until:
             self._avoided_until.clear()  # they may be all the nodes there are
         elif was_last:
-            self._in_vain_since = min(self._in_vain_since, now)
+            self._refused_since = min(self._refused_since, now)
             at_first = _PATIENCE_AT_FIRST if problem.kind == "unanswered" else 0
-            self._has_lost_patience = now >= self._in_vain_since + (_PATIENCE_LATER if self._has_worked else at_first)
+            self._has_lost_patience = now >= self._refused_since + (_PATIENCE_LATER if self._has_worked else at_first)

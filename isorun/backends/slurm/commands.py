@@ -34,7 +34,7 @@ class SlurmJob(NamedTuple):
 
 
 def is_temporary(error: str) -> bool:
-    """Whether these are the words of a controller that is busy or restarting, and not its verdict."""
+    """Whether the error comes from a controller that is busy or restarting, rather than from a refusal."""
     return bool(_TEMPORARY.search(error))
 
 

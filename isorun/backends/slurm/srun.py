@@ -28,8 +28,8 @@ shift 3
 exec "$@"
 """
 
-_ABOUT_STREAMS = ("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE")
-_ABOUT_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
+_STREAM_VARIABLES = ("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE")
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
 _ROUTINE = re.compile(r"srun: (job \d|Force Terminated|Job step aborted)|Try ")
 _SLURM_REASONS = {
     "DUE TO TIME LIMIT": "reached its time limit",
@@ -45,15 +45,15 @@ class SrunConnection(NodeConnection):
         preamble = ["/bin/sh", "-c", _PREAMBLE, "isorun", MARK.decode(), str(sweep.output), str(sweep.workdir)]
         agent = [*AGENT, str(sweep.node_timeout), "own" if own_job else "shared"]
         srun = ["srun", "--export=ALL", "--mpi=none", *options, *ours, *preamble, *agent]
-        tether = [sys.executable, boot.__file__, "isorun.backends.slurm.srun_watchdog", str(os.getpid())]
-        super().__init__([*tether, *srun], _environment(), stderr=subprocess.PIPE)
+        watchdog = [sys.executable, boot.__file__, "isorun.backends.slurm.srun_watchdog", str(os.getpid())]
+        super().__init__([*watchdog, *srun], _environment(), stderr=subprocess.PIPE)
         assert self._process.stderr
         self._stderr = self._process.stderr
         self.errors = MessageReader[str](self._stderr.fileno(), str)
         os.set_blocking(self.errors.fd, False)
         self.queued_as: str | None = None  # a job that is granted at once is never queued
         self.is_queued = False
-        self.task_has_ended = False  # by the word of the node's own Slurm daemon; srun exits 0 on a node that fails
+        self.task_has_ended = False  # as the node's own Slurm daemon reports it; srun exits 0 on a node that fails
         self.slurm_reason: str | None = None
         self._last_lines: deque[str] = deque(maxlen=20)
 
@@ -91,7 +91,7 @@ class SrunConnection(NodeConnection):
         self._process.terminate()
 
     def close(self) -> None:
-        """An srun that has not obeyed yet is left to its tether."""
+        """An srun that has not obeyed yet is left to its watchdog."""
         self.withdraw()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1 if self.has_exited else 0)
@@ -100,10 +100,10 @@ class SrunConnection(NodeConnection):
 
 
 def _environment() -> dict[str, str]:
-    """A job's variables describe it as a whole, and srun would take them for wishes about this one node."""
+    """A job's variables describe it as a whole, and srun would read them as options for this one node."""
 
     def is_wanted(name: str) -> bool:
-        of_this_job = slurm.is_in_job() and name.startswith(("SLURM_", "SRUN_")) and name not in _ABOUT_THE_CLUSTER
-        return not of_this_job and name not in (*_ABOUT_STREAMS, "CUDA_VISIBLE_DEVICES")
+        of_this_job = slurm.is_in_job() and name.startswith(("SLURM_", "SRUN_")) and name not in _CLUSTER_VARIABLES
+        return not of_this_job and name not in (*_STREAM_VARIABLES, "CUDA_VISIBLE_DEVICES")
 
     return {name: value for name, value in os.environ.items() if is_wanted(name)}

@@ -1,4 +1,4 @@
-"""One attempt's use of one card: how much it holds, and whether that has come back."""
+"""One attempt's use of one GPU: how much it holds, and whether that has come back."""
 
 from collections.abc import Callable, Sequence, Set
 from typing import Literal
@@ -20,7 +20,7 @@ class GpuClaim:
     def __init__(
         self, before: GpuSnapshot, exists: Callable[[int], bool], neighbours: Sequence["GpuClaim"] = ()
     ) -> None:
-        # A neighbour's memory may be on its way back just now, which must not pass for the card's idle level.
+        # A neighbour's memory may be on its way back just now, which must not be taken for the GPU's idle level.
         self._idle: int = min([before.unattributed, *(claim._idle for claim in neighbours)])
         self._shared = bool(neighbours)
         self._saw_sizes = False
@@ -41,7 +41,7 @@ class GpuClaim:
         if listed := sum(now.processes.get(pid) or 0 for pid in self._ours):
             self.held = listed
         elif self._shared:
-            self.held = None  # what is new on the card may as well be a neighbour's
+            self.held = None  # what is new on the GPU may as well be a neighbour's
         elif now.used is not None:
             unplaced = sum(now.processes[pid] or 0 for pid in self._unplaced(now))
             grown = unplaced + now.unattributed - self._idle
@@ -65,7 +65,7 @@ class GpuClaim:
         return "unclear" if self._unplaced(now) and not one_has_left else "back"
 
     def _unplaced(self, now: GpuSnapshot) -> set[int]:
-        """Newcomers that are not processes of this machine as we see it: ours, or another container's."""
+        """New pids that do not exist in our pid namespace: either the attempt's own, or another container's."""
         if self._ours:
             return set()
         return {pid for pid in now.processes.keys() - self._before.processes.keys() if not self._exists(pid)}

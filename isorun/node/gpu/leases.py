@@ -18,7 +18,7 @@ class GpuLeases:
         self.problem: str | None = None
         self._folder = os.environ.get("ISORUN_LOCK_DIR") or DEFAULT_FOLDER
         self._files: dict[str, int] = {}
-        # One host can be several Slurm nodes, and Slurm then says whose a card is.
+        # One host can be several Slurm nodes, and Slurm then says whose a GPU is.
         node = slurm.node_name()
         self._prefix = "" if node.split(".")[0] == socket.gethostname().split(".")[0] else f"{node}-"
         if "ISORUN_RUN_DIR" in os.environ:
@@ -49,7 +49,7 @@ class GpuLeases:
             if uuid in self._files:
                 fcntl.flock(self._files[uuid], operation | fcntl.LOCK_NB)
         except OSError as error:
-            return not isinstance(error, BlockingIOError)  # without locks, there is nobody to wait for
+            return not isinstance(error, BlockingIOError)  # a file system without locks grants every lease
         return True
 
     def _open(self, uuid: str) -> int:

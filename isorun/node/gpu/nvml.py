@@ -21,7 +21,7 @@ class GpuLost(Exception):
 
 
 class GpuSnapshot(Struct, frozen=True):
-    """One card at one moment. None is unknown, which is not zero."""
+    """One GPU at one moment. None is unknown, which is not zero."""
 
     used: int | None
     processes: dict[int, int | None]
@@ -118,7 +118,7 @@ _UNAVAILABLE = (
 
 
 def _optional(query: Any, *args: Any) -> Any:
-    """None for what this driver or card cannot tell."""
+    """None for what this driver or GPU cannot tell."""
     try:
         return query(*args)
     except pynvml.NVMLError as error:

@@ -40,7 +40,7 @@ class GpuTracker:
         return self._claims[-1]
 
     def settle(self, claim: GpuClaim) -> None:
-        """Ends a claim. If its memory is still held, the card stays out of use until it comes back."""
+        """Ends a claim. If its memory is still held, the GPU stays out of use until it comes back."""
         self._claims.remove(claim)
         if claim.release(self.now) == "held":
             self._overdue.append(claim)
@@ -102,7 +102,7 @@ class NodeGpus:
         self.by_uuid = {gpu.uuid: GpuTracker(by_gpu[gpu]) for gpu in allowed}
         self.leases = GpuLeases(self.by_uuid)
         self.warnings += filter(None, [self.leases.problem])
-        # Whoever handed us UUIDs may have had a reason, such as a scheduler that renumbers cards.
+        # Whoever handed us UUIDs may have had a reason, such as a scheduler that renumbers GPUs.
         self._pin_by_index = indices_agree and not any(form in (inherited or "") for form in ("GPU-", "MIG-"))
         mixed = len({gpu.name for gpu in by_gpu}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
         if inherited and self._pin_by_index and mixed and 0 < len(allowed) < len(devices):

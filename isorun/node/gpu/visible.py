@@ -14,9 +14,9 @@ def hides_all(inherited: str | None) -> bool:
 
 
 def allowed(inherited: str | None, gpus: Sequence[Gpu], aliases: Mapping[str, Sequence[str]]) -> list[Gpu]:
-    """As in CUDA, the list ends at the first entry that names no single card.
+    """As in CUDA, the list ends at the first entry that names no single GPU.
 
-    `aliases` gives a MIG instance's other names: its card's UUID, and the form that old drivers use.
+    `aliases` gives a MIG instance's other names: its GPU's UUID, and the form that old drivers use.
     """
     if inherited is None:
         return list(gpus)

@@ -1,4 +1,4 @@
-"""Measures one attempt's memory, on its cards and on the host."""
+"""Measures one attempt's memory, on its GPUs and on the host."""
 
 from collections import deque
 
@@ -76,7 +76,7 @@ class MemoryMeter:
         self._floor = min(counters.floor, counters.floor if self._floor is None else self._floor)
 
     def point(self, seconds: float) -> MemorySample:
-        """For the timeline. Each call begins a new stretch."""
+        """For the timeline. Each call begins a new interval."""
         floor, self._floor = self._floor, None
         return MemorySample(
             seconds=round(seconds, 2),
@@ -102,7 +102,7 @@ class MemoryMeter:
         return PeakMemory(gpu=peak or None, host=self._peak_host or None, gpu_needed=needed or None)
 
     def memory_context(self) -> MemoryContext:
-        """Asked after the release check, when whatever is still listed on a card is someone else's."""
+        """Asked after the release check, when whatever is still listed on a GPU is someone else's."""
         context = MemoryContext(host_total=host.total_memory(), shm_total=host.shared_memory())
         if not self._claims:
             return context
@@ -120,7 +120,7 @@ class MemoryMeter:
         )
 
     def release(self) -> Release:
-        """The worst that any of the cards shows."""
+        """The worst that any of the GPUs shows."""
         for tracker, _ in self._claims:
             tracker.refresh()
         states = {claim.release(tracker.now) for tracker, claim in self._claims}

@@ -1,4 +1,4 @@
-"""The lines of defence behind the keeper, for when a keeper is itself killed."""
+"""Kills a run's processes when its keeper has itself been killed."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ class OrphanReaper:
 
     def reap(self) -> None:
         self._started -= {pid for pid, _, _ in procs.reap()}
-        if len(self._started) > _MANY:  # keepers that a template forked are reaped by that template
+        if len(self._started) > _MANY:  # keepers that a fork server started are reaped by that server
             self._started = set(filter(_is_running, self._started))
 
     def kill_those_of(self, keeper: int) -> bool:
@@ -40,7 +40,7 @@ class OrphanReaper:
         return not adopted and keeper_is_gone
 
     def await_all(self, seconds: float) -> None:
-        """So that when the node has gone, so has every standby."""
+        """Waits until the node has no child left, so that no standby worker outlives it."""
         deadline = time.monotonic() + seconds
         while not (self.kill_those_of(0) and not procs.children(os.getpid())) and time.monotonic() < deadline:
             time.sleep(0.002)

@@ -78,13 +78,13 @@ class RankGroup:
 
     @property
     def cause(self) -> Rank:
-        """The one whose ending is the attempt's. Its peers can hear of a sudden death before the node does."""
+        """The rank that decides the attempt's status. A killed rank comes first: its peers may report errors sooner."""
         sudden = (member for member in self._failures if not member.finished and _exit_code(member) < 0)
         return next(itertools.chain(sudden, filter(_has_own_error, self._failures), self._failures, self.members))
 
     @property
     def knows_cause(self) -> bool:
-        """False while only the peers of a failed rank have spoken: it may still be in a `finally`."""
+        """False while only the peers of a failed rank have reported: it may still be in a `finally`."""
         return any(_has_own_error(member) or not member.finished for member in self._failures)
 
     def review(self) -> None:

@@ -1,4 +1,4 @@
-"""The two kinds of worker that wait for a run with its libraries imported: a standby, and a template to fork."""
+"""The two kinds of worker that wait for a run with its libraries imported: a standby, and a fork server."""
 
 import contextlib
 import json
@@ -102,7 +102,7 @@ class ForkServer:
         self._spare = None
 
     def _fork_keeper(self, control: socket.socket, queue: int, orders: int) -> int:
-        """The keeper will say its pid itself. If the request is lost, its socket closes, and the run starts cold."""
+        """The keeper reports its own pid. If the request is lost, its socket closes, and the run starts cold."""
         with contextlib.suppress(OSError):
             socket.send_fds(self._requests, [b"fork"], [control.fileno(), queue, orders])
         return 0

@@ -1,4 +1,4 @@
-"""The node's hold on one process tree: a keeper, its worker, and whatever that starts."""
+"""The node's connection to one process tree: a keeper, its worker, and whatever that starts."""
 
 import contextlib
 import fcntl
@@ -113,7 +113,7 @@ class ProcessTree:
         return bool(data)
 
     def _forget(self, stream: "socket.socket | multiprocessing.connection.Connection[object, object]") -> None:
-        with contextlib.suppress(KeyError, ValueError, OSError):  # it was forgotten before
+        with contextlib.suppress(KeyError, ValueError, OSError):  # already unregistered
             self._selector.unregister(stream)
         stream.close()
 
@@ -155,7 +155,7 @@ def _become_keeper(
         reason = getattr(error, "strerror", None) or error
         where = f" in {cwd}" if getattr(error, "filename", None) == cwd else ""
         problem = f"could not start {command[0]}{where}: {reason}"
-        keeper.tell(control, "NotStarted", error=problem)
+        keeper.report(control, "NotStarted", error=problem)
         os.write(2, f"isorun: {problem}\n".encode(errors="replace"))
     finally:
         os._exit(127)

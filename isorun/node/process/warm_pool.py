@@ -18,7 +18,7 @@ from isorun.node.process.orphans import OrphanReaper
 from isorun.node.process.standby import ForkServer, StandbyWorker, WorkerKey
 from isorun.node.process.tree import ProcessTree
 
-_MEMORY_EACH = GIB  # torch and its usual company take about half of this
+_MEMORY_EACH = GIB  # torch and the usual libraries take about half of this
 _CHECK_SECONDS = 0.1
 _MAX_DEATHS = 3
 _PATH_NAME = re.compile(r"^(PYTHONPATH|LD_LIBRARY_PATH|TMPDIR|(HF|TORCH|TRITON|XDG)\w*(HOME|DIR|CACHE))$")
@@ -58,7 +58,7 @@ class WarmPool:
 
     def expect(self, upcoming: list[UpcomingRun]) -> None:
         keys = [key for one in upcoming if (key := self._key(one.launch, one.preload_spec))]
-        # One template serves any number of runs.
+        # One fork server serves any number of runs.
         self._expected = [key for at, key in enumerate(keys) if not key.preload_spec.fork or key not in keys[:at]]
         self._check_soon()
 

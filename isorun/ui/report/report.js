@@ -118,7 +118,7 @@ function drawMemory() {
     const x = attempt.seconds.map((seconds) => offset + seconds);
     traces.push({ x, y: attempt.bytes.map((bytes) => bytes / GIB), mode: "lines", fill: "tozeroy", line: { color: colour }, name: `attempt ${at + 1}` });
     if (attempt.limit) {
-      const name = attempt.gpus.length ? "card" : "host_memory";
+      const name = attempt.gpus.length ? "GPU" : "host_memory";
       traces.push({ x: [offset, end], y: [attempt.limit / GIB, attempt.limit / GIB], mode: "lines", line: { color: "#52606d", dash: "dash", width: 1 }, name });
     }
     const mark = { mode: "markers+text", cliponaxis: false, hoverinfo: "skip" };
@@ -139,7 +139,7 @@ function drawMemory() {
 function drawTimeline() {
   const attempts = runs.flatMap(([id, run]) => run.attempts.map((attempt) => ({ ...attempt, id, label: run.label })));
   const manyNodes = new Set(attempts.map((attempt) => attempt.node)).size > 1;
-  const laneEnds = new Map(); // runs that share a card get a row each
+  const laneEnds = new Map(); // runs that share a GPU get a row each
   const byStatus = new Map();
   for (const attempt of attempts.sort((a, b) => a.started - b.started)) {
     const ended = attempt.ended ?? (attempt.status === "running" ? data.written : attempt.started);
