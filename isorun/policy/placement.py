@@ -85,7 +85,7 @@ def place(
     if _machine_is_full(machine):
         return None
     held: set[str] = set()
-    host_held = False
+    host_held = cpu_held = False
     for request in waiting:
         obtainable = _obtainable(request, machine)
         if len(obtainable) < request.gpus:
@@ -96,12 +96,14 @@ def place(
             return None
         usable = [slot for slot in obtainable if slot.gpu.uuid not in held and _fits(request, slot, machine)]
         short_of_ram = _lacks_host_memory(request, machine)
-        host_allows = not (short_of_ram or (host_held and request.host_memory) or _cpu_is_taken(request, machine))
+        short_of_cpu = _cpu_is_taken(request, machine) or (cpu_held and not request.gpus)
+        host_allows = not (short_of_ram or (host_held and request.host_memory) or short_of_cpu)
         if host_allows and len(usable) >= request.gpus:
             usable.sort(key=lambda slot: _preference(request, slot, waiting))
             return _placement(request, usable[: request.gpus], waiting, machine)
         if request not in waiting_elsewhere:
             host_held |= short_of_ram
+            cpu_held |= not request.gpus and not machine.parallel
             held |= {slot.gpu.uuid for slot in _nearest(request, obtainable, machine)}
     return None
 

@@ -105,6 +105,11 @@ def test_a_wide_run_that_strangers_block_holds_no_card_idle():
     )
 
 
+def test_a_cpu_run_that_waits_for_host_memory_keeps_the_cpu_free():
+    running = [place([ResourceRequest(1, host_memory=90)], machine())]
+    assert place([ResourceRequest(0, host_memory=20), ResourceRequest(0)], machine(running)) is None
+
+
 def test_small_runs_spread_out_unless_a_large_one_needs_the_room():
     small = ResourceRequest(1, ALL, booking=30)
     first = place([small], machine())
