@@ -1,30 +1,25 @@
 """The sweep's end of a node."""
 
-import os
 import subprocess
 import sys
 from collections.abc import Mapping
 
 from isorun import boot
 from isorun.model.messages import FromNode, ToNode
-from isorun.node.process.environment import SWEEP_MARK
-from isorun.node.process.orphans import kill_marked
 from isorun.node.streams import MarkedMessageReader, MessageWriter
 
-AGENT = [sys.executable, boot.__file__, "isorun.node.agent"]
-
-_EXIT_SECONDS = 10
+NODE_COMMAND = [sys.executable, boot.__file__, "isorun.backends.node_main"]
 
 
 class NodeConnection:
     """Its process is in a session of its own, so it outlives whatever kills the sweep, and cleans up."""
 
     def __init__(self, command: list[str], env: Mapping[str, str], stderr: int | None = None) -> None:
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, env=env, start_new_session=True
         )
-        assert self._process.stdin and self._process.stdout
-        self._orders, self._events = self._process.stdin, self._process.stdout
+        assert self.process.stdin and self.process.stdout
+        self._orders, self._events = self.process.stdin, self.process.stdout
         self.inbox = MarkedMessageReader[FromNode](self._events.fileno(), FromNode)
         self.outbox = MessageWriter(self._orders.fileno())
 
@@ -37,18 +32,5 @@ class NodeConnection:
         self.outbox.backlog.clear()
         self._orders.close()
 
-
-class LocalConnection(NodeConnection):
-    def __init__(self, output: str) -> None:
-        super().__init__(AGENT, os.environ | {SWEEP_MARK: output})
-        self._output = output
-
-    def close(self) -> None:
-        self.hang_up()
+    def stop_listening(self) -> None:
         self._events.close()
-        try:
-            orderly = self._process.wait(_EXIT_SECONDS) == 0
-        except subprocess.TimeoutExpired:
-            orderly = False
-        if not orderly:
-            kill_marked(self._output)

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import hashlib
 import math
 import os
 import shutil
@@ -18,6 +19,8 @@ from isorun.config.problems import listing, suggest
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.model.plan import Program
+
+_LARGEST_HASHED = 16 << 20
 
 
 def locate(program: Program, workdir: Path) -> Path | None:
@@ -194,3 +197,18 @@ def _parse(file: Path) -> ast.Module | None:
             return ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return None  # the run will fail with Python's own error
+
+
+def entry_hash(program: Program, code: Path | None) -> str | None:
+    if program.pickled:
+        return program.pickled.code_hash
+    return file_hash(code) if code else None
+
+
+def file_hash(path: Path) -> str | None:
+    """The same whichever line endings a checkout has."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.sha256(file.read(_LARGEST_HASHED).replace(b"\r\n", b"\n")).hexdigest()[:16]
+    except OSError:
+        return None

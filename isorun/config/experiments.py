@@ -12,7 +12,7 @@ from msgspec import structs
 
 from isorun.config import values
 from isorun.config.batch import check_sizes, read_batch, read_memory_by
-from isorun.config.code import CodeChecker, locate
+from isorun.config.code import CodeChecker, entry_hash, locate
 from isorun.config.placeholders import escape
 from isorun.config.problems import brief, suggest
 from isorun.config.program import check_placeholders, default_name, read_program
@@ -127,7 +127,8 @@ def _read_experiment(section: Section, space: Space, workdir: Path, checker: Cod
         identity={},
         name=(section["name"].text if "name" in section else "") or default_name(program),
         program=on_disk,
-        code=locate(on_disk, workdir),
+        code=(code := locate(on_disk, workdir)),
+        entry_hash=entry_hash(on_disk, code),
         cwd=cwd,
         env=env,
         seeded="seeds" in section,

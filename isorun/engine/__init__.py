@@ -1,1 +1,1 @@
-"""The loop that observes, decides, writes the journal, then acts."""
+"""The I/O around the scheduler: the loop that drives it, and what comes before and after that loop."""

@@ -1,7 +1,11 @@
 """The lines of journal.jsonl. Released folders hold these for good: add fields with defaults, and change none.
 
+A new entry or status needs a new `FORMAT`, so that earlier releases refuse the folder and do not misread it.
+
 Every path is relative to the journal's folder, and every time is in seconds since the epoch.
 """
+
+import re
 
 from msgspec import Struct, field
 
@@ -15,9 +19,9 @@ from isorun.model.outcome import (
     PeakMemory,
     Verdict,
 )
-from isorun.model.plan import Objective, Params
+from isorun.model.plan import Objective, Params, Run, label
 
-FORMAT = 1
+FORMAT = 2
 
 
 class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="event"):
@@ -37,6 +41,16 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     swept: tuple[str, ...]
     dir: str
 
+    @classmethod
+    def of(cls, run: Run) -> "RunPlanned":
+        name = run.experiment.name
+        slug = re.sub(r"[^A-Za-z0-9_]+", "-", name)[:40].strip("-") or "run"
+        return cls(id=run.id, name=name, params=run.params, swept=run.experiment.swept, dir=f"{slug}-{run.id}")
+
+    @property
+    def label(self) -> str:
+        return label(self.name, self.params, self.swept)
+
 
 class RunsListed(_Entry, frozen=True, tag="listed"):
     """The sweep file's runs in their order, whenever that changes."""
@@ -50,9 +64,8 @@ class RunRequeued(_Entry, frozen=True, tag="queued"):
 
     id: str
     reason: str
-    settings: MemorySettings | None = field(
-        default=None, name="tuning"
-    )  # None when the user asked, which starts afresh with a new budget
+    # None when the user asked, which starts afresh with all of its retries.
+    settings: MemorySettings | None = field(default=None, name="tuning")
 
 
 class AttemptStarted(_Entry, frozen=True, tag="started"):
@@ -74,14 +87,14 @@ class AttemptStarted(_Entry, frozen=True, tag="started"):
 
 
 class AttemptWarned(_Entry, frozen=True, tag="warned"):
-    """About an attempt that is still running. Its end has the last word."""
+    """About an attempt that is still running. The warnings of its end replace these."""
 
     id: str
     warning: AttemptWarning = field(name="note")
 
 
 class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
-    """The end of a run's latest attempt. A second one for the same attempt corrects the first."""
+    """The end of a run's latest attempt. In format 1, a second one for the same attempt corrects the first."""
 
     id: str
     verdict: Verdict
@@ -100,18 +113,29 @@ class RunCancelled(_Entry, frozen=True, tag="cancelled"):
     id: str
 
 
+class CancelRequested(_Entry, frozen=True, tag="cancel_requested"):
+    """A running attempt is to be the run's last, and `cancelled` unless it finishes first. From format 2."""
+
+    id: str
+
+
 class ProfileUpdated(_Entry, frozen=True, tag="learnt"):
-    """All that is now known about a group of alike runs."""
+    """All that is now known about a group of runs that need the same memory."""
 
     group: str
     profile: MemoryProfile = field(name="lesson")
 
 
 class RunsReset(_Entry, frozen=True, tag="reset"):
-    """These runs' output was moved to `aside`, and they begin anew."""
+    """These runs begin anew, and their output goes to `aside`."""
 
     ids: list[str]
     aside: str
+    moved: bool = True  # False from format 2, where the files move afterwards
+
+
+class OutputMoved(_Entry, frozen=True, tag="moved"):
+    """The files of the last reset have all moved. From format 2."""
 
 
 Entry = (
@@ -123,6 +147,8 @@ Entry = (
     | AttemptWarned
     | AttemptConcluded
     | RunCancelled
+    | CancelRequested
     | ProfileUpdated
     | RunsReset
+    | OutputMoved
 )

@@ -1,5 +1,7 @@
 """Errors that a user can act on. Each carries the code that the command exits with."""
 
+import errno
+
 
 class SweepError(Exception):
     """isorun could not do what was asked. The message says why, and how to fix it."""
@@ -27,3 +29,9 @@ class AlreadyRunning(SweepError):
 
 class LockLost(AlreadyRunning):
     """The output folder was taken away from a sweep that was running."""
+
+
+def describe_os_error(error: OSError) -> str:
+    where = f": {error.filename}" if error.filename else ""
+    fix = "; raise `ulimit -n`, or lower `parallel`" if error.errno == errno.EMFILE else ""
+    return f"{error.strerror or error}{where}{fix}"

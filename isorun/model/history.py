@@ -1,4 +1,6 @@
-"""The journal, replayed. Resuming, results and the live view all read this one fold."""
+"""The journal, replayed. The scheduler and the results both read it."""
+
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
@@ -6,7 +8,9 @@ from isorun.model.entries import (
     AttemptConcluded,
     AttemptStarted,
     AttemptWarned,
+    CancelRequested,
     Entry,
+    OutputMoved,
     ProfileUpdated,
     RunCancelled,
     RunPlanned,
@@ -15,13 +19,14 @@ from isorun.model.entries import (
     RunsReset,
 )
 from isorun.model.outcome import AttemptWarning, MemoryProfile, MemorySettings, Status
-from isorun.model.plan import Objective
+from isorun.model.plan import Objective, Run
 
 
 class AttemptHistory(Struct, gc=False):
     start: AttemptStarted
     end: AttemptConcluded | None = None
     early_warnings: tuple[AttemptWarning, ...] = ()
+    cancel_requested: bool = False
 
 
 class RunHistory(Struct, gc=False):
@@ -29,7 +34,7 @@ class RunHistory(Struct, gc=False):
     attempts: list[AttemptHistory] = []
     queued: RunRequeued | None = None
     cancelled: bool = False
-    round_start: int = 0  # the first attempt since the user last asked for this run
+    round_start: int = 0
 
     @property
     def status(self) -> Status:
@@ -39,6 +44,11 @@ class RunHistory(Struct, gc=False):
             return "pending"
         end = self.attempts[-1].end
         return end.verdict.status if end else "running"
+
+    @property
+    def round(self) -> list[AttemptHistory]:
+        """The attempts since the user last asked for this run. Retries are counted among these."""
+        return self.attempts[self.round_start :]
 
     @property
     def has_ended(self) -> bool:
@@ -57,7 +67,8 @@ class SweepHistory:
         self.runs: dict[str, RunHistory] = {}
         self.listed: list[str] = []
         self.objective: Objective | None = None
-        self.lessons: dict[str, MemoryProfile] = {}
+        self.profiles: dict[str, MemoryProfile] = {}
+        self.unfinished_move: tuple[str, list[RunHistory]] | None = None  # of a reset: where to, and the old runs
         self.damaged_lines: list[int] = []
 
     def apply(self, entry: Entry) -> None:
@@ -83,10 +94,24 @@ class SweepHistory:
                 self.runs[entry.id].attempts[-1].early_warnings += (entry.warning,)
             case RunCancelled():
                 self.runs[entry.id].cancelled = True
+            case CancelRequested():
+                self.runs[entry.id].attempts[-1].cancel_requested = True
             case ProfileUpdated():
-                self.lessons[entry.group] = entry.profile
+                self.profiles[entry.group] = entry.profile
             case RunsReset():
-                self.runs |= {id: RunHistory(self.runs[id].plan) for id in entry.ids}
+                old = [self.runs[id] for id in entry.ids if id in self.runs]
+                self.runs |= {run.plan.id: RunHistory(run.plan) for run in old}
+                self.unfinished_move = None if entry.moved else (entry.aside, old)
+            case OutputMoved():
+                self.unfinished_move = None
+
+    def entries_to_list(self, runs: Sequence[Run], objective: Objective | None) -> Iterator[Entry]:
+        """What the journal lacks to list these runs."""
+        for run in runs:
+            if run.id not in self.runs or self.runs[run.id].plan.swept != run.experiment.swept:
+                yield RunPlanned.of(run)
+        if ((ids := [run.id for run in runs]), objective) != (self.listed, self.objective):
+            yield RunsListed(ids=ids, objective=objective)
 
     def all_runs(self) -> list[RunHistory]:
         """Those of the sweep file in its order, then those that ran and have since left it."""

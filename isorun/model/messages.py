@@ -1,9 +1,9 @@
 """All that a sweep and a node say to each other. It is plain data, so any byte stream can carry it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from isorun.model.metrics import MetricSummary
 from isorun.model.outcome import AttemptWarning, PeakMemory
@@ -40,6 +40,12 @@ class Gpu(Struct, frozen=True):
         return self.index == device if isinstance(device, int) else self.uuid.lower().startswith(device.lower())
 
 
+def hardware_of(gpus: Sequence[Gpu]) -> str:
+    """Names a kind of GPU. Of several, the smallest decides what fits. Journals hold these names."""
+    smallest = min(gpus, key=lambda gpu: gpu.total or 0, default=None)
+    return smallest.kind if smallest else "CPU"
+
+
 class GpuStatus(Struct, frozen=True):
     """One GPU, now."""
 
@@ -52,7 +58,7 @@ class GpuStatus(Struct, frozen=True):
 
 
 class ProcessSpec(Struct, frozen=True):
-    """What fixes a process before its first instruction."""
+    """All that is fixed when a process starts."""
 
     command: list[str] | None  # None for a Python worker
     cwd: str
@@ -81,22 +87,25 @@ class PythonEntry(Struct, frozen=True):
 
 
 class RunPaths(Struct, frozen=True):
+    """Absolute paths of an attempt's files."""
+
     run_dir: str
     log: str
     metrics: str
     params: str
+    ending: str  # where the node keeps `AttemptEnded` until the journal has it
 
 
 class Limits(Struct, frozen=True):
-    timeout: float | None
-    grace: float
-    exit_timeout: float
-    release_timeout: float
-    host_memory: int | None
+    timeout: float | None = None
+    grace: float = 0
+    exit_timeout: float = 0
+    release_timeout: float = 0
+    host_memory: int | None = None
 
 
 class StartAttempt(Struct, frozen=True, tag=True):
-    key: str
+    run_id: str
     attempt: int
     params: Params
     launch: ProcessSpec
@@ -110,7 +119,7 @@ class StartAttempt(Struct, frozen=True, tag=True):
 
 
 class StopAttempt(Struct, frozen=True, tag=True):
-    key: str
+    run_id: str
     at_once: bool = False
 
 
@@ -133,7 +142,7 @@ class LeaseGpus(Struct, frozen=True, tag=True):
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
-    """A distant node sends these and the sweep returns them. Without one back in time, the node ends its runs."""
+    """A remote node sends these and the sweep returns them. Without one back in time, the node ends its runs."""
 
     sent: float  # on the node's own clock, so that one which was held up on the way buys it no extra time
 
@@ -171,9 +180,10 @@ class NodeWarning(Struct, frozen=True, tag=True):
 
 
 class Progress(Struct, frozen=True, tag=True):
-    key: str
+    run_id: str
     metrics: dict[str, Any]  # a few of the latest
     memory: MemorySample
+    warnings: list[AttemptWarning] = []
 
 
 class MemoryContext(Struct, frozen=True):
@@ -185,42 +195,58 @@ class MemoryContext(Struct, frozen=True):
     holders: tuple[str, ...] = ()
     host_total: int | None = None
     shm_total: int | None = None
+    neighbours: int = 0  # the most attempts that ran on its node at the same time
+    gpu_neighbours: int = 0  # the same, on its GPUs
+
+
+class ResourcesFreed(Struct, frozen=True, tag=True):
+    """An attempt that seems to have gone well has left its GPUs. Its `AttemptEnded` takes a little longer."""
+
+    run_id: str
 
 
 class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     """The evidence about an attempt whose processes are gone. A policy turns it into a status."""
 
-    key: str
-    at: float  # when the worker ended, which is before its memory was seen to be back
-    exit_code: int | None  # minus the signal's number, if one killed it
+    run_id: str
+    seconds: float | None = None  # until the worker ended, on the node's monotonic clock
+    exit_code: int | None = None  # minus the signal's number, if one killed it
+    limits: Limits = Limits()
+    must_return: bool = False  # it is a function, whose exit code 0 proves nothing if it never returned
+    hardware: str = "CPU"
+    may_expand: bool = False  # the user's allocator settings leave expandable segments open
     stop_reason: StopReason | None = None
-    finish: Finish | None = None  # by the worker's own account
+    finish: Finish | None = None  # as the worker reported it
     exceptions: list[str] = []  # "Type: message", from the one raised last back to its first cause
     start_error: str | None = None
     log_tail: str = ""
     kernel_oom_kill: bool = False
+    disk_full: bool = False
     probe_saw: list[str] = []  # which kinds of step it took at all
     gpu_lost: bool = False
     gpu_fullness: float | None = None  # near the end, from 0 to 1
     released: bool | None = None
     usage: PeakMemory = PeakMemory()
     memory_context: MemoryContext = MemoryContext()
-    metrics: MetricSummary
+    metrics: MetricSummary = field(default_factory=MetricSummary)
     warnings: list[AttemptWarning] = []
+
+    @classmethod
+    def never_started(cls, run_id: str) -> "AttemptEnded":
+        """By no fault of the run's."""
+        return cls(run_id=run_id, seconds=0, stop_reason="stop")
 
 
 class NodeSignalled(Struct, frozen=True, tag=True):
     """The node got a signal of its own, so the runs probably did too."""
 
     number: int
-    at: float
 
 
 class NodeFault(Struct, frozen=True, tag=True):
     """The node cannot do its work."""
 
     error: str
-    unstarted: str | None = None  # the key of the attempt that this kept from starting
 
 
 class NodeGone(Struct, frozen=True, tag=True):
@@ -234,6 +260,7 @@ FromNode = (
     | GpuStatuses
     | NodeWarning
     | Progress
+    | ResourcesFreed
     | AttemptEnded
     | NodeSignalled
     | NodeFault

@@ -27,6 +27,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     status: Status
     oom: OomKind | None = None
     error: str | None = None
+    gpu_lost: bool = False  # why it was interrupted
 
 
 class PeakMemory(Struct, frozen=True, omit_defaults=True):
@@ -62,6 +63,13 @@ class MemorySettings(Struct, frozen=True, omit_defaults=True):
     own_machine: bool = False
     expandable: bool = False
     gpu_size: int = field(default=0, name="card_size")  # at least
+
+
+class ProbeResult(Struct, frozen=True):
+    size: int
+    fits: bool
+    used: int | None = None  # bytes, where it fits
+    room: int | None = None
 
 
 class BatchSearchResult(Struct, frozen=True, omit_defaults=True):

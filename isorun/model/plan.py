@@ -90,6 +90,7 @@ class Experiment(Struct, frozen=True, eq=False):
     identity: dict[str, Any]  # what decides a run's result, besides its params
     program: Program
     code: Path | None  # the file that holds the training, where there is one to point at
+    entry_hash: str | None  # of that file, or of the function, when the sweep was read
     cwd: str
     env: dict[str, str]
     switches: frozenset[str]
@@ -114,6 +115,7 @@ class Run(Struct, frozen=True):
     id: str
     experiment: Experiment
     params: Params
+    probe_only: bool = False  # find its batch size, and do not train
 
     @property
     def label(self) -> str:

@@ -1,12 +1,11 @@
-"""The node's process: takes orders on stdin, sends events on stdout, and ends its runs when the sweep is gone."""
+"""The node's loop: takes orders, sends reports, and ends its runs when the sweep is gone."""
 
 import math
-import os
 import selectors
 import signal
 import time
 
-from isorun.backends.slurm import commands as slurm
+from isorun.model.errors import describe_os_error
 from isorun.model.messages import (
     AttemptEnded,
     ExpectRuns,
@@ -19,21 +18,27 @@ from isorun.model.messages import (
     NodeReady,
     NodeSignalled,
     Progress,
+    ResourcesFreed,
     StartAttempt,
     StopAttempt,
     ToNode,
 )
 from isorun.node.attempt import AttemptSupervisor
-from isorun.node.endings import HeldEndings
+from isorun.node.ending import PendingEnding
+from isorun.node.files import RunCannotStart
 from isorun.node.gpu.tracker import NodeGpus
 from isorun.node.heartbeat import HeartbeatWatchdog
+from isorun.node.host_info import HostInfo
 from isorun.node.memory import host
+from isorun.node.metrics.reader_pool import ReaderPool
 from isorun.node.process.orphans import OrphanReaper
 from isorun.node.process.ports import PortAllocator
 from isorun.node.process.ranks import NodeResources
+from isorun.node.process.tree import TreeContext
 from isorun.node.process.warm_pool import WarmPool
 from isorun.node.streams import MARK, MessageReader, MessageWriter
-from isorun.worker.keeper import STOP_SIGNALS
+from isorun.worker import procs
+from isorun.worker.signal_pipe import SignalPipe, stop_signals_not_ignored
 
 _STATUS_SECONDS = 1.0
 _LAST_WAIT_SECONDS = 3.0
@@ -41,45 +46,33 @@ _BACKLOG_POLL = 0.01
 _NO_ADOPTION = "this system cannot adopt orphans, so clean-up relies on process groups and may miss a daemon"
 
 
-def main(timeout: str = "inf", job: str = "shared") -> None:
-    """A distant node has a `timeout`, and may have a Slurm job of its own."""
-    orders, events = os.dup(0), os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # nothing that a library prints may be taken for an event
-    NodeAgent(orders, events, float(timeout), slurm.seconds_left() if job == "own" else math.inf).serve()
-
-
 class NodeAgent:
-    def __init__(self, orders: int, events: int, timeout: float, seconds_left: float) -> None:
-        self._ends_at = time.monotonic() + seconds_left
-        self._inbox = MessageReader[ToNode](orders, ToNode)
-        self._outbox = MessageWriter(events, MARK)
-        self._leaving = False
-        self._orphans = OrphanReaper()
+    def __init__(self, orders: int, events: int, host_info: HostInfo, timeout: float, seconds_left: float) -> None:
+        self._host, self._ends_at = host_info, time.monotonic() + seconds_left
+        self._inbox, self._outbox = MessageReader[ToNode](orders, ToNode), MessageWriter(events, MARK)
+        self._is_leaving = self._was_signalled = False
         self._attempts: dict[str, AttemptSupervisor] = {}
-        self._endings = HeldEndings(in_slurm=slurm.is_in_job())
+        self._endings: dict[str, PendingEnding] = {}
         self._next_status = 0.0
+        self._lease = LeaseGpus(0, [])
+        self._signals = SignalPipe()
+        self._signals.listen(stop_signals_not_ignored())
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is inherited as ignored, exit codes are lost
+        procs.resume_when_orphaned()
         self._selector = selectors.DefaultSelector()
         self._selector.register(orders, selectors.EVENT_READ, self._take_orders)
-        self._signals, alarm = os.pipe()
-        os.set_blocking(alarm, False)
-        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
-        for number in STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda *_: None)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is inherited as ignored, exit codes are lost
-        self._selector.register(self._signals, selectors.EVENT_READ, self._take_signal)
-        self._gpus = NodeGpus()
-        self._lease = LeaseGpus(0, [])
-        self._pool = WarmPool(self._gpus, self._orphans, self._selector, self._emit)
-        self._resources = NodeResources(self._gpus, self._orphans, self._pool, PortAllocator(), self._selector)
+        self._selector.register(self._signals.fd, selectors.EVENT_READ, self._take_signals)
+        self._orphans, self._gpus, trees = OrphanReaper(), NodeGpus(host_info), TreeContext(self._selector, orders)
+        self._pool = WarmPool(self._gpus, self._orphans, trees, self._emit)
+        self._readers = ReaderPool(self._selector, self._orphans)
+        self._resources = NodeResources(self._gpus, self._orphans, self._pool, PortAllocator(), trees)
         self._watchdog = HeartbeatWatchdog(timeout)
 
     def serve(self) -> None:
         gpus = self._gpus
         self._emit(
             NodeReady(
-                node=slurm.node_name(),
+                node=self._host.name,
                 gpus=[tracker.gpu for tracker in gpus.by_uuid.values()],
                 statuses=gpus.statuses(),
                 host_total=host.total_memory(),
@@ -90,66 +83,59 @@ class NodeAgent:
                 seconds_left=self._ends_at - time.monotonic() if self._ends_at < math.inf else None,
             )
         )
-        while self._attempts or not self._leaving:
-            self._turn()
+        while self._attempts or self._endings or not self._is_leaving:
+            self._wait()
+            self._advance(time.monotonic())
+        self._readers.close()
         self._orphans.await_all(_LAST_WAIT_SECONDS)
         self._outbox.send(NodeGone())
 
-    def _turn(self) -> None:
-        wake_at = min(self._next_status, self._pool.wake_at, *(one.wake_at for one in self._attempts.values()))
-        wake_at = wake_at if self._leaving else min(wake_at, self._watchdog.wake_at, self._endings.wake_at)
-        wait = max(0, wake_at - time.monotonic())
-        for key, _ in self._selector.select(min(wait, _BACKLOG_POLL) if self._outbox.backlog else wait):
-            try:
-                key.data()
-            except OSError as error:
-                self._emit(NodeFault(f"a run's metrics cannot be written: {error.strerror}"))
-        if not self._leaving and (self._inbox.closed or self._watchdog.has_expired):
+    def _wait(self) -> None:
+        due = [self._next_status, self._pool.wake_at, math.inf if self._is_leaving else self._watchdog.wake_at]
+        due += [*(one.wake_at for one in self._attempts.values()), *(one.wake_at for one in self._endings.values())]
+        seconds = max(0, min(due) - time.monotonic())
+        for key, _ in self._selector.select(min(seconds, _BACKLOG_POLL) if self._outbox.backlog else seconds):
+            key.data()
+
+    def _advance(self, now: float) -> None:
+        if not self._is_leaving and (self._inbox.closed or self._watchdog.has_expired):
             self._leave()
         elif beat := self._watchdog.beat_if_due():
             self._emit(beat)
-        now = time.monotonic()
-        for name, attempt in list(self._attempts.items()):
-            if attempt.advance(now):
-                del self._attempts[name]
-        if due := self._endings.take_due(now):
-            self._report_held(due)
+        for id, attempt in list(self._attempts.items()):
+            if ending := attempt.advance(now):
+                self._endings[id] = ending
+                del self._attempts[id]
+        for id, ending in list(self._endings.items()):
+            if ending.advance(now, node_was_signalled=self._was_signalled, node_is_leaving=self._is_leaving):
+                del self._endings[id]
         self._pool.advance(now, keep_fork_servers=bool(self._attempts or self._endings))
         if now >= self._next_status:
             self._next_status = now + _STATUS_SECONDS
-            self._renew_leases(tell=not self._outbox.backlog)
+            self._renew_leases(report=not self._outbox.backlog)
         self._orphans.reap()
         self._outbox.flush()
 
-    def _renew_leases(self, *, tell: bool) -> None:
+    def _renew_leases(self, *, report: bool) -> None:
         self._gpus.leases.hold(self._lease.gpus)
         for tracker in self._gpus.by_uuid.values():
             if not tracker.claimed:
                 tracker.refresh()
-        if tell and self._gpus.by_uuid:
+        if report:
             self._send_statuses()
 
     def _send_statuses(self) -> None:
-        self._outbox.send(GpuStatuses(self._gpus.statuses(), self._lease.serial, sorted(self._gpus.leases.held)))
+        if self._gpus.by_uuid:
+            self._outbox.send(GpuStatuses(self._gpus.statuses(), self._lease.serial, sorted(self._gpus.leases.held)))
 
-    def _hear_attempt(self, event: FromNode) -> None:
-        if not (isinstance(event, AttemptEnded) and self._endings.hold_if_doubtful(event)):
-            self._emit(event)
-
-    def _report_held(self, endings: list[AttemptEnded]) -> None:
-        for tracker in self._gpus.by_uuid.values():
-            tracker.refresh()  # the release check's reading has grown old
-        for ended in endings:
-            self._emit(ended)
-
-    def _emit(self, event: FromNode) -> None:
-        if self._leaving:
-            return  # `NodeGone` says it all
-        if isinstance(event, Progress) and self._outbox.backlog:
+    def _emit(self, message: FromNode) -> None:
+        if self._is_leaving:
+            return  # the sweep finds the endings on the disk
+        if isinstance(message, Progress) and self._outbox.backlog:
             return  # the sweep is suspended or busy, and a later one will do
-        if isinstance(event, AttemptEnded) and self._gpus.by_uuid:
+        if isinstance(message, AttemptEnded | ResourcesFreed):
             self._send_statuses()  # the next run is placed by these
-        self._outbox.send(event)
+        self._outbox.send(message)
 
     def _take_orders(self) -> None:
         for order in () if self._watchdog.has_expired else self._inbox.receive():
@@ -158,28 +144,42 @@ class NodeAgent:
                     self._watchdog.renew(order)
                 case StartAttempt():
                     self._start(order)
-                case StopAttempt() if order.key in self._attempts:
-                    self._attempts[order.key].stop("stop", at_once=order.at_once)
+                case StopAttempt():
+                    self._stop(order.run_id, at_once=order.at_once)
                 case ExpectRuns():
                     self._pool.expect(order.upcoming)
                 case LeaseGpus():
                     self._lease = order
-                    self._renew_leases(tell=True)
+                    self._renew_leases(report=True)
 
-    def _leave(self) -> None:
-        """Without grace, since the runs may soon be started elsewhere."""
-        self._leaving = True
-        self._pool.close()
-        self._selector.unregister(self._inbox.fd)
-        for attempt in self._attempts.values():
-            attempt.hurry()
+    def _take_signals(self) -> None:
+        for number in self._signals.take()[:1]:
+            self._was_signalled = True
+            self._emit(NodeSignalled(number))
 
     def _start(self, order: StartAttempt) -> None:
         try:
-            self._attempts[order.key] = AttemptSupervisor(order, self._resources, self._hear_attempt)
+            attempt = AttemptSupervisor(order, self._resources, self._readers, self._host, self._emit)
+        except RunCannotStart as problem:
+            self._emit(AttemptEnded(run_id=order.run_id, seconds=0, start_error=str(problem)))
         except OSError as error:
-            self._emit(NodeFault(f"a run could not be started: {error}", order.key))
+            self._emit(NodeFault(f"a run could not be started: {describe_os_error(error)}"))
+            self._emit(AttemptEnded.never_started(order.run_id))
+        else:
+            self._attempts[order.run_id] = attempt
+            for one in self._attempts.values():
+                one.count_neighbours(list(self._attempts.values()))
 
-    def _take_signal(self) -> None:
-        self._endings.note_signal()
-        self._emit(NodeSignalled(os.read(self._signals, 4096)[0], time.time()))
+    def _stop(self, id: str, *, at_once: bool) -> None:
+        if attempt := self._attempts.get(id):
+            attempt.stop("stop", at_once=at_once)
+        if at_once and (unfinished := attempt or self._endings.get(id)):
+            unfinished.hurry()
+
+    def _leave(self) -> None:
+        """Without grace, since the runs may soon be started elsewhere."""
+        self._is_leaving = True
+        self._pool.close()
+        self._selector.unregister(self._inbox.fd)
+        for id in [*self._attempts, *self._endings]:
+            self._stop(id, at_once=True)

@@ -1,24 +1,27 @@
-"""One attempt on its node, from its start until its memory is back."""
+"""One attempt on its node, from its start until its processes are gone."""
 
+import contextlib
 import math
+import os
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator, Sequence
 
-from msgspec import structs
-
-from isorun.model.messages import AttemptEnded, FromNode, Progress, StartAttempt, StopReason
+from isorun.model.messages import AttemptEnded, FromNode, NodeFault, Progress, StartAttempt, StopReason, hardware_of
 from isorun.model.outcome import AttemptWarning
-from isorun.model.units import show_duration
+from isorun.node.ending import PendingEnding
+from isorun.node.files import AttemptFiles
+from isorun.node.host_info import HostInfo
 from isorun.node.memory.meter import MemoryMeter
-from isorun.node.metrics.files import AttemptFiles
+from isorun.node.metrics.reader_pool import MetricsFeed, ReaderPool
 from isorun.node.process import reports
 from isorun.node.process.ranks import NodeResources, RankGroup
+from isorun.policy.allocator import may_expand
+from isorun.policy.verdict import seconds_of_doubt
 
 _FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.1, 1.0
 _CAP_POLL = 0.1
-_RELEASE_POLL = 0.02
-_UNCLEAR_RELEASE_SECONDS = 5.0
+_ORPHAN_POLL = 0.02
 _LEAST_DEATH_SECONDS = 5.0
 _PEER_GRACE_SECONDS = 3.0  # the other ranks are most likely stuck in a collective, and cannot save anything
 _LOST_GPU_SECONDS = 2.0  # a run that had done its work may still end well
@@ -26,32 +29,45 @@ _MAX_WARNINGS = 20
 
 
 class AttemptSupervisor:
-    def __init__(self, order: StartAttempt, node: NodeResources, emit: Callable[[FromNode], None]) -> None:
-        self._order, self._limits, self._orphans, self._emit = order, order.limits, node.orphans, emit
+    def __init__(
+        self,
+        order: StartAttempt,
+        node: NodeResources,
+        readers: ReaderPool,
+        host: HostInfo,
+        emit: Callable[[FromNode], None],
+    ) -> None:
+        self._order, self._limits, self._orphans, self._host, self._emit = order, order.limits, node.orphans, host, emit
         self._born = time.monotonic()
         self._stop_reason: StopReason | None = None
         self._warnings: list[AttemptWarning] = []
         self._steps_seen: list[str] = []
         self._deadline = math.inf  # of `timeout` while the code runs, then of `exit_timeout`
-        self._kill_at = math.inf
-        self._give_up_at = math.inf
-        self._first_failure = math.inf
+        self._kill_at = self._give_up_at = self._first_failure = math.inf
         self._next_sample = self._born + _FASTEST_SAMPLE
         self._next_cap_poll = self._next_sample if self._limits.host_memory else math.inf
-        self._terminated = False
+        self._terminated = self._is_hurried = False
         self._exited_at: float | None = None
-        self._emptied: float | None = None
-        self._metrics_read = True
 
-        self._files = AttemptFiles(order)
-        self._meter = MemoryMeter([node.gpus.by_uuid[uuid] for uuid in order.launch.gpus], self._limits.host_memory)
-        try:
+        trackers = [node.gpus.by_uuid[uuid] for uuid in order.launch.gpus]
+        self._gpus = [tracker.gpu for tracker in trackers]
+        with contextlib.ExitStack() as undo:
+            self._files = AttemptFiles(order)
+            undo.callback(self._files.close)
+            self._metrics = MetricsFeed(order, readers)
+            undo.callback(self._metrics.abandon)
+            self._meter = MemoryMeter(trackers, self._limits.host_memory)
+            undo.callback(self._meter.settle)
             self._ranks = RankGroup(order, node, self._files, self._take_report)
-        except OSError:
-            self._meter.settle()
-            raise
+            undo.pop_all()
         if not order.entry:
             self._take_report(0, reports.Began())
+
+    def count_neighbours(self, running: Sequence["AttemptSupervisor"]) -> None:
+        """`running` includes this attempt."""
+        sharing = sum(not set(self._gpus).isdisjoint(other._gpus) for other in running)
+        self._meter.neighbours = max(self._meter.neighbours, len(running) - 1)
+        self._meter.gpu_neighbours = max(self._meter.gpu_neighbours, sharing - 1)
 
     def stop(self, stop_reason: StopReason, *, at_once: bool = False) -> None:
         if not self._ranks.has_exited and not self._is_ending_ranks:
@@ -59,39 +75,35 @@ class AttemptSupervisor:
         self._end_within(0 if at_once else self._limits.grace)
 
     def hurry(self) -> None:
-        """Nobody will use the GPU next, so its memory need not be waited for."""
-        self.stop("stop", at_once=True)
-        self._limits = structs.replace(self._limits, release_timeout=0.0)
+        self._is_hurried = True
 
     @property
     def wake_at(self) -> float:
-        if not self._metrics_read:
-            return 0
-        if self._emptied is not None or any(tree.keeper_lost for tree in self._ranks.trees):
-            return time.monotonic() + _RELEASE_POLL
+        if any(tree.keeper_lost or tree.outbox.backlog for tree in self._ranks.trees):
+            return time.monotonic() + _ORPHAN_POLL
         return min(self._deadline, self._kill_at, self._give_up_at, self._next_sample, self._next_cap_poll)
 
-    def advance(self, now: float) -> bool:
-        """Does what is due. True once the attempt is over and reported."""
-        if not self._metrics_read:
-            self._metrics_read = self._files.read_metrics(last=self._emptied is not None)
-        if self._emptied is None:
-            self._ranks.review()
-            self._enforce(now)
-            if not self._ranks.is_empty() and now < self._give_up_at:
-                self._sample(now)
-                return False
-            self._emptied = now
-            for tree in self._ranks.trees:
-                tree.drain()
-            self._orphans.kill_escaped(self._meter.tree.processes.values())
-            self._metrics_read = self._files.read_metrics(last=True)
-        release, waited = self._meter.release(), now - self._emptied
-        patience = {"held": math.inf, "unclear": _UNCLEAR_RELEASE_SECONDS}.get(release, 0)
-        if waited < min(patience, self._limits.release_timeout) or not self._metrics_read:
-            return False
-        self._end({"back": True, "held": False}.get(release))
-        return True
+    def advance(self, now: float) -> PendingEnding | None:
+        """Does what is due. Returns the ending once the processes are gone."""
+        self._ranks.review()
+        self._enforce(now)
+        if not self._ranks.is_empty() and now < self._give_up_at:
+            self._metrics.advance(now)
+            self._sample(now)
+            return None
+        for tree in self._ranks.trees:
+            tree.drain()
+        self._orphans.kill_escaped(self._meter.tree.processes.values())
+        exited_at = self._exited_at or now
+        ended = self._gather_evidence(exited_at - self._born)
+        self._ranks.close()
+        self._files.close()
+        doubt = seconds_of_doubt(ended, in_batch_job=self._host.in_batch_job)
+        believable_at = exited_at + doubt if doubt else None
+        ending = PendingEnding(ended, believable_at, self._order.files.ending, self._meter, self._metrics, self._emit)
+        if self._is_hurried:
+            ending.hurry()
+        return ending
 
     @property
     def _is_ending_ranks(self) -> bool:
@@ -124,7 +136,7 @@ class AttemptSupervisor:
         if self._meter.gpu_is_gone and not self._terminated:
             self._terminated, self._kill_at = True, now + _LOST_GPU_SECONDS
         if ranks.has_exited and self._exited_at is None:
-            self._exited_at, self._deadline = time.time(), math.inf
+            self._exited_at, self._deadline = now, math.inf
             if not self._terminated:  # ranks that the script started itself may still be saving
                 self._kill_at = now + self._limits.exit_timeout
         if time.monotonic() >= self._kill_at:
@@ -142,9 +154,9 @@ class AttemptSupervisor:
             self._next_sample = now + min(max((now - self._born) / 40, _FASTEST_SAMPLE), _SLOWEST_SAMPLE)
             self._meter.sample(self._ranks.keepers)
             self._files.check_log()
-            self._metrics_read = self._files.read_metrics()
-            self._emit(Progress(self._order.key, self._files.latest, self._meter.point(now - self._born)))
-            if not self._order.entry and self._files.points >= (self._order.probe_steps or math.inf):
+            memory, warnings = self._meter.point(now - self._born), self._metrics.bookmark.slow_patterns()
+            self._emit(Progress(self._order.run_id, self._metrics.latest, memory, warnings))
+            if not self._order.entry and self._metrics.points >= (self._order.probe_steps or math.inf):
                 self._take_report(0, reports.Probed())  # a command cannot count its own steps
         elif now >= self._next_cap_poll:
             self._meter.sample_host()
@@ -168,6 +180,9 @@ class AttemptSupervisor:
                 self.stop("probed", at_once=True)
             case reports.WorkerWarning() if rank == 0 and len(self._warnings) < _MAX_WARNINGS:
                 self._warnings.append(AttemptWarning(report.kind, report.text))
+            case reports.MetricsNotSaved():
+                self._stop_reason = "stop"  # even if it finishes now, its results are incomplete
+                self._emit(NodeFault(f"a run's metrics cannot be written: {report.error}"))
             case reports.HostPeak():
                 self._meter.record_host_peak(report.size)
             case reports.TorchMemory() if rank == 0:
@@ -181,54 +196,37 @@ class AttemptSupervisor:
             text = "torch saw a GPU that this run was not given; does the code set CUDA_VISIBLE_DEVICES itself?"
             self._warnings.append(AttemptWarning("wrong_gpu", text))
 
-    def _end(self, released: bool | None) -> None:
-        ranks, meter, cause = self._ranks, self._meter, self._ranks.cause
-        exit_code = cause.tree.exit.code if cause.tree.exit else None
-        self._files.check_log()
-        log_tail = self._files.log_tail() if exit_code != 0 else ""
-        emptied = ranks.is_empty()
+    def _gather_evidence(self, seconds: float) -> AttemptEnded:
+        order, ranks, meter, cause = self._order, self._ranks, self._meter, self._ranks.cause
+        exit_code, is_empty = cause.tree.exit.code if cause.tree.exit else None, ranks.is_empty()
         for tree in ranks.trees:
             meter.record_host_peak(tree.exit.peak_host if tree.exit else None)
-        meter.settle()
-        ranks.close()
-        self._files.close()
-        self._emit(
-            AttemptEnded(
-                key=self._order.key,
-                at=self._exited_at or time.time(),
-                exit_code=exit_code,
-                stop_reason=self._stop_reason,
-                finish=cause.finished.how if cause.finished else None,
-                exceptions=cause.finished.exceptions if cause.finished else [],
-                start_error=cause.tree.start_error,
-                log_tail=log_tail,
-                kernel_oom_kill=exit_code != 0 and meter.kernel_killed_something,
-                probe_saw=["log"] if not self._order.entry and self._files.points else self._steps_seen,
-                gpu_lost=meter.gpu_is_silent,
-                gpu_fullness=meter.gpu_fullness,
-                released=emptied and released,
-                usage=meter.usage(),
-                memory_context=meter.memory_context(),
-                metrics=self._files.summary,
-                warnings=[
-                    *self._warnings,
-                    *self._closing_warnings(emptied, released),
-                    *self._files.warnings(ended_well=exit_code == 0),
-                ],
-            )
+        return AttemptEnded(
+            run_id=order.run_id,
+            seconds=seconds,
+            exit_code=exit_code,
+            limits=self._limits,
+            must_return=bool(order.entry and order.entry.function),
+            hardware=hardware_of(self._gpus),
+            may_expand=may_expand(ChainMap(order.launch.env, os.environ)),
+            stop_reason=self._stop_reason,
+            finish=cause.finished.how if cause.finished else None,
+            exceptions=cause.finished.exceptions if cause.finished else [],
+            start_error=cause.tree.start_error,
+            log_tail=self._files.log_tail() if exit_code != 0 else "",
+            kernel_oom_kill=exit_code != 0 and meter.kernel_killed_something,
+            disk_full=exit_code != 0 and self._files.disk_is_full,
+            probe_saw=self._steps_seen,
+            gpu_fullness=meter.gpu_fullness,
+            released=None if is_empty else False,
+            usage=meter.usage(),
+            warnings=[*self._warnings, *self._leftover_warnings(is_empty), *self._files.warnings()],
         )
 
-    def _closing_warnings(self, emptied: bool, released: bool | None) -> list[AttemptWarning]:
-        warnings = []
+    def _leftover_warnings(self, is_empty: bool) -> Iterator[AttemptWarning]:
         if stragglers := Counter(name for tree in self._ranks.trees for name in tree.stragglers):
             names = ", ".join(name if count == 1 else f"{name} × {count}" for name, count in stragglers.items())
-            warnings.append(AttemptWarning("stragglers", f"the run left processes behind, which were killed: {names}"))
-        if not emptied:
+            yield AttemptWarning("stragglers", f"the run left processes behind, which were killed: {names}")
+        if not is_empty:
             text = "a process of this run outlasted SIGKILL; it is probably stuck in a driver or a file system"
-            warnings.append(AttemptWarning("not_released", text))
-        elif released is False:
-            waited = show_duration(self._limits.release_timeout)
-            warnings.append(
-                AttemptWarning("not_released", f"its GPU memory had not come back after {waited} (`release_timeout`)")
-            )
-        return warnings
+            yield AttemptWarning("not_released", text)

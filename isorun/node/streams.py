@@ -1,5 +1,6 @@
 """Lines of JSON over file descriptors, in a way that never blocks either side."""
 
+import functools
 import os
 from collections import deque
 from collections.abc import Callable
@@ -7,43 +8,47 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from isorun.model.lines import LineBuffer
+
 T = TypeVar("T")
 
-CHUNK = 1 << 16
+_CHUNK = 1 << 16
 MARK = b"\x1eisorun "
 
 _MOST_NOISE = 100
+_decoder_for = functools.cache(msgspec.json.Decoder)
 
 
-def read_ready(fd: int, size: int = CHUNK) -> bytes | None:
+def _read_ready(fd: int) -> bytes | None:
     """What has arrived, or None at the end of the stream."""
     try:
-        return os.read(fd, size) or None
+        return os.read(fd, _CHUNK) or None
     except BlockingIOError:
         return b""
     except OSError:
         return None
 
 
-class MessageReader(Generic[T]):
-    def __init__(self, fd: int, messages: Any) -> None:
+class LineReader:
+    def __init__(self, fd: int) -> None:
         self.fd = fd
         self.closed = False
-        self._decode: Callable[[bytearray], T] = msgspec.json.Decoder(messages).decode
-        self._unfinished = bytearray()
+        self._buffer = LineBuffer()
+
+    def lines(self) -> list[bytes]:
+        """Call it when the descriptor is readable."""
+        data = _read_ready(self.fd)
+        self.closed = data is None
+        return self._buffer.feed(data or b"")
+
+
+class MessageReader(LineReader, Generic[T]):
+    def __init__(self, fd: int, messages: Any) -> None:
+        super().__init__(fd)
+        self._decode: Callable[[bytes], T] = _decoder_for(messages).decode
 
     def receive(self) -> list[T]:
-        """Call it when the descriptor is readable."""
         return [self._decode(line) for line in self.lines() if line]
-
-    def lines(self) -> list[bytearray]:
-        data = read_ready(self.fd)
-        self.closed = data is None
-        self._unfinished += data or b""
-        if b"\n" not in (data or b""):
-            return []
-        *lines, self._unfinished = self._unfinished.split(b"\n")
-        return lines
 
 
 class MarkedMessageReader(MessageReader[T]):

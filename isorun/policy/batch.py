@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Sequence
 
 from isorun.model.outcome import AttemptWarning
-from isorun.model.plan import BatchConfig, Params
+from isorun.model.plan import BatchConfig, Params, Run
 
 
 class BatchSizes:
@@ -43,6 +43,10 @@ class BatchSizes:
                 )
             ]
         return []
+
+
+def sizes_of(run: Run) -> BatchSizes | None:
+    return BatchSizes(run.experiment.batch, run.params) if run.experiment.batch else None
 
 
 def at_most(allowed: Sequence[int], size: float) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from isorun.model.outcome import ProbeResult
 from isorun.model.plan import FindMode
 from isorun.policy.batch import at_most
 
@@ -16,13 +17,6 @@ _BACK_OFF = 0.88
 _BLIND_GROWTH = 8
 _NOISE = 0.02  # of the room; resident memory differs by several MiB between equal runs
 _FAR = 10
-
-
-class ProbeResult(Struct, frozen=True):
-    size: int
-    fits: bool
-    used: int | None = None  # bytes, where it fits
-    room: int | None = None
 
 
 class BatchSizeSearch(Struct):

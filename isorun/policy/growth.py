@@ -4,8 +4,9 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
+from isorun.model.messages import Progress
 from isorun.model.outcome import AttemptWarning
-from isorun.model.timeline import MemorySample
+from isorun.model.timeline import MemorySample, MemoryTimeline
 from isorun.model.units import MIB, show_duration, show_size
 
 _SHORTEST_TRAINING = 8.0
@@ -13,11 +14,39 @@ _SILENT_WARM_UP = 60.0  # a run that logs nothing may still be loading its data
 _SHORTEST_RECENT_WINDOW = 60.0
 _STRETCHES = 6
 _LEAST_GROWTH = 48 * MIB
+_STILL_RECENT = 0.8  # growth that had stopped before this share of the attempt's time was only warm-up
 
 _LEAK = "the floor of allocated memory is rising, so something keeps tensors, such as a loss stored with its graph"
 _RATCHET = "the floor is steady and only the peaks rise, as with padded batches; cap or bucket their lengths"
 _EITHER = "without torch's counters, a leak cannot be told from peaks that ratchet up"
 _HOST = "look for a list, a cache or DataLoader workers that keep growing"
+
+
+class GrowthMonitor:
+    """Follows one attempt's memory, so that growth is noticed while there is still time to act."""
+
+    def __init__(self, host_room: int) -> None:
+        self.timeline = MemoryTimeline()
+        self._host_room = host_room
+        self._training_since: float | None = None
+        self._next_check = 0.0
+        self._seen: dict[str, tuple[float, AttemptWarning]] = {}
+
+    def add(self, progress: Progress, gpu_room: int | None) -> list[AttemptWarning]:
+        now = progress.memory.seconds
+        self.timeline.add(progress.memory)
+        if progress.metrics and self._training_since is None:
+            self._training_since = now
+        if now < self._next_check:
+            return []
+        self._next_check = now * 1.01 + 0.5
+        warnings = find_growth(self.timeline.samples, self._training_since, gpu_room, self._host_room)
+        self._seen |= {warning.kind: (now, warning) for warning in warnings}
+        return warnings
+
+    def final_warnings(self) -> list[AttemptWarning]:
+        samples = self.timeline.samples
+        return [warning for at, warning in self._seen.values() if at >= samples[-1].seconds * _STILL_RECENT]
 
 
 def find_growth(

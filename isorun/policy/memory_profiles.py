@@ -24,21 +24,19 @@ _IRRELEVANT_TO_MEMORY = re.compile(
     re.IGNORECASE,
 )
 
-_STORED_BATCH_FIELDS = ("param", "accumulate", "effective", "replicas", "min", "max", "find", "steps", "margin")
+_BATCH_FIELDS = ("param", "accumulate", "effective", "replicas", "min", "max", "find", "steps", "margin")
 
 
-def group_settings(experiment: Experiment, entry_hash: str | None) -> str:
-    """The experiment's part of a group's id. Journals hold those ids, so this spelling must never change."""
-    batch = experiment.batch and ", ".join(
-        f"{name}={getattr(experiment.batch, name)!r}" for name in _STORED_BATCH_FIELDS
-    )
-    plain_data = f"{experiment.identity!r}, {entry_hash!r}, {experiment.host_memory}"
-    return f"[{plain_data}, {batch and f'Batch({batch})'}, {bool(experiment.gpu_memory)}]"
+def group_id(run: Run) -> str:
+    """The same for runs that need the same memory. New code or limits make a new group, so nothing stale is applied.
 
-
-def group_id(settings: str, run: Run) -> str:
-    """The same for runs that need the same memory. New code or limits make a new group, so nothing stale is applied."""
-    facts = json.dumps([settings, memory_params(run.experiment, run.params)], sort_keys=True)
+    Journals hold these ids, so the text that is hashed must never change.
+    """
+    experiment = run.experiment
+    batch = experiment.batch and ", ".join(f"{name}={getattr(experiment.batch, name)!r}" for name in _BATCH_FIELDS)
+    plain_data = f"{experiment.identity!r}, {experiment.entry_hash!r}, {experiment.host_memory}"
+    settings = f"[{plain_data}, {batch and f'Batch({batch})'}, {bool(experiment.gpu_memory)}]"
+    facts = json.dumps([settings, memory_params(experiment, run.params)], sort_keys=True)
     return hashlib.sha256(facts.encode()).hexdigest()[:12]
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from isorun.model.messages import AttemptEnded, Limits
+from isorun.model.messages import AttemptEnded
 from isorun.model.outcome import OomDetails, Verdict
 
 _SIZE = r"([\d,]+(?:\.\d+)?) ?(bytes|[KMGTPE]i?B)"
@@ -15,25 +15,24 @@ _UNALLOCATED = re.compile(rf"{_SIZE} (?:is reserved by PyTorch but unallocated|c
 _RESERVED = re.compile(rf"{_SIZE} reserved in total")
 
 
-def measure(ended: AttemptEnded, verdict: Verdict, limits: Limits, neighbours: int) -> OomDetails:
-    """`neighbours` counts this sweep's other runs that shared the GPU, or for host memory the machine."""
+def measure(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
     message, context = verdict.error or "", ended.memory_context
     request = _size(_REQUEST, message)
     if verdict.oom == "gpu":
-        return _on_gpu(ended, message, request, neighbours)
+        return _on_gpu(ended, message, request)
     if verdict.oom == "shm":
-        return OomDetails(request=request, room=context.shm_total, neighbours=neighbours)
+        return OomDetails(request=request, room=context.shm_total, neighbours=context.neighbours)
     capped = ended.stop_reason == "host_memory"
     return OomDetails(
         request=request,
         needed=((ended.usage.host or 0) + (request or 0)) or None,
-        room=limits.host_memory if capped else context.host_total,
-        neighbours=0 if capped else neighbours,
+        room=ended.limits.host_memory if capped else context.host_total,
+        neighbours=0 if capped else context.neighbours,
         capped=capped,
     )
 
 
-def _on_gpu(ended: AttemptEnded, message: str, request: int | None, neighbours: int) -> OomDetails:
+def _on_gpu(ended: AttemptEnded, message: str, request: int | None) -> OomDetails:
     context = ended.memory_context
     total, free, process = (_size(pattern, message) for pattern in (_TOTAL, _FREE, _PROCESS))
     room = context.gpu_total or total
@@ -53,7 +52,7 @@ def _on_gpu(ended: AttemptEnded, message: str, request: int | None, neighbours: 
         others=others,
         others_at_start=context.gpu_others_at_start,
         holders=context.holders,
-        neighbours=neighbours,
+        neighbours=context.gpu_neighbours,
         allocated=allocated,
         unusable=(unallocated + (free or 0)) if unallocated else None,
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from msgspec import Struct
 
 from isorun.model.messages import Gpu, GpuStatus
+from isorun.model.notices import WaitReason
 from isorun.model.plan import DeviceId, MemoryAmount
 from isorun.model.units import show_count, show_size
 from isorun.policy.recovery import crowd_threshold
@@ -64,13 +65,6 @@ class Placement(Struct, frozen=True):
     gpus: list[Gpu]
     sharing_with: int  # the runs that it would share its GPUs with, or, without GPUs, its machine
     competing: int  # the waiting requests that these GPUs could serve
-
-
-class WaitReason(Struct, frozen=True):
-    kind: str  # stays the same while only the figures in `text` move
-    text: str
-    routine: bool = False  # the sweep's own runs are in the way, as they should be
-    broken: bool = False  # a GPU needs looking at
 
 
 def place(

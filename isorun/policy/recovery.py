@@ -60,12 +60,9 @@ def next_step(history: Sequence[PastAttempt], options: RetryOptions) -> Retry | 
         after = "a timeout" if last.verdict.status == "timeout" else "a failure"
         reason = f"retry {failures} of {options.retries}, after {after}"
         return Retry(last.settings, reason) if failures <= options.retries else None
-    if last.verdict.status == "interrupted" and last.verdict.error:  # by no fault of its own, so it is not charged
-        return (
-            Retry(last.settings, last.verdict.error)
-            if sum(attempt.verdict == last.verdict for attempt in history) < _MAX_LOST_GPUS
-            else None
-        )
+    if last.verdict.gpu_lost:  # not the run's fault, so it uses up no retry
+        losses = sum(attempt.verdict.gpu_lost for attempt in history)
+        return Retry(last.settings, last.verdict.error or "") if losses < _MAX_LOST_GPUS else None
     ooms = [attempt for attempt in history if attempt.oom_details]
     if not last.oom_details or len(ooms) >= MAX_OOMS:
         return None

@@ -3,7 +3,7 @@
 import re
 import signal
 
-from isorun.model.messages import AttemptEnded, Limits
+from isorun.model.messages import AttemptEnded
 from isorun.model.outcome import AttemptWarning, Verdict
 from isorun.model.output import is_secondary_error
 from isorun.model.units import show_duration, show_size
@@ -11,13 +11,35 @@ from isorun.policy.crash_log import FatalPart, fatal_part
 from isorun.policy.oom_rules import FULL_GPU, ON_A_FULL_GPU, find_oom, line_at
 
 _MAX_ERROR = 600
+_SHORT_DOUBT, _LONG_DOUBT = 0.25, 1.0
+_KILLED_FROM_OUTSIDE = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in (-number, 128 + number)}
 _SOMETHING_WAS_KILLED = re.compile(r"SIGKILL|\bKilled\b|(code|status)\W+(-9|137)\b|BrokenProcessPool|unexpectedly")
 
 
-def judge(ended: AttemptEnded, limits: Limits, *, must_return: bool) -> Verdict:
-    """`must_return` is for a function, whose exit code 0 proves nothing if it never came back."""
+def seconds_of_doubt(ended: AttemptEnded, *, in_batch_job: bool) -> float:
+    """How long a node must outlive an attempt before its ending can be believed.
+
+    Slurm, systemd and `pkill` signal processes one by one, so a run can end just before its node does. It would
+    then look failed, or behind a `| tee` finished, and would never start again.
+    """
+    if ended.stop_reason:
+        return _LONG_DOUBT if ended.stop_reason == "lost_keeper" else 0
+    if ended.exit_code in _KILLED_FROM_OUTSIDE or ended.finish == "terminated":
+        return _LONG_DOUBT
+    if ended.finish == "returned" or ended.start_error:
+        return 0
+    return _LONG_DOUBT if in_batch_job else _SHORT_DOUBT
+
+
+def judge(ended: AttemptEnded) -> Verdict:
+    verdict = _judge_ending(ended)
+    return Verdict("interrupted") if verdict.status == "failed" and ended.disk_full else verdict
+
+
+def _judge_ending(ended: AttemptEnded) -> Verdict:
+    limits = ended.limits
     if ended.gpu_lost and not _finished_well(ended) and (ended.exit_code or ended.stop_reason):
-        return Verdict("interrupted", error="its GPU stopped answering")
+        return Verdict("interrupted", error="its GPU stopped answering", gpu_lost=True)
     if ended.stop_reason == "stop":
         return Verdict("interrupted")
     if ended.stop_reason == "probed":
@@ -37,13 +59,13 @@ def judge(ended: AttemptEnded, limits: Limits, *, must_return: bool) -> Verdict:
         return Verdict("ok")
     if ended.exit_code == 0 and ended.finish != "raised":
         gone = "the process exited with code 0 before the function returned"
-        return Verdict("failed", error=gone) if must_return and not ended.finish else Verdict("ok")
+        return Verdict("failed", error=gone) if ended.must_return and not ended.finish else Verdict("ok")
     return _judge_failure(ended)
 
 
-def exit_warnings(ended: AttemptEnded, limits: Limits) -> list[AttemptWarning]:
+def exit_warnings(ended: AttemptEnded) -> list[AttemptWarning]:
     if ended.stop_reason == "exit_timeout":
-        waited = show_duration(limits.exit_timeout)
+        waited = show_duration(ended.limits.exit_timeout)
         return [
             AttemptWarning("exit_timeout", f"its threads were still busy {waited} after it finished, and were stopped")
         ]

@@ -1,46 +1,30 @@
 """Says which code an attempt ran."""
 
-import hashlib
 import math
 import subprocess
 import time
 from pathlib import Path
 
+from isorun.config.code import entry_hash
 from isorun.model.outcome import CodeInfo
 from isorun.model.plan import Experiment
 
 _GIT_STATUS = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
 _TRUSTED_SECONDS = 5
-_LARGEST_SCRIPT = 16 << 20
 
 
-def file_hash(path: Path) -> str | None:
-    """The same whichever line endings a checkout has."""
-    try:
-        with path.open("rb") as file:
-            return hashlib.sha256(file.read(_LARGEST_SCRIPT).replace(b"\r\n", b"\n")).hexdigest()[:16]
-    except OSError:
-        return None
-
-
-def entry_hash_of(experiment: Experiment) -> str | None:
-    if experiment.program.pickled:
-        return experiment.program.pickled.code_hash
-    return file_hash(experiment.code) if experiment.code else None
-
-
-class CodeStamps:
+class CodeInspector:
     """Asks git at most every few seconds for each file, or sooner if the file itself has changed."""
 
     def __init__(self, workdir: Path) -> None:
         self._workdir = workdir
         self._known: dict[Path | None, tuple[float, CodeInfo]] = {}
 
-    def of(self, experiment: Experiment) -> CodeInfo:
-        file, entry_hash = experiment.code, entry_hash_of(experiment)
+    def inspect(self, experiment: Experiment) -> CodeInfo:
+        file, hash_now = experiment.code, entry_hash(experiment.program, experiment.code)
         taken, code = self._known.get(file, (-math.inf, CodeInfo()))
-        if code.entry_hash != entry_hash or time.monotonic() > taken + _TRUSTED_SECONDS:
-            code = CodeInfo(*_git_state(file.parent if file else self._workdir), entry_hash)
+        if code.entry_hash != hash_now or time.monotonic() > taken + _TRUSTED_SECONDS:
+            code = CodeInfo(*_git_state(file.parent if file else self._workdir), hash_now)
             self._known[file] = time.monotonic(), code
         return code
 

@@ -2,94 +2,191 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from isorun.model.entries import FORMAT, Entry, Header
-from isorun.model.errors import FatalError, UsageError
+from isorun.model.errors import FatalError, LockLost, UsageError, describe_os_error
 from isorun.model.history import SweepHistory
+from isorun.store.lock import Lock
 
 NAME = "journal.jsonl"
+RESCUED = "journal.rescued.jsonl"
 
 _decode = msgspec.json.Decoder(Entry).decode
-_encode = msgspec.json.Encoder().encode
+_encode_lines = msgspec.json.Encoder().encode_lines
+_HEADER = _encode_lines([Header(format=FORMAT)])
 
 
-def replay(folder: Path) -> tuple[SweepHistory, int]:
-    """The state, and how many bytes of the file are whole lines. Safe while another process appends."""
-    path, state, whole = folder / NAME, SweepHistory(), 0
+class _Contents(NamedTuple):
+    history: SweepHistory
+    size: int  # of its whole lines
+    header: bytes  # empty if the first line is none
+
+
+def replay(folder: Path) -> SweepHistory:
+    """Safe while another process appends."""
+    return _read(folder / NAME).history
+
+
+def write_journal(folder: Path, entries: Iterable[Entry]) -> None:
+    """A whole journal at once, for a folder that nobody else uses yet."""
+    _replace_file(folder / NAME, _HEADER + _encode_lines(entries))
+
+
+def _read(path: Path) -> _Contents:
+    history, size, header, has_entries, has_text = SweepHistory(), 0, b"", False, False
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n"):
-                    break
-                whole += len(line)
-                if number == 1:
-                    _check_header(line, path)
+                    break  # torn, so what it began to say was never acted on
+                size += len(line)
                 try:
-                    state.apply(_decode(line))
+                    entry, has_entries = _decode(line), True
+                    if isinstance(entry, Header):
+                        _check_format(entry, f"{path}:{number}")
+                        header = line if number == 1 else header
+                    history.apply(entry)
                 except (ValueError, LookupError, msgspec.DecodeError):
-                    state.damaged_lines += [number] if line.strip() else []
+                    history.damaged_lines += [number] if line.strip() else []
+                    has_text |= bool(line.strip(b"\0 \r\n"))
     except FileNotFoundError:
         pass
     except OSError as error:
-        raise FatalError(f"{path} cannot be read: {error.strerror}") from None
-    return state, whole
+        raise FatalError(f"the journal cannot be read: {describe_os_error(error)}") from None
+    if has_text and not has_entries:
+        raise UsageError(f"{path}:1: this is not an isorun journal; choose another `output` folder")
+    return _Contents(history, size, header)
 
 
-def _check_header(line: bytes, path: Path) -> None:
-    try:
-        version = msgspec.json.decode(line, type=Header).format
-    except (ValueError, msgspec.DecodeError):
-        raise UsageError(f"{path}:1: this is not an isorun journal; choose another `output` folder") from None
-    if version > FORMAT:
-        raise UsageError(f"{path}:1: a newer isorun wrote this (format {version}); upgrade isorun to open it")
+def _check_format(header: Header, place: str) -> None:
+    if header.format > FORMAT:
+        raise UsageError(f"{place}: a newer isorun wrote this (format {header.format}); upgrade isorun to open it")
 
 
 class Journal:
-    """For the one process that holds the folder's lock."""
+    """Takes the folder's lock, and holds it until `close`."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / NAME
-        self.state, self._size = replay(folder)
-        self._unwritten: list[bytes] = [] if self._size else [_encode(Header(format=FORMAT))]
-        try:
-            self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            if os.fstat(self._fd).st_size > self._size:
-                os.ftruncate(self._fd, self._size)  # a torn last line: what it began to say was never acted on
-        except OSError as error:
-            raise self._unwritable(error) from None
-        if not self._size:
-            _sync_folder(folder)
-            _sync_folder(folder.parent)
+        self.folder, self._path = folder, folder / NAME
+        self._unwritten: list[Entry] = []
+        self._rescued_size = 0
+        with contextlib.ExitStack() as undo:
+            self.lock = Lock(folder)
+            undo.callback(self.lock.release)
+            self.history, self._size, self._header = _read(self._path)
+            try:
+                self._fd = self._open()
+                undo.callback(os.close, self._fd)
+                if os.fstat(self._fd).st_size > self._size:
+                    os.ftruncate(self._fd, self._size)
+            except OSError as error:
+                raise self._unwritable(error) from None
+            self.close = undo.pop_all().close
 
     def add(self, entry: Entry) -> None:
-        self.state.apply(entry)
-        self._unwritten.append(_encode(entry))
+        self.history.apply(entry)
+        self.append(entry)
+
+    def append(self, entry: Entry) -> None:
+        """For an entry that `history` already has."""
+        self._unwritten.append(entry)
 
     def commit(self) -> None:
-        """All of the added entries, or none: after a failure they wait for the next commit."""
-        if not self._unwritten:
-            return
-        data = b"\n".join(self._unwritten) + b"\n"
+        """All of the added entries, or none: after a failure they wait for the next commit.
+
+        Once it returns, they are in the file that readers will find. It checks that file even with nothing to write.
+        """
+        try:
+            if os.fstat(self._fd).st_size != self._size:
+                raise FatalError(f"another program has changed {self._path}; `isorun results` shows what is left")
+            if self._unwritten and not self.lock.lost:
+                self._write()
+            self._keep_in_place()
+        except OSError as error:
+            raise self._unwritable(error) from None
+        if self.lock.lost:
+            raise LockLost("the output folder or its lock was removed, or another isorun has taken it over; stopping")
+
+    def _write(self) -> None:
+        if self._header != _HEADER:
+            self._upgrade()
+        data = _encode_lines(self._unwritten)
         try:
             written = 0
             while written < len(data):
                 written += os.write(self._fd, memoryview(data)[written:])
             os.fsync(self._fd)
-        except OSError as error:
+        except OSError:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._fd, self._size)
-            raise self._unwritable(error) from None
+            raise
         self._size += len(data)
         self._unwritten.clear()
 
-    def close(self) -> None:
-        os.close(self._fd)
+    def _upgrade(self) -> None:
+        """Every format keeps the entries of those before it, so only the header changes."""
+        self._keep_in_place()
+        self._switch_to(_HEADER + self._contents()[len(self._header) :])
+        self._header = _HEADER
+        _sync_folder(self.folder.parent)  # the output folder itself may be new
+
+    def _keep_in_place(self) -> None:
+        """Tools such as git and rsync replace a file by a copy, and our writes would then go to a deleted file."""
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.stat(self._path), os.fstat(self._fd)):
+                return
+            if (ours := self._contents()).startswith(self._path.read_bytes()) and self.lock.check():
+                self._switch_to(ours)
+                return
+        if not self.folder.is_dir():
+            raise LockLost(f"the output folder {self.folder} was removed while the sweep ran; stopping")
+        # Under another name, since a file in its place would make `git stash pop` fail.
+        if self._rescued_size != self._size:
+            _replace_file(self.folder / RESCUED, self._contents())
+            self._rescued_size = self._size
+        raise FatalError(
+            f"{self._path} was deleted or replaced while the sweep ran. "
+            f"Its results are in {RESCUED} beside it; rename that to {NAME} to continue from them"
+        )
+
+    def _switch_to(self, contents: bytes) -> None:
+        _replace_file(self._path, contents, mode=os.fstat(self._fd).st_mode)
+        os.dup2(fd := self._open(), self._fd, inheritable=False)
+        os.close(fd)
+        self._size = len(contents)
+
+    def _contents(self) -> bytes:
+        with open(self._fd, "rb", closefd=False) as file:
+            file.seek(0)
+            return file.read()
+
+    def _open(self) -> int:
+        return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
 
     def _unwritable(self, error: OSError) -> FatalError:
-        return FatalError(f"{self._path} cannot be written: {error.strerror}")
+        return FatalError(f"{self._path} cannot be written: {describe_os_error(error)}")
+
+
+def _replace_file(path: Path, contents: bytes, mode: int | None = None) -> None:
+    """A crash leaves either the old file or the new one."""
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        if mode:
+            with contextlib.suppress(OSError):  # not every file system has modes
+                partial.chmod(mode)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _sync_folder(path.parent)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -16,10 +16,10 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from isorun.model.errors import AlreadyRunning, FatalError
+from isorun.model.errors import AlreadyRunning, FatalError, describe_os_error
 
 NAME = "lock"
-HEARTBEAT_SECONDS = 5
+HEARTBEAT_SECONDS = 1
 STALE_SECONDS = 90  # NFS may show an old modification time for a minute
 _PATIENCE_SECONDS = 0.3  # `live_holder` takes the flock for an instant
 
@@ -69,6 +69,7 @@ class Lock:
         self._path = folder / NAME
         self.me = LockHolder(socket.gethostname(), os.getpid())
         self._released = threading.Event()
+        self._checking = threading.Lock()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -78,13 +79,13 @@ class Lock:
                 os.close(self._fd)
                 raise
         except OSError as error:
-            raise FatalError(f"the output folder {folder} cannot be written: {error.strerror}") from None
-        self._heart = threading.Thread(target=self._beat, name="isorun-heartbeat", daemon=True)
-        self._heart.start()
+            raise FatalError(f"the output folder {folder} cannot be written: {describe_os_error(error)}") from None
+        self._heartbeat = threading.Thread(target=self._beat, name="isorun-heartbeat", daemon=True)
+        self._heartbeat.start()
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join()
+        self._heartbeat.join()
         with contextlib.suppress(OSError):
             if not self.lost:
                 os.ftruncate(self._fd, 0)
@@ -104,14 +105,23 @@ class Lock:
         os.pwrite(self._fd, msgspec.json.encode(self.me), 0)
         os.fsync(self._fd)
 
-    def _beat(self) -> None:
-        # The first look comes soon, to settle a tie between hosts that began at the same moment.
-        pause = 1.0
-        while not self.lost and not self._released.wait(pause):
-            pause = HEARTBEAT_SECONDS
+    def check(self) -> bool:
+        """Whether the folder is still ours. If the file was replaced by a copy, as git does, this locks the copy."""
+        with self._checking:
             try:
-                with self._path.open("rb") as file:  # opened anew, since that is when NFS looks for changes
-                    self.lost = _named_in(file.fileno()) != self.me
+                with self._path.open("r+b") as file:  # opened anew, since that is when NFS looks for changes
+                    self.lost |= _named_in(file.fileno()) != self.me
+                    if not self.lost and not os.path.sameopenfile(file.fileno(), self._fd):
+                        self._adopt(file.fileno())
                 os.utime(self._fd)
             except OSError as error:
-                self.lost = isinstance(error, FileNotFoundError)
+                self.lost |= isinstance(error, FileNotFoundError | NotADirectoryError)
+        return not self.lost
+
+    def _adopt(self, fd: int) -> None:
+        if _try_flock(fd, fcntl.LOCK_EX) is not False:  # otherwise the next beat shows who has it
+            os.dup2(fd, self._fd, inheritable=False)
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS) and self.check():
+            pass

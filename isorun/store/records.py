@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from isorun.config.code import file_hash
 from isorun.model.entries import AttemptConcluded, RunPlanned
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import TIME, MetricSummary, from_strict, number
 from isorun.model.outcome import OomKind, Status, Verdict
 from isorun.model.plan import Objective, Params, Sweep
 from isorun.store import folder, journal, lock
-from isorun.store.code import file_hash
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,18 +70,18 @@ class Record:
 class Results:
     """An output folder, read once. With a sweep, its runs; without, every run that the folder knows."""
 
-    def __init__(self, output: Path, sweep: Sweep | None = None, state: SweepHistory | None = None) -> None:
+    def __init__(self, output: Path, sweep: Sweep | None = None, history: SweepHistory | None = None) -> None:
         self.output = output
         # Asked on both sides of the replay, so that a sweep that starts or ends meanwhile is not taken for dead.
         live = lock.live_holder(output)
-        self.state = state or journal.replay(output)[0]
+        self.sweep_history = history or journal.replay(output)
         self.live = bool(live or lock.live_holder(output))
         self._hash_now = functools.cache(file_hash)
         self._experiments = {run.id: run.experiment for run in sweep.runs} if sweep else {}
-        self.objective = sweep.objective if sweep else self.state.objective
-        self.runs = self.state.all_runs()
+        self.objective = sweep.objective if sweep else self.sweep_history.objective
+        self.runs = self.sweep_history.all_runs()
         if sweep:
-            self.runs = [self.state.runs.get(run.id) or RunHistory(folder.planned(run)) for run in sweep.runs]
+            self.runs = [self.sweep_history.runs.get(run.id) or RunHistory(RunPlanned.of(run)) for run in sweep.runs]
         self.swept = _distinguishing_params([run.plan for run in self.runs])
 
     def records(self) -> list[Record]:
@@ -117,7 +117,7 @@ class Results:
 
     def history(self, id: str) -> Iterable[dict[str, Any]]:
         """Every logged point of a run, in order."""
-        run = self.state.runs.get(id)
+        run = self.sweep_history.runs.get(id)
         for count, attempt in enumerate(run.attempts if run else [], 1):
             for point in folder.read_points(self.output / attempt.start.metrics):
                 yield {"attempt": count, "time": point.pop(TIME, None), "metrics": point}
@@ -125,7 +125,13 @@ class Results:
     def _end_of(self, attempt: AttemptHistory, *, is_last: bool) -> AttemptConcluded:
         if attempt.end:
             return attempt.end
-        return open_ending(self.output, attempt, "running" if self.live and is_last else "interrupted")
+        cut_short: Status = "cancelled" if attempt.cancel_requested else "interrupted"
+        return AttemptConcluded(
+            id=attempt.start.id,
+            verdict=Verdict("running" if self.live and is_last else cut_short),
+            metrics=folder.summarize(self.output / attempt.start.metrics),
+            warnings=list(attempt.early_warnings),
+        )
 
     def _attempt(self, run: RunHistory, attempt: AttemptHistory, end: AttemptConcluded) -> Attempt:
         start = attempt.start
@@ -188,14 +194,6 @@ def _distinguishing_params(plans: list[RunPlanned]) -> dict[str, tuple[str, ...]
         differing.setdefault(plan.name, {}).update(dict.fromkeys([*plan.swept, *names]))
     by_name = {name: tuple(params) for name, params in differing.items()}
     return {plan.id: by_name[plan.name] for plan in plans}
-
-
-def open_ending(output: Path, attempt: AttemptHistory, status: Status) -> AttemptConcluded:
-    """What can be said of an attempt that the journal has no end for."""
-    metrics = folder.summarize(output / attempt.start.metrics)
-    return AttemptConcluded(
-        id=attempt.start.id, verdict=Verdict(status), metrics=metrics, warnings=list(attempt.early_warnings)
-    )
 
 
 def objective_of(summary: MetricSummary, objective: Objective | None) -> float | None:

@@ -23,7 +23,7 @@ class StopRequest(msgspec.Struct, frozen=True):
 
 
 def send(output: Path, request: StopRequest) -> bool:
-    """Waits until the sweep has taken it. False if the sweep ended first."""
+    """Waits until the sweep has acknowledged it. False if the sweep ended first."""
     path = output / FOLDER / f"{uuid.uuid4().hex}.json"
     try:
         path.parent.mkdir(exist_ok=True)
@@ -43,12 +43,17 @@ def send(output: Path, request: StopRequest) -> bool:
     return True
 
 
-def take(output: Path, me: lock.LockHolder) -> list[StopRequest]:
-    requests = []
+def pending(output: Path, me: lock.LockHolder) -> dict[Path, StopRequest]:
+    requests = {}
     with contextlib.suppress(OSError):
         for path in (output / FOLDER / name for name in os.listdir(output / FOLDER) if name.endswith(".json")):
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
                 if (request := msgspec.json.decode(path.read_bytes(), type=StopRequest)).to == me:
-                    path.unlink()
-                    requests.append(request)
+                    requests[path] = request
     return requests
+
+
+def acknowledge(path: Path) -> None:
+    """Only once the journal has what follows from the request, so that a kill cannot undo it."""
+    with contextlib.suppress(OSError):
+        path.unlink()

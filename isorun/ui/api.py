@@ -9,6 +9,7 @@ from isorun.config.load import SweepInput, load
 from isorun.engine.session import SweepOptions
 from isorun.store.records import Record
 from isorun.ui.run import run_and_report, seconds_in, with_overrides
+from isorun.ui.terminal.progress import Terminal
 from isorun.ui.text import printable
 
 
@@ -34,12 +35,16 @@ def sweep(
     words = None if devices is None else devices if isinstance(devices, str) else ",".join(map(str, devices))
     plan = with_overrides(load(source), words, parallel, output)
     globs = [only] if isinstance(only, str) else only
-    request = SweepOptions(globs, retry_failed, fresh, seconds_in(time_limit), local=local)
-    ending = run_and_report(plan, request, quiet=quiet)
-    if ending.outcome.signal:
-        signal.raise_signal(ending.outcome.signal)  # the caller's own handling of it, now that the runs are stopped
-    # No table is printed here, and results of older code must not pass for new ones.
-    stale = (one.text for record in ending.selected for one in record.warnings if one.kind == "code_changed")
+    options = SweepOptions(globs, retry_failed, fresh, seconds_in(time_limit), local=local)
+    with Terminal(quiet=quiet) as terminal:
+        summary = run_and_report(plan, options, terminal)
+        terminal.wait(summary.seconds_for_output)
+    if summary.outcome.error:
+        raise summary.outcome.error
+    if summary.outcome.signal:
+        signal.raise_signal(summary.outcome.signal)  # the caller's own handling of it, now that the runs are stopped
+    # No table is printed here, and results of older code must not be taken for new ones.
+    stale = (one.text for record in summary.selected for one in record.warnings if one.kind == "code_changed")
     for text in () if quiet else dict.fromkeys(stale):
         print(f"isorun: {printable(text)}", file=sys.stderr)
-    return ending.records
+    return summary.records

@@ -7,40 +7,46 @@ from typing import Any, TextIO
 
 import msgspec
 
-from isorun.engine.finder import Task
 from isorun.model.metrics import strict
 from isorun.model.plan import as_text
 from isorun.policy.memory_profiles import memory_params
+from isorun.sources.batch_searches import BatchSearch
 from isorun.store.records import Record, Results
 
 _FIELDS = ("id", "name", "status", "oom", "error", "objective", "seconds", "peak_gpu_bytes", "peak_host_bytes", "dir")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-def write_json(items: Iterable[dict[str, Any]], out: TextIO) -> None:
+def write_json(items: Iterable[dict[str, Any]], out: TextIO, with_history: Results | None = None) -> None:
     """A list with one item a line, so that it streams and still greps."""
     out.write("[")
     for at, item in enumerate(items):
-        out.write(f"{',' if at else ''}\n{json.dumps(item, allow_nan=False)}")
+        text = f"{',' if at else ''}\n{json.dumps(item, allow_nan=False)}"
+        if not with_history:
+            out.write(text)
+            continue
+        points = map(json.dumps, with_history.history(item["id"]))  # one run's may not fit in memory
+        out.write(f'{text.removesuffix("}")}, "history": [{next(points, "")}')
+        out.writelines(f", {point}" for point in points)
+        out.write("]}")
     out.write("\n]\n")
 
 
-def as_json(record: Record, history: Results | None) -> dict[str, Any]:
+def as_json(record: Record) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(record)
-    fields |= {"metrics": strict(record.metrics), "objective": strict(record.objective)}
-    return fields | {"history": list(history.history(record.id))} if history else fields
+    return fields | {"metrics": strict(record.metrics), "objective": strict(record.objective)}
 
 
-def batch_search_as_json(task: Task) -> dict[str, Any]:
-    assert task.result
-    experiment = task.run.experiment
+def batch_search_as_json(search: BatchSearch) -> dict[str, Any]:
+    assert search.result
+    experiment = search.run.experiment
     return {
         "name": experiment.name,
-        "params": memory_params(experiment, task.run.params),
-        "batch_size": task.result.batch_size,
-        "probes": task.result.probes,
-        "hardware": task.hardware,
-        "error": task.result.error,
+        "params": memory_params(experiment, search.run.params),
+        "batch_size": search.result.batch_size,
+        "probes": search.result.probes,
+        "hardware": search.hardware,
+        "error": search.result.error,
     }
 
 

@@ -1,7 +1,7 @@
-"""What `isorun sweep` and `isorun.sweep` both do around the engine: their settings, and the notification."""
+"""What `isorun sweep` and `isorun.sweep` both do around the engine: their settings, the summary and `notify`."""
 
-import contextlib
 import io
+import math
 import os
 import subprocess
 import time
@@ -11,14 +11,16 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from isorun.config.values import device_list, time_limit
-from isorun.engine.clock import NOTIFY_SECONDS
 from isorun.engine.session import SweepOptions, SweepOutcome, run_sweep
 from isorun.model.errors import UsageError
 from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
+from isorun.policy.deadline import NOTIFY_SECONDS
 from isorun.store.records import Record, Results
 from isorun.ui import export
-from isorun.ui.terminal import progress
+from isorun.ui.terminal.progress import Terminal
+
+LAST_OUTPUT_SECONDS = 3.0  # for a terminal to take the rest, once the sweep has been told to end
 
 _LEAST_NOTIFY_SECONDS = 1.0
 
@@ -27,6 +29,7 @@ class SweepSummary(Struct, frozen=True):
     outcome: SweepOutcome
     results: Results
     records: list[Record]  # of every run in the file
+    ends_at: float  # its time limit
 
     @property
     def selected(self) -> list[Record]:
@@ -44,30 +47,37 @@ class SweepSummary(Struct, frozen=True):
             return os.EX_TEMPFAIL
         return int(statuses != {"ok"})
 
+    @property
+    def seconds_for_output(self) -> float | None:
+        """How long a terminal that takes no output is waited for. A pager may take as long as it likes."""
+        if self.outcome.signal or self.outcome.stopped_early:
+            return LAST_OUTPUT_SECONDS
+        return max(LAST_OUTPUT_SECONDS, self.ends_at - time.monotonic()) if self.ends_at < math.inf else None
+
 
 def run_and_report(
-    plan: Sweep, request: SweepOptions, *, quiet: bool, tell: Callable[[SweepSummary], None] = lambda _: None
+    plan: Sweep, options: SweepOptions, terminal: Terminal, print_summary: Callable[[SweepSummary], None] | None = None
 ) -> SweepSummary:
-    """`tell` comes before the notification, which may hang or be killed."""
-    ends_at = time.monotonic() + (request.seconds or float("inf"))
-    with progress.reporter(quiet=quiet) as reporter:
-        outcome = run_sweep(plan, request, reporter)
-    results = Results(plan.output, outcome.sweep, outcome.state)
-    ending = SweepSummary(outcome, results, results.records())
-    with contextlib.suppress(OSError):  # the exit code must get through even if the terminal is gone
-        tell(ending)
+    """The summary comes before the notification, which may hang or be killed."""
+    ends_at = time.monotonic() + (options.seconds or math.inf)
+    outcome = run_sweep(plan, options, terminal)
+    terminal.close_view()
+    results = Results(plan.output, outcome.sweep, outcome.history)
+    summary = SweepSummary(outcome, results, results.records(), ends_at)
+    if print_summary:
+        terminal.print(lambda: print_summary(summary))
     if plan.notify and outcome.worked_on:
-        _notify(plan, ending, max(_LEAST_NOTIFY_SECONDS, min(NOTIFY_SECONDS, ends_at - time.monotonic())))
-    if outcome.error:
-        raise outcome.error
-    return ending
+        seconds = max(_LEAST_NOTIFY_SECONDS, min(NOTIFY_SECONDS, ends_at - time.monotonic()))
+        if problem := _notify(plan, summary, seconds):
+            terminal.say(problem)
+    return summary
 
 
-def _notify(plan: Sweep, ending: SweepSummary, seconds: float) -> None:
-    """By now the journal is complete and the lock is free, so nothing that happens here can lose anything."""
+def _notify(plan: Sweep, summary: SweepSummary, seconds: float) -> str | None:
+    """Says what went wrong. By now the journal is complete and the lock is free, so nothing can be lost."""
     assert plan.notify
-    export.write_json((export.as_json(record, None) for record in ending.records), results := io.StringIO())
-    env = os.environ | plan.env | {"ISORUN_EXIT_CODE": str(ending.exit_code)}
+    export.write_json(map(export.as_json, summary.records), results := io.StringIO())
+    env = os.environ | plan.env | {"ISORUN_EXIT_CODE": str(summary.exit_code)}
     log = plan.output / "notify.log"
     try:
         with log.open("wb") as output:
@@ -82,7 +92,7 @@ def _notify(plan: Sweep, ending: SweepSummary, seconds: float) -> None:
                 timeout=seconds,
                 check=True,
             )
-        return
+        return None
     # The command's own words may hold a token, so no message repeats them.
     except subprocess.TimeoutExpired:
         why = f"it took more than {show_duration(seconds)}"
@@ -90,7 +100,7 @@ def _notify(plan: Sweep, ending: SweepSummary, seconds: float) -> None:
         why = f"exit code {error.returncode}"
     except OSError as error:
         why = str(error.strerror)
-    progress.PlainLines().say(f"`notify` failed ({why}); see {log}. The results are safe")
+    return f"`notify` failed ({why}); see {log}. The results are safe"
 
 
 def seconds_in(limit: str | float | None) -> float | None:

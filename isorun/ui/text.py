@@ -12,7 +12,9 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069
 
 def printable(text: str) -> str:
     """Shows control characters instead of letting the terminal obey them."""
-    return _CONTROL.sub(lambda control: control[0].encode("unicode_escape").decode(), text)
+    return (
+        text if text.isprintable() else _CONTROL.sub(lambda control: control[0].encode("unicode_escape").decode(), text)
+    )
 
 
 def short(value: Any) -> str:

@@ -9,11 +9,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from isorun.worker.queue import METRICS, Writer, encode
+from isorun.worker.queue import Writer, encode
 
 MAX_ITEMS = 1000
 
 _queue: Writer | None = None
+_metrics_path = ""  # kept by a worker, whose training may clear the environment
+_metrics_fd = -1
 _dropped: set[str] = set()
 _after_log: list[Callable[[], None]] = []
 
@@ -40,7 +42,7 @@ def current() -> CurrentRun | None:
 def log(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
     """Record metrics: `log(loss=0.3, step=7)` or `log({"val/acc": 0.9})`. Outside a sweep it does nothing.
 
-    Tensors and NumPy values become plain numbers. Once this returns, the values survive a kill of the run.
+    Tensors and NumPy values become plain numbers. Once this returns, the values survive a kill of the run or of isorun.
     """
     if _queue is None and "ISORUN_METRICS" not in os.environ:
         return
@@ -56,14 +58,17 @@ def record(*mappings: Mapping[str, Any]) -> None:
     if not point:
         return
     point["_time"] = round(time.time(), 3)
-    body = encode(point)
-    if not (_queue and _queue.put(METRICS, body)):
-        _append(body)
+    try:
+        _append(encode(point) + b"\n")
+    except OSError as error:
+        print(f"isorun: metrics were not saved: {error}", file=sys.stderr)
+        if _queue:
+            _queue.report("MetricsNotSaved", error=error.strerror)
 
 
 def connect(queue: Writer) -> None:
-    global _queue
-    _queue = queue
+    global _queue, _metrics_path
+    _queue, _metrics_path = queue, os.environ["ISORUN_METRICS"]
 
 
 def after_each_log(callback: Callable[[], None]) -> None:
@@ -108,10 +113,15 @@ def _gather(values: Mapping[Any, Any], prefix: str, point: dict[str, Any]) -> No
                 warn("dropped_value", f"the metric {name} is a {type(value).__name__}, not plain data, and was dropped")
 
 
-def _append(body: bytes) -> None:
-    """For processes that have no queue: a command, or a child that a worker spawned."""
-    try:
-        with open(os.environ["ISORUN_METRICS"], "ab", buffering=0) as file:
-            file.write(body + b"\n")
-    except (OSError, KeyError) as error:
-        print(f"isorun: metrics were not saved: {error}", file=sys.stderr)
+def _append(line: bytes) -> None:
+    """Straight to the file, so that it depends on no other process. It stays open, as closing is slow on NFS."""
+    global _metrics_fd
+    path = _metrics_path or os.environ.get("ISORUN_METRICS", os.devnull)
+    try:  # the training may have closed every descriptor, or the file may have been replaced
+        is_open = os.path.samestat(os.fstat(_metrics_fd), os.stat(path))
+    except OSError:
+        is_open = False
+    if not is_open:
+        _metrics_fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    while line:
+        line = line[os.write(_metrics_fd, line) :]

@@ -14,7 +14,7 @@ def main(requests_fd: str, node: str) -> None:
     requests = socket.socket(fileno=int(requests_fd))
     requests.set_inheritable(False)
     while True:
-        message, fds, _, _ = socket.recv_fds(requests, 1 << 16, 3)
+        message, fds, _, _ = socket.recv_fds(requests, 1 << 16, 4)
         if not message:
             return
         list(procs.reap())
@@ -30,9 +30,9 @@ def main(requests_fd: str, node: str) -> None:
         for fd in fds:
             os.close(fd)
     requests.close()
-    control, queue_fd, orders_fd = fds
+    control, sweep_pipe, queue_fd, orders_fd = fds
     with socket.socket(fileno=control) as to_node:
-        keeper.fork_worker(to_node, [queue_fd, orders_fd])
+        keeper.fork_worker(to_node, sweep_pipe, [queue_fd, orders_fd])
     signal.signal(signal.SIGINT, signal.default_int_handler)
     preload.reseed()
     worker.main(str(queue_fd), str(orders_fd))

@@ -2,7 +2,8 @@
 
 It adopts every orphan of the tree and kills only its own children, so it cannot hit another program, and
 having no children left is proof that the tree is gone. On its control socket, a byte asks for SIGTERM,
-and the end of the stream, which is also how a dead node looks, for SIGKILL.
+and the end of the stream, which is also how a dead node looks, for SIGKILL. So does the end of the sweep's own pipe,
+which it sees even if the node is frozen.
 """
 
 import contextlib
@@ -18,8 +19,7 @@ import time
 import traceback
 
 from isorun.worker import procs
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe
 
 # A helper that ends when its owner does gets a moment to do so, and is no straggler.
 _SETTLE_SECONDS = 0.2
@@ -34,7 +34,7 @@ _WAIT_FOR_SLURM_SECONDS = 0.2
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def fork_worker(control: socket.socket, worker_fds: list[int]) -> None:
+def fork_worker(control: socket.socket, sweep_pipe: int, worker_fds: list[int]) -> None:
     """Turns this process into a keeper. Returns only in the worker, its new child."""
     os.setsid()
     signal.set_wakeup_fd(-1)
@@ -46,11 +46,12 @@ def fork_worker(control: socket.socket, worker_fds: list[int]) -> None:
         try:
             for fd in worker_fds:
                 os.close(fd)
-            _Keeper(control, worker).keep()
+            _Keeper(control, sweep_pipe, worker).keep()
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(0)
+    os.close(sweep_pipe)
     os.setpgid(0, 0)
     procs.die_with(keeper)
     for number in STOP_SIGNALS:
@@ -64,8 +65,8 @@ def report(control: socket.socket, event: str, **facts: object) -> None:
 
 
 class _Keeper:
-    def __init__(self, control: socket.socket, worker: int) -> None:
-        self._control = control
+    def __init__(self, control: socket.socket, sweep_pipe: int, worker: int) -> None:
+        self._control, self._sweep_pipe = control, sweep_pipe
         self._worker = worker
         self._worker_ended: float | None = None
         self._worker_succeeded = False
@@ -74,11 +75,9 @@ class _Keeper:
         self._terminate_at = math.inf
         self._in_slurm = "SLURM_JOB_ID" in os.environ
         self._stragglers: dict[int, str] = {}
-        self._signals, alarm = os.pipe()
-        os.set_blocking(alarm, False)
-        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
-        for number in (*STOP_SIGNALS, signal.SIGCHLD):
-            signal.signal(number, lambda *_: None)
+        self._signals = SignalPipe()
+        self._signals.listen([*STOP_SIGNALS, signal.SIGCHLD])
+        procs.resume_when_orphaned()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def keep(self) -> None:
@@ -136,17 +135,20 @@ class _Keeper:
     def _listen(self) -> None:
         killing = self._killing_since is not None
         calm = self._worker_ended is None and self._terminated is None and not killing
-        sources = [self._signals] if killing else [self._signals, self._control.fileno()]
         poll = select.poll()
-        for fd in sources:
-            poll.register(fd, select.POLLIN)
+        poll.register(self._signals.fd, select.POLLIN)
+        if not killing:
+            poll.register(self._control, select.POLLIN)
+            poll.register(self._sweep_pipe, select.POLLHUP)  # what it carries is for the node
         ready = dict(poll.poll(None if calm else _POLL_SECONDS * 1000))
-        heard = set(os.read(self._signals, 4096)) if self._signals in ready else set()
+        heard = set(self._signals.take())
         if heard & set(STOP_SIGNALS):
             report(self._control, "KeeperSignalled")
         if signal.SIGTERM in heard and self._in_slurm:
             self._terminated, self._terminate_at = set(), math.inf
-        if self._control.fileno() in ready:
+        if self._sweep_pipe in ready:
+            self._killing_since = time.monotonic()
+        elif self._control.fileno() in ready:
             if not _receive(self._control):
                 self._killing_since = time.monotonic()
             elif self._terminated is None:

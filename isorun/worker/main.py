@@ -15,6 +15,7 @@ from isorun.worker import client, entry, preload, probe, trainers
 from isorun.worker.counters import MemoryCounters
 from isorun.worker.fast_exit import FastExit
 from isorun.worker.queue import Writer
+from isorun.worker.signal_pipe import SignalPipe
 
 MAX_EXCEPTIONS = 20
 MAX_MESSAGE = 8000
@@ -23,7 +24,6 @@ MAX_MESSAGE = 8000
 def main(queue_fd: str, orders_fd: str) -> None:
     os.set_inheritable(int(queue_fd), False)
     queue = Writer(Connection(int(queue_fd), readable=False))
-    client.connect(queue)
     faulthandler.enable()
     with open(int(orders_fd), "rb") as orders:
         while True:
@@ -41,6 +41,7 @@ def main(queue_fd: str, orders_fd: str) -> None:
     if order["watch"]:
         watched = order["watch"]["modules"] or preload.KNOWN_SAFE
         preload.ImportWatch(watched, lambda module, safe: queue.report("Imported", module=module, safe=safe))
+    client.connect(queue)
     pid = os.getpid()
     try:
         _work(order["entry"], queue)
@@ -113,19 +114,9 @@ def _listen_for_signals() -> Callable[[], bool]:
 
     Lightning and many scripts answer one by leaving quietly, as if they had finished.
     """
-    heard, told = os.pipe()
-    for fd in (heard, told):
-        os.set_blocking(fd, False)
-    signal.set_wakeup_fd(told, warn_on_full_buffer=False)
+    (signals := SignalPipe()).listen()
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-
-    def was_told_to_stop() -> bool:
-        try:
-            return not {signal.SIGTERM, signal.SIGINT}.isdisjoint(os.read(heard, 1 << 16))
-        except OSError:
-            return False
-
-    return was_told_to_stop
+    return lambda: not {signal.SIGTERM, signal.SIGINT}.isdisjoint(signals.take())
 
 
 def _chain(last: BaseException | None) -> Iterator[BaseException]:

@@ -30,6 +30,11 @@ def die_with(parent: int, by: int = signal.SIGKILL) -> None:
         os._exit(1)
 
 
+def resume_when_orphaned() -> None:
+    """A process that has been suspended could not clean up after its parent's death."""
+    _set(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def children(pid: int) -> list[int]:
     if not LISTS_CHILDREN:
         return [int(other) for other in _listed("/proc") if other.isdigit() and _stat(int(other))[1:2] == [str(pid)]]

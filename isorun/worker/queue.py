@@ -1,8 +1,8 @@
-"""The queue from one attempt to its node: a multiprocessing pipe that carries JSON.
+"""The queue of reports from a worker to its node: a multiprocessing pipe that carries JSON.
 
 multiprocessing's own queues are this same pipe plus three things that a killed training turns into
 faults: a feeder thread that takes the last messages with it, a lock that is never released, and pickle,
-which could carry a tensor into a process that lives on. Here a message is written before `put` returns,
+which could carry a tensor into a process that lives on. Here a message is written before `report` returns,
 the lock is the kernel's, and each message is marked at both ends, so that half of one harms no other.
 """
 
@@ -16,11 +16,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-METRICS = b"M"
-REPORT = b"R"
-
 _START = b"\x1e"  # as in RFC 7464; JSON text never holds it
-_MAX_MESSAGE = 64 << 20
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -37,25 +33,16 @@ class Writer:
         self._renew_lock()
         os.register_at_fork(after_in_child=self._renew_lock)
 
-    def put(self, kind: bytes, body: bytes) -> bool:
-        """False when nobody listens any more."""
+    def report(self, event: str, **facts: Any) -> None:
         fd = self._connection.fileno()
-        try:
+        with contextlib.suppress(OSError), self._lock:  # the node may be gone
             # Code that closes every descriptor may have given this number to a file of its own.
-            if os.fstat(fd).st_ino != self._identity:
-                return False
-            with self._lock:
+            if os.fstat(fd).st_ino == self._identity:
                 _lock_out_other_processes(fd, fcntl.LOCK_EX)
                 try:
-                    self._connection.send_bytes(_START + kind + body + b"\n")
+                    self._connection.send_bytes(_START + encode({"type": event, **facts}) + b"\n")
                 finally:
                     _lock_out_other_processes(fd, fcntl.LOCK_UN)
-        except OSError:
-            return False
-        return True
-
-    def report(self, event: str, **facts: Any) -> None:
-        self.put(REPORT, encode({"type": event, **facts}))
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()  # reentrant, because a signal handler may log
@@ -66,15 +53,7 @@ def _lock_out_other_processes(fd: int, operation: int) -> None:
         fcntl.lockf(fd, operation)
 
 
-class Reader:
-    """Takes the pipe's bytes as they come, and never waits for the rest of a message."""
-
-    def __init__(self) -> None:
-        self._unfinished = b""
-
-    def feed(self, data: bytes) -> list[tuple[bytes, bytes]]:
-        """The (kind, body) of each message that `data` completes."""
-        *lines, rest = (self._unfinished + data).split(b"\n")
-        self._unfinished = rest if len(rest) < _MAX_MESSAGE else b""
-        messages = (line.rpartition(_START)[2] for line in lines if _START in line)
-        return [(message[:1], message[1:]) for message in messages if message.endswith(b"}") and message[1:2] == b"{"]
+def body_of(line: bytes) -> bytes | None:
+    """The message that ends this line of the pipe, if it is whole."""
+    _, marked, body = line.rpartition(_START)
+    return body if marked and body.startswith(b"{") and body.endswith(b"}") else None

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from isorun.model.messages import (
     AttemptEnded,
@@ -69,22 +70,22 @@ class SimulatedNode:
     def _take_orders(self) -> None:
         for order in self._inbox.receive():
             if isinstance(order, StartAttempt):
-                heapq.heappush(self._due, (time.monotonic(), order.key, time.monotonic()))
+                heapq.heappush(self._due, (time.monotonic(), order.run_id, time.monotonic()))
             elif isinstance(order, LeaseGpus):
                 self._lease = order
                 self._send_statuses()
 
-    def _advance(self, key: str, born: float) -> None:
+    def _advance(self, run_id: str, born: float) -> None:
         if (age := time.monotonic() - born) < self._seconds:
-            self._outbox.send(Progress(key, METRICS, MemorySample(seconds=age, host=GIB, gpu=GIB)))
+            self._outbox.send(Progress(run_id, METRICS, MemorySample(seconds=age, host=GIB, gpu=GIB)))
             pause = min(max(age / 40, 0.1), 1)
-            heapq.heappush(self._due, (born + min(age + pause, self._seconds), key, born))
+            heapq.heappush(self._due, (born + min(age + pause, self._seconds), run_id, born))
             return
         self._send_statuses()
         usage, metrics = PeakMemory(gpu=GIB, host=GIB), MetricSummary(METRICS)
         self._outbox.send(
             AttemptEnded(
-                key=key, at=time.time(), exit_code=0, finish="returned", released=True, usage=usage, metrics=metrics
+                run_id=run_id, seconds=age, exit_code=0, finish="returned", released=True, usage=usage, metrics=metrics
             )
         )
 
@@ -113,20 +114,20 @@ def measure(runs: int = 100_000, seconds: float = 0) -> None:
     import psutil
 
     import isorun
-    from isorun.engine.dispatcher import Dispatcher
-    from isorun.engine.nodes import Live, Node
+    from isorun.scheduler import starting
 
-    # One decision: look at every node, choose among their offers, and spell out the order.
+    # One decision: look at every node, choose among their offers, and plan the attempt.
     decisions: list[float] = []
-    outlooks, placed, began = Dispatcher._outlooks, Node.add, [0.0]
+    offers, assign, began = starting._offers, starting._assign, [0.0]
 
-    def begin(work: Dispatcher) -> object:
+    def begin(state: Any) -> object:
         began[0] = time.perf_counter()
-        return outlooks(work)
+        return offers(state)
 
-    def finish(node: Node, live: Live) -> None:
-        placed(node, live)
+    def finish(*args: Any) -> object:
+        actions = list(assign(*args))
         decisions.append(time.perf_counter() - began[0])
+        return actions
 
     with tempfile.TemporaryDirectory() as scratch:
         play_slurm(Path(scratch), seconds)
@@ -134,14 +135,14 @@ def measure(runs: int = 100_000, seconds: float = 0) -> None:
         Path(scratch, "train.py").write_text("def fit(a, b): ...")
         grid = {"a": list(range(100)), "b": list(range(runs // 100))}
         sweep = {"workdir": scratch, "experiments": [{"entry": "train.py:fit", "grid": grid}]}
-        with mock.patch.object(Dispatcher, "_outlooks", begin), mock.patch.object(Node, "add", finish):
+        with mock.patch.object(starting, "_offers", begin), mock.patch.object(starting, "_assign", finish):
             records = isorun.sweep(sweep, quiet=True)
 
     attempts = [attempt for record in records for attempt in record.attempts if attempt.status == "ok"]
     span = max(attempt.ended or 0 for attempt in attempts) - min(attempt.started for attempt in attempts)
-    cards = {(attempt.node, *attempt.gpus) for attempt in attempts}
+    gpus = {(attempt.node, *attempt.gpus) for attempt in attempts}
     cuts = statistics.quantiles(decisions, n=1000)
-    print(f"{len(attempts):,} runs of {seconds:g} s ended ok on {len(cards)} GPUs: {len(attempts) / span:.0f} a second")
+    print(f"{len(attempts):,} runs of {seconds:g} s ended ok on {len(gpus)} GPUs: {len(attempts) / span:.0f} a second")
     print(
         f"a decision: median {cuts[499] * 1000:.2f} ms, 99% {cuts[989] * 1000:.2f} ms, 99.9% {cuts[998] * 1000:.2f} ms"
     )

@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 
 from isorun.config.load import load
-from isorun.model.entries import AttemptConcluded, AttemptStarted, RunsListed
+from isorun.model.entries import AttemptConcluded, AttemptStarted, RunPlanned, RunsListed
 from isorun.model.metrics import MetricSummary
 from isorun.model.outcome import CodeInfo, Verdict
 from isorun.store import folder
@@ -70,9 +70,7 @@ def dispatch() -> None:
         with sweeping() as sweep:
             while sweep.poll() is None and len(list(Path(f"dispatch{queued}/logs").glob("*.log"))) < 200:
                 time.sleep(0.5)
-        starts = [
-            run.attempts[0].start.at for run in replay(Path(f"dispatch{queued}"))[0].runs.values() if run.attempts
-        ]
+        starts = [run.attempts[0].start.at for run in replay(Path(f"dispatch{queued}")).runs.values() if run.attempts]
         each = statistics.mean(after - before for before, after in itertools.pairwise(starts[:200]))
         print(f"a no-op command with {queued:,} queued: {each * 1000:.1f} ms, {each / bare:.1f}× a bare start")
 
@@ -92,8 +90,8 @@ def _journal_as_finished() -> None:
     sweep.output.mkdir()
     journal = Journal(sweep.output)
     for run in sweep.runs:
-        journal.add(plan := folder.planned(run))
-        log, metrics, *_ = folder.attempt_paths(plan.dir, 1)
+        journal.add(plan := RunPlanned.of(run))
+        log, metrics, *_ = folder.AttemptPaths.of(plan.dir, 1)
         where: dict[str, Any] = {"node": "here", "gpus": [], "log": log, "metrics": metrics}
         journal.add(AttemptStarted(id=run.id, at=1, reason="first attempt", code=CodeInfo(), code_file=None, **where))
         journal.add(AttemptConcluded(id=run.id, verdict=Verdict("ok"), metrics=MetricSummary({"loss": 0.5}), at=2))
@@ -108,12 +106,12 @@ def waiting() -> None:
     with sweeping() as sweep:
         time.sleep(45)  # by then a run is sampled once a second
         parent = psutil.Process(sweep.pid)
-        both = {"the sweep": parent, "its node": parent.children()[0]}
-        for process in both.values():
+        processes = _our_processes(parent)
+        for process in processes:
             process.cpu_percent()
         time.sleep(20)
-        running = sum(run.status == "running" for run in replay(Path("waiting"))[0].runs.values())
-        for name, process in both.items():
+        running = sum(run.status == "running" for run in replay(Path("waiting")).runs.values())
+        for name, process in zip(["the sweep", "its node", "a metrics reader"], processes, strict=False):
             use = f"{process.memory_info().rss / 1e6:.0f} MB, {process.cpu_percent():.2f}% of a core"
             print(f"{name}, with {running} of 1,000 runs running: {use}")
 
@@ -123,16 +121,22 @@ def logging() -> None:
     for points in (100_000, 1_000_000):
         write(f"logging{points}", 1, entry="logger.py:fit", params={"points": points})
         peak = 0
-        with sweeping() as sweep, contextlib.suppress(psutil.Error):
+        with sweeping() as sweep, contextlib.suppress(psutil.Error, ProcessLookupError):
             parent = psutil.Process(sweep.pid)
             while sweep.poll() is None:
-                peak = max(peak, sum(one.memory_info().rss for one in [parent, *parent.children()]))
+                peak = max(peak, sum(one.memory_info().rss for one in _our_processes(parent)))
                 time.sleep(0.1)
-        (run,) = replay(Path(f"logging{points}"))[0].runs.values()
+        (run,) = replay(Path(f"logging{points}")).runs.values()
         end = run.attempts[0].end
         assert end
         cost = end.metrics.last["microseconds"]
-        print(f"{points:,} points: {cost:.0f} µs a call; the sweep and its node peak at {peak / 1e6:.0f} MB")
+        print(f"{points:,} points: {cost:.0f} µs a call; isorun's own processes peak at {peak / 1e6:.0f} MB")
+
+
+def _our_processes(sweep: psutil.Process) -> list[psutil.Process]:
+    """The sweep, its node and the node's metrics readers. A keeper has a session of its own."""
+    nodes = sweep.children()
+    return [sweep, *nodes, *(one for node in nodes for one in node.children() if os.getsid(one.pid) == node.pid)]
 
 
 if __name__ == "__main__":

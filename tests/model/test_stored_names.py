@@ -2,10 +2,11 @@
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from isorun.config.load import load
 from isorun.model.entries import Entry
-from isorun.policy.memory_profiles import group_id, group_settings
+from isorun.policy.memory_profiles import group_id
 
 from lab import ROOT
 
@@ -30,4 +31,4 @@ FULL = {
 @pytest.mark.parametrize(("experiment", "released"), [({"command": "true"}, "21f522a06e70"), (FULL, "ce7ecc4f18a2")])
 def test_memory_groups_keep_their_ids(experiment, released):
     (run,) = load([experiment]).runs
-    assert group_id(group_settings(run.experiment, "0123"), run) == released
+    assert group_id(replace(run, experiment=replace(run.experiment, entry_hash="0123"))) == released

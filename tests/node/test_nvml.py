@@ -8,6 +8,7 @@ import pytest
 from isorun.node.gpu.claim import GpuClaim
 from isorun.node.gpu.nvml import GpuSnapshot
 from isorun.node.gpu.tracker import NodeGpus
+from isorun.node.host_info import HostInfo
 
 GIB = 1 << 30
 
@@ -57,7 +58,7 @@ def driver(monkeypatch):
 )
 def test_mig_instances_are_gpus_pinned_by_uuid(driver, monkeypatch, inherited, uuids):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", inherited)
-    cards = NodeGpus()
+    cards = NodeGpus(HostInfo())
     assert list(cards.by_uuid) == uuids
     assert [cards.pin([uuid])["CUDA_VISIBLE_DEVICES"] for uuid in uuids] == uuids
     assert all(status.used == 5 for status in cards.statuses().values())

@@ -7,14 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isorun.model.messages import AttemptEnded, Limits, MemoryContext
-from isorun.model.metrics import MetricSummary
-from isorun.model.outcome import MemorySettings, OomDetails, Verdict
+from isorun.model.messages import AttemptEnded, MemoryContext
+from isorun.model.outcome import MemorySettings, OomDetails, ProbeResult, Verdict
 from isorun.model.plan import BatchConfig
 from isorun.model.timeline import MAX_POINTS, MemorySample, MemoryTimeline
 from isorun.model.units import GIB, MIB
 from isorun.policy.batch import BatchSizes
-from isorun.policy.batch_search import MAX_FIT_PROBES, BatchSizeSearch, ProbeResult
+from isorun.policy.batch_search import MAX_FIT_PROBES, BatchSizeSearch
 from isorun.policy.growth import find_growth
 from isorun.policy.oom_details import measure
 from isorun.policy.recovery import PastAttempt, RetryOptions, next_step
@@ -109,10 +108,8 @@ def test_min_is_respected_and_bugs_keep_their_batch():
     ],
 )
 def test_torchs_figures_are_read(message):
-    ended = AttemptEnded(
-        key="k", at=0, exit_code=1, metrics=MetricSummary(), memory_context=MemoryContext(gpu_others=0)
-    )
-    found = measure(ended, Verdict("oom", "gpu", message), Limits(None, 1, 1, 1, None), 0)
+    ended = AttemptEnded(run_id="a", exit_code=1, memory_context=MemoryContext(gpu_others=0))
+    found = measure(ended, Verdict("oom", "gpu", message))
     assert found == OomDetails(2 * GIB, 12 * GIB, CARD, others=0, allocated=9 * GIB, unusable=6 * GIB)
 
 

@@ -15,13 +15,13 @@ ALL = (0, 1, 2, 3)
 RAM, PER_GPU = 100, 3
 IDLE = [GpuStatus()] * 4
 
-READINGS = st.lists(st.builds(GpuStatus, others=st.integers(0, 20), exclusive=st.booleans()), min_size=4, max_size=4)
-CARDS = st.lists(st.sampled_from(ALL), min_size=1, unique=True).map(tuple)
-DEMANDS = CARDS.flatmap(
-    lambda cards: st.builds(
+STATUSES = st.lists(st.builds(GpuStatus, others=st.integers(0, 20), exclusive=st.booleans()), min_size=4, max_size=4)
+DEVICES = st.lists(st.sampled_from(ALL), min_size=1, unique=True).map(tuple)
+REQUESTS = DEVICES.flatmap(
+    lambda devices: st.builds(
         ResourceRequest,
-        gpus=st.just(1) | st.integers(0, len(cards)),
-        devices=st.just(cards),
+        gpus=st.just(1) | st.integers(0, len(devices)),
+        devices=st.just(devices),
         booking=st.none() | st.integers(1, 80),
         host_memory=st.just(0) | st.integers(1, RAM),
         own_machine=st.sampled_from([False] * 9 + [True]),
@@ -37,22 +37,27 @@ def machine(running=(), statuses=IDLE):
     return Machine(slots, [one.request for one in running], RAM, None, PER_GPU, MemoryAmount(fraction=0.2))
 
 
-def fill(lanes, running, statuses):
+def take(queue, request):
+    queue.remove(request, position := queue.head(request))
+    return position
+
+
+def fill(queue, running, statuses):
     """Starts all that can start, and gives their positions."""
     started = []
-    while chosen := place(lanes.demands(), machine(running, statuses)):
+    while chosen := place(queue.requests(), machine(running, statuses)):
         running.append(chosen)
-        started.append(lanes.take(chosen.request))
+        started.append(take(queue, chosen.request))
     return started
 
 
-@given(st.lists(DEMANDS, max_size=25), READINGS, st.randoms())
-def test_nothing_is_ever_overbooked_and_every_run_starts(demands, statuses, random):
-    lanes, running, started = RunQueue(), [], []
-    for position, request in enumerate(demands):
-        lanes.add(request, position)
-    while lanes:
-        started += fill(lanes, running, statuses)
+@given(st.lists(REQUESTS, max_size=25), STATUSES, st.randoms())
+def test_nothing_is_ever_overbooked_and_every_run_starts(requests, statuses, random):
+    queue, running, started = RunQueue(), [], []
+    for position, request in enumerate(requests):
+        queue.add(request, position)
+    while queue:
+        started += fill(queue, running, statuses)
         now = machine(running, statuses)
         for slot in now.slots:
             assert slot.runs <= (1 if slot.status.exclusive or slot.booked == math.inf else PER_GPU)
@@ -60,34 +65,34 @@ def test_nothing_is_ever_overbooked_and_every_run_starts(demands, statuses, rand
         assert sum(one.request.host_memory for one in running) <= RAM
         assert len(running) == 1 or not any(one.request.own_machine for one in running)
         assert all(len({gpu.index for gpu in one.gpus} & {*one.request.devices}) == one.request.gpus for one in running)
-        assert all(explain(request, now) for request in lanes.demands())
+        assert all(explain(request, now) for request in queue.requests())
         running.pop(random.randrange(len(running)))
-    assert sorted(started) == list(range(len(demands)))
+    assert sorted(started) == list(range(len(requests)))
 
 
-@given(DEMANDS, st.lists(DEMANDS, min_size=1, max_size=6), READINGS, st.randoms())
+@given(REQUESTS, st.lists(REQUESTS, min_size=1, max_size=6), STATUSES, st.randoms())
 def test_an_endless_stream_of_later_runs_starves_nobody(victim, others, statuses, random):
-    lanes, running, stream = RunQueue(), [], enumerate(itertools.cycle(others), 1)
+    queue, running, stream = RunQueue(), [], enumerate(itertools.cycle(others), 1)
     for position, request in itertools.islice(stream, 20):
-        lanes.add(request, position)
-    fill(lanes, running, statuses)
-    lanes.add(victim, 0)
+        queue.add(request, position)
+    fill(queue, running, statuses)
+    queue.add(victim, 0)
     for _ in range(4 * (len(GPUS) * PER_GPU + 1)):
-        if 0 in fill(lanes, running, statuses):
+        if 0 in fill(queue, running, statuses):
             return
         running.pop(0)  # the oldest, as every run ends some time
         for position, request in itertools.islice(stream, random.randrange(1, 4)):
-            lanes.add(request, position)
+            queue.add(request, position)
     raise AssertionError("it never started")
 
 
-@given(st.lists(CARDS, max_size=12))
-def test_no_card_idles_while_a_run_that_may_use_it_waits(card_sets):
-    lanes, running = RunQueue(), []
-    for position, cards in enumerate(card_sets):
-        lanes.add(ResourceRequest(1, cards), position)
-    fill(lanes, running, IDLE)
-    assert all({*request.devices} <= {one.gpus[0].index for one in running} for request in lanes.demands())
+@given(st.lists(DEVICES, max_size=12))
+def test_no_card_idles_while_a_run_that_may_use_it_waits(device_sets):
+    queue, running = RunQueue(), []
+    for position, devices in enumerate(device_sets):
+        queue.add(ResourceRequest(1, devices), position)
+    fill(queue, running, IDLE)
+    assert all({*request.devices} <= {one.gpus[0].index for one in running} for request in queue.requests())
 
 
 def test_a_run_that_can_go_anywhere_leaves_a_tied_run_its_card():
@@ -96,10 +101,11 @@ def test_a_run_that_can_go_anywhere_leaves_a_tied_run_its_card():
 
 
 def test_a_wide_run_that_strangers_block_holds_no_card_idle():
-    cards = (0, 1)
+    devices = (0, 1)
     assert (
         place(
-            [ResourceRequest(2, cards), ResourceRequest(1, cards)], machine(statuses=[GpuStatus(others=50), *IDLE[1:]])
+            [ResourceRequest(2, devices), ResourceRequest(1, devices)],
+            machine(statuses=[GpuStatus(others=50), *IDLE[1:]]),
         ).request.gpus
         == 1
     )
@@ -117,54 +123,54 @@ def test_small_runs_spread_out_unless_a_large_one_needs_the_room():
     assert place([small, ResourceRequest(1, ALL, booking=90)], machine([first])).gpus == [GPUS[0]]
 
 
-def fill_nodes(lanes, nodes):
+def fill_nodes(queue, nodes):
     """Like `fill`, on several idle machines. Each is the list of what runs on it, with the run's position."""
     while True:
         machines = [machine([chosen for _, chosen in running]) for running in nodes]
         spared = waiting_elsewhere(
-            lanes.counts(), range(len(nodes)), lambda request, at, now=machines: runs_ahead(request, now[at])
+            queue.counts(), range(len(nodes)), lambda request, at, now=machines: runs_ahead(request, now[at])
         )
-        offers = {at: place(lanes.demands(), one, spared.get(at, ())) for at, one in enumerate(machines)}
+        offers = {at: place(queue.requests(), one, spared.get(at, ())) for at, one in enumerate(machines)}
         if not (best := best_offers({at: offer for at, offer in offers.items() if offer})):
             return
-        nodes[best[0]].append((lanes.take(offers[best[0]].request), offers[best[0]]))
+        nodes[best[0]].append((take(queue, offers[best[0]].request), offers[best[0]]))
 
 
-def lanes_of(demands, first=0):
-    lanes = RunQueue()
-    for position, request in enumerate(demands, first):
-        lanes.add(request, position)
-    return lanes
+def queue_of(requests, first=0):
+    queue = RunQueue()
+    for position, request in enumerate(requests, first):
+        queue.add(request, position)
+    return queue
 
 
-@given(DEMANDS, st.lists(DEMANDS, min_size=1, max_size=4), st.integers(2, 3))
+@given(REQUESTS, st.lists(REQUESTS, min_size=1, max_size=4), st.integers(2, 3))
 def test_nobody_starves_among_several_nodes(victim, others, count):
     stream = enumerate(itertools.cycle(others), 41)
-    lanes, nodes = lanes_of(itertools.islice(itertools.cycle(others), 40), 1), [[] for _ in range(count)]
-    fill_nodes(lanes, nodes)
-    lanes.add(victim, 0)
+    queue, nodes = queue_of(itertools.islice(itertools.cycle(others), 40), 1), [[] for _ in range(count)]
+    fill_nodes(queue, nodes)
+    queue.add(victim, 0)
     ages = itertools.count()
     born = {}
     for _ in range(4 * count * (len(GPUS) * PER_GPU + 1)):
-        fill_nodes(lanes, nodes)
+        fill_nodes(queue, nodes)
         born |= {position: next(ages) for running in nodes for position, _ in running if position not in born}
         if 0 in born:
             return
         oldest = min((position for running in nodes for position, _ in running), key=born.get)
         nodes = [[one for one in running if one[0] != oldest] for running in nodes]
         position, request = next(stream)
-        lanes.add(request, position)
+        queue.add(request, position)
     raise AssertionError("it never started")
 
 
 def test_one_wide_run_keeps_only_one_node_idle():
     nodes = [[(-1, place([ResourceRequest(1)], machine()))] for _ in range(3)]
-    fill_nodes(lanes_of([ResourceRequest(4), *[ResourceRequest(1)] * 20]), nodes)
+    fill_nodes(queue_of([ResourceRequest(4), *[ResourceRequest(1)] * 20]), nodes)
     assert sorted(map(len, nodes)) == [1, 4, 4]
 
 
 def test_no_card_is_shared_while_another_node_has_an_idle_one():
-    fill_nodes(lanes_of([ResourceRequest(1, booking=10)] * 12), nodes := [[], [], []])
+    fill_nodes(queue_of([ResourceRequest(1, booking=10)] * 12), nodes := [[], [], []])
     assert [len({chosen.gpus[0] for _, chosen in running}) for running in nodes] == [4, 4, 4]
 
 
@@ -173,5 +179,5 @@ def test_the_nodes_needed_are_just_enough_to_start_every_run(gpus, booking, host
     request = ResourceRequest(gpus, (0, 1) if gpus < 3 else None, booking if 0 < gpus < 3 else None, host_memory)
     needed = nodes_needed({request: runs}, NodeShape(len(GPUS), None, PER_GPU, gpu_size=100, host_total=RAM))
     for count in (needed, needed - 1):
-        fill_nodes(lanes := lanes_of([request] * runs), [[] for _ in range(count)])
-        assert bool(lanes) == (count < needed)
+        fill_nodes(queue := queue_of([request] * runs), [[] for _ in range(count)])
+        assert bool(queue) == (count < needed)

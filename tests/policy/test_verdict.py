@@ -4,9 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isorun.model.messages import AttemptEnded, Limits
-from isorun.model.metrics import MetricSummary
-from isorun.policy.verdict import judge
+from isorun.model.messages import AttemptEnded
+from isorun.policy.verdict import judge, seconds_of_doubt
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB."
 LAUNCHER = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n=====\ntrain.py FAILED"
@@ -18,8 +17,8 @@ def traceback(exception, source="step()", prefix=""):
 
 
 def verdict(log="", exit_code=1, **evidence):
-    ended = AttemptEnded(key="k", at=0, exit_code=exit_code, log_tail=log, metrics=MetricSummary(), **evidence)
-    return judge(ended, Limits(None, 1, 1, 1, None), must_return=False)
+    ended = AttemptEnded(run_id="a", exit_code=exit_code, log_tail=log, **evidence)
+    return judge(ended)
 
 
 @pytest.mark.parametrize(
@@ -118,3 +117,21 @@ def test_an_unclear_cudnn_error_is_judged_by_the_card():
 def test_any_failure_gets_one_line(lines):
     found = verdict("\n".join(lines))
     assert found.status in ("failed", "oom") and found.error and "\n" not in found.error
+
+
+@pytest.mark.parametrize(
+    ("facts", "elsewhere", "in_a_job"),
+    [
+        ({"exit_code": 0, "finish": "returned"}, 0, 0),
+        ({"exit_code": -9, "stop_reason": "timeout"}, 0, 0),
+        ({"exit_code": 0}, 0.25, 1),
+        ({"exit_code": 1, "finish": "raised"}, 0.25, 1),
+        ({"exit_code": -9, "finish": "returned"}, 1, 1),
+        ({"exit_code": 143}, 1, 1),
+        ({"exit_code": 0, "finish": "terminated"}, 1, 1),
+        ({"stop_reason": "lost_keeper"}, 1, 1),
+    ],
+)
+def test_only_endings_that_a_dying_node_could_explain_are_doubted(facts, elsewhere, in_a_job):
+    ended = AttemptEnded(run_id="a", **facts)
+    assert [seconds_of_doubt(ended, in_batch_job=in_job) for in_job in (False, True)] == [elsewhere, in_a_job]

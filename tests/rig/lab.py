@@ -34,6 +34,15 @@ def is_dead(process):
         return True
 
 
+def node_of(seen):
+    """The node's process above a training. Keepers are its forks, and have its command line."""
+    return [one for one in psutil.Process(seen["pid"]).parents() if "isorun.backends.node_main" in one.cmdline()][-1]
+
+
+def readers_of(node):
+    return [one for one in node.children() if os.getsid(one.pid) == node.pid and one.cmdline() == node.cmdline()]
+
+
 def waiting_in_a_shell(sequel):
     return {"command": ["sh", "-c", f"\"$0\" -c 'import trainings; trainings.wait()' {sequel}", "{python}"]}
 
@@ -41,7 +50,7 @@ def waiting_in_a_shell(sequel):
 def signal_deepest_first(seen, number):
     """As Slurm does on a busy machine: the training, and its node only once that has seen the run end."""
     training = psutil.Process(seen["pid"])
-    keeper, node = [process for process in training.parents() if "isorun.node.agent" in process.cmdline()][:2]
+    keeper, node = [process for process in training.parents() if "isorun.backends.node_main" in process.cmdline()][:2]
     training.send_signal(number)
     until(lambda: is_dead(keeper))
     time.sleep(0.3)
@@ -98,6 +107,11 @@ class Lab:
         assert done.returncode == code and "Traceback (most" not in done.stderr, done.stdout + done.stderr
         return done
 
+    def shell(self, script):
+        """In it, "$@" is isorun."""
+        command = ["bash", "-c", script, "bash", *ISORUN]
+        return subprocess.run(command, env=self.env, cwd=self.dir, capture_output=True, text=True, timeout=240)
+
     def sweep(self, *args, code=0):
         self.said = self.isorun("sweep", self.file, *args, code=code).stderr
         return self.results()
@@ -106,9 +120,9 @@ class Lab:
         printed = self.isorun("results", target or self.file, "--format", "json", *args).stdout
         return json.loads(printed, parse_constant=lambda word: 1 / 0)
 
-    def start(self, *args, file=None, **options):
+    def start(self, *args, file=None, command=None, **options):
         with open(self.dir / "console.txt", "a") as console:
-            command = [*ISORUN, "sweep", file or self.file, *args]
+            command = command or [*ISORUN, "sweep", file or self.file, *args]
             streams = {"stdin": subprocess.DEVNULL, "stdout": console, "stderr": console}
             return subprocess.Popen(command, env=self.env, cwd=self.dir, **streams | options)
 

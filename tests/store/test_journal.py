@@ -70,7 +70,7 @@ def test_a_journal_cut_at_any_byte_replays(lab, tmp_path):
     whole, finished = (lab.output / "journal.jsonl").read_bytes(), []
     for size in range(len(whole) + 1):
         (tmp_path / "journal.jsonl").write_bytes(whole[:size])
-        state, _ = replay(tmp_path)
+        state = replay(tmp_path)
         assert not state.damaged_lines
         finished.append(sum(run.has_ended for run in state.runs.values()))
     assert finished == sorted(finished) and finished[-2:] == [1, 2]
@@ -83,7 +83,7 @@ def test_a_torn_line_is_repaired_and_a_damaged_one_is_named(lab):
         journal.write(b'\0\0\xff\n{"event":"sta')
     lab.write(looks(1, 2))
     assert statuses(lab.sweep()) == ["ok", "ok"] and "journal.jsonl:6: this line is damaged" in lab.said
-    assert replay(lab.output)[0].damaged_lines == [6]
+    assert replay(lab.output).damaged_lines == [6]
 
 
 @pytest.mark.parametrize("line, says", [('{"event":"header","format":99}', "upgrade isorun"), ("hi", "not an isorun")])
@@ -96,7 +96,8 @@ def test_a_journal_that_is_not_ours_is_left_alone(lab, line, says):
 
 
 def test_a_journal_that_cannot_grow_stops_the_sweep_unharmed(lab):
-    lab.write({"command": "true {n}", "grid": {"n": list(range(8))}})
+    lab.script("def fit(n): pass")
+    lab.write({"entry": "script.py:fit", "grid": {"n": list(range(8))}})
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500))  # noqa: E731
     assert "cannot be written" in lab.isorun("sweep", lab.file, code=3, preexec_fn=limit).stderr
     assert 0 < statuses(lab.results()).count("ok") < 8 and not lab.survivors()
@@ -166,6 +167,40 @@ def test_folders_of_every_format_open_whole_with_the_same_ids(lab, fixture):
     assert contains(lab.results("--history"), expected)
     assert contains(lab.results("--history", target=lab.dir / "out"), expected)
     assert contains(lab.sweep(code=1), [{"id": one["id"], "attempts": one["attempts"]} for one in expected])
+
+
+def test_a_folder_of_format_1_is_upgraded_by_its_first_new_entry_and_no_sooner(lab):
+    shutil.copytree(ROOT / "tests/formats/v1", lab.dir, dirs_exist_ok=True)
+    journal = lab.dir / "out/journal.jsonl"
+    released, before = journal.read_text(), lab.sweep(code=1)
+    assert journal.read_text() == released
+    after = lab.sweep("--retry-failed", code=1)
+    assert journal.read_text().startswith(released.replace('"format":1', '"format":2'))
+    assert [len(one["attempts"]) for one in after] == [1, 1, 4, 2, 2]
+    assert [one["attempts"][: len(old["attempts"])] for one, old in zip(after, before, strict=True)] == [
+        old["attempts"] for old in before
+    ]
+
+
+@pytest.mark.parametrize("header", [b"\0" * 29 + b"\n", b'\xef\xbb\xbf{"event":"header","format":2}\n', b""])
+def test_a_damaged_or_missing_header_does_not_lock_the_folder(lab, header):
+    lab.write(looks(1))
+    lab.sweep()
+    journal = lab.output / "journal.jsonl"
+    journal.write_bytes(header + journal.read_bytes().partition(b"\n")[2])
+    lab.write(looks(1, 2))
+    assert statuses(lab.sweep()) == ["ok", "ok"] and len(lab.seen()) == 2
+    assert journal.read_bytes().startswith(b'{"event":"header","format":2}\n')
+
+
+@pytest.mark.parametrize("entry", ["planned", "started"])
+def test_a_damaged_line_never_costs_a_log(lab, entry):
+    lab.write({"command": ["sh", "-c", "echo attempt $ISORUN_ATTEMPT"]})
+    (first,) = lab.sweep()
+    journal = lab.output / "journal.jsonl"
+    journal.write_text(journal.read_text().replace(f'"{entry}"', "???"))
+    logs = [record["attempts"][-1]["log"] for record in (first, *lab.sweep())]
+    assert [Path(log).read_text() for log in logs] == ["attempt 1\n", "attempt 2\n"]
 
 
 def contains(found, expected):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -164,3 +165,40 @@ def test_the_leak_example_grows_in_loops_and_not_under_isorun(lab):
     first, *_, last = ([int(cell) for cell in line.split()[1:]] for line in printed.splitlines()[-4:])
     plain, collected, isolated = (after - before for before, after in zip(first, last, strict=True))
     assert plain >= collected > 300 and abs(isolated) < 100
+
+
+@pytest.mark.parametrize("command", ["plan exp.yaml", "results exp.yaml --history --format csv", "schema", "--help"])
+@pytest.mark.parametrize(("redirect", "code"), [(">/dev/full", 3), (">&-", 0), (">&- 2>&- <&-", 0)])
+def test_a_full_or_closed_stdout_gives_no_traceback(lab, command, redirect, code):
+    lab.write({"command": "true"})
+    done = lab.shell(f'"$@" {command} {redirect}')
+    assert done.returncode == code and "Traceback" not in done.stderr
+    assert ("the output cannot be written: No space left" in done.stderr) == (code == 3)
+
+
+@pytest.mark.parametrize("redirect", [">/dev/full 2>&1", ">&- 2>&- <&-"])
+def test_a_sweep_needs_no_streams(lab, redirect):
+    lab.write({"entry": "trainings.py:look"})
+    assert lab.shell(f'"$@" sweep exp.yaml {redirect}').returncode == 0 and statuses(lab.results()) == ["ok"]
+
+
+@pytest.mark.parametrize("limit", [6, 9, 12, 16, 22, 30])
+def test_a_low_file_limit_is_named_and_burns_no_run(lab, limit):
+    lab.write({"entry": "trainings.py:look", "grid": {"n": list(range(8))}}, parallel=8)
+    done = lab.shell(f'ulimit -n {limit}; "$@" sweep exp.yaml')
+    assert done.returncode == 3 and "raise `ulimit -n`" in done.stderr and "Traceback" not in done.stderr
+    assert statuses(lab.sweep()) == ["ok"] * 8
+
+
+@pytest.mark.parametrize("form", ["table", "json", "csv"])
+def test_a_history_streams(lab, form):
+    lab.write({"command": "true"})
+    (record,) = lab.sweep()
+    peaks = []
+    for points in (1, 100_000):
+        Path(record["attempts"][0]["log"]).with_suffix(".metrics.jsonl").write_text('{"loss": 0.5}\n' * points)
+        with open(lab.dir / "history", "w") as output:
+            process = lab.start(command=[*ISORUN, "results", "exp.yaml", "--history", "--format", form], stdout=output)
+        peaks.append(os.wait4(process.pid, 0)[2].ru_maxrss << 10)
+        assert (lab.dir / "history").read_text().count("0.5") == points
+    assert peaks[1] < peaks[0] + (5 << 20)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isorun
+from isorun.model.lines import LineBuffer
 from isorun.worker import queue
 
 from lab import kinds, statuses, until
@@ -212,8 +213,9 @@ def test_half_a_message_harms_no_other(messages, chunk):
     stream, whole = b"", []
     for text, cut in messages:
         body = queue.encode({"text": text})
-        framed = len(body).to_bytes(4, "big") + b"\x1eM" + body + b"\n"
+        framed = len(body).to_bytes(4, "big") + b"\x1e" + body + b"\n"
         stream += framed[:cut]
-        whole += [(b"M", body)] if cut is None else []
-    reader = queue.Reader()
-    assert [one for at in range(0, len(stream), chunk) for one in reader.feed(stream[at : at + chunk])] == whole
+        whole += [body] if cut is None else []
+    buffer = LineBuffer()
+    lines = [line for at in range(0, len(stream), chunk) for line in buffer.feed(stream[at : at + chunk])]
+    assert list(filter(None, map(queue.body_of, lines))) == whole

@@ -8,11 +8,11 @@ import sys
 from collections import deque
 
 from isorun import boot
-from isorun.backends.connection import AGENT, NodeConnection
-from isorun.backends.slurm import commands as slurm
+from isorun.backends.connection import NODE_COMMAND, NodeConnection
+from isorun.backends.slurm import commands, job
 from isorun.model.plan import Sweep
 from isorun.node.process.environment import SWEEP_MARK
-from isorun.node.streams import MARK, MessageReader
+from isorun.node.streams import MARK, LineReader
 
 # A shell goes first, since it is there even if Python is not. The lock's file shows that the folder is the same one.
 _PREAMBLE = rf"""
@@ -41,15 +41,15 @@ _SLURM_REASONS = {
 
 class SrunConnection(NodeConnection):
     def __init__(self, sweep: Sweep, options: list[str], *, own_job: bool) -> None:
-        ours = ["--nodes=1", "--ntasks=1", f"--job-name={slurm.job_name(sweep.output)}"]
+        ours = ["--nodes=1", "--ntasks=1", f"--job-name={commands.job_name(sweep.output)}"]
         preamble = ["/bin/sh", "-c", _PREAMBLE, "isorun", MARK.decode(), str(sweep.output), str(sweep.workdir)]
-        agent = [*AGENT, str(sweep.node_timeout), "own" if own_job else "shared"]
-        srun = ["srun", "--export=ALL", "--mpi=none", *options, *ours, *preamble, *agent]
+        node = [*NODE_COMMAND, str(sweep.node_timeout), "own" if own_job else "shared"]
+        srun = ["srun", "--export=ALL", "--mpi=none", *options, *ours, *preamble, *node]
         watchdog = [sys.executable, boot.__file__, "isorun.backends.slurm.srun_watchdog", str(os.getpid())]
         super().__init__([*watchdog, *srun], _environment(), stderr=subprocess.PIPE)
-        assert self._process.stderr
-        self._stderr = self._process.stderr
-        self.errors = MessageReader[str](self._stderr.fileno(), str)
+        assert self.process.stderr
+        self._stderr = self.process.stderr
+        self.errors = LineReader(self._stderr.fileno())
         os.set_blocking(self.errors.fd, False)
         self.queued_as: str | None = None  # a job that is granted at once is never queued
         self.is_queued = False
@@ -77,8 +77,8 @@ class SrunConnection(NodeConnection):
         lines = [text for line in self.errors.lines() if (text := line.decode(errors="replace").strip())]
         self._last_lines += lines
         for line in (line for line in lines if re.search(r"srun: |slurmstepd|\*\*\* (STEP|JOB)", line)):
-            if job := re.search(r"job (\d+) (queued and waiting|has been allocated)", line):
-                self.queued_as, self.is_queued = job[1], job[2].startswith("queued")
+            if queued := re.search(r"job (\d+) (queued and waiting|has been allocated)", line):
+                self.queued_as, self.is_queued = queued[1], queued[2].startswith("queued")
             self.task_has_ended |= bool(re.search(r"srun: error: \S+: task 0: ", line))
             self.slurm_reason = self.slurm_reason or next(
                 (slurm_reason for words, slurm_reason in _SLURM_REASONS.items() if re.search(words, line)), None
@@ -88,14 +88,14 @@ class SrunConnection(NodeConnection):
     def withdraw(self) -> None:
         """srun takes a pending job out of the queue, and has Slurm kill all that runs in a granted one."""
         self.hang_up()
-        self._process.terminate()
+        self.process.terminate()
 
     def close(self) -> None:
         """An srun that has not obeyed yet is left to its watchdog."""
         self.withdraw()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1 if self.has_exited else 0)
-        self._events.close()
+            self.process.wait(1 if self.has_exited else 0)
+        self.stop_listening()
         self._stderr.close()
 
 
@@ -103,7 +103,7 @@ def _environment() -> dict[str, str]:
     """A job's variables describe it as a whole, and srun would read them as options for this one node."""
 
     def is_wanted(name: str) -> bool:
-        of_this_job = slurm.is_in_job() and name.startswith(("SLURM_", "SRUN_")) and name not in _CLUSTER_VARIABLES
+        of_this_job = job.is_in_job() and name.startswith(("SLURM_", "SRUN_")) and name not in _CLUSTER_VARIABLES
         return not of_this_job and name not in (*_STREAM_VARIABLES, "CUDA_VISIBLE_DEVICES")
 
     return {name: value for name, value in os.environ.items() if is_wanted(name)}

@@ -6,20 +6,17 @@ import os
 import socket
 from collections.abc import Iterable
 
-from isorun.backends.slurm import commands as slurm
-
 # Not under TMPDIR, which differs between users and between Slurm jobs.
 DEFAULT_FOLDER = "/tmp/isorun-leases"
 
 
 class GpuLeases:
-    def __init__(self, uuids: Iterable[str]) -> None:
+    def __init__(self, uuids: Iterable[str], node: str) -> None:
         self.held: set[str] = set()
         self.problem: str | None = None
         self._folder = os.environ.get("ISORUN_LOCK_DIR") or DEFAULT_FOLDER
         self._files: dict[str, int] = {}
         # One host can be several Slurm nodes, and Slurm then says whose a GPU is.
-        node = slurm.node_name()
         self._prefix = "" if node.split(".")[0] == socket.gethostname().split(".")[0] else f"{node}-"
         if "ISORUN_RUN_DIR" in os.environ:
             return  # a sweep inside a run works under that run's lease

@@ -5,13 +5,13 @@ import os
 
 import psutil
 
-from isorun.backends.slurm import commands as slurm
 from isorun.model.messages import GpuStatus
 from isorun.model.units import show_size
 from isorun.node.gpu import visible
 from isorun.node.gpu.claim import GpuClaim
 from isorun.node.gpu.leases import GpuLeases
 from isorun.node.gpu.nvml import DriverFault, GpuLost, GpuSnapshot, NvmlDevice, find_devices
+from isorun.node.host_info import HostInfo
 
 
 class GpuTracker:
@@ -77,30 +77,25 @@ def _describe(pid: int, size: int | None) -> str:
 
 
 class NodeGpus:
-    def __init__(self) -> None:
+    def __init__(self, host: HostInfo) -> None:
         inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
-        # Slurm leaves the variable unset in a job that was granted no GPU, which there does not mean all of them.
-        none_granted = inherited is None and slurm.is_in_job()
         self.driver_fault: str | None = None
         self.warnings: list[str] = []
-        self.why_none = "no NVIDIA GPU was found"
+        self.why_none = host.why_no_gpu_is_ours or "no NVIDIA GPU was found"
         devices: list[NvmlDevice] = []
         indices_agree = True
         try:
-            if not visible.hides_all(inherited) and not none_granted:
+            if not visible.hides_all(inherited) and not host.why_no_gpu_is_ours:
                 devices, indices_agree = find_devices()
         except DriverFault as fault:
             self.driver_fault = str(fault)
         if inherited is not None and (devices or visible.hides_all(inherited)):
             self.why_none = f"CUDA_VISIBLE_DEVICES={inherited!r} allows no GPU"
 
-        if none_granted:
-            self.why_none = "this Slurm job was granted no GPU (ask with --gres=gpu:N)"
-
         by_gpu = {device.gpu: device for device in devices}
         allowed = visible.allowed(inherited, list(by_gpu), {device.gpu.uuid: device.aliases for device in devices})
         self.by_uuid = {gpu.uuid: GpuTracker(by_gpu[gpu]) for gpu in allowed}
-        self.leases = GpuLeases(self.by_uuid)
+        self.leases = GpuLeases(self.by_uuid, host.name)
         self.warnings += filter(None, [self.leases.problem])
         # Whoever handed us UUIDs may have had a reason, such as a scheduler that renumbers GPUs.
         self._pin_by_index = indices_agree and not any(form in (inherited or "") for form in ("GPU-", "MIG-"))

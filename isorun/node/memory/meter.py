@@ -17,6 +17,7 @@ class MemoryMeter:
     def __init__(self, gpus: list[GpuTracker], host_cap: int | None) -> None:
         self.tree = host.TreeMemory()
         self.host_bytes: int | None = None
+        self.neighbours = self.gpu_neighbours = 0
         self._claims = [(tracker, tracker.claim()) for tracker in gpus]
         self._host_cap = host_cap
         self._oom_kills_before = host.oom_kills()
@@ -103,7 +104,12 @@ class MemoryMeter:
 
     def memory_context(self) -> MemoryContext:
         """Asked after the release check, when whatever is still listed on a GPU is someone else's."""
-        context = MemoryContext(host_total=host.total_memory(), shm_total=host.shared_memory())
+        context = MemoryContext(
+            host_total=host.total_memory(),
+            shm_total=host.shared_memory(),
+            neighbours=self.neighbours,
+            gpu_neighbours=self.gpu_neighbours,
+        )
         if not self._claims:
             return context
         others = [
@@ -119,10 +125,13 @@ class MemoryMeter:
             holders=tracker.status().holders,
         )
 
-    def release(self) -> Release:
-        """The worst that any of the GPUs shows."""
+    def refresh(self) -> None:
         for tracker, _ in self._claims:
             tracker.refresh()
+
+    def release(self) -> Release:
+        """The worst that any of the GPUs shows."""
+        self.refresh()
         states = {claim.release(tracker.now) for tracker, claim in self._claims}
         worst_first: tuple[Release, ...] = ("held", "unclear", "unknown")
         return next((state for state in worst_first if state in states), "back")

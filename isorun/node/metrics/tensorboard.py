@@ -9,30 +9,44 @@ import time
 from collections.abc import Container, Iterator
 from typing import Any, BinaryIO
 
+from msgspec import Struct
+
 from isorun.model.metrics import TIME
 
 _SEARCH_SECONDS = 10
 _MOST_FOLDERS = 2000
-_MOST_EVENTS = 5000  # at a time, so that other runs are not kept waiting
+_MOST_EVENTS = 5000  # at a time, so that the reader stays responsive
 _LARGEST_SCALAR_EVENT = 1 << 16
 # A record is its length, a checksum, the event and another checksum.
 _HEADER, _FOOTER = struct.Struct("<QI"), 4
 
 
+class TensorBoardProgress(Struct):
+    offsets: dict[str, int] = {}
+    writers: dict[str, str] = {}  # for each tag, the folder that used it first
+    reader_missing: bool = False
+
+
 class TensorBoardReader:
-    def __init__(self, run_dir: str) -> None:
+    def __init__(self, run_dir: str, started_at: float, progress: TensorBoardProgress) -> None:
+        """`started_at` is on the file system's clock. Files that have not changed since are earlier attempts'."""
         self.caught_up = True
-        self.reader_missing = False
-        self._run_dir = run_dir
-        self._offsets = {path: os.path.getsize(path) for path in self._search()}  # earlier attempts' are not news
+        self._run_dir, self._progress, self._offsets, self._writers = (
+            run_dir,
+            progress,
+            progress.offsets,
+            progress.writers,
+        )
+        for path in self._search():
+            if (status := os.stat(path)).st_mtime <= started_at:
+                self._offsets.setdefault(path, status.st_size)
         self._next_search = time.monotonic() + _SEARCH_SECONDS
-        self._writers: dict[str, str] = {}
 
     def read(self, logged: Container[str], *, last: bool) -> list[dict[str, Any]]:
         """`logged` are the names known so far. One that the run reports itself is more precise there."""
         if last or time.monotonic() > self._next_search:
             self._next_search = time.monotonic() + _SEARCH_SECONDS
-            self._offsets = dict.fromkeys(self._search(), 0) | self._offsets
+            self._offsets.update(dict.fromkeys(self._search(), 0) | self._offsets)
         events = list(itertools.islice(self._new_events(), _MOST_EVENTS))
         self.caught_up = len(events) < _MOST_EVENTS
         return [point for folder, event in events if (point := self._point(folder, event, logged))]
@@ -43,12 +57,12 @@ class TensorBoardReader:
         return sorted(filter(os.path.isfile, paths))
 
     def _new_events(self) -> Iterator[tuple[str, Any]]:
-        if not self._offsets or self.reader_missing:
+        if not self._offsets or self._progress.reader_missing:
             return
         try:
             event_type = importlib.import_module("tensorboard.compat.proto.event_pb2").Event
         except Exception:
-            self.reader_missing = True
+            self._progress.reader_missing = True
             return
         for path in self._offsets:
             with contextlib.suppress(OSError), open(path, "rb") as file:

@@ -5,14 +5,11 @@ import os
 from isorun.model.messages import ProcessSpec, StartAttempt
 
 SWEEP_MARK = "ISORUN_SWEEP_DIR"
-# By these, Lightning takes a run for the job's own task: it would requeue the job, and load any run's checkpoint.
-_SLURM_TASK = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID")
 
 
 def base_environment(launch: ProcessSpec) -> dict[str, str]:
     # Unbuffered, or a kill takes the last lines of the log with it.
-    inherited = {name: value for name, value in os.environ.items() if name not in _SLURM_TASK}
-    return {"PYTHONUNBUFFERED": "1", **inherited, "PWD": launch.cwd, **launch.env}
+    return {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": launch.cwd, **launch.env}
 
 
 def rank_variables(order: StartAttempt, rank: int, port: int) -> dict[str, str]:

@@ -51,16 +51,19 @@ class OrphanReaper:
             _kill(once_ours)
 
 
-def kill_marked(output: str) -> int:
-    """Kills what remains of a sweep whose node and keepers died together, and says how many that was.
+def kill_marked(output: str, wait: float = 0) -> int:
+    """Kills what remains of a sweep after `wait` seconds in which it may leave by itself. Says how many that was.
 
     The caller holds the folder's lock, so no process that carries its mark belongs to a living sweep.
     """
-    me = psutil.Process()
+    me, kill_at = psutil.Process(), time.monotonic() + wait
     spared, killed = {me, *me.parents()}, set[psutil.Process]()
     while marked := {one for one in psutil.process_iter() if _mark_of(one) == output} - spared - killed:
-        _kill(marked)
-        killed |= marked
+        if time.monotonic() < kill_at:
+            time.sleep(0.05)
+        else:
+            _kill(marked)
+            killed |= marked
     return len(killed)
 
 

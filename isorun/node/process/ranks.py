@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import selectors
 import signal
 import time
 from collections.abc import Callable
@@ -11,13 +10,13 @@ from msgspec import Struct
 
 from isorun.model.messages import StartAttempt
 from isorun.model.output import is_secondary_error
+from isorun.node.files import AttemptFiles
 from isorun.node.gpu.tracker import NodeGpus
-from isorun.node.metrics.files import AttemptFiles
 from isorun.node.process import reports
 from isorun.node.process.environment import attempt_variables, base_environment, rank_variables
 from isorun.node.process.orphans import OrphanReaper
 from isorun.node.process.ports import PortAllocator
-from isorun.node.process.tree import ProcessTree, exec_keeper
+from isorun.node.process.tree import ProcessTree, TreeContext, exec_keeper
 from isorun.node.process.warm_pool import WarmPool
 
 _LONGEST_WARM_UP = 300
@@ -30,7 +29,7 @@ class NodeResources(Struct, frozen=True):
     orphans: OrphanReaper
     pool: WarmPool
     ports: PortAllocator
-    selector: selectors.BaseSelector
+    trees: TreeContext
 
 
 class Rank(Struct):
@@ -89,6 +88,7 @@ class RankGroup:
 
     def review(self) -> None:
         for rank, member in enumerate(self.members):
+            member.tree.outbox.flush()
             if member.warming_since is not None and not self._stopping and self._warm_start_failed(member):
                 member.tree.close()
                 self.members[rank] = self._start(rank, warm=False)
@@ -123,18 +123,14 @@ class RankGroup:
         member = Rank(tree, time.monotonic()) if tree else None
         if member is None:
             env = base_environment(launch) | node.gpus.pin(launch.gpus) | own
-            member = Rank(
-                ProcessTree(exec_keeper(launch.command, launch.cwd, env, self._files.log), node.selector), None
-            )
+            member = Rank(ProcessTree(exec_keeper(launch.command, launch.cwd, env, self._files.log), node.trees), None)
         node.orphans.mark_as_ours(member.tree.keeper)
         member.tree.on_keeper = node.orphans.mark_as_ours
         member.tree.on_report = lambda report: self._take_report(rank, member, report)
-        if rank == 0:
-            member.tree.on_metrics = self._files.append_metrics
         if order.entry:
             run_settings = {"cwd": launch.cwd, "env": own, "log": order.files.log} if tree else None
             watch = order.preload_spec and {"modules": order.preload_spec.modules}
-            member.tree.give({"entry": order.entry, "run_settings": run_settings, "watch": watch})
+            member.tree.outbox.send({"entry": order.entry, "run_settings": run_settings, "watch": watch})
         return member
 
     def _take_report(self, rank: int, member: Rank, report: reports.FromWorker) -> None:

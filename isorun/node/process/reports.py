@@ -63,6 +63,10 @@ class WorkerWarning(Struct, tag=True):
     text: str
 
 
+class MetricsNotSaved(Struct, tag=True):
+    error: str
+
+
 class HostPeak(Struct, tag=True):
     size: int
 
@@ -79,5 +83,15 @@ class GpusSeen(Struct, tag=True):
 
 
 FromWorker = (
-    Declined | Imported | Began | Finished | Stepped | Probed | WorkerWarning | HostPeak | TorchMemory | GpusSeen
+    Declined
+    | Imported
+    | Began
+    | Finished
+    | Stepped
+    | Probed
+    | WorkerWarning
+    | MetricsNotSaved
+    | HostPeak
+    | TorchMemory
+    | GpusSeen
 )

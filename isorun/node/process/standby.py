@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import selectors
 import socket
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from msgspec import Struct
 from isorun import boot
 from isorun.model.messages import PreloadSpec
 from isorun.node.process import reports
-from isorun.node.process.tree import ProcessTree, exec_keeper
+from isorun.node.process.tree import KeeperFds, ProcessTree, TreeContext, exec_keeper
 
 
 class WorkerKey(Struct, frozen=True):
@@ -27,11 +26,11 @@ class WorkerKey(Struct, frozen=True):
 
 
 class StandbyWorker:
-    def __init__(self, key: WorkerKey, selector: selectors.BaseSelector) -> None:
+    def __init__(self, key: WorkerKey, context: TreeContext) -> None:
         self.loaded: list[str] = []
         self.problem: str | None = None
         with tempfile.TemporaryFile() as output:
-            self.tree = ProcessTree(exec_keeper(None, key.folder, dict(key.env), output.fileno()), selector)
+            self.tree = ProcessTree(exec_keeper(None, key.folder, dict(key.env), output.fileno()), context)
         self.pid = self.tree.keeper
         self.tree.on_report = self._on_report
 
@@ -43,7 +42,7 @@ class StandbyWorker:
         return not (self.tree.exit or self.tree.keeper_lost or self.tree.signalled)
 
     def load(self, modules: list[str]) -> None:
-        self.tree.give({"preload": modules})
+        self.tree.outbox.send({"preload": modules})
 
     def close(self) -> None:
         self.tree.close()
@@ -54,8 +53,8 @@ class StandbyWorker:
 
 
 class ForkServer:
-    def __init__(self, key: WorkerKey, selector: selectors.BaseSelector, on_keeper: Callable[[int], None]) -> None:
-        self._selector, self._on_keeper = selector, on_keeper
+    def __init__(self, key: WorkerKey, context: TreeContext, on_keeper: Callable[[int], None]) -> None:
+        self._context, self._on_keeper = context, on_keeper
         self._spare: ProcessTree | None = None
         self.loaded: list[str] = []
         self.problem: str | None = None
@@ -92,7 +91,7 @@ class ForkServer:
         return tree
 
     def _new_tree(self) -> ProcessTree:
-        tree = ProcessTree(self._fork_keeper, self._selector)
+        tree = ProcessTree(self._fork_keeper, self._context)
         tree.on_keeper = self._on_keeper
         return tree
 
@@ -101,10 +100,10 @@ class ForkServer:
             self._spare.close()
         self._spare = None
 
-    def _fork_keeper(self, control: socket.socket, queue: int, orders: int) -> int:
+    def _fork_keeper(self, fds: KeeperFds) -> int:
         """The keeper reports its own pid. If the request is lost, its socket closes, and the run starts cold."""
         with contextlib.suppress(OSError):
-            socket.send_fds(self._requests, [b"fork"], [control.fileno(), queue, orders])
+            socket.send_fds(self._requests, [b"fork"], fds)
         return 0
 
     def close(self) -> None:

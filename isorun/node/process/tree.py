@@ -1,7 +1,6 @@
 """The node's connection to one process tree: a keeper, its worker, and whatever that starts."""
 
 import contextlib
-import fcntl
 import gc
 import multiprocessing
 import os
@@ -10,25 +9,37 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
 from isorun import boot
 from isorun.node.process import reports
-from isorun.node.streams import MessageReader, read_ready
+from isorun.node.streams import LineReader, MessageReader, MessageWriter
 from isorun.worker import keeper, procs, queue
 
-_QUEUE_BYTES = 1 << 20
 _decode_report = msgspec.json.Decoder(reports.FromWorker).decode
 
 
-# Given the far ends of the control socket, the queue and the orders, starts a keeper and returns its pid if known.
-StartKeeper = Callable[[socket.socket, int, int], int]
+class TreeContext(NamedTuple):
+    """What all the trees on a node share."""
+
+    selector: selectors.BaseSelector
+    sweep_pipe: int  # the node's orders come through it, and keepers watch it close
+
+
+class KeeperFds(NamedTuple):
+    control: int
+    sweep_pipe: int
+    queue: int
+    orders: int
+
+
+StartKeeper = Callable[[KeeperFds], int]  # returns the keeper's pid, or 0 if that is not known yet
 
 
 class ProcessTree:
-    def __init__(self, start_keeper: StartKeeper, selector: selectors.BaseSelector) -> None:
+    def __init__(self, start_keeper: StartKeeper, context: TreeContext) -> None:
         self.worker: int | None = None
         self.exit: reports.Exited | None = None
         self.start_error: str | None = None
@@ -36,29 +47,24 @@ class ProcessTree:
         self.signalled = False
         self.empty = False
         self.on_keeper: Callable[[int], None] = lambda pid: None
-        self.on_metrics: Callable[[list[bytes]], None] = lambda points: None
         self.on_report: Callable[[reports.FromWorker], None] = lambda report: None
 
-        self._selector = selector
-        self._messages = queue.Reader()
+        self._selector = selector = context.selector
         self._control, their_control = socket.socketpair()
         self._orders, their_orders = socket.socketpair()
         self._queue, their_queue = multiprocessing.Pipe(duplex=False)
         with their_control, their_orders, their_queue:
-            self.keeper = start_keeper(their_control, their_queue.fileno(), their_orders.fileno())
+            fds = KeeperFds(their_control.fileno(), context.sweep_pipe, their_queue.fileno(), their_orders.fileno())
+            self.keeper = start_keeper(fds)
+        self.outbox, self._reports = MessageWriter(self._orders.fileno()), LineReader(self._queue.fileno())
         self._inbox = MessageReader[reports.FromKeeper](self._control.fileno(), reports.FromKeeper)
         os.set_blocking(self._queue.fileno(), False)
-        _enlarge(self._queue.fileno())
         selector.register(self._control, selectors.EVENT_READ, self._read_keeper)
         selector.register(self._queue, selectors.EVENT_READ, self._read_worker)
 
     @property
     def keeper_lost(self) -> bool:
         return self._inbox.closed and not self.empty
-
-    def give(self, job: object) -> None:
-        with contextlib.suppress(OSError):  # a worker that died is reported by its keeper
-            self._orders.sendall(msgspec.json.encode(job) + b"\n")
 
     def terminate(self) -> None:
         with contextlib.suppress(OSError):
@@ -67,6 +73,8 @@ class ProcessTree:
     def kill(self) -> None:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
+            if self.keeper:
+                os.kill(self.keeper, signal.SIGCONT)  # a keeper that is suspended kills nothing
 
     def drain(self) -> None:
         """Takes what the worker wrote before it ended."""
@@ -92,7 +100,7 @@ class ProcessTree:
                 case reports.Exited():
                     self.exit = report
                 case reports.KeeperSignalled():
-                    self.signalled = True
+                    self.signalled |= self.exit is None  # a signal cannot have cut short what had already ended
                 case reports.Emptied():
                     self.empty, self.stragglers = True, report.stragglers
         if self._inbox.closed:
@@ -101,16 +109,13 @@ class ProcessTree:
     def _read_worker(self) -> bool:
         if self._queue.closed:
             return False
-        data = read_ready(self._queue.fileno(), _QUEUE_BYTES)
-        if data is None:
+        lines = self._reports.lines()
+        if self._reports.closed:
             self._forget(self._queue)
-        messages = self._messages.feed(data or b"")
-        if points := [body for kind, body in messages if kind == queue.METRICS]:
-            self.on_metrics(points)
-        for body in (body for kind, body in messages if kind == queue.REPORT):
+        for body in filter(None, map(queue.body_of, lines)):
             with contextlib.suppress(msgspec.DecodeError):
                 self.on_report(_decode_report(body))
-        return bool(data)
+        return bool(lines)
 
     def _forget(self, stream: "socket.socket | multiprocessing.connection.Connection[object, object]") -> None:
         with contextlib.suppress(KeyError, ValueError, OSError):  # already unregistered
@@ -118,34 +123,24 @@ class ProcessTree:
         stream.close()
 
 
-def _enlarge(pipe: int) -> None:
-    """So that a burst of metrics does not make the training wait for the node."""
-    with contextlib.suppress(AttributeError, OSError):
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _QUEUE_BYTES)
-
-
 def exec_keeper(command: list[str] | None, cwd: str, env: dict[str, str], log: int) -> StartKeeper:
-    """The worker will be a newly started program. With no `command`, that is a Python that waits for `give`."""
+    """The worker will be a newly started program. With no `command`, that is a Python that waits for orders."""
 
-    def start(control: socket.socket, queue_fd: int, orders_fd: int) -> int:
-        fds = [] if command else [queue_fd, orders_fd]
-        words = command or [sys.executable, boot.__file__, "isorun.worker.main", *map(str, fds)]
-        return os.fork() or _become_keeper(control, words, cwd, env, log, fds)
-
-    return start
+    return lambda fds: os.fork() or _become_keeper(fds, command, cwd, env, log)
 
 
-def _become_keeper(
-    control: socket.socket, command: list[str], cwd: str, env: dict[str, str], log: int, fds: list[int]
-) -> NoReturn:
+def _become_keeper(fds: KeeperFds, command: list[str] | None, cwd: str, env: dict[str, str], log: int) -> NoReturn:
     """Runs in a fork of the node, which is small and starts in a millisecond."""
+    worker_fds = [] if command else [fds.queue, fds.orders]
+    command = command or [sys.executable, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
+    control = socket.socket(fileno=fds.control)
     try:
         gc.disable()  # collecting the node's files would close descriptors that now mean something else
         os.dup2(log, 1)
         os.dup2(log, 2)
-        procs.close_all_but({control.fileno(), *fds})
-        keeper.fork_worker(control, fds)
-        for fd in fds:
+        procs.close_all_but({fds.control, fds.sweep_pipe, *worker_fds})
+        keeper.fork_worker(control, fds.sweep_pipe, worker_fds)
+        for fd in worker_fds:
             os.set_inheritable(fd, True)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)

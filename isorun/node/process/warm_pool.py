@@ -2,7 +2,6 @@
 
 import os
 import re
-import selectors
 import time
 from collections.abc import Callable
 
@@ -16,7 +15,7 @@ from isorun.node.process import reports
 from isorun.node.process.environment import SWEEP_MARK, base_environment
 from isorun.node.process.orphans import OrphanReaper
 from isorun.node.process.standby import ForkServer, StandbyWorker, WorkerKey
-from isorun.node.process.tree import ProcessTree
+from isorun.node.process.tree import ProcessTree, TreeContext
 
 _MEMORY_EACH = GIB  # torch and the usual libraries take about half of this
 _CHECK_SECONDS = 0.1
@@ -47,10 +46,10 @@ class WarmPool:
         self,
         gpus: NodeGpus,
         orphans: OrphanReaper,
-        selector: selectors.BaseSelector,
+        trees: TreeContext,
         emit: Callable[[NodeWarning], None],
     ) -> None:
-        self._gpus, self._orphans, self._selector, self._emit = gpus, orphans, selector, emit
+        self._gpus, self._orphans, self._trees, self._emit = gpus, orphans, trees, emit
         self._imports: dict[str, _ImportHistory] = {}
         self._expected: list[WorkerKey] = []
         self._waiting: list[tuple[WorkerKey, StandbyWorker | ForkServer]] = []
@@ -154,9 +153,9 @@ class WarmPool:
             return None
         try:
             started = (
-                ForkServer(key, self._selector, self._orphans.mark_as_ours)
+                ForkServer(key, self._trees, self._orphans.mark_as_ours)
                 if key.preload_spec.fork
-                else StandbyWorker(key, self._selector)
+                else StandbyWorker(key, self._trees)
             )
         except OSError as error:
             self._give_up(key.preload_spec, f"no worker could be started ahead of time: {error}")

@@ -8,6 +8,9 @@ import tempfile
 from collections.abc import Callable
 from importlib import resources
 
+import click
+
+from isorun.backends.slurm.job import describe_host
 from isorun.config.load import load
 from isorun.engine.session import SweepOptions
 from isorun.model.units import GIB, MIB, show_size
@@ -16,17 +19,25 @@ from isorun.node.gpu.tracker import GpuTracker, NodeGpus
 from isorun.node.memory import host
 from isorun.store.records import Record
 from isorun.ui.run import run_and_report
+from isorun.ui.terminal.progress import Terminal
+from isorun.ui.text import printable
 
 _LEAK = 256 * MIB
 
 Say = Callable[[str, str], None]
 
 
-def check_machine(say: Say) -> bool:
+@click.command()
+def doctor() -> None:
+    """Check this machine, and prove on it that leaked memory comes back."""
+    sys.exit(0 if _check_machine(lambda topic, text: click.echo(printable(f"{topic:<11}{text}"))) else 1)
+
+
+def _check_machine(say: Say) -> bool:
     """True if isorun can keep its promise here."""
     say("isorun", f"{_version('isorun')}, on Python {platform.python_version()} ({sys.platform})")
     say("torch", _version("torch"))
-    gpus = NodeGpus()
+    gpus = NodeGpus(describe_host())
     free = _describe_gpus(gpus, say)
     say(
         "memory",
@@ -85,9 +96,12 @@ def _prove(tracker: GpuTracker | None, say: Say) -> bool:
         **({"devices": [tracker.gpu.uuid]} if tracker else {"gpus": 0}),
     }
     before = tracker.now.used if tracker else None
-    with tempfile.TemporaryDirectory(prefix="isorun-") as output:
+    with tempfile.TemporaryDirectory(prefix="isorun-") as output, Terminal(quiet=True) as terminal:
         sweep = load({"workdir": os.path.realpath(output), "experiments": [experiment]})
-        records = run_and_report(sweep, SweepOptions(local=True), quiet=True).records
+        summary = run_and_report(sweep, SweepOptions(local=True), terminal)
+    if summary.outcome.error:
+        raise summary.outcome.error
+    records = summary.records
     for count, record in enumerate(records, 1):
         say(f"run {count}", _describe_run(record))
     if any(record.status != "ok" or record.attempts[-1].released is False for record in records):

@@ -1,5 +1,6 @@
-"""Prints a run's log, and can follow it through later attempts until the run ends."""
+"""`isorun logs`: prints a run's log, and can follow it through later attempts until the run ends."""
 
+import sys
 import time
 from collections.abc import Callable
 from typing import BinaryIO
@@ -7,10 +8,32 @@ from typing import BinaryIO
 import click
 
 from isorun.model.errors import UsageError
-from isorun.store.records import Record
+from isorun.store.records import Record, Results
+from isorun.ui.commands import lookup
+from isorun.ui.commands.common import target_argument
 
 _POLL_SECONDS = 0.1
 _LOOK_SECONDS = 1.0
+
+
+@click.command()
+@target_argument
+@click.argument("run")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
+@click.option("--attempt", type=click.IntRange(1), metavar="N", help="Which attempt. Default: the last.")
+def logs(target: str, run: str, follow: bool, attempt: int | None) -> None:
+    """Print the log of RUN: a name, or the start of an id."""
+    found = lookup.open_results(target)
+    chosen = lookup.find_run(found, run)
+
+    def look() -> tuple[Record, bool]:
+        now = Results(found.output)
+        return now.record(now.sweep_history.runs.get(chosen.plan.id, chosen)), now.live
+
+    if follow:
+        follow_log(look, attempt, sys.stdout.buffer)
+    else:
+        print_log(found.record(chosen), attempt, sys.stdout.buffer)
 
 
 def print_log(record: Record, attempt: int | None, out: BinaryIO) -> None:

@@ -2,15 +2,29 @@
 
 import contextlib
 
-from isorun.model.entries import RunCancelled
+import click
+
+from isorun.model.entries import CancelRequested, RunCancelled
 from isorun.model.errors import UsageError
 from isorun.model.history import RunHistory
 from isorun.store import lock, stop_requests
 from isorun.store.journal import Journal
-from isorun.store.records import Results, open_ending
+from isorun.store.records import Results
+from isorun.ui.commands import lookup
+from isorun.ui.commands.common import print_message, target_argument
 
 
-def stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
+@click.command()
+@target_argument
+@click.argument("run", required=False)
+@click.option("--drain", is_flag=True, help="Let the running runs finish, and start no more.")
+def stop(target: str, run: str | None, drain: bool) -> None:
+    """Cancel RUN, or interrupt the whole sweep."""
+    found = lookup.open_running(target)
+    print_message(_stop(found, None if run is None else lookup.find_run(found, run, prefer_started=False), drain=drain))
+
+
+def _stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
     """Says what was done."""
     if run and drain:
         raise UsageError("--drain is for the whole sweep; leave out either it or the run")
@@ -18,7 +32,7 @@ def stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
         return f"Run {run.plan.id[:8]} has already ended: {run.status}."
     holder = lock.live_holder(results.output)
     if run:
-        if holder and run.plan.id not in results.state.runs:
+        if holder and run.plan.id not in results.sweep_history.runs:
             raise UsageError(f"the running sweep does not know run {run.plan.id[:8]}; take it out of the file instead")
         if not (
             holder and stop_requests.send(results.output, stop_requests.StopRequest(holder, "cancel", run.plan.id))
@@ -34,13 +48,9 @@ def stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
 
 
 def _cancel_at_rest(results: Results, run: RunHistory) -> None:
-    with contextlib.ExitStack() as stack:
-        stack.callback(lock.Lock(results.output).release)
-        journal = stack.enter_context(contextlib.closing(Journal(results.output)))
+    with contextlib.closing(Journal(results.output)) as journal:
         journal.add(run.plan)
-        state = journal.state.runs[run.plan.id]
-        if state.status == "running":
-            journal.add(open_ending(results.output, state.attempts[-1], "interrupted"))
-        if not state.has_ended:
-            journal.add(RunCancelled(id=run.plan.id))
+        history = journal.history.runs[run.plan.id]
+        if not history.has_ended:  # an attempt that was left open is closed by the next start, as it may have finished
+            journal.add((CancelRequested if history.status == "running" else RunCancelled)(id=run.plan.id))
         journal.commit()

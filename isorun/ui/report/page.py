@@ -68,10 +68,10 @@ def _pair(spread: MeanAndDeviation | None) -> list[float | None] | None:
 
 
 def _run(record: Record, results: Results, names: list[str], per_curve: int, runs: int) -> dict[str, Any]:
-    state = results.state.runs.get(record.id)
+    state = results.sweep_history.runs.get(record.id)
     attempts = []
-    for count, (attempt, kept) in enumerate(zip(record.attempts, state.attempts if state else [], strict=True), 1):
-        timeline = _timeline(results.output / folder.attempt_paths(record.dir.rpartition("/")[2], count).memory)
+    for attempt, kept in zip(record.attempts, state.attempts if state else [], strict=True):
+        timeline = _timeline(results.output / folder.AttemptPaths.beside(kept.start.log).memory)
         stride = max(1, len(timeline) * runs // _MEMORY_POINTS)
         stretches = [timeline[at : at + stride] for at in range(0, len(timeline), stride)]
         usage = kept.end.usage if kept.end else None

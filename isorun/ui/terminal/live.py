@@ -1,7 +1,7 @@
 """The live view: each GPU's memory, each running training, and overall progress."""
 
-import contextlib
 import time
+from collections import Counter
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -9,51 +9,50 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from isorun.engine.watcher import Level, NodeRow, RunningRow, StatusSnapshot
+from isorun.model.notices import Level
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.policy.placement import GpuSlot
+from isorun.scheduler.snapshot import NodeRow, RunningRow, StatusSnapshot
+from isorun.ui.terminal.wording import describe_place
 from isorun.ui.text import printable, short
 
 _STYLES = {"good": "green", "warning": "yellow", "bad": "red", "alert": "bold red"}
 _BAR_WIDTH = 24
-_MOST_NODES = _MOST_RUNS = 8  # of a cluster, whose all would not fit on a screen
+_MOST_NODES = _MOST_RUNS = 8  # a cluster's would not all fit on a screen
 
 
 class LiveView:
-    wants_snapshots = True
-
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(
             console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
+
+    def open(self) -> None:
         self._live.start()
 
-    # The terminal can go away under a sweep, which must still wind up in order.
-    def say(self, text: str, level: Level = "plain") -> None:
-        if level != "routine":  # the board shows those
-            with contextlib.suppress(OSError):
-                self._console.print(message(text, level))
+    def say(self, at: time.struct_time, text: str, level: Level) -> None:
+        if level != "routine":  # the snapshot shows those
+            self._console.print(message(at, text, level))
 
     def show(self, snapshot: StatusSnapshot) -> None:
-        with contextlib.suppress(OSError):
-            self._live.update(render(snapshot), refresh=True)
+        self._live.update(render(snapshot), refresh=True)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._live.stop()
+        self._live.stop()
 
 
-def message(text: str, level: Level) -> Text:
-    return Text.assemble((time.strftime("%H:%M:%S "), "dim"), (printable(text), _STYLES.get(level, "")))
+def message(at: time.struct_time, text: str, level: Level) -> Text:
+    return Text.assemble((time.strftime("%H:%M:%S ", at), "dim"), (printable(text), _STYLES.get(level, "")))
 
 
 def render(snapshot: StatusSnapshot) -> RenderableType:
     bars, running = _grid(), snapshot.running
+    jobs_on = Counter(node.name for node in snapshot.nodes)
     _add_progress(bars, snapshot)
     for node in snapshot.nodes[:_MOST_NODES]:
         if node.name:
-            _add_node(bars, node)
+            _add_node(bars, node, node.name if jobs_on[node.name] == 1 else f"{node.name} (job {node.job})")
             running = running[:_MOST_RUNS]
         else:
             _add_gpus(bars, node.slots)
@@ -76,7 +75,7 @@ def _add_progress(grid: Table, snapshot: StatusSnapshot) -> None:
     )
 
 
-def _add_node(grid: Table, node: NodeRow) -> None:
+def _add_node(grid: Table, node: NodeRow, title: str) -> None:
     total, used = sum(slot.gpu.total or 0 for slot in node.slots), sum(slot.status.used or 0 for slot in node.slots)
     facts = [show_count(node.running, "run")]
     if node.slots:
@@ -84,7 +83,7 @@ def _add_node(grid: Table, node: NodeRow) -> None:
     if total:
         facts.append(f"{show_size(used)} / {show_size(total)}")
     bar = ProgressBar(total or 1, used, _BAR_WIDTH, complete_style="cyan")
-    grid.add_row(_line(node.name or "", "bold"), bar, _line("  ".join(facts)))
+    grid.add_row(_line(title, "bold"), bar, _line("  ".join(facts)))
 
 
 def _add_gpus(grid: Table, slots: list[GpuSlot]) -> None:
@@ -103,7 +102,8 @@ def _more(count: int, noun: str) -> list[Text]:
 def _running(row: RunningRow) -> list[Text]:
     metrics = " ".join(f"{name}={short(value)}" for name, value in row.metrics.items())
     host = f"RAM {show_size(row.host_bytes)}" if row.host_bytes else ""
-    title = _line(f"  {row.place}  {row.label}  {show_duration(round(row.seconds))}  {host}")
+    place, label = describe_place(row.place).removeprefix("the "), row.label + " (probing)" * row.is_probe
+    title = _line(f"  {place}  {label}  {show_duration(round(row.seconds))}  {host}")
     return [title, _line(f"    {metrics}", "cyan")] if metrics else [title]
 
 

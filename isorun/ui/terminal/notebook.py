@@ -8,7 +8,8 @@ from collections import deque
 from rich.console import Console
 from rich.text import Text
 
-from isorun.engine.watcher import Level, StatusSnapshot
+from isorun.model.notices import Level
+from isorun.scheduler.snapshot import StatusSnapshot
 from isorun.ui.terminal.live import message, render
 
 _PAGE = '<pre style="font-family: monospace; line-height: 1.3">{code}</pre>'
@@ -17,16 +18,17 @@ _REDRAW_SECONDS = 0.5
 
 
 class NotebookView:
-    wants_snapshots = True
-
     def __init__(self) -> None:
         self._messages: deque[Text] = deque(maxlen=_MOST_MESSAGES)
         self._output = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
         self._next_draw = 0.0
 
-    def say(self, text: str, level: Level = "plain") -> None:
+    def open(self) -> None:
+        """The output was made by the cell's own thread, so that it belongs to that cell."""
+
+    def say(self, at: time.struct_time, text: str, level: Level) -> None:
         if level != "routine":
-            self._messages.append(message(text, level))
+            self._messages.append(message(at, text, level))
 
     def show(self, snapshot: StatusSnapshot) -> None:
         if time.monotonic() >= self._next_draw:

@@ -1,50 +1,110 @@
-"""Where a running sweep reports: a live view on a terminal, and plain timestamped lines anywhere else."""
+"""Where a running sweep reports: a live view on a terminal, and plain timestamped lines anywhere else.
+
+All output goes through a background thread, so Ctrl-S or a pipe that nobody reads holds up no run.
+"""
 
 import contextlib
+import functools
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent import futures
+from typing import Protocol
 
-from isorun.engine.watcher import Level, Reporter, StatusSnapshot
+from isorun.background import BackgroundThread
+from isorun.model.notices import Level, Notice
+from isorun.scheduler.snapshot import StatusSnapshot
+from isorun.ui.terminal.wording import describe
 from isorun.ui.text import printable
 
+_MOST_UNPRINTED = 10_000
 
-class PlainLines:
-    wants_snapshots = False
+
+class View(Protocol):
+    def open(self) -> None: ...
+
+    def say(self, at: time.struct_time, text: str, level: Level) -> None: ...
+
+    def show(self, snapshot: StatusSnapshot) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Terminal:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet, self._thread = quiet, BackgroundThread("terminal")
+        self._view = None if quiet else _live_view()
+        self.wants_snapshots = self._view is not None
+        self._skipped, self._has_waited = 0, False
+        self._last_job = self._last_snapshot = self.print(self._view.open if self._view else lambda: None)
+
+    def report(self, notice: Notice) -> None:
+        for text, level in describe(notice):
+            if level == "alert" or not (self._quiet or self._skips_line()):
+                self.say(text, level)
 
     def say(self, text: str, level: Level = "plain") -> None:
-        with contextlib.suppress(OSError, ValueError):  # a closed pipe or a full log must not end the trainings
-            print(time.strftime("%Y-%m-%d %H:%M:%S"), printable(text), file=sys.stderr, flush=True)
+        self.print(functools.partial(self._view.say if self._view else _say_plainly, time.localtime(), text, level))
 
     def show(self, snapshot: StatusSnapshot) -> None:
-        """Each line has already said what changed."""
+        if self._view and self._last_snapshot.done():
+            self._last_snapshot = self.print(functools.partial(self._view.show, snapshot))
+
+    def print(self, job: Callable[[], object]) -> futures.Future[None]:
+        """Has the thread call `job`, after all earlier output."""
+
+        def run() -> None:
+            with contextlib.suppress(OSError, ValueError):  # a closed or full stream must not end the trainings
+                job()
+
+        self._last_job = self._thread.submit(run)
+        return self._last_job
+
+    def close_view(self) -> None:
+        if self._view:
+            self.print(self._view.close)
+        self._view = None
+
+    def wait(self, seconds: float | None) -> bool:
+        """True once everything has been printed."""
+        self._has_waited = True
+        if done := futures.wait([self._last_job], seconds).done:
+            self._last_job.result()
+        return bool(done)
+
+    def __enter__(self) -> "Terminal":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Waits for the output, unless the caller has already waited as long as it can."""
+        self.close_view()
+        self._thread.close()
+        if not self._has_waited:
+            self.wait(None)
+
+    def _skips_line(self) -> bool:
+        if self._thread.backlog >= _MOST_UNPRINTED:
+            self._skipped += 1
+            return True
+        if self._skipped:
+            self.say(f"{self._skipped:,} lines were left out while nobody read this output", "warning")
+            self._skipped = 0
+        return False
 
 
-class AlertsOnly(PlainLines):
-    def say(self, text: str, level: Level = "plain") -> None:
-        if level == "alert":
-            super().say(text, level)
+def _say_plainly(at: time.struct_time, text: str, level: Level) -> None:
+    if sys.stderr:
+        print(f"{time.strftime('%Y-%m-%d %H:%M:%S', at)} {printable(text)}\n", end="", file=sys.stderr, flush=True)
 
 
-@contextlib.contextmanager
-def reporter(*, quiet: bool = False) -> Iterator[Reporter]:
-    if quiet:
-        yield AlertsOnly()
-    elif _in_notebook():
+def _live_view() -> View | None:
+    if (ipython := sys.modules.get("IPython")) and hasattr(ipython.get_ipython(), "kernel"):
         from isorun.ui.terminal.notebook import NotebookView
 
-        with contextlib.closing(NotebookView()) as cell:
-            yield cell
-    elif sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        return NotebookView()
+    if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         from isorun.ui.terminal.live import LiveView
 
-        with contextlib.closing(LiveView()) as view:
-            yield view
-    else:
-        yield PlainLines()
-
-
-def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return hasattr(ipython.get_ipython(), "kernel") if ipython else False
+        return LiveView()
+    return None

@@ -1,7 +1,7 @@
 """Results as a person reads them: a ranked table, then each failure and warning."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -21,13 +21,16 @@ _COLOURS = {"ok": "green", "oom": "red", "failed": "red", "timeout": "red", "int
 Swept = Mapping[str, Sequence[str]]  # run id → the params that tell it apart
 
 
-def aligned(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[list[str]]:
-    """Pads cells to their column. rich's tables would take minutes for a large sweep, and cut cells short."""
-    safe = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*safe, strict=True)]
-    for row in safe:
-        pads = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        yield [pads[at] + cell if at in right else cell + pads[at] for at, cell in enumerate(row)]
+def aligned(rows: Callable[[], Iterable[Sequence[str]]], right: Sequence[int] = ()) -> Iterator[list[str]]:
+    """Pads cells to their column, going through `rows()` twice. rich's tables would take minutes for a large sweep."""
+    widths: list[int] = []
+    for row in rows():
+        own = [_width(printable(cell)) for cell in row]
+        widths = list(map(max, widths, own)) if widths else own
+    for row in rows():
+        cells = list(map(printable, row))
+        pads = [" " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=True)]
+        yield [pads[at] + cell if at in right else cell + pads[at] for at, cell in enumerate(cells)]
 
 
 def _width(text: str) -> int:
@@ -41,7 +44,7 @@ def results_table(
     shown = records[:most]
     columns = _columns(shown, swept, objective, also)
     right = [at for at, name in enumerate(columns) if name not in ("id", "run", "status", "warnings")]
-    header, *rows = aligned([[name.strip() for name in columns], *zip(*columns.values(), strict=True)], right)
+    header, *rows = aligned(lambda: [[name.strip() for name in columns], *zip(*columns.values(), strict=True)], right)
     yield click.style("  ".join(header).rstrip(), bold=True)
     status = list(columns).index("status")
     for record, row in zip(shown, rows, strict=True):
@@ -92,7 +95,7 @@ def _seed_groups(
         changed = any(one.kind == "batch_changed" for record in group.finished for one in record.warnings)
         title = group_label(group, swept) + (" (batch_changed)" if changed else "")
         rows.append([title, f"{len(group.finished)}/{len(group.records)}", *map(_show_spread, spreads)])
-    first, *rest = ("  ".join(row).rstrip() for row in aligned(rows))
+    first, *rest = ("  ".join(row).rstrip() for row in aligned(lambda: rows))
     yield from ("", click.style(first, bold=True), *rest)
 
 

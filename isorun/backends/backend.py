@@ -1,0 +1,56 @@
+"""What the driver needs of a backend."""
+
+import abc
+import selectors
+from collections.abc import Callable, Iterable
+
+from isorun.backends.connection import NodeConnection
+from isorun.model.messages import ToNode
+from isorun.model.notices import WaitReason
+from isorun.scheduler.events import Event
+from isorun.scheduler.sweep_state import SweepState
+
+NO_GPU_LEFT = "no GPU is left for the waiting runs: theirs no longer answer. Check `nvidia-smi`"
+
+_BACKLOG_POLL = 0.01
+
+
+class Backend(abc.ABC):
+    def __init__(self) -> None:
+        self._selector = selectors.PollSelector()
+        self._events: list[Event] = []
+
+    def wake_on(self, fd: int, read: Callable[[], None] = lambda: None) -> None:
+        self._selector.register(fd, selectors.EVENT_READ, read)
+
+    def poll(self, seconds: float) -> list[Event]:
+        """Returns as soon as something has happened. A node's last event is `NodeLost`, however it went."""
+        for outbox in (one.outbox for one in self._connections() if one.outbox.backlog):
+            outbox.flush()
+            seconds = min(seconds, _BACKLOG_POLL)
+        for key, _ in self._selector.select(0 if self._events else seconds):
+            key.data()
+        events, self._events = self._events, []
+        return events
+
+    def wait_reasons(self) -> list[WaitReason]:
+        return []
+
+    @abc.abstractmethod
+    def is_ready(self) -> bool:
+        """Whether the nodes that need no queueing have joined. Raises if none ever will."""
+
+    @abc.abstractmethod
+    def send(self, node: int, order: ToNode) -> None:
+        """Never blocks."""
+
+    @abc.abstractmethod
+    def scale(self, state: SweepState) -> None:
+        """Gets and gives back nodes as the work requires. Raises if the work can never be done."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Ends whatever still runs."""
+
+    @abc.abstractmethod
+    def _connections(self) -> Iterable[NodeConnection]: ...

@@ -1,0 +1,26 @@
+"""Starts the node's process, on this machine or under srun."""
+
+import math
+import os
+import sys
+
+from isorun.backends.slurm import job
+from isorun.model.errors import describe_os_error
+from isorun.model.messages import NodeFault
+from isorun.node.agent import NodeAgent
+from isorun.node.streams import MARK, MessageWriter
+
+
+def main(timeout: str = "inf", allocation: str = "shared") -> None:
+    """A remote node has a `timeout`, and may have a Slurm job of its own."""
+    events = 1
+    try:
+        orders, events = os.dup(0), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)  # nothing that a library prints may be taken for a message
+        job.hide_task_variables()
+        seconds_left = job.seconds_left() if allocation == "own" else math.inf
+        NodeAgent(orders, events, job.describe_host(), float(timeout), seconds_left).serve()
+    except OSError as error:
+        MessageWriter(events, MARK).send(NodeFault(f"the node process cannot go on: {describe_os_error(error)}"))
+        sys.exit(1)

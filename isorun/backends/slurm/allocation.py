@@ -1,0 +1,48 @@
+"""The nodes of the Slurm job that the sweep runs in, each reached through a step of that job."""
+
+import signal
+import time
+from collections.abc import Sequence
+
+from isorun.backends.backend import NO_GPU_LEFT
+from isorun.backends.slurm import srun_options
+from isorun.backends.slurm.cluster import ClusterBackend
+from isorun.model.errors import FatalError
+from isorun.model.plan import Experiment, Sweep
+from isorun.scheduler.events import SignalReceived
+from isorun.scheduler.sweep_state import SweepState
+
+
+class AllocationBackend(ClusterBackend):
+    def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], gpus: dict[str, int]) -> None:
+        """`gpus` is how many each node of the job was granted."""
+        super().__init__(sweep, experiments)
+        self._gpus = gpus
+
+    def is_ready(self) -> bool:
+        if not any(remote.has_joined for remote in self._held):
+            self._start_missing()
+        if not self._remotes and not self._can_ask_again:
+            raise self._no_node_left()
+        return bool(self._held) and all(remote.has_joined for remote in self._held)
+
+    def on_signal(self, number: int) -> None:
+        if number == signal.SIGUSR1:  # `--signal` without `B:` warns only the steps of the job's end
+            self.emit(SignalReceived(number, by_node=True))
+
+    def _most_nodes(self) -> int:
+        return len(self._gpus.keys() - self._budget.unfit)
+
+    def _resize(self, state: SweepState) -> None:
+        if self._is_closing or not state.runs.queue:
+            return
+        self._start_missing()
+        joined = sum(remote.has_joined for remote in self._held)
+        if state.is_stranded and (joined == self._most_nodes() or not self._can_ask_again):
+            raise self._no_node_left() if self._problems else FatalError(NO_GPU_LEFT)
+
+    def _start_missing(self) -> None:
+        skipped = self._budget.unfit | {remote.name for remote in self._remotes.values()}
+        for name, gpus in self._gpus.items():
+            if name not in skipped and self._budget.may_ask(time.monotonic()):
+                self._launch(srun_options.for_step(name, gpus), step_on=name)

@@ -1,0 +1,190 @@
+"""Nodes that srun starts, which can be lost and replaced while the sweep goes on."""
+
+import abc
+import contextlib
+import functools
+import itertools
+import shutil
+import time
+from collections.abc import Iterable, Sequence
+
+from isorun.backends.backend import Backend
+from isorun.backends.slurm.budget import NodeBudget, NodeProblem
+from isorun.backends.slurm.remote import RemoteNode
+from isorun.backends.slurm.srun import SrunConnection
+from isorun.model.errors import FatalError
+from isorun.model.messages import NodeReady, ToNode
+from isorun.model.notices import Level, Message, WaitReason
+from isorun.model.plan import REPLACEMENTS, Experiment, Sweep
+from isorun.model.units import show_count
+from isorun.scheduler.events import Event, NodeJoined, NodeLost
+from isorun.scheduler.sweep_state import SweepState
+
+LOG = "slurm.log"
+
+_CHECK_SECONDS = 0.2
+_EXIT_SECONDS = 2.0
+_SHOWN_PROBLEMS = 3
+
+
+class ClusterBackend(Backend):
+    def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
+        super().__init__()
+        if not shutil.which("srun"):
+            place = f"{sweep.places['slurm']}: `slurm`" if sweep.slurm else "this Slurm job has other nodes, which"
+            fix = "Start the sweep where Slurm's commands are, or pass --local to run it on this machine"
+            raise FatalError(f"{place} needs srun, and PATH has none. {fix}")
+        self.sweep, self.grace = sweep, max(experiment.grace for experiment in experiments)
+        self._remotes: dict[int, RemoteNode] = {}
+        self._ids = itertools.count()
+        self._budget = NodeBudget(sweep.slurm.replacements if sweep.slurm else REPLACEMENTS)
+        self._problems: list[str] = []
+        self._said: set[str] = set()
+        self._is_closing = False
+        self._polled_at = self._next_check = 0.0
+
+    @abc.abstractmethod
+    def _resize(self, state: SweepState) -> None: ...
+
+    @abc.abstractmethod
+    def _most_nodes(self) -> int: ...
+
+    def poll(self, seconds: float) -> list[Event]:
+        self._polled_at = time.monotonic()
+        return super().poll(min(seconds, _CHECK_SECONDS))
+
+    def send(self, node: int, order: ToNode) -> None:
+        if node in self._remotes:
+            self._remotes[node].srun.send(order)
+
+    def scale(self, state: SweepState) -> None:
+        self._is_closing = state.shutdown.has_begun
+        if self._polled_at < self._next_check:
+            return
+        self._next_check = self._polled_at + _CHECK_SECONDS
+        for remote in list(self._remotes.values()):
+            remote.check(self._polled_at, has_runs=remote.has_joined and bool(state.nodes.by_id[remote.id].runs))
+            if remote.is_over:
+                self._remove(remote)
+        self._budget.record_work(state.in_progress, state.runs.done.total())
+        self._resize(state)
+        if state.runs.queue and not self._is_closing and not self._remotes and not self._can_ask_again:
+            raise self._no_node_left()
+
+    def wait_reasons(self) -> list[WaitReason]:
+        titles = (remote.title for remote in self._remotes.values() if remote.may_have_live_runs)
+        return [WaitReason(f"doubt {title}", f"until the runs on {title} are sure to be dead") for title in titles]
+
+    def close(self) -> None:
+        self._is_closing = True
+        for remote in self._remotes.values():
+            remote.dismiss()
+            remote.srun.hang_up()
+        self._await_exits()
+        for srun in self._connections():
+            srun.withdraw()
+        self._await_exits()
+        for srun in self._connections():
+            srun.close()
+
+    def emit(self, event: Event) -> None:
+        self._events.append(event)
+
+    def on_ready(self, remote: RemoteNode, ready: NodeReady) -> None:
+        self.emit(NodeJoined(remote.id, ready, remote.job))
+        count = sum(gpu.is_among(self.sweep.devices) for gpu in ready.gpus)
+        gpus, cores = f"{show_count(count, 'GPU')} and " if count else "", show_count(ready.cores, "core")
+        self.emit(Message(f"{'joined':<11} {ready.node} (job {remote.job}), with {gpus}{cores}"))
+        if ready.driver_fault:
+            self._say_once(f"the NVIDIA driver on {ready.node} does not work ({ready.driver_fault})", "alert")
+        if ready.cores < count:
+            self._say_once("that is less than a core for each GPU; ask for more, as with --cpus-per-gpu=8")
+        for warning in ready.warnings:
+            self._say_once(f"{ready.node}: {warning}", once_for=warning)
+
+    def on_signal(self, number: int) -> None:
+        """A node's signal is that node's own affair, unless a subclass knows better."""
+
+    def on_dismissed(self, remote: RemoteNode, problem: NodeProblem | None) -> None:
+        if not problem or self._is_closing:
+            return
+        self._problems.append(problem.text)
+        was_last = not self._held
+        self._budget.record_problem(problem, remote.name, time.monotonic(), was_last=was_last)
+        if problem.kind in ("lost", "unsuited"):
+            self.emit(Message(f"{'leaving':<11} {problem.text}", "warning"))
+        elif self._can_ask_again or not was_last:  # otherwise the sweep ends with this as its error
+            sequel = "That node is left out" if problem.kind == "unfit" else "isorun will ask again"
+            self._say_once(f"{problem.text}. {sequel}", "alert")
+
+    @property
+    def _held(self) -> list[RemoteNode]:
+        return [remote for remote in self._remotes.values() if not remote.is_dismissed]
+
+    @property
+    def _can_ask_again(self) -> bool:
+        return not self._budget.is_exhausted and self._most_nodes() > 0
+
+    def _connections(self) -> Iterable[SrunConnection]:
+        return (remote.srun for remote in self._remotes.values())
+
+    def _launch(self, options: list[str], step_on: str | None = None) -> None:
+        try:
+            srun = SrunConnection(self.sweep, options, own_job=step_on is None)
+        except OSError as error:
+            raise FatalError(f"srun cannot be started: {error.strerror}") from None
+        remote = RemoteNode(next(self._ids), srun, self, step_on)
+        self._remotes[remote.id] = remote
+        self._budget.record_held(len(self._remotes))
+        self.wake_on(srun.errors.fd, functools.partial(self._read_errors, remote))
+        self.wake_on(srun.inbox.fd, functools.partial(self._read_messages, remote))
+
+    def _remove(self, remote: RemoteNode) -> None:
+        del self._remotes[remote.id]
+        for stream in (remote.srun.inbox, remote.srun.errors):
+            if not stream.closed:
+                self._selector.unregister(stream.fd)
+        remote.srun.close()
+        if remote.has_joined:
+            self.emit(NodeLost(remote.id))
+
+    def _read_messages(self, remote: RemoteNode) -> None:
+        remote.read()
+        if noise := remote.srun.inbox.noise:
+            self._say_once(f"ignoring what a login script or the like prints on the nodes; see {LOG}")
+            self._log(remote, list(noise))
+            noise.clear()
+        if remote.srun.inbox.closed:
+            self._selector.unregister(remote.srun.inbox.fd)
+
+    def _read_errors(self, remote: RemoteNode) -> None:
+        self._log(remote, remote.srun.read_errors())
+        if remote.srun.errors.closed:
+            self._selector.unregister(remote.srun.errors.fd)
+
+    def _no_node_left(self) -> FatalError:
+        lines, budget = list(dict.fromkeys(self._problems))[-_SHOWN_PROBLEMS:], self._budget
+        if budget.unfit:
+            lines.append(f"left out as unfit: {', '.join(sorted(budget.unfit))}")
+        if budget.is_over_budget:
+            lines.append(f"gave up after losing {show_count(budget.losses, 'node')} with no run ending in between")
+        if budget.is_over_budget and not budget.unfit:
+            lines.append("if runs outlast their jobs, raise `time` or `replacements` under `slurm`")
+        lines.append("no node is left to run on; the same command continues once that is mended")
+        return FatalError("\n".join(lines))
+
+    def _await_exits(self) -> None:
+        give_up_at = time.monotonic() + _EXIT_SECONDS
+        while not all(srun.has_exited for srun in self._connections()) and time.monotonic() < give_up_at:
+            self.poll(0.05)
+
+    def _say_once(self, text: str, level: Level = "warning", once_for: str = "") -> None:
+        if (once_for or text) not in self._said:
+            self._said.add(once_for or text)
+            self.emit(Message(text, level))
+
+    def _log(self, remote: RemoteNode, lines: list[str]) -> None:
+        if lines:
+            stamp = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {remote.title}"
+            with contextlib.suppress(OSError), (self.sweep.output / LOG).open("a", encoding="utf-8") as log:
+                log.writelines(f"{stamp}: {line}\n" for line in lines)

@@ -1,0 +1,87 @@
+"""The Slurm job that this process is in, if any."""
+
+import math
+import os
+import re
+import socket
+import time
+
+from isorun.backends.slurm import commands
+from isorun.model.errors import FatalError
+from isorun.node.host_info import HostInfo
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # such as the one that holds salloc's shell
+_TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID")
+_GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
+
+
+def is_in_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def has_gpus_here() -> bool:
+    return any(name in os.environ for name in _GPU_VARIABLES)
+
+
+def describe_host() -> HostInfo:
+    # Slurm leaves the variable unset in a job that was granted no GPU, which there does not mean all of them.
+    none_granted = is_in_job() and "CUDA_VISIBLE_DEVICES" not in os.environ
+    why = "this Slurm job was granted no GPU (ask with --gres=gpu:N)" if none_granted else None
+    return HostInfo(_node_name(), in_batch_job=is_in_job(), why_no_gpu_is_ours=why)
+
+
+def hide_task_variables() -> None:
+    """By these, Lightning takes a run for the job's own task: it would requeue the job, and load any checkpoint."""
+    for name in _TASK_VARIABLES:
+        os.environ.pop(name, None)
+
+
+def has_nodes_elsewhere() -> bool:
+    """In a job of several nodes, or in the shell that `salloc` leaves on the login node. Not under `srun -N1`."""
+    nodes, here = os.environ.get("SLURM_JOB_NODELIST"), (_node_name(), _node_name().split(".")[0])
+    step = os.environ.get("SLURM_STEP_ID", "")
+    is_confined = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and os.environ.get("SLURM_STEP_NODELIST") in here
+    return is_in_job() and bool(nodes) and nodes not in here and not is_confined
+
+
+def granted_gpus() -> dict[str, int]:
+    """How many this job has on each of its nodes."""
+    job = os.environ["SLURM_JOB_ID"]
+    try:
+        granted = dict.fromkeys(commands.host_names(os.environ["SLURM_JOB_NODELIST"]), 0)
+        for nodes, count in gpus_in(commands.ask_with_retries("scontrol", "--details", "show", "job", job), job):
+            granted |= dict.fromkeys(commands.host_names(nodes), count)
+        return granted
+    except OSError as error:
+        raise FatalError(f"Slurm does not say which nodes this job has: {error}") from None
+
+
+def gpus_in(details: str, job: str) -> list[tuple[str, int]]:
+    """From lines like `Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:2(IDX:0-1)`. An array's id shows every task."""
+    own = "".join(part for part in re.split(r"(?m)^(?=JobId=)", details) if part.startswith(f"JobId={job} "))
+    lines = re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=(.*)$", own)
+    return [(nodes, sum(map(_count, re.findall(r"[=,]gpu(?::[^(,]*)?\(IDX:([-,\d]+)", rest)))) for nodes, rest in lines]
+
+
+def seconds_left() -> float:
+    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit() and int(end) > time.time():
+        return int(end) - time.time()
+    if not is_in_job():
+        return math.inf
+    try:  # Slurm before 23.02 has no such variable
+        left = commands.ask_with_retries("squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%L")
+    except OSError:
+        return math.inf
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left.strip())):
+        return math.inf
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def _count(indices: str) -> int:
+    spans = [span.split("-") for span in indices.split(",")]
+    return sum(int(span[-1]) - int(span[0]) + 1 for span in spans)

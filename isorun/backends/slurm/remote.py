@@ -1,0 +1,170 @@
+"""One node of a cluster, from the request for it until its runs are known to be dead."""
+
+import math
+import signal
+import time
+from typing import Protocol
+
+from isorun.backends.slurm import commands
+from isorun.backends.slurm.budget import NodeProblem
+from isorun.backends.slurm.srun import SrunConnection
+from isorun.model.messages import FromNode, Heartbeat, JobGranted, NodeFault, NodeGone, NodeReady, NodeSignalled
+from isorun.model.plan import Sweep
+from isorun.model.units import show_duration
+from isorun.policy.deadline import Deadline, plan_deadline
+from isorun.scheduler.events import Event, NodeLeaving, NodeReported
+
+_LAUNCH_SECONDS = 900.0  # Slurm may have to boot the node, and run its prolog
+_LEAST_START_SECONDS = 60.0  # Python can be slow to load from a shared file system
+_KILL_SECONDS = 30.0  # for a kill to take effect on a node that cannot confirm it
+_SETTLE_SECONDS = 2.0  # keepers kill their runs when their node dies, and clean-up helpers get a second
+
+
+class RemoteOwner(Protocol):
+    sweep: Sweep
+    grace: float
+
+    def emit(self, event: Event) -> None: ...
+
+    def on_ready(self, remote: "RemoteNode", ready: NodeReady) -> None: ...
+
+    def on_signal(self, number: int) -> None: ...
+
+    def on_dismissed(self, remote: "RemoteNode", problem: NodeProblem | None) -> None: ...
+
+
+class RemoteNode:
+    """It is asked for, granted, joined, dismissed and over, in that order, though it may be dismissed at any point."""
+
+    def __init__(self, id: int, srun: SrunConnection, owner: RemoteOwner, step_on: str | None) -> None:
+        self.id, self.srun, self.name = id, srun, step_on
+        self.has_joined = self.is_dismissed = self.has_runs = False
+        self._owner, self._timeout = owner, owner.sweep.node_timeout
+        self._is_own_job = step_on is None
+        self._granted: JobGranted | None = None
+        self._last_heard = time.monotonic()
+        self._deadline = Deadline()
+        self._is_fenced = False
+        self._dead_by = math.inf
+
+    @property
+    def job(self) -> str | None:
+        return self._granted.job if self._granted else self.srun.queued_as
+
+    @property
+    def title(self) -> str:
+        if not self._is_own_job:
+            return str(self.name)
+        job = f"job {self.job}" if self.job else "a job"
+        return f"{self.name} ({job})" if self.name else job
+
+    @property
+    def is_coming(self) -> bool:
+        return not self.has_joined and not self.is_dismissed
+
+    @property
+    def is_over(self) -> bool:
+        """Only then may its runs start elsewhere."""
+        return self.is_dismissed and ((self.srun.has_exited and not self.has_runs) or time.monotonic() >= self._dead_by)
+
+    @property
+    def may_have_live_runs(self) -> bool:
+        return self._is_fenced and self.has_runs
+
+    def read(self) -> None:
+        for message in self.srun.inbox.receive():
+            if not self._is_fenced:
+                self._last_heard = time.monotonic()
+                self._take(message)
+
+    def check(self, polled_at: float, *, has_runs: bool) -> None:
+        """Silence counts only up to the last poll, since it may be the sweep that was stalled."""
+        now, self.has_runs = time.monotonic(), has_runs
+        if self.srun.is_queued and not self._granted:
+            self._last_heard = now
+        if self.srun.inbox.garbled:
+            self._give_up(NodeProblem("unfit", f"something on {self.title} prints into the midst of isorun's messages"))
+        if self.srun.has_exited:
+            self._give_up(self._cause_of_exit())
+        if polled_at > self._last_heard + self._patience:
+            self._give_up(NodeProblem("lost", f"{self.title} has been silent for {show_duration(self._patience)}"))
+        if self.srun.task_has_ended:
+            self.confirm_dead()
+        if now >= self._deadline.stop:
+            near_limit = f"{self.title} is near its time limit"
+            self.dismiss(NodeProblem("lost", near_limit))
+            if now >= self._deadline.kill:
+                self._deadline = Deadline()
+                self._owner.emit(NodeLeaving(self.id, near_limit, at_once=True))
+        if self.is_dismissed and self.has_joined and not has_runs:
+            self.srun.hang_up()
+
+    def confirm_dead(self) -> None:
+        """Slurm says that the node's process is dead."""
+        self._dead_by = min(self._dead_by, time.monotonic() + _SETTLE_SECONDS)
+
+    def dismiss(self, problem: NodeProblem | None = None) -> None:
+        """It gets no more runs, and those it has get their grace."""
+        if self.is_dismissed:
+            return
+        self.is_dismissed = True
+        if self.has_joined:
+            self._owner.emit(NodeLeaving(self.id, problem.text if problem else f"{self.title} was given back"))
+        else:
+            self._fence()
+        self._owner.on_dismissed(self, problem)
+
+    def _give_up(self, problem: NodeProblem) -> None:
+        self._fence()
+        self.dismiss(problem)
+
+    @property
+    def _patience(self) -> float:
+        if self.has_joined:
+            return self._timeout
+        return max(self._timeout, _LEAST_START_SECONDS if self.name else _LAUNCH_SECONDS)
+
+    def _fence(self) -> None:
+        """Its messages are ignored from now on. It gets no heartbeat back either, so it will end its runs itself."""
+        if not self._is_fenced:
+            self._is_fenced, watchdog_expires = True, self._last_heard + self._timeout if self.has_joined else 0
+            killed_by = max(watchdog_expires, time.monotonic()) + min(self._timeout, _KILL_SECONDS)
+            self._dead_by = min(self._dead_by, killed_by)
+            self.srun.withdraw()
+
+    def _take(self, message: FromNode) -> None:
+        match message:
+            case JobGranted():
+                self.name, self._granted = message.node, message
+            case NodeReady():
+                self.has_joined = True
+                self._deadline = plan_deadline(time.monotonic(), message.seconds_left or math.inf, self._owner.grace)
+                self._owner.on_ready(self, message)
+            case Heartbeat():
+                self.srun.send(message)
+            case NodeSignalled():
+                reason = self.srun.slurm_reason or f"got {signal.Signals(message.number).name}"
+                self.dismiss(NodeProblem("lost", f"{self.title} {reason}"))
+                self._owner.on_signal(message.number)
+            case NodeFault():
+                self.dismiss(NodeProblem("unfit", f"on {self.title}, {message.error}"))
+            case NodeGone():
+                reason = self.srun.slurm_reason or "lost touch with the sweep, and ended its runs"
+                self.dismiss(NodeProblem("lost", f"{self.title} {reason}"))
+                self._dead_by = time.monotonic()
+            case _:
+                self._owner.emit(NodeReported(self.id, message))
+
+    def _cause_of_exit(self) -> NodeProblem:
+        words = self.srun.exit_reason
+        if self.srun.slurm_reason:
+            return NodeProblem("lost", f"{self.title} {self.srun.slurm_reason}")
+        if self.has_joined:
+            return NodeProblem("lost", f"isorun's process on {self.title} has died: {words}")
+        if not self._granted and commands.is_temporary(words):
+            return NodeProblem("unanswered", f"Slurm does not answer: {words}")
+        if self.name:
+            return NodeProblem("unfit", f"isorun cannot start on {self.title}: {words}")
+        if self.job:
+            return NodeProblem("lost", f"{self.title} was dropped from the queue: {words}")
+        return NodeProblem("refused", f"{self._owner.sweep.places['slurm']}: Slurm refused a job: {words}")

@@ -1,0 +1,44 @@
+"""Whether a sweep runs through Slurm, and the clearing away of what an earlier start left there."""
+
+import shutil
+import time
+from collections.abc import Callable, Sequence
+
+from isorun.backends.slurm import commands, job
+from isorun.backends.slurm.allocation import AllocationBackend
+from isorun.backends.slurm.cluster import ClusterBackend
+from isorun.backends.slurm.submitted_jobs import SubmittedJobsBackend, gpus_per_node
+from isorun.model.notices import Message
+from isorun.model.plan import Experiment, Sweep
+
+
+def open_slurm_backend(sweep: Sweep, experiments: Sequence[Experiment]) -> ClusterBackend | None:
+    """None if this machine is all that the sweep has."""
+    granted = job.granted_gpus() if job.has_nodes_elsewhere() else {}
+    # Where login nodes allow no long process, a job without GPUs stands in for one.
+    has_gpus = any(granted.values()) or job.has_gpus_here()
+    if sweep.slurm and (not job.is_in_job() or (gpus_per_node(sweep.slurm, experiments) and not has_gpus)):
+        return SubmittedJobsBackend(sweep, experiments)
+    return AllocationBackend(sweep, experiments, granted) if granted else None
+
+
+def cancel_leftovers(
+    sweep: Sweep, jobs: set[str], report: Callable[[Message], None], may_go_on: Callable[[], bool]
+) -> None:
+    """A sweep whose machine went down withdrew nothing. `jobs` may still hold runs of it, which must be dead first."""
+    name, has_said = commands.job_name(sweep.output), False
+    give_up_at = time.monotonic() + sweep.node_timeout  # by then every node has ended its runs by itself
+    while shutil.which("squeue") and time.monotonic() < give_up_at and may_go_on():
+        try:
+            known = commands.jobs(name) if jobs else []
+            failed = [one.id for one in known if one.id in jobs and one.state == "NODE_FAIL"]
+            commands.cancel(left := commands.leftovers(name))
+            unsettled = ", ".join([*left, *failed])
+        except OSError as error:
+            unsettled = f"Slurm does not say what ({error})" if commands.is_temporary(str(error)) else ""
+        if not (unsettled and jobs):
+            return
+        if not has_said:
+            report(Message(f"ending what an earlier start left in Slurm's queue: {unsettled}", "warning"))
+        has_said = True
+        time.sleep(1)

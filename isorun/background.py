@@ -1,0 +1,36 @@
+"""A thread for work that may block, which a control loop must therefore not do itself."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class BackgroundThread:
+    """Runs jobs in order. Unlike ThreadPoolExecutor's, a thread that is stuck does not keep Python from exiting."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name=f"isorun-{name}", daemon=True).start()
+
+    @property
+    def backlog(self) -> int:
+        return self._jobs.qsize()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        self._jobs.put((job, future := Future[T]()))
+        return future
+
+    def close(self) -> None:
+        """The thread ends after the jobs that it has been given."""
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for job, future in iter(self._jobs.get, None):
+            try:
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)

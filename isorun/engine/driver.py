@@ -1,0 +1,196 @@
+"""The loop: poll for events, let the scheduler handle them, commit the journal, and only then act."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from typing import Protocol
+
+from msgspec import structs
+
+from isorun.backends.backend import Backend
+from isorun.background import BackgroundThread
+from isorun.engine.orders import OrderBuilder
+from isorun.model.errors import LockLost, SweepError
+from isorun.model.messages import AttemptEnded, StartAttempt
+from isorun.model.notices import Notice
+from isorun.model.plan import Sweep
+from isorun.policy.deadline import Deadline
+from isorun.scheduler import actions, events
+from isorun.scheduler.events import Event
+from isorun.scheduler.scheduler import Scheduler
+from isorun.scheduler.snapshot import StatusSnapshot, take_snapshot
+from isorun.sources.source import RunSource
+from isorun.store import folder, stop_requests
+from isorun.store.journal import Journal
+from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe, stop_signals_not_ignored
+
+_TURN_SECONDS = 0.25
+_DISK_SECONDS = 0.02  # work on the disk that takes longer is picked up by a later turn
+_LAST_DISK_SECONDS = 2.0
+
+
+class Reporter(Protocol):
+    """Neither method may block."""
+
+    wants_snapshots: bool
+
+    def report(self, notice: Notice) -> None: ...
+
+    def show(self, snapshot: StatusSnapshot) -> None: ...
+
+
+@contextlib.contextmanager
+def open_driver(sweep: Sweep, deadline: Deadline, reporter: Reporter) -> Iterator["Driver"]:
+    """Catches the signals that stop a sweep, and takes its output folder."""
+    with contextlib.closing(SignalPipe()) as signals:
+        if threading.current_thread() is threading.main_thread():
+            signals.listen(stop_signals_not_ignored())
+        with contextlib.closing(Journal(sweep.output)) as journal:
+            driver = Driver(Scheduler(sweep, journal.history, deadline), journal, signals, reporter)
+            with contextlib.closing(driver):
+                yield driver
+
+
+class Driver:
+    def __init__(self, scheduler: Scheduler, journal: Journal, signals: SignalPipe, reporter: Reporter) -> None:
+        self.state, self.journal, self.reporter = scheduler.state, journal, reporter
+        self._scheduler, self._signals = scheduler, signals
+        self._orders = OrderBuilder(self.state.sweep)
+        self._backend: Backend | None = None
+        self._source: RunSource | None = None
+        self._disk = BackgroundThread("disk")
+        self._disk_jobs: list[Callable[[], Event | None]] = []
+        self._disk_results: deque[futures.Future[list[Event | None]]] = deque()
+        self._sends: list[actions.Send] = []
+        self._after_commit: list[Callable[[], object]] = []
+        self._next_request_check = self._next_snapshot = 0.0
+
+    def connect(self, backend: Backend) -> bool:
+        """Waits for its first nodes. False if a signal or the time limit came first."""
+        self._backend = backend
+        backend.wake_on(self._signals.fd)
+        may_start = self.turn(backend.poll(0))
+        while may_start and not backend.is_ready():
+            may_start = self.turn(backend.poll(_TURN_SECONDS))
+        if self.state.shutdown.error:
+            raise self.state.shutdown.error
+        return may_start
+
+    def run(self, source: RunSource) -> None:
+        """Until the source's runs are done, or something stops the sweep."""
+        assert self._backend
+        self._source, state = source, self.state
+        self.turn([])
+        while not (state.is_idle and (state.shutdown.has_begun or source.is_exhausted())):
+            due = (at - time.monotonic() for at in structs.astuple(state.shutdown.deadline) if at > state.now)
+            longest = _DISK_SECONDS if self._disk_results else _TURN_SECONDS
+            self.turn(self._backend.poll(max(0, min([longest, *due]))))
+
+    def turn(self, new: Iterable[Event] = ()) -> bool:
+        """True while runs may still start."""
+        self._handle([*self._take_signals(), *new])
+        if self._source and not self.state.shutdown.has_begun:
+            self._handle(self._source.poll())
+        self._handle(self._take_stop_requests())
+        self._handle([events.Tick(self._backend.wait_reasons() if self._backend else [])])
+        self._handle(self._take_disk_results())
+        self._commit_and_act()
+        try:
+            if self._backend:
+                self._backend.scale(self.state)
+        except SweepError as error:
+            self._handle([events.Failed(error)])
+            self._commit_and_act()
+        if self.reporter.wants_snapshots and self._source and self.state.now >= self._next_snapshot:
+            self._next_snapshot = self.state.now + _TURN_SECONDS
+            self.reporter.show(take_snapshot(self.state))
+        return not self.state.shutdown.has_begun
+
+    def close(self) -> None:
+        if self._backend:
+            self._backend.close()
+        self._disk_jobs.append(functools.partial(folder.remove_scratch, self.journal.folder / actions.PROBE_FOLDER))
+        self._take_disk_results(_LAST_DISK_SECONDS)
+        self._disk.close()
+        self._handle(self._take_signals())  # one that came this late must still end the process
+
+    def _handle(self, batch: Iterable[Event]) -> None:
+        for event in batch:
+            for action in self._scheduler.handle(event, time.monotonic()):
+                self._defer(action)
+
+    def _defer(self, action: actions.Action) -> None:
+        """Until its part of the turn."""
+        output = self.journal.folder
+        match action:
+            case actions.Send():
+                self._sends.append(action)
+            case actions.PrepareAttempt():
+                self._disk_jobs.append(functools.partial(self._orders.prepare, action.plan))
+            case actions.WarmUp():
+                self._sends += self._orders.warm_up(action)
+            case actions.ReadEnding():
+                self._disk_jobs.append(lambda: events.EndingRead(folder.read_ending(output, action.start)))
+            case actions.RemoveProbeFiles():
+                self._disk_jobs.append(functools.partial(folder.remove_scratch, (output / action.run_dir).parent))
+            case actions.TidyAttemptFiles():
+                tidy = functools.partial(folder.tidy_attempt, output, action.start, action.timeline)
+                self._after_commit.append(lambda: self._disk_jobs.append(tidy))
+            case Notice():
+                self._after_commit.append(functools.partial(self._announce, action))
+            case _:
+                self.journal.append(action)
+
+    def _commit_and_act(self) -> None:
+        try:
+            self.journal.commit()
+        except LockLost:
+            raise  # another sweep may be starting the same runs, so ours get no grace
+        except SweepError as error:
+            # Runs must still be stopped, but nothing may start or be announced that the journal does not have.
+            starts = [(send.node, send.order.run_id) for send in self._sends if isinstance(send.order, StartAttempt)]
+            self._sends = [send for send in self._sends if not isinstance(send.order, StartAttempt)]
+            self._handle(events.NodeReported(node, AttemptEnded.never_started(id)) for node, id in starts)
+            self._handle([events.Failed(error)])
+            self._send()
+            return
+        self._send()
+        due, self._after_commit = self._after_commit, []
+        for act in due:
+            act()
+
+    def _send(self) -> None:
+        for send in self._sends:
+            assert self._backend
+            self._backend.send(send.node, send.order)
+        self._sends.clear()
+
+    def _announce(self, notice: Notice) -> None:
+        self.reporter.report(notice)
+        if self._source:
+            self._source.hear(notice)
+
+    def _take_disk_results(self, seconds: float = _DISK_SECONDS) -> list[Event]:
+        if jobs := self._disk_jobs:
+            self._disk_jobs = []
+            self._disk_results.append(self._disk.submit(lambda: [job() for job in jobs]))
+            futures.wait([self._disk_results[-1]], seconds)  # so that an ending and the next start share one sync
+        results: list[Event | None] = []
+        while self._disk_results and self._disk_results[0].done():
+            results += self._disk_results.popleft().result()
+        return [event for event in results if event is not None]
+
+    def _take_signals(self) -> list[Event]:
+        return [events.SignalReceived(number) for number in self._signals.take() if number in STOP_SIGNALS]
+
+    def _take_stop_requests(self) -> Iterator[Event]:
+        if self.state.now < self._next_request_check:
+            return
+        self._next_request_check = self.state.now + _TURN_SECONDS
+        for path, request in stop_requests.pending(self.journal.folder, self.journal.lock.me).items():
+            yield events.CancelRun(request.run) if request.run else events.StopSweep(drain=request.what == "drain")
+            self._after_commit.append(functools.partial(stop_requests.acknowledge, path))

@@ -1,0 +1,24 @@
+"""Splits a stream that arrives in pieces into lines."""
+
+LONGEST_LINE = 64 << 20
+
+
+class LineBuffer:
+    def __init__(self, longest: int = LONGEST_LINE) -> None:
+        """Of a longer line, only the end is kept."""
+        self._longest = longest
+        self._unfinished = bytearray()
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The lines that `data` completes, without their newlines."""
+        *lines, rest = data.split(b"\n")
+        if lines:
+            lines[0] = self.flush() + lines[0]
+        self._unfinished += rest
+        del self._unfinished[: -self._longest]
+        return [line[-self._longest :] for line in lines]
+
+    def flush(self) -> bytes:
+        """The line that has no newline yet."""
+        rest, self._unfinished = bytes(self._unfinished), bytearray()
+        return rest

@@ -1,0 +1,105 @@
+"""What a sweep tells the person who watches it. These are facts; ui/terminal/wording.py words them."""
+
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from isorun.model.entries import AttemptConcluded, RunPlanned
+from isorun.model.outcome import AttemptWarning, BatchSearchResult, ProbeResult, Verdict
+from isorun.model.plan import Run
+
+# An alert needs a person, and is in no run's record. Only alerts get past --quiet.
+Level = Literal["routine", "plain", "good", "warning", "bad", "alert"]
+
+
+class Notice(Struct, frozen=True):
+    pass
+
+
+class Place(Struct, frozen=True):
+    node: str | None  # None for this machine
+    gpus: list[int]
+
+
+class WaitReason(Struct, frozen=True):
+    kind: str  # stays the same while only the figures in `text` move
+    text: str
+    routine: bool = False  # the sweep's own runs are in the way, as they should be
+    broken: bool = False  # a GPU needs looking at
+
+    def on_node(self, name: str) -> "WaitReason":
+        return structs.replace(self, kind=f"{name} {self.kind}", text=f"{name}: {self.text}")
+
+
+class Message(Notice, frozen=True):
+    """From outside the scheduler, such as a node's or Slurm's own words. Nothing acts on it."""
+
+    text: str
+    level: Level = "plain"
+
+
+class RunStarted(Notice, frozen=True):
+    run: RunPlanned
+    place: Place
+    attempt: int
+    reason: str | None  # None for a first attempt with the params as written
+
+
+class RunWarned(Notice, frozen=True):
+    run: RunPlanned
+    warning: AttemptWarning
+
+
+class RunEnded(Notice, frozen=True):
+    run: RunPlanned
+    ending: AttemptConcluded
+    seconds: float | None
+    had_gpus: bool
+
+
+class WaitingRunCancelled(Notice, frozen=True):
+    run: RunPlanned
+
+
+class ProbeEnded(Notice, frozen=True):
+    run: Run
+    place: Place
+    verdict: Verdict
+    result: ProbeResult | None  # None if others filled the GPU, so that the probe says nothing
+
+
+class BatchSearchEnded(Notice, frozen=True):
+    run: Run
+    result: BatchSearchResult
+
+
+class RunsHeldBack(Notice, frozen=True):
+    experiment: str
+    count: int
+    error: str | None
+
+
+class RunsReleased(Notice, frozen=True):
+    experiment: str
+
+
+class EditApplied(Notice, frozen=True):
+    added: int
+    dropped: int
+
+
+class EditIgnored(Notice, frozen=True):
+    problems: str
+
+
+class Waiting(Notice, frozen=True):
+    reason: WaitReason
+
+
+class Draining(Notice, frozen=True):
+    running: int
+
+
+class Stopping(Notice, frozen=True):
+    cause: Literal["time_limit", "request", "error"] | int  # or a signal's number
+    running: int

@@ -1,0 +1,114 @@
+"""An attempt whose processes are gone, until its ending is reported.
+
+Three things can still take time: making sure that the node is not dying too, the release of its GPU memory, and
+reading the rest of its metrics. The ending is saved on the disk first, so a sweep that never hears it still finds it.
+"""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+
+import msgspec
+from msgspec import structs
+
+from isorun.model.messages import AttemptEnded, FromNode, ResourcesFreed
+from isorun.model.outcome import AttemptWarning
+from isorun.model.units import show_duration
+from isorun.node.memory.meter import MemoryMeter
+from isorun.node.metrics.reader_pool import MetricsFeed
+from isorun.policy.verdict import judge
+
+_RELEASE_POLL = 0.02
+_UNCLEAR_RELEASE_SECONDS = 5.0
+_USUAL_SECONDS = 0.05  # most endings are complete by then
+_HURRIED_SECONDS = 1.5
+
+
+class PendingEnding:
+    def __init__(
+        self,
+        ended: AttemptEnded,
+        believable_at: float | None,
+        path: str,
+        meter: MemoryMeter,
+        metrics: MetricsFeed,
+        emit: Callable[[FromNode], None],
+    ) -> None:
+        self._ended, self._path, self._meter, self._metrics, self._emit = ended, path, meter, metrics, emit
+        self._since = time.monotonic()
+        self._believable_at = believable_at  # None once there is no doubt
+        self._give_up_at = math.inf
+        self._is_released = self._is_saved = self._has_freed = False
+        self._seems_ok = judge(ended).status == "ok"
+        self.wake_at = self._since
+
+    def hurry(self) -> None:
+        """The sweep is about to end, and does not wait long for memory or metrics."""
+        self._give_up_at = min(self._give_up_at, time.monotonic() + _HURRIED_SECONDS)
+
+    def advance(self, now: float, *, node_was_signalled: bool, node_is_leaving: bool) -> bool:
+        """True once the ending has been reported."""
+        # When the sweep goes, keepers kill their runs unasked, which looks like a failure.
+        self._settle_doubt(now, is_explained=node_was_signalled or (node_is_leaving and not self._seems_ok))
+        self._is_released = self._is_released or self._check_release(now)
+        self._metrics.finish(skip_log=now >= self._give_up_at)
+        self._metrics.advance(now)
+        in_doubt, is_slow = self._believable_at is not None, now >= self._since + _USUAL_SECONDS
+        if self._is_released and self._metrics.result and not in_doubt:
+            self._report()
+            return True
+        if is_slow and not in_doubt and not self._is_saved:
+            self._is_saved = True
+            self._save()
+        if (is_slow or in_doubt) and self._is_released and self._seems_ok and not self._has_freed:
+            self._has_freed = True
+            self._emit(ResourcesFreed(self._ended.run_id))
+        only_doubt_is_left = self._is_released and self._metrics.result
+        self.wake_at = self._believable_at if self._believable_at and only_doubt_is_left else now + _RELEASE_POLL
+        return False
+
+    def _settle_doubt(self, now: float, *, is_explained: bool) -> None:
+        """The one place where an attempt is found to have died with its node."""
+        if self._believable_at is not None and (is_explained or now >= self._believable_at):
+            self._believable_at = None
+            if is_explained:
+                self._ended, self._seems_ok = structs.replace(self._ended, stop_reason="stop"), False
+
+    def _check_release(self, now: float) -> bool:
+        """True once the memory is back, or is no longer waited for."""
+        release, timeout = self._meter.release(), self._ended.limits.release_timeout
+        patience = min({"held": math.inf, "unclear": _UNCLEAR_RELEASE_SECONDS}.get(release, 0), timeout)
+        has_waited = now - self._since >= patience or not patience
+        if not has_waited and now < self._give_up_at:
+            return False
+        if self._ended.released is None and has_waited:
+            released = {"back": True, "held": False}.get(release)
+            text = f"its GPU memory had not come back after {show_duration(timeout)} (`release_timeout`)"
+            self._ended = self._with([AttemptWarning("not_released", text)] if released is False else [])
+            self._ended = structs.replace(self._ended, released=released)
+        self._meter.settle()
+        self._ended = structs.replace(
+            self._ended, memory_context=self._meter.memory_context(), gpu_lost=self._meter.gpu_is_silent
+        )
+        return True
+
+    def _report(self) -> None:
+        assert self._metrics.result
+        ended = self._save()
+        if not self._has_freed:
+            self._meter.refresh()  # the next run is placed by this, and the release check may be a second old
+        self._emit(structs.replace(ended, metrics=self._metrics.result.summary))
+
+    def _with(self, warnings: list[AttemptWarning]) -> AttemptEnded:
+        return structs.replace(self._ended, warnings=[*self._ended.warnings, *warnings])
+
+    def _save(self) -> AttemptEnded:
+        """As it stands now, and without its metrics, which are in their own file."""
+        ended = self._with(self._metrics.warnings(ended_well=self._ended.exit_code == 0))
+        with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+            with open(partial := f"{self._path}.partial", "wb") as file:
+                file.write(msgspec.json.encode(ended))
+            os.replace(partial, self._path)
+        return ended

@@ -1,0 +1,75 @@
+"""Creates an attempt's files, and keeps an eye on its log."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+from isorun.model.messages import StartAttempt
+from isorun.model.outcome import AttemptWarning
+
+LOG_TAIL_BYTES = 256 << 10
+
+_NEARLY_FULL = 64 << 10
+# These are the fault of one run's path. Any other error would hit the next run too.
+_BAD_PATH = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.ELOOP, errno.EINVAL, errno.EILSEQ, errno.ENOENT)
+
+
+class RunCannotStart(Exception):
+    """For a reason of its own, so that other runs still can."""
+
+
+class AttemptFiles:
+    def __init__(self, order: StartAttempt) -> None:
+        self._paths = paths = order.files
+        self._was_erased = False
+        self._log_start = b""
+        os.makedirs(os.path.dirname(paths.log), exist_ok=True)
+        Path(paths.params).write_text(json.dumps(order.params))
+        Path(paths.metrics).write_bytes(b"")
+        self.log = os.open(paths.log, os.O_CREAT | os.O_APPEND | os.O_RDWR | os.O_TRUNC, 0o666)
+        folder = order.launch.cwd if order.launch.cwd.startswith(paths.run_dir + os.sep) else paths.run_dir
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except (OSError, ValueError) as error:
+            problem = f"could not make its folder: {getattr(error, 'strerror', None) or error}: {folder}"
+            with open(self.log, "w", errors="replace") as log:
+                if isinstance(error, OSError) and error.errno not in _BAD_PATH and not _is_closed_to_us(paths.run_dir):
+                    raise
+                print(f"isorun: {problem}", file=log)
+            raise RunCannotStart(problem) from None
+
+    @property
+    def disk_is_full(self) -> bool:
+        with contextlib.suppress(OSError):
+            return shutil.disk_usage(os.path.dirname(self._paths.log)).free < _NEARLY_FULL
+        return False
+
+    def check_log(self) -> None:
+        """`echo > /dev/stderr` opens the log anew, and that empties it."""
+        start = os.pread(self.log, 256, 0)
+        self._was_erased |= not start.startswith(self._log_start)
+        self._log_start = start
+
+    def log_tail(self) -> str:
+        start = max(0, os.fstat(self.log).st_size - LOG_TAIL_BYTES)
+        return os.pread(self.log, LOG_TAIL_BYTES, start).decode(errors="replace")
+
+    def warnings(self) -> list[AttemptWarning]:
+        self.check_log()
+        if self._was_erased:
+            return [
+                AttemptWarning("log_erased", "the run emptied its own log; write `>&2` in place of `> /dev/stderr`")
+            ]
+        if not os.fstat(self.log).st_nlink:
+            return [AttemptWarning("log_erased", "its log was deleted or replaced while it ran, and lacks the rest")]
+        return []
+
+    def close(self) -> None:
+        os.close(self.log)
+
+
+def _is_closed_to_us(run_dir: str) -> bool:
+    return os.path.isdir(run_dir) and not os.access(run_dir, os.W_OK | os.X_OK)

@@ -1,0 +1,11 @@
+"""What a node's backend knows of its machine, and the machine itself would not tell."""
+
+import socket
+
+from msgspec import Struct, field
+
+
+class HostInfo(Struct, frozen=True):
+    name: str = field(default_factory=socket.gethostname)
+    in_batch_job: bool = False
+    why_no_gpu_is_ours: str | None = None  # set if the GPUs that NVML lists all belong to other jobs

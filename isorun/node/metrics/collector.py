@@ -1,0 +1,94 @@
+"""Gathers one attempt's metrics. Those from its log and from TensorBoard join its own in the metrics file."""
+
+import contextlib
+import os
+import time
+from typing import Any
+
+from msgspec import Struct, field
+
+from isorun.model.lines import LineBuffer
+from isorun.model.messages import RunPaths
+from isorun.model.metrics import TIME, MetricSummary, parse_point, strict
+from isorun.model.outcome import AttemptWarning
+from isorun.node.metrics.patterns import PatternProgress, PatternReader
+from isorun.node.metrics.tensorboard import TensorBoardProgress, TensorBoardReader
+from isorun.worker import queue
+
+_CHUNK = 256 << 10
+_LATEST = 12
+_RECHECKED = 4096
+
+
+class Bookmark(Struct):
+    """How far the log and TensorBoard's files have been read. Another reader can carry on from it."""
+
+    patterns: PatternProgress = field(default_factory=PatternProgress)
+    tensorboard: TensorBoardProgress = field(default_factory=TensorBoardProgress)
+
+    def slow_patterns(self) -> list[AttemptWarning]:
+        fix = r"begin it with literal text, as in 'loss (\S+)', and nest no repeats"
+        return [
+            AttemptWarning(
+                "slow_pattern", f"the pattern for {name} was too slow for some lines, and skipped them; {fix}"
+            )
+            for name in sorted(self.patterns.too_slow)
+        ]
+
+
+class MetricsCollector:
+    def __init__(self, paths: RunPaths, patterns: dict[str, str], bookmark: Bookmark) -> None:
+        self.summary = MetricSummary()
+        self.latest: dict[str, Any] = {}
+        self.points = self.bad_lines = 0
+        self._path, self._offset, self._last_read, self._buffer = paths.metrics, 0, b"", LineBuffer()
+        self._log, self._metrics = os.open(paths.log, os.O_RDONLY), self._open()
+        self._patterns = PatternReader(patterns, self._log, bookmark.patterns)
+        self._tensorboard = TensorBoardReader(paths.run_dir, os.stat(paths.params).st_mtime, bookmark.tensorboard)
+
+    def read(self, *, last: bool, only_own_file: bool) -> bool:
+        """Takes in a bounded piece of what is new. True once there is nothing more."""
+        if not (is_done := self._read_own_file()) or only_own_file:
+            return is_done
+        found = [{TIME: round(time.time(), 3)} | point for point in self._patterns.read(last=last)]
+        found += self._tensorboard.read(self.summary.last, last=last)
+        data = b"".join(queue.encode(strict(point)) + b"\n" for point in found)
+        while data:
+            data = data[os.write(self._metrics, data) :]
+        return (not found or self._read_own_file()) and self._patterns.caught_up and self._tensorboard.caught_up
+
+    def close(self) -> None:
+        self._take(self._buffer.flush())
+        os.close(self._log)
+        os.close(self._metrics)
+
+    def _open(self) -> int:
+        return os.open(self._path, os.O_RDWR | os.O_APPEND)
+
+    def _read_own_file(self) -> bool:
+        if os.pread(self._metrics, len(self._last_read), self._offset - len(self._last_read)) != self._last_read:
+            self._offset, self._last_read, self._buffer = 0, b"", LineBuffer()  # rewritten with `>`, not appended to
+        data = os.pread(self._metrics, _CHUNK, self._offset)
+        self._offset += len(data)
+        self._last_read = (self._last_read + data[-_RECHECKED:])[-_RECHECKED:]
+        for line in self._buffer.feed(data):
+            self._take(line)
+        return len(data) < _CHUNK and not self._reopen_if_replaced()
+
+    def _reopen_if_replaced(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            if not os.path.samestat(os.stat(self._path), os.fstat(self._metrics)):
+                old, self._metrics = self._metrics, self._open()
+                os.close(old)
+                return True
+        return False
+
+    def _take(self, line: bytes) -> None:
+        if (point := parse_point(line)) is None:
+            self.bad_lines += bool(line.strip())
+            return
+        self.points += 1
+        self.summary.add(point)
+        for name, value in point.items():
+            if name != TIME and (name in self.latest or len(self.latest) < _LATEST):
+                self.latest[name] = value

@@ -1,0 +1,85 @@
+"""A process that reads one attempt's metrics at a time, so that no slow pattern or disk holds up the node."""
+
+import math
+import select
+import time
+from typing import Any
+
+from msgspec import Struct
+
+from isorun.model.messages import RunPaths
+from isorun.model.metrics import MetricSummary
+from isorun.node.metrics.collector import Bookmark, MetricsCollector
+from isorun.node.streams import MessageReader, MessageWriter
+
+_POLL_SECONDS = 0.1
+_SECONDS_AFTER_NODE = 2.0  # if the node dies, the lines that are already in the log still become metrics
+
+
+class Follow(Struct, tag=True):
+    paths: RunPaths
+    patterns: dict[str, str]
+    bookmark: Bookmark
+
+
+class Finish(Struct, tag=True):
+    """The attempt has ended: read what is left."""
+
+    skip_log: bool
+
+
+class Update(Struct, tag=True):
+    latest: dict[str, Any]
+    points: int
+    bookmark: Bookmark
+
+
+class Finished(Struct, tag=True):
+    summary: MetricSummary
+    points: int = 0
+    bad_lines: int = 0
+    bookmark: Bookmark | None = None
+    skipped_log: bool = False
+
+
+ToReader = Follow | Finish
+FromReader = Update | Finished
+
+
+class MetricsReader:
+    def __init__(self, fd: int) -> None:
+        self._inbox, self._outbox = MessageReader[ToReader](fd, ToReader), MessageWriter(fd)
+        self._orders: list[ToReader] = []
+
+    def serve(self) -> None:
+        while self._orders or not self._inbox.closed:
+            if not self._orders:
+                self._wait(None)
+            elif isinstance(order := self._orders.pop(0), Follow):
+                self._follow(order)
+
+    def _follow(self, order: Follow) -> None:
+        collector, bookmark = MetricsCollector(order.paths, order.patterns, order.bookmark), order.bookmark
+        reported, leave_at = (0, bookmark.patterns.lines), math.inf
+        while time.monotonic() < leave_at:
+            last = bool(self._orders) or self._inbox.closed
+            skip_log = any(isinstance(one, Finish) and one.skip_log for one in self._orders)
+            caught_up = collector.read(last=last, only_own_file=skip_log)
+            if caught_up and last:
+                collector.close()
+                self._outbox.send(
+                    Finished(collector.summary, collector.points, collector.bad_lines, bookmark, skip_log)
+                )
+                return
+            if reported != (reported := (collector.points, bookmark.patterns.lines)) and not self._outbox.backlog:
+                self._outbox.send(Update(collector.latest, collector.points, bookmark))
+            self._wait(_POLL_SECONDS if caught_up else 0)
+            if self._inbox.closed:
+                leave_at = min(leave_at, time.monotonic() + _SECONDS_AFTER_NODE)
+
+    def _wait(self, seconds: float | None) -> None:
+        poll = select.poll()
+        poll.register(self._inbox.fd, select.POLLIN | (select.POLLOUT if self._outbox.backlog else 0))
+        if poll.poll(None if seconds is None else seconds * 1000):
+            self._outbox.flush()
+            self._orders += self._inbox.receive()

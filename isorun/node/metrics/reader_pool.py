@@ -1,0 +1,164 @@
+"""The node's side of the metrics readers. Each attempt borrows one, and one that dies or hangs is replaced."""
+
+import contextlib
+import gc
+import math
+import os
+import selectors
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from isorun.model.messages import StartAttempt
+from isorun.model.metrics import MetricSummary
+from isorun.model.outcome import AttemptWarning
+from isorun.model.units import show_count
+from isorun.node.metrics import reader
+from isorun.node.metrics.collector import Bookmark
+from isorun.node.process.orphans import OrphanReaper
+from isorun.node.streams import MessageReader, MessageWriter
+from isorun.worker import procs
+
+_MOST_READERS_PER_ATTEMPT = 6
+_SILENT_SECONDS, _SILENT_SECONDS_IN_A_HURRY = 30.0, 1.0
+
+
+class _ReaderProcess:
+    def __init__(self, selector: selectors.BaseSelector) -> None:
+        self.on_message: Callable[[reader.FromReader], None] = lambda message: None
+        self._selector = selector
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.pid = os.fork() or _become_reader(theirs.fileno())
+        self._inbox = MessageReader[reader.FromReader](self._socket.fileno(), reader.FromReader)
+        self.outbox = MessageWriter(self._socket.fileno())
+        selector.register(self._socket, selectors.EVENT_READ, self._read)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._socket.fileno() >= 0
+
+    def kill(self) -> None:
+        if self.is_alive:
+            if self.pid in procs.children(os.getpid()):  # otherwise it has been reaped, and its pid is free
+                procs.send(self.pid, signal.SIGKILL)
+            self._close()
+
+    def _read(self) -> None:
+        for message in self._inbox.receive() if self.is_alive else ():
+            self.on_message(message)
+        if self._inbox.closed and self.is_alive:
+            self._close()
+
+    def _close(self) -> None:
+        self._selector.unregister(self._socket)
+        self._socket.close()
+
+
+def _become_reader(fd: int) -> NoReturn:
+    try:
+        gc.freeze()  # collecting the node's files would close descriptors that now mean something else
+        signal.set_wakeup_fd(-1)
+        procs.resume_when_orphaned()
+        procs.close_all_but({fd})
+        with contextlib.suppress(OSError):  # the node then starts another
+            reader.MetricsReader(fd).serve()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+class ReaderPool:
+    def __init__(self, selector: selectors.BaseSelector, orphans: OrphanReaper) -> None:
+        self._selector, self._orphans = selector, orphans
+        self._idle: list[_ReaderProcess] = []
+
+    def take(self) -> _ReaderProcess:
+        self._idle = [one for one in self._idle if one.is_alive]
+        process = self._idle.pop() if self._idle else _ReaderProcess(self._selector)
+        self._orphans.mark_as_ours(process.pid)
+        return process
+
+    def give_back(self, process: _ReaderProcess) -> None:
+        self._idle.append(process)
+
+    def close(self) -> None:
+        for process in self._idle:
+            process.kill()
+
+
+class MetricsFeed:
+    """One attempt's metrics, as far as its reader has reported them."""
+
+    def __init__(self, order: StartAttempt, pool: ReaderPool) -> None:
+        self.latest: dict[str, Any] = {}
+        self.points = 0
+        self.bookmark = Bookmark()
+        self.result: reader.Finished | None = None
+        self._order, self._pool = order, pool
+        self._finish: reader.Finish | None = None
+        self._readers_used = 0
+        self._last_heard = math.inf
+        self._process = self._start_reader()
+
+    def finish(self, *, skip_log: bool = False) -> None:
+        if not self.result and self._finish != reader.Finish(skip_log):
+            self._finish, self._last_heard = reader.Finish(skip_log), time.monotonic()
+            if self._process.is_alive:
+                self._process.outbox.send(self._finish)
+
+    def advance(self, now: float) -> None:
+        if self.result:
+            return
+        patience = _SILENT_SECONDS_IN_A_HURRY if self._finish and self._finish.skip_log else _SILENT_SECONDS
+        if self._finish and now > self._last_heard + patience:
+            self._process.kill()
+        if self._process.is_alive:
+            self._process.outbox.flush()
+        elif self._readers_used < _MOST_READERS_PER_ATTEMPT:
+            with contextlib.suppress(OSError):
+                self._process = self._start_reader()
+        elif self._finish:
+            self.result = reader.Finished(MetricSummary(self.latest), self.points, skipped_log=True)
+
+    def abandon(self) -> None:
+        self._process.kill()
+
+    def warnings(self, *, ended_well: bool) -> list[AttemptWarning]:
+        """Before the reader has finished, these are the warnings for an ending that is cut short now."""
+        result, bookmark, unread = self.result, self.bookmark, []
+        warnings = bookmark.slow_patterns()
+        if result and result.bad_lines:
+            text = f"skipped {show_count(result.bad_lines, 'line')} of ISORUN_METRICS: no JSON object"
+            warnings.append(AttemptWarning("dropped_value", text))
+        if not result or result.skipped_log:
+            has_other_sources = self._order.patterns or bookmark.tensorboard.offsets
+            if has_other_sources or (result and not result.bookmark):
+                unread.append("its output could not be read to the end, so later values may be missing; see its log")
+        elif ended_well and (unmatched := self._order.patterns.keys() - bookmark.patterns.matched):
+            unread.append(f"no line of its output matched the pattern for {', '.join(sorted(unmatched))}")
+        if bookmark.tensorboard.reader_missing and not self.points:
+            unread.append("it wrote TensorBoard files; `pip install tensorboard` to read them")
+        return warnings + [AttemptWarning("unread_metrics", text) for text in unread]
+
+    def _start_reader(self) -> _ReaderProcess:
+        self._readers_used += 1
+        process = self._pool.take()
+        process.on_message, self._last_heard = self._take, time.monotonic()
+        process.outbox.send(reader.Follow(self._order.files, self._order.patterns, self.bookmark))
+        if self._finish:
+            process.outbox.send(self._finish)
+        return process
+
+    def _take(self, message: reader.FromReader) -> None:
+        self.points, self.bookmark = message.points, message.bookmark or self.bookmark
+        self._last_heard = time.monotonic()
+        if isinstance(message, reader.Update):
+            self.latest = message.latest
+        else:
+            self.result = message
+            self._pool.give_back(self._process)

@@ -1,0 +1,20 @@
+"""Turns on expandable segments in torch's allocator settings, keeping whatever else the user has set."""
+
+from collections.abc import Mapping
+
+# The older name, which every torch reads, and which overrides the newer one without merging.
+_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
+_NEWER_VARIABLE = "PYTORCH_ALLOC_CONF"
+
+
+def may_expand(env: Mapping[str, str]) -> bool:
+    """False where the user has decided on expandable segments either way, or uses an allocator that has none."""
+    return not any(word in _settings(env) for word in ("expandable_segments", "cudaMallocAsync"))
+
+
+def expandable_variables(env: Mapping[str, str]) -> dict[str, str]:
+    return {_VARIABLE: ",".join(filter(None, [_settings(env), "expandable_segments:True"]))} if may_expand(env) else {}
+
+
+def _settings(env: Mapping[str, str]) -> str:
+    return (env.get(_VARIABLE) or env.get(_NEWER_VARIABLE, "")).strip(", ")

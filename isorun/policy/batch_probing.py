@@ -1,0 +1,69 @@
+"""One search for a batch size: which probe comes next, and what each one shows."""
+
+from msgspec import structs
+
+from isorun.model.messages import AttemptEnded
+from isorun.model.outcome import BatchSearchResult, ProbeResult, Verdict
+from isorun.model.plan import Params, Run
+from isorun.policy.batch import BatchSizes
+from isorun.policy.batch_search import BatchSizeSearch
+from isorun.policy.recovery import others_have_grown
+
+SearchKey = tuple[str, str]  # a memory group, and the search's name in its profile
+
+_MAX_REPEATS = 3
+
+
+class BatchProbing:
+    def __init__(self, run: Run, key: SearchKey, hardware: str) -> None:
+        batch = run.experiment.batch
+        assert batch
+        self.run, self.key, self.hardware, self.steps = run, key, hardware, batch.steps
+        self.result: BatchSearchResult | None = None
+        self._sizes = BatchSizes(batch, run.params)
+        self._search = BatchSizeSearch(batch.find or "fit", self._sizes.allowed, self._sizes.asked, batch.margin)
+        self._repeats = 0
+        self._steps_seen: set[str] = set()
+
+    def next_changes(self) -> Params:
+        return self._sizes.changes(self._next_size, probing=True)
+
+    def take(self, ended: AttemptEnded, verdict: Verdict) -> tuple[Verdict, ProbeResult | None]:
+        """What the probe showed, or None if it must be repeated. Sets `result` once the search is over."""
+        context, search = ended.memory_context, self._search
+        others_grew = others_have_grown(context.gpu_others, context.gpu_others_at_start, context.gpu_total)
+        if verdict.oom == "gpu" and (context.gpu_neighbours or others_grew) and self._repeats < _MAX_REPEATS:
+            self._repeats += 1
+            return verdict, None
+        # A batch beyond the size of the data set, with `drop_last`, fits only because nothing is trained.
+        is_command = self.run.experiment.program.kind == "command"
+        steps = {"log"} if is_command and ended.metrics.last else set(ended.probe_saw)
+        if verdict.status == "ok" and not ended.stop_reason and not self._steps_seen <= steps:
+            verdict = Verdict("failed", error="it took no step, as smaller batches did; is the data set too small?")
+        self._steps_seen.update(steps)
+        search.probes.append(probe := self._measure(ended, verdict))
+        so_far = BatchSearchResult(search.best, len(search.probes) + self._repeats)
+        # Above a size that works, any failure marks the limit. Before that, it is a bug and no size will help.
+        if verdict.status not in ("ok", "oom") and not search.best:
+            self.result = structs.replace(so_far, error=verdict.error)
+        elif not search.next_size():
+            self.result = so_far
+        return verdict, probe
+
+    @property
+    def _next_size(self) -> int:
+        size = self._search.next_size()
+        assert size
+        return size
+
+    def _measure(self, ended: AttemptEnded, verdict: Verdict) -> ProbeResult:
+        size, cap, context, usage = self._next_size, ended.limits.host_memory, ended.memory_context, ended.usage
+        # A peak between two polls of the cap was not caught this time, but soon would be.
+        if verdict.status != "ok" or (cap and (usage.host or 0) > cap):
+            return ProbeResult(size, fits=False)
+        if self.hardware == "CPU":
+            return ProbeResult(size, True, usage.host, cap)
+        if isinstance(booking := self.run.experiment.gpu_memory, int):  # it must stay within what it books
+            return ProbeResult(size, (usage.gpu or 0) <= booking, usage.gpu, booking)
+        room = context.gpu_total and context.gpu_total - (context.gpu_others_at_start or 0)
+        return ProbeResult(size, True, usage.gpu_needed, room)

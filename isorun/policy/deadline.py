@@ -1,0 +1,26 @@
+"""When a sweep must be over, and when it must begin to stop for that."""
+
+import math
+
+from msgspec import Struct
+
+NOTIFY_SECONDS = 60.0
+
+
+class Deadline(Struct, frozen=True):
+    """On the monotonic clock."""
+
+    stop: float = math.inf  # runs get SIGTERM
+    kill: float = math.inf
+    give_up: float = math.inf  # nothing is waited for any more
+
+
+def plan_deadline(now: float, left: float, grace: float, *, notifies: bool = False) -> Deadline:
+    """Runs get their whole grace, unless that would take more than half of the time."""
+    if left == math.inf:
+        return Deadline()
+    if notifies:
+        left -= min(left / 5, NOTIFY_SECONDS)
+    closing = min(max(left / 10, 0.8), 10)
+    grace = min(grace, left / 2)
+    return Deadline(now + left - closing - grace, now + left - closing, now + left - closing / 2)

@@ -1,0 +1,96 @@
+"""What each experiment asks of a node, and whether a sweep's nodes can ever give that."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import structs
+
+from isorun.model.errors import FatalError, UsageError
+from isorun.model.messages import Gpu, NodeReady
+from isorun.model.plan import Experiment, Sweep
+from isorun.model.units import show_count, show_size
+from isorun.policy.placement import ResourceRequest
+
+Requests = dict[Experiment, ResourceRequest]
+
+
+def checked_requests(
+    sweep: Sweep, experiments: Iterable[Experiment], nodes: Sequence[NodeReady], gpus_promised: int | None
+) -> Requests:
+    """Raises if one could never run. `gpus_promised` is for each node, where nodes are granted only later."""
+    has_gpus = bool(gpus_promised) or any(node.gpus for node in nodes)
+    requests = {experiment: _request(experiment, has_gpus=has_gpus) for experiment in dict.fromkeys(experiments)}
+    found = (
+        _problems_on(nodes, sweep, requests) if gpus_promised is None else _problems_in_jobs(requests, gpus_promised)
+    )
+    if problems := dict.fromkeys(found):
+        raise UsageError("\n".join(problems))
+    return requests
+
+
+def gpus_of(experiment: Experiment, *, has_gpus: bool) -> int:
+    return (experiment.ranks or 1) * has_gpus if experiment.gpus is None else experiment.gpus
+
+
+def _request(experiment: Experiment, *, has_gpus: bool) -> ResourceRequest:
+    host_memory = experiment.host_memory or 0
+    if not (count := gpus_of(experiment, has_gpus=has_gpus)):
+        return ResourceRequest(0, host_memory=host_memory)
+    booking = experiment.gpu_memory if isinstance(experiment.gpu_memory, int) else None
+    return ResourceRequest(count, experiment.devices, booking, host_memory)
+
+
+def _problems_in_jobs(requests: Requests, gpus_each: int) -> Iterator[str]:
+    for experiment, request in requests.items():
+        if request.gpus > gpus_each:
+            fix = "raise `gpus_per_node`, and start the sweep again"
+            yield f"{_needs(experiment, request)}, but each job has {gpus_each}; {fix}"
+
+
+def _problems_on(nodes: Sequence[NodeReady], sweep: Sweep, requests: Requests) -> list[str]:
+    on_gpus = {experiment: request for experiment, request in requests.items() if experiment.gpus != 0}
+    if not on_gpus or not nodes:
+        return []
+    if not any(node.gpus for node in nodes) and (faults := [node.driver_fault for node in nodes if node.driver_fault]):
+        raise FatalError(
+            f"the NVIDIA driver is installed but does not work ({faults[0]}). Check `nvidia-smi`; "
+            "to run on the CPU instead, write `gpus: 0` or set CUDA_VISIBLE_DEVICES to an empty string"
+        )
+    choosers: list[Sweep | Experiment] = [sweep, *on_gpus]
+    unknown = [text for chooser in choosers for text in _unknown_devices(chooser, nodes)]
+    return unknown or [text for pair in on_gpus.items() if (text := _why_it_cannot_fit(*pair, sweep, nodes))]
+
+
+def _unknown_devices(chooser: Sweep | Experiment, nodes: Sequence[NodeReady]) -> Iterator[str]:
+    gpus = [gpu for node in nodes for gpu in node.gpus]
+    for device in chooser.devices or ():
+        named = {gpu.index for gpu in gpus if gpu.answers_to(device)}
+        if len(named) != 1:
+            known = f"this sweep inherited {_names(gpus)}" if gpus else nodes[0].why_no_gpu
+            fault = "fits more than one GPU" if named else "is not available"
+            yield f"{chooser.places['devices']}: GPU {device} {fault}; {known}"
+
+
+def _why_it_cannot_fit(
+    experiment: Experiment, request: ResourceRequest, sweep: Sweep, nodes: Sequence[NodeReady]
+) -> str | None:
+    unbooked = structs.replace(request, booking=None)
+    choices = [[gpu for gpu in node.gpus if gpu.is_among(sweep.devices) and unbooked.allows(gpu)] for node in nodes]
+    if len(gpus := max(choices, key=len)) < request.gpus:
+        has = f"it may use only {_names(gpus)}" if gpus else "the sweep may use none of its `devices`"
+        has += " of any one node" * (len(choices) > 1 and bool(gpus))
+        has = has if any(node.gpus for node in nodes) else nodes[0].why_no_gpu
+        return f"{_needs(experiment, request)}, but {has}; change `gpus` or `devices`, or leave them out"
+    if any(sum(map(request.allows, gpus)) >= request.gpus for gpus in choices):
+        return None
+    most = max(sorted(gpu.total or 0 for gpu in one)[-request.gpus] for one in choices if len(one) >= request.gpus)
+    return f"{experiment.places['gpu_memory']}: `gpu_memory` is more than the {show_size(most)} that a GPU has"
+
+
+def _needs(experiment: Experiment, request: ResourceRequest) -> str:
+    keys = ("gpus", "ranks", "devices", "entry", "command")
+    place = next(experiment.places[key] for key in keys if key in experiment.places)
+    return f"{place}: `{experiment.name}` needs {show_count(request.gpus, 'GPU')}"
+
+
+def _names(gpus: Sequence[Gpu]) -> str:
+    return "GPU " + ", ".join(str(index) for index in sorted({gpu.index for gpu in gpus}))

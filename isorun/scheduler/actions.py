@@ -1,0 +1,66 @@
+"""All that the scheduler can ask for. Journal entries are synced first; only then are orders sent and notices shown."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from isorun.model.entries import AttemptStarted, Entry
+from isorun.model.messages import Gpu, ToNode
+from isorun.model.notices import Notice
+from isorun.model.outcome import MemorySettings
+from isorun.model.plan import Params, Run
+from isorun.model.timeline import MemorySample
+
+PROBE_FOLDER = ".isorun-probes"  # it is deleted, so it has a name that no folder of the user's would
+
+
+class AttemptPlan(Struct, frozen=True):
+    """What sets one attempt or probe of a run apart."""
+
+    run: Run
+    run_dir: str
+    number: int  # or a later one, if this one's log exists
+    gpus: list[Gpu]
+    settings: MemorySettings
+    changes: Params
+    threads: int | None  # for each of its processes, where they share the node's cores
+    probe_steps: int | None = None
+
+
+class PrepareAttempt(Struct, frozen=True):
+    """Read from the disk what it takes to start it."""
+
+    plan: AttemptPlan
+
+
+class ReadEnding(Struct, frozen=True):
+    """Find out how an attempt ended that its node never reported."""
+
+    start: AttemptStarted
+
+
+class RemoveProbeFiles(Struct, frozen=True):
+    run_dir: str
+
+
+class TidyAttemptFiles(Struct, frozen=True):
+    """Save its memory over time, and delete the node's copy of its ending."""
+
+    start: AttemptStarted
+    timeline: list[MemorySample]
+
+
+class Send(Struct, frozen=True):
+    node: int
+    order: ToNode
+
+
+class WarmUp(Struct, frozen=True):
+    """Tell a node which attempts will probably start next."""
+
+    node: int
+    plans: list[AttemptPlan]
+
+
+Action = Entry | Notice | PrepareAttempt | ReadEnding | RemoveProbeFiles | TidyAttemptFiles | Send | WarmUp
+Actions = Iterator[Action]

@@ -1,0 +1,168 @@
+"""From a node's reports to the journal: follows each attempt, judges its ending once, and decides what follows."""
+
+from collections.abc import Generator
+
+from msgspec import structs
+
+from isorun.model.entries import AttemptConcluded, AttemptWarned, RunRequeued
+from isorun.model.errors import FatalError
+from isorun.model.messages import AttemptEnded, Progress
+from isorun.model.notices import BatchSearchEnded, ProbeEnded, RunEnded, RunWarned
+from isorun.model.outcome import AttemptWarning, OomDetails, Verdict
+from isorun.model.plan import Run
+from isorun.policy import oom_advice, oom_details
+from isorun.policy.batch import sizes_of
+from isorun.policy.recovery import PastAttempt, Retry, RetryOptions, next_step
+from isorun.policy.verdict import booking_warnings, exit_warnings, judge
+from isorun.scheduler import planning, stopping
+from isorun.scheduler.actions import Action, Actions, ReadEnding, RemoveProbeFiles, TidyAttemptFiles
+from isorun.scheduler.nodes import NodeState
+from isorun.scheduler.states import Assignment, Done, Finishing, Lost, Probing, Running
+from isorun.scheduler.sweep_state import SweepState
+
+
+def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> Actions:
+    current, history = node.runs[progress.run_id], state.history.runs[progress.run_id]
+    assignment = current.assignment
+    booked, assignment.progress = assignment.booked, progress
+    if assignment.booked != booked:
+        node.clear_cache()
+    if isinstance(current, Running):
+        rooms = (gpu.total - node.statuses[gpu.uuid].others for gpu in assignment.gpus if gpu.total)
+        for warning in [*assignment.growth.add(progress, min(rooms, default=None)), *progress.warnings]:
+            if warning.kind not in (known.kind for known in history.attempts[-1].early_warnings):
+                yield AttemptWarned(id=progress.run_id, warning=warning)
+                yield RunWarned(history.plan, warning)
+
+
+def free_resources(state: SweepState, id: str) -> None:
+    """The next run may start before this one's ending is known, unless that ending would change how it starts."""
+    if isinstance(current := state.runs.states[id], Running):
+        run = current.assignment.run
+        is_being_measured = run.experiment.gpu_memory == "auto" and not state.profiles.of(run).booking
+        if not is_being_measured and len(state.history.runs[id].attempts) == 1:
+            state.runs.move(id, Finishing(current.assignment))
+
+
+def lose(state: SweepState, node: NodeState, id: str) -> Actions:
+    """Its node will say no more of it."""
+    current = node.runs[id]
+    if isinstance(current, Running | Finishing):
+        state.runs.move(id, Lost(current.assignment, node.leaving))
+        yield ReadEnding(state.history.runs[id].attempts[-1].start)
+    else:
+        yield from [RemoveProbeFiles(current.plan.run_dir)] if current.search else []
+        state.requeue(id, current.search)
+
+
+def end(state: SweepState, ended: AttemptEnded) -> Actions:
+    id, current = ended.run_id, state.runs.states[ended.run_id]
+    if isinstance(current, Probing):
+        yield from _end_probe(state, current, ended)
+        return
+    assert isinstance(current, Running | Finishing | Lost)
+    assignment = current.assignment
+    node_problem = current.node_problem if isinstance(current, Lost) else state.nodes.by_id[assignment.node].leaving
+    seconds = state.now - assignment.since if ended.seconds is None else ended.seconds
+    ended = structs.replace(ended, seconds=seconds)
+    state.busy_seconds += seconds
+    verdict, retry = yield from _conclude(state, ended, state.proposed(id), assignment, node_problem)
+    status = verdict.status
+    if retry or (status == "interrupted" and node_problem):  # losing its node uses up no retry
+        state.requeue(id, patient_until=state.now + (retry.patience if retry else 0))
+    else:
+        state.runs.move(id, Done(status))
+        yield from planning.check_breaker(state, assignment.run.experiment, verdict, seconds)
+    if ended.disk_full and status == "interrupted":
+        yield from stopping.fail(state, FatalError(f"the disk that holds {state.sweep.output} is full"))
+
+
+def end_earlier_attempt(state: SweepState, ended: AttemptEnded, run: Run | None) -> Actions:
+    yield from _conclude(state, ended, run, None, None)
+    if state.history.runs[ended.run_id].has_ended:
+        state.worked_on.add(ended.run_id)
+
+
+def _conclude(
+    state: SweepState, ended: AttemptEnded, run: Run | None, assignment: Assignment | None, node_problem: str | None
+) -> Generator[Action, None, tuple[Verdict, Retry | None]]:
+    """Writes the ending, which nothing changes afterwards. `run` is None if it has left the file."""
+    history = state.history.runs[ended.run_id]
+    attempt, verdict = history.attempts[-1], judge(ended)
+    if attempt.cancel_requested and verdict.status != "ok":
+        verdict = Verdict("cancelled")
+    elif verdict == Verdict("interrupted"):
+        verdict = Verdict("interrupted", error=node_problem)
+    warnings = [*ended.warnings, *exit_warnings(ended)]
+    warnings += booking_warnings(run.experiment.gpu_memory if run else None, ended.usage.gpu)
+    growth = assignment.growth.final_warnings() if assignment else attempt.early_warnings
+    warnings += [one for one in growth if one.kind not in {known.kind for known in warnings}]
+    oom = _measure_oom(ended, verdict, warnings)
+
+    past = [PastAttempt(one.start.settings, one.end.verdict, one.end.oom_details) for one in history.round if one.end]
+    past.append(last := PastAttempt(attempt.start.settings, verdict, oom))
+    options = _retry_options(state, run, ended, has_run_out=bool(oom)) if run else RetryOptions()
+    retry = next_step(past, options) if run else None
+    if oom:
+        error = oom_advice.describe_oom(last, oom) if retry else oom_advice.describe_final_oom(last, oom, options)
+        verdict = structs.replace(verdict, error=error)
+
+    yield (
+        entry := AttemptConcluded(
+            id=ended.run_id,
+            verdict=verdict,
+            metrics=ended.metrics,
+            # The wall clock may have been set meanwhile, or differ between hosts.
+            at=None if ended.seconds is None else round(attempt.start.at + ended.seconds, 3),
+            exit_code=ended.exit_code,
+            released=ended.released,
+            usage=ended.usage,
+            warnings=warnings,
+            oom_details=oom,
+        )
+    )
+    if run:  # an edit since its start may have put the run in another group, of which this attempt says nothing
+        yield from state.profiles.after_attempt(assignment.run if assignment else run, past, retry, ended)
+    if retry:
+        yield RunRequeued(id=ended.run_id, reason=retry.reason, settings=retry.settings)
+    yield TidyAttemptFiles(attempt.start, assignment.growth.timeline.samples if assignment else [])
+    yield RunEnded(history.plan, entry, ended.seconds, had_gpus=bool(attempt.start.gpus))
+    announced = {one.kind for one in attempt.early_warnings}
+    yield from (RunWarned(history.plan, one) for one in warnings if one.kind not in announced)
+    return verdict, retry
+
+
+def _measure_oom(ended: AttemptEnded, verdict: Verdict, warnings: list[AttemptWarning]) -> OomDetails | None:
+    grew = any(warning.kind == f"{verdict.oom}_growth" for warning in warnings)
+    return structs.replace(oom_details.measure(ended, verdict), grew=grew) if verdict.oom else None
+
+
+def _retry_options(state: SweepState, run: Run, ended: AttemptEnded, *, has_run_out: bool) -> RetryOptions:
+    request = state.requests.get(run.experiment)
+    return RetryOptions(
+        retries=run.experiment.retries,
+        sizes=sizes_of(run),
+        gpu_sizes=state.nodes.gpu_sizes(request) if request and has_run_out else [],
+        may_expand=ended.may_expand,
+        known_to_fit=state.profiles.of(run).fitted.get(ended.hardware),
+    )
+
+
+def _end_probe(state: SweepState, probing: Probing, ended: AttemptEnded) -> Actions:
+    search, assignment, verdict = probing.search, probing.assignment, judge(ended)
+    run, node = assignment.run, state.nodes.by_id[assignment.node]
+    yield RemoveProbeFiles(probing.plan.run_dir)
+    if verdict.status != "interrupted":
+        yield ProbeEnded(run, node.place_of(assignment.gpus), *search.take(ended, verdict))
+    if search.result is None:
+        state.requeue(run.id, search)
+        return
+    yield BatchSearchEnded(run, search.result)
+    if run.probe_only:
+        state.runs.move(run.id, Done("ok" if search.result.batch_size else "failed"))
+        return
+    probed_on = min((gpu.total or 0 for gpu in assignment.gpus), default=0)
+    sizes = state.nodes.gpu_sizes(structs.replace(assignment.request, gpu_kind=None))
+    bigger = next((size for size in sizes if size > probed_on), None)
+    yield from state.profiles.after_search(run, search.key, search.result, bigger)
+    state.requeue(run.id)

@@ -1,0 +1,112 @@
+"""All that the scheduler can be told. A node is named by a number that its backend gives it."""
+
+from msgspec import Struct
+
+from isorun.model.errors import SweepError
+from isorun.model.messages import AttemptEnded, FromNode, NodeReady, StartAttempt
+from isorun.model.notices import EditIgnored, Message, WaitReason
+from isorun.model.outcome import CodeInfo
+from isorun.model.plan import Objective, Run
+from isorun.scheduler.actions import AttemptPlan
+
+
+class Tick(Struct, frozen=True):
+    """Time to start what can start. It follows each batch of other events."""
+
+    backend_waits: list[WaitReason] = []
+
+
+class RunsProposed(Struct, frozen=True):
+    """From a source, in place of what it proposed before."""
+
+    runs: list[Run]  # to do in this order, unless the journal says that they have ended
+    listed: list[Run]  # those, and the ones that `--only` leaves out
+    objective: Objective | None = None
+
+
+class NodesPromised(Struct, frozen=True):
+    """Nodes will join only once there is work for them."""
+
+    gpus_each: int
+
+
+class NodeJoined(Struct, frozen=True):
+    node: int
+    ready: NodeReady
+    job: str | None = None  # of a remote node
+    held_by_caller: dict[str, int] = {}  # bytes by GPU, held by the notebook that runs the sweep
+
+
+class NodeReported(Struct, frozen=True):
+    node: int
+    message: FromNode
+
+
+class NodeLeaving(Struct, frozen=True):
+    """It takes no more runs, and those that it has must stop."""
+
+    node: int
+    reason: str
+    at_once: bool = False
+
+
+class NodeLost(Struct, frozen=True):
+    """Nothing runs on it any more, and it will report nothing more."""
+
+    node: int
+
+
+class AttemptPrepared(Struct, frozen=True):
+    """The answer to `PrepareAttempt`. Its paths are relative to the output folder."""
+
+    plan: AttemptPlan
+    order: StartAttempt
+    at: float  # since the epoch
+    log: str
+    metrics: str
+    code: CodeInfo
+    code_file: str | None
+
+
+class EndingRead(Struct, frozen=True):
+    """The answer to `ReadEnding`, or what was found of an attempt that an earlier start left open."""
+
+    ended: AttemptEnded
+    run: Run | None = None  # of such an earlier attempt, unless it has left the file
+
+
+class CancelRun(Struct, frozen=True):
+    run_id: str
+
+
+class StopSweep(Struct, frozen=True):
+    drain: bool = False  # let the running runs finish
+
+
+class SignalReceived(Struct, frozen=True):
+    number: int
+    by_node: bool = False
+
+
+class Failed(Struct, frozen=True):
+    error: SweepError
+
+
+Event = (
+    Tick
+    | RunsProposed
+    | NodesPromised
+    | NodeJoined
+    | NodeReported
+    | NodeLeaving
+    | NodeLost
+    | AttemptPrepared
+    | EndingRead
+    | CancelRun
+    | StopSweep
+    | SignalReceived
+    | Failed
+    # These two are only passed on, so that they are shown in order with the rest.
+    | Message
+    | EditIgnored
+)

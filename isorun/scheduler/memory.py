@@ -1,0 +1,74 @@
+"""Looks up and updates the memory profiles in the journal, one for each group of runs that need the same memory."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from isorun.model.entries import ProfileUpdated
+from isorun.model.history import SweepHistory
+from isorun.model.messages import AttemptEnded
+from isorun.model.outcome import BatchSearchResult, MemoryProfile, MemorySettings
+from isorun.model.plan import Experiment, Run
+from isorun.policy import memory_profiles
+from isorun.policy.batch import sizes_of
+from isorun.policy.batch_probing import SearchKey
+from isorun.policy.recovery import PastAttempt, Retry
+
+EMPTY_PROFILE = MemoryProfile()
+
+
+class MemoryProfiles:
+    def __init__(self, history: SweepHistory) -> None:
+        self._history = history
+        self._groups: dict[tuple[Experiment, str], str] = {}
+
+    def of(self, run: Run) -> MemoryProfile:
+        known = self._history.profiles
+        return known.get(self._group(run), EMPTY_PROFILE) if known else EMPTY_PROFILE
+
+    def search_key(self, run: Run, hardware: str) -> SearchKey:
+        sizes = sizes_of(run)
+        return self._group(run), f"{hardware}, dividing {sizes.total}" if sizes and sizes.total else hardware
+
+    def search_result(self, run: Run, hardware: str) -> BatchSearchResult | None:
+        results = self.of(run).batch_searches
+        return results.get(self.search_key(run, hardware)[1]) if results else None
+
+    def next_settings(self, run: Run, hardware: str) -> MemorySettings:
+        """For a run's next attempt: its own so far, or else its group's."""
+        sizes, own = sizes_of(run), self._history.runs[run.id].settings
+        if own is None:
+            found = self.search_result(run, hardware)
+            return memory_profiles.first_settings(self.of(run), sizes, hardware, found.batch_size if found else None)
+        # The file's `batch` may have been edited since, as it is no part of the id.
+        if sizes is None:
+            return structs.replace(own, batch=None, total=None)
+        still_valid = own.batch and own.total == sizes.total and own.batch >= min(sizes.allowed[0], sizes.asked)
+        return own if still_valid else structs.replace(own, batch=sizes.asked, total=sizes.total)
+
+    def after_attempt(
+        self, run: Run, attempts: Sequence[PastAttempt], retry: Retry | None, ended: AttemptEnded
+    ) -> Iterator[ProfileUpdated]:
+        profile, last = memory_profiles.learn(self.of(run), attempts, retry, ended.hardware), attempts[-1]
+        # A written booking stands unless it has led to an OOM.
+        measures = run.experiment.gpu_memory == "auto" or (run.experiment.gpu_memory and last.settings.own_gpu)
+        if measures and ended.usage.gpu and last.verdict.status == "ok":
+            profile = memory_profiles.after_measuring(profile, ended.usage.gpu)
+        return self.update(run, profile)
+
+    def after_search(
+        self, run: Run, key: SearchKey, result: BatchSearchResult, bigger_gpu: int | None
+    ) -> Iterator[ProfileUpdated]:
+        profile = self.of(run)
+        if bigger_gpu and not result.batch_size and not result.error:
+            profile = structs.replace(profile, gpu_size=max(profile.gpu_size, bigger_gpu))
+        return self.update(run, structs.replace(profile, batch_searches=profile.batch_searches | {key[1]: result}))
+
+    def update(self, run: Run, profile: MemoryProfile) -> Iterator[ProfileUpdated]:
+        if profile != self.of(run):
+            yield ProfileUpdated(group=self._group(run), profile=profile)
+
+    def _group(self, run: Run) -> str:
+        if (key := (run.experiment, run.id)) not in self._groups:
+            self._groups[key] = memory_profiles.group_id(run)
+        return self._groups[key]

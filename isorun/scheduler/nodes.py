@@ -1,0 +1,139 @@
+"""The scheduler's picture of each node: its GPUs, what runs on it, and what could start there next."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from isorun.model.messages import Gpu, GpuStatuses, LeaseGpus
+from isorun.model.notices import Place, WaitReason
+from isorun.model.plan import Experiment, Sweep
+from isorun.policy import feasibility, placement
+from isorun.policy.placement import GpuSlot, Machine, Placement, ResourceRequest
+from isorun.scheduler.events import NodeJoined
+from isorun.scheduler.states import Assignment, Finishing, OnNode
+
+_LEASE_ANSWER_SECONDS = 2.0
+
+
+class NodeOffer(Struct):
+    """What a node can do for the waiting runs. It is kept until they or the node change."""
+
+    waiting: Sequence[ResourceRequest]
+    waiting_elsewhere: frozenset[ResourceRequest]
+    placement: Placement | None
+    to_lease: list[str]
+    why_not: list[WaitReason] | None = None  # worked out when asked for
+
+
+class LeaseState:
+    """Which GPUs the node is known to hold for us. It holds only those in use, so the rest are free for others."""
+
+    def __init__(self) -> None:
+        self.answer_due = math.inf
+        self._asked = LeaseGpus(0, [])
+        self._granted: set[str] = set()
+
+    def cover(self, gpus: list[Gpu]) -> bool:
+        return all(gpu.uuid in self._granted for gpu in gpus)
+
+    def ask_for(self, uuids: list[str], now: float) -> LeaseGpus | None:
+        if uuids == self._asked.gpus:
+            return None
+        self._asked = LeaseGpus(self._asked.serial + 1, uuids)
+        self.answer_due = min(self.answer_due, now + _LEASE_ANSWER_SECONDS)
+        self._granted.intersection_update(uuids)
+        return self._asked
+
+    def take_answer(self, answer: GpuStatuses) -> None:
+        if answer.lease_serial == self._asked.serial:  # an older answer may name a GPU that we have given up since
+            self._granted, self.answer_due = set(answer.leased), math.inf
+
+
+class NodeState:
+    def __init__(self, joined: NodeJoined, sweep: Sweep) -> None:
+        self.id, self.ready, self.name, self.job = joined.node, joined.ready, joined.ready.node, joined.job
+        self.is_remote = joined.job is not None
+        self.held_by_caller = joined.held_by_caller
+        self.gpus = [gpu for gpu in self.ready.gpus if gpu.is_among(sweep.devices)]
+        self.statuses = self.ready.statuses
+        self.runs: dict[str, OnNode] = {}  # kept by `RunTable.move`
+        self.leases = LeaseState()
+        self.leaving: str | None = None  # why it takes no more runs
+        self._sweep = sweep
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        """Call it after any change. Placement then works out afresh only the nodes that have changed."""
+        self._machine: Machine | None = None
+        self._offer: NodeOffer | None = None
+        self._runs_ahead: dict[ResourceRequest, float] = {}
+
+    @property
+    def assignments(self) -> list[Assignment]:
+        """Those that take up room."""
+        return [state.assignment for state in self.runs.values() if not isinstance(state, Finishing)]
+
+    @property
+    def machine(self) -> Machine:
+        if self._machine is None:
+            sweep, running = self._sweep, [one.request for one in self.assignments]
+            self._machine = Machine(
+                self._slots(), running, self.ready.host_total, sweep.parallel, sweep.per_gpu, sweep.busy_above
+            )
+        return self._machine
+
+    def place_of(self, gpus: list[Gpu]) -> Place:
+        return Place(self.name if self.is_remote else None, [gpu.index for gpu in gpus])
+
+    def offer(self, waiting: Sequence[ResourceRequest], elsewhere: frozenset[ResourceRequest]) -> NodeOffer:
+        if not self._offer or (self._offer.waiting, self._offer.waiting_elsewhere) != (waiting, elsewhere):
+            chosen = placement.place(waiting, self.machine, elsewhere)
+            here = [request for request in waiting if request not in elsewhere]
+            wanted = chosen.gpus if chosen else placement.gpus_being_gathered(here, self.machine)
+            in_use = (slot.gpu for slot in self.machine.slots if slot.runs)
+            self._offer = NodeOffer(waiting, elsewhere, chosen, sorted({gpu.uuid for gpu in (*wanted, *in_use)}))
+        return self._offer
+
+    def runs_ahead(self, request: ResourceRequest) -> float:
+        if request not in self._runs_ahead:
+            self._runs_ahead[request] = placement.runs_ahead(request, self.machine)
+        return self._runs_ahead[request]
+
+    def why_runs_wait(self, offer: NodeOffer) -> list[WaitReason]:
+        if offer.why_not is None:
+            blocked = [] if offer.placement else offer.waiting  # with a placement, only its lease is on the way
+            found = ((request, why) for request in blocked for why in placement.explain(request, self.machine))
+            offer.why_not = [why for request, why in found if why.broken or self.could_run(request)]
+        return offer.why_not
+
+    def could_run(self, request: ResourceRequest) -> bool:
+        return placement.has_gpus_for(request, self.machine)
+
+    def _slots(self) -> list[GpuSlot]:
+        booked: dict[Gpu, list[float]] = {gpu: [] for gpu in self.gpus}
+        for assignment in self.assignments:
+            for gpu in assignment.gpus:
+                booked[gpu].append(assignment.booked)
+        return [
+            GpuSlot(gpu, self.statuses[gpu.uuid], len(sizes), sum(sizes), self.held_by_caller.get(gpu.uuid, 0))
+            for gpu, sizes in booked.items()
+        ]
+
+
+class NodePool:
+    def __init__(self, sweep: Sweep) -> None:
+        self.by_id: dict[int, NodeState] = {}
+        self.gpus_promised: int | None = None  # on each node, where nodes are granted only later
+        self._sweep = sweep
+
+    @property
+    def usable(self) -> list[NodeState]:
+        return [node for node in self.by_id.values() if not node.leaving]
+
+    def gpu_sizes(self, request: ResourceRequest) -> list[int]:
+        return sorted({size for node in self.usable for size in placement.gpu_sizes(request, node.machine)})
+
+    def requests_for(self, experiments: Iterable[Experiment]) -> feasibility.Requests:
+        nodes = [node.ready for node in self.usable]
+        return feasibility.checked_requests(self._sweep, experiments, nodes, self.gpus_promised)

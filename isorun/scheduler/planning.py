@@ -1,0 +1,78 @@
+"""Which runs are to be done: those that a source proposes, less those that are cancelled or held back."""
+
+import json
+
+from isorun.model.entries import CancelRequested, RunCancelled
+from isorun.model.errors import SweepError
+from isorun.model.messages import StopAttempt
+from isorun.model.notices import EditApplied, EditIgnored, RunsHeldBack, RunsReleased, WaitingRunCancelled
+from isorun.model.outcome import Verdict
+from isorun.model.plan import Experiment
+from isorun.scheduler.actions import Actions, Send
+from isorun.scheduler.events import RunsProposed
+from isorun.scheduler.states import AwaitingBatchSize, Done, Finishing, HeldBack, Probing, Queued, Running, Starting
+from isorun.scheduler.sweep_state import SweepState
+
+_WAITING = (Queued, AwaitingBatchSize, Starting)
+
+
+def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
+    """Waiting runs become the proposed ones, with their new settings. Running attempts carry on as they are."""
+    table, known, is_edit = state.runs, state.history.runs, bool(state.proposal.listed)
+    due = [run for run in proposal.runs if run.id not in known or not known[run.id].has_ended]
+    try:
+        state.requests = state.nodes.requests_for(run.experiment for run in due)
+    except SweepError as error:
+        yield EditIgnored(str(error))
+        return
+    yield from state.history.entries_to_list(proposal.listed, proposal.objective)
+    before = table.of_type(*_WAITING, HeldBack)
+    for id in reversed(before):  # the end of a queue is the cheap one to take from
+        table.move(id, None)
+    state.proposal, state.positions = proposal, {run.id: at for at, run in enumerate(proposal.runs)}
+    state.breakers.clear()  # the edit may be the fix
+    waiting = [run.id for run in due if isinstance(table.states.get(run.id), Done | None)]
+    for id in waiting:
+        state.requeue(id)
+    if is_edit:
+        yield EditApplied(added=len(waiting - before.keys()), dropped=len(before.keys() - waiting))
+
+
+def cancel(state: SweepState, id: str) -> Actions:
+    history, current = state.history.runs.get(id), state.runs.states.get(id)
+    if history is None or history.has_ended:
+        return
+    if history.status != "running":
+        yield RunCancelled(id=id)
+        yield WaitingRunCancelled(history.plan)
+        if current is not None and not isinstance(current, Probing):
+            state.requeue(id)
+    elif not history.attempts[-1].cancel_requested:
+        yield CancelRequested(id=id)
+    if isinstance(current, Probing | Running | Finishing):
+        yield Send(current.assignment.node, StopAttempt(id))
+
+
+def check_breaker(state: SweepState, experiment: Experiment, verdict: Verdict, seconds: float) -> Actions:
+    """After a run's last attempt. An experiment is known by its identity, which outlasts an edit of its limits."""
+    table, identity = state.runs, experiment.identity
+
+    def is_sibling(id: str) -> bool:
+        return (run := state.proposed(id)) is not None and run.experiment.identity == identity
+
+    breaker = state.breakers[json.dumps(identity)]
+    # A run that began before the failures and has now succeeded shows that the code can work.
+    if verdict.status == "ok" and (released := list(filter(is_sibling, table.of_type(HeldBack)))):
+        for id in released:
+            state.requeue(id)
+        yield RunsReleased(experiment.name)
+    if not breaker.trips(verdict, seconds):
+        return
+    siblings = (run for run in state.proposal.listed if run.experiment.identity == identity)
+    if any(state.history.runs[run.id].status == "ok" for run in siblings):  # at an earlier start
+        return
+    held = list(filter(is_sibling, table.of_type(*_WAITING)))
+    for id in reversed(held):
+        table.move(id, HeldBack())
+    if held:
+        yield RunsHeldBack(experiment.name, len(held), verdict.error)

@@ -1,0 +1,60 @@
+"""Every run's state, by id. `move` is the only way to change one, and it keeps each index in step."""
+
+from collections import Counter, defaultdict
+from typing import TypeVar
+
+from isorun.policy.batch_probing import SearchKey
+from isorun.policy.run_queue import RunQueue
+from isorun.scheduler.nodes import NodeState
+from isorun.scheduler.states import TRANSITIONS, Done, MaySearch, OnNode, Queued, RunState
+
+State = TypeVar("State", bound=RunState)
+
+
+class RunTable:
+    def __init__(self, nodes: dict[int, NodeState]) -> None:
+        self.states: dict[str, RunState] = {}
+        self.queue = RunQueue()
+        self.done: Counter[str] = Counter()  # by status
+        self.searches: set[SearchKey] = set()  # for a batch size, under way
+        self._nodes = nodes
+        self._by_type: dict[type, dict[str, RunState]] = defaultdict(dict)
+
+    def of_type(self, *types: type[State]) -> dict[str, State]:
+        """A copy, so that the caller may move these runs."""
+        return {id: state for one in types for id, state in self._by_type[one].items()}  # type: ignore[misc]
+
+    def count(self, *types: type[RunState]) -> int:
+        return sum(len(self._by_type[one]) for one in types)
+
+    def move(self, id: str, new: RunState | None) -> None:
+        old = self.states.get(id)
+        assert type(new) in TRANSITIONS[type(old)], f"run {id} cannot go from {old} to {new}"
+        if old is not None:
+            self._remove(id, old)
+        if new is not None:
+            self._add(id, new)
+
+    def _add(self, id: str, state: RunState) -> None:
+        self.states[id] = self._by_type[type(state)][id] = state
+        if isinstance(state, Queued):
+            self.queue.add(state.request, state.position)
+        elif isinstance(state, Done):
+            self.done += Counter([state.status])
+        elif isinstance(state, OnNode):
+            (node := self._nodes[state.assignment.node]).runs[id] = state
+            node.clear_cache()
+        if isinstance(state, MaySearch) and state.search:
+            self.searches.add(state.search.key)
+
+    def _remove(self, id: str, state: RunState) -> None:
+        del self.states[id], self._by_type[type(state)][id]
+        if isinstance(state, Queued):
+            self.queue.remove(state.request, state.position)
+        elif isinstance(state, Done):
+            self.done -= Counter([state.status])
+        elif isinstance(state, OnNode):
+            del (node := self._nodes[state.assignment.node]).runs[id]
+            node.clear_cache()
+        if isinstance(state, MaySearch) and state.search:
+            self.searches.remove(state.search.key)

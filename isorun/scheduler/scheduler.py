@@ -1,0 +1,81 @@
+"""The one way into the scheduler: `handle` takes an event and the time, and returns what to do."""
+
+from isorun.model.entries import Entry
+from isorun.model.history import SweepHistory
+from isorun.model.messages import AttemptEnded, GpuStatuses, NodeWarning, Progress, ResourcesFreed
+from isorun.model.notices import EditIgnored, Message
+from isorun.model.plan import Sweep
+from isorun.policy.deadline import Deadline
+from isorun.scheduler import ending, events, planning, starting, stopping
+from isorun.scheduler.actions import Action, Actions
+from isorun.scheduler.nodes import NodeState
+from isorun.scheduler.sweep_state import SweepState
+
+
+class Scheduler:
+    def __init__(self, sweep: Sweep, history: SweepHistory, deadline: Deadline) -> None:
+        self.state = SweepState(sweep, history, deadline)
+
+    def handle(self, event: events.Event, now: float) -> list[Action]:
+        """`now` is on the monotonic clock."""
+        self.state.now, actions = now, []
+        for action in _react(self.state, event):
+            if isinstance(action, Entry):  # at once, so that the code which yielded it sees its effect
+                self.state.history.apply(action)
+            actions.append(action)
+        return actions
+
+
+def _react(state: SweepState, event: events.Event) -> Actions:
+    match event:
+        case events.NodeReported() if event.node in state.nodes.by_id:
+            yield from _on_report(state, state.nodes.by_id[event.node], event)
+        case events.AttemptPrepared():
+            yield from starting.start_prepared(state, event)
+        case events.Tick():
+            yield from stopping.check_deadline(state)
+            yield from starting.start_what_fits(state, event.backend_waits)
+        case events.RunsProposed():
+            yield from planning.take_proposal(state, event)
+        case events.CancelRun():
+            yield from planning.cancel(state, event.run_id)
+        case events.NodesPromised():
+            state.nodes.gpus_promised = event.gpus_each
+        case events.NodeJoined():
+            state.nodes.by_id[event.node] = NodeState(event, state.sweep)
+        case events.NodeLeaving():
+            node = state.nodes.by_id[event.node]
+            node.leaving = node.leaving or event.reason
+            yield from stopping.stop_runs_on(state, [node], at_once=event.at_once)
+        case events.NodeLost():
+            for id in list((node := state.nodes.by_id[event.node]).runs):
+                yield from ending.lose(state, node, id)
+            del state.nodes.by_id[event.node]
+        case events.EndingRead() if event.ended.run_id in state.runs.states:
+            yield from ending.end(state, event.ended)
+        case events.EndingRead():
+            yield from ending.end_earlier_attempt(state, event.ended, event.run)
+        case events.StopSweep():
+            yield from stopping.drain(state) if event.drain else stopping.stop_as_asked(state, "request")
+        case events.SignalReceived():
+            yield from stopping.take_signal(state, event)
+        case events.Failed():
+            yield from stopping.fail(state, event.error)
+        case Message() | EditIgnored():
+            yield event
+
+
+def _on_report(state: SweepState, node: NodeState, report: events.NodeReported) -> Actions:
+    match message := report.message:
+        case Progress() if message.run_id in node.runs:
+            yield from ending.follow_progress(state, node, message)
+        case GpuStatuses():
+            node.statuses = message.by_uuid
+            node.leases.take_answer(message)
+            node.clear_cache()
+        case ResourcesFreed() if message.run_id in node.runs:
+            ending.free_resources(state, message.run_id)
+        case AttemptEnded() if message.run_id in node.runs:
+            yield from ending.end(state, message)
+        case NodeWarning():
+            yield Message(f"{node.name}: {message.text}" if node.is_remote else message.text, "warning")

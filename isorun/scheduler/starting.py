@@ -1,0 +1,205 @@
+"""From the queue to a node: gives waiting runs their GPUs, and starts them once the driver has prepared them."""
+
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from isorun.model.entries import AttemptStarted
+from isorun.model.history import RunHistory
+from isorun.model.messages import MAX_STANDBYS, Gpu, hardware_of
+from isorun.model.notices import RunStarted, Waiting, WaitReason
+from isorun.model.outcome import MemorySettings
+from isorun.model.plan import Params, Run, label
+from isorun.policy import multi_node, resource_requests
+from isorun.policy.batch import sizes_of
+from isorun.policy.batch_probing import BatchProbing
+from isorun.policy.growth import GrowthMonitor
+from isorun.policy.placement import Placement, ResourceRequest
+from isorun.scheduler.actions import PROBE_FOLDER, Actions, AttemptPlan, PrepareAttempt, Send, WarmUp
+from isorun.scheduler.events import AttemptPrepared
+from isorun.scheduler.memory import EMPTY_PROFILE
+from isorun.scheduler.nodes import NodeOffer, NodeState
+from isorun.scheduler.states import Assignment, AwaitingBatchSize, Probing, Queued, Running, Starting
+from isorun.scheduler.sweep_state import SweepState
+
+
+def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actions:
+    offers: dict[NodeState, NodeOffer] = {}
+    if not state.shutdown.has_begun:
+        for id, awaiting in state.runs.of_type(AwaitingBatchSize).items():
+            if awaiting.key not in state.runs.searches:
+                state.requeue(id)
+        used: dict[NodeState, None] = {}
+        while best := _best_leased(offers := _offers(state), state.now):
+            used[best[0]] = None
+            yield from _assign(state, *best)
+        yield from (WarmUp(node.id, list(_likely_next(state, node))) for node in used)
+    for node, offer in offers.items():
+        if lease := node.leases.ask_for(offer.to_lease, state.now):
+            yield Send(node.id, lease)  # the node's answer leads to another tick
+    yield from _announce_waits(state, [*backend_waits, *_wait_reasons(offers)])
+
+
+def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
+    plan, run = prepared.plan, prepared.plan.run
+    starting = state.runs.states.get(run.id)
+    if not isinstance(starting, Starting) or starting.plan is not plan:
+        return  # it was cancelled, edited or stopped meanwhile
+    node, history, sizes = state.nodes.by_id[starting.assignment.node], state.history.runs[run.id], sizes_of(run)
+    if starting.search:
+        state.runs.move(run.id, Probing(starting.assignment, plan, starting.search))
+    else:
+        reason = _reason_for_attempt(history, plan.changes)
+        state.runs.move(run.id, Running(starting.assignment))
+        state.worked_on.add(run.id)
+        yield AttemptStarted(
+            id=run.id,
+            at=round(prepared.at, 3),
+            reason=reason or "first attempt",
+            node=node.name,
+            gpus=[gpu.index for gpu in plan.gpus],
+            log=prepared.log,
+            metrics=prepared.metrics,
+            code=prepared.code,
+            code_file=prepared.code_file,
+            gpu_total=min((gpu.total for gpu in plan.gpus if gpu.total), default=None),
+            host_cap=run.experiment.host_memory,
+            job=node.job,
+            settings=plan.settings,
+            changes=plan.changes,
+            warnings=sizes.warnings(plan.settings.batch) if sizes and plan.settings.batch else [],
+        )
+        yield RunStarted(history.plan, node.place_of(plan.gpus), len(history.attempts), reason)
+    yield Send(node.id, prepared.order)
+
+
+def _offers(state: SweepState) -> dict[NodeState, NodeOffer]:
+    if not (nodes := state.nodes.usable):
+        return {}
+    waiting = _current_requests(state)
+    elsewhere = multi_node.waiting_elsewhere(state.runs.queue.counts(), nodes, lambda one, node: node.runs_ahead(one))
+    return {node: node.offer(waiting, elsewhere.get(node, frozenset())) for node in nodes}
+
+
+def _best_leased(offers: dict[NodeState, NodeOffer], now: float) -> tuple[NodeState, Placement] | None:
+    """A node that is slow to lease its idle GPU must not keep the others from sharing theirs."""
+    placements = {node: offer.placement for node, offer in offers.items() if offer.placement}
+    leased = {node for node, one in placements.items() if node.leases.cover(one.gpus)}
+    prompt = {node: one for node, one in placements.items() if node in leased or now <= node.leases.answer_due}
+    return next(((node, placements[node]) for node in multi_node.best_offers(prompt) if node in leased), None)
+
+
+def _current_requests(state: SweepState) -> list[ResourceRequest]:
+    """What a run needs can change while it waits, so the first of each line is moved to where it now belongs."""
+    while True:
+        requests, has_moved = state.runs.queue.requests(), False
+        for run in list(map(state.next_in_line, requests)):
+            queued = _queued(state, run)
+            if (request := _request_now(state, run, queued)) != queued.request:
+                state.runs.move(run.id, structs.replace(queued, request=request))
+                has_moved = True
+        if not has_moved:
+            return requests
+
+
+def _queued(state: SweepState, run: Run) -> Queued:
+    queued = state.runs.states[run.id]
+    assert isinstance(queued, Queued)
+    return queued
+
+
+def _request_now(state: SweepState, run: Run, queued: Queued) -> ResourceRequest:
+    request, profile = state.requests[run.experiment], state.profiles.of(run)
+    settings = state.history.runs[run.id].settings
+    if profile is EMPTY_PROFILE and not settings and not queued.search:
+        return request  # the usual case, which needs no look at the nodes
+    machines = [node.machine for node in state.nodes.usable]
+    if queued.search:
+        return resource_requests.for_probe(request, queued.search.hardware, machines)
+    if settings:
+        patient = state.now < queued.patient_until
+        return resource_requests.for_retry(request, profile, settings, machines, patient=patient)
+    return resource_requests.for_first_attempt(request, profile, machines, state.sweep.busy_above)
+
+
+def _assign(state: SweepState, node: NodeState, placement: Placement) -> Actions:
+    run, hardware = state.next_in_line(placement.request), hardware_of(placement.gpus)
+    search = _queued(state, run).search
+    if not search and _needs_search(state, run, placement.gpus):
+        if (key := state.profiles.search_key(run, hardware)) in state.runs.searches:
+            state.runs.move(run.id, AwaitingBatchSize(key))
+            return
+        search = BatchProbing(run, key, hardware)
+    growth = GrowthMonitor(run.experiment.host_memory or node.ready.host_total)
+    assignment = Assignment(run, node.id, placement.gpus, placement.request, state.now, growth)
+    plan = _plan(state, run, search, node, placement.gpus)
+    state.runs.move(run.id, Starting(assignment, plan, search))
+    yield PrepareAttempt(plan)
+
+
+def _needs_search(state: SweepState, run: Run, gpus: list[Gpu]) -> bool:
+    experiment = run.experiment
+    if not (experiment.batch and experiment.batch.find and (gpus or experiment.host_memory)):
+        return False
+    return state.history.runs[run.id].settings is None and not state.profiles.search_result(run, hardware_of(gpus))
+
+
+def _plan(state: SweepState, run: Run, search: BatchProbing | None, node: NodeState, gpus: list[Gpu]) -> AttemptPlan:
+    sharers = _most_at_once(state, node) * (run.experiment.ranks or 1)
+    threads = max(1, node.ready.cores // sharers) if sharers > 1 else None
+    if search:
+        settings, folder = MemorySettings(expandable=state.profiles.of(run).expandable), f"{PROBE_FOLDER}/{run.id}/run"
+        return AttemptPlan(run, folder, 1, gpus, settings, search.next_changes(), threads, search.steps)
+    history, sizes = state.history.runs[run.id], sizes_of(run)
+    settings = state.profiles.next_settings(run, hardware_of(gpus))
+    changes = sizes.changes(settings.batch) if sizes and settings.batch else {}
+    changes = {name: value for name, value in changes.items() if value != run.params[name]}
+    return AttemptPlan(run, history.plan.dir, len(history.attempts) + 1, gpus, settings, changes, threads)
+
+
+def _most_at_once(state: SweepState, node: NodeState) -> int:
+    sweep, widths = state.sweep, {request.gpus for request in state.requests.values()}
+    shares = sweep.per_gpu if any(experiment.gpu_memory for experiment in state.requests) else 1
+    on_gpus = len(node.gpus) * shares // min(widths - {0}) if widths - {0} else 0
+    room = on_gpus + ((sweep.parallel or 1) if 0 in widths else 0)
+    return max(1, min(room, sweep.parallel or room, len(state.proposal.listed)))
+
+
+def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
+    """For each attempt on the node, the one that would take its place."""
+    lines = {request: state.runs.queue.first(request, MAX_STANDBYS) for request in state.runs.queue.requests()}
+    for assignment in node.assignments[:MAX_STANDBYS]:
+        gpus, current = assignment.gpus, node.runs[assignment.run.id]
+        fitting = [line for one, line in lines.items() if line and one.gpus == len(gpus) and all(map(one.allows, gpus))]
+        if isinstance(current, Starting | Probing) and current.search:
+            yield current.plan
+        elif fitting and (run := state.proposal.runs[min(fitting).pop(0)]).experiment.program.kind != "command":
+            yield _plan(state, run, _queued(state, run).search, node, gpus)
+
+
+def _reason_for_attempt(history: RunHistory, changes: Params) -> str | None:
+    if history.queued:
+        reason = history.queued.reason
+    elif history.attempts:
+        end = history.attempts[-1].end
+        reason = "after an interruption" + (f": {end.verdict.error}" if end and end.verdict.error else "")
+    else:
+        reason = None
+    if history.settings is None and changes:
+        return f"{reason or 'first attempt'}, {label('with', changes)} to fit"
+    return reason
+
+
+def _wait_reasons(offers: dict[NodeState, NodeOffer]) -> Iterator[WaitReason]:
+    for node, offer in offers.items():
+        for reason in node.why_runs_wait(offer):
+            named = node.is_remote and not reason.routine
+            yield reason.on_node(node.name) if named else reason
+
+
+def _announce_waits(state: SweepState, reasons: list[WaitReason]) -> Actions:
+    """A routine reason is announced once; any other, again whenever it comes back."""
+    known = state.announced_waits | {reason.kind for reason in state.wait_reasons}
+    state.wait_reasons = list({reason.kind: reason for reason in reasons}.values())
+    state.announced_waits |= {reason.kind for reason in state.wait_reasons if reason.routine}
+    yield from (Waiting(reason) for reason in state.wait_reasons if reason.kind not in known)

@@ -1,0 +1,105 @@
+"""The states of a run, and the transitions between them. Each state has only the fields that are valid in it."""
+
+import math
+from types import NoneType
+
+from msgspec import Struct
+
+from isorun.model.messages import Gpu, Progress
+from isorun.model.outcome import Status
+from isorun.model.plan import Run
+from isorun.policy.batch_probing import BatchProbing, SearchKey
+from isorun.policy.growth import GrowthMonitor
+from isorun.policy.placement import ResourceRequest
+from isorun.scheduler.actions import AttemptPlan
+
+
+class Assignment(Struct):
+    """The place of one attempt or probe, and what has been heard of it."""
+
+    run: Run  # as it was when it got this place; the file may have been edited since
+    node: int
+    gpus: list[Gpu]
+    request: ResourceRequest
+    since: float
+    growth: GrowthMonitor
+    progress: Progress | None = None
+
+    @property
+    def booked(self) -> float:
+        """On each of its GPUs. A run that is starting holds nothing yet, and one may outgrow its booking."""
+        held = self.progress.memory.gpu if self.progress else None
+        return max(self.request.booking or math.inf, held or 0)
+
+
+class Queued(Struct, frozen=True, gc=False):
+    position: int
+    request: ResourceRequest
+    search: BatchProbing | None = None  # between two probes
+    patient_until: float = -math.inf  # after an OOM, it waits this long for other users to leave a GPU
+
+
+class AwaitingBatchSize(Struct, frozen=True):
+    """Another run of its group is being probed."""
+
+    key: SearchKey
+
+
+class HeldBack(Struct, frozen=True):
+    """Its experiment's circuit breaker has tripped."""
+
+
+class Starting(Struct, frozen=True):
+    """It has a place, and the driver is reading its files. Neither the journal nor the node knows yet."""
+
+    assignment: Assignment
+    plan: AttemptPlan
+    search: BatchProbing | None
+
+
+class Probing(Struct, frozen=True):
+    assignment: Assignment
+    plan: AttemptPlan
+    search: BatchProbing
+
+
+class Running(Struct, frozen=True):
+    assignment: Assignment
+
+
+class Finishing(Struct, frozen=True):
+    """Its processes are gone and its place is free, but its node has yet to report the ending."""
+
+    assignment: Assignment
+
+
+class Lost(Struct, frozen=True):
+    """Its node will never report the ending, so the driver is looking for it on the disk."""
+
+    assignment: Assignment
+    node_problem: str | None
+
+
+class Done(Struct, frozen=True, gc=False):
+    """For this start of the sweep."""
+
+    status: Status
+
+
+MaySearch = Queued | Starting | Probing
+OnNode = Starting | Probing | Running | Finishing
+RunState = Queued | AwaitingBatchSize | HeldBack | OnNode | Lost | Done
+
+# NoneType is a run that the scheduler does not have: not yet proposed, or dropped by an edit of the file.
+TRANSITIONS: dict[type, set[type]] = {
+    NoneType: {Queued},
+    Queued: {Queued, Starting, AwaitingBatchSize, HeldBack, Done, NoneType},
+    AwaitingBatchSize: {Queued, HeldBack, Done, NoneType},
+    HeldBack: {Queued, Done, NoneType},
+    Starting: {Running, Probing, Queued, HeldBack, Done, NoneType},
+    Probing: {Queued, Done, NoneType},
+    Running: {Finishing, Lost, Queued, Done, NoneType},
+    Finishing: {Lost, Queued, Done, NoneType},
+    Lost: {Queued, Done, NoneType},
+    Done: {Queued, Done},
+}

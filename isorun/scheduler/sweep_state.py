@@ -1,0 +1,100 @@
+"""All that the scheduler knows. Backends and the live view read it; only the scheduler changes it."""
+
+import math
+from collections import Counter, defaultdict
+
+from isorun.model.errors import SweepError
+from isorun.model.history import SweepHistory
+from isorun.model.notices import WaitReason
+from isorun.model.plan import Run, Sweep
+from isorun.policy.batch_probing import BatchProbing
+from isorun.policy.circuit_breaker import CircuitBreaker
+from isorun.policy.deadline import Deadline
+from isorun.policy.feasibility import Requests
+from isorun.policy.placement import ResourceRequest
+from isorun.scheduler.events import RunsProposed
+from isorun.scheduler.memory import MemoryProfiles
+from isorun.scheduler.nodes import NodePool, NodeState
+from isorun.scheduler.run_table import RunTable
+from isorun.scheduler.states import AwaitingBatchSize, Done, Finishing, Lost, Probing, Queued, Running, Starting
+
+
+class Shutdown:
+    """Why and since when a sweep is ending before its work is done."""
+
+    def __init__(self, deadline: Deadline) -> None:
+        self.deadline = deadline
+        self.signal: int | None = None
+        self.error: SweepError | None = None
+        self.was_asked = False  # by a time limit, `isorun stop` or SIGUSR1
+        self.stopping_since = math.inf
+        self.has_killed = False
+
+    @property
+    def has_begun(self) -> bool:
+        """No more runs will start."""
+        return self.was_asked or self.stopping_since < math.inf
+
+
+class SweepState:
+    def __init__(self, sweep: Sweep, history: SweepHistory, deadline: Deadline) -> None:
+        self.sweep, self.history = sweep, history
+        self.now = -math.inf
+        self.nodes = NodePool(sweep)
+        self.runs = RunTable(self.nodes.by_id)
+        self.profiles = MemoryProfiles(history)
+        self.shutdown = Shutdown(deadline)
+        self.proposal = RunsProposed([], [])
+        self.positions: dict[str, int] = {}  # in `proposal.runs`
+        self.requests: Requests = {}  # before any OOM has narrowed them
+        self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
+        self.wait_reasons: list[WaitReason] = []
+        self.announced_waits: set[str] = set()  # the kinds of routine ones, which are announced only once
+        self.worked_on: set[str] = set()
+        self.busy_seconds = 0.0
+
+    def proposed(self, id: str) -> Run | None:
+        """With its latest settings. None if it has left the file."""
+        return self.proposal.runs[self.positions[id]] if id in self.positions else None
+
+    def requeue(self, id: str, search: BatchProbing | None = None, patient_until: float = -math.inf) -> None:
+        """For a run between attempts. It joins the queue, unless it has ended or left the file."""
+        if (history := self.history.runs[id]).has_ended:
+            self.runs.move(id, Done(history.status))
+        elif run := self.proposed(id):
+            search = search if search and search.run is run else None  # an edit may have changed what fits
+            # The plain request is cheap, and is narrowed when the run's turn comes.
+            self.runs.move(id, Queued(self.positions[id], self.requests[run.experiment], search, patient_until))
+        else:
+            self.runs.move(id, None)
+
+    @property
+    def in_progress(self) -> int:
+        return self.runs.count(Starting, Probing, Running, Finishing, Lost)
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing runs, and nothing that has been proposed is going to."""
+        if self.now >= self.shutdown.deadline.give_up:
+            return True  # an attempt that may be alive stays open in the journal, for the next start to make sure
+        return not self.in_progress and (self.shutdown.has_begun or not self.runs.count(Queued, AwaitingBatchSize))
+
+    @property
+    def is_stranded(self) -> bool:
+        """Runs wait, none is running, and no node could ever start one."""
+        return bool(self.runs.queue) and not self.in_progress and not any(map(self.has_use_for, self.nodes.usable))
+
+    def has_use_for(self, node: NodeState) -> bool:
+        return bool(node.runs) or any(map(node.could_run, self.runs.queue.requests()))
+
+    def next_in_line(self, request: ResourceRequest) -> Run:
+        return self.proposal.runs[self.runs.queue.head(request)]
+
+    def workload(self) -> Counter[ResourceRequest]:
+        """Of every run that is running or has yet to."""
+        load = Counter(self.runs.queue.counts())
+        load.update(one.assignment.request for node in self.nodes.by_id.values() for one in node.runs.values())
+        load.update(one.assignment.request for one in self.runs.of_type(Lost).values())
+        awaiting = (self.proposal.runs[self.positions[id]] for id in self.runs.of_type(AwaitingBatchSize))
+        load.update(self.requests[run.experiment] for run in awaiting)
+        return load

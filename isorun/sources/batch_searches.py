@@ -1,0 +1,65 @@
+"""The runs of `isorun find-batch`: one that is only probed, for each memory group and kind of GPU."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct, structs
+
+from isorun.model.errors import UsageError
+from isorun.model.messages import Gpu, hardware_of
+from isorun.model.notices import BatchSearchEnded, Notice
+from isorun.model.outcome import BatchSearchResult
+from isorun.model.plan import DeviceId, FindMode, Run
+from isorun.policy.placement import ResourceRequest
+from isorun.scheduler.events import Event, RunsProposed
+from isorun.scheduler.sweep_state import SweepState
+from isorun.sources.source import RunSource
+
+
+class BatchSearch(Struct):
+    run: Run  # the first of its group
+    hardware: str
+    result: BatchSearchResult | None = None
+
+
+class BatchSearchSource(RunSource):
+    def __init__(self, runs: list[Run], mode: FindMode | None, state: SweepState) -> None:
+        requests, seen = state.nodes.requests_for(run.experiment for run in runs), set()
+        self.searches: dict[str, BatchSearch] = {}
+        self._unproposed: list[Run] = []
+        for run in runs:
+            experiment, request = run.experiment, requests[run.experiment]
+            assert experiment.batch
+            if not request.gpus and not experiment.host_memory:
+                limit = "set `host_memory`, such as 4GiB, as the limit to search against"
+                limit += ", or start this command through srun" * bool(state.sweep.slurm)
+                raise UsageError(f"{experiment.places['batch']}: `{experiment.name}` runs without a GPU here; {limit}")
+            for hardware, devices in _kinds_of_gpu(request, state.nodes.usable[0].gpus):
+                if (key := state.profiles.search_key(run, hardware)) not in seen:
+                    seen.add(key)
+                    batch = structs.replace(experiment.batch, find=mode or experiment.batch.find or "fit")
+                    narrowed, id = structs.replace(experiment, batch=batch, devices=devices), f"{run.id}-{len(seen)}"
+                    self._unproposed.append(Run(id, narrowed, run.params, probe_only=True))
+                    self.searches[id] = BatchSearch(run, hardware)
+
+    def poll(self) -> list[Event]:
+        runs, self._unproposed = self._unproposed, []
+        return [RunsProposed(runs, runs)] if runs else []
+
+    def is_exhausted(self) -> bool:
+        return not self._unproposed
+
+    def hear(self, notice: Notice) -> None:
+        if isinstance(notice, BatchSearchEnded):
+            self.searches[notice.run.id].result = notice.result
+
+
+def _kinds_of_gpu(request: ResourceRequest, gpus: list[Gpu]) -> Iterator[tuple[str, tuple[DeviceId, ...] | None]]:
+    """Each kind of which the run can have enough, with its GPUs."""
+    by_kind = defaultdict(list)
+    for gpu in filter(request.allows, gpus if request.gpus else []):
+        by_kind[gpu.kind].append(gpu.uuid)
+    enough = [(kind, tuple(uuids)) for kind, uuids in by_kind.items() if len(uuids) >= request.gpus]
+    yield from enough
+    if not enough:
+        yield "mixed cards" if by_kind else hardware_of([]), request.devices

@@ -1,0 +1,19 @@
+"""What the driver needs of a source of runs."""
+
+import abc
+
+from isorun.model.notices import Notice
+from isorun.scheduler.events import Event
+
+
+class RunSource(abc.ABC):
+    @abc.abstractmethod
+    def poll(self) -> list[Event]:
+        """Its new proposals. It is asked on every turn of the loop, so slow work belongs in a background thread."""
+
+    @abc.abstractmethod
+    def is_exhausted(self) -> bool:
+        """Asked when nothing runs or waits. The sweep ends only if no proposal can still come."""
+
+    def hear(self, notice: Notice) -> None:  # noqa: B027
+        """Gets each notice, such as a run's ending, once the journal has it."""

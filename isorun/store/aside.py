@@ -1,0 +1,51 @@
+"""`--fresh`: moves runs into an output folder of their own, which `isorun results` opens like any other.
+
+The journal records the reset before any file moves, so a start that is killed half way is finished by the next.
+"""
+
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from isorun.model.entries import Entry, OutputMoved, RunsListed, RunsReset
+from isorun.model.errors import FatalError, describe_os_error
+from isorun.model.history import RunHistory
+from isorun.store.folder import LOGS
+from isorun.store.journal import Journal, write_journal
+
+
+def move_aside(journal: Journal, ids: list[str]) -> Path:
+    aside = f"aside/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    journal.add(RunsReset(ids=ids, aside=aside, moved=False))
+    journal.commit()
+    finish_move(journal)
+    return journal.folder / aside
+
+
+def finish_move(journal: Journal) -> None:
+    if not journal.history.unfinished_move:
+        return
+    folder, (name, runs) = journal.folder, journal.history.unfinished_move
+    aside, dirs = folder / name, {run.plan.dir for run in runs}
+    try:
+        (aside / LOGS).mkdir(parents=True, exist_ok=True)
+        shutil.copymode(folder, aside)
+        listed = RunsListed(ids=[run.plan.id for run in runs], objective=journal.history.objective)
+        write_journal(aside, [*_entries_of(runs), listed])
+        logs = os.listdir(folder / LOGS) if (folder / LOGS).is_dir() else []
+        for path in [*dirs, *(f"{LOGS}/{file}" for file in logs if file.partition(".")[0] in dirs)]:
+            if os.path.lexists(folder / path):
+                os.rename(folder / path, aside / path)
+    except OSError as error:
+        raise FatalError(f"the old output could not be moved aside: {describe_os_error(error)}") from None
+    journal.add(OutputMoved())
+    journal.commit()
+
+
+def _entries_of(runs: Sequence[RunHistory]) -> Iterator[Entry]:
+    for run in runs:
+        yield run.plan
+        yield from (entry for attempt in run.attempts for entry in (attempt.start, attempt.end) if entry)

@@ -1,0 +1,35 @@
+"""`isorun init` and `isorun schema`, for writing a sweep file."""
+
+import json
+import os
+import shlex
+from importlib import resources
+from pathlib import Path
+
+import click
+
+from isorun.config.schema import json_schema
+from isorun.model.errors import UsageError
+from isorun.ui.commands.common import print_message
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", type=click.Path(path_type=Path), default=".")
+def init(folder: Path) -> None:
+    """Write exp.yaml and a small training that it runs."""
+    names = ("exp.yaml", "train.py")
+    if taken := [str(folder / name) for name in names if os.path.lexists(folder / name)]:
+        raise UsageError(f"{' and '.join(taken)} would be overwritten; name a new folder: isorun init DIR")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            (folder / name).write_bytes((resources.files("isorun") / "starter" / name).read_bytes())
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be written: {error.strerror}") from None
+    print_message(f"Wrote {' and '.join(names)}. Next: isorun sweep {shlex.quote(str(folder / names[0]))}")
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of sweep files, for editors."""
+    click.echo(json.dumps(json_schema(), indent=2))

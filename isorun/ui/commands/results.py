@@ -1,0 +1,65 @@
+"""`isorun results` and `isorun report`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from isorun.model.errors import UsageError
+from isorun.store.records import Record, Results, ranked
+from isorun.ui import export
+from isorun.ui.commands import lookup
+from isorun.ui.commands.common import format_option, print_message, print_rows, print_table, target_argument
+from isorun.ui.text import printable, short
+
+
+@click.command()
+@target_argument
+@format_option("table", "json", "csv")
+@click.option("--sort", metavar="KEY", help="A metric, param or field. -KEY puts the highest first.")
+@click.option("--history", is_flag=True, help="Every logged value, not only the last.")
+def results(target: str, form: str, sort: str | None, history: bool) -> None:
+    """Show the results of a sweep, also while it runs."""
+    found = lookup.open_results(target)
+    for line in found.sweep_history.damaged_lines[:5]:
+        print_message(f"line {line} of the journal is damaged and was skipped")
+    records = found.records()
+    if sort:
+        records = lookup.sort_records(records, sort)
+    if form == "json":
+        export.write_json(map(export.as_json, records), sys.stdout, found if history else None)
+    elif history and form == "csv":
+        export.write_rows(export.HISTORY_HEADER, export.history_rows(records, found), sys.stdout)
+    elif history:
+        print_rows(lambda: _history_table(records, found))
+    elif form == "csv":
+        export.write_csv(records, sys.stdout)
+    else:
+        print_table(records if sort else ranked(records, found.objective), found, also=(sort or "").lstrip("-"))
+
+
+def _history_table(records: list[Record], found: Results) -> Iterator[list[str]]:
+    yield export.HISTORY_HEADER
+    yield from ([*map(short, row)] for row in export.history_rows(records, found))
+
+
+@click.command()
+@target_argument
+@click.option("--out", type=click.Path(path_type=Path), help="Default: report.html in the output folder.")
+def report(target: str, out: Path | None) -> None:
+    """Write the results as one HTML page that needs no network."""
+    from isorun.ui.report.page import render
+
+    found = lookup.open_results(target)
+    path = out or found.output / "report.html"
+    if path.suffix not in (".html", ".htm") and os.path.isfile(path):
+        raise UsageError(f"--out: {path} would be overwritten; name a file that ends in .html")
+    page = render(found, found.output.name)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}; name a file with --out") from None
+    click.echo(printable(str(path)))

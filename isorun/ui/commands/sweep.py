@@ -1,0 +1,132 @@
+"""`isorun sweep`, `plan` and `find-batch`: the commands that take a sweep file."""
+
+import contextlib
+import os
+import sys
+import time
+from typing import NoReturn, get_args
+
+import click
+
+from isorun.config.load import load
+from isorun.engine.find_batch import find_batches
+from isorun.engine.session import SweepOptions
+from isorun.model.errors import AlreadyRunning, LockLost
+from isorun.model.plan import FindMode, label
+from isorun.model.units import show_count
+from isorun.sources.sweep_file import WatchedFile, select, version_of
+from isorun.store.records import ranked
+from isorun.ui import export
+from isorun.ui.commands.common import devices_option, format_option, only_option, print_message, print_rows, print_table
+from isorun.ui.run import LAST_OUTPUT_SECONDS, SweepSummary, run_and_report, seconds_in, with_overrides
+from isorun.ui.terminal import tables
+from isorun.ui.terminal.progress import Terminal
+
+_ROWS_AFTER_SWEEP = 30
+_STARTUP_SECONDS = 0.4  # Python and the imports, before any of this runs
+
+
+@click.command()
+@click.argument("file")
+@click.option("--retry-failed", is_flag=True, help="Also run those that ended and are not ok.")
+@click.option("--fresh", is_flag=True, help="Move the selected runs' output aside, and run them anew.")
+@only_option
+@devices_option
+@click.option("--parallel", type=int, metavar="N", help="Most runs at once.")
+@click.option("--output", metavar="DIR", help="The output folder, in place of the file's.")
+@click.option("--time-limit", metavar="8h", help="Be over within this time, and exit 75 if work remains.")
+@click.option("--quiet", "-q", is_flag=True, help="Print only what needs attention.")
+@click.option("--watch", is_flag=True, help="Take up edits of FILE while running.")
+@click.option("--local", is_flag=True, help="Use only this machine, whatever Slurm could add.")
+def sweep(
+    file: str,
+    retry_failed: bool,
+    fresh: bool,
+    only: tuple[str, ...],
+    devices: str | None,
+    parallel: int | None,
+    output: str | None,
+    time_limit: str | None,
+    quiet: bool,
+    watch: bool,
+    local: bool,
+) -> None:
+    """Run the runs of FILE that have not ended yet."""
+    began, seconds = time.monotonic(), seconds_in(time_limit)
+    watched = WatchedFile(file, version_of(file)) if watch else None
+    plan = with_overrides(load(file), devices, parallel, output)
+    left = seconds and max(seconds - _STARTUP_SECONDS - (time.monotonic() - began), 1e-3)
+    options = SweepOptions(only, retry_failed, fresh, left, watched, local)
+    try:
+        with Terminal(quiet=quiet) as terminal:
+            summary = run_and_report(plan, options, terminal, _print_news if quiet else _print_summary)
+            if error := summary.outcome.error:
+                terminal.print(lambda: print_message(*str(error).split("\n")))
+            _exit_after_output(terminal, summary.seconds_for_output, summary.exit_code)
+    except AlreadyRunning as running:
+        if quiet and not isinstance(running, LockLost):  # under cron, yesterday's start may well be at it still
+            sys.exit(running.exit_code)
+        raise
+
+
+def _exit_after_output(terminal: Terminal, seconds: float | None, code: int) -> NoReturn:
+    with contextlib.suppress(KeyboardInterrupt):
+        if terminal.wait(seconds):
+            sys.exit(code)
+    os._exit(code)  # Python's own exit would wait for the stream too
+
+
+def _print_summary(summary: SweepSummary) -> None:
+    print_table(ranked(summary.selected, summary.results.objective), summary.results, most=_ROWS_AFTER_SWEEP)
+    if summary.exit_code > 1:
+        print_message("Stopped. The same command continues from here.")
+    elif summary.exit_code:
+        print_message("Add --retry-failed to try the runs that are not ok again.")
+
+
+def _print_news(summary: SweepSummary) -> None:
+    """A run's failures and warnings are printed by the start that ends it, and so only once."""
+    ended = (record for record in summary.selected if record.status not in ("pending", "interrupted"))
+    news = [record for record in ended if record.id in summary.outcome.worked_on]
+    if text := "\n".join(tables.failures_and_warnings(news, summary.results.swept, _ROWS_AFTER_SWEEP)).strip():
+        click.echo(text, err=True)
+
+
+@click.command()
+@click.argument("file")
+@only_option
+@format_option("table", "json")
+def plan(file: str, only: tuple[str, ...], form: str) -> None:
+    """Check FILE and list its runs, starting nothing."""
+    runs = select(load(file).runs, only)
+    if form == "json":
+        export.write_json(
+            ({"id": run.id, "name": run.experiment.name, "params": run.params} for run in runs), sys.stdout
+        )
+        return
+    rows = [[run.id[:8], run.experiment.name, label("", run.params).strip()] for run in runs]
+    print_rows(lambda: [["id", "name", "params"], *rows])
+    print_message(show_count(len(runs), "run"))
+
+
+@click.command("find-batch")
+@click.argument("file")
+@click.option("--mode", type=click.Choice(get_args(FindMode)), help="Default: the file's batch.find, or else fit.")
+@only_option
+@devices_option
+@format_option("table", "json")
+def find_batch(file: str, mode: FindMode | None, only: tuple[str, ...], devices: str | None, form: str) -> None:
+    """Find the largest batch that fits, for each group of alike runs in FILE."""
+    plan = with_overrides(load(file), devices)
+    with Terminal() as terminal:
+        searches, stopped_by = find_batches(plan, select(plan.runs, only), mode, terminal)
+        terminal.close_view()
+        found = [export.batch_search_as_json(search) for search in searches]
+        if stopped_by and not terminal.wait(LAST_OUTPUT_SECONDS):
+            os._exit(128 + stopped_by)
+    if form == "json":
+        export.write_json(found, sys.stdout)
+    else:
+        print_rows(lambda: tables.batch_search_rows(found))
+    sys.stdout.flush()
+    sys.exit(128 + stopped_by if stopped_by else int(any(one["batch_size"] is None for one in found)))

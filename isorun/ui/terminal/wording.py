@@ -1,0 +1,88 @@
+"""Puts a sweep's notices into words."""
+
+import signal
+from collections.abc import Iterator
+
+from isorun.model import notices
+from isorun.model.entries import RunPlanned
+from isorun.model.notices import Level, Notice, Place
+from isorun.model.units import show_count, show_duration, show_size
+from isorun.policy import circuit_breaker
+
+_LEVELS: dict[str, Level] = {"ok": "good", "interrupted": "warning", "cancelled": "warning"}
+_STOP_CAUSES = {"time_limit": "the time limit is near", "request": "asked to stop", "error": "cannot go on"}
+
+
+def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
+    """Its lines, if it has any."""
+    match notice:
+        case notices.Message(text, level):
+            yield text, level
+        case notices.RunStarted(run, place, attempt, reason):
+            why = f" ({f'attempt {attempt}: ' * (attempt > 1)}{reason})" if reason else ""
+            yield _line("started", f"{_title(run)} on {describe_place(place)}{why}"), "plain" if why else "routine"
+        case notices.RunWarned(run, warning):
+            yield _line("warning", f"{_title(run)}: {warning.text}"), "warning"
+        case notices.RunEnded():
+            yield _describe_ending(notice), _LEVELS.get(notice.ending.verdict.status, "bad")
+        case notices.WaitingRunCancelled(run):
+            yield _line("cancelled", _title(run)), "warning"
+        case notices.ProbeEnded(run, place):
+            yield _line("probed", f"{run.label} on {describe_place(place)}: {_describe_probe(notice)}"), "plain"
+        case notices.BatchSearchEnded(run, result) if not result.error:
+            found = f"a batch of {result.batch_size}" if result.batch_size else "no batch that fits"
+            yield _line("found", f"{found} for {run.label}, in {show_count(result.probes, 'probe')}"), "plain"
+        case notices.RunsHeldBack(experiment, count, error):
+            why = f"{circuit_breaker.RUNS} in a row failed at once with: {error}"
+            fix = "Fix that, then sweep again with --retry-failed"
+            yield f"holding back {show_count(count, 'run')} of `{experiment}`, as {why}. {fix}", "alert"
+        case notices.RunsReleased(experiment):
+            yield f"a run of `{experiment}` has succeeded, so the rest are no longer held back", "alert"
+        case notices.EditApplied(added, dropped):
+            yield f"the file has changed: {added:,} added, {dropped:,} dropped", "plain"
+        case notices.EditIgnored(problems):
+            for line in ["the edit is ignored, and the sweep goes on as it was:", *problems.splitlines()]:
+                yield line, "alert"
+        case notices.Waiting(why_waiting):
+            level = "routine" if why_waiting.routine else "alert" if why_waiting.broken else "warning"
+            yield _line("waiting", why_waiting.text), level
+        case notices.Draining(running):
+            yield f"draining: {show_count(running, 'run')} may finish, and no more will start", "warning"
+        case notices.Stopping(cause, running):
+            why = _STOP_CAUSES[cause] if isinstance(cause, str) else signal.Signals(cause).name
+            why += " (press Ctrl-C again to kill at once)" if cause == signal.SIGINT and running else ""
+            yield f"{why}: stopping {show_count(running, 'run')}", "warning"
+
+
+def describe_place(place: Place) -> str:
+    gpus = f"GPU {','.join(map(str, place.gpus))}" if place.gpus else ""
+    return f"{place.node} {gpus}".rstrip() if place.node else gpus or "the CPU"
+
+
+def _describe_ending(notice: notices.RunEnded) -> str:
+    verdict, released = notice.ending.verdict, notice.ending.released
+    text = _title(notice.run) + ("" if notice.seconds is None else f" after {show_duration(notice.seconds)}")
+    if verdict.error:
+        text += f": {verdict.error}"
+    elif notice.had_gpus and released:
+        text += "; GPU memory is back"
+    elif notice.had_gpus and released is None and verdict.status == "ok":
+        text += "; this GPU cannot show whether its memory is back"
+    return _line(f"oom ({verdict.oom})" if verdict.oom else verdict.status, text)
+
+
+def _describe_probe(notice: notices.ProbeEnded) -> str:
+    if not (result := notice.result):
+        return "crowded out, so it is tried again"
+    if result.fits:
+        return f"a batch of {result.size} fits" + (f" in {show_size(result.used)}" if result.used else "")
+    ran_out = notice.verdict.status in ("ok", "oom")
+    return f"a batch of {result.size} " + ("does not fit" if ran_out else f"failed: {notice.verdict.error}")
+
+
+def _line(word: str, text: str) -> str:
+    return f"{word:<11} {text}"
+
+
+def _title(run: RunPlanned) -> str:
+    return f"{run.id[:8]} {run.label}"

@@ -1,0 +1,42 @@
+"""Turns signals into something that a loop can wait on."""
+
+import os
+import signal
+from collections.abc import Iterable
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+
+
+class SignalPipe:
+    """Gets the number of each signal that has a Python handler."""
+
+    def __init__(self) -> None:
+        self.fd, self._write_end = os.pipe()
+        os.set_blocking(self.fd, False)
+        os.set_blocking(self._write_end, False)
+        self._earlier_pipe: int | None = None
+        self._earlier_handlers: dict[int, signal._HANDLER] = {}
+
+    def listen(self, catching: Iterable[int] = ()) -> None:
+        """Only for the main thread. The signals in `catching` then do nothing else."""
+        self._earlier_pipe = signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
+        self._earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in catching}
+
+    def take(self) -> list[int]:
+        try:
+            return list(os.read(self.fd, 1 << 16))
+        except OSError:
+            return []
+
+    def close(self) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler)
+        if self._earlier_pipe is not None:
+            signal.set_wakeup_fd(self._earlier_pipe)
+        os.close(self.fd)
+        os.close(self._write_end)
+
+
+def stop_signals_not_ignored() -> list[int]:
+    """One that is ignored, as SIGHUP is under nohup, must stay ignored."""
+    return [number for number in STOP_SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]

@@ -1,0 +1,176 @@
+"""Plays the driver and the nodes for a scheduler, with no process, clock, disk or GPU."""
+
+import math
+from collections import Counter
+
+import msgspec
+
+from isorun.config.load import load
+from isorun.model import messages
+from isorun.model.entries import AttemptConcluded, AttemptStarted, Entry
+from isorun.model.history import SweepHistory
+from isorun.model.messages import AttemptEnded, Gpu, GpuStatus, GpuStatuses, LeaseGpus, StartAttempt, StopAttempt
+from isorun.model.notices import Notice, RunEnded
+from isorun.model.outcome import CodeInfo, PeakMemory
+from isorun.model.units import GIB
+from isorun.policy.deadline import Deadline
+from isorun.scheduler import actions, events, states
+from isorun.scheduler.scheduler import Scheduler
+
+ENDINGS = {
+    "ok": {"exit_code": 0, "finish": "returned", "usage": PeakMemory(gpu=3 * GIB, gpu_needed=3 * GIB, host=GIB)},
+    "failed": {"exit_code": 1, "finish": "raised", "exceptions": ["ValueError: a bug"]},
+    "oom": {"exit_code": 1, "finish": "raised", "exceptions": ["RuntimeError: CUDA out of memory"]},
+    "host oom": {"exit_code": 1, "finish": "raised", "exceptions": ["MemoryError"]},
+    "timeout": {"exit_code": -15, "stop_reason": "timeout"},
+    "lost gpu": {"exit_code": 1, "gpu_lost": True},
+    "stopped": {"exit_code": -15, "stop_reason": "stop"},
+}
+
+
+def sweep_of(*experiments, **top):
+    return load({"defaults": {"command": "train {flags}"}, "experiments": list(experiments), **top}, check_code=False)
+
+
+class Simulation:
+    def __init__(self, sweep):
+        self.sweep, self.now = sweep, 0.0
+        self.journal, self.notices = [], []
+        self.next_node = 0
+        self.start()
+
+    def start(self):
+        """As after a kill: only the journal is left."""
+        self.scheduler = Scheduler(self.sweep, self.replay(), Deadline())
+        self.state = self.scheduler.state
+        self.to_prepare, self.to_read, self.leases, self.stops = [], [], {}, []
+        self.alive = {}  # run id → its node and plan, for every process tree on a node
+        self.unreported = {}  # the same, once the tree is gone
+
+    def replay(self):
+        history = SweepHistory()
+        for line in self.journal:
+            history.apply(msgspec.json.decode(line, type=Entry))
+        return history
+
+    def handle(self, event):
+        taken = self.scheduler.handle(event, self.now)
+        for action in taken:
+            self._carry_out(action, event)
+        validate(self.state)
+        return taken
+
+    def _carry_out(self, action, event):
+        if isinstance(action, Entry):
+            self._check_entry(action)
+            self.journal.append(msgspec.json.encode(action))
+        elif isinstance(action, Notice):
+            assert not isinstance(action, RunEnded) or msgspec.json.encode(action.ending) in self.journal
+            self.notices.append(action)
+        elif isinstance(action, actions.PrepareAttempt):
+            self.to_prepare.append(action.plan)
+        elif isinstance(action, actions.ReadEnding):
+            self.to_read.append(action.start.id)
+        elif isinstance(action, actions.Send) and isinstance(action.order, LeaseGpus):
+            self.leases[action.node] = action.order
+        elif isinstance(action, actions.Send) and isinstance(action.order, StopAttempt):
+            self.stops.append(action.order)
+        elif isinstance(action, actions.Send):
+            self._check_start(action.node, event.plan)
+            self.alive[event.plan.run.id] = action.node, event.plan
+
+    def _check_entry(self, entry):
+        if isinstance(entry, AttemptStarted | AttemptConcluded):
+            before = self.replay().runs[entry.id]
+            assert (before.status == "running") == isinstance(entry, AttemptConcluded), "an ending is final"
+            assert not before.has_ended
+
+    def _check_start(self, node, plan):
+        id = plan.run.id
+        assert id not in self.alive and id not in self.unreported, "two attempts of one run"
+        assert not self.state.shutdown.stopping_since < math.inf and not self.state.nodes.by_id[node].leaving
+        assert self.state.proposed(id) is plan.run, "it has left the file, or has old settings"
+        assert plan.probe_steps or self.replay().runs[id].status == "running", "the journal comes first"
+
+    def propose(self, sweep=None):
+        self.sweep = sweep or self.sweep
+        return self.handle(events.RunsProposed(self.sweep.runs, self.sweep.runs))
+
+    def join(self, *gib):
+        node, self.next_node = self.next_node, self.next_node + 1
+        gpus = [Gpu(index, f"GPU-{node}-{index}", "simulated", size * GIB) for index, size in enumerate(gib)]
+        ready = messages.NodeReady(f"n{node}", gpus, {gpu.uuid: GpuStatus() for gpu in gpus}, 64 * GIB, 8, None, "", [])
+        self.handle(events.NodeJoined(node, ready, job=str(node)))
+        return node
+
+    def lose(self, node):
+        for attempts in (self.alive, self.unreported):
+            for id in [id for id, (where, _) in attempts.items() if where == node]:
+                del attempts[id]
+        self.leases.pop(node, None)
+        self.handle(events.NodeLeaving(node, "it failed"))
+        self.handle(events.NodeLost(node))
+
+    def grant_lease(self, node):
+        lease, statuses = self.leases.pop(node), self.state.nodes.by_id[node].statuses
+        self.handle(events.NodeReported(node, GpuStatuses(statuses, lease.serial, lease.gpus)))
+
+    def prepare(self):
+        plan = self.to_prepare.pop(0)
+        order = StartAttempt(plan.run.id, plan.number, *[None] * (len(StartAttempt.__struct_fields__) - 2))
+        self.handle(events.AttemptPrepared(plan, order, 1e9 + self.now, "log", "metrics", CodeInfo(), None))
+
+    def free_resources(self, id):
+        node, _ = self.unreported[id] = self.alive.pop(id)
+        self.handle(events.NodeReported(node, messages.ResourcesFreed(id)))
+
+    def end(self, id, how, seconds=1.0):
+        node, plan = self.alive.pop(id, None) or self.unreported.pop(id)
+        context = messages.MemoryContext(gpu_total=plan.gpus[0].total if plan.gpus else None, gpu_others=0)
+        facts = {"hardware": messages.hardware_of(plan.gpus), "memory_context": context, **ENDINGS[how]}
+        self.handle(events.NodeReported(node, AttemptEnded(run_id=id, seconds=seconds, **facts)))
+
+    def read_ending(self, how):
+        self.handle(events.EndingRead(AttemptEnded(run_id=self.to_read.pop(0), **ENDINGS[how])))
+
+    def settle(self):
+        """Starts everything that can start."""
+        self.handle(events.Tick())
+        while self.leases or self.to_prepare:
+            self.grant_lease(next(iter(self.leases))) if self.leases else self.prepare()
+            self.handle(events.Tick())
+
+    def statuses(self):
+        return [self.state.history.runs[run.id].status for run in self.sweep.runs]
+
+
+def validate(state):
+    """The invariants, which hold after every event."""
+    table, history = state.runs, state.history
+    _validate_indexes(state)
+    for id, current in table.states.items():
+        is_open = isinstance(current, states.Running | states.Finishing | states.Lost)
+        assert is_open == (history.runs[id].status == "running")
+        if isinstance(current, states.Done):
+            assert current.status == history.runs[id].status
+        elif not is_open and not isinstance(current, states.Probing):
+            assert state.proposed(id) and not history.runs[id].has_ended
+    assert all(id in table.states or history.runs[id].has_ended for id in state.positions), "a run was forgotten"
+    for node in state.nodes.by_id.values():
+        assert len(node.machine.running) <= (state.sweep.parallel or math.inf)
+        for gpu in node.gpus:
+            bookings = [one.request.booking for one in node.assignments if gpu in one.gpus]
+            assert len(bookings) < 2 or (all(bookings) and sum(bookings) <= gpu.total), "a GPU is overbooked"
+
+
+def _validate_indexes(state):
+    table = state.runs
+    queued = {id: one for id, one in table.states.items() if isinstance(one, states.Queued)}
+    assert table.of_type(states.Queued) == queued
+    in_lines = [(request, at) for request in table.queue.requests() for at in table.queue.first(request, len(queued))]
+    assert Counter(in_lines) == Counter((one.request, state.positions[id]) for id, one in queued.items())
+    assert table.done == Counter(one.status for one in table.states.values() if isinstance(one, states.Done))
+    placed = {(one.assignment.node, id) for id, one in table.states.items() if isinstance(one, states.OnNode)}
+    assert placed == {(node.id, id) for node in state.nodes.by_id.values() for id in node.runs}
+    searches = [one.search.key for one in table.states.values() if isinstance(one, states.MaySearch) and one.search]
+    assert sorted(searches) == sorted(table.searches), "a group is searched twice"
