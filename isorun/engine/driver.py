@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 import time
 from collections import deque
@@ -64,6 +65,7 @@ class Driver:
         self._source: RunSource | None = None
         self._disk = BackgroundThread("disk")
         self._disk_jobs: list[Callable[[], Event | None]] = []
+        self._to_prepare: list[actions.AttemptPlan] = []
         self._disk_results: deque[futures.Future[list[Event | None]]] = deque()
         self._sends: list[actions.Send] = []
         self._after_commit: list[Callable[[], object]] = []
@@ -130,7 +132,7 @@ class Driver:
             case actions.Send():
                 self._sends.append(action)
             case actions.PrepareAttempt():
-                self._disk_jobs.append(functools.partial(self._orders.prepare, action.plan))
+                self._to_prepare.append(action.plan)
             case actions.WarmUp():
                 self._sends += self._orders.warm_up(action)
             case actions.ReadEnding():
@@ -175,9 +177,10 @@ class Driver:
             self._source.hear(notice)
 
     def _take_disk_results(self, seconds: float = _DISK_SECONDS) -> list[Event]:
-        if jobs := self._disk_jobs:
-            self._disk_jobs = []
-            self._disk_results.append(self._disk.submit(lambda: [job() for job in jobs]))
+        jobs, plans, self._disk_jobs, self._to_prepare = self._disk_jobs, self._to_prepare, [], []
+        if jobs or plans:
+            work = itertools.chain((job() for job in jobs), self._orders.prepare(plans))
+            self._disk_results.append(self._disk.submit(lambda: list(work)))
             futures.wait([self._disk_results[-1]], seconds)  # so that an ending and the next start share one sync
         results: list[Event | None] = []
         while self._disk_results and self._disk_results[0].done():

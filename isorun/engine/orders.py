@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections import ChainMap
+from collections.abc import Iterator
 from pathlib import Path
 
 from isorun.config.code import steers_its_imports
@@ -34,20 +35,22 @@ class OrderBuilder:
         self._sweep = sweep
         self._code = CodeInspector(sweep.workdir)
         self._steers_imports = functools.cache(steers_its_imports)
+        self._may_set_threads = _THREADS not in os.environ
         self._expected: dict[int, list[UpcomingRun]] = {}
 
-    def prepare(self, plan: AttemptPlan) -> AttemptPrepared:
+    def prepare(self, plans: list[AttemptPlan]) -> Iterator[AttemptPrepared]:
         """It reads the disk and asks git, so it is not for the loop's own thread."""
-        output, experiment = self._sweep.output, plan.run.experiment
-        number, paths = plan.number, AttemptPaths.beside(f"{plan.run_dir}.log")
-        if not plan.probe_steps:
-            number, paths = unused_attempt_paths(output, plan.run_dir, plan.number)
-        code, code_file = (
-            self._code.inspect(experiment),
-            _relative(experiment.code, output) if experiment.code else None,
-        )
-        order = self._order(plan, number, paths)
-        return AttemptPrepared(plan, order, time.time(), paths.log, paths.metrics, code, code_file)
+        output, experiments = self._sweep.output, {plan.run.experiment for plan in plans}
+        code = {
+            one: (self._code.inspect(one), os.path.relpath(one.code, output) if one.code else None)
+            for one in experiments
+        }
+        for plan in plans:
+            number, paths = plan.number, AttemptPaths.beside(f"{plan.run_dir}.log")
+            if not plan.probe_steps:
+                number, paths = unused_attempt_paths(output, plan.run_dir, plan.number)
+            order = self._order(plan, number, paths)
+            yield AttemptPrepared(plan, order, time.time(), paths.log, paths.metrics, *code[plan.run.experiment])
 
     def warm_up(self, action: WarmUp) -> list[Send]:
         orders = (self._order(plan, plan.number, AttemptPaths.of(plan.run_dir, plan.number)) for plan in action.plans)
@@ -64,7 +67,7 @@ class OrderBuilder:
         placeholders = Placeholders(params, experiment.switches, built_in | {"workdir": str(sweep.workdir)})
         cwd = os.path.normpath(os.path.join(sweep.workdir, placeholders.text(experiment.cwd)))
         env = sweep.env | {name: placeholders.text(value) for name, value in experiment.env.items()}
-        if plan.threads and _THREADS not in os.environ:  # each process would otherwise start a thread for every core
+        if plan.threads and self._may_set_threads:  # each process would otherwise start a thread for every core
             env.setdefault(_THREADS, str(plan.threads))
         if plan.settings.expandable:
             env |= allocator.expandable_variables(ChainMap(env, os.environ))
@@ -75,7 +78,7 @@ class OrderBuilder:
             files_named = {word for word in program.words[:1] if os.sep in word} | {program.script}
             command = [_locate(word, cwd, sweep.workdir) if word in files_named else word for word in words] or [""]
         else:
-            target = str(sweep.workdir / program.target) if program.target.endswith(".py") else program.target
+            target = _joined(sweep.workdir, program.target) if program.target.endswith(".py") else program.target
             seed = params["seed"] if experiment.seeded else None
             import_path = [os.path.abspath(folder) for folder in sys.path] if program.pickled else []
             target = str(sweep.output / function_path(program.pickled)) if program.pickled else target
@@ -111,8 +114,8 @@ class OrderBuilder:
 
 
 @functools.lru_cache(maxsize=256)
-def _relative(file: Path, output: Path) -> str:
-    return os.path.relpath(file, output)
+def _joined(folder: Path, file: str) -> str:
+    return str(folder / file)
 
 
 def _locate(file: str, cwd: str, workdir: Path) -> str:

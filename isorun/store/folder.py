@@ -43,7 +43,7 @@ def unused_attempt_paths(output: Path, run_dir: str, first: int) -> tuple[int, A
     """The attempt's number and paths. A damaged journal may have lost attempts whose files are still there."""
     for number in itertools.count(first):
         paths = AttemptPaths.of(run_dir, number)
-        if not any(os.path.lexists(f"{output}/{path}") for path in (paths.log, paths.metrics)):
+        if not any(os.access(f"{output}/{path}", os.F_OK) for path in (paths.log, paths.metrics)):
             break
     return number, paths
 
