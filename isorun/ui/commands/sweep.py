@@ -116,7 +116,7 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
 @devices_option
 @format_option("table", "json")
 def find_batch(file: str, mode: FindMode | None, only: tuple[str, ...], devices: str | None, form: str) -> None:
-    """Find the largest batch that fits, for each group of alike runs in FILE."""
+    """Find the largest batch that fits, for each group of runs in FILE that need the same memory."""
     plan = with_overrides(load(file), devices)
     with Terminal() as terminal:
         searches, stopped_by = find_batches(plan, select(plan.runs, only), mode, terminal)
