@@ -14,23 +14,27 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeGuard
 
+from isorun.config.params import mapping_of
 from isorun.config.placeholders import escape
 from isorun.config.problems import listing, suggest
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.model.plan import Program
+from isorun.model.plan import Params, Program
 
 _LARGEST_HASHED = 16 << 20
 
 
 def locate(program: Program, workdir: Path) -> Path | None:
-    """The file that holds the training: the entry's, or the script that a command names."""
+    """The file that holds the training: the entry's, or the script or module that a command names."""
     if program.pickled:
         return None
     if program.target.endswith(".py"):
         return workdir / program.target
     if program.kind == "function":
         return _module_file(program.target, workdir)
+    if not program.script and program.module:
+        file = _module_file(program.module, workdir)
+        return file.with_name("__main__.py") if file and file.name == "__init__.py" else file
     file = workdir / (program.script or program.words[0]).replace("{workdir}", ".")
     return file if os.path.isfile(file) else None
 
@@ -137,7 +141,10 @@ def _check_signature(section: Section, function: ast.FunctionDef, space: Space) 
     if signature.posonlyargs or (accepted == ["config"] and "config" not in space.names and not signature.kwarg):
         return
     optional = {"seed"} if "seeds" in section else set()
-    for name in [] if signature.kwarg else space.names:
+    mappings: Params = {
+        name: {} for name in space.names if all(isinstance(value, dict) for value in space.values(name))
+    }
+    for name in [] if signature.kwarg else (name for name in space.names if not mapping_of(name, mappings)):
         if name not in accepted and name not in optional:
             hint = suggest(name, accepted, f"it takes {listing(accepted) or 'none'}")
             section.problems.add(_line_of(section, name), f"{function.name}() has no parameter `{name}`{hint}")

@@ -13,6 +13,7 @@ from msgspec import structs
 from isorun.config import values
 from isorun.config.batch import check_sizes, read_batch, read_memory_by
 from isorun.config.code import CodeChecker, entry_hash, locate
+from isorun.config.params import nested
 from isorun.config.placeholders import escape
 from isorun.config.problems import brief, suggest
 from isorun.config.program import check_placeholders, default_name, read_program
@@ -39,6 +40,8 @@ def read_runs(sweep: Section, workdir: Path, checker: CodeChecker | None) -> lis
             if experiment:
                 if experiment.batch:
                     check_sizes(section, experiment.batch, params)
+                if space.has_dotted_names:
+                    _check_nesting(section, params)
                 run = Run(_run_id(experiment.identity, params), experiment, params)
                 if runs.setdefault(run.id, run) is not run:
                     hint = "remove the repeat, or tell them apart with `name` or `seeds`"
@@ -46,6 +49,13 @@ def read_runs(sweep: Section, workdir: Path, checker: CodeChecker | None) -> lis
         if not kept:
             section.complain("exclude", "`exclude` drops every run of this experiment; narrow it")
     return list(runs.values())
+
+
+def _check_nesting(section: Section, params: Params) -> None:
+    try:
+        nested(params)
+    except ValueError as error:
+        section.complain("params", f"{error}; correct the name, or make that a mapping")
 
 
 def _sections(sweep: Section) -> Iterator[Section]:
@@ -125,6 +135,7 @@ def _read_experiment(section: Section, space: Space, workdir: Path, checker: Cod
         checker.check(section, on_disk, space, cwd, env)
     experiment = Experiment(
         identity={},
+        identity_hash="",
         name=(section["name"].text if "name" in section else "") or default_name(program),
         program=on_disk,
         code=(code := locate(on_disk, workdir)),
@@ -138,7 +149,8 @@ def _read_experiment(section: Section, space: Space, workdir: Path, checker: Cod
         places=section.places(),
         **settings,
     )
-    return structs.replace(experiment, identity=_identity(section, program, experiment))
+    identity = _identity(section, program, experiment)
+    return structs.replace(experiment, identity=identity, identity_hash=_run_id(identity, {}))
 
 
 def _with_path_expanded(section: Section, program: Program) -> Program:

@@ -1,6 +1,7 @@
 """Reads a whole sweep, from a file or from Python objects."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,13 @@ SweepInput = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, 
 
 def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
     """Raises WrongInput with every problem. Results can be read with `check_code` off, after the code has gone."""
+    file: Path | None
     if isinstance(source, str | os.PathLike):
         problems, file = Problems(os.fspath(source)), Path(os.path.expanduser(source))
         root, folder, name = read_tree(file, problems), file.absolute().parent, file.stem
     else:
-        problems = Problems("sweep")
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        problems, file = Problems("sweep"), Path(script) if script else None
         root, folder, name = from_python(source, problems), Path.cwd(), "sweep"
 
     top = Section(_as_mapping(root, problems), SweepKeys, problems)
@@ -38,6 +41,7 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
     refuse_blank_slurm(root, problems)
     env = values.read_env(top)
     sweep = Sweep(
+        file=file.resolve() if file else None,
         workdir=workdir,
         output=(workdir / (top.parsed("output", values.expand_path) or f"runs/{name}")).resolve(),
         objective=_read_objective(top),
@@ -52,6 +56,7 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
         notify=(split_words(top, "notify") or None) if "notify" in top else None,
         slurm=read_slurm(top),
         node_timeout=top.parsed_or_default("node_timeout", values.node_timeout),
+        snapshot=top.get("snapshot"),
         runs=read_runs(top, workdir, CodeChecker(workdir, env) if check_code else None),
         places=top.places(),
     )

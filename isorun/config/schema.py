@@ -36,7 +36,9 @@ class ObjectiveKeys(Struct, kw_only=True, forbid_unknown_fields=True):
 
     metric: Annotated[str, key("the name of a metric", "The metric that ranks the runs.")]
     goal: Annotated[Literal["min", "max"], key("min or max", "Whether lower or higher is better.")]
-    at: Annotated[Literal["best", "last"], key("best or last", "Which of a run's values counts.")] = "best"
+    at: Annotated[Literal["best", "last", "mean"], key("best, last or mean", "Which of a run's values counts.")] = (
+        "best"
+    )
 
 
 class BatchKeys(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -182,6 +184,10 @@ class SweepKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         Literal["auto"] | list[Annotated[str, Meta(pattern=r"^\w+(\.\w+)*$")]] | None,
         key("auto, or a list of modules such as [torch, torchvision]", "Modules to import ahead of time."),
     ] = "auto"
+    snapshot: Annotated[
+        bool | None,
+        key("true or false", "Runs use a copy of the code from when the sweep started, so it can be edited."),
+    ] = False
     per_gpu: Annotated[Positive | None, key(_POSITIVE, "Most runs that share one GPU.")] = 4
     notify: Annotated[
         Words | None, key(_WORDS, "Run once when a sweep that did work ends, with the results JSON on its stdin.")

@@ -19,6 +19,7 @@ class Space:
         self.axes = self._read_axes()
         self.swept = tuple(dict.fromkeys(itertools.chain(*self.cases, self.axes)))
         self.names = tuple(dict.fromkeys([*self.fixed, *self.swept]))
+        self.has_dotted_names = any("." in name for name in self.names)
         in_every_case = {name for name in self.cases[0] if all(name in case for case in self.cases)}
         self.in_every_run = {*self.fixed, *self.axes, *in_every_case}
 

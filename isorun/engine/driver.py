@@ -60,7 +60,7 @@ class Driver:
     def __init__(self, scheduler: Scheduler, journal: Journal, signals: SignalPipe, reporter: Reporter) -> None:
         self.state, self.journal, self.reporter = scheduler.state, journal, reporter
         self._scheduler, self._signals = scheduler, signals
-        self._orders = OrderBuilder(self.state.sweep)
+        self.orders = OrderBuilder(self.state.sweep, self.state.history.run_outputs)
         self._backend: Backend | None = None
         self._source: RunSource | None = None
         self._disk = BackgroundThread("disk")
@@ -91,6 +91,9 @@ class Driver:
             due = (at - time.monotonic() for at in structs.astuple(state.shutdown.deadline) if at > state.now)
             longest = _DISK_SECONDS if self._disk_results else _TURN_SECONDS
             self.turn(self._backend.poll(max(0, min([longest, *due]))))
+        self._disk_jobs.append(self.orders.find_files_that_commands_wrote)
+        self._handle(self._take_disk_results(_LAST_DISK_SECONDS))
+        self._commit_and_act()
 
     def turn(self, new: Iterable[Event] = ()) -> bool:
         """True while runs may still start."""
@@ -116,6 +119,8 @@ class Driver:
         if self._backend:
             self._backend.close()
         self._disk_jobs.append(functools.partial(folder.remove_scratch, self.journal.folder / actions.PROBE_FOLDER))
+        if self.orders.snapshot:
+            self.orders.snapshot.remove_links()
         self._take_disk_results(_LAST_DISK_SECONDS)
         self._disk.close()
         self._handle(self._take_signals())  # one that came this late must still end the process
@@ -126,7 +131,7 @@ class Driver:
                 self._defer(action)
 
     def _defer(self, action: actions.Action) -> None:
-        """Until its part of the turn."""
+        """Puts the action with those of its kind, which `turn` carries out in the right order."""
         output = self.journal.folder
         match action:
             case actions.Send():
@@ -134,9 +139,10 @@ class Driver:
             case actions.PrepareAttempt():
                 self._to_prepare.append(action.plan)
             case actions.WarmUp():
-                self._sends += self._orders.warm_up(action)
+                self._sends += self.orders.warm_up(action)
             case actions.ReadEnding():
-                self._disk_jobs.append(lambda: events.EndingRead(folder.read_ending(output, action.start)))
+                objective = self.state.proposal.objective
+                self._disk_jobs.append(lambda: events.EndingRead(folder.read_ending(output, action.start, objective)))
             case actions.RemoveProbeFiles():
                 self._disk_jobs.append(functools.partial(folder.remove_scratch, (output / action.run_dir).parent))
             case actions.TidyAttemptFiles():
@@ -179,7 +185,7 @@ class Driver:
     def _take_disk_results(self, seconds: float = _DISK_SECONDS) -> list[Event]:
         jobs, plans, self._disk_jobs, self._to_prepare = self._disk_jobs, self._to_prepare, [], []
         if jobs or plans:
-            work = itertools.chain((job() for job in jobs), self._orders.prepare(plans))
+            work = itertools.chain((job() for job in jobs), self.orders.prepare(plans))
             self._disk_results.append(self._disk.submit(lambda: list(work)))
             futures.wait([self._disk_results[-1]], seconds)  # so that an ending and the next start share one sync
         results: list[Event | None] = []

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from isorun.config.code import steers_its_imports
+from isorun.config.params import as_file, nested, with_paths
 from isorun.config.placeholders import Placeholders
+from isorun.metrics.patterns import patterns_hash
 from isorun.model.messages import (
     ExpectRuns,
     Limits,
@@ -20,37 +22,63 @@ from isorun.model.messages import (
     StartAttempt,
     UpcomingRun,
 )
+from isorun.model.notices import Message
+from isorun.model.outcome import CodeInfo
 from isorun.model.plan import Experiment, Sweep
 from isorun.policy import allocator
 from isorun.scheduler.actions import AttemptPlan, Send, WarmUp
-from isorun.scheduler.events import AttemptPrepared
-from isorun.store.code import CodeInspector
+from isorun.scheduler.events import AttemptPrepared, Event, FilesWritten
+from isorun.store.code.inspector import CodeInspector
+from isorun.store.code.snapshot import Snapshot
 from isorun.store.folder import AttemptPaths, function_path, unused_attempt_paths
 
 _THREADS = "OMP_NUM_THREADS"
 
 
 class OrderBuilder:
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, sweep: Sweep, run_outputs: set[str]) -> None:
+        self.snapshot: Snapshot | None = None
         self._sweep = sweep
-        self._code = CodeInspector(sweep.workdir)
+        self._code = CodeInspector(sweep, run_outputs)
         self._steers_imports = functools.cache(steers_its_imports)
         self._may_set_threads = _THREADS not in os.environ
+        self._has_prepared = False
         self._expected: dict[int, list[UpcomingRun]] = {}
 
-    def prepare(self, plans: list[AttemptPlan]) -> Iterator[AttemptPrepared]:
+    def take_snapshot(self) -> Snapshot:
+        self.snapshot = Snapshot(self._sweep, self._code)
+        return self.snapshot
+
+    def prepare(self, plans: list[AttemptPlan]) -> Iterator[Event]:
         """It reads the disk and asks git, so it is not for the loop's own thread."""
-        output, experiments = self._sweep.output, {plan.run.experiment for plan in plans}
-        code = {
-            one: (self._code.inspect(one), os.path.relpath(one.code, output) if one.code else None)
+        output, experiments = self._sweep.output, {plan.run.experiment for plan in plans if not plan.probe_steps}
+        if self.snapshot or not experiments:
+            code = {one: self.snapshot.describe(one) for one in experiments if self.snapshot}
+        else:
+            code = self._code.inspect(experiments)
+        if experiments and not self._has_prepared:
+            self._has_prepared, fix = True, "set `workdir` to the project's own folder"
+            for scanner in (scanner for scanner in self._code.scanners if scanner.is_too_large):
+                yield Message(f"{scanner.root} is too large for all of its code to be tracked; {fix}", "alert")
+        details = {
+            one: (code[one], os.path.relpath(one.code, output) if one.code else None, patterns_hash(one.patterns))
             for one in experiments
         }
         for plan in plans:
-            number, paths = plan.number, AttemptPaths.beside(f"{plan.run_dir}.log")
-            if not plan.probe_steps:
+            if plan.probe_steps:
+                number, paths, detail = 1, AttemptPaths.beside(f"{plan.run_dir}.log"), (CodeInfo(), None, "")
+                yield AttemptPrepared(plan, self._order(plan, number, paths), 0, paths.log, paths.metrics, *detail)
+            else:
                 number, paths = unused_attempt_paths(output, plan.run_dir, plan.number)
-            order = self._order(plan, number, paths)
-            yield AttemptPrepared(plan, order, time.time(), paths.log, paths.metrics, *code[plan.run.experiment])
+                order = self._order(plan, number, paths)
+                yield AttemptPrepared(plan, order, time.time(), paths.log, paths.metrics, *details[plan.run.experiment])
+
+    def find_files_that_commands_wrote(self) -> FilesWritten | None:
+        """At the sweep's end, on the same thread as `prepare`."""
+        if self.snapshot or not self._has_prepared or not self._code.has_commands:
+            return None
+        self._code.fingerprint()
+        return FilesWritten(self._code.files_that_commands_write())
 
     def warm_up(self, action: WarmUp) -> list[Send]:
         orders = (self._order(plan, plan.number, AttemptPaths.of(plan.run_dir, plan.number)) for plan in action.plans)
@@ -60,13 +88,21 @@ class OrderBuilder:
 
     def _order(self, plan: AttemptPlan, number: int, relative: AttemptPaths) -> StartAttempt:
         sweep, experiment, program = self._sweep, plan.run.experiment, plan.run.experiment.program
-        params = plan.run.params | plan.changes
         files = (plan.run_dir, relative.log, relative.metrics, relative.params, relative.ending)
         paths = RunPaths(*(f"{sweep.output}/{path}" for path in files))
-        built_in = {"run_dir": paths.run_dir, "params_file": paths.params, "python": sys.executable}
-        placeholders = Placeholders(params, experiment.switches, built_in | {"workdir": str(sweep.workdir)})
-        cwd = os.path.normpath(os.path.join(sweep.workdir, placeholders.text(experiment.cwd)))
+        workdir = self.snapshot.workdir if self.snapshot else sweep.workdir
+        built_in = {
+            "run_dir": paths.run_dir,
+            "workdir": str(workdir),
+            "params_file": paths.params,
+            "python": sys.executable,
+        }
+        params = with_paths(plan.run.params | plan.changes, built_in)
+        placeholders = Placeholders(params, experiment.switches, built_in)
+        cwd = self._frozen(os.path.normpath(os.path.join(sweep.workdir, placeholders.text(experiment.cwd))))
         env = sweep.env | {name: placeholders.text(value) for name, value in experiment.env.items()}
+        if self.snapshot and (import_path := ChainMap(env, os.environ).get("PYTHONPATH")):
+            env["PYTHONPATH"] = os.pathsep.join(map(self._frozen, import_path.split(os.pathsep)))
         if plan.threads and self._may_set_threads:  # each process would otherwise start a thread for every core
             env.setdefault(_THREADS, str(plan.threads))
         if plan.settings.expandable:
@@ -76,19 +112,17 @@ class OrderBuilder:
         if program.kind == "command":
             # The program and its script are still found when the run starts in a folder of its own.
             files_named = {word for word in program.words[:1] if os.sep in word} | {program.script}
-            command = [_locate(word, cwd, sweep.workdir) if word in files_named else word for word in words] or [""]
+            command = [
+                self._frozen(_locate(word, cwd, sweep.workdir)) if word in files_named else word for word in words
+            ] or [""]
         else:
-            target = _joined(sweep.workdir, program.target) if program.target.endswith(".py") else program.target
-            seed = params["seed"] if experiment.seeded else None
-            import_path = [os.path.abspath(folder) for folder in sys.path] if program.pickled else []
-            target = str(sweep.output / function_path(program.pickled)) if program.pickled else target
-            entry = PythonEntry(
-                target, program.function, words, str(sweep.workdir), seed, plan.probe_steps, import_path
-            )
+            entry = self._python_entry(plan, words, str(workdir))
         return StartAttempt(
             run_id=plan.run.id,
             attempt=number,
-            params=params,
+            params_json=as_file(nested(params)),
+            param_names=list(params),
+            objective=plan.objective,
             launch=ProcessSpec(command, cwd, env, [gpu.uuid for gpu in plan.gpus]),
             entry=entry,
             files=paths,
@@ -104,6 +138,29 @@ class OrderBuilder:
             patterns=experiment.patterns,
             preload_spec=self._preload_spec(experiment, entry) if entry else None,
         )
+
+    def _python_entry(self, plan: AttemptPlan, args: list[str], workdir: str) -> PythonEntry:
+        sweep, experiment, program = self._sweep, plan.run.experiment, plan.run.experiment.program
+        if program.pickled:
+            target = str(sweep.output / function_path(program.pickled))
+        else:
+            is_file = program.target.endswith(".py")
+            target = self._frozen(_joined(sweep.workdir, program.target)) if is_file else program.target
+        return PythonEntry(
+            target=target,
+            function=program.function,
+            args=args,
+            workdir=workdir,
+            seed=plan.run.params["seed"] if experiment.seeded else None,
+            probe_steps=plan.probe_steps,
+            import_path=[self._frozen(os.path.abspath(folder)) for folder in sys.path] if program.pickled else [],
+            output=str(sweep.output),
+            frozen_roots=list(map(str, self.snapshot.roots)) if self.snapshot else [],
+        )
+
+    def _frozen(self, path: str) -> str:
+        """A relative path needs no change, since the run starts inside the snapshot."""
+        return self.snapshot.locate(path) if self.snapshot and os.path.isabs(path) else path
 
     def _preload_spec(self, experiment: Experiment, entry: PythonEntry) -> PreloadSpec | None:
         # Libraries read a rank's variables as they are imported, so ranks start cold too.

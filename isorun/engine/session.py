@@ -1,4 +1,4 @@
-"""One start of a sweep: mends what an earlier one left, works out what is left to do, and has it done."""
+"""One start of a sweep: recovers what an earlier one left, works out what is left to do, and has it done."""
 
 import math
 import os
@@ -15,7 +15,7 @@ from isorun.model.entries import RunRequeued
 from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
 from isorun.model.notices import Message
-from isorun.model.plan import Run, Sweep
+from isorun.model.plan import Experiment, Run, Sweep
 from isorun.model.units import show_count, show_size
 from isorun.node.process.orphans import kill_marked
 from isorun.policy.deadline import plan_deadline
@@ -27,6 +27,7 @@ from isorun.scheduler.nodes import NodePool
 from isorun.sources.sweep_file import SweepFileSource, WatchedFile
 from isorun.store import aside, folder
 from isorun.store.journal import NAME
+from isorun.store.rereading import Rereading, needs_rereading
 
 _OLD_NODE_SECONDS = 5.0  # the node of a sweep that was killed just now may still be saving endings
 
@@ -57,7 +58,8 @@ def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepO
     now, seconds = time.monotonic(), min(options.seconds or math.inf, slurm_job.seconds_left())
     with open_driver(sweep, plan_deadline(now, seconds, grace, notifies=bool(sweep.notify)), reporter) as driver:
         state, error = driver.state, None
-        todo = _prepare(driver, source.first.runs, options) if _mend(driver, options) else None
+        is_ready = _recover(driver, options) and _reread_logs(driver)
+        todo = _prepare(driver, source.first.runs, options) if is_ready else None
         try:
             if todo:
                 driver.run(source)
@@ -76,7 +78,7 @@ def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepO
     )
 
 
-def _mend(driver: Driver, options: SweepOptions) -> bool:
+def _recover(driver: Driver, options: SweepOptions) -> bool:
     """Ends what a killed sweep left running, and records how its attempts ended. False if it is stopped first."""
     sweep, history, report = driver.state.sweep, driver.state.history, driver.reporter.report
     starts = [run.attempts[-1].start for run in history.runs.values() if run.status == "running"]
@@ -91,14 +93,42 @@ def _mend(driver: Driver, options: SweepOptions) -> bool:
     aside.finish_move(driver.journal)
     folder.remove_scratch(sweep.output / PROBE_FOLDER)
     runs = {run.id: run for run in sweep.runs} if starts else {}
-    driver.turn(EndingRead(folder.read_ending(sweep.output, start), runs.get(start.id)) for start in starts)
+    endings = (folder.read_ending(sweep.output, start, sweep.objective) for start in starts)
+    driver.turn(EndingRead(ended, runs.get(ended.run_id)) for ended in endings)
+    return True
+
+
+class _Stopped(Exception):
+    pass
+
+
+def _reread_logs(driver: Driver) -> bool:
+    """Applies corrected patterns to runs that have ended. False if the sweep is stopped first."""
+    sweep, history, count = driver.state.sweep, driver.state.history, 0
+
+    def keep_going() -> None:
+        if not driver.turn():
+            raise _Stopped
+
+    try:
+        for run in (run for run in sweep.runs if run.experiment.patterns and run.id in history.runs):
+            known, patterns = history.runs[run.id], run.experiment.patterns
+            for attempt in (one for one in known.attempts if needs_rereading(sweep.output, one, patterns)):
+                driver.journal.add(Rereading(sweep.output, known, attempt, patterns, keep_going).save(sweep.objective))
+                count += 1
+                keep_going()
+    except _Stopped:
+        return False
+    if count:
+        driver.reporter.report(Message(f"read the metrics of {show_count(count, 'attempt')} from the logs again"))
     return True
 
 
 def _prepare(driver: Driver, selected: list[Run], options: SweepOptions) -> list[Run] | None:
     """The runs to do, with nodes ready for them. None if the sweep is stopped first."""
-    state, journal, sweep = driver.state, driver.journal, driver.state.sweep
+    state, journal, sweep, report = driver.state, driver.journal, driver.state.sweep, driver.reporter.report
     todo = [run for run in selected if _is_due(run, state.history, options)]
+    ended = [run for run in todo if run.id in state.history.runs and state.history.runs[run.id].has_ended]
     experiments = list(dict.fromkeys(run.experiment for run in todo))
     if todo:
         is_local = options.local or "ISORUN_RUN_DIR" in os.environ  # a sweep inside a run has only what that run has
@@ -108,17 +138,30 @@ def _prepare(driver: Driver, selected: list[Run], options: SweepOptions) -> list
     requests = state.nodes.requests_for(experiments)
     for entry in state.history.entries_to_list(sweep.runs, sweep.objective):
         journal.add(entry)
-    _renew(driver, todo, fresh=options.fresh)
+    _requeue_ended(driver, todo, ended, fresh=options.fresh)
     journal.commit()
+    if not todo:
+        report(Message(f"nothing to do: {show_count(len(selected), 'run')} already ended"))
+        return todo
     folder.save_functions(sweep.output, experiments)
     earlier = f" ({len(selected) - len(todo):,} already ended)" if len(selected) > len(todo) else ""
-    to_do = f"{show_count(len(todo), 'run')} to do{earlier}; output in {sweep.output}"
-    driver.reporter.report(
-        Message(to_do if todo else f"nothing to do: {show_count(len(selected), 'run')} already ended")
-    )
+    report(Message(f"{show_count(len(todo), 'run')} to do{earlier}; output in {sweep.output}"))
     for warning in _warnings_at_start(state.nodes, requests):
-        driver.reporter.report(Message(warning, "warning"))
+        report(Message(warning, "warning"))
+    if sweep.snapshot:
+        _take_snapshot(driver, experiments)
     return todo
+
+
+def _take_snapshot(driver: Driver, experiments: list[Experiment]) -> None:
+    snapshot, report = driver.orders.take_snapshot(), driver.reporter.report
+    report(Message(f"runs use a snapshot of the code, and new files at relative paths land there: {snapshot.workdir}"))
+    # An entry reports what it really imported.
+    for project in snapshot.editable_installs() if any(one.program.kind == "command" for one in experiments) else ():
+        fix = "to use the snapshot, put the folder that holds the package in `env`, as in PYTHONPATH: src"
+        report(
+            Message(f"{project} is an editable install, so commands that import it bypass the snapshot; {fix}", "alert")
+        )
 
 
 def _is_due(run: Run, history: SweepHistory, options: SweepOptions) -> bool:
@@ -126,19 +169,19 @@ def _is_due(run: Run, history: SweepHistory, options: SweepOptions) -> bool:
     return options.fresh or not known or not known.has_ended or (options.retry_failed and known.status != "ok")
 
 
-def _renew(driver: Driver, todo: list[Run], *, fresh: bool) -> None:
-    """Makes runs that had ended due again."""
-    journal, runs = driver.journal, driver.state.history.runs
-    for run in (run for run in todo if fresh or runs[run.id].has_ended):
-        for entry in driver.state.profiles.update(run, EMPTY_PROFILE):  # what was learnt may be what went wrong
+def _requeue_ended(driver: Driver, todo: list[Run], ended: list[Run], *, fresh: bool) -> None:
+    """`ended` had ended when this start began. A run that has been cancelled since then stays cancelled."""
+    journal, runs, asked_for = driver.journal, driver.state.history.runs, {run.id for run in ended}
+    anew = [run for run in todo if run.id in asked_for or (fresh and not runs[run.id].has_ended)]
+    for run in anew:  # what was learnt may be what went wrong
+        for entry in driver.state.profiles.update(run, EMPTY_PROFILE):
             journal.add(entry)
-    old = (runs[run.id] for run in todo if fresh)
+    old = (runs[run.id] for run in anew if fresh)
     if ids := [run.plan.id for run in old if run.attempts or os.path.lexists(journal.folder / run.plan.dir)]:
         moved_to = aside.move_aside(journal, ids)
         driver.reporter.report(Message(f"moved the output of {show_count(len(ids), 'run')} to {moved_to}"))
-    for run in todo:
-        if runs[run.id].has_ended:
-            journal.add(RunRequeued(id=run.id, reason="asked for again"))
+    for run in (run for run in ended if runs[run.id].has_ended):
+        journal.add(RunRequeued(id=run.id, reason="asked for again"))
 
 
 def _warnings_at_start(nodes: NodePool, requests: Requests) -> Iterator[str]:

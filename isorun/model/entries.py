@@ -40,12 +40,20 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     params: Params
     swept: tuple[str, ...]
     dir: str
+    experiment: str | None = None  # a hash of what else its id depends on. From format 2
 
     @classmethod
     def of(cls, run: Run) -> "RunPlanned":
         name = run.experiment.name
         slug = re.sub(r"[^A-Za-z0-9_]+", "-", name)[:40].strip("-") or "run"
-        return cls(id=run.id, name=name, params=run.params, swept=run.experiment.swept, dir=f"{slug}-{run.id}")
+        return cls(
+            id=run.id,
+            name=name,
+            params=run.params,
+            swept=run.experiment.swept,
+            dir=f"{slug}-{run.id}",
+            experiment=run.experiment.identity_hash,
+        )
 
     @property
     def label(self) -> str:
@@ -84,6 +92,7 @@ class AttemptStarted(_Entry, frozen=True, tag="started"):
     settings: MemorySettings = field(default=MemorySettings(), name="tuning")
     changes: Params = {}  # to the params
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
+    patterns_hash: str | None = None  # of the `metrics` patterns. From format 2
 
 
 class AttemptWarned(_Entry, frozen=True, tag="warned"):
@@ -105,6 +114,24 @@ class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
     usage: PeakMemory = PeakMemory()
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
     oom_details: OomDetails | None = field(default=None, name="shortage")
+    log: str | None = None  # tells which attempt it is, should the line of its start be damaged
+    log_is_read: bool = True  # to its end, by the patterns
+
+
+class LogReread(_Entry, frozen=True, tag="reread"):
+    """An ended attempt's metrics, after its log was read with other patterns, or to its end. From format 2."""
+
+    id: str
+    log: str
+    patterns_hash: str
+    metrics: MetricSummary
+    warnings: list[AttemptWarning]
+
+
+class RunOutputsFound(_Entry, frozen=True, tag="outputs"):
+    """Files that look like code, but that runs write. Relative to the workdir. From format 2."""
+
+    paths: list[str]
 
 
 class RunCancelled(_Entry, frozen=True, tag="cancelled"):
@@ -146,6 +173,8 @@ Entry = (
     | AttemptStarted
     | AttemptWarned
     | AttemptConcluded
+    | LogReread
+    | RunOutputsFound
     | RunCancelled
     | CancelRequested
     | ProfileUpdated

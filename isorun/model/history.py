@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from isorun.model.entries import (
     AttemptConcluded,
@@ -10,9 +10,11 @@ from isorun.model.entries import (
     AttemptWarned,
     CancelRequested,
     Entry,
+    LogReread,
     OutputMoved,
     ProfileUpdated,
     RunCancelled,
+    RunOutputsFound,
     RunPlanned,
     RunRequeued,
     RunsListed,
@@ -27,6 +29,17 @@ class AttemptHistory(Struct, gc=False):
     end: AttemptConcluded | None = None
     early_warnings: tuple[AttemptWarning, ...] = ()
     cancel_requested: bool = False
+    reread_with: str | None = None  # a hash of patterns
+
+    @property
+    def patterns_hash(self) -> str | None:
+        return self.reread_with or self.start.patterns_hash
+
+    def end_after(self, reread: LogReread) -> AttemptConcluded:
+        if not self.end:
+            raise LookupError(reread.log)
+        kept = [warning for warning in self.end.warnings if warning.kind not in ("unread_metrics", "slow_pattern")]
+        return structs.replace(self.end, metrics=reread.metrics, warnings=kept + reread.warnings, log_is_read=True)
 
 
 class RunHistory(Struct, gc=False):
@@ -51,6 +64,11 @@ class RunHistory(Struct, gc=False):
         return self.attempts[self.round_start :]
 
     @property
+    def digest(self) -> str | None:
+        """Of the values that a finished run logged."""
+        return end.metrics.digest if self.status == "ok" and (end := self.attempts[-1].end) else None
+
+    @property
     def has_ended(self) -> bool:
         return self.status not in ("pending", "running", "interrupted")
 
@@ -69,6 +87,7 @@ class SweepHistory:
         self.objective: Objective | None = None
         self.profiles: dict[str, MemoryProfile] = {}
         self.unfinished_move: tuple[str, list[RunHistory]] | None = None  # of a reset: where to, and the old runs
+        self.run_outputs: set[str] = set()
         self.damaged_lines: list[int] = []
 
     def apply(self, entry: Entry) -> None:
@@ -86,12 +105,20 @@ class SweepHistory:
             case AttemptStarted():
                 run = self.runs[entry.id]
                 run.attempts.append(AttemptHistory(entry))
-                run.queued = None
+                run.queued = self.unfinished_move = None  # nothing starts before a move has finished
             case AttemptConcluded():
                 run = self.runs[entry.id]
+                if entry.log and entry.log != (start := run.attempts[-1].start).log:  # its start's line is damaged
+                    metrics = f"{entry.log.removesuffix('.log')}.metrics.jsonl"
+                    run.attempts.append(AttemptHistory(structs.replace(start, log=entry.log, metrics=metrics)))
                 run.attempts[-1].end, run.queued = entry, None
             case AttemptWarned():
                 self.runs[entry.id].attempts[-1].early_warnings += (entry.warning,)
+            case LogReread():
+                attempt = {one.start.log: one for one in self.runs[entry.id].attempts}[entry.log]
+                attempt.end, attempt.reread_with = attempt.end_after(entry), entry.patterns_hash
+            case RunOutputsFound():
+                self.run_outputs.update(entry.paths)
             case RunCancelled():
                 self.runs[entry.id].cancelled = True
             case CancelRequested():

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from isorun.model.metrics import MetricSummary
 from isorun.model.outcome import AttemptWarning, PeakMemory
-from isorun.model.plan import DeviceId, Params
+from isorun.model.plan import DeviceId, Objective
 from isorun.model.timeline import MemorySample
 from isorun.model.units import show_size
 
@@ -83,7 +83,9 @@ class PythonEntry(Struct, frozen=True):
     workdir: str
     seed: int | None
     probe_steps: int | None
-    import_path: list[str] = []  # the caller's, for a pickled function
+    import_path: list[str]  # the caller's, for a pickled function
+    output: str  # the sweep's folder
+    frozen_roots: list[str]  # the folders that a snapshot has copied
 
 
 class RunPaths(Struct, frozen=True):
@@ -107,7 +109,9 @@ class Limits(Struct, frozen=True):
 class StartAttempt(Struct, frozen=True, tag=True):
     run_id: str
     attempt: int
-    params: Params
+    params_json: str
+    param_names: list[str]
+    objective: Objective | None
     launch: ProcessSpec
     entry: PythonEntry | None
     files: RunPaths
@@ -222,6 +226,8 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     log_tail: str = ""
     kernel_oom_kill: bool = False
     disk_full: bool = False
+    log_is_read: bool = True  # to its end, by the patterns
+    files_written: list[str] = []  # that look like code
     probe_saw: list[str] = []  # which kinds of step it took at all
     gpu_lost: bool = False
     gpu_fullness: float | None = None  # near the end, from 0 to 1

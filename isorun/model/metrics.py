@@ -8,7 +8,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+# The keys of a point that are no metrics.
 TIME = "_time"
+SOURCE = "_isorun_source"  # set where a pattern found it: FROM_LOG, or OVERWRITTEN for a progress bar's frame
+NOTE = "_isorun_note"  # what a Trainer says of itself: "resumed_mid_epoch" or "trainer_resumed"
+
+FROM_LOG, OVERWRITTEN = "log", "frame"
+COUNTERS = ("fold", "step", "global_step", "iter", "iteration", "epoch")
 MAX_NAMES = 10_000
 
 _decode_flat = msgspec.json.Decoder(dict[str, int | float | str | bool | None]).decode
@@ -63,26 +69,26 @@ def number(value: Any) -> float | None:
     return _NOT_FINITE.get(value) if isinstance(value, str) else None
 
 
+class ObjectiveSummary(Struct, frozen=True):
+    metric: str
+    goal: str
+    best: dict[str, Any] | None  # every metric's value where this one was best
+    first: Any
+    mean: Any
+    count: int
+
+
 class MetricSummary(Struct, omit_defaults=True):
     """Each metric's last, lowest and highest value, spelled as strict JSON."""
 
     last: dict[str, Any] = {}
     low: dict[str, Any] = {}
     high: dict[str, Any] = {}
+    objective: ObjectiveSummary | None = None  # for the objective that the sweep had at the time
+    digest: str | None = None  # of all its results, if another training could not match them by chance
+    notes: list[str] = []
 
-    def add(self, point: dict[str, Any]) -> None:
-        for name, value in point.items():
-            if name != TIME and (name in self.last or len(self.last) < MAX_NAMES):
-                self.last[name] = value
-                self._widen(name, value)
-
-    def extend(self, later: "MetricSummary") -> None:
-        self.last |= later.last
-        for extremes in (later.low, later.high):
-            for name, value in extremes.items():
-                self._widen(name, value)
-
-    def _widen(self, name: str, value: Any) -> None:
+    def widen(self, name: str, value: Any) -> None:
         amount = number(value)
         if amount is None or math.isnan(amount):
             return

@@ -15,12 +15,14 @@ class AttemptWarning(Struct, frozen=True):
     text: str
 
 
-class CodeInfo(Struct, frozen=True):
+class CodeInfo(Struct, frozen=True, omit_defaults=True):
     """The code that an attempt ran. Each part is None where it cannot be known."""
 
     commit: str | None = None
     dirty: bool | None = None
     entry_hash: str | None = None
+    fingerprint: str | None = None  # of all the project's code and config files
+    is_snapshot: bool = False
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):

@@ -1,6 +1,7 @@
 """What a sweep file asks for, once it has been checked."""
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,7 @@ REPLACEMENTS = 3  # of each node of a cluster, while no run ends
 class Objective(Struct, frozen=True):
     metric: str
     goal: Literal["min", "max"]
-    at: Literal["best", "last"] = "best"
+    at: Literal["best", "last", "mean"] = "best"
 
 
 class MemoryAmount(Struct, frozen=True):
@@ -53,6 +54,12 @@ class Program(Struct, frozen=True):
     def script(self) -> str | None:
         """The script that a command runs, if it names one."""
         return next((word for word in self.words if word.endswith((".py", ".sh")) and word[0] != "-"), None)
+
+    @property
+    def module(self) -> str | None:
+        """The module that a command runs with `-m`, if it does. A launcher's comes before the training's."""
+        named = [name for flag, name in itertools.pairwise(self.words) if flag in ("-m", "--module")]
+        return named[-1] if named and all(map(str.isidentifier, named[-1].split("."))) else None
 
 
 class BatchConfig(Struct, frozen=True):
@@ -88,6 +95,7 @@ def _divisors(total: int, low: int, high: int) -> list[int]:
 class Experiment(Struct, frozen=True, eq=False):
     name: str
     identity: dict[str, Any]  # what decides a run's result, besides its params
+    identity_hash: str
     program: Program
     code: Path | None  # the file that holds the training, where there is one to point at
     entry_hash: str | None  # of that file, or of the function, when the sweep was read
@@ -134,6 +142,7 @@ class SlurmConfig(Struct, frozen=True):
 
 
 class Sweep(Struct, frozen=True):
+    file: Path | None  # that holds the sweep, which may be a Python script
     workdir: Path
     output: Path
     objective: Objective | None
@@ -148,6 +157,7 @@ class Sweep(Struct, frozen=True):
     notify: tuple[str, ...] | None
     slurm: SlurmConfig | None
     node_timeout: float
+    snapshot: bool
     runs: list[Run]
     places: dict[str, str]
 

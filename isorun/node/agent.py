@@ -1,5 +1,6 @@
 """The node's loop: takes orders, sends reports, and ends its runs when the sweep is gone."""
 
+import errno
 import math
 import selectors
 import signal
@@ -43,6 +44,7 @@ from isorun.worker.signal_pipe import SignalPipe, stop_signals_not_ignored
 _STATUS_SECONDS = 1.0
 _LAST_WAIT_SECONDS = 3.0
 _BACKLOG_POLL = 0.01
+_MOST_LATE_READERS = 2  # of logs whose runs have ended; more would take the CPU from the trainings
 _NO_ADOPTION = "this system cannot adopt orphans, so clean-up relies on process groups and may miss a daemon"
 
 
@@ -106,22 +108,25 @@ class NodeAgent:
             if ending := attempt.advance(now):
                 self._endings[id] = ending
                 del self._attempts[id]
+        may_free = sum(one.reads_beside_next_run for one in self._endings.values()) < _MOST_LATE_READERS
         for id, ending in list(self._endings.items()):
-            if ending.advance(now, node_was_signalled=self._was_signalled, node_is_leaving=self._is_leaving):
+            if ending.advance(
+                now, node_was_signalled=self._was_signalled, node_is_leaving=self._is_leaving, may_free=may_free
+            ):
                 del self._endings[id]
         self._pool.advance(now, keep_fork_servers=bool(self._attempts or self._endings))
         if now >= self._next_status:
             self._next_status = now + _STATUS_SECONDS
-            self._renew_leases(report=not self._outbox.backlog)
+            self._renew_leases(is_for_order=False)
         self._orphans.reap()
         self._outbox.flush()
 
-    def _renew_leases(self, *, report: bool) -> None:
+    def _renew_leases(self, *, is_for_order: bool) -> None:
         self._gpus.leases.hold(self._lease.gpus)
-        for tracker in self._gpus.by_uuid.values():
+        for tracker in self._gpus.by_uuid.values() if is_for_order else self._gpus.on_machine:
             if not tracker.claimed:
                 tracker.refresh()
-        if report:
+        if is_for_order or not self._outbox.backlog:
             self._send_statuses()
 
     def _send_statuses(self) -> None:
@@ -150,7 +155,7 @@ class NodeAgent:
                     self._pool.expect(order.upcoming)
                 case LeaseGpus():
                     self._lease = order
-                    self._renew_leases(report=True)
+                    self._renew_leases(is_for_order=True)
 
     def _take_signals(self) -> None:
         for number in self._signals.take()[:1]:
@@ -163,6 +168,9 @@ class NodeAgent:
         except RunCannotStart as problem:
             self._emit(AttemptEnded(run_id=order.run_id, seconds=0, start_error=str(problem)))
         except OSError as error:
+            if error.errno == errno.EMFILE and (order.ranks or 1) > 1 and not self._attempts:  # other runs need fewer
+                self._emit(AttemptEnded(run_id=order.run_id, seconds=0, start_error=describe_os_error(error)))
+                return
             self._emit(NodeFault(f"a run could not be started: {describe_os_error(error)}"))
             self._emit(AttemptEnded.never_started(order.run_id))
         else:
@@ -174,7 +182,7 @@ class NodeAgent:
         if attempt := self._attempts.get(id):
             attempt.stop("stop", at_once=at_once)
         if at_once and (unfinished := attempt or self._endings.get(id)):
-            unfinished.hurry()
+            unfinished.cut_waits_short()
 
     def _leave(self) -> None:
         """Without grace, since the runs may soon be started elsewhere."""

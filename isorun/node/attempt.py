@@ -7,17 +7,19 @@ import time
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from isorun.model.errors import describe_os_error
 from isorun.model.messages import AttemptEnded, FromNode, NodeFault, Progress, StartAttempt, StopReason, hardware_of
 from isorun.model.outcome import AttemptWarning
 from isorun.node.ending import PendingEnding
 from isorun.node.files import AttemptFiles
+from isorun.node.gpu.use import GpuUse
 from isorun.node.host_info import HostInfo
 from isorun.node.memory.meter import MemoryMeter
 from isorun.node.metrics.reader_pool import MetricsFeed, ReaderPool
 from isorun.node.process import reports
 from isorun.node.process.ranks import NodeResources, RankGroup
 from isorun.policy.allocator import may_expand
-from isorun.policy.verdict import seconds_of_doubt
+from isorun.policy.verdict import confirmation_delay
 
 _FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.1, 1.0
 _CAP_POLL = 0.1
@@ -26,6 +28,8 @@ _LEAST_DEATH_SECONDS = 5.0
 _PEER_GRACE_SECONDS = 3.0  # the other ranks are most likely stuck in a collective, and cannot save anything
 _LOST_GPU_SECONDS = 2.0  # a run that had done its work may still end well
 _MAX_WARNINGS = 20
+_RECENT_LOG = 16 << 10
+_PATIENCE_WITH_FLAGS = 60.0  # a later parser may still take a flag that the first one left
 
 
 class AttemptSupervisor:
@@ -42,11 +46,13 @@ class AttemptSupervisor:
         self._stop_reason: StopReason | None = None
         self._warnings: list[AttemptWarning] = []
         self._steps_seen: list[str] = []
+        self._files_written: list[str] = []
+        self._ignored_params: list[str] = []
         self._deadline = math.inf  # of `timeout` while the code runs, then of `exit_timeout`
         self._kill_at = self._give_up_at = self._first_failure = math.inf
         self._next_sample = self._born + _FASTEST_SAMPLE
         self._next_cap_poll = self._next_sample if self._limits.host_memory else math.inf
-        self._terminated = self._is_hurried = False
+        self._terminated = self._has_short_waits = False
         self._exited_at: float | None = None
 
         trackers = [node.gpus.by_uuid[uuid] for uuid in order.launch.gpus]
@@ -58,6 +64,7 @@ class AttemptSupervisor:
             undo.callback(self._metrics.abandon)
             self._meter = MemoryMeter(trackers, self._limits.host_memory)
             undo.callback(self._meter.settle)
+            self._gpu_use = GpuUse(trackers, node.gpus.on_machine)
             self._ranks = RankGroup(order, node, self._files, self._take_report)
             undo.pop_all()
         if not order.entry:
@@ -74,8 +81,8 @@ class AttemptSupervisor:
             self._stop_reason = self._stop_reason or stop_reason
         self._end_within(0 if at_once else self._limits.grace)
 
-    def hurry(self) -> None:
-        self._is_hurried = True
+    def cut_waits_short(self) -> None:
+        self._has_short_waits = True
 
     @property
     def wake_at(self) -> float:
@@ -85,7 +92,10 @@ class AttemptSupervisor:
 
     def advance(self, now: float) -> PendingEnding | None:
         """Does what is due. Returns the ending once the processes are gone."""
-        self._ranks.review()
+        try:
+            self._ranks.review()
+        except OSError as error:  # from the cold start that replaces a warm one
+            self._fail_node(f"a run could not be started: {describe_os_error(error)}")
         self._enforce(now)
         if not self._ranks.is_empty() and now < self._give_up_at:
             self._metrics.advance(now)
@@ -98,17 +108,23 @@ class AttemptSupervisor:
         ended = self._gather_evidence(exited_at - self._born)
         self._ranks.close()
         self._files.close()
-        doubt = seconds_of_doubt(ended, in_batch_job=self._host.in_batch_job)
-        believable_at = exited_at + doubt if doubt else None
-        ending = PendingEnding(ended, believable_at, self._order.files.ending, self._meter, self._metrics, self._emit)
-        if self._is_hurried:
-            ending.hurry()
+        delay = confirmation_delay(ended, in_batch_job=self._host.in_batch_job)
+        confirm_at = exited_at + delay if delay else None
+        ending = PendingEnding(ended, confirm_at, self._order.files.ending, self._meter, self._metrics, self._emit)
+        if self._has_short_waits:
+            ending.cut_waits_short()
         return ending
 
     @property
     def _is_ending_ranks(self) -> bool:
         """One rank has failed, and that, not what happens to the others, is the attempt's ending."""
         return len(self._ranks.members) > 1 and self._ranks.has_failed and not self._stop_reason
+
+    def _fail_node(self, error: str) -> None:
+        """The attempt is interrupted, even if it finishes now."""
+        self._stop_reason = "stop"
+        self._end_within(self._limits.grace)
+        self._emit(NodeFault(error))
 
     def _end_within(self, seconds: float) -> None:
         if seconds and not self._terminated:
@@ -153,8 +169,10 @@ class AttemptSupervisor:
             # Often at first, so that a short run is measured too.
             self._next_sample = now + min(max((now - self._born) / 40, _FASTEST_SAMPLE), _SLOWEST_SAMPLE)
             self._meter.sample(self._ranks.keepers)
+            self._check_gpu_use()
             self._files.check_log()
-            memory, warnings = self._meter.point(now - self._born), self._metrics.bookmark.slow_patterns()
+            memory, warnings = self._meter.point(now - self._born), self._metrics.warnings() + self._warnings
+            warnings += self._flag_warnings() if now > self._born + _PATIENCE_WITH_FLAGS or self._metrics.points else []
             self._emit(Progress(self._order.run_id, self._metrics.latest, memory, warnings))
             if not self._order.entry and self._metrics.points >= (self._order.probe_steps or math.inf):
                 self._take_report(0, reports.Probed())  # a command cannot count its own steps
@@ -179,26 +197,49 @@ class AttemptSupervisor:
                 self._meter.sample_at_rest(self._ranks.keepers)
                 self.stop("probed", at_once=True)
             case reports.WorkerWarning() if rank == 0 and len(self._warnings) < _MAX_WARNINGS:
-                self._warnings.append(AttemptWarning(report.kind, report.text))
+                if (warning := AttemptWarning(report.kind, report.text)) not in self._warnings:
+                    self._warnings.append(warning)
             case reports.MetricsNotSaved():
-                self._stop_reason = "stop"  # even if it finishes now, its results are incomplete
-                self._emit(NodeFault(f"a run's metrics cannot be written: {report.error}"))
+                self._fail_node(f"a run's metrics cannot be written: {report.error}")
+            case reports.FileWritten():
+                self._files_written.append(report.path)
+            case reports.FlagsIgnored() if rank == 0:
+                self._ignored_params = report.params
             case reports.HostPeak():
                 self._meter.record_host_peak(report.size)
             case reports.TorchMemory() if rank == 0:
                 self._meter.record_torch(report)
+                self._gpu_use.torch_has_started = True
             case reports.GpusSeen() if rank == 0:
                 self._check_pinning(report.uuids)
+
+    @property
+    def _is_on_wrong_gpu(self) -> bool:
+        return any(warning.kind == "wrong_gpu" for warning in self._warnings)
 
     def _check_pinning(self, seen: list[str]) -> None:
         given = self._order.launch.gpus
         if all(uuid.startswith("GPU-") for uuid in given) and {f"GPU-{uuid}" for uuid in seen} - set(given):
-            text = "torch saw a GPU that this run was not given; does the code set CUDA_VISIBLE_DEVICES itself?"
+            self._warn_of_wrong_gpu("torch saw a GPU")
+
+    def _check_gpu_use(self) -> None:
+        if others := self._gpu_use.observe(self._meter.tree.processes.keys()):
+            self._warn_of_wrong_gpu(f"it used GPU {others[0].index}, a GPU")
+
+    def _warn_of_wrong_gpu(self, what: str) -> None:
+        if not self._is_on_wrong_gpu:
+            text = f"{what} that this run was not given; remove the code that sets CUDA_VISIBLE_DEVICES"
             self._warnings.append(AttemptWarning("wrong_gpu", text))
+
+    def _flag_warnings(self) -> list[AttemptWarning]:
+        flags = ", ".join(f"--{name}" for name in self._ignored_params)
+        text = f"the script's argparse left {flags} unparsed; name the param as the script spells its flag"
+        return [AttemptWarning("no_effect", text)] if flags else []
 
     def _gather_evidence(self, seconds: float) -> AttemptEnded:
         order, ranks, meter, cause = self._order, self._ranks, self._meter, self._ranks.cause
         exit_code, is_empty = cause.tree.exit.code if cause.tree.exit else None, ranks.is_empty()
+        log_tail = self._files.log_tail()
         for tree in ranks.trees:
             meter.record_host_peak(tree.exit.peak_host if tree.exit else None)
         return AttemptEnded(
@@ -213,14 +254,21 @@ class AttemptSupervisor:
             finish=cause.finished.how if cause.finished else None,
             exceptions=cause.finished.exceptions if cause.finished else [],
             start_error=cause.tree.start_error,
-            log_tail=self._files.log_tail() if exit_code != 0 else "",
+            log_tail=log_tail if exit_code != 0 or "Traceback" in log_tail[-_RECENT_LOG:] else "",
+            files_written=self._files_written,
             kernel_oom_kill=exit_code != 0 and meter.kernel_killed_something,
             disk_full=exit_code != 0 and self._files.disk_is_full,
             probe_saw=self._steps_seen,
             gpu_fullness=meter.gpu_fullness,
             released=None if is_empty else False,
             usage=meter.usage(),
-            warnings=[*self._warnings, *self._leftover_warnings(is_empty), *self._files.warnings()],
+            warnings=[
+                *self._warnings,
+                *(self._flag_warnings() if exit_code == 0 else []),
+                *([] if exit_code != 0 or self._is_on_wrong_gpu else self._gpu_use.unused_warnings(seconds)),
+                *self._leftover_warnings(is_empty),
+                *self._files.warnings(),
+            ],
         )
 
     def _leftover_warnings(self, is_empty: bool) -> Iterator[AttemptWarning]:

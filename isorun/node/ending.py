@@ -23,14 +23,14 @@ from isorun.policy.verdict import judge
 _RELEASE_POLL = 0.02
 _UNCLEAR_RELEASE_SECONDS = 5.0
 _USUAL_SECONDS = 0.05  # most endings are complete by then
-_HURRIED_SECONDS = 1.5
+_SHORT_WAIT_SECONDS = 1.5
 
 
 class PendingEnding:
     def __init__(
         self,
         ended: AttemptEnded,
-        believable_at: float | None,
+        confirm_at: float | None,
         path: str,
         meter: MemoryMeter,
         metrics: MetricsFeed,
@@ -38,42 +38,52 @@ class PendingEnding:
     ) -> None:
         self._ended, self._path, self._meter, self._metrics, self._emit = ended, path, meter, metrics, emit
         self._since = time.monotonic()
-        self._believable_at = believable_at  # None once there is no doubt
+        self._confirm_at = confirm_at  # None once the node has outlived it for long enough
         self._give_up_at = math.inf
         self._is_released = self._is_saved = self._has_freed = False
         self._seems_ok = judge(ended).status == "ok"
         self.wake_at = self._since
 
-    def hurry(self) -> None:
-        """The sweep is about to end, and does not wait long for memory or metrics."""
-        self._give_up_at = min(self._give_up_at, time.monotonic() + _HURRIED_SECONDS)
+    @property
+    def reads_beside_next_run(self) -> bool:
+        return self._has_freed and not self._metrics.result
 
-    def advance(self, now: float, *, node_was_signalled: bool, node_is_leaving: bool) -> bool:
+    def cut_waits_short(self) -> None:
+        """The sweep is about to end, and does not wait long for memory or metrics."""
+        self._give_up_at = min(self._give_up_at, time.monotonic() + _SHORT_WAIT_SECONDS)
+
+    def advance(self, now: float, *, node_was_signalled: bool, node_is_leaving: bool, may_free: bool) -> bool:
         """True once the ending has been reported."""
         # When the sweep goes, keepers kill their runs unasked, which looks like a failure.
-        self._settle_doubt(now, is_explained=node_was_signalled or (node_is_leaving and not self._seems_ok))
+        self._confirm(now, node_is_dying=node_was_signalled or (node_is_leaving and not self._seems_ok))
         self._is_released = self._is_released or self._check_release(now)
         self._metrics.finish(skip_log=now >= self._give_up_at)
         self._metrics.advance(now)
-        in_doubt, is_slow = self._believable_at is not None, now >= self._since + _USUAL_SECONDS
-        if self._is_released and self._metrics.result and not in_doubt:
+        is_unconfirmed, is_slow = self._confirm_at is not None, now >= self._since + _USUAL_SECONDS
+        if self._is_released and self._metrics.result and not is_unconfirmed:
             self._report()
             return True
-        if is_slow and not in_doubt and not self._is_saved:
+        if is_slow and not is_unconfirmed and not self._is_saved:
             self._is_saved = True
             self._save()
-        if (is_slow or in_doubt) and self._is_released and self._seems_ok and not self._has_freed:
+        if (
+            (is_slow or is_unconfirmed)
+            and self._is_released
+            and self._seems_ok
+            and not self._has_freed
+            and (may_free or self._metrics.result)
+        ):
             self._has_freed = True
             self._emit(ResourcesFreed(self._ended.run_id))
-        only_doubt_is_left = self._is_released and self._metrics.result
-        self.wake_at = self._believable_at if self._believable_at and only_doubt_is_left else now + _RELEASE_POLL
+        is_complete = self._is_released and self._metrics.result
+        self.wake_at = self._confirm_at if self._confirm_at and is_complete else now + _RELEASE_POLL
         return False
 
-    def _settle_doubt(self, now: float, *, is_explained: bool) -> None:
-        """The one place where an attempt is found to have died with its node."""
-        if self._believable_at is not None and (is_explained or now >= self._believable_at):
-            self._believable_at = None
-            if is_explained:
+    def _confirm(self, now: float, *, node_is_dying: bool) -> None:
+        """The one place where an attempt that has ended is found to have died with its node."""
+        if self._confirm_at is not None and (node_is_dying or now >= self._confirm_at):
+            self._confirm_at = None
+            if node_is_dying:
                 self._ended, self._seems_ok = structs.replace(self._ended, stop_reason="stop"), False
 
     def _check_release(self, now: float) -> bool:
@@ -106,7 +116,10 @@ class PendingEnding:
 
     def _save(self) -> AttemptEnded:
         """As it stands now, and without its metrics, which are in their own file."""
-        ended = self._with(self._metrics.warnings(ended_well=self._ended.exit_code == 0))
+        metrics, ended_well = self._metrics, self._ended.exit_code == 0
+        ended = self._with(metrics.warnings(ended_well=ended_well) + metrics.warnings_if_unfinished())
+        survived = ended_well and metrics.result and metrics.result.outlived_its_log  # whatever its log ends with
+        ended = structs.replace(ended, log_is_read=metrics.log_is_read, log_tail="" if survived else ended.log_tail)
         with contextlib.suppress(OSError):  # the journal's own write reports a full disk
             with open(partial := f"{self._path}.partial", "wb") as file:
                 file.write(msgspec.json.encode(ended))

@@ -2,11 +2,11 @@
 
 import contextlib
 import errno
-import json
 import os
 import shutil
 from pathlib import Path
 
+from isorun.model.errors import describe_os_error
 from isorun.model.messages import StartAttempt
 from isorun.model.outcome import AttemptWarning
 
@@ -14,7 +14,16 @@ LOG_TAIL_BYTES = 256 << 10
 
 _NEARLY_FULL = 64 << 10
 # These are the fault of one run's path. Any other error would hit the next run too.
-_BAD_PATH = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.ELOOP, errno.EINVAL, errno.EILSEQ, errno.ENOENT)
+_BAD_PATH = (
+    errno.ENAMETOOLONG,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ELOOP,
+    errno.EINVAL,
+    errno.EILSEQ,
+    errno.ENOENT,
+)
 
 
 class RunCannotStart(Exception):
@@ -27,16 +36,16 @@ class AttemptFiles:
         self._was_erased = False
         self._log_start = b""
         os.makedirs(os.path.dirname(paths.log), exist_ok=True)
-        Path(paths.params).write_text(json.dumps(order.params))
-        Path(paths.metrics).write_bytes(b"")
         self.log = os.open(paths.log, os.O_CREAT | os.O_APPEND | os.O_RDWR | os.O_TRUNC, 0o666)
-        folder = order.launch.cwd if order.launch.cwd.startswith(paths.run_dir + os.sep) else paths.run_dir
         try:
-            os.makedirs(folder, exist_ok=True)
+            Path(paths.params).write_text(order.params_json, encoding="utf-8")
+            Path(paths.metrics).write_bytes(b"")
+            is_inside = order.launch.cwd.startswith(paths.run_dir + os.sep)
+            os.makedirs(order.launch.cwd if is_inside else paths.run_dir, exist_ok=True)
         except (OSError, ValueError) as error:
-            problem = f"could not make its folder: {getattr(error, 'strerror', None) or error}: {folder}"
+            problem = f"could not make its files: {describe_os_error(error) if isinstance(error, OSError) else error}"
             with open(self.log, "w", errors="replace") as log:
-                if isinstance(error, OSError) and error.errno not in _BAD_PATH and not _is_closed_to_us(paths.run_dir):
+                if isinstance(error, OSError) and error.errno not in _BAD_PATH and not _is_unwritable(paths.run_dir):
                     raise
                 print(f"isorun: {problem}", file=log)
             raise RunCannotStart(problem) from None
@@ -71,5 +80,5 @@ class AttemptFiles:
         os.close(self.log)
 
 
-def _is_closed_to_us(run_dir: str) -> bool:
+def _is_unwritable(run_dir: str) -> bool:
     return os.path.isdir(run_dir) and not os.access(run_dir, os.W_OK | os.X_OK)

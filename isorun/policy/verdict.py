@@ -11,24 +11,24 @@ from isorun.policy.crash_log import FatalPart, fatal_part
 from isorun.policy.oom_rules import FULL_GPU, ON_A_FULL_GPU, find_oom, line_at
 
 _MAX_ERROR = 600
-_SHORT_DOUBT, _LONG_DOUBT = 0.25, 1.0
+_SHORT_DELAY, _LONG_DELAY = 0.25, 1.0
 _KILLED_FROM_OUTSIDE = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in (-number, 128 + number)}
 _SOMETHING_WAS_KILLED = re.compile(r"SIGKILL|\bKilled\b|(code|status)\W+(-9|137)\b|BrokenProcessPool|unexpectedly")
 
 
-def seconds_of_doubt(ended: AttemptEnded, *, in_batch_job: bool) -> float:
+def confirmation_delay(ended: AttemptEnded, *, in_batch_job: bool) -> float:
     """How long a node must outlive an attempt before its ending can be believed.
 
     Slurm, systemd and `pkill` signal processes one by one, so a run can end just before its node does. It would
     then look failed, or behind a `| tee` finished, and would never start again.
     """
     if ended.stop_reason:
-        return _LONG_DOUBT if ended.stop_reason == "lost_keeper" else 0
+        return _LONG_DELAY if ended.stop_reason == "lost_keeper" else 0
     if ended.exit_code in _KILLED_FROM_OUTSIDE or ended.finish == "terminated":
-        return _LONG_DOUBT
+        return _LONG_DELAY
     if ended.finish == "returned" or ended.start_error:
         return 0
-    return _LONG_DOUBT if in_batch_job else _SHORT_DOUBT
+    return _LONG_DELAY if in_batch_job else _SHORT_DELAY
 
 
 def judge(ended: AttemptEnded) -> Verdict:
@@ -73,7 +73,14 @@ def exit_warnings(ended: AttemptEnded) -> list[AttemptWarning]:
         return [
             AttemptWarning("unclean_exit", f"after its code had finished, the process {_how_it_left(ended.exit_code)}")
         ]
+    if ended.exit_code == 0 and not ended.stop_reason and _ends_in_oom(ended.log_tail):
+        text = "it exited 0 right after an out-of-memory traceback, so it may have stopped early"
+        return [AttemptWarning("swallowed_oom", f"{text}; let that exception end the program, and isorun recovers")]
     return []
+
+
+def _ends_in_oom(log_tail: str) -> bool:
+    return bool(log_tail) and any(map(find_oom, fatal_part(log_tail, by_signal=True).exceptions))
 
 
 def booking_warnings(booking: int | str | None, peak: int | None) -> list[AttemptWarning]:

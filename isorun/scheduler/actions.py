@@ -8,7 +8,7 @@ from isorun.model.entries import AttemptStarted, Entry
 from isorun.model.messages import Gpu, ToNode
 from isorun.model.notices import Notice
 from isorun.model.outcome import MemorySettings
-from isorun.model.plan import Params, Run
+from isorun.model.plan import Objective, Params, Run
 from isorun.model.timeline import MemorySample
 
 PROBE_FOLDER = ".isorun-probes"  # it is deleted, so it has a name that no folder of the user's would
@@ -24,6 +24,7 @@ class AttemptPlan(Struct, frozen=True):
     settings: MemorySettings
     changes: Params
     threads: int | None  # for each of its processes, where they share the node's cores
+    objective: Objective | None
     probe_steps: int | None = None
 
 

@@ -1,16 +1,17 @@
 """From a node's reports to the journal: follows each attempt, judges its ending once, and decides what follows."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
+from posixpath import relpath
 
 from msgspec import structs
 
-from isorun.model.entries import AttemptConcluded, AttemptWarned, RunRequeued
+from isorun.model.entries import AttemptConcluded, AttemptWarned, RunOutputsFound, RunRequeued
 from isorun.model.errors import FatalError
 from isorun.model.messages import AttemptEnded, Progress
 from isorun.model.notices import BatchSearchEnded, ProbeEnded, RunEnded, RunWarned
 from isorun.model.outcome import AttemptWarning, OomDetails, Verdict
 from isorun.model.plan import Run
-from isorun.policy import oom_advice, oom_details
+from isorun.policy import oom_advice, oom_details, trust
 from isorun.policy.batch import sizes_of
 from isorun.policy.recovery import PastAttempt, Retry, RetryOptions, next_step
 from isorun.policy.verdict import booking_warnings, exit_warnings, judge
@@ -19,6 +20,8 @@ from isorun.scheduler.actions import Action, Actions, ReadEnding, RemoveProbeFil
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Assignment, Done, Finishing, Lost, Probing, Running
 from isorun.scheduler.sweep_state import SweepState
+
+_RECENT_LOG = 2000
 
 
 def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> Actions:
@@ -45,7 +48,7 @@ def free_resources(state: SweepState, id: str) -> None:
 
 
 def lose(state: SweepState, node: NodeState, id: str) -> Actions:
-    """Its node will say no more of it."""
+    """For a run whose node is gone, and so will never report its ending."""
     current = node.runs[id]
     if isinstance(current, Running | Finishing):
         state.runs.move(id, Lost(current.assignment, node.leaving))
@@ -69,7 +72,7 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
     verdict, retry = yield from _conclude(state, ended, state.proposed(id), assignment, node_problem)
     status = verdict.status
     if retry or (status == "interrupted" and node_problem):  # losing its node uses up no retry
-        state.requeue(id, patient_until=state.now + (retry.patience if retry else 0))
+        state.requeue(id, waits_for_empty_gpu_until=state.now + (retry.patience if retry else 0))
     else:
         state.runs.move(id, Done(status))
         yield from planning.check_breaker(state, assignment.run.experiment, verdict, seconds)
@@ -93,6 +96,9 @@ def _conclude(
         verdict = Verdict("cancelled")
     elif verdict == Verdict("interrupted"):
         verdict = Verdict("interrupted", error=node_problem)
+    elif verdict.status == "failed":
+        hint = trust.integer_hint(history.plan.params, f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}")
+        verdict = structs.replace(verdict, error=f"{verdict.error}{hint}")
     warnings = [*ended.warnings, *exit_warnings(ended)]
     warnings += booking_warnings(run.experiment.gpu_memory if run else None, ended.usage.gpu)
     growth = assignment.growth.final_warnings() if assignment else attempt.early_warnings
@@ -119,8 +125,11 @@ def _conclude(
             usage=ended.usage,
             warnings=warnings,
             oom_details=oom,
+            log=attempt.start.log,
+            log_is_read=ended.log_is_read,
         )
     )
+    yield from record_outputs(state, (relpath(path, state.sweep.workdir) for path in ended.files_written))
     if run:  # an edit since its start may have put the run in another group, of which this attempt says nothing
         yield from state.profiles.after_attempt(assignment.run if assignment else run, past, retry, ended)
     if retry:
@@ -128,8 +137,17 @@ def _conclude(
     yield TidyAttemptFiles(attempt.start, assignment.growth.timeline.samples if assignment else [])
     yield RunEnded(history.plan, entry, ended.seconds, had_gpus=bool(attempt.start.gpus))
     announced = {one.kind for one in attempt.early_warnings}
+    if run and history.digest and not any(one.kind == "no_effect" for one in warnings):
+        twin = state.first_with_digest.setdefault((run.experiment.identity_hash, history.digest), run.id)
+        if twin != run.id:  # the results work this out again, for both runs
+            warnings = [*warnings, trust.no_effect(history.plan, state.history.runs[twin].plan)]
     yield from (RunWarned(history.plan, one) for one in warnings if one.kind not in announced)
     return verdict, retry
+
+
+def record_outputs(state: SweepState, paths: Iterable[str]) -> Actions:
+    if new := sorted(set(paths) - state.history.run_outputs):
+        yield RunOutputsFound(paths=new)
 
 
 def _measure_oom(ended: AttemptEnded, verdict: Verdict, warnings: list[AttemptWarning]) -> OomDetails | None:

@@ -66,6 +66,7 @@ class AttemptPrepared(Struct, frozen=True):
     metrics: str
     code: CodeInfo
     code_file: str | None
+    patterns_hash: str
 
 
 class EndingRead(Struct, frozen=True):
@@ -73,6 +74,12 @@ class EndingRead(Struct, frozen=True):
 
     ended: AttemptEnded
     run: Run | None = None  # of such an earlier attempt, unless it has left the file
+
+
+class FilesWritten(Struct, frozen=True):
+    """By runs, although they look like code. Relative to the workdir."""
+
+    paths: list[str]
 
 
 class CancelRun(Struct, frozen=True):
@@ -102,6 +109,7 @@ Event = (
     | NodeLost
     | AttemptPrepared
     | EndingRead
+    | FilesWritten
     | CancelRun
     | StopSweep
     | SignalReceived

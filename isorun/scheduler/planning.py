@@ -1,7 +1,5 @@
 """Which runs are to be done: those that a source proposes, less those that are cancelled or held back."""
 
-import json
-
 from isorun.model.entries import CancelRequested, RunCancelled
 from isorun.model.errors import SweepError
 from isorun.model.messages import StopAttempt
@@ -30,6 +28,9 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
     for id in reversed(before):  # the end of a queue is the cheap one to take from
         table.move(id, None)
     state.proposal, state.positions = proposal, {run.id: at for at, run in enumerate(proposal.runs)}
+    state.first_with_digest = {
+        (run.experiment.identity_hash, digest): run.id for run in proposal.listed if (digest := known[run.id].digest)
+    }
     state.breakers.clear()  # the edit may be the fix
     waiting = [run.id for run in due if isinstance(table.states.get(run.id), Done | None)]
     for id in waiting:
@@ -55,12 +56,12 @@ def cancel(state: SweepState, id: str) -> Actions:
 
 def check_breaker(state: SweepState, experiment: Experiment, verdict: Verdict, seconds: float) -> Actions:
     """After a run's last attempt. An experiment is known by its identity, which outlasts an edit of its limits."""
-    table, identity = state.runs, experiment.identity
+    table, identity = state.runs, experiment.identity_hash
 
     def is_sibling(id: str) -> bool:
-        return (run := state.proposed(id)) is not None and run.experiment.identity == identity
+        return (run := state.proposed(id)) is not None and run.experiment.identity_hash == identity
 
-    breaker = state.breakers[json.dumps(identity)]
+    breaker = state.breakers[identity]
     # A run that began before the failures and has now succeeded shows that the code can work.
     if verdict.status == "ok" and (released := list(filter(is_sibling, table.of_type(HeldBack)))):
         for id in released:
@@ -68,7 +69,7 @@ def check_breaker(state: SweepState, experiment: Experiment, verdict: Verdict, s
         yield RunsReleased(experiment.name)
     if not breaker.trips(verdict, seconds):
         return
-    siblings = (run for run in state.proposal.listed if run.experiment.identity == identity)
+    siblings = (run for run in state.proposal.listed if run.experiment.identity_hash == identity)
     if any(state.history.runs[run.id].status == "ok" for run in siblings):  # at an earlier start
         return
     held = list(filter(is_sibling, table.of_type(*_WAITING)))

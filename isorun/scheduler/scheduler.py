@@ -55,6 +55,8 @@ def _react(state: SweepState, event: events.Event) -> Actions:
             yield from ending.end(state, event.ended)
         case events.EndingRead():
             yield from ending.end_earlier_attempt(state, event.ended, event.run)
+        case events.FilesWritten():
+            yield from ending.record_outputs(state, event.paths)
         case events.StopSweep():
             yield from stopping.drain(state) if event.drain else stopping.stop_as_asked(state, "request")
         case events.SignalReceived():

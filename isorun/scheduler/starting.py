@@ -67,6 +67,7 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
             job=node.job,
             settings=plan.settings,
             changes=plan.changes,
+            patterns_hash=prepared.patterns_hash,
             warnings=sizes.warnings(plan.settings.batch) if sizes and plan.settings.batch else [],
         )
         yield RunStarted(history.plan, node.place_of(plan.gpus), len(history.attempts), reason)
@@ -117,7 +118,7 @@ def _request_now(state: SweepState, run: Run, queued: Queued) -> ResourceRequest
     if queued.search:
         return resource_requests.for_probe(request, queued.search.hardware, machines)
     if settings:
-        patient = state.now < queued.patient_until
+        patient = state.now < queued.waits_for_empty_gpu_until
         return resource_requests.for_retry(request, profile, settings, machines, patient=patient)
     return resource_requests.for_first_attempt(request, profile, machines, state.sweep.busy_above)
 
@@ -149,12 +150,14 @@ def _plan(state: SweepState, run: Run, search: BatchProbing | None, node: NodeSt
     threads = max(1, node.ready.cores // sharers) if sharers > 1 else None
     if search:
         settings, folder = MemorySettings(expandable=state.profiles.of(run).expandable), f"{PROBE_FOLDER}/{run.id}/run"
-        return AttemptPlan(run, folder, 1, gpus, settings, search.next_changes(), threads, search.steps)
+        return AttemptPlan(run, folder, 1, gpus, settings, search.next_changes(), threads, None, search.steps)
     history, sizes = state.history.runs[run.id], sizes_of(run)
     settings = state.profiles.next_settings(run, hardware_of(gpus))
     changes = sizes.changes(settings.batch) if sizes and settings.batch else {}
     changes = {name: value for name, value in changes.items() if value != run.params[name]}
-    return AttemptPlan(run, history.plan.dir, len(history.attempts) + 1, gpus, settings, changes, threads)
+    return AttemptPlan(
+        run, history.plan.dir, len(history.attempts) + 1, gpus, settings, changes, threads, state.proposal.objective
+    )
 
 
 def _most_at_once(state: SweepState, node: NodeState) -> int:

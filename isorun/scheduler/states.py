@@ -36,7 +36,7 @@ class Queued(Struct, frozen=True, gc=False):
     position: int
     request: ResourceRequest
     search: BatchProbing | None = None  # between two probes
-    patient_until: float = -math.inf  # after an OOM, it waits this long for other users to leave a GPU
+    waits_for_empty_gpu_until: float = -math.inf  # after an OOM beside another user's process
 
 
 class AwaitingBatchSize(Struct, frozen=True):

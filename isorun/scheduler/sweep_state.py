@@ -48,6 +48,7 @@ class SweepState:
         self.positions: dict[str, int] = {}  # in `proposal.runs`
         self.requests: Requests = {}  # before any OOM has narrowed them
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
+        self.first_with_digest: dict[tuple[str, str], str] = {}  # an experiment and logged values → a run's id
         self.wait_reasons: list[WaitReason] = []
         self.announced_waits: set[str] = set()  # the kinds of routine ones, which are announced only once
         self.worked_on: set[str] = set()
@@ -57,14 +58,18 @@ class SweepState:
         """With its latest settings. None if it has left the file."""
         return self.proposal.runs[self.positions[id]] if id in self.positions else None
 
-    def requeue(self, id: str, search: BatchProbing | None = None, patient_until: float = -math.inf) -> None:
+    def requeue(
+        self, id: str, search: BatchProbing | None = None, waits_for_empty_gpu_until: float = -math.inf
+    ) -> None:
         """For a run between attempts. It joins the queue, unless it has ended or left the file."""
         if (history := self.history.runs[id]).has_ended:
             self.runs.move(id, Done(history.status))
         elif run := self.proposed(id):
             search = search if search and search.run is run else None  # an edit may have changed what fits
             # The plain request is cheap, and is narrowed when the run's turn comes.
-            self.runs.move(id, Queued(self.positions[id], self.requests[run.experiment], search, patient_until))
+            self.runs.move(
+                id, Queued(self.positions[id], self.requests[run.experiment], search, waits_for_empty_gpu_until)
+            )
         else:
             self.runs.move(id, None)
 

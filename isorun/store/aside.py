@@ -37,7 +37,7 @@ def finish_move(journal: Journal) -> None:
         write_journal(aside, [*_entries_of(runs), listed])
         logs = os.listdir(folder / LOGS) if (folder / LOGS).is_dir() else []
         for path in [*dirs, *(f"{LOGS}/{file}" for file in logs if file.partition(".")[0] in dirs)]:
-            if os.path.lexists(folder / path):
+            if os.path.lexists(folder / path) and not os.path.lexists(aside / path):
                 os.rename(folder / path, aside / path)
     except OSError as error:
         raise FatalError(f"the old output could not be moved aside: {describe_os_error(error)}") from None

@@ -4,17 +4,17 @@ import contextlib
 import itertools
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
+from isorun.metrics.summarizer import read_points, summarize
 from isorun.model.entries import AttemptStarted
 from isorun.model.errors import FatalError
 from isorun.model.messages import AttemptEnded
-from isorun.model.metrics import MetricSummary, parse_point
-from isorun.model.plan import Experiment, PickledFunction
+from isorun.model.plan import Experiment, Objective, PickledFunction
 from isorun.model.timeline import MemorySample
 
 LOGS = "logs"
@@ -66,13 +66,13 @@ def remove_scratch(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
-def read_ending(output: Path, start: AttemptStarted) -> AttemptEnded:
+def read_ending(output: Path, start: AttemptStarted, objective: Objective | None) -> AttemptEnded:
     """As its node saved it. If it saved none, the attempt was cut short."""
     try:
         ended = msgspec.json.decode((output / AttemptPaths.beside(start.log).ending).read_bytes(), type=AttemptEnded)
     except (OSError, ValueError, msgspec.DecodeError):
-        ended = AttemptEnded(run_id=start.id, stop_reason="stop")
-    return msgspec.structs.replace(ended, metrics=summarize(output / start.metrics))
+        ended = AttemptEnded(run_id=start.id, stop_reason="stop", log_is_read=False)
+    return msgspec.structs.replace(ended, metrics=summarize(read_points(output / start.metrics), objective))
 
 
 def tidy_attempt(output: Path, start: AttemptStarted, timeline: Sequence[MemorySample]) -> None:
@@ -82,18 +82,3 @@ def tidy_attempt(output: Path, start: AttemptStarted, timeline: Sequence[MemoryS
     if timeline:
         with contextlib.suppress(OSError):  # the journal's own write reports a full disk
             (output / paths.memory).write_bytes(msgspec.json.encode(timeline))
-
-
-def read_points(path: Path) -> Iterator[dict[str, Any]]:
-    try:
-        with path.open("rb") as file:
-            yield from filter(None, map(parse_point, file))
-    except OSError:
-        return
-
-
-def summarize(path: Path) -> MetricSummary:
-    summary = MetricSummary()
-    for point in read_points(path):
-        summary.add(point)
-    return summary

@@ -1,20 +1,26 @@
 """A sweep's results, as `isorun results` prints them and `isorun.sweep` returns them."""
 
-import functools
 import itertools
+import json
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from isorun.config.code import file_hash
+from msgspec import structs
+
+from isorun.metrics.summarizer import read_points, summarize
 from isorun.model.entries import AttemptConcluded, RunPlanned
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
-from isorun.model.metrics import TIME, MetricSummary, from_strict, number
-from isorun.model.outcome import OomKind, Status, Verdict
+from isorun.model.metrics import NOTE, SOURCE, TIME, MetricSummary, from_strict
+from isorun.model.outcome import AttemptWarning, OomKind, Status, Verdict
 from isorun.model.plan import Objective, Params, Sweep
-from isorun.store import folder, journal, lock
+from isorun.policy import trust
+from isorun.policy.trust import AttemptResult
+from isorun.store import journal, lock
+from isorun.store.comparison import CodeComparison, experiments_of, identical_runs
+from isorun.store.rereading import Rereading, needs_rereading
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +34,7 @@ class CodeVersion:
     commit: str | None
     dirty: bool | None
     entry_hash: str | None
+    fingerprint: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,38 +72,54 @@ class Record:
     peak_host_bytes: int | None
     warnings: list[RunWarning]
     attempts: list[Attempt]
+    best: dict[str, Any] | None = None
 
 
 class Results:
     """An output folder, read once. With a sweep, its runs; without, every run that the folder knows."""
 
-    def __init__(self, output: Path, sweep: Sweep | None = None, history: SweepHistory | None = None) -> None:
+    def __init__(
+        self, output: Path, sweep: Sweep | None = None, history: SweepHistory | None = None, *, rereads: bool = True
+    ) -> None:
+        """With `rereads`, the sweep's patterns are applied to logs that were read with others."""
         self.output = output
         # Asked on both sides of the replay, so that a sweep that starts or ends meanwhile is not taken for dead.
         live = lock.live_holder(output)
         self.sweep_history = history or journal.replay(output)
         self.live = bool(live or lock.live_holder(output))
-        self._hash_now = functools.cache(file_hash)
-        self._experiments = {run.id: run.experiment for run in sweep.runs} if sweep else {}
         self.objective = sweep.objective if sweep else self.sweep_history.objective
-        self.runs = self.sweep_history.all_runs()
         if sweep:
             self.runs = [self.sweep_history.runs.get(run.id) or RunHistory(RunPlanned.of(run)) for run in sweep.runs]
+        else:
+            self.runs = self.sweep_history.all_runs()
         self.swept = _distinguishing_params([run.plan for run in self.runs])
+        self._rereads = rereads
+        self._experiments = {run.id: run.experiment for run in sweep.runs} if sweep else {}
+        self._experiment_keys = experiments_of(self.runs, self._experiments, self.sweep_history.listed)
+        self._code = CodeComparison(output, self.sweep_history, self.runs)
 
     def records(self) -> list[Record]:
-        return [self.record(run) for run in self.runs]
+        records = {run.plan.id: self.record(run) for run in self.runs}
+        for id, warning in [*identical_runs(self.runs, self._experiment_keys), *self._missing_objectives(records)]:
+            if all(known.kind != warning.kind for known in records[id].warnings):
+                records[id].warnings.append(RunWarning(warning.kind, warning.text))
+        return list(records.values())
 
     def record(self, run: RunHistory) -> Record:
-        ends = [self._end_of(attempt, is_last=attempt is run.attempts[-1]) for attempt in run.attempts]
+        """Without the warnings that take every other record to find."""
+        ends = [self._end_of(run, attempt) for attempt in run.attempts]
         attempts = [self._attempt(run, attempt, end) for attempt, end in zip(run.attempts, ends, strict=True)]
         verdict = Verdict(run.status) if run.status in ("pending", "cancelled") else ends[-1].verdict
-        summary = MetricSummary()
-        for attempt, end in zip(attempts, ends, strict=True):
-            # A best value that other code produced, perhaps through its bug, must not rank this run.
-            same_code = attempt.code.entry_hash == attempts[-1].code.entry_hash
-            summary.extend(end.metrics if same_code else MetricSummary(last=end.metrics.last))
+        result = trust.combine(
+            [
+                AttemptResult(end.metrics, one.start.changes, not self._code.between(one.start, run.attempts[-1].start))
+                for one, end in zip(run.attempts, ends, strict=True)
+            ],
+            self.objective,
+        )
         spans = [attempt.ended - attempt.started for attempt in attempts if attempt.ended]
+        code_changed = self._code.warning(run, self._experiments.get(run.plan.id)) if attempts else None
+        warnings = [*_batch_warnings(run, ends), *_latest_of_each_kind(ends), *result.warnings, code_changed]
         return Record(
             id=run.plan.id,
             name=run.plan.name,
@@ -106,32 +129,58 @@ class Results:
             error=verdict.error,
             params=run.plan.params,
             used=attempts[-1].params if attempts else run.plan.params,
-            metrics=from_strict(summary.last),
-            objective=objective_of(summary, self.objective),
+            metrics=from_strict(result.last),
+            objective=result.objective,
             seconds=round(sum(spans), 3) if spans else None,
             peak_gpu_bytes=_highest(end.usage.gpu for end in ends),
             peak_host_bytes=_highest(end.usage.host for end in ends),
-            warnings=self._warnings(run, ends),
+            warnings=[RunWarning(warning.kind, warning.text) for warning in warnings if warning],
             attempts=attempts,
+            best=from_strict(result.best),
         )
 
     def history(self, id: str) -> Iterable[dict[str, Any]]:
         """Every logged point of a run, in order."""
         run = self.sweep_history.runs.get(id)
         for count, attempt in enumerate(run.attempts if run else [], 1):
-            for point in folder.read_points(self.output / attempt.start.metrics):
-                yield {"attempt": count, "time": point.pop(TIME, None), "metrics": point}
+            rereading = self._rereading(run, attempt) if run else None
+            for point in rereading.points() if rereading else read_points(self.output / attempt.start.metrics):
+                point.pop(SOURCE, None)
+                if NOTE not in point:
+                    yield {"attempt": count, "time": point.pop(TIME, None), "metrics": point}
 
-    def _end_of(self, attempt: AttemptHistory, *, is_last: bool) -> AttemptConcluded:
-        if attempt.end:
-            return attempt.end
-        cut_short: Status = "cancelled" if attempt.cancel_requested else "interrupted"
-        return AttemptConcluded(
-            id=attempt.start.id,
-            verdict=Verdict("running" if self.live and is_last else cut_short),
-            metrics=folder.summarize(self.output / attempt.start.metrics),
-            warnings=list(attempt.early_warnings),
+    def setting_of(self, record: Record) -> Hashable:
+        """The same for runs that differ in nothing but their seed: not in version, code or effective batch."""
+        if "seed" not in record.params:
+            return record.id
+        has_other_batch = any(warning.kind == "batch_changed" for warning in record.warnings)
+        params = {
+            name: value for name, value in (record.used if has_other_batch else record.params).items() if name != "seed"
+        }
+        run = self.sweep_history.runs.get(record.id)
+        return (
+            self._experiment_keys[record.id],
+            json.dumps(params, sort_keys=True),
+            self._code.version_of(run) if run else (),
         )
+
+    def _rereading(self, run: RunHistory, attempt: AttemptHistory) -> Rereading | None:
+        experiment = self._experiments.get(run.plan.id) if self._rereads else None
+        is_due = experiment and needs_rereading(self.output, attempt, experiment.patterns)
+        return Rereading(self.output, run, attempt, experiment.patterns) if experiment and is_due else None
+
+    def _end_of(self, run: RunHistory, attempt: AttemptHistory) -> AttemptConcluded:
+        """With its metrics as the sweep's patterns and objective have them now."""
+        if rereading := self._rereading(run, attempt):
+            return attempt.end_after(rereading.entry(self.objective))
+        if attempt.end and _is_summarized_for(attempt.end.metrics, self.objective):
+            return attempt.end
+        metrics = summarize(read_points(self.output / attempt.start.metrics), self.objective, run.plan.params)
+        if attempt.end:
+            return structs.replace(attempt.end, metrics=metrics if metrics.last else attempt.end.metrics)
+        cut_short: Status = "cancelled" if attempt.cancel_requested else "interrupted"
+        verdict = Verdict("running" if self.live and attempt is run.attempts[-1] else cut_short)
+        return AttemptConcluded(id=run.plan.id, verdict=verdict, metrics=metrics, warnings=list(attempt.early_warnings))
 
     def _attempt(self, run: RunHistory, attempt: AttemptHistory, end: AttemptConcluded) -> Attempt:
         start = attempt.start
@@ -145,42 +194,46 @@ class Results:
             exit_code=end.exit_code,
             released=end.released,
             log=f"{self.output}/{start.log}",
-            code=CodeVersion(start.code.commit, start.code.dirty, start.code.entry_hash),
+            code=CodeVersion(start.code.commit, start.code.dirty, start.code.entry_hash, start.code.fingerprint),
             started=start.at,
             ended=end.at,
         )
 
-    def _warnings(self, run: RunHistory, ends: list[AttemptConcluded]) -> list[RunWarning]:
-        by_kind: dict[str, list[RunWarning]] = {}
-        for end in ends:  # a later attempt's warnings replace earlier ones of the same kind
-            for kind in dict.fromkeys(warning.kind for warning in end.warnings):
-                by_kind[kind] = [RunWarning(kind, warning.text) for warning in end.warnings if warning.kind == kind]
-        return [*_batch_warnings(run, ends), *itertools.chain(*by_kind.values()), *self._code_warnings(run)]
-
-    def _code_warnings(self, run: RunHistory) -> list[RunWarning]:
-        start = run.attempts[-1].start if run.attempts else None
-        if not start or not start.code.entry_hash:
-            return []
-        experiment = self._experiments.get(run.plan.id)
-        if experiment and (sent := experiment.program.pickled) and sent.code_hash != start.code.entry_hash:
-            hint = "to run it again, pass fresh=True or change `version`"
-            return [RunWarning("code_changed", f"{experiment.program.function}() has changed since this ran; {hint}")]
-        if not start.code_file:
-            return []
-        file = (experiment.code if experiment else None) or self.output / start.code_file
-        if self._hash_now(file) in (None, start.code.entry_hash):
-            return []
-        hint = "to run it again, change `version` or pass --fresh"
-        return [RunWarning("code_changed", f"{file.name} has changed since this ran; {hint}")]
+    def _missing_objectives(self, records: dict[str, Record]) -> Iterator[tuple[str, AttemptWarning]]:
+        """An experiment none of whose runs logs the objective, such as one that prepares data, is not meant to."""
+        ranked_ones = {self._experiment_keys[id] for id, record in records.items() if record.objective is not None}
+        for id, record in records.items():
+            if self.objective and record.status == "ok" and record.objective is None:
+                logged = record.metrics.get(self.objective.metric)
+                if logged is not None or self._experiment_keys[id] in ranked_ones:
+                    yield id, trust.missing_objective(self.objective, logged)
 
 
-def _batch_warnings(run: RunHistory, ends: list[AttemptConcluded]) -> list[RunWarning]:
-    warnings = [RunWarning(warning.kind, warning.text) for warning in run.attempts[-1].start.warnings] if ends else []
+def _is_summarized_for(metrics: MetricSummary, objective: Objective | None) -> bool:
+    known = metrics.objective
+    return (
+        not objective
+        or not metrics.last
+        or bool(known and (known.metric, known.goal) == (objective.metric, objective.goal))
+    )
+
+
+def _latest_of_each_kind(ends: list[AttemptConcluded]) -> Iterator[AttemptWarning]:
+    """A later attempt's warnings replace earlier ones of the same kind."""
+    by_kind: dict[str, list[AttemptWarning]] = {}
+    for end in ends:
+        for kind in dict.fromkeys(warning.kind for warning in end.warnings):
+            by_kind[kind] = [warning for warning in end.warnings if warning.kind == kind]
+    return itertools.chain(*by_kind.values())
+
+
+def _batch_warnings(run: RunHistory, ends: list[AttemptConcluded]) -> list[AttemptWarning]:
+    warnings = list(run.attempts[-1].start.warnings) if ends else []
     # An attempt that got somewhere may have left a checkpoint, and the later ones built on that.
     for count, (attempt, end) in enumerate(zip(run.attempts[:-1], ends, strict=False), 1):
         for warning in attempt.start.warnings if end.metrics.last or end.verdict.status == "interrupted" else []:
             if warning.kind == "batch_changed" and not any(one.kind == warning.kind for one in warnings):
-                warnings.append(RunWarning(warning.kind, f"attempt {count} {warning.text}"))
+                warnings.append(AttemptWarning(warning.kind, f"attempt {count} {warning.text}"))
     return warnings
 
 
@@ -196,23 +249,24 @@ def _distinguishing_params(plans: list[RunPlanned]) -> dict[str, tuple[str, ...]
     return {plan.id: by_name[plan.name] for plan in plans}
 
 
-def objective_of(summary: MetricSummary, objective: Objective | None) -> float | None:
-    if objective is None or objective.metric not in summary.last:
-        return None
-    last = summary.last[objective.metric]
-    best = (summary.low if objective.goal == "min" else summary.high).get(objective.metric, last)
-    return number(last if objective.at == "last" else best)
+def has_diverged(record: Record) -> bool:
+    return any(warning.kind == "diverged" for warning in record.warnings)
+
+
+def shown_metrics(record: Record, objective: Objective | None) -> dict[str, Any]:
+    """Beside an objective that is a best value, the others as they were at that point, or else their last."""
+    return record.metrics | record.best if record.best and objective and objective.at == "best" else record.metrics
 
 
 def ranked(records: Iterable[Record], objective: Objective | None) -> list[Record]:
-    """Finished runs first, the best on top. NaN ranks last."""
+    """Finished runs first, the best on top. Those that diverged follow the healthy ones, and NaN comes last."""
     sign = -1 if objective and objective.goal == "max" else 1
 
     def rank(record: Record) -> tuple[bool, int, float]:
         value = record.objective
         if value is None or math.isnan(value):
-            return record.status != "ok", 1 if value is not None else 2, 0
-        return record.status != "ok", 0, sign * value
+            return record.status != "ok", 2 if value is not None else 3, 0
+        return record.status != "ok", has_diverged(record), sign * value
 
     return sorted(records, key=rank) if objective else list(records)
 

@@ -1,14 +1,13 @@
 """Runs that differ only in their seed, taken together."""
 
-import json
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from isorun.model.metrics import number
 from isorun.model.plan import Objective
-from isorun.store.records import Record
+from isorun.store.records import Record, Results, has_diverged, shown_metrics
 
 
 class MeanAndDeviation(NamedTuple):
@@ -18,6 +17,7 @@ class MeanAndDeviation(NamedTuple):
 
 class SeedGroup(NamedTuple):
     records: list[Record]
+    ranked_by: Objective | None
 
     @property
     def finished(self) -> list[Record]:
@@ -28,21 +28,20 @@ class SeedGroup(NamedTuple):
         return _spread(record.objective for record in self.finished)
 
     def metric(self, name: str) -> MeanAndDeviation | None:
-        return _spread(number(record.metrics.get(name)) for record in self.finished)
+        return _spread(number(shown_metrics(record, self.ranked_by).get(name)) for record in self.finished)
 
 
-def by_seed(records: Sequence[Record], objective: Objective | None) -> list[SeedGroup]:
-    """The best mean first."""
-    groups: dict[str, SeedGroup] = {}
+def by_seed(records: Sequence[Record], results: Results) -> list[SeedGroup]:
+    """The best mean first. A group with a seed that diverged follows the healthy ones."""
+    groups: dict[Hashable, SeedGroup] = {}
     for record in records:
-        others = {name: value for name, value in record.params.items() if name != "seed"}
-        key = json.dumps([record.name, others], sort_keys=True) if "seed" in record.params else record.id
-        groups.setdefault(key, SeedGroup([])).records.append(record)
-    sign = -1 if objective and objective.goal == "max" else 1
+        groups.setdefault(results.setting_of(record), SeedGroup([], results.objective)).records.append(record)
+    sign = -1 if results.objective and results.objective.goal == "max" else 1
 
-    def rank(group: SeedGroup) -> tuple[bool, float]:
-        spread = group.objective
-        return (False, sign * spread.mean) if spread and not math.isnan(spread.mean) else (True, 0)
+    def rank(group: SeedGroup) -> tuple[int, float]:
+        if (spread := group.objective) is None or math.isnan(spread.mean):
+            return 2, 0
+        return any(map(has_diverged, group.finished)), sign * spread.mean
 
     return sorted(groups.values(), key=rank)
 

@@ -12,6 +12,8 @@ from isorun.ui.run import run_and_report, seconds_in, with_overrides
 from isorun.ui.terminal.progress import Terminal
 from isorun.ui.text import printable
 
+_MOST_WARNINGS = 30
+
 
 def sweep(
     source: SweepInput,
@@ -43,8 +45,8 @@ def sweep(
         raise summary.outcome.error
     if summary.outcome.signal:
         signal.raise_signal(summary.outcome.signal)  # the caller's own handling of it, now that the runs are stopped
-    # No table is printed here, and results of older code must not be taken for new ones.
-    stale = (one.text for record in summary.selected for one in record.warnings if one.kind == "code_changed")
-    for text in () if quiet else dict.fromkeys(stale):
+    # No table is printed here, and a doubtful number must not go unremarked.
+    texts = (f"{one.kind}: {one.text}" for record in summary.selected for one in record.warnings)
+    for text in () if quiet else list(dict.fromkeys(texts))[:_MOST_WARNINGS]:
         print(f"isorun: {printable(text)}", file=sys.stderr)
     return summary.records

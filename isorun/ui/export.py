@@ -34,7 +34,11 @@ def write_json(items: Iterable[dict[str, Any]], out: TextIO, with_history: Resul
 
 def as_json(record: Record) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(record)
-    return fields | {"metrics": strict(record.metrics), "objective": strict(record.objective)}
+    return fields | {
+        "metrics": strict(record.metrics),
+        "objective": strict(record.objective),
+        "best": strict(record.best),
+    }
 
 
 def batch_search_as_json(search: BatchSearch) -> dict[str, Any]:
@@ -57,6 +61,8 @@ def write_csv(records: Sequence[Record], out: TextIO) -> None:
     changed = [name for name in params if any(one.used.get(name) != one.params.get(name) for one in records)]
     header += (f"used.{name}" for name in changed)
     header += (f"metrics.{name}" for name in metrics)
+    best = dict.fromkeys(name for record in records for name in record.best or ())
+    header += (f"best.{name}" for name in best)
     rows = (
         [
             *(getattr(record, field) for field in _FIELDS),
@@ -65,6 +71,7 @@ def write_csv(records: Sequence[Record], out: TextIO) -> None:
             *map(record.params.get, params),
             *map(record.used.get, changed),
             *map(record.metrics.get, metrics),
+            *map((record.best or {}).get, best),
         ]
         for record in records
     )

@@ -1,5 +1,6 @@
 """What `isorun sweep` and `isorun.sweep` both do around the engine: their settings, the summary and `notify`."""
 
+import dataclasses
 import io
 import math
 import os
@@ -37,6 +38,20 @@ class SweepSummary(Struct, frozen=True):
         return [record for record in self.records if record.id in ids]
 
     @property
+    def news(self) -> list[Record]:
+        """The runs whose failures and warnings are this start's to tell, so that each is told once."""
+        ended = [record for record in self.selected if record.status not in ("pending", "interrupted")]
+        ours = [record for record in ended if record.id in self.outcome.worked_on]
+        earlier = [record for record in ended if record.status == "ok" and record.id not in self.outcome.worked_on]
+        # Had an earlier run been free of such a warning, an earlier start would have told it of the others.
+        for kind in ("code_changed", "no_objective") if ours else ():
+            if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):
+                ours += (
+                    dataclasses.replace(one, warnings=[it for it in one.warnings if it.kind == kind]) for one in earlier
+                )
+        return ours
+
+    @property
     def exit_code(self) -> int:
         statuses = {record.status for record in self.selected}
         if self.outcome.error:
@@ -62,7 +77,9 @@ def run_and_report(
     ends_at = time.monotonic() + (options.seconds or math.inf)
     outcome = run_sweep(plan, options, terminal)
     terminal.close_view()
-    results = Results(plan.output, outcome.sweep, outcome.history)
+    results = Results(
+        plan.output, outcome.sweep, outcome.history, rereads=not (outcome.signal or outcome.stopped_early)
+    )
     summary = SweepSummary(outcome, results, results.records(), ends_at)
     if print_summary:
         terminal.print(lambda: print_summary(summary))

@@ -1,5 +1,7 @@
 """What a training calls: `isorun.log` and `isorun.current`."""
 
+import contextlib
+import errno
 import json
 import math
 import os
@@ -14,8 +16,7 @@ from isorun.worker.queue import Writer, encode
 MAX_ITEMS = 1000
 
 _queue: Writer | None = None
-_metrics_path = ""  # kept by a worker, whose training may clear the environment
-_metrics_fd = -1
+_metrics: "_MetricsFile | None" = None
 _dropped: set[str] = set()
 _after_log: list[Callable[[], None]] = []
 
@@ -58,17 +59,22 @@ def record(*mappings: Mapping[str, Any]) -> None:
     if not point:
         return
     point["_time"] = round(time.time(), 3)
+    global _metrics
     try:
-        _append(encode(point) + b"\n")
+        _metrics = _metrics or _MetricsFile(os.environ.get("ISORUN_METRICS", os.devnull))
+        _metrics.append(encode(point) + b"\n")
     except OSError as error:
-        print(f"isorun: metrics were not saved: {error}", file=sys.stderr)
-        if _queue:
+        if _queue and error.errno in (errno.ENOSPC, errno.EDQUOT):  # the next run would fare no better
             _queue.report("MetricsNotSaved", error=error.strerror)
+        warn("dropped_value", f"some metrics were not saved: {error.strerror}")
 
 
 def connect(queue: Writer) -> None:
-    global _queue, _metrics_path
-    _queue, _metrics_path = queue, os.environ["ISORUN_METRICS"]
+    """Opens the file now, since a training may use up its descriptors, or clear the environment."""
+    global _queue, _metrics
+    _queue = queue
+    with contextlib.suppress(OSError):  # then each `log` tries again, and warns
+        _metrics = _MetricsFile(os.environ["ISORUN_METRICS"])
 
 
 def after_each_log(callback: Callable[[], None]) -> None:
@@ -113,15 +119,28 @@ def _gather(values: Mapping[Any, Any], prefix: str, point: dict[str, Any]) -> No
                 warn("dropped_value", f"the metric {name} is a {type(value).__name__}, not plain data, and was dropped")
 
 
-def _append(line: bytes) -> None:
-    """Straight to the file, so that it depends on no other process. It stays open, as closing is slow on NFS."""
-    global _metrics_fd
-    path = _metrics_path or os.environ.get("ISORUN_METRICS", os.devnull)
-    try:  # the training may have closed every descriptor, or the file may have been replaced
-        is_open = os.path.samestat(os.fstat(_metrics_fd), os.stat(path))
-    except OSError:
-        is_open = False
-    if not is_open:
-        _metrics_fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    while line:
-        line = line[os.write(_metrics_fd, line) :]
+class _MetricsFile:
+    """Written directly, so that it depends on no other process. It stays open, as closing is slow on NFS."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._open()
+
+    def append(self, line: bytes) -> None:
+        if not self._is_same(os.fstat, self._fd):  # the training has closed every descriptor
+            self._open()
+        elif not self._is_same(os.stat, self._path):  # replaced by a copy; if it is gone, the reader still has this one
+            with contextlib.suppress(OSError):
+                self._open()
+        while line:
+            line = line[os.write(self._fd, line) :]
+
+    def _open(self) -> None:
+        self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        self._identity = os.fstat(self._fd)
+
+    def _is_same(self, stat: Callable[[Any], os.stat_result], file: int | str) -> bool:
+        try:
+            return os.path.samestat(stat(file), self._identity)
+        except OSError:
+            return False

@@ -89,7 +89,8 @@ def reads_a_pipe(pid: int) -> bool:
 
 
 def close_all_but(kept: set[int]) -> None:
-    for fd in map(int, _listed("/proc/self/fd") or _listed("/dev/fd")):
+    # Listing them takes a descriptor too. If none is left, the limit is low enough to try them all.
+    for fd in map(int, _listed("/proc/self/fd") or _listed("/dev/fd") or range(os.sysconf("SC_OPEN_MAX"))):
         if fd > 2 and fd not in kept:
             with contextlib.suppress(OSError):
                 os.close(fd)

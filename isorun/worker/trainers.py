@@ -5,6 +5,7 @@ Outside a run these hooks do nothing, and inside one they never let an error rea
 
 import contextlib
 import functools
+import math
 import os
 import sys
 from typing import Any
@@ -12,24 +13,44 @@ from typing import Any
 from isorun.worker import client
 from isorun.worker.hooks import when_imported
 
+_NOTE = "_isorun_note"  # as in model/metrics.py
+
 
 def follow_transformers() -> None:
-    when_imported("transformers.trainer", _wrap_log)
+    when_imported("transformers.trainer", _wrap_trainer)
 
 
-def _wrap_log(module: Any) -> None:
+def _wrap_trainer(module: Any) -> None:
     with contextlib.suppress(Exception):
-        original = module.Trainer.log
+        original_log, original_train = module.Trainer.log, module.Trainer.train
 
-        @functools.wraps(original)
+        @functools.wraps(original_log)
         def log(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(trainer, *args, **kwargs)
+            result = original_log(trainer, *args, **kwargs)
             with contextlib.suppress(Exception):
                 if trainer.is_world_process_zero():
-                    client.record(trainer.state.log_history[-1])
+                    client.record(_with_true_loss(trainer.state.log_history[-1], trainer))
             return result
 
-        module.Trainer.log = log
+        @functools.wraps(original_train)
+        def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            with contextlib.suppress(Exception):
+                checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
+                if checkpoint and trainer.is_world_process_zero():
+                    client.record({_NOTE: "trainer_resumed"})
+            return original_train(trainer, *args, **kwargs)
+
+        module.Trainer.log, module.Trainer.train = log, train
+
+
+def _with_true_loss(logs: dict[str, Any], trainer: Any) -> dict[str, Any]:
+    """The Trainer leaves a NaN loss out of its average, so a model that has diverged logs a loss of 0."""
+    with contextlib.suppress(Exception):
+        if logs.get("loss") == 0 or "train_loss" in logs:
+            shards = (getattr(one, "_local_tensor", one) for one in trainer.model.parameters() if one.requires_grad)
+            if not math.isfinite(logs.get("grad_norm") or 0) or not all(one.isfinite().all() for one in shards):
+                return logs | {name: math.nan for name in ("loss", "train_loss") if name in logs}
+    return logs
 
 
 # Lightning finds these two through entry points, one for each of its package names.
@@ -61,6 +82,13 @@ class _LightningMetrics:
 
     def __reduce__(self) -> tuple[Any, ...]:  # ddp_spawn pickles the Trainer, and this class has no name to import
         return _make_callback, (self.package,)
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        with contextlib.suppress(Exception):
+            batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+            is_mid_epoch = batches["current"]["ready"] and not batches["is_last_batch"]
+            if is_mid_epoch and trainer.state.fn == "fit" and trainer.is_global_zero:
+                client.record({_NOTE: "resumed_mid_epoch"})
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         # Reading a metric waits for the GPU, so it is done no more often than Lightning's own loggers do it.

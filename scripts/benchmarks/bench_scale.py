@@ -3,7 +3,7 @@
     python scripts/benchmarks/bench_scale.py
     python tests/rig/fake_gpu.py --gpus 16,16,16,16 -- python scripts/benchmarks/bench_scale.py waiting
 
-The second runs as if on 4 GPUs. Name parts to run only those: dispatch, growth, waiting, logging.
+The second runs as if on 4 GPUs. Name parts to run only those: dispatch, code, growth, waiting, logging.
 """
 
 import contextlib
@@ -75,6 +75,26 @@ def dispatch() -> None:
         print(f"a no-op command with {queued:,} queued: {each * 1000:.1f} ms, {each / bare:.1f}× a bare start")
 
 
+def code() -> None:
+    """In a repository of 5,000 source files, beside a data set of 50,000 that git does not ignore."""
+    Path("project").mkdir()
+    os.chdir("project")
+    names = [f"src/package{a}/part{b}/module{c}.py" for a in range(50) for b in range(10) for c in range(10)]
+    for path in map(Path, names + [f"data/class{a}/{b}.jpg" for a in range(100) for b in range(500)]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"# {path}\n" * 200 if path.suffix == ".py" else "")
+    subprocess.run("git init -q && git add src", shell=True, check=True)
+    for snapshot in (False, True):
+        runs = {"command": "true {n}", "grid": {"n": list(range(200))}}
+        FILE.write_text(json.dumps({"output": f"../code{snapshot}", "snapshot": snapshot, "experiments": [runs]}))
+        began = time.time()
+        seconds(*ISORUN, "sweep", FILE)
+        starts = [run.attempts[0].start.at for run in replay(Path(f"../code{snapshot}")).runs.values()]
+        each = statistics.median(after - before for before, after in itertools.pairwise(starts))
+        print(f"snapshot: {snapshot}: first start after {starts[0] - began:.1f} s, then {each * 1000:.0f} ms each")
+    os.chdir("..")
+
+
 def growth() -> None:
     for runs in (2_000, 20_000, 200_000):
         write(f"growth{runs}", runs, command="true {flags}")
@@ -140,7 +160,7 @@ def _our_processes(sweep: psutil.Process) -> list[psutil.Process]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (dispatch, growth, waiting, logging)}
+    parts = {part.__name__: part for part in (dispatch, code, growth, waiting, logging)}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for name in sys.argv[1:] or parts:

@@ -135,3 +135,17 @@ def test_recovery_and_the_release_check_work_on_a_node(lab):
     (record,) = lab.sweep()
     assert [(one["status"], one["released"]) for one in record["attempts"]] == [("oom", True), ("ok", True)]
     assert record["used"] == {"batch_size": 16, "grad_accum": 2}
+
+
+def test_jobs_that_start_after_an_edit_run_the_snapshot(lab):
+    lab.script("K = 1", "model.py")
+    waits = f"trainings.HERE = trainings.Path({str(lab.dir)!r})\ntrainings.see()\ntrainings.wait_for_wake()"
+    lab.script(f"import isorun, trainings\n{waits}\nimport model\nisorun.log(k=model.K)")
+    experiments = [{"name": "entry", "entry": "script.py"}, {"name": "command", "command": "{python} script.py"}]
+    lab.write(*experiments, defaults={"gpus": 0}, snapshot=True, slurm={"nodes": 1})
+    sweep = lab.start()
+    until(lab.seen)
+    lab.script("K = 22", "model.py")
+    lab.wake()
+    assert sweep.wait(120) == 0
+    assert [(record["metrics"], record["warnings"]) for record in lab.results()] == [({"k": 1}, [])] * 2

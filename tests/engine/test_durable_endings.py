@@ -148,3 +148,39 @@ def test_a_duration_ignores_a_change_of_the_wall_clock(lab):
     lab.env["PYTHONPATH"] = str(lab.dir / "site")
     lab.write({"command": "touch wake"})
     assert 0 <= lab.sweep()[0]["seconds"] < 3600
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (1, 1))",
+        "shutil.rmtree(os.path.dirname(os.environ['ISORUN_METRICS']))",
+        "os.environ.clear()",
+    ],
+)
+def test_a_training_that_can_open_nothing_still_logs(lab, harm):
+    lab.script(f"import isorun, os, resource, shutil, time\ntime.sleep(1)\n{harm}\nisorun.log(kept=1)")
+    lab.write({"entry": "script.py"})
+    assert lab.sweep()[0]["metrics"] == {"kept": 1}
+
+
+def test_a_cancel_while_the_node_comes_up_stands(lab):
+    lab.write({"name": "a", "entry": "trainings.py:look"}, {"name": "b", "command": "true"})
+    lab.sweep("--only", "b")
+    lab.script(
+        "import os, sys, time\nwhile 'isorun.backends.node_main' in sys.orig_argv and not os.path.exists('wake'):\n"
+        "    open('up', 'w').close(); time.sleep(0.05)",
+        "site/sitecustomize.py",
+    )
+    lab.env["PYTHONPATH"] = str(lab.dir / "site")
+    sweep = lab.start()
+    until((lab.dir / "up").exists)
+    lab.isorun("stop", "exp.yaml", "a")
+    lab.wake()
+    assert sweep.wait(60) == 1 and statuses(lab.results()) == ["cancelled", "ok"]
+
+
+def test_too_many_ranks_for_the_file_limit_fail_alone(lab):
+    lab.write({"command": "true", "ranks": 40}, {"name": "small", "command": "true"})
+    assert lab.shell('ulimit -n 40; "$@" sweep exp.yaml').returncode == 1
+    assert statuses(records := lab.results()) == ["failed", "ok"] and "raise `ulimit -n`" in records[0]["error"]

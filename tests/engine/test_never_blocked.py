@@ -43,15 +43,15 @@ def test_an_ordinary_pattern_on_a_long_log_skips_nothing(lab):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_finished_run_stays_finished_while_its_log_is_being_read(lab, number):
-    lab.script(f"import trainings\nprint('loss: 1')\nprint('{SLOW_LINE}\\n' * 50_000)\ntrainings.see()")
-    lab.write({"name": "a", "entry": "script.py", "metrics": {"loss": EXPONENTIAL}, "grace": 1})
+    lab.script(f"import trainings\nprint('loss: 1', *['{SLOW_LINE}'] * 300, 'loss: 2', sep='\\n')\ntrainings.see()")
+    lab.write({"name": "a", "entry": "script.py", "metrics": {"loss": EXPONENTIAL}, "grace": 0})
     sweep = lab.start()
     until(lambda: list(lab.output.glob("logs/*.ending.json")))
     sweep.send_signal(number)
     sweep.wait(60)
     (record,) = lab.sweep()
-    assert (record["status"], record["metrics"], len(lab.seen())) == ("ok", {"loss": 1}, 1)
-    assert "unread_metrics" in kinds(record)
+    assert (record["status"], record["metrics"], len(lab.seen())) == ("ok", {"loss": 2}, 1)
+    assert kinds(record) == ["slow_pattern"]
 
 
 def test_a_reader_that_is_killed_is_replaced_without_loss_or_repeats(lab):
@@ -90,6 +90,13 @@ def test_sigterm_ends_a_sweep_whose_terminal_is_paused(lab):
     os.close(outer), os.close(terminal)
 
 
+def test_a_time_limit_ends_a_sweep_whose_early_error_nobody_reads(lab):
+    lab.write({"entry": "trainings.py:look"})
+    reader, writer = full_pipe()
+    assert lab.start("--devices", "5", "--time-limit", "4s", stdout=writer, stderr=writer).wait(60) in (2, 75)
+    os.close(reader), os.close(writer)
+
+
 def test_a_hung_git_delays_no_stop(lab):
     lab.stand_in("git", "#!/bin/sh\ntouch asked; while [ ! -e wake ]; do sleep 0.05; done")
     lab.write({"entry": "trainings.py:look"})
@@ -117,7 +124,9 @@ def hung_driver(lab):
     lab.env["PYTHONPATH"] += f":{lab.dir / 'site'}"
     lab.write({"entry": "trainings.py:litter", "params": {"stay": True}, "grace": 0.5})
     sweep = lab.start()
-    tree = psutil.Process(until(lab.seen)[0]["parent"]).children(recursive=True)
+    keeper = psutil.Process(until(lab.seen)[0]["parent"])
+    until(lambda: len(keeper.children(recursive=True)) == 5)
+    tree = keeper.children(recursive=True)
     (lab.dir / "hang").touch()
     until((lab.dir / "hung").exists)
     return sweep, tree
@@ -126,7 +135,7 @@ def hung_driver(lab):
 def test_runs_die_with_the_sweep_although_their_node_hangs(hung_driver):
     sweep, tree = hung_driver
     sweep.kill()
-    assert len(tree) == 5 and until(lambda: all(map(is_dead, tree)))
+    assert until(lambda: all(map(is_dead, tree)))
 
 
 def test_sigterm_ends_a_sweep_whose_node_hangs(lab, hung_driver):

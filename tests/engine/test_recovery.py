@@ -188,7 +188,7 @@ def test_a_checkpoint_from_a_changed_batch_stays_flagged(card):
     card.sweep(code=1)
     card.script((card.dir / "trainings.py").read_text().replace("per_sample=100", "per_sample=1"), "trainings.py")
     (record,) = card.sweep("--retry-failed")
-    assert record["used"] == record["params"] and kinds(record) == ["batch_changed"]
+    assert record["used"] == record["params"] and kinds(record) == ["batch_changed", "code_changed"]
 
 
 def test_a_bug_ends_the_search_and_is_the_runs_own_failure(card):
@@ -207,6 +207,7 @@ def test_a_sweep_on_two_cards_searches_once_even_across_a_restart(lab):
     assert probes == sum(one["probing"] for one in lab.seen()) <= 5
     assert [(record["used"]["batch_size"], record["used"]["grad_accum"]) for record in records] == [(120, 5)] * 3
     assert sorted(path.name for path in lab.output.iterdir() if "train-" not in path.name) == [
+        "code",
         "journal.jsonl",
         "lock",
         "logs",

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from isorun.node.metrics.patterns import as_value
+from isorun.metrics.numbers import as_value
 
 from lab import ROOT, kinds, until
 
@@ -49,7 +49,7 @@ def test_patterns_read_both_streams_and_bar_frames_while_the_run_is_alive(lab):
     assert sweep.wait(60) == 0
     (record,) = lab.results("--history")
     assert [point["metrics"].get("acc") for point in record["history"]] == [None, 0.5, 0.6, 0.7]
-    assert kinds(record) == ["unread_metrics"]
+    assert kinds(record) == ["unread_metrics", "diverged"]
 
 
 @pytest.mark.parametrize("name, steps", [("argparse", None), ("lightning", 80), ("transformers", 40), ("hydra", 5)])

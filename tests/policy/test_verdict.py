@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isorun.model.messages import AttemptEnded
-from isorun.policy.verdict import judge, seconds_of_doubt
+from isorun.policy.verdict import confirmation_delay, judge
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB."
 LAUNCHER = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n=====\ntrain.py FAILED"
@@ -134,4 +134,4 @@ def test_any_failure_gets_one_line(lines):
 )
 def test_only_endings_that_a_dying_node_could_explain_are_doubted(facts, elsewhere, in_a_job):
     ended = AttemptEnded(run_id="a", **facts)
-    assert [seconds_of_doubt(ended, in_batch_job=in_job) for in_job in (False, True)] == [elsewhere, in_a_job]
+    assert [confirmation_delay(ended, in_batch_job=in_job) for in_job in (False, True)] == [elsewhere, in_a_job]

@@ -90,7 +90,7 @@ class Lab:
         self.file.write_text(yaml.safe_dump({**top, "experiments": list(experiments)}, sort_keys=False))
 
     def script(self, text, name="script.py"):
-        (self.dir / name).parent.mkdir(exist_ok=True)
+        (self.dir / name).parent.mkdir(exist_ok=True, parents=True)
         (self.dir / name).write_text(text)
 
     def stand_in(self, program, text):

@@ -118,7 +118,7 @@ class Simulation:
     def prepare(self):
         plan = self.to_prepare.pop(0)
         order = StartAttempt(plan.run.id, plan.number, *[None] * (len(StartAttempt.__struct_fields__) - 2))
-        self.handle(events.AttemptPrepared(plan, order, 1e9 + self.now, "log", "metrics", CodeInfo(), None))
+        self.handle(events.AttemptPrepared(plan, order, 1e9 + self.now, "log", "metrics", CodeInfo(), None, ""))
 
     def free_resources(self, id):
         node, _ = self.unreported[id] = self.alive.pop(id)

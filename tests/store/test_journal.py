@@ -203,9 +203,30 @@ def test_a_damaged_line_never_costs_a_log(lab, entry):
     assert [Path(log).read_text() for log in logs] == ["attempt 1\n", "attempt 2\n"]
 
 
+def test_an_ending_finds_its_attempt_although_the_start_is_damaged(lab):
+    lab.write({"entry": "trainings.py:fail_until", "params": {"attempt": 2}, "retries": 1})
+    (before,) = lab.sweep()
+    journal = lab.output / "journal.jsonl"
+    journal.write_text("???".join(journal.read_text().rsplit('"started"', 1)))
+    (after,) = lab.sweep()
+    assert [(one["status"], one["log"]) for one in after["attempts"]] == [
+        (one["status"], one["log"]) for one in before["attempts"]
+    ]
+
+
+def test_a_move_is_not_repeated_because_its_line_is_damaged(lab):
+    lab.write({"entry": "trainings.py:fail_until", "params": {"attempt": 1}})
+    lab.sweep()
+    before, journal = lab.sweep("--fresh"), lab.output / "journal.jsonl"
+    journal.write_text(journal.read_text().replace('"event":"moved"', "???"))
+    assert lab.sweep() == before and Path(before[0]["attempts"][0]["log"]).exists()
+
+
 def contains(found, expected):
-    """Later releases may add fields, and nothing else."""
+    """Later releases may add fields and warnings, and nothing else."""
     if isinstance(expected, dict):
+        if "warnings" in expected:
+            found = found | {"warnings": [one for one in found["warnings"] if one in expected["warnings"]]}
         return all(key in found and contains(found[key], value) for key, value in expected.items())
     if isinstance(expected, list):
         return len(found) == len(expected) and all(map(contains, found, expected))

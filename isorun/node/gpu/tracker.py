@@ -95,6 +95,8 @@ class NodeGpus:
         by_gpu = {device.gpu: device for device in devices}
         allowed = visible.allowed(inherited, list(by_gpu), {device.gpu.uuid: device.aliases for device in devices})
         self.by_uuid = {gpu.uuid: GpuTracker(by_gpu[gpu]) for gpu in allowed}
+        # Also those outside CUDA_VISIBLE_DEVICES, which a run that sets that variable itself can reach.
+        self.on_machine = [self.by_uuid.get(device.gpu.uuid) or GpuTracker(device) for device in devices]
         self.leases = GpuLeases(self.by_uuid, host.name)
         self.warnings += filter(None, [self.leases.problem])
         # Whoever handed us UUIDs may have had a reason, such as a scheduler that renumbers GPUs.

@@ -3,21 +3,24 @@
 import contextlib
 import os
 import time
+from collections import deque
+from collections.abc import Container
 from typing import Any
 
 from msgspec import Struct, field
 
+from isorun.metrics.patterns import PatternProgress, PatternReader
+from isorun.metrics.summarizer import Summarizer
 from isorun.model.lines import LineBuffer
 from isorun.model.messages import RunPaths
-from isorun.model.metrics import TIME, MetricSummary, parse_point, strict
-from isorun.model.outcome import AttemptWarning
-from isorun.node.metrics.patterns import PatternProgress, PatternReader
+from isorun.model.metrics import NOTE, SOURCE, TIME, MetricSummary, number, parse_point, strict
 from isorun.node.metrics.tensorboard import TensorBoardProgress, TensorBoardReader
 from isorun.worker import queue
 
 _CHUNK = 256 << 10
 _LATEST = 12
 _RECHECKED = 4096
+_POINTS_OF_LIFE = 3
 
 
 class Bookmark(Struct):
@@ -26,19 +29,11 @@ class Bookmark(Struct):
     patterns: PatternProgress = field(default_factory=PatternProgress)
     tensorboard: TensorBoardProgress = field(default_factory=TensorBoardProgress)
 
-    def slow_patterns(self) -> list[AttemptWarning]:
-        fix = r"begin it with literal text, as in 'loss (\S+)', and nest no repeats"
-        return [
-            AttemptWarning(
-                "slow_pattern", f"the pattern for {name} was too slow for some lines, and skipped them; {fix}"
-            )
-            for name in sorted(self.patterns.too_slow)
-        ]
-
 
 class MetricsCollector:
-    def __init__(self, paths: RunPaths, patterns: dict[str, str], bookmark: Bookmark) -> None:
-        self.summary = MetricSummary()
+    def __init__(self, paths: RunPaths, patterns: dict[str, str], summarizer: Summarizer, bookmark: Bookmark) -> None:
+        self._summarizer = summarizer
+        self._own_times: deque[Any] = deque(maxlen=_POINTS_OF_LIFE)
         self.latest: dict[str, Any] = {}
         self.points = self.bad_lines = 0
         self._path, self._offset, self._last_read, self._buffer = paths.metrics, 0, b"", LineBuffer()
@@ -51,16 +46,27 @@ class MetricsCollector:
         if not (is_done := self._read_own_file()) or only_own_file:
             return is_done
         found = [{TIME: round(time.time(), 3)} | point for point in self._patterns.read(last=last)]
-        found += self._tensorboard.read(self.summary.last, last=last)
+        found += self._tensorboard.read(self._logged_names, last=last)
         data = b"".join(queue.encode(strict(point)) + b"\n" for point in found)
         while data:
             data = data[os.write(self._metrics, data) :]
         return (not found or self._read_own_file()) and self._patterns.caught_up and self._tensorboard.caught_up
 
-    def close(self) -> None:
+    @property
+    def outlived_its_log(self) -> bool:
+        """Whether it went on logging metrics after it last printed anything."""
+        printed_at = os.fstat(self._log).st_mtime
+        return sum((number(at) or 0) > printed_at for at in self._own_times) == _POINTS_OF_LIFE
+
+    def close(self) -> MetricSummary:
         self._take(self._buffer.flush())
         os.close(self._log)
         os.close(self._metrics)
+        return self._summarizer.finish()
+
+    def _logged_names(self) -> Container[str]:
+        self._read_own_file()
+        return self._summarizer.names
 
     def _open(self) -> int:
         return os.open(self._path, os.O_RDWR | os.O_APPEND)
@@ -88,7 +94,9 @@ class MetricsCollector:
             self.bad_lines += bool(line.strip())
             return
         self.points += 1
-        self.summary.add(point)
+        self._summarizer.add(point)
+        if SOURCE not in point:
+            self._own_times.append(point.get(TIME))
         for name, value in point.items():
-            if name != TIME and (name in self.latest or len(self.latest) < _LATEST):
+            if name not in (TIME, SOURCE, NOTE) and (name in self.latest or len(self.latest) < _LATEST):
                 self.latest[name] = value

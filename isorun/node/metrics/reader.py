@@ -7,8 +7,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from isorun.metrics.summarizer import Summarizer
 from isorun.model.messages import RunPaths
 from isorun.model.metrics import MetricSummary
+from isorun.model.plan import Objective
 from isorun.node.metrics.collector import Bookmark, MetricsCollector
 from isorun.node.streams import MessageReader, MessageWriter
 
@@ -19,6 +21,8 @@ _SECONDS_AFTER_NODE = 2.0  # if the node dies, the lines that are already in the
 class Follow(Struct, tag=True):
     paths: RunPaths
     patterns: dict[str, str]
+    objective: Objective | None
+    param_names: list[str]
     bookmark: Bookmark
 
 
@@ -40,6 +44,7 @@ class Finished(Struct, tag=True):
     bad_lines: int = 0
     bookmark: Bookmark | None = None
     skipped_log: bool = False
+    outlived_its_log: bool = False
 
 
 ToReader = Follow | Finish
@@ -59,20 +64,23 @@ class MetricsReader:
                 self._follow(order)
 
     def _follow(self, order: Follow) -> None:
-        collector, bookmark = MetricsCollector(order.paths, order.patterns, order.bookmark), order.bookmark
+        summarizer, bookmark = Summarizer(order.objective, set(order.param_names)), order.bookmark
+        collector = MetricsCollector(order.paths, order.patterns, summarizer, bookmark)
         reported, leave_at = (0, bookmark.patterns.lines), math.inf
         while time.monotonic() < leave_at:
             last = bool(self._orders) or self._inbox.closed
             skip_log = any(isinstance(one, Finish) and one.skip_log for one in self._orders)
             caught_up = collector.read(last=last, only_own_file=skip_log)
             if caught_up and last:
-                collector.close()
+                outlived, summary = collector.outlived_its_log, collector.close()
                 self._outbox.send(
-                    Finished(collector.summary, collector.points, collector.bad_lines, bookmark, skip_log)
+                    Finished(summary, collector.points, collector.bad_lines, bookmark, skip_log, outlived)
                 )
                 return
-            if reported != (reported := (collector.points, bookmark.patterns.lines)) and not self._outbox.backlog:
+            progress = (collector.points, bookmark.patterns.lines)
+            if (progress != reported or not caught_up) and not self._outbox.backlog:  # also a sign of life
                 self._outbox.send(Update(collector.latest, collector.points, bookmark))
+                reported = progress
             self._wait(_POLL_SECONDS if caught_up else 0)
             if self._inbox.closed:
                 leave_at = min(leave_at, time.monotonic() + _SECONDS_AFTER_NODE)

@@ -12,8 +12,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from isorun.metrics.patterns import pattern_warnings
+from isorun.metrics.summarizer import read_points, summarize
 from isorun.model.messages import StartAttempt
-from isorun.model.metrics import MetricSummary
 from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_count
 from isorun.node.metrics import reader
@@ -23,7 +24,7 @@ from isorun.node.streams import MessageReader, MessageWriter
 from isorun.worker import procs
 
 _MOST_READERS_PER_ATTEMPT = 6
-_SILENT_SECONDS, _SILENT_SECONDS_IN_A_HURRY = 30.0, 1.0
+_SILENT_SECONDS, _SILENT_SECONDS_WHEN_STOPPING = 30.0, 1.0
 
 
 class _ReaderProcess:
@@ -114,7 +115,7 @@ class MetricsFeed:
     def advance(self, now: float) -> None:
         if self.result:
             return
-        patience = _SILENT_SECONDS_IN_A_HURRY if self._finish and self._finish.skip_log else _SILENT_SECONDS
+        patience = _SILENT_SECONDS_WHEN_STOPPING if self._finish and self._finish.skip_log else _SILENT_SECONDS
         if self._finish and now > self._last_heard + patience:
             self._process.kill()
         if self._process.is_alive:
@@ -123,33 +124,42 @@ class MetricsFeed:
             with contextlib.suppress(OSError):
                 self._process = self._start_reader()
         elif self._finish:
-            self.result = reader.Finished(MetricSummary(self.latest), self.points, skipped_log=True)
+            # The loop waits for this once, rather than lose the results.
+            summary = summarize(read_points(self._order.files.metrics), self._order.objective)
+            self.result = reader.Finished(summary, self.points, skipped_log=True)
 
     def abandon(self) -> None:
         self._process.kill()
 
-    def warnings(self, *, ended_well: bool) -> list[AttemptWarning]:
-        """Before the reader has finished, these are the warnings for an ending that is cut short now."""
-        result, bookmark, unread = self.result, self.bookmark, []
-        warnings = bookmark.slow_patterns()
-        if result and result.bad_lines:
-            text = f"skipped {show_count(result.bad_lines, 'line')} of ISORUN_METRICS: no JSON object"
+    @property
+    def log_is_read(self) -> bool:
+        return bool(self.result and not self.result.skipped_log)
+
+    def warnings(self, *, ended_well: bool = False) -> list[AttemptWarning]:
+        """So far."""
+        is_complete = ended_well and self.log_is_read
+        warnings = pattern_warnings(self._order.patterns, self.bookmark.patterns, is_complete=is_complete)
+        if self.result and self.result.bad_lines:
+            text = f"skipped {show_count(self.result.bad_lines, 'line')} of ISORUN_METRICS: no JSON object"
             warnings.append(AttemptWarning("dropped_value", text))
-        if not result or result.skipped_log:
-            has_other_sources = self._order.patterns or bookmark.tensorboard.offsets
-            if has_other_sources or (result and not result.bookmark):
-                unread.append("its output could not be read to the end, so later values may be missing; see its log")
-        elif ended_well and (unmatched := self._order.patterns.keys() - bookmark.patterns.matched):
-            unread.append(f"no line of its output matched the pattern for {', '.join(sorted(unmatched))}")
-        if bookmark.tensorboard.reader_missing and not self.points:
-            unread.append("it wrote TensorBoard files; `pip install tensorboard` to read them")
-        return warnings + [AttemptWarning("unread_metrics", text) for text in unread]
+        if self.bookmark.tensorboard.reader_missing and self.result and not self.points:
+            text = "it wrote TensorBoard files; `pip install tensorboard` to read them"
+            warnings.append(AttemptWarning("unread_metrics", text))
+        return warnings
+
+    def warnings_if_unfinished(self) -> list[AttemptWarning]:
+        if self.log_is_read or not (self._order.patterns or self.bookmark.tensorboard.offsets):
+            return []
+        text = "its output was not read to the end, so later values may be missing; the next start reads its log"
+        return [AttemptWarning("unread_metrics", text)]
 
     def _start_reader(self) -> _ReaderProcess:
         self._readers_used += 1
-        process = self._pool.take()
+        process, order = self._pool.take(), self._order
         process.on_message, self._last_heard = self._take, time.monotonic()
-        process.outbox.send(reader.Follow(self._order.files, self._order.patterns, self.bookmark))
+        process.outbox.send(
+            reader.Follow(order.files, order.patterns, order.objective, order.param_names, self.bookmark)
+        )
         if self._finish:
             process.outbox.send(self._finish)
         return process

@@ -6,7 +6,7 @@ import itertools
 import os
 import struct
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, BinaryIO
 
 from msgspec import Struct
@@ -42,13 +42,14 @@ class TensorBoardReader:
                 self._offsets.setdefault(path, status.st_size)
         self._next_search = time.monotonic() + _SEARCH_SECONDS
 
-    def read(self, logged: Container[str], *, last: bool) -> list[dict[str, Any]]:
-        """`logged` are the names known so far. One that the run reports itself is more precise there."""
+    def read(self, logged_names: Callable[[], Container[str]], *, last: bool) -> list[dict[str, Any]]:
+        """A name that the run also reports itself is left out, since it is more precise there."""
         if last or time.monotonic() > self._next_search:
             self._next_search = time.monotonic() + _SEARCH_SECONDS
             self._offsets.update(dict.fromkeys(self._search(), 0) | self._offsets)
         events = list(itertools.islice(self._new_events(), _MOST_EVENTS))
         self.caught_up = len(events) < _MOST_EVENTS
+        logged = logged_names() if events else ()  # only now, or an event could be newer than the names
         return [point for folder, event in events if (point := self._point(folder, event, logged))]
 
     def _search(self) -> list[str]:

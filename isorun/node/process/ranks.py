@@ -90,8 +90,8 @@ class RankGroup:
         for rank, member in enumerate(self.members):
             member.tree.outbox.flush()
             if member.warming_since is not None and not self._stopping and self._warm_start_failed(member):
-                member.tree.close()
                 self.members[rank] = self._start(rank, warm=False)
+                member.tree.close()
             elif not self._killed and self._went_wrong(member) and not any(member is one for one in self._failures):
                 self._failures.append(member)
 

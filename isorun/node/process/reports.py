@@ -67,6 +67,14 @@ class MetricsNotSaved(Struct, tag=True):
     error: str
 
 
+class FileWritten(Struct, tag=True):
+    path: str
+
+
+class FlagsIgnored(Struct, tag=True):
+    params: list[str]
+
+
 class HostPeak(Struct, tag=True):
     size: int
 
@@ -91,6 +99,8 @@ FromWorker = (
     | Probed
     | WorkerWarning
     | MetricsNotSaved
+    | FileWritten
+    | FlagsIgnored
     | HostPeak
     | TorchMemory
     | GpusSeen

@@ -21,7 +21,7 @@ def format_option(*formats: str) -> Callable[[Callable[..., None]], Callable[...
 
 
 def print_table(records: list[Record], found: Results, most: int | None = None, also: str = "") -> None:
-    click.echo("\n".join(tables.results_table(records, found.swept, found.objective, most, also)))
+    click.echo("\n".join(tables.results_table(records, found, most, also)))
     if hint := tables.objective_hint(records, found.objective):
         print_message(hint)
 

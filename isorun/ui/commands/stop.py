@@ -37,7 +37,7 @@ def _stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
         if not (
             holder and stop_requests.send(results.output, stop_requests.StopRequest(holder, "cancel", run.plan.id))
         ):
-            _cancel_at_rest(results, run)
+            _cancel_without_sweep(results, run)
         return f"Cancelled run {run.plan.id[:8]}. --retry-failed would run it again."
     if not (
         holder
@@ -47,7 +47,7 @@ def _stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
     return "The sweep will end when its running runs have." if drain else "The sweep is stopping its runs."
 
 
-def _cancel_at_rest(results: Results, run: RunHistory) -> None:
+def _cancel_without_sweep(results: Results, run: RunHistory) -> None:
     with contextlib.closing(Journal(results.output)) as journal:
         journal.add(run.plan)
         history = journal.history.runs[run.plan.id]

@@ -11,7 +11,7 @@ import click
 from isorun.config.load import load
 from isorun.engine.find_batch import find_batches
 from isorun.engine.session import SweepOptions
-from isorun.model.errors import AlreadyRunning, LockLost
+from isorun.model.errors import AlreadyRunning, SweepError
 from isorun.model.plan import FindMode, label
 from isorun.model.units import show_count
 from isorun.sources.sweep_file import WatchedFile, select, version_of
@@ -57,16 +57,17 @@ def sweep(
     plan = with_overrides(load(file), devices, parallel, output)
     left = seconds and max(seconds - _STARTUP_SECONDS - (time.monotonic() - began), 1e-3)
     options = SweepOptions(only, retry_failed, fresh, left, watched, local)
-    try:
-        with Terminal(quiet=quiet) as terminal:
+    with Terminal(quiet=quiet) as terminal:
+        try:
             summary = run_and_report(plan, options, terminal, _print_news if quiet else _print_summary)
-            if error := summary.outcome.error:
-                terminal.print(lambda: print_message(*str(error).split("\n")))
-            _exit_after_output(terminal, summary.seconds_for_output, summary.exit_code)
-    except AlreadyRunning as running:
-        if quiet and not isinstance(running, LockLost):  # under cron, yesterday's start may well be at it still
-            sys.exit(running.exit_code)
-        raise
+            error, code, patience = summary.outcome.error, summary.exit_code, summary.seconds_for_output
+        except SweepError as raised:
+            is_routine = quiet and type(raised) is AlreadyRunning  # under cron, yesterday's start may still be going
+            error, code, patience = None if is_routine else raised, raised.exit_code, left
+        terminal.close_view()
+        if error:
+            terminal.print(lambda: print_message(*str(error).split("\n")))
+        _exit_after_output(terminal, patience and max(patience, LAST_OUTPUT_SECONDS), code)
 
 
 def _exit_after_output(terminal: Terminal, seconds: float | None, code: int) -> NoReturn:
@@ -85,10 +86,7 @@ def _print_summary(summary: SweepSummary) -> None:
 
 
 def _print_news(summary: SweepSummary) -> None:
-    """A run's failures and warnings are printed by the start that ends it, and so only once."""
-    ended = (record for record in summary.selected if record.status not in ("pending", "interrupted"))
-    news = [record for record in ended if record.id in summary.outcome.worked_on]
-    if text := "\n".join(tables.failures_and_warnings(news, summary.results.swept, _ROWS_AFTER_SWEEP)).strip():
+    if text := "\n".join(tables.failures_and_warnings(summary.news, summary.results.swept, _ROWS_AFTER_SWEEP)).strip():
         click.echo(text, err=True)
 
 

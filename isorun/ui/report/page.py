@@ -40,7 +40,7 @@ def render(results: Results, title: str) -> str:
         "objective": msgspec.to_builtins(results.objective),
         "columns": columns[:4],
         "curves": curves,
-        "groups": [_group(group, results, columns[:4]) for group in by_seed(records, results.objective)],
+        "groups": [_group(group, results, columns[:4]) for group in by_seed(records, results)],
         "runs": {record.id: _run(record, results, curves, per_curve, len(records)) for record in records},
     }
     files = resources.files(__package__)

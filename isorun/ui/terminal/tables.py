@@ -8,14 +8,14 @@ import click
 from rich.cells import cell_len
 
 from isorun.config.problems import listing, suggest
+from isorun.model.metrics import COUNTERS
 from isorun.model.plan import Objective, label
 from isorun.model.units import show_count, show_duration, show_size
-from isorun.store.records import Record, ranked
+from isorun.store.records import Record, Results, ranked, shown_metrics
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, by_seed
 from isorun.ui.text import near_path, printable, short
 
 _MOST_METRICS = 3
-_COUNTERS = ("step", "epoch", "global_step")
 _COLOURS = {"ok": "green", "oom": "red", "failed": "red", "timeout": "red", "interrupted": "yellow", "running": "cyan"}
 
 Swept = Mapping[str, Sequence[str]]  # run id → the params that tell it apart
@@ -38,10 +38,10 @@ def _width(text: str) -> int:
 
 
 def results_table(
-    records: Sequence[Record], swept: Swept, objective: Objective | None, most: int | None = None, also: str = ""
+    records: Sequence[Record], results: Results, most: int | None = None, also: str = ""
 ) -> Iterator[str]:
     """`records` come in the order to show. `also` names a metric that must have a column."""
-    shown = records[:most]
+    shown, swept, objective = records[:most], results.swept, results.objective
     columns = _columns(shown, swept, objective, also)
     right = [at for at, name in enumerate(columns) if name not in ("id", "run", "status", "warnings")]
     header, *rows = aligned(lambda: [[name.strip() for name in columns], *zip(*columns.values(), strict=True)], right)
@@ -52,7 +52,7 @@ def results_table(
         yield "  ".join(row).rstrip()
     if len(records) > len(shown):
         yield f"... and {len(records) - len(shown):,} more; `isorun results` lists them all"
-    yield from _seed_groups(records, swept, objective, most)
+    yield from _seed_groups(records, results, most)
     yield from failures_and_warnings(records, swept, most)
     counts = Counter(record.status for record in records)
     yield f"\n{show_count(len(records), 'run')}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items())
@@ -66,7 +66,7 @@ def failures_and_warnings(records: Sequence[Record], swept: Swept, most: int | N
 def metric_names(records: Sequence[Record], objective: Objective | None) -> list[str]:
     """Besides the objective, with mere counters last."""
     names = dict.fromkeys(name for record in records for name in record.metrics)
-    return sorted((name for name in names if not objective or name != objective.metric), key=_COUNTERS.__contains__)
+    return sorted((name for name in names if not objective or name != objective.metric), key=COUNTERS.__contains__)
 
 
 def group_label(group: SeedGroup, swept: Swept) -> str:
@@ -76,10 +76,9 @@ def group_label(group: SeedGroup, swept: Swept) -> str:
     return label(first.name, first.params, [name for name in swept[first.id] if name != "seed"])
 
 
-def _seed_groups(
-    records: Sequence[Record], swept: Swept, objective: Objective | None, most: int | None
-) -> Iterator[str]:
-    groups = by_seed(records, objective)[:most] if any("seed" in record.params for record in records) else []
+def _seed_groups(records: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
+    swept, objective = results.swept, results.objective
+    groups = by_seed(records, results)[:most] if any("seed" in record.params for record in records) else []
     if not any(len(group.finished) > 1 for group in groups):
         return
     names = metric_names(records, objective)[: _MOST_METRICS - 1]
@@ -92,8 +91,8 @@ def _seed_groups(
     rows = [header]
     for group in groups:
         spreads = [*([group.objective] if objective else []), *map(group.metric, names)]
-        changed = any(one.kind == "batch_changed" for record in group.finished for one in record.warnings)
-        title = group_label(group, swept) + (" (batch_changed)" if changed else "")
+        kinds = ", ".join(dict.fromkeys(one.kind for record in group.finished for one in record.warnings))
+        title = group_label(group, swept) + (f" ({kinds})" if kinds else "")
         rows.append([title, f"{len(group.finished)}/{len(group.records)}", *map(_show_spread, spreads)])
     first, *rest = ("  ".join(row).rstrip() for row in aligned(lambda: rows))
     yield from ("", click.style(first, bold=True), *rest)
@@ -118,8 +117,12 @@ def _columns(records: Sequence[Record], swept: Swept, objective: Objective | Non
         columns[f"{objective.at} {objective.metric}"] = [short(record.objective) for record in records]
     others = metric_names(records, objective)
     others = [also, *others] if any(also in record.metrics for record in records) else others
+    values = [shown_metrics(record, objective) for record in records]
     for name in others[:_MOST_METRICS]:  # the space keeps a metric called `status` apart from that column
-        columns[f"{name} "] = [short(record.metrics.get(name)) for record in records]
+        columns[f"{name} "] = [
+            short((one.metrics if name == also else shown).get(name))
+            for one, shown in zip(records, values, strict=True)
+        ]
     columns |= {
         "time": [show_duration(record.seconds) if record.seconds is not None else "" for record in records],
         "GPU peak": [show_size(record.peak_gpu_bytes) if record.peak_gpu_bytes else "" for record in records],

@@ -1,0 +1,62 @@
+"""A run's params as its program gets them: with paths filled in, dotted names nested, and written as a file."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from isorun.model.plan import Params, as_text
+
+# `${workdir}` is Hydra's and `{{workdir}}` is Jinja's.
+_PATH = re.compile(r"(?<![${])\{(run_dir|workdir)\}")
+# In JSON: a string, or a number such as 1e-05, which YAML 1.1 reads as text.
+_STRING_OR_BARE_EXPONENT = re.compile(r'"(?:\\.|[^"\\])*"|(?<![\d.])(\d+)(e[-+]\d+)')
+_ESCAPED_PAIR = re.compile(r"\\\\|(\\ud[89ab]..\\ud[c-f]..)")
+
+
+def with_paths(params: Params, paths: Mapping[str, str]) -> Params:
+    """A param that is itself called `run_dir` or `workdir` is what that name stands for in the others."""
+    own: dict[str, str] = {
+        name: _filled(as_text(params[name]), paths) for name in ("run_dir", "workdir") if name in params
+    }
+    return {name: _filled(value, paths if name in own else {**paths, **own}) for name, value in params.items()}
+
+
+def _filled(value: Any, paths: Mapping[str, str]) -> Any:
+    if isinstance(value, str):
+        return _PATH.sub(lambda name: paths[name[1]], value)
+    if isinstance(value, dict):
+        return {key: _filled(item, paths) for key, item in value.items()}
+    return [_filled(item, paths) for item in value] if isinstance(value, list) else value
+
+
+def mapping_of(name: str, params: Mapping[str, Any]) -> str | None:
+    """The mapping param that a dotted name reaches into, as `optim.lr` does into `optim`."""
+    starts = (name[:at] for at, character in enumerate(name) if character == ".")
+    return next((start for start in starts if isinstance(params.get(start), dict)), None)
+
+
+def nested(params: Params) -> Params:
+    """Raises ValueError if a dotted name leads through something that is no mapping."""
+    inner = {name: start for name in params if "." in name and (start := mapping_of(name, params))}
+    result = {name: value for name, value in params.items() if name not in inner}
+    for name in sorted(inner, key=len):
+        result[inner[name]] = _with_item(result[inner[name]], name[len(inner[name]) + 1 :], params[name], name)
+    return result
+
+
+def _with_item(holder: Any, path: str, value: Any, name: str) -> Any:
+    key, _, rest = (path, "", "") if isinstance(holder, dict) and path in holder else path.partition(".")
+    if isinstance(holder, list) and key.isdecimal() and int(key) < len(holder):
+        item = _with_item(holder[int(key)], rest, value, name) if rest else value
+        return [*holder[: int(key)], item, *holder[int(key) + 1 :]]
+    if not isinstance(holder, dict | None):
+        raise ValueError(f"`{name}` cannot be set, since `{name.removesuffix('.' + path)}` has no item `{key}`")
+    holder = holder or {}
+    return holder | {key: _with_item(holder.get(key), rest, value, name) if rest else value}
+
+
+def as_file(params: Params) -> str:
+    """JSON that PyYAML reads to the same values, since many scripts load any config with it."""
+    text = _STRING_OR_BARE_EXPONENT.sub(lambda one: f"{one[1]}.0{one[2]}" if one[1] else one[0], json.dumps(params))
+    return _ESCAPED_PAIR.sub(lambda one: json.loads(f'"{one[1]}"') if one[1] else one[0], text)

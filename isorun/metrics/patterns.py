@@ -1,0 +1,126 @@
+"""Reads metrics out of a run's output, with the experiment's `metrics` patterns."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from msgspec import Struct
+
+from isorun.metrics.numbers import find_value
+from isorun.metrics.screen import Screen, ScreenLine
+from isorun.model.metrics import FROM_LOG, OVERWRITTEN, SOURCE
+from isorun.model.outcome import AttemptWarning
+
+_CHUNK = 256 << 10
+_SLICE_SECONDS = 0.1
+
+# A pattern's cost is counted in ticks of CPU time, so a busy machine skips no more lines than an idle one.
+_TICK_SECONDS = 0.005
+_TICKS_PER_LINE = 100
+_SPARE_TICKS = 400  # once a pattern has spent these on slow lines, it gets only a tick or two for each
+
+
+class PatternProgress(Struct):
+    lines: int = 0  # without overwritten frames, whose number depends on where each read happened to end
+    matched: set[str] = set()
+    slow_ticks: dict[str, int] = {}
+    too_slow: set[str] = set()
+
+
+class _TooSlow(Exception):
+    pass
+
+
+class PatternReader:
+    def __init__(self, patterns: dict[str, str], log: int, progress: PatternProgress) -> None:
+        self.caught_up = True
+        self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
+        self._log, self._progress = log, progress
+        self._offset, self._already_read = 0, progress.lines
+        self._screen = Screen()
+        self._lines: deque[ScreenLine] = deque()
+        self._matching: str | None = None
+        self._ticks = 0
+
+    def read(self, *, last: bool) -> list[dict[str, Any]]:
+        """A point for each new line that matches."""
+        has_more = bool(self._lines) or (bool(self._patterns) and self._read_chunk(last=last))
+        points, pause_at = [], time.monotonic() + _SLICE_SECONDS
+        with self._counting_ticks() if self._lines else contextlib.nullcontext():
+            while self._lines and time.monotonic() < pause_at:
+                if point := self._match((line := self._lines.popleft()).text):
+                    points.append(point | {SOURCE: OVERWRITTEN if line.is_overwritten else FROM_LOG})
+                self._progress.lines += not line.is_overwritten
+        self.caught_up = not has_more and not self._lines
+        return points
+
+    @contextlib.contextmanager
+    def _counting_ticks(self) -> Iterator[None]:
+        """`re` can be interrupted only by a signal, and so only in a process's main thread."""
+        with contextlib.ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():
+                undo.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, self._tick))
+                undo.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
+                signal.setitimer(signal.ITIMER_VIRTUAL, _TICK_SECONDS, _TICK_SECONDS)
+            yield
+
+    def _read_chunk(self, *, last: bool) -> bool:
+        """True if more may follow at once."""
+        data = os.pread(self._log, _CHUNK, self._offset)
+        self._offset += len(data)
+        for line in self._screen.feed(data, last=last and len(data) < _CHUNK):
+            if self._already_read:
+                self._already_read -= not line.is_overwritten
+            else:
+                self._lines.append(line)
+        return len(data) == _CHUNK
+
+    def _match(self, line: str) -> dict[str, Any]:
+        point = {}
+        for name, pattern in self._patterns.items():
+            try:
+                self._ticks, self._matching = 0, name
+                value = find_value(pattern, line)
+                self._matching = None
+            except _TooSlow:
+                self._progress.too_slow.add(name)
+                continue
+            if value is not None:
+                point[name] = value
+                self._progress.matched.add(name)
+        return point
+
+    def _tick(self, number: int, frame: FrameType | None) -> None:
+        self._ticks += 1
+        if (name := self._matching) is not None and self._ticks > 1:  # any line can be hit by one tick
+            spent = self._progress.slow_ticks[name] = self._progress.slow_ticks.get(name, 0) + 1
+            if self._ticks > _TICKS_PER_LINE or spent > _SPARE_TICKS:
+                self._matching = None
+                raise _TooSlow
+
+
+def patterns_hash(patterns: dict[str, str]) -> str:
+    return f"{zlib.crc32(json.dumps(patterns, sort_keys=True).encode()):x}"
+
+
+def pattern_warnings(patterns: dict[str, str], progress: PatternProgress, *, is_complete: bool) -> list[AttemptWarning]:
+    """`is_complete`: the run ended well, and all of its log has been read."""
+    fix = r"begin it with literal text, as in 'loss (\S+)', and nest no repeats"
+    slow = (
+        f"the pattern for {name} was too slow for some lines, and skipped them; {fix}"
+        for name in sorted(progress.too_slow)
+    )
+    warnings = [AttemptWarning("slow_pattern", text) for text in slow]
+    if is_complete and (unmatched := ", ".join(sorted(patterns.keys() - progress.matched))):
+        text = f"no line of its output matched the pattern for {unmatched}; correct it, and the log is read again"
+        warnings.append(AttemptWarning("unread_metrics", text))
+    return warnings

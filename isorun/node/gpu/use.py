@@ -1,0 +1,52 @@
+"""Whether an attempt uses the GPUs that it was given, and no others. It says nothing where NVML cannot tell."""
+
+from collections.abc import Sequence, Set
+
+import psutil
+
+from isorun.model.messages import Gpu
+from isorun.model.outcome import AttemptWarning
+from isorun.node.gpu.claim import SLACK
+from isorun.node.gpu.tracker import GpuTracker
+
+# A shorter run could have used its GPU between two samples, and has cost nothing if it did not.
+_LEAST_SECONDS, _LEAST_SAMPLES = 2.0, 10
+
+
+class GpuUse:
+    def __init__(self, given: Sequence[GpuTracker], on_machine: Sequence[GpuTracker]) -> None:
+        self.torch_has_started = False
+        self._others = [tracker for tracker in on_machine if tracker not in given]
+        self._at_start = {tracker: tracker.now for tracker in on_machine}
+        self._unused, self._is_single, self._samples = list(given), len(given) == 1, 0
+
+    def observe(self, our_pids: Set[int]) -> list[Gpu]:
+        """Returns the GPUs that it is using, but was not given."""
+        self._samples += 1
+        self._unused = [tracker for tracker in self._unused if not self._may_be_using(tracker, our_pids)]
+        return [tracker.gpu for tracker in self._others if self._new_pids(tracker) & our_pids]
+
+    def unused_warnings(self, seconds: float) -> list[AttemptWarning]:
+        is_certain = seconds >= _LEAST_SECONDS and self._samples >= _LEAST_SAMPLES
+        if not self._unused or not is_certain or (self.torch_has_started and self._is_single):
+            return []
+        if self._is_single:
+            text = (
+                "it never used its GPU; check that torch is a CUDA build and the model is moved there, or set `gpus: 0`"
+            )
+        else:
+            text = (
+                f"it never used {len(self._unused)} of its GPUs; check that it trains on all of them, or lower `gpus`"
+            )
+        return [AttemptWarning("gpu_unused", text)]
+
+    def _new_pids(self, tracker: GpuTracker) -> set[int]:
+        """In a container, a pid that was listed before the attempt may equal one of its own by chance."""
+        return tracker.now.processes.keys() - self._at_start[tracker].processes.keys()
+
+    def _may_be_using(self, tracker: GpuTracker, our_pids: Set[int]) -> bool:
+        now, new = tracker.now, self._new_pids(tracker)
+        if now.used is None or not all(now.processes.values()):
+            return True
+        has_grown = now.unattributed > self._at_start[tracker].unattributed + SLACK
+        return has_grown or bool(now.processes.keys() & our_pids) or not new <= set(psutil.pids() if new else ())

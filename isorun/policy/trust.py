@@ -1,0 +1,141 @@
+"""Which of a run's values count, and the warnings for numbers that may not be what they seem."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from isorun.model.entries import RunPlanned
+from isorun.model.metrics import COUNTERS, MetricSummary, ObjectiveSummary, number
+from isorun.model.outcome import AttemptWarning
+from isorun.model.plan import Objective, Params, as_text
+from isorun.model.units import show_count
+
+_SHOWS_DIVERGENCE = re.compile(r"(?i)(^|[^a-z])loss(_epoch|_step)?$|^loss/|grad(ient)?.?norm$")
+_FLOAT_FOR_INTEGER = re.compile(r"'float' object cannot be interpreted as an integer|must be integers|not float")
+_WANTED_AN_INTEGER = re.compile(r"invalid int value|invalid literal for int|not a valid integer|converted to Integer")
+
+
+class AttemptResult(NamedTuple):
+    metrics: MetricSummary
+    changes: Params  # to its params, by OOM recovery
+    ran_final_code: bool
+
+
+class RunResult(NamedTuple):
+    last: dict[str, Any]
+    best: dict[str, Any] | None
+    objective: float | None
+    warnings: list[AttemptWarning]
+
+
+def combine(attempts: Sequence[AttemptResult], objective: Objective | None) -> RunResult:
+    """A run's values, from those of its attempts that led to its final model."""
+    last = {name: value for attempt in attempts for name, value in attempt.metrics.last.items()}
+    first_kept = _last_restart([attempt.metrics for attempt in attempts])
+    # A best value that other code produced, perhaps through its bug, must not rank this run.
+    kept = [attempt.metrics for attempt in attempts[first_kept:] if attempt.ran_final_code]
+    warnings = [*_divergence(kept, objective), *_inexact_resume(attempts[first_kept:], objective)]
+    if objective is None:
+        return RunResult(last, None, None, warnings)
+    if any(objective.metric in one.metrics.last and one.ran_final_code for one in attempts[:first_kept]):
+        text = (
+            "a later attempt started over, so the earlier values do not count; save checkpoints in {run_dir} to resume"
+        )
+        warnings.append(AttemptWarning("restarted", text))
+    logged = [metrics.objective for metrics in kept if metrics.objective and metrics.objective.count]
+    if objective.at == "mean" and len(logged) > 1 and not any(_first_count(metrics) for metrics in kept):
+        text = "several attempts are in its mean, and may have logged the same folds; log `fold` too, or pass --fresh"
+        warnings.append(AttemptWarning("restarted", text))
+    pick = max if objective.goal == "max" else min
+    best = pick(filter(None, (one.best for one in logged)), key=lambda at: float(at[objective.metric]), default=None)
+    final = next((one.last[objective.metric] for one in reversed(kept) if objective.metric in one.last), None)
+    # If an old attempt's points have been deleted, its lowest and highest values are still in the journal.
+    extremes = [(one.high if objective.goal == "max" else one.low).get(objective.metric) for one in kept]
+    at_best = pick((value for value in extremes if value is not None), key=float, default=final)
+    value = {"best": at_best, "last": final, "mean": _mean(logged) if logged else final}[objective.at]
+    return RunResult(last, best, number(value), warnings)
+
+
+def _mean(logged: Sequence[ObjectiveSummary]) -> float:
+    if len(logged) == 1:
+        return float(logged[0].mean)
+    return sum(float(one.mean) * one.count for one in logged) / sum(one.count for one in logged)
+
+
+def _last_restart(attempts: Sequence[MetricSummary]) -> int:
+    """The position of the last attempt that began again from where the run had begun."""
+    first = next((at for at, metrics in enumerate(attempts) if metrics.last), len(attempts))
+    return max((at for at in range(first + 1, len(attempts)) if _starts_over(attempts[first], attempts[at])), default=0)
+
+
+def _starts_over(first: MetricSummary, later: MetricSummary) -> bool:
+    before, now = _first_count(first), _first_count(later)
+    if later.notes:  # a Trainer has said that it resumed
+        return False
+    if before and now and before[0] == now[0]:
+        return now[1] <= before[1]
+    values = [one.objective.first for one in (first, later) if one.objective and one.objective.count]
+    return len(values) == 2 and values[0] == values[1]  # with no step to go by, a seeded run repeats itself
+
+
+def _first_count(metrics: MetricSummary) -> tuple[str, float] | None:
+    return next(((name, float(metrics.low[name])) for name in COUNTERS if name in metrics.low), None)
+
+
+def _divergence(kept: Sequence[MetricSummary], objective: Objective | None) -> Iterator[AttemptWarning]:
+    for name, value in {name: value for metrics in kept for name, value in metrics.last.items()}.items():
+        ended_badly = isinstance(value, str) and not math.isfinite(number(value) or 0)
+        if ended_badly and (_SHOWS_DIVERGENCE.search(name) or (objective and name == objective.metric)):
+            fix = "lower the learning rate, clip the gradients, or use bf16 in place of fp16"
+            yield AttemptWarning("diverged", f"`{name}` ended as {value}, so it ranks below healthy runs; {fix}")
+            return
+
+
+def _inexact_resume(attempts: Sequence[AttemptResult], objective: Objective | None) -> Iterator[AttemptWarning]:
+    for at, attempt in enumerate(attempts):
+        if "resumed_mid_epoch" in attempt.metrics.notes and any(
+            one.changes != attempt.changes for one in attempts[:at]
+        ):
+            why = "Lightning resumed in mid-epoch by its count of batches, but at another batch size"
+            fix = "save checkpoints only at an epoch's end, or pass --fresh with the smaller batch"
+            yield AttemptWarning("inexact_resume", f"{why}, so it took another number of steps; {fix}")
+            return
+    if objective and objective.metric == "train_loss" and attempts and "trainer_resumed" in attempts[-1].metrics.notes:
+        why = "the Trainer's `train_loss` sums only the steps since it resumed, and so is too low"
+        yield AttemptWarning("inexact_resume", f"{why}; rank by `eval_loss` or `loss`")
+
+
+def missing_objective(objective: Objective, logged: Any) -> AttemptWarning:
+    if logged is None:
+        text = f"it logged no `{objective.metric}`, as other runs did, and is not ranked; see its log"
+    else:
+        shown, fix = as_text(logged)[:40], "log one number, or narrow the pattern"
+        text = f"`{objective.metric}` is {shown!r}, not a number, so it is not ranked; {fix}"
+    return AttemptWarning("no_objective", text)
+
+
+def no_effect(run: RunPlanned, twin: RunPlanned) -> AttemptWarning:
+    """For two runs of one experiment that logged identical values."""
+    names = sorted(name for name in run.params | twin.params if run.params.get(name) != twin.params.get(name))
+    fix = "check that the program sets no seed of its own" if names == ["seed"] else "check that the program uses that"
+    differ = " and ".join(f"`{name}`" for name in names)
+    return AttemptWarning("no_effect", f"runs of `{run.name}` that differ in {differ} logged identical values; {fix}")
+
+
+def code_changed(files: Sequence[str], *, between: str, fix: str) -> AttemptWarning:
+    named = ", ".join(files[:5]) + (f" and {show_count(len(files) - 5, 'more file')}" if len(files) > 5 else "")
+    return AttemptWarning("code_changed", f"{named} changed {between}; {fix}")
+
+
+def integer_hint(params: Params, output: str) -> str:
+    """For a run that failed since a number such as 1e5 reached it as 100000.0. Empty for any other."""
+    whole = {name: value for name, value in params.items() if type(value) is float and value.is_integer()}
+    if _WANTED_AN_INTEGER.search(output):
+        whole = {name: value for name, value in whole.items() if f"'{value}'" in output}
+    elif not _FLOAT_FOR_INTEGER.search(output):
+        return ""
+    if not whole:
+        return ""
+    name = max(whole, key=whole.__getitem__)
+    return f"; `{name}` was passed as {whole[name]}, so write `{name}: {int(whole[name])}` for a whole number"

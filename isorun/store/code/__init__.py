@@ -1,0 +1,1 @@
+"""Which code each attempt ran: finding the project's files, keeping them, comparing them, and freezing them."""

@@ -1,0 +1,62 @@
+"""Keeps each version of a project's code in the output folder, and tells how two versions differ.
+
+`code/<fingerprint>.json` maps each file's path, relative to the workdir, to its hash. `code/files/<hash>` is the file.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Container
+from pathlib import Path
+
+Manifest = dict[str, str]
+
+
+def hash_of(contents: bytes) -> str:
+    """The same whichever line endings a checkout has."""
+    return hashlib.sha256(contents.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+class CodeArchive:
+    def __init__(self, output: Path) -> None:
+        self._folder = output / "code"
+        self.manifest = functools.cache(self._read_manifest)
+
+    def add_file(self, contents: bytes, mode: int) -> str:
+        self._write_once(f"files/{(name := hash_of(contents))}", contents, mode & 0o666)  # a secret stays as private
+        return name
+
+    def file(self, hash: str) -> bytes:
+        return (self._folder / "files" / hash).read_bytes()
+
+    def add_manifest(self, manifest: Manifest) -> str:
+        text = json.dumps(manifest, sort_keys=True, indent=0).encode()
+        self._write_once(f"{(fingerprint := hash_of(text))}.json", text, 0o666)
+        return fingerprint
+
+    def differences(self, one: str, other: str, left_out: Container[str]) -> list[str]:
+        """A file that only one version has does not count: code that uses it has changed too."""
+        ours, theirs = self.manifest(one), self.manifest(other)
+        return sorted(path for path, hash in ours.items() if theirs.get(path, hash) != hash and path not in left_out)
+
+    def _read_manifest(self, fingerprint: str) -> Manifest:
+        try:
+            return dict(json.loads((self._folder / f"{fingerprint}.json").read_bytes()))
+        except (OSError, ValueError):
+            return {}
+
+    def _write_once(self, name: str, contents: bytes, mode: int) -> None:
+        path = f"{self._folder}/{name}"
+        if os.path.exists(path):
+            return
+        with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+            for folder in (
+                self._folder,
+                self._folder / "files",
+            ):  # never the output folder, which may have been removed
+                folder.mkdir(exist_ok=True)
+            with open(os.open(f"{path}.partial", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+                file.write(contents)
+            os.replace(f"{path}.partial", path)

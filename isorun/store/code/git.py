@@ -1,0 +1,38 @@
+"""What git says of a project. Without git, or outside a repository, it says nothing."""
+
+import os
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+_ANSWER_SECONDS = 5
+
+
+def commit_and_dirty(folder: Path) -> tuple[str | None, bool | None]:
+    lines = _ask(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no").splitlines()
+    commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid ")), "(initial)")
+    return (None, None) if commit == "(initial)" else (commit, any(not line.startswith("#") for line in lines))
+
+
+def repository_of(folder: Path) -> Path | None:
+    """None also for a repository that is only above it by chance: a home folder's, or one that ignores it."""
+    top = next((one for one in (folder, *folder.parents) if os.path.lexists(one / ".git")), None)
+    if top is None or top == folder:
+        return top
+    return None if top in (Path.home(), Path("/")) or ignored(top, [str(folder.relative_to(top))]) else top
+
+
+def ignored(repository: Path, paths: Iterable[str]) -> set[str]:
+    """Those of the paths that git ignores. A tracked file never is, nor a folder that holds one."""
+    return set(_ask(repository, "check-ignore", "-z", "--stdin", stdin="\0".join(paths)).split("\0")) - {""}
+
+
+def _ask(folder: Path, *words: str, stdin: str = "") -> str:
+    command = ["git", "--no-optional-locks", *words]
+    try:
+        done = subprocess.run(
+            command, cwd=folder, input=os.fsencode(stdin), capture_output=True, timeout=_ANSWER_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return os.fsdecode(done.stdout)

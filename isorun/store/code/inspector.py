@@ -1,0 +1,136 @@
+"""Says which code an attempt is about to run."""
+
+import contextlib
+import math
+import os
+import re
+import sysconfig
+import time
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from isorun.config.code import entry_hash
+from isorun.model.outcome import CodeInfo
+from isorun.model.plan import Experiment, Sweep
+from isorun.store.code import git
+from isorun.store.code.archive import CodeArchive, Manifest
+from isorun.store.code.scan import LARGEST_SOURCE, ProjectScanner
+from isorun.worker.project_files import SOURCE_SUFFIXES
+
+_GIT_TRUSTED_SECONDS = 5
+_MARKS_OF_A_SWEEP_FILE = [re.compile(rb"(?m)^(experiments:|- )"), re.compile(rb"\b(entry|command):")]
+_REWRITES_OF_AN_OUTPUT = 10
+
+
+class _KnownFile(NamedTuple):
+    name: str  # relative to the workdir
+    version: tuple[int, int, int, int]
+    hash: str | None  # None for a sweep file
+    is_settled: bool  # another write would change its version
+
+
+class CodeInspector:
+    """Not safe for two threads at once."""
+
+    def __init__(self, sweep: Sweep, run_outputs: set[str]) -> None:
+        """`run_outputs` are files that runs are known to write. It grows while the sweep runs."""
+        self._workdir, self._run_outputs, self._archive = sweep.workdir, run_outputs, CodeArchive(sweep.output)
+        self._left_out = {str(sweep.output), str(sweep.file)}
+        self._entries: set[str] = set()
+        self._experiments: set[Experiment] = set()
+        self._add_experiments({run.experiment for run in sweep.runs})
+        self._scanners: list[ProjectScanner] = []
+        self._files: dict[str, _KnownFile] = {}
+        self._manifest: Manifest = {}
+        self._fingerprint: str | None = None
+        self._scans, self._rewrites, self._new = 0, Counter[str](), set[str]()
+        self._git_states: dict[Path, tuple[float, str | None, str | None, bool | None]] = {}
+
+    @property
+    def scanners(self) -> list[ProjectScanner]:
+        """For the workdir's project, and for any other that holds an entry."""
+        if not self._scanners:
+            folders = {self._workdir, *(_top_package(Path(entry).parent) for entry in self._entries)}
+            roots = {git.repository_of(folder) or folder for folder in folders if folder.is_dir()}
+            outermost = (root for root in sorted(roots) if roots.isdisjoint(root.parents))
+            self._scanners = [ProjectScanner(root, self._left_out) for root in outermost]
+        return self._scanners
+
+    @property
+    def has_commands(self) -> bool:
+        return any(one.program.kind == "command" for one in self._experiments)
+
+    def fingerprint(self) -> tuple[str, Manifest]:
+        """Looks at every file anew, and stores what has changed."""
+        found = {path: status for scanner in self.scanners for path, status in scanner.scan().items()}
+        for entry in self._entries - found.keys():  # whatever its name, size or folder
+            with contextlib.suppress(OSError):
+                found[entry] = os.stat(entry)
+        self._scans += 1
+        outputs = self._run_outputs.union(self.files_that_commands_write(_REWRITES_OF_AN_OUTPUT))
+        files = (self._read(path, status) for path, status in found.items())
+        manifest = {file.name: file.hash for file in files if file.hash and file.name not in outputs}
+        if manifest != self._manifest or not self._fingerprint:
+            self._manifest, self._fingerprint = manifest, self._archive.add_manifest(manifest)
+        return self._fingerprint, manifest
+
+    def inspect(self, experiments: set[Experiment]) -> dict[Experiment, CodeInfo]:
+        self._add_experiments(experiments)
+        fingerprint, _ = self.fingerprint()
+        return {one: self._describe(one, fingerprint) for one in experiments}
+
+    def _describe(self, experiment: Experiment, fingerprint: str) -> CodeInfo:
+        """Asks git at most every few seconds, or sooner if the code has changed."""
+        folder = experiment.code.parent if experiment.code else self._workdir
+        asked_at, asked_for, commit, dirty = self._git_states.get(folder, (-math.inf, None, None, None))
+        if asked_for != fingerprint or time.monotonic() > asked_at + _GIT_TRUSTED_SECONDS:
+            commit, dirty = git.commit_and_dirty(folder)
+            self._git_states[folder] = time.monotonic(), fingerprint, commit, dirty
+        return CodeInfo(commit, dirty, entry_hash(experiment.program, experiment.code), fingerprint)
+
+    def files_that_commands_write(self, least_rewrites: int = 2) -> list[str]:
+        """A command cannot report what it writes. A person edits now and then, but runs rewrite a file each time."""
+        least = max(least_rewrites, (self._scans - 1) / 2) if self.has_commands else math.inf
+        often = (name for name, count in self._rewrites.items() if count >= least and name not in self._run_outputs)
+        return [name for name in often if name in self._new or not name.endswith(SOURCE_SUFFIXES)]
+
+    def _add_experiments(self, experiments: set[Experiment]) -> None:
+        entries = (one.code for one in experiments - self._experiments if one.code)
+        self._entries |= {os.path.normpath(entry) for entry in entries if _is_the_users_own(entry, self._workdir)}
+        self._experiments |= experiments
+
+    def _read(self, path: str, status: os.stat_result) -> _KnownFile:
+        known, version = self._files.get(path), (status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino)
+        if known and known.version == version and known.is_settled:
+            return known
+        name = known.name if known else os.path.relpath(path, self._workdir)
+        if self._scans > 1 and (not known or known.version != version):
+            self._rewrites[name] += 1
+            self._new |= set() if known else {name}
+        # A write within one tick of the file system's clock leaves the times as they are.
+        is_settled = time.time() > status.st_ctime + (0.02 if status.st_ctime_ns % 10**9 else 2)
+        hash = None
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if name not in self._run_outputs and not _is_sweep_file(path, contents := file.read()):
+                hash = self._archive.add_file(contents, status.st_mode)
+        self._files[path] = _KnownFile(name, version, hash, is_settled)
+        return self._files[path]
+
+
+def _is_sweep_file(path: str, contents: bytes) -> bool:
+    """Another one in the same project. It may also hold tokens, which are never saved."""
+    return path.endswith((".yaml", ".yml")) and all(mark.search(contents) for mark in _MARKS_OF_A_SWEEP_FILE)
+
+
+def _is_the_users_own(entry: Path, workdir: Path) -> bool:
+    """Rather than an installed module, or a program such as the interpreter."""
+    if {"site-packages", "dist-packages"} & {*entry.parts} or entry.is_relative_to(sysconfig.get_path("stdlib")):
+        return False
+    is_script = entry.is_relative_to(workdir) and entry.is_file() and entry.stat().st_size <= LARGEST_SOURCE
+    return entry.name.endswith(SOURCE_SUFFIXES) or (is_script and not entry.is_symlink())
+
+
+def _top_package(folder: Path) -> Path:
+    """The folder that a package is imported from, or else the folder itself."""
+    return next(one for one in (folder, *folder.parents) if not (one / "__init__.py").exists())
