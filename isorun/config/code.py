@@ -157,6 +157,8 @@ def _check_signature(section: Section, function: ast.FunctionDef, space: Space) 
 def _line_of(section: Section, param: str) -> int:
     holders = [section[key] for key in ("grid", "params") if key in section]
     holders += section["cases"].children if "cases" in section else []
+    search = section["search"].value if "search" in section else {}
+    holders += [search["space"]] if isinstance(search, dict) and "space" in search and search["space"].children else []
     return next((holder.value[param].line for holder in holders if param in holder.value), section.line)
 
 

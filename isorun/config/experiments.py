@@ -1,7 +1,5 @@
-"""From the `experiments` of a sweep file to its runs."""
+"""From the `experiments` of a sweep file to its runs and searches."""
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -17,38 +15,56 @@ from isorun.config.params import nested
 from isorun.config.placeholders import escape
 from isorun.config.problems import brief, suggest
 from isorun.config.program import check_placeholders, default_name, read_program
-from isorun.config.schema import ExperimentKeys
+from isorun.config.schema import ExperimentKeys, FlagKeys
+from isorun.config.search import check_searches_differ, read_early_stop, read_searches
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import YamlNode, merge
-from isorun.model.plan import Experiment, Params, Program, Run
+from isorun.model.plan import Experiment, FlagStyle, Params, Program, Run, Search, run_id
 from isorun.model.units import parse_duration
 
 MAX_RUNS = 200_000
 MAX_PARAMS_WEIGHT = 500_000_000
 
 
-def read_runs(sweep: Section, workdir: Path, checker: CodeChecker | None) -> list[Run]:
-    problems = sweep.problems
-    spaces = list(_within_limits(_sections(sweep)))
+def read_experiments(sweep: Section, workdir: Path, checker: CodeChecker | None) -> tuple[list[Run], list[Search]]:
     runs: dict[str, Run] = {}
-    for section, space in spaces:
+    searches: list[Search] = []
+    search_lines: dict[Experiment, int] = {}
+    for section, space in list(_within_limits(_sections(sweep))):
         experiment = _read_experiment(section, space, workdir, checker)
-        kept = 0
-        for params in space.combinations():
-            kept += 1
-            if experiment:
-                if experiment.batch:
-                    check_sizes(section, experiment.batch, params)
-                if space.has_dotted_names:
-                    _check_nesting(section, params)
-                run = Run(_run_id(experiment.identity, params), experiment, params)
-                if runs.setdefault(run.id, run) is not run:
-                    hint = "remove the repeat, or tell them apart with `name` or `seeds`"
-                    problems.add(section.line, f"the run `{brief(run.label)}` is listed twice; {hint}")
+        for key in ("search", "early_stop"):
+            if key in section and section[key].value is not False and "objective" not in sweep:
+                example = "objective: {metric: val_loss, goal: min}"
+                section.complain(key, f"`{key}` needs an `objective` at the top of the file, such as `{example}`")
+        if experiment and space.search:
+            found = list(read_searches(space, experiment, len(runs)))
+            searches, search_lines[experiment], kept = searches + found, section.line, len(found)
+            for search in found if space.has_dotted_names else ():
+                _check_nesting(section, search.fixed | {name: space.values(name)[0] for name in space.searched})
+        else:
+            kept = _add_runs(section, space, experiment, runs)
         if not kept:
             section.complain("exclude", "`exclude` drops every run of this experiment; narrow it")
-    return list(runs.values())
+    check_searches_differ(searches, sweep.problems, search_lines)
+    return list(runs.values()), searches
+
+
+def _add_runs(section: Section, space: Space, experiment: Experiment | None, runs: dict[str, Run]) -> int:
+    """Returns how many `exclude` has left."""
+    kept = 0
+    for params in space.combinations():
+        kept += 1
+        if experiment:
+            if experiment.batch:
+                check_sizes(section, experiment.batch, params)
+            if space.has_dotted_names:
+                _check_nesting(section, params)
+            run = Run.of(experiment, params)
+            if runs.setdefault(run.id, run) is not run:
+                hint = "remove the repeat, or tell them apart with `name` or `seeds`"
+                section.problems.add(section.line, f"the run `{brief(run.label)}` is listed twice; {hint}")
+    return kept
 
 
 def _check_nesting(section: Section, params: Params) -> None:
@@ -86,13 +102,29 @@ def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
         kept.pop("command", None)
     if "command" in own or ("entry" in own and not own["entry"].text.endswith(".py")):
         kept.pop("args", None)
-    fixed, grid = own.get("params"), kept.get("grid")
-    if fixed and grid and isinstance(fixed.value, dict) and isinstance(grid.value, dict):
-        axes = {name: axis for name, axis in grid.value.items() if name not in fixed.value}
-        kept["grid"] = structs.replace(grid, value=axes)
-    if fixed and isinstance(fixed.value, dict) and "seed" in fixed.value:
+    fixed, searched = _names_in(own.get("params")), _names_in(_item(own.get("search"), "space"))
+    if "grid" in kept:
+        kept["grid"] = _without(kept["grid"], fixed | searched)
+    if space := _item(kept.get("search"), "space"):
+        narrowed = _without(space, fixed | _names_in(own.get("grid")))
+        kept["search"] = structs.replace(kept["search"], value=kept["search"].value | {"space": narrowed})
+    if "seed" in fixed:
         kept.pop("seeds", None)
     return YamlNode(kept, defaults.line)
+
+
+def _item(node: YamlNode | None, name: str) -> YamlNode | None:
+    return node.value.get(name) if node and isinstance(node.value, dict) else None
+
+
+def _names_in(node: YamlNode | None) -> set[str]:
+    return set(node.value) if node and isinstance(node.value, dict) else set()
+
+
+def _without(node: YamlNode, names: set[str]) -> YamlNode:
+    if not isinstance(node.value, dict):
+        return node
+    return structs.replace(node, value={name: child for name, child in node.value.items() if name not in names})
 
 
 def _within_limits(sections: Iterator[Section]) -> Iterator[tuple[Section, Space]]:
@@ -103,7 +135,9 @@ def _within_limits(sections: Iterator[Section]) -> Iterator[tuple[Section, Space
         line = section["grid"].line if "grid" in section else section.line
         if runs > MAX_RUNS:
             count = f"{runs:,}" if runs < 10**18 else "over 10^18"
-            section.problems.stop(line, f"this makes {count} runs, past the limit of {MAX_RUNS:,}; shrink the grid")
+            section.problems.stop(
+                line, f"this makes {count} runs, past the limit of {MAX_RUNS:,}; shrink the grid or the search"
+            )
         if weight > MAX_PARAMS_WEIGHT:
             limit = f"{MAX_PARAMS_WEIGHT // 10**6} MB"
             section.problems.stop(line, f"the params of all runs are past the limit of {limit}; pass data by its path")
@@ -116,6 +150,8 @@ def _read_experiment(section: Section, space: Space, workdir: Path, checker: Cod
     cwd = section.parsed("cwd", lambda text: values.expand_path(text, quote=escape)) or "."
     settings: dict[str, Any] = {
         "switches": _read_switches(section, space),
+        "flags": _read_flag_style(section),
+        "early_stop": read_early_stop(section),
         "devices": values.read_devices(section),
         "timeout": section.parsed("timeout", values.time_limit),
         "grace": section.parsed_or_default("grace", parse_duration),
@@ -143,6 +179,8 @@ def _read_experiment(section: Section, space: Space, workdir: Path, checker: Cod
         cwd=cwd,
         env=env,
         seeded="seeds" in section,
+        sets_wandb_config=section.get("wandb_config"),
+        searched=tuple(space.searched),
         swept=space.swept,
         gpus=section.get("gpus"),
         retries=section.get("retries"),
@@ -150,7 +188,7 @@ def _read_experiment(section: Section, space: Space, workdir: Path, checker: Cod
         **settings,
     )
     identity = _identity(section, program, experiment)
-    return structs.replace(experiment, identity=identity, identity_hash=_run_id(identity, {}))
+    return structs.replace(experiment, identity=identity, identity_hash=run_id(identity, {}))
 
 
 def _with_path_expanded(section: Section, program: Program) -> Program:
@@ -179,6 +217,11 @@ def _read_ranks(section: Section) -> int | None:
     return ranks
 
 
+def _read_flag_style(section: Section) -> FlagStyle:
+    flags = section.section("flags", FlagKeys)
+    return FlagStyle(*map(flags.get, FlagStyle.__struct_fields__)) if flags else FlagStyle()
+
+
 def _read_switches(section: Section, space: Space) -> frozenset[str]:
     switches = section.get("switches") or []
     for name in switches:
@@ -205,12 +248,7 @@ def _identity(section: Section, program: Program, experiment: Experiment) -> dic
         "gpus": experiment.gpus,
         "ranks": experiment.ranks,
         "effective": experiment.batch.effective if experiment.batch else None,
+        "flags": section.get("flags"),
+        "wandb_config": experiment.sets_wandb_config or None,
     }
     return {key: value for key, value in facts.items() if value or value == 0}
-
-
-def _run_id(identity: dict[str, Any], params: Params) -> str:
-    return hashlib.sha256(_canonical([identity, params]).encode()).hexdigest()[:12]
-
-
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode

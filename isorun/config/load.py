@@ -8,7 +8,7 @@ from typing import Any
 
 from isorun.config import values
 from isorun.config.code import CodeChecker
-from isorun.config.experiments import read_runs
+from isorun.config.experiments import read_experiments
 from isorun.config.problems import Problems
 from isorun.config.program import split_words
 from isorun.config.reader import read_tree
@@ -23,7 +23,7 @@ SweepInput = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, 
 
 
 def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
-    """Raises WrongInput with every problem. Results can be read with `check_code` off, after the code has gone."""
+    """Raises UsageError with every problem. Results can be read with `check_code` off, after the code has gone."""
     file: Path | None
     if isinstance(source, str | os.PathLike):
         problems, file = Problems(os.fspath(source)), Path(os.path.expanduser(source))
@@ -40,6 +40,7 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
         check_code = False
     refuse_blank_slurm(root, problems)
     env = values.read_env(top)
+    runs, searches = read_experiments(top, workdir, CodeChecker(workdir, env) if check_code else None)
     sweep = Sweep(
         file=file.resolve() if file else None,
         workdir=workdir,
@@ -57,7 +58,8 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
         slurm=read_slurm(top),
         node_timeout=top.parsed_or_default("node_timeout", values.node_timeout),
         snapshot=top.get("snapshot"),
-        runs=read_runs(top, workdir, CodeChecker(workdir, env) if check_code else None),
+        runs=runs,
+        searches=searches,
         places=top.places(),
     )
     problems.raise_any()

@@ -60,3 +60,8 @@ def as_file(params: Params) -> str:
     """JSON that PyYAML reads to the same values, since many scripts load any config with it."""
     text = _STRING_OR_BARE_EXPONENT.sub(lambda one: f"{one[1]}.0{one[2]}" if one[1] else one[0], json.dumps(params))
     return _ESCAPED_PAIR.sub(lambda one: json.loads(f'"{one[1]}"') if one[1] else one[0], text)
+
+
+def as_wandb_config(params: Params) -> str:
+    """The file through which W&B's agent overrides `wandb.config`."""
+    return as_file({"wandb_version": 1} | {name: {"value": value} for name, value in params.items()})

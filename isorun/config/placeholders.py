@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
-from isorun.model.plan import Params, as_text
+from isorun.model.plan import FlagStyle, Params, as_text
 
 MANY_WORDS = ("flags", "overrides")
 ALL_PARAMS = (*MANY_WORDS, "params_file")
@@ -33,6 +33,7 @@ class Placeholders(Struct, frozen=True):
 
     params: Params
     switches: frozenset[str]
+    style: FlagStyle
     paths: Mapping[str, str]  # run_dir, workdir, params_file and python
 
     def text(self, template: str) -> str:
@@ -54,10 +55,20 @@ class Placeholders(Struct, frozen=True):
         return [self.text(template)]
 
     def _flag(self, name: str) -> list[str]:
-        value = self.params.get(name)
-        if name in self.switches:
-            return [f"--{name}"] if value else []
-        return [] if value is None else [f"--{name}={as_text(value)}"]
+        value, style = self.params.get(name), self.style
+        spelled = name.replace("_", "-") if style.dashes else name
+        if name in self.switches or (isinstance(value, bool) and style.booleans == "switch"):
+            return [f"--{spelled}"] if value else []
+        if value is None:
+            return []
+        if isinstance(value, bool) and style.booleans == "negated":
+            return [f"--{spelled}" if value else f"--no-{spelled}"]
+        if isinstance(value, list) and style.lists == "words":
+            return [f"--{spelled}", *map(self._word, value)]
+        return [f"--{spelled}={self._word(value)}"] if style.separator == "=" else [f"--{spelled}", self._word(value)]
+
+    def _word(self, value: object) -> str:
+        return str(value) if isinstance(value, bool) and self.style.booleans == "python" else as_text(value)
 
 
 def _override(value: object) -> str:

@@ -88,7 +88,8 @@ def check_placeholders(
     templates = {words_key: program.words, "cwd": [cwd], "env": list(env.values())}
     before = section.problems.count
     used = {name for key, texts in templates.items() for text in texts for name in _checked(section, key, text, space)}
-    if section.problems.count > before or program.kind == "function" or used.intersection(ALL_PARAMS):
+    passes_all = program.kind == "function" or used.intersection(ALL_PARAMS) or section.get("wandb_config")
+    if section.problems.count > before or passes_all:
         return
     # isorun seeds a script itself, so its seed takes effect without being passed.
     implicit = {"seed"} if program.kind == "script" and "seeds" in section else set()
@@ -119,7 +120,8 @@ def _checked(section: Section, key: str, template: str, space: Space) -> list[st
         elif name in BUILT_IN and name in space.names:
             section.complain(key, f"{shown} is both built in and a param; rename the param")
         elif name in space.names and name not in space.in_every_run:
-            section.complain(key, f"{shown} is missing from some `cases`; give it a default under `params`")
+            where = "runs, by its `when`" if name in space.searched else "`cases`"
+            section.complain(key, f"{shown} is missing from some {where}; give it a default under `params`")
         elif name not in BUILT_IN and name not in space.names and f"${{{name}}}" in template:
             section.complain(key, f"no shell runs, so `${{{name}}}` is not expanded; write [sh, -c, '... ${name} ...']")
         elif name not in BUILT_IN and name not in space.names:

@@ -63,6 +63,64 @@ class BatchKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     ] = 0.05
 
 
+class FlagKeys(Struct, kw_only=True, forbid_unknown_fields=True):
+    """How {flags} spells the params."""
+
+    booleans: Annotated[
+        Literal["lower", "python", "switch", "negated"] | None,
+        key("lower, python, switch or negated", "--x=true, --x=True, a bare --x or nothing, or --x and --no-x."),
+    ] = "lower"
+    lists: Annotated[Literal["json", "words"] | None, key("json or words", "--x=[1,2], or --x 1 2.")] = "json"
+    dashes: Annotated[bool | None, key("true or false", "--batch-size for the param batch_size.")] = False
+    separator: Annotated[Literal["=", " "] | None, key('"=" or " "', "Between a flag and its value.")] = "="
+
+
+class AxisKeys(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The values that a search may give one param."""
+
+    min: Annotated[float | None, key("a number", "The lowest value. Two whole bounds give whole numbers.")] = None
+    max: Annotated[float | None, key("a number", "The highest value.")] = None
+    log: Annotated[bool | None, key("true or false", "Give each order of magnitude the same weight.")] = False
+    step: Annotated[
+        Annotated[float, Meta(gt=0)] | None, key("a number above 0", "Only `min` plus multiples of this.")
+    ] = None
+    values: Annotated[
+        Annotated[list[Any], Meta(min_length=1)] | None, key("a list of choices", "In place of a range.")
+    ] = None
+    when: Annotated[
+        dict[str, Any] | None,
+        key("a mapping, such as {optimizer: sgd}", "Leave the param out unless these have this value, or one of them."),
+    ] = None
+
+
+class SearchKeys(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Proposes settings, and learns from their results."""
+
+    space: Annotated[
+        dict[str, list[Any] | AxisKeys | None] | None,
+        key("a mapping, such as {lr: {min: 1e-5, max: 1e-1, log: true}}", "Each param's choices or range."),
+    ] = None
+    runs: Annotated[Positive | None, key(_POSITIVE, "How many settings to try. Raise it to continue.")] = None
+    method: Annotated[Literal["bayes", "random"] | None, key("bayes or random", "How settings are chosen.")] = "bayes"
+    seed: Annotated[Count | None, key("a whole number, 0 or more", "Of the search, and not of its runs.")] = 0
+    first: Annotated[list[dict[str, Any]] | None, key(_CASES, "Settings to try before any other.")] = None
+    target: Annotated[float | None, key("a number", "Propose no more once a run's objective reaches this.")] = None
+
+
+class EarlyStopKeys(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Stops runs that are not worth finishing. A report is one logged value of the objective."""
+
+    behind: Annotated[
+        Annotated[float, Meta(ge=1)] | None,
+        key("a number, 1 or more", "Stop a run that is worse after t reports than the leader after t / behind."),
+    ] = None
+    patience: Annotated[Positive | None, key(_POSITIVE, "Stop after this many reports without an improvement.")] = None
+    min_delta: Annotated[
+        Annotated[float, Meta(ge=0)] | None, key("a number, 0 or more", "An improvement must be larger than this.")
+    ] = 0
+    warmup: Annotated[Count | None, key("a whole number, 0 or more", "Reports before any rule applies.")] = 1
+
+
 class SlurmKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     """Runs the sweep from a login node, in Slurm jobs of one node each."""
 
@@ -101,6 +159,10 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         list[str] | None,
         key("a list of param names", "Params passed as a bare --name when true, and left out when false."),
     ] = None
+    flags: Annotated[FlagKeys | None, key("a mapping, such as {booleans: python}", "How {flags} is spelled.")] = None
+    wandb_config: Annotated[
+        bool | None, key("true or false", "Also pass the params in `wandb.config`, as W&B's agent does.")
+    ] = False
     params: Annotated[dict[str, Any] | None, key("a mapping of names to values", "Fixed values.")] = None
     grid: Annotated[
         dict[str, Any] | None,
@@ -118,6 +180,14 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
             "a list of whole numbers from 0 to 4294967295, such as [0, 1, 2]",
             "Repeats each run with the param `seed`, and seeds random, NumPy and torch.",
         ),
+    ] = None
+    search: Annotated[
+        SearchKeys | None,
+        key("a mapping, such as {runs: 50, space: {lr: {min: 1e-5, max: 1e-1, log: true}}}", "Searches for params."),
+    ] = None
+    early_stop: Annotated[
+        EarlyStopKeys | bool | None,
+        key("true, or a mapping such as {patience: 5}", "Stops runs early. true means {behind: 3, warmup: 1}."),
     ] = None
     env: Annotated[Variables | None, key(_VARIABLES, "Variables set before the interpreter starts.")] = None
     gpus: Annotated[

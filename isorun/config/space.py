@@ -1,13 +1,16 @@
-"""An experiment's params, grid, cases, seeds and excludes, and the combinations that they make."""
+"""An experiment's params, grid, cases, seeds, excludes and searched params, and the combinations that they make."""
 
 import itertools
 import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from isorun.config.axes import read_axes
 from isorun.config.problems import brief, suggest
+from isorun.config.schema import SearchKeys
 from isorun.config.section import Section
 from isorun.config.tree import YamlNode
+from isorun.model.axis import Axis, Choice, comparable
 from isorun.model.plan import Params, as_text
 
 
@@ -17,16 +20,26 @@ class Space:
         self.fixed: Params = self._data("params") or {}
         self.cases: list[Params] = self._data("cases") or [{}]
         self.axes = self._read_axes()
-        self.swept = tuple(dict.fromkeys(itertools.chain(*self.cases, self.axes)))
+        self.search = section.section("search", SearchKeys)
+        self.searched = self._read_searched()
+        seed = ["seed"] if "seeds" in section else []
+        in_grid = (name for name in self.axes if name not in seed)
+        self.swept = tuple(dict.fromkeys(itertools.chain(*self.cases, in_grid, self.searched, seed)))
         self.names = tuple(dict.fromkeys([*self.fixed, *self.swept]))
         self.has_dotted_names = any("." in name for name in self.names)
         in_every_case = {name for name in self.cases[0] if all(name in case for case in self.cases)}
-        self.in_every_run = {*self.fixed, *self.axes, *in_every_case}
+        unconditional = (name for name, axis in self.searched.items() if not axis.when)
+        self.in_every_run = {*self.fixed, *self.axes, *in_every_case, *unconditional}
 
     @property
     def size(self) -> int:
-        """How many combinations there are before `exclude`."""
-        return len(self.cases) * math.prod(map(len, self.axes.values()))
+        """How many runs there may be, before `exclude`."""
+        settings: int = (self.search and self.search.get("runs")) or 1
+        return len(self.cases) * math.prod(map(len, self.axes.values())) * settings
+
+    @property
+    def excludes(self) -> tuple[Params, ...]:
+        return tuple(self._section.get("exclude") or ())
 
     @property
     def weight(self) -> int:
@@ -37,24 +50,38 @@ class Space:
         return self.size * (fixed + sum(node.weight // max(1, len(node.children)) for node in lists))
 
     def values(self, name: str) -> list[Any]:
+        """For a range, its bounds."""
+        if axis := self.searched.get(name):
+            return axis.choices if isinstance(axis, Choice) else [axis.low, axis.high]
+        return self._listed_values(name)
+
+    def _listed_values(self, name: str) -> list[Any]:
         return self.axes.get(name) or [case.get(name, self.fixed.get(name)) for case in self.cases]
 
-    def combinations(self) -> Iterator[Params]:
+    def combinations(self, *, seeded: bool = True) -> Iterator[Params]:
+        """Without the searched params. An `exclude` that names one of those is left to the search."""
+        later = {*self.searched, *(["seed"] if "seeds" in self._section and not seeded else [])}
+        axes = {name: values for name, values in self.axes.items() if name not in later}
         excludes = self._read_excludes()
+        for names in [names for names in excludes if not later.isdisjoint(names)]:
+            for exclude in excludes.pop(names).values():
+                if why := self._why_unmatched(exclude):
+                    self._section.problems.add(exclude.line, f"this `exclude` matches no run{why}")
         matched: set[int] = set()
-        for case, point in itertools.product(self.cases, itertools.product(*self.axes.values())):
-            params = self.fixed | case | dict(zip(self.axes, point, strict=True))
+        for case, point in itertools.product(self.cases, itertools.product(*axes.values())):
+            params = self.fixed | case | dict(zip(axes, point, strict=True))
             matches = {
                 id(node)
                 for names, by_values in excludes.items()
-                if (node := by_values.get(tuple(_comparable(params.get(name)) for name in names)))
+                if (node := by_values.get(tuple(comparable(params.get(name)) for name in names)))
             }
             matched |= matches
             if not matches:
                 yield params
         for node in (node for by_values in excludes.values() for node in by_values.values()):
             if id(node) not in matched:
-                self._section.problems.add(node.line, f"this `exclude` matches no run{self._why_unmatched(node)}")
+                why = self._why_unmatched(node) or ": no run has these values together; correct or remove it"
+                self._section.problems.add(node.line, f"this `exclude` matches no run{why}")
 
     def _data(self, key: str) -> Any:
         return self._section[key].data(key, self._section.problems) if key in self._section else None
@@ -77,6 +104,25 @@ class Space:
             section.complain("cases", f"`{name}` is set by `cases` and swept as well; keep one of them")
         return axes
 
+    def _read_searched(self) -> dict[str, Axis]:
+        if not (search := self.search):
+            return {}
+        written = self._section["search"].value  # these two may come from `defaults`, so the schema cannot require them
+        if "runs" not in written or written["runs"].value is None:
+            search.complain("runs", "`search` needs `runs`, the number of settings to try")
+        if "space" not in search or not isinstance(search["space"].value, dict):
+            search.refuse("space", written.get("space", YamlNode(None, search.line)))
+            return {}
+        others = {name: self._listed_values(name) for name in itertools.chain(self.fixed, *self.cases, self.axes)}
+        axes = read_axes(search["space"], others, search.problems)
+        if not axes:
+            search.complain("space", "`space` names no param; add one, or write `search: null`")
+        for name in sorted(axes.keys() & {*self.axes, *itertools.chain(*self.cases)}):
+            search.complain(
+                "space", f"`{name}` is searched, and set by `grid`, `cases` or `seeds` too; keep one of them"
+            )
+        return axes
+
     def _read_excludes(self) -> dict[tuple[str, ...], dict[Hashable, YamlNode]]:
         """Grouped by the params that they name, so that many excludes cost no more than one."""
         excludes: dict[tuple[str, ...], dict[Hashable, YamlNode]] = {}
@@ -86,21 +132,13 @@ class Space:
                 hint = suggest(unknown[0], self.names)
                 self._section.problems.add(node.line, f"`exclude` names `{unknown[0]}`, which is not a param{hint}")
             else:
-                excludes.setdefault(tuple(pattern), {})[tuple(map(_comparable, pattern.values()))] = node
+                excludes.setdefault(tuple(pattern), {})[tuple(map(comparable, pattern.values()))] = node
         return excludes
 
     def _why_unmatched(self, exclude: YamlNode) -> str:
         for name, value in exclude.plain().items():
-            taken = self.values(name)
-            if _comparable(value) not in map(_comparable, taken):
+            taken, axis = self.values(name), self.searched.get(name)
+            is_possible = (value in axis or bool(axis.when)) if axis else comparable(value) in map(comparable, taken)
+            if not is_possible:
                 return f": `{name}` is never {brief(as_text(value))}, only {brief(as_text(taken))}"
-        return ": no run has these values together; correct or remove it"
-
-
-def _comparable(value: Any) -> Hashable:
-    """Equal where the author would say so: 1 matches 1.0, but not true."""
-    if isinstance(value, dict):
-        return frozenset((key, _comparable(item)) for key, item in value.items())
-    if isinstance(value, list):
-        return tuple(map(_comparable, value))
-    return (bool, value) if isinstance(value, bool) else value
+        return ""

@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from typing import Protocol
 
@@ -32,6 +32,7 @@ from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe, stop_signals_not
 _TURN_SECONDS = 0.25
 _DISK_SECONDS = 0.02  # work on the disk that takes longer is picked up by a later turn
 _LAST_DISK_SECONDS = 2.0
+_SOURCE_SECONDS = 0.005
 
 
 class Reporter(Protocol):
@@ -62,7 +63,7 @@ class Driver:
         self._scheduler, self._signals = scheduler, signals
         self.orders = OrderBuilder(self.state.sweep, self.state.history.run_outputs)
         self._backend: Backend | None = None
-        self._source: RunSource | None = None
+        self._sources: Sequence[RunSource] = ()
         self._disk = BackgroundThread("disk")
         self._disk_jobs: list[Callable[[], Event | None]] = []
         self._to_prepare: list[actions.AttemptPlan] = []
@@ -82,14 +83,17 @@ class Driver:
             raise self.state.shutdown.error
         return may_start
 
-    def run(self, source: RunSource) -> None:
-        """Until the source's runs are done, or something stops the sweep."""
+    def run(self, *sources: RunSource) -> None:
+        """Until the sources' runs are done, or something stops the sweep."""
         assert self._backend
-        self._source, state = source, self.state
+        self._sources, state = sources, self.state
         self.turn([])
-        while not (state.is_idle and (state.shutdown.has_begun or source.is_exhausted())):
+        while not (state.is_idle and (state.shutdown.has_begun or all(one.is_exhausted() for one in sources))):
             due = (at - time.monotonic() for at in structs.astuple(state.shutdown.deadline) if at > state.now)
             longest = _DISK_SECONDS if self._disk_results else _TURN_SECONDS
+            longest = (
+                _SOURCE_SECONDS if any(one.is_working for one in sources) and not state.shutdown.has_begun else longest
+            )
             self.turn(self._backend.poll(max(0, min([longest, *due]))))
         self._disk_jobs.append(self.orders.find_files_that_commands_wrote)
         self._handle(self._take_disk_results(_LAST_DISK_SECONDS))
@@ -98,8 +102,8 @@ class Driver:
     def turn(self, new: Iterable[Event] = ()) -> bool:
         """True while runs may still start."""
         self._handle([*self._take_signals(), *new])
-        if self._source and not self.state.shutdown.has_begun:
-            self._handle(self._source.poll())
+        for source in () if self.state.shutdown.has_begun else self._sources:
+            self._handle(source.poll())
         self._handle(self._take_stop_requests())
         self._handle([events.Tick(self._backend.wait_reasons() if self._backend else [])])
         self._handle(self._take_disk_results())
@@ -110,7 +114,7 @@ class Driver:
         except SweepError as error:
             self._handle([events.Failed(error)])
             self._commit_and_act()
-        if self.reporter.wants_snapshots and self._source and self.state.now >= self._next_snapshot:
+        if self.reporter.wants_snapshots and self._sources and self.state.now >= self._next_snapshot:
             self._next_snapshot = self.state.now + _TURN_SECONDS
             self.reporter.show(take_snapshot(self.state))
         return not self.state.shutdown.has_begun
@@ -118,6 +122,8 @@ class Driver:
     def close(self) -> None:
         if self._backend:
             self._backend.close()
+        for source in self._sources:
+            source.close()
         self._disk_jobs.append(functools.partial(folder.remove_scratch, self.journal.folder / actions.PROBE_FOLDER))
         if self.orders.snapshot:
             self.orders.snapshot.remove_links()
@@ -179,8 +185,8 @@ class Driver:
 
     def _announce(self, notice: Notice) -> None:
         self.reporter.report(notice)
-        if self._source:
-            self._source.hear(notice)
+        for source in self._sources:
+            source.hear(notice)
 
     def _take_disk_results(self, seconds: float = _DISK_SECONDS) -> list[Event]:
         jobs, plans, self._disk_jobs, self._to_prepare = self._disk_jobs, self._to_prepare, [], []

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from isorun.config.code import steers_its_imports
-from isorun.config.params import as_file, nested, with_paths
+from isorun.config.params import as_file, as_wandb_config, nested, with_paths
 from isorun.config.placeholders import Placeholders
 from isorun.metrics.patterns import patterns_hash
 from isorun.model.messages import (
@@ -88,8 +88,16 @@ class OrderBuilder:
 
     def _order(self, plan: AttemptPlan, number: int, relative: AttemptPaths) -> StartAttempt:
         sweep, experiment, program = self._sweep, plan.run.experiment, plan.run.experiment.program
-        files = (plan.run_dir, relative.log, relative.metrics, relative.params, relative.ending)
-        paths = RunPaths(*(f"{sweep.output}/{path}" for path in files))
+        is_training, rules, output = not plan.probe_steps, experiment.early_stop, sweep.output
+        paths = RunPaths(
+            run_dir=f"{output}/{plan.run_dir}",
+            log=f"{output}/{relative.log}",
+            metrics=f"{output}/{relative.metrics}",
+            params=f"{output}/{relative.params}",
+            ending=f"{output}/{relative.ending}",
+            wandb_config=f"{output}/{relative.wandb_config}" if experiment.sets_wandb_config else None,
+            trainer_stop=f"{output}/{relative.trainer_stop}" if is_training and rules and rules.patience else None,
+        )
         workdir = self.snapshot.workdir if self.snapshot else sweep.workdir
         built_in = {
             "run_dir": paths.run_dir,
@@ -98,7 +106,7 @@ class OrderBuilder:
             "python": sys.executable,
         }
         params = with_paths(plan.run.params | plan.changes, built_in)
-        placeholders = Placeholders(params, experiment.switches, built_in)
+        placeholders = Placeholders(params, experiment.switches, experiment.flags, built_in)
         cwd = self._frozen(os.path.normpath(os.path.join(sweep.workdir, placeholders.text(experiment.cwd))))
         env = sweep.env | {name: placeholders.text(value) for name, value in experiment.env.items()}
         if self.snapshot and (import_path := ChainMap(env, os.environ).get("PYTHONPATH")):
@@ -121,8 +129,10 @@ class OrderBuilder:
             run_id=plan.run.id,
             attempt=number,
             params_json=as_file(nested(params)),
+            wandb_config_json=as_wandb_config(nested(params)) if paths.wandb_config else "",
             param_names=list(params),
             objective=plan.objective,
+            sends_reports=is_training and bool(rules or experiment.searched),
             launch=ProcessSpec(command, cwd, env, [gpu.uuid for gpu in plan.gpus]),
             entry=entry,
             files=paths,
@@ -155,7 +165,7 @@ class OrderBuilder:
             probe_steps=plan.probe_steps,
             import_path=[self._frozen(os.path.abspath(folder)) for folder in sys.path] if program.pickled else [],
             output=str(sweep.output),
-            frozen_roots=list(map(str, self.snapshot.roots)) if self.snapshot else [],
+            frozen_roots=self.snapshot.copies if self.snapshot else {},
         )
 
     def _frozen(self, path: str) -> str:

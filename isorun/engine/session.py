@@ -15,18 +15,23 @@ from isorun.model.entries import RunRequeued
 from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
 from isorun.model.notices import Message
-from isorun.model.plan import Experiment, Run, Sweep
+from isorun.model.outcome import ENDED_WELL
+from isorun.model.plan import Run, Search, Sweep, experiments_in
 from isorun.model.units import show_count, show_size
 from isorun.node.process.orphans import kill_marked
 from isorun.policy.deadline import plan_deadline
 from isorun.policy.feasibility import Requests
+from isorun.policy.search_settings import proposals_by_search, with_proposed_runs
 from isorun.scheduler.actions import PROBE_FOLDER
-from isorun.scheduler.events import EndingRead
+from isorun.scheduler.events import EndingRead, RunsProposed
 from isorun.scheduler.memory import EMPTY_PROFILE
 from isorun.scheduler.nodes import NodePool
-from isorun.sources.sweep_file import SweepFileSource, WatchedFile
+from isorun.scheduler.searches import SearchTable
+from isorun.scheduler.standings import Standings
+from isorun.sources.search.source import SearchSource
+from isorun.sources.sweep_file import SweepFileSource, WatchedFile, select
 from isorun.store import aside, folder
-from isorun.store.journal import NAME
+from isorun.store.journal import NAME, replay
 from isorun.store.rereading import Rereading, needs_rereading
 
 _OLD_NODE_SECONDS = 5.0  # the node of a sweep that was killed just now may still be saving endings
@@ -46,39 +51,45 @@ class SweepOutcome(Struct, frozen=True):
     selected: list[Run]
     history: SweepHistory | None  # None if the journal on the disk may lack some of it
     worked_on: set[str]
-    untouched: bool  # there was work, but the sweep was stopped before it could even queue it
+    has_unqueued_work: bool  # it was stopped before it could queue anything, or a search has more to propose
     signal: int | None
     stopped_early: bool  # by a time limit, `isorun stop` or SIGUSR1
     error: SweepError | None  # that ended a sweep which had begun
 
 
 def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepOutcome:
-    source = SweepFileSource(sweep, options.only, options.watch)
-    grace = max((run.experiment.grace for run in source.first.runs), default=0)
+    # Before the folder is touched. A search's runs are known only from the journal.
+    first = select(
+        with_proposed_runs(sweep, replay(sweep.output)) if sweep.searches and options.only else sweep, options.only
+    )
+    grace = max((experiment.grace for experiment in experiments_in(first.runs, first.searches)), default=0)
     now, seconds = time.monotonic(), min(options.seconds or math.inf, slurm_job.seconds_left())
     with open_driver(sweep, plan_deadline(now, seconds, grace, notifies=bool(sweep.notify)), reporter) as driver:
         state, error = driver.state, None
-        is_ready = _recover(driver, options) and _reread_logs(driver)
-        todo = _prepare(driver, source.first.runs, options) if is_ready else None
+        if sweep.searches:
+            first = select(with_proposed_runs(sweep, state.history), options.only, must_match=False)
+        is_ready = _recover(driver, first.listed, options) and _reread_logs(driver, first.listed)
+        has_work = _prepare(driver, first, options) if is_ready else None
         try:
-            if todo:
-                driver.run(source)
+            if has_work:
+                driver.run(SweepFileSource(sweep, options.only, options.watch, state.history), SearchSource(state))
         except SweepError as raised:
             error = raised
-    proposal, error = state.proposal if todo else source.first, state.shutdown.error or error
+    has_proposed = bool(state.proposal.listed or state.proposal.searches)
+    proposal, error = state.proposal if has_proposed else first, state.shutdown.error or error
     return SweepOutcome(
-        sweep=structs.replace(sweep, runs=proposal.listed, objective=proposal.objective),
+        sweep=structs.replace(sweep, runs=proposal.listed, objective=proposal.objective, searches=[]),
         selected=proposal.runs,
         history=None if error else state.history,
         worked_on=state.worked_on,
-        untouched=todo is None,
+        has_unqueued_work=has_work is None or (has_work and not has_proposed) or any(state.searches.unfinished()),
         signal=state.shutdown.signal,
         stopped_early=state.shutdown.was_asked,
         error=error,
     )
 
 
-def _recover(driver: Driver, options: SweepOptions) -> bool:
+def _recover(driver: Driver, listed: list[Run], options: SweepOptions) -> bool:
     """Ends what a killed sweep left running, and records how its attempts ended. False if it is stopped first."""
     sweep, history, report = driver.state.sweep, driver.state.history, driver.reporter.report
     starts = [run.attempts[-1].start for run in history.runs.values() if run.status == "running"]
@@ -92,7 +103,7 @@ def _recover(driver: Driver, options: SweepOptions) -> bool:
         report(Message(f"killed what an earlier start had left running: {killed} in all", "alert"))
     aside.finish_move(driver.journal)
     folder.remove_scratch(sweep.output / PROBE_FOLDER)
-    runs = {run.id: run for run in sweep.runs} if starts else {}
+    runs = {run.id: run for run in listed} if starts else {}
     endings = (folder.read_ending(sweep.output, start, sweep.objective) for start in starts)
     driver.turn(EndingRead(ended, runs.get(ended.run_id)) for ended in endings)
     return True
@@ -102,7 +113,7 @@ class _Stopped(Exception):
     pass
 
 
-def _reread_logs(driver: Driver) -> bool:
+def _reread_logs(driver: Driver, listed: list[Run]) -> bool:
     """Applies corrected patterns to runs that have ended. False if the sweep is stopped first."""
     sweep, history, count = driver.state.sweep, driver.state.history, 0
 
@@ -111,7 +122,7 @@ def _reread_logs(driver: Driver) -> bool:
             raise _Stopped
 
     try:
-        for run in (run for run in sweep.runs if run.experiment.patterns and run.id in history.runs):
+        for run in (run for run in listed if run.experiment.patterns and run.id in history.runs):
             known, patterns = history.runs[run.id], run.experiment.patterns
             for attempt in (one for one in known.attempts if needs_rereading(sweep.output, one, patterns)):
                 driver.journal.add(Rereading(sweep.output, known, attempt, patterns, keep_going).save(sweep.objective))
@@ -124,61 +135,87 @@ def _reread_logs(driver: Driver) -> bool:
     return True
 
 
-def _prepare(driver: Driver, selected: list[Run], options: SweepOptions) -> list[Run] | None:
-    """The runs to do, with nodes ready for them. None if the sweep is stopped first."""
+def _prepare(driver: Driver, proposal: RunsProposed, options: SweepOptions) -> bool | None:
+    """Whether there is work, with nodes ready for it. None if the sweep is stopped first."""
     state, journal, sweep, report = driver.state, driver.journal, driver.state.sweep, driver.reporter.report
-    todo = [run for run in selected if _is_due(run, state.history, options)]
-    ended = [run for run in todo if run.id in state.history.runs and state.history.runs[run.id].has_ended]
-    experiments = list(dict.fromkeys(run.experiment for run in todo))
-    if todo:
+    selected, history = proposal.runs, state.history
+    todo = [run for run in selected if _is_due(run, history, options)]
+    ended = [run for run in todo if run.id in history.runs and history.runs[run.id].has_ended]
+    searches = SearchTable(proposal, history, Standings(history, [], proposal.objective))
+    to_come = proposal.searches if options.fresh else [progress.search for progress in searches.unfinished()]
+    experiments = experiments_in(todo, to_come)
+    if experiments:
         is_local = options.local or "ISORUN_RUN_DIR" in os.environ  # a sweep inside a run has only what that run has
         slurm = None if is_local else open_slurm_backend(sweep, experiments)
         if not driver.connect(slurm or LocalBackend(sweep.output)):
             return None
     requests = state.nodes.requests_for(experiments)
-    for entry in state.history.entries_to_list(sweep.runs, sweep.objective):
+    for entry in history.entries_to_list(proposal.listed, sweep.objective):
         journal.add(entry)
-    _requeue_ended(driver, todo, ended, fresh=options.fresh)
+    owned = proposals_by_search(proposal.searches, history) if options.fresh else {}
+    _requeue_ended(driver, todo, ended, [one.id for some in owned.values() for one in some], fresh=options.fresh)
     journal.commit()
-    if not todo:
+    for progress in () if options.fresh else (one for one in searches.by_search.values() if not one.left):
+        report(progress.ending())
+    if not experiments:
         report(Message(f"nothing to do: {show_count(len(selected), 'run')} already ended"))
-        return todo
+        return False
     folder.save_functions(sweep.output, experiments)
     earlier = f" ({len(selected) - len(todo):,} already ended)" if len(selected) > len(todo) else ""
-    report(Message(f"{show_count(len(todo), 'run')} to do{earlier}; output in {sweep.output}"))
+    if owned:  # their old runs are no longer listed
+        todo = [run for run in todo if run.id not in searches.by_run]
+        searches = SearchTable(structs.replace(proposal, listed=todo), history, Standings(history, [], None))
+    later = sum(progress.runs_left for progress in searches.unfinished())
+    report(Message(f"{show_count(len(todo) + later, 'run')} to do{earlier}; output in {sweep.output}"))
     for warning in _warnings_at_start(state.nodes, requests):
         report(Message(warning, "warning"))
     if sweep.snapshot:
-        _take_snapshot(driver, experiments)
-    return todo
+        _take_snapshot(driver, todo, to_come)
+    return True
 
 
-def _take_snapshot(driver: Driver, experiments: list[Experiment]) -> None:
+def _take_snapshot(driver: Driver, runs: list[Run], searches: list[Search]) -> None:
     snapshot, report = driver.orders.take_snapshot(), driver.reporter.report
     report(Message(f"runs use a snapshot of the code, and new files at relative paths land there: {snapshot.workdir}"))
-    # An entry reports what it really imported.
-    for project in snapshot.editable_installs() if any(one.program.kind == "command" for one in experiments) else ():
+    # An entry reports what it really imported and read.
+    if not (commands := [one for one in experiments_in(runs, searches) if one.program.kind == "command"]):
+        return
+    for project in snapshot.editable_installs():
         fix = "to use the snapshot, put the folder that holds the package in `env`, as in PYTHONPATH: src"
         report(
             Message(f"{project} is an editable install, so commands that import it bypass the snapshot; {fix}", "alert")
+        )
+    params = [*(run.params for run in runs if run.experiment in commands), *(search.fixed for search in searches)]
+    texts = {value for one in params for value in one.values() if isinstance(value, str)}
+    texts.update(word for one in commands for word in one.program.words[1:] if word != one.program.script)
+    for path in snapshot.originals_named(texts)[:5]:
+        fix = "make that path relative, or begin it with {workdir}"
+        report(
+            Message(f"commands that reach {path} by this path bypass the snapshot, and see its edits; {fix}", "alert")
         )
 
 
 def _is_due(run: Run, history: SweepHistory, options: SweepOptions) -> bool:
     known = history.runs.get(run.id)
-    return options.fresh or not known or not known.has_ended or (options.retry_failed and known.status != "ok")
+    return (
+        options.fresh or not known or not known.has_ended or (options.retry_failed and known.status not in ENDED_WELL)
+    )
 
 
-def _requeue_ended(driver: Driver, todo: list[Run], ended: list[Run], *, fresh: bool) -> None:
-    """`ended` had ended when this start began. A run that has been cancelled since then stays cancelled."""
+def _requeue_ended(driver: Driver, todo: list[Run], ended: list[Run], settings: list[str], *, fresh: bool) -> None:
+    """`ended` had ended when this start began. A run that has been cancelled since then stays cancelled.
+
+    `settings` are the proposals of the searches that begin anew.
+    """
     journal, runs, asked_for = driver.journal, driver.state.history.runs, {run.id for run in ended}
     anew = [run for run in todo if run.id in asked_for or (fresh and not runs[run.id].has_ended)]
     for run in anew:  # what was learnt may be what went wrong
         for entry in driver.state.profiles.update(run, EMPTY_PROFILE):
             journal.add(entry)
     old = (runs[run.id] for run in anew if fresh)
-    if ids := [run.plan.id for run in old if run.attempts or os.path.lexists(journal.folder / run.plan.dir)]:
-        moved_to = aside.move_aside(journal, ids)
+    ids = [run.plan.id for run in old if run.attempts or os.path.lexists(journal.folder / run.plan.dir)]
+    if ids or settings:
+        moved_to = aside.move_aside(journal, ids, settings)
         driver.reporter.report(Message(f"moved the output of {show_count(len(ids), 'run')} to {moved_to}"))
     for run in (run for run in ended if runs[run.id].has_ended):
         journal.add(RunRequeued(id=run.id, reason="asked for again"))

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_THOUSANDS_AFTER_A_LABEL = re.compile(rf"(?<=[ =:]){_THOUSANDS.pattern}(?!,?\.?\d)")
 # How torch, NumPy, JAX and TensorFlow print one number. `\S+` stops at the space before `device=` or `dtype=`.
 _WRAPPED = re.compile(
     r"(?:[\w.]*(?:[Tt]ensor|[Aa]rray|float|int|Float|Decimal)\w*\()?(?P<open>\[*)'?"
@@ -47,5 +48,9 @@ def as_value(text: str) -> Any:
 
 
 def _last_capture(pattern: re.Pattern[str], line: str) -> tuple[int, int] | None:
-    spans = [match.span(1) for match in pattern.finditer(line) if match[1]]
-    return spans[-1] if spans else None
+    if not (matches := [match for match in pattern.finditer(line) if match[1]]):
+        return None
+    start, end = (last := matches[-1]).span(1)
+    # `([\d.]+)` stops at the comma of 3,123.45. A pattern that goes on past that comma reads a list.
+    whole = _THOUSANDS_AFTER_A_LABEL.match(line, start) if end == last.end() and line[end : end + 1] == "," else None
+    return whole.span() if whole else (start, end)

@@ -5,7 +5,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from isorun.model.metrics import (
@@ -15,8 +15,12 @@ from isorun.model.metrics import (
     OVERWRITTEN,
     SOURCE,
     TIME,
+    Counts,
+    Curve,
     MetricSummary,
     ObjectiveSummary,
+    counts_in,
+    is_at_or_after,
     number,
     parse_point,
     strict,
@@ -34,11 +38,18 @@ _ENOUGH_VALUES, _ENOUGH_COARSE_VALUES, _ENOUGH_DIGITS = 3, 5, 6
 
 
 class Summarizer:
-    def __init__(self, objective: Objective | None = None, params: Container[str] = ()) -> None:
+    def __init__(
+        self,
+        objective: Objective | None = None,
+        params: Container[str] = (),
+        on_report: Callable[[float | str], None] | None = None,
+    ) -> None:
+        """`on_report` gets each value of the objective."""
         self._summary = MetricSummary()
-        self._best = _BestPoint(objective) if objective else None
+        self._best = _BestPoint(objective, on_report) if objective else None
         self._always_kept = {*COUNTERS, objective.metric if objective else ""}
         self._params = params
+        self._counts: Counts = {}  # the latest
         self._series: dict[str, _Series | None] = {}
 
     @property
@@ -53,6 +64,8 @@ class Summarizer:
         for name, value in point.items():
             if name in summary.last or (name not in (TIME, SOURCE, NOTE) and self._has_room_for(name)):
                 values[name] = summary.last[name] = value
+        if counts := counts_in(values):
+            summary.first_counts, self._counts = counts | summary.first_counts, self._counts | counts
         if is_overwritten:  # a progress bar's running mean is no value that the model ever had
             return
         for name, value in values.items():
@@ -60,7 +73,7 @@ class Summarizer:
             if type(value) is float and (series := self._series_of(name)):
                 series.add(value)
         if self._best:
-            self._best.add(values)
+            self._best.add(values, self._counts)
 
     def finish(self) -> MetricSummary:
         results = sorted((name, series) for name, series in self._series.items() if series)
@@ -94,6 +107,16 @@ def summarize(
     return summarizer.finish()
 
 
+def points_before(points: Iterable[dict[str, Any]], metric: str, redone_from: Counts) -> Iterator[dict[str, Any]]:
+    """Up to the first value of the metric that a later attempt logged again."""
+    counts: Counts = {}
+    for point in points:
+        counts |= counts_in(point)
+        if metric in point and point.get(SOURCE) != OVERWRITTEN and is_at_or_after(counts, redone_from):
+            return
+        yield point
+
+
 class _Series:
     """A hash of one metric's values, and whether another training could give the same ones by chance."""
 
@@ -118,21 +141,31 @@ class _BestPoint:
     that it had then. One that first came after it takes its next value, as does any that is logged for the same step.
     """
 
-    def __init__(self, objective: Objective) -> None:
-        self._objective, self._sign = objective, -1 if objective.goal == "max" else 1
+    def __init__(self, objective: Objective, on_report: Callable[[float | str], None] | None) -> None:
+        self._objective, self._sign, self._on_report = objective, objective.sign, on_report
+        self._curve = Curve(objective.sign)
         self._leading: dict[str, Any] = {}
         self._best: dict[str, Any] | None = None
         self._best_value = math.inf
         self._is_open = False  # the best point's round is not over
         self._first: Any = None
-        self._total, self._count = 0.0, 0
+        self._first_at: Counts = {}
+        self._last_at: Counts = {}
+        self._total, self._averaged, self._has_folds, self._non_numbers = 0.0, 0, False, 0
 
-    def add(self, values: dict[str, Any]) -> None:
+    def add(self, values: dict[str, Any], counts: Counts) -> None:
         value = number(values.get(self._objective.metric))
-        self._leading |= {name: one for name, one in values.items() if not self._count or name in self._leading}
+        is_first = not self._curve.count
+        self._non_numbers += value is None and self._objective.metric in values
+        self._leading |= {name: one for name, one in values.items() if is_first or name in self._leading}
         if value is not None:
-            self._first = self._first if self._count else strict(value)
-            self._total, self._count = self._total + value, self._count + 1
+            if is_first:
+                self._first, self._first_at = strict(value), counts
+            self._last_at = counts
+            self._add_to_mean(value, has_fold="fold" in values)
+            self._curve.add(value)
+            if self._on_report:
+                self._on_report(strict(value))
             self._is_open = self._sign * value < self._best_value
             if self._is_open:
                 self._best, self._best_value = self._leading | values, self._sign * value
@@ -142,8 +175,23 @@ class _BestPoint:
             if self._is_open:
                 self._best = self._best | values if counters else values | self._best
 
+    def _add_to_mean(self, value: float, *, has_fold: bool) -> None:
+        """After values with a `fold`, one without is a summary, such as what the function returns."""
+        self._has_folds |= has_fold
+        if has_fold or not self._has_folds:
+            self._total, self._averaged = self._total + value, self._averaged + 1
+
     def finish(self) -> ObjectiveSummary:
-        mean = strict(self._total / self._count) if self._count else None
         return ObjectiveSummary(
-            self._objective.metric, self._objective.goal, self._best, self._first, mean, self._count
+            metric=self._objective.metric,
+            goal=self._objective.goal,
+            best=self._best,
+            first=self._first,
+            mean=strict(self._total / self._averaged) if self._averaged else None,
+            count=self._curve.count,
+            averaged=self._averaged,
+            improvements=self._curve.improvements,
+            first_at=self._first_at,
+            last_at=self._last_at,
+            non_numbers=self._non_numbers,
         )

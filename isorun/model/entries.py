@@ -13,6 +13,7 @@ from isorun.model.metrics import MetricSummary
 from isorun.model.outcome import (
     AttemptWarning,
     CodeInfo,
+    EarlyStop,
     MemoryProfile,
     MemorySettings,
     OomDetails,
@@ -67,6 +68,16 @@ class RunsListed(_Entry, frozen=True, tag="listed"):
     objective: Objective | None
 
 
+class SettingProposed(_Entry, frozen=True, tag="proposed"):
+    """By a search. Its runs join the end of those that are listed. From format 2."""
+
+    id: str  # that a run with just these params would have
+    experiment: str
+    params: Params  # without the seed
+    searched: tuple[str, ...]  # the names in the space at the time
+    runs: list[str]
+
+
 class RunRequeued(_Entry, frozen=True, tag="queued"):
     """A run that had ended is to be tried again."""
 
@@ -102,6 +113,13 @@ class AttemptWarned(_Entry, frozen=True, tag="warned"):
     warning: AttemptWarning = field(name="note")
 
 
+class EarlyStopDecided(_Entry, frozen=True, tag="early_stop"):
+    """About an attempt that is still open. It may yet finish by itself first. From format 2."""
+
+    id: str
+    stop: EarlyStop
+
+
 class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
     """The end of a run's latest attempt. In format 1, a second one for the same attempt corrects the first."""
 
@@ -116,6 +134,7 @@ class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
     oom_details: OomDetails | None = field(default=None, name="shortage")
     log: str | None = None  # tells which attempt it is, should the line of its start be damaged
     log_is_read: bool = True  # to its end, by the patterns
+    stopped_early: bool = False  # as decided before. From format 2
 
 
 class LogReread(_Entry, frozen=True, tag="reread"):
@@ -159,6 +178,7 @@ class RunsReset(_Entry, frozen=True, tag="reset"):
     ids: list[str]
     aside: str
     moved: bool = True  # False from format 2, where the files move afterwards
+    settings: list[str] = []  # proposals to forget, since their search begins anew. From format 2
 
 
 class OutputMoved(_Entry, frozen=True, tag="moved"):
@@ -169,9 +189,11 @@ Entry = (
     Header
     | RunPlanned
     | RunsListed
+    | SettingProposed
     | RunRequeued
     | AttemptStarted
     | AttemptWarned
+    | EarlyStopDecided
     | AttemptConcluded
     | LogReread
     | RunOutputsFound

@@ -9,6 +9,7 @@ from isorun.model.entries import (
     AttemptStarted,
     AttemptWarned,
     CancelRequested,
+    EarlyStopDecided,
     Entry,
     LogReread,
     OutputMoved,
@@ -19,8 +20,9 @@ from isorun.model.entries import (
     RunRequeued,
     RunsListed,
     RunsReset,
+    SettingProposed,
 )
-from isorun.model.outcome import AttemptWarning, MemoryProfile, MemorySettings, Status
+from isorun.model.outcome import AttemptWarning, EarlyStop, MemoryProfile, MemorySettings, Status
 from isorun.model.plan import Objective, Run
 
 
@@ -29,11 +31,16 @@ class AttemptHistory(Struct, gc=False):
     end: AttemptConcluded | None = None
     early_warnings: tuple[AttemptWarning, ...] = ()
     cancel_requested: bool = False
+    early_stop: EarlyStop | None = None  # as decided
     reread_with: str | None = None  # a hash of patterns
 
     @property
     def patterns_hash(self) -> str | None:
         return self.reread_with or self.start.patterns_hash
+
+    @property
+    def stopped_by(self) -> EarlyStop | None:
+        return self.early_stop if self.end and self.end.stopped_early else None
 
     def end_after(self, reread: LogReread) -> AttemptConcluded:
         if not self.end:
@@ -85,6 +92,7 @@ class SweepHistory:
         self.runs: dict[str, RunHistory] = {}
         self.listed: list[str] = []
         self.objective: Objective | None = None
+        self.settings: dict[str, SettingProposed] = {}  # in the order proposed
         self.profiles: dict[str, MemoryProfile] = {}
         self.unfinished_move: tuple[str, list[RunHistory]] | None = None  # of a reset: where to, and the old runs
         self.run_outputs: set[str] = set()
@@ -96,7 +104,10 @@ class SweepHistory:
             case RunPlanned():
                 self.runs.setdefault(entry.id, RunHistory(entry)).plan = entry
             case RunsListed():
-                self.listed, self.objective = entry.ids, entry.objective
+                self.listed, self.objective = list(entry.ids), entry.objective
+            case SettingProposed():
+                self.settings[entry.id] = entry
+                self.listed += entry.runs
             case RunRequeued():
                 run = self.runs[entry.id]
                 run.queued, run.cancelled = entry, False
@@ -114,6 +125,8 @@ class SweepHistory:
                 run.attempts[-1].end, run.queued = entry, None
             case AttemptWarned():
                 self.runs[entry.id].attempts[-1].early_warnings += (entry.warning,)
+            case EarlyStopDecided():
+                self.runs[entry.id].attempts[-1].early_stop = entry.stop
             case LogReread():
                 attempt = {one.start.log: one for one in self.runs[entry.id].attempts}[entry.log]
                 attempt.end, attempt.reread_with = attempt.end_after(entry), entry.patterns_hash
@@ -129,6 +142,8 @@ class SweepHistory:
                 old = [self.runs[id] for id in entry.ids if id in self.runs]
                 self.runs |= {run.plan.id: RunHistory(run.plan) for run in old}
                 self.unfinished_move = None if entry.moved else (entry.aside, old)
+                for id in entry.settings:
+                    self.settings.pop(id, None)
             case OutputMoved():
                 self.unfinished_move = None
 

@@ -13,7 +13,7 @@ from isorun.model.units import show_size
 
 MAX_STANDBYS = 8  # workers that a node keeps ready
 
-StopReason = Literal["stop", "timeout", "host_memory", "exit_timeout", "lost_keeper", "probed"]
+StopReason = Literal["stop", "timeout", "host_memory", "exit_timeout", "lost_keeper", "probed", "early_stop"]
 Finish = Literal["returned", "exited", "raised", "terminated"]
 
 
@@ -85,7 +85,7 @@ class PythonEntry(Struct, frozen=True):
     probe_steps: int | None
     import_path: list[str]  # the caller's, for a pickled function
     output: str  # the sweep's folder
-    frozen_roots: list[str]  # the folders that a snapshot has copied
+    frozen_roots: dict[str, str]  # each folder that a snapshot has copied, and its copy
 
 
 class RunPaths(Struct, frozen=True):
@@ -96,6 +96,8 @@ class RunPaths(Struct, frozen=True):
     metrics: str
     params: str
     ending: str  # where the node keeps `AttemptEnded` until the journal has it
+    wandb_config: str | None  # for the params in W&B's format
+    trainer_stop: str | None  # a Trainer makes this file, and stops once the node has written to it
 
 
 class Limits(Struct, frozen=True):
@@ -110,8 +112,10 @@ class StartAttempt(Struct, frozen=True, tag=True):
     run_id: str
     attempt: int
     params_json: str
+    wandb_config_json: str
     param_names: list[str]
     objective: Objective | None
+    sends_reports: bool  # each value of the objective
     launch: ProcessSpec
     entry: PythonEntry | None
     files: RunPaths
@@ -125,6 +129,11 @@ class StartAttempt(Struct, frozen=True, tag=True):
 class StopAttempt(Struct, frozen=True, tag=True):
     run_id: str
     at_once: bool = False
+
+
+class StopEarly(Struct, frozen=True, tag=True):
+    run_id: str
+    ask_trainer: bool  # if it has one, rather than send a signal
 
 
 class UpcomingRun(Struct, frozen=True):
@@ -151,7 +160,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
     sent: float  # on the node's own clock, so that one which was held up on the way buys it no extra time
 
 
-ToNode = StartAttempt | StopAttempt | ExpectRuns | LeaseGpus | Heartbeat
+ToNode = StartAttempt | StopAttempt | StopEarly | ExpectRuns | LeaseGpus | Heartbeat
 
 
 class JobGranted(Struct, frozen=True, tag=True):
@@ -190,6 +199,13 @@ class Progress(Struct, frozen=True, tag=True):
     warnings: list[AttemptWarning] = []
 
 
+class ObjectiveReported(Struct, frozen=True, tag=True):
+    """Unlike `Progress`, never dropped. Each value comes once, in order, and before the attempt's ending."""
+
+    run_id: str
+    values: list[float | str]  # spelled as strict JSON
+
+
 class MemoryContext(Struct, frozen=True):
     """The memory around an attempt as it ended, in bytes."""
 
@@ -220,6 +236,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     hardware: str = "CPU"
     may_expand: bool = False  # the user's allocator settings leave expandable segments open
     stop_reason: StopReason | None = None
+    trainer_was_asked: bool = False  # to stop early
     finish: Finish | None = None  # as the worker reported it
     exceptions: list[str] = []  # "Type: message", from the one raised last back to its first cause
     start_error: str | None = None
@@ -266,6 +283,7 @@ FromNode = (
     | GpuStatuses
     | NodeWarning
     | Progress
+    | ObjectiveReported
     | ResourcesFreed
     | AttemptEnded
     | NodeSignalled

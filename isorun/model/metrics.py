@@ -1,12 +1,15 @@
 """Metrics as a file of JSON lines, and the summary of such a file."""
 
+import bisect
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+
+from isorun.model.plan import Objective
 
 # The keys of a point that are no metrics.
 TIME = "_time"
@@ -14,8 +17,10 @@ SOURCE = "_isorun_source"  # set where a pattern found it: FROM_LOG, or OVERWRIT
 NOTE = "_isorun_note"  # what a Trainer says of itself: "resumed_mid_epoch" or "trainer_resumed"
 
 FROM_LOG, OVERWRITTEN = "log", "frame"
-COUNTERS = ("fold", "step", "global_step", "iter", "iteration", "epoch")
+COUNTERS = ("fold", "epoch", "step", "global_step", "iter", "iteration")  # the outermost loop first
 MAX_NAMES = 10_000
+
+Counts = dict[str, float]  # values of `COUNTERS`
 
 _decode_flat = msgspec.json.Decoder(dict[str, int | float | str | bool | None]).decode
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -69,6 +74,55 @@ def number(value: Any) -> float | None:
     return _NOT_FINITE.get(value) if isinstance(value, str) else None
 
 
+def is_at_or_after(one: Counts, other: Counts) -> bool | None:
+    """None if they have no counter in common."""
+    shared = [name for name in COUNTERS if name in one and name in other]
+    return [one[name] for name in shared] >= [other[name] for name in shared] if shared else None
+
+
+def counts_in(point: dict[str, Any]) -> Counts:
+    return {name: count for name in COUNTERS if name in point and type(count := point[name]) in (int, float)}
+
+
+class Curve:
+    """An objective's best finite value after each report. A report is one logged value, and the first is number 1."""
+
+    def __init__(self, sign: int) -> None:
+        self.sign, self.count = sign, 0
+        self.improvements: list[tuple[int, float]] = []  # a report, and its value
+
+    @property
+    def best(self) -> float | None:
+        return self.improvements[-1][1] if self.improvements else None
+
+    @property
+    def score(self) -> float:
+        """Lower is better, whatever the goal."""
+        return self.sign * self.improvements[-1][1] if self.improvements else math.inf
+
+    def best_after(self, report: int) -> float | None:
+        known = bisect.bisect_right(self.improvements, (report, math.inf))
+        return self.improvements[known - 1][1] if known else None
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        self._offer(self.count, value)
+
+    def extend(self, improvements: Iterable[tuple[int, float]], count: int) -> None:
+        """By the first `count` reports of a later attempt."""
+        for report, value in improvements:
+            if report <= count:
+                self._offer(self.count + report, value)
+        self.count += count
+
+    def _offer(self, report: int, value: float) -> None:
+        if -math.inf < self.sign * value < self.score:
+            kept = self.improvements
+            if len(kept) > 1 and kept[-1][0] * 100 < kept[-2][0] * 101:
+                kept.pop()  # one for each 1% of the reports, so that a million of them leave about a thousand
+            kept.append((report, value))
+
+
 class ObjectiveSummary(Struct, frozen=True):
     metric: str
     goal: str
@@ -76,6 +130,11 @@ class ObjectiveSummary(Struct, frozen=True):
     first: Any
     mean: Any
     count: int
+    averaged: int  # how many of those are in `mean`
+    improvements: list[tuple[int, float]] = []  # of its `Curve`
+    first_at: Counts = {}  # at its first report, and at its last
+    last_at: Counts = {}
+    non_numbers: int = 0  # values that were logged under its name
 
 
 class MetricSummary(Struct, omit_defaults=True):
@@ -87,6 +146,14 @@ class MetricSummary(Struct, omit_defaults=True):
     objective: ObjectiveSummary | None = None  # for the objective that the sweep had at the time
     digest: str | None = None  # of all its results, if another training could not match them by chance
     notes: list[str] = []
+    first_counts: Counts = {}
+
+    def is_for(self, objective: Objective | None) -> bool:
+        """Whether it holds all that there is to know of this objective."""
+        known = self.objective
+        return not (objective and self.last) or bool(
+            known and (known.metric, known.goal) == (objective.metric, objective.goal)
+        )
 
     def widen(self, name: str, value: Any) -> None:
         amount = number(value)

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from isorun.model.entries import AttemptConcluded, RunPlanned
-from isorun.model.outcome import AttemptWarning, BatchSearchResult, ProbeResult, Verdict
+from isorun.model.outcome import AttemptWarning, BatchSearchResult, EarlyStop, ProbeResult, Verdict
 from isorun.model.plan import Run
 
 # An alert needs a person, and is in no run's record. Only alerts get past --quiet.
@@ -55,6 +55,7 @@ class RunEnded(Notice, frozen=True):
     ending: AttemptConcluded
     seconds: float | None
     had_gpus: bool
+    stopped_by: EarlyStop | None
 
 
 class WaitingRunCancelled(Notice, frozen=True):
@@ -81,6 +82,14 @@ class RunsHeldBack(Notice, frozen=True):
 
 class RunsReleased(Notice, frozen=True):
     experiment: str
+
+
+class SearchEnded(Notice, frozen=True):
+    """It proposes no more, though its last runs may still be going."""
+
+    search: str
+    cause: Literal["runs", "target", "used_up"]
+    tried: int
 
 
 class EditApplied(Notice, frozen=True):

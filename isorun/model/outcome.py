@@ -4,8 +4,11 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-Status = Literal["pending", "running", "ok", "oom", "failed", "timeout", "interrupted", "cancelled"]
+Status = Literal["pending", "running", "ok", "pruned", "oom", "failed", "timeout", "interrupted", "cancelled"]
 OomKind = Literal["gpu", "host", "shm"]
+StopRule = Literal["behind", "diverged", "patience"]
+
+ENDED_WELL = ("ok", "pruned")
 
 
 class AttemptWarning(Struct, frozen=True):
@@ -30,6 +33,18 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     oom: OomKind | None = None
     error: str | None = None
     gpu_lost: bool = False  # why it was interrupted
+
+
+class EarlyStop(Struct, frozen=True, omit_defaults=True):
+    """Why early stopping ends an attempt."""
+
+    rule: StopRule
+    report: int  # the deciding one
+    best: float | None  # up to that report
+    leader: str | None = None  # the run that it was behind
+    leader_report: int | None = None
+    leader_best: float | None = None
+    improved_at: int | None = None  # the last report that counted as an improvement, for `patience`
 
 
 class PeakMemory(Struct, frozen=True, omit_defaults=True):
@@ -86,6 +101,7 @@ class MemoryProfile(Struct, frozen=True, omit_defaults=True):
     expandable: bool = False
     gpu_size: int = field(default=0, name="card_size")
     booking: int = 0  # what one was measured to need on a GPU, with a margin
+    estimate: int = 0  # stands in for `booking` until there is one, from a search's other runs. From format 2
     ceilings: dict[str, int] = {}  # the largest batch that is worth trying
     fitted: dict[str, int] = {}  # a batch with which a run finished after an OOM
     batch_searches: dict[str, BatchSearchResult] = field(default_factory=dict, name="findings")

@@ -1,6 +1,7 @@
 """What a sweep file asks for, once it has been checked."""
 
 import functools
+import hashlib
 import itertools
 import json
 import math
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
+
+from isorun.model.axis import Axis
 
 Params = dict[str, Any]
 DeviceId = int | str  # an nvidia-smi index, or the start of a UUID
@@ -21,6 +24,27 @@ class Objective(Struct, frozen=True):
     metric: str
     goal: Literal["min", "max"]
     at: Literal["best", "last", "mean"] = "best"
+
+    @property
+    def sign(self) -> int:
+        """Times this, lower is better."""
+        return -1 if self.goal == "max" else 1
+
+
+class EarlyStopRules(Struct, frozen=True):
+    behind: float | None
+    patience: int | None
+    min_delta: float
+    warmup: int
+
+
+class FlagStyle(Struct, frozen=True):
+    """How `{flags}` spells the params."""
+
+    booleans: Literal["lower", "python", "switch", "negated"] = "lower"
+    lists: Literal["json", "words"] = "json"
+    dashes: bool = False
+    separator: Literal["=", " "] = "="
 
 
 class MemoryAmount(Struct, frozen=True):
@@ -102,6 +126,8 @@ class Experiment(Struct, frozen=True, eq=False):
     cwd: str
     env: dict[str, str]
     switches: frozenset[str]
+    flags: FlagStyle
+    sets_wandb_config: bool
     seeded: bool
     swept: tuple[str, ...]  # the params that tell its runs apart
     gpus: int | None
@@ -116,6 +142,8 @@ class Experiment(Struct, frozen=True, eq=False):
     patterns: dict[str, str]
     batch: BatchConfig | None
     memory_by: tuple[str, ...] | None
+    early_stop: EarlyStopRules | None
+    searched: tuple[str, ...]  # the params in its search's space
     places: dict[str, str]  # key → file:line, for problems that only the machine can show
 
 
@@ -125,9 +153,34 @@ class Run(Struct, frozen=True):
     params: Params
     probe_only: bool = False  # find its batch size, and do not train
 
+    @classmethod
+    def of(cls, experiment: Experiment, params: Params) -> "Run":
+        return cls(run_id(experiment.identity, params), experiment, params)
+
     @property
     def label(self) -> str:
         return label(self.experiment.name, self.params, self.experiment.swept)
+
+
+class Search(Struct, frozen=True, eq=False):
+    """One for each point of an experiment's `grid` and `cases`. A setting is a run's params, without `seeds`."""
+
+    experiment: Experiment
+    fixed: Params
+    seeds: tuple[int, ...]
+    axes: tuple[Axis, ...]  # each after those that its `when` names
+    excludes: tuple[Params, ...]
+    runs: int  # how many settings to try
+    method: Literal["bayes", "random"]
+    seed: int
+    first: tuple[Params, ...]
+    target: float | None
+    listed_after: int  # this many of the runs that the file itself lists
+
+    @property
+    def label(self) -> str:
+        experiment = self.experiment
+        return label(experiment.name, self.fixed, (one for one in experiment.swept if one not in experiment.searched))
 
 
 class SlurmConfig(Struct, frozen=True):
@@ -159,7 +212,15 @@ class Sweep(Struct, frozen=True):
     node_timeout: float
     snapshot: bool
     runs: list[Run]
+    searches: list[Search]
     places: dict[str, str]
+
+
+def run_id(identity: dict[str, Any], params: Params) -> str:
+    return hashlib.sha256(canonical([identity, params]).encode()).hexdigest()[:12]
+
+
+canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def as_text(value: Any) -> str:
@@ -170,3 +231,7 @@ def as_text(value: Any) -> str:
 def label(name: str, params: Params, shown: Iterable[str] | None = None) -> str:
     keys = (key for key in (params if shown is None else shown) if params.get(key) is not None)
     return " ".join([name, *(f"{key}={as_text(params[key])}" for key in keys)])
+
+
+def experiments_in(runs: Iterable[Run], searches: Iterable[Search]) -> list[Experiment]:
+    return list(dict.fromkeys([*(run.experiment for run in runs), *(search.experiment for search in searches)]))

@@ -22,6 +22,7 @@ from isorun.model.messages import (
     ResourcesFreed,
     StartAttempt,
     StopAttempt,
+    StopEarly,
     ToNode,
 )
 from isorun.node.attempt import AttemptSupervisor
@@ -151,6 +152,8 @@ class NodeAgent:
                     self._start(order)
                 case StopAttempt():
                     self._stop(order.run_id, at_once=order.at_once)
+                case StopEarly() if order.run_id in self._attempts:
+                    self._attempts[order.run_id].stop_early(ask_trainer=order.ask_trainer)
                 case ExpectRuns():
                     self._pool.expect(order.upcoming)
                 case LeaseGpus():

@@ -52,7 +52,7 @@ class AttemptSupervisor:
         self._kill_at = self._give_up_at = self._first_failure = math.inf
         self._next_sample = self._born + _FASTEST_SAMPLE
         self._next_cap_poll = self._next_sample if self._limits.host_memory else math.inf
-        self._terminated = self._has_short_waits = False
+        self._terminated = self._has_short_waits = self._trainer_was_asked = False
         self._exited_at: float | None = None
 
         trackers = [node.gpus.by_uuid[uuid] for uuid in order.launch.gpus]
@@ -60,7 +60,7 @@ class AttemptSupervisor:
         with contextlib.ExitStack() as undo:
             self._files = AttemptFiles(order)
             undo.callback(self._files.close)
-            self._metrics = MetricsFeed(order, readers)
+            self._metrics = MetricsFeed(order, readers, emit)
             undo.callback(self._metrics.abandon)
             self._meter = MemoryMeter(trackers, self._limits.host_memory)
             undo.callback(self._meter.settle)
@@ -80,6 +80,13 @@ class AttemptSupervisor:
         if not self._ranks.has_exited and not self._is_ending_ranks:
             self._stop_reason = self._stop_reason or stop_reason
         self._end_within(0 if at_once else self._limits.grace)
+
+    def stop_early(self, *, ask_trainer: bool) -> None:
+        if self._ranks.has_exited or any(member.finished for member in self._ranks.members):
+            return  # it has ended by itself, and may be writing its last files
+        self._trainer_was_asked = ask_trainer and self._files.ask_trainer_to_stop()
+        if not self._trainer_was_asked:
+            self.stop("early_stop")
 
     def cut_waits_short(self) -> None:
         self._has_short_waits = True
@@ -251,6 +258,7 @@ class AttemptSupervisor:
             hardware=hardware_of(self._gpus),
             may_expand=may_expand(ChainMap(order.launch.env, os.environ)),
             stop_reason=self._stop_reason,
+            trainer_was_asked=self._trainer_was_asked,
             finish=cause.finished.how if cause.finished else None,
             exceptions=cause.finished.exceptions if cause.finished else [],
             start_error=cause.tree.start_error,

@@ -40,6 +40,8 @@ class AttemptFiles:
         try:
             Path(paths.params).write_text(order.params_json, encoding="utf-8")
             Path(paths.metrics).write_bytes(b"")
+            if paths.wandb_config:
+                Path(paths.wandb_config).write_text(order.wandb_config_json, encoding="utf-8")
             is_inside = order.launch.cwd.startswith(paths.run_dir + os.sep)
             os.makedirs(order.launch.cwd if is_inside else paths.run_dir, exist_ok=True)
         except (OSError, ValueError) as error:
@@ -76,8 +78,17 @@ class AttemptFiles:
             return [AttemptWarning("log_erased", "its log was deleted or replaced while it ran, and lacks the rest")]
         return []
 
+    def ask_trainer_to_stop(self) -> bool:
+        """False if no Trainer has made the file."""
+        with contextlib.suppress(OSError), open(self._paths.trainer_stop or "", "r+b") as file:
+            return bool(file.write(b"stop"))
+        return False
+
     def close(self) -> None:
         os.close(self.log)
+        if self._paths.trainer_stop:
+            with contextlib.suppress(OSError):
+                os.unlink(self._paths.trainer_stop)
 
 
 def _is_unwritable(run_dir: str) -> bool:

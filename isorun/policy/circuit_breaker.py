@@ -16,10 +16,17 @@ class CircuitBreaker:
         self._failures = 0
         self._proven = False
 
+    @property
+    def is_tripped(self) -> bool:
+        return not self._proven and self._failures >= RUNS
+
+    def mark_proven(self) -> None:
+        self._proven = True
+
     def trips(self, verdict: Verdict, seconds: float) -> bool:
         if verdict.status in ("interrupted", "cancelled"):
             return False
         self._errors.add(re.sub(r"0x\w+|[0-9a-f]{12}|\d+", "#", verdict.error or ""))  # pids, ids and the like
         self._failures += 1
         self._proven |= verdict.status != "failed" or seconds > AT_ONCE_SECONDS or len(self._errors) > 1
-        return not self._proven and self._failures == RUNS
+        return self.is_tripped and self._failures == RUNS

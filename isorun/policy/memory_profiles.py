@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from isorun.model.outcome import MemoryProfile, MemorySettings
+from isorun.model.outcome import ENDED_WELL, MemoryProfile, MemorySettings
 from isorun.model.plan import Experiment, Params, Run
 from isorun.model.units import MIB
 from isorun.policy.batch import BatchSizes
@@ -65,7 +65,7 @@ def first_settings(
 def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry | None, hardware: str) -> MemoryProfile:
     """Updates the profile from a run's latest attempt. Only changes that keep the experiment the same are shared."""
     last = history[-1]
-    if last.verdict.status == "ok":
+    if last.verdict.status in ENDED_WELL:
         return _after_success(profile, history[0].settings, last.settings, hardware)
     if last.oom_details is None:
         return profile
@@ -91,6 +91,9 @@ def _after_success(profile: MemoryProfile, first: MemorySettings, last: MemorySe
 
 
 def after_measuring(profile: MemoryProfile, peak: int) -> MemoryProfile:
+    return structs.replace(profile, booking=max(profile.booking, booking_for(peak)))
+
+
+def booking_for(peak: int) -> int:
     """Rounded up, so that runs of nearly one size share a queue."""
-    booking = math.ceil(peak * _BOOKING_MARGIN / _BOOKING_STEP) * _BOOKING_STEP
-    return structs.replace(profile, booking=max(profile.booking, booking))
+    return math.ceil(peak * _BOOKING_MARGIN / _BOOKING_STEP) * _BOOKING_STEP

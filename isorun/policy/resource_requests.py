@@ -52,9 +52,9 @@ def _at_least(
 
 def _booked(request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine]) -> ResourceRequest:
     """With its margin, a measured booking can outgrow every GPU. Such a run takes them whole."""
-    if not profile.booking or not request.gpus:
+    if not (profile.booking or profile.estimate) or not request.gpus:
         return request
-    booking = max(profile.booking, request.booking or 0)
+    booking = max(profile.booking or profile.estimate, request.booking or 0)
     booked = structs.replace(request, booking=booking, gpu_size=math.ceil(booking / _NEARLY_WHOLE))
     return booked if _anywhere(booked, machines, is_responding) else structs.replace(request, booking=None)
 

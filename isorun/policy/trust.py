@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from isorun.model.entries import RunPlanned
-from isorun.model.metrics import COUNTERS, MetricSummary, ObjectiveSummary, number
+from isorun.model.metrics import COUNTERS, Counts, MetricSummary, ObjectiveSummary, counts_in, is_at_or_after, number
 from isorun.model.outcome import AttemptWarning
 from isorun.model.plan import Objective, Params, as_text
 from isorun.model.units import show_count
@@ -32,7 +32,7 @@ class RunResult(NamedTuple):
 def combine(attempts: Sequence[AttemptResult], objective: Objective | None) -> RunResult:
     """A run's values, from those of its attempts that led to its final model."""
     last = {name: value for attempt in attempts for name, value in attempt.metrics.last.items()}
-    first_kept = _last_restart([attempt.metrics for attempt in attempts])
+    first_kept = last_restart([attempt.metrics for attempt in attempts])
     # A best value that other code produced, perhaps through its bug, must not rank this run.
     kept = [attempt.metrics for attempt in attempts[first_kept:] if attempt.ran_final_code]
     warnings = [*_divergence(kept, objective), *_inexact_resume(attempts[first_kept:], objective)]
@@ -44,9 +44,8 @@ def combine(attempts: Sequence[AttemptResult], objective: Objective | None) -> R
         )
         warnings.append(AttemptWarning("restarted", text))
     logged = [metrics.objective for metrics in kept if metrics.objective and metrics.objective.count]
-    if objective.at == "mean" and len(logged) > 1 and not any(_first_count(metrics) for metrics in kept):
-        text = "several attempts are in its mean, and may have logged the same folds; log `fold` too, or pass --fresh"
-        warnings.append(AttemptWarning("restarted", text))
+    if objective.at == "mean" and logged:
+        warnings += (one for one in _doubts_about_mean(kept, logged) if all(one.kind != it.kind for it in warnings))
     pick = max if objective.goal == "max" else min
     best = pick(filter(None, (one.best for one in logged)), key=lambda at: float(at[objective.metric]), default=None)
     final = next((one.last[objective.metric] for one in reversed(kept) if objective.metric in one.last), None)
@@ -57,30 +56,51 @@ def combine(attempts: Sequence[AttemptResult], objective: Objective | None) -> R
     return RunResult(last, best, number(value), warnings)
 
 
+def _doubts_about_mean(kept: Sequence[MetricSummary], logged: Sequence[ObjectiveSummary]) -> Iterator[AttemptWarning]:
+    name = logged[0].metric
+    if len(logged) > 1 and not any(map(_first_counts, kept)):
+        text = "several attempts are in its mean, and may have logged the same folds; log `fold` too, or pass --fresh"
+        yield AttemptWarning("restarted", text)
+    if any(one.non_numbers for one in logged):
+        yield AttemptWarning(
+            "no_objective", f"some values of `{name}` are not numbers, and its mean lacks them; see its log"
+        )
+    if not math.isfinite(_mean(logged)):
+        yield AttemptWarning("diverged", f"a value of `{name}` is not finite, and so neither is its mean; see its log")
+
+
 def _mean(logged: Sequence[ObjectiveSummary]) -> float:
     if len(logged) == 1:
         return float(logged[0].mean)
-    return sum(float(one.mean) * one.count for one in logged) / sum(one.count for one in logged)
+    return sum(float(one.mean) * one.averaged for one in logged) / sum(one.averaged for one in logged)
 
 
-def _last_restart(attempts: Sequence[MetricSummary]) -> int:
+def last_restart(attempts: Sequence[MetricSummary]) -> int:
     """The position of the last attempt that began again from where the run had begun."""
     first = next((at for at, metrics in enumerate(attempts) if metrics.last), len(attempts))
     return max((at for at in range(first + 1, len(attempts)) if _starts_over(attempts[first], attempts[at])), default=0)
 
 
 def _starts_over(first: MetricSummary, later: MetricSummary) -> bool:
-    before, now = _first_count(first), _first_count(later)
     if later.notes:  # a Trainer has said that it resumed
         return False
-    if before and now and before[0] == now[0]:
-        return now[1] <= before[1]
+    if (went_back := is_at_or_after(_first_counts(first), _first_counts(later))) is not None:
+        return went_back
     values = [one.objective.first for one in (first, later) if one.objective and one.objective.count]
     return len(values) == 2 and values[0] == values[1]  # with no step to go by, a seeded run repeats itself
 
 
-def _first_count(metrics: MetricSummary) -> tuple[str, float] | None:
-    return next(((name, float(metrics.low[name])) for name in COUNTERS if name in metrics.low), None)
+def _first_counts(metrics: MetricSummary) -> Counts:
+    return metrics.first_counts or counts_in(metrics.low)  # format 1 has only the latter
+
+
+def redone_from(attempts: Sequence[MetricSummary], at: int) -> Counts | None:
+    """Where a later attempt took over, if it resumed from a checkpoint that is older than this one's last report."""
+    own, later = attempts[at].objective, (one.objective for one in attempts[at + 1 :])
+    if not own or at < last_restart(attempts):
+        return None
+    overlapping = (one.first_at for one in later if one and is_at_or_after(own.last_at, one.first_at))
+    return min(overlapping, key=lambda counts: [counts.get(name, 0) for name in COUNTERS], default=None)
 
 
 def _divergence(kept: Sequence[MetricSummary], objective: Objective | None) -> Iterator[AttemptWarning]:

@@ -42,7 +42,7 @@ def _judge_ending(ended: AttemptEnded) -> Verdict:
         return Verdict("interrupted", error="its GPU stopped answering", gpu_lost=True)
     if ended.stop_reason == "stop":
         return Verdict("interrupted")
-    if ended.stop_reason == "probed":
+    if ended.stop_reason in ("probed", "early_stop"):
         return Verdict("ok")
     if ended.stop_reason == "timeout":
         return Verdict("timeout", error=f"timed out after {show_duration(limits.timeout or 0)} (`timeout`)")

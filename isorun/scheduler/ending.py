@@ -15,7 +15,7 @@ from isorun.policy import oom_advice, oom_details, trust
 from isorun.policy.batch import sizes_of
 from isorun.policy.recovery import PastAttempt, Retry, RetryOptions, next_step
 from isorun.policy.verdict import booking_warnings, exit_warnings, judge
-from isorun.scheduler import planning, stopping
+from isorun.scheduler import early_stopping, planning, searching, stopping
 from isorun.scheduler.actions import Action, Actions, ReadEnding, RemoveProbeFiles, TidyAttemptFiles
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Assignment, Done, Finishing, Lost, Probing, Running
@@ -76,6 +76,9 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
     else:
         state.runs.move(id, Done(status))
         yield from planning.check_breaker(state, assignment.run.experiment, verdict, seconds)
+        if run := state.proposed(id):
+            state.standings.add(run)
+            yield from searching.check_target(state, id, state.standings.score(id) if run.experiment.searched else None)
     if ended.disk_full and status == "interrupted":
         yield from stopping.fail(state, FatalError(f"the disk that holds {state.sweep.output} is full"))
 
@@ -91,7 +94,8 @@ def _conclude(
 ) -> Generator[Action, None, tuple[Verdict, Retry | None]]:
     """Writes the ending, which nothing changes afterwards. `run` is None if it has left the file."""
     history = state.history.runs[ended.run_id]
-    attempt, verdict = history.attempts[-1], judge(ended)
+    attempt = history.attempts[-1]
+    verdict, stopped_early = early_stopping.apply_decision(attempt, ended, judge(ended))
     if attempt.cancel_requested and verdict.status != "ok":
         verdict = Verdict("cancelled")
     elif verdict == Verdict("interrupted"):
@@ -127,6 +131,7 @@ def _conclude(
             oom_details=oom,
             log=attempt.start.log,
             log_is_read=ended.log_is_read,
+            stopped_early=stopped_early,
         )
     )
     yield from record_outputs(state, (relpath(path, state.sweep.workdir) for path in ended.files_written))
@@ -135,7 +140,7 @@ def _conclude(
     if retry:
         yield RunRequeued(id=ended.run_id, reason=retry.reason, settings=retry.settings)
     yield TidyAttemptFiles(attempt.start, assignment.growth.timeline.samples if assignment else [])
-    yield RunEnded(history.plan, entry, ended.seconds, had_gpus=bool(attempt.start.gpus))
+    yield RunEnded(history.plan, entry, ended.seconds, bool(attempt.start.gpus), attempt.stopped_by)
     announced = {one.kind for one in attempt.early_warnings}
     if run and history.digest and not any(one.kind == "no_effect" for one in warnings):
         twin = state.first_with_digest.setdefault((run.experiment.identity_hash, history.digest), run.id)

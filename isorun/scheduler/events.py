@@ -5,8 +5,8 @@ from msgspec import Struct
 from isorun.model.errors import SweepError
 from isorun.model.messages import AttemptEnded, FromNode, NodeReady, StartAttempt
 from isorun.model.notices import EditIgnored, Message, WaitReason
-from isorun.model.outcome import CodeInfo
-from isorun.model.plan import Objective, Run
+from isorun.model.outcome import CodeInfo, MemoryProfile
+from isorun.model.plan import Objective, Params, Run, Search
 from isorun.scheduler.actions import AttemptPlan
 
 
@@ -22,6 +22,13 @@ class RunsProposed(Struct, frozen=True):
     runs: list[Run]  # to do in this order, unless the journal says that they have ended
     listed: list[Run]  # those, and the ones that `--only` leaves out
     objective: Objective | None = None
+    searches: list[Search] = []  # to carry on with
+
+
+class SettingSampled(Struct, frozen=True):
+    search: Search
+    setting: Params | None  # None if none is left
+    profile: MemoryProfile = MemoryProfile()  # as estimated from the search's other runs
 
 
 class NodesPromised(Struct, frozen=True):
@@ -102,6 +109,7 @@ class Failed(Struct, frozen=True):
 Event = (
     Tick
     | RunsProposed
+    | SettingSampled
     | NodesPromised
     | NodeJoined
     | NodeReported

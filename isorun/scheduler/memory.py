@@ -7,7 +7,7 @@ from msgspec import structs
 from isorun.model.entries import ProfileUpdated
 from isorun.model.history import SweepHistory
 from isorun.model.messages import AttemptEnded
-from isorun.model.outcome import BatchSearchResult, MemoryProfile, MemorySettings
+from isorun.model.outcome import ENDED_WELL, BatchSearchResult, MemoryProfile, MemorySettings
 from isorun.model.plan import Experiment, Run
 from isorun.policy import memory_profiles
 from isorun.policy.batch import sizes_of
@@ -25,6 +25,9 @@ class MemoryProfiles:
     def of(self, run: Run) -> MemoryProfile:
         known = self._history.profiles
         return known.get(self._group(run), EMPTY_PROFILE) if known else EMPTY_PROFILE
+
+    def is_known(self, run: Run) -> bool:
+        return self.of(run) != EMPTY_PROFILE
 
     def search_key(self, run: Run, hardware: str) -> SearchKey:
         sizes = sizes_of(run)
@@ -52,7 +55,7 @@ class MemoryProfiles:
         profile, last = memory_profiles.learn(self.of(run), attempts, retry, ended.hardware), attempts[-1]
         # A written booking stands unless it has led to an OOM.
         measures = run.experiment.gpu_memory == "auto" or (run.experiment.gpu_memory and last.settings.own_gpu)
-        if measures and ended.usage.gpu and last.verdict.status == "ok":
+        if measures and ended.usage.gpu and last.verdict.status in ENDED_WELL:
             profile = memory_profiles.after_measuring(profile, ended.usage.gpu)
         return self.update(run, profile)
 

@@ -1,13 +1,17 @@
 """Which runs are to be done: those that a source proposes, less those that are cancelled or held back."""
 
+from msgspec import structs
+
 from isorun.model.entries import CancelRequested, RunCancelled
 from isorun.model.errors import SweepError
 from isorun.model.messages import StopAttempt
 from isorun.model.notices import EditApplied, EditIgnored, RunsHeldBack, RunsReleased, WaitingRunCancelled
-from isorun.model.outcome import Verdict
-from isorun.model.plan import Experiment
+from isorun.model.outcome import ENDED_WELL, Verdict
+from isorun.model.plan import Experiment, experiments_in
 from isorun.scheduler.actions import Actions, Send
 from isorun.scheduler.events import RunsProposed
+from isorun.scheduler.searches import SearchTable
+from isorun.scheduler.standings import Standings
 from isorun.scheduler.states import AwaitingBatchSize, Done, Finishing, HeldBack, Probing, Queued, Running, Starting
 from isorun.scheduler.sweep_state import SweepState
 
@@ -16,10 +20,14 @@ _WAITING = (Queued, AwaitingBatchSize, Starting)
 
 def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
     """Waiting runs become the proposed ones, with their new settings. Running attempts carry on as they are."""
-    table, known, is_edit = state.runs, state.history.runs, bool(state.proposal.listed)
+    table, known, is_edit = state.runs, state.history.runs, bool(state.proposal.listed or state.proposal.searches)
     due = [run for run in proposal.runs if run.id not in known or not known[run.id].has_ended]
+    proposal = structs.replace(proposal, runs=list(proposal.runs), listed=list(proposal.listed))  # searches add to both
+    standings = Standings(state.history, proposal.listed, proposal.objective)
+    searches = SearchTable(proposal, state.history, standings)
     try:
-        state.requests = state.nodes.requests_for(run.experiment for run in due)
+        to_come = (progress.search for progress in searches.unfinished())
+        state.requests = state.nodes.requests_for(experiments_in(due, to_come))
     except SweepError as error:
         yield EditIgnored(str(error))
         return
@@ -28,6 +36,7 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
     for id in reversed(before):  # the end of a queue is the cheap one to take from
         table.move(id, None)
     state.proposal, state.positions = proposal, {run.id: at for at, run in enumerate(proposal.runs)}
+    state.standings, state.searches = standings, searches
     state.first_with_digest = {
         (run.experiment.identity_hash, digest): run.id for run in proposal.listed if (digest := known[run.id].digest)
     }
@@ -63,17 +72,19 @@ def check_breaker(state: SweepState, experiment: Experiment, verdict: Verdict, s
 
     breaker = state.breakers[identity]
     # A run that began before the failures and has now succeeded shows that the code can work.
-    if verdict.status == "ok" and (released := list(filter(is_sibling, table.of_type(HeldBack)))):
+    if verdict.status in ENDED_WELL and (released := list(filter(is_sibling, table.of_type(HeldBack)))):
         for id in released:
             state.requeue(id)
         yield RunsReleased(experiment.name)
     if not breaker.trips(verdict, seconds):
         return
     siblings = (run for run in state.proposal.listed if run.experiment.identity_hash == identity)
-    if any(state.history.runs[run.id].status == "ok" for run in siblings):  # at an earlier start
+    if any(state.history.runs[run.id].status in ENDED_WELL for run in siblings):  # at an earlier start
+        breaker.mark_proven()
         return
     held = list(filter(is_sibling, table.of_type(*_WAITING)))
     for id in reversed(held):
         table.move(id, HeldBack())
-    if held:
-        yield RunsHeldBack(experiment.name, len(held), verdict.error)
+    searches = (one for one in state.searches.unfinished() if one.search.experiment.identity_hash == identity)
+    if count := len(held) + sum(progress.runs_left for progress in searches):
+        yield RunsHeldBack(experiment.name, count, verdict.error)

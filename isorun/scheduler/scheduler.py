@@ -2,11 +2,11 @@
 
 from isorun.model.entries import Entry
 from isorun.model.history import SweepHistory
-from isorun.model.messages import AttemptEnded, GpuStatuses, NodeWarning, Progress, ResourcesFreed
+from isorun.model.messages import AttemptEnded, GpuStatuses, NodeWarning, ObjectiveReported, Progress, ResourcesFreed
 from isorun.model.notices import EditIgnored, Message
 from isorun.model.plan import Sweep
 from isorun.policy.deadline import Deadline
-from isorun.scheduler import ending, events, planning, starting, stopping
+from isorun.scheduler import early_stopping, ending, events, planning, searching, starting, stopping
 from isorun.scheduler.actions import Action, Actions
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.sweep_state import SweepState
@@ -37,6 +37,8 @@ def _react(state: SweepState, event: events.Event) -> Actions:
             yield from starting.start_what_fits(state, event.backend_waits)
         case events.RunsProposed():
             yield from planning.take_proposal(state, event)
+        case events.SettingSampled():
+            yield from searching.take_setting(state, event)
         case events.CancelRun():
             yield from planning.cancel(state, event.run_id)
         case events.NodesPromised():
@@ -71,6 +73,8 @@ def _on_report(state: SweepState, node: NodeState, report: events.NodeReported) 
     match message := report.message:
         case Progress() if message.run_id in node.runs:
             yield from ending.follow_progress(state, node, message)
+        case ObjectiveReported() if message.run_id in node.runs:
+            yield from early_stopping.take_reports(state, message)
         case GpuStatuses():
             node.statuses = message.by_uuid
             node.leases.take_answer(message)

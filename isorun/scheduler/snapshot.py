@@ -28,6 +28,12 @@ class NodeRow(Struct, frozen=True):
     running: int
 
 
+class BestRun(Struct, frozen=True):
+    label: str
+    metric: str
+    value: float
+
+
 class StatusSnapshot(Struct, frozen=True):
     nodes: list[NodeRow]
     running: list[RunningRow]
@@ -36,18 +42,30 @@ class StatusSnapshot(Struct, frozen=True):
     waiting: int
     why_waiting: list[str]
     seconds_left: float | None
+    best: BestRun | None
 
 
 def take_snapshot(state: SweepState) -> StatusSnapshot:
-    table, waiting = state.runs, state.runs.count(Queued, AwaitingBatchSize)
+    to_come = sum(progress.runs_left for progress in state.open_searches())
+    table, waiting = state.runs, state.runs.count(Queued, AwaitingBatchSize) + to_come
     rows = [_row(node, one, state.now) for node in state.nodes.by_id.values() for one in node.runs.values()]
     seconds_left = None
     if rows and (done := table.done.total()):
         usual = state.busy_seconds / done
         seconds_left = (waiting * usual + sum(max(0, usual - row.seconds) for row in rows)) / len(rows)
     nodes = [NodeRow(one.place_of([]).node, one.job, one.machine.slots, len(one.runs)) for one in state.nodes.usable]
-    total, why = len(table.states) - table.count(HeldBack), [reason.text for reason in state.wait_reasons]
-    return StatusSnapshot(nodes, rows, table.done.copy(), total, waiting, why, seconds_left)
+    total, why = len(table.states) - table.count(HeldBack) + to_come, [reason.text for reason in state.wait_reasons]
+    return StatusSnapshot(nodes, rows, table.done.copy(), total, waiting, why, seconds_left, _best(state))
+
+
+def _best(state: SweepState) -> BestRun | None:
+    if not (objective := state.proposal.objective):
+        return None
+    running = state.running_curves() if objective.at == "best" else {}
+    known = filter(None, [state.standings.best(), *((curve.score, id) for id, curve in running.items())])
+    if not (best := min(known, default=None)):
+        return None
+    return BestRun(state.history.runs[best[1]].plan.label, objective.metric, objective.sign * best[0])
 
 
 def _row(node: NodeState, current: OnNode, now: float) -> RunningRow:

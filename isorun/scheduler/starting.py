@@ -13,6 +13,7 @@ from isorun.model.plan import Params, Run, label
 from isorun.policy import multi_node, resource_requests
 from isorun.policy.batch import sizes_of
 from isorun.policy.batch_probing import BatchProbing
+from isorun.policy.early_stop import ReportFollower
 from isorun.policy.growth import GrowthMonitor
 from isorun.policy.placement import Placement, ResourceRequest
 from isorun.scheduler.actions import PROBE_FOLDER, Actions, AttemptPlan, PrepareAttempt, Send, WarmUp
@@ -132,7 +133,9 @@ def _assign(state: SweepState, node: NodeState, placement: Placement) -> Actions
             return
         search = BatchProbing(run, key, hardware)
     growth = GrowthMonitor(run.experiment.host_memory or node.ready.host_total)
-    assignment = Assignment(run, node.id, placement.gpus, placement.request, state.now, growth)
+    objective = state.proposal.objective
+    reports = ReportFollower(run.experiment.early_stop, objective.sign if objective else 1)
+    assignment = Assignment(run, node.id, placement.gpus, placement.request, state.now, growth, objective, reports)
     plan = _plan(state, run, search, node, placement.gpus)
     state.runs.move(run.id, Starting(assignment, plan, search))
     yield PrepareAttempt(plan)
@@ -165,7 +168,8 @@ def _most_at_once(state: SweepState, node: NodeState) -> int:
     shares = sweep.per_gpu if any(experiment.gpu_memory for experiment in state.requests) else 1
     on_gpus = len(node.gpus) * shares // min(widths - {0}) if widths - {0} else 0
     room = on_gpus + ((sweep.parallel or 1) if 0 in widths else 0)
-    return max(1, min(room, sweep.parallel or room, len(state.proposal.listed)))
+    runs = len(state.proposal.listed) + sum(progress.runs_left for progress in state.searches.unfinished())
+    return max(1, min(room, sweep.parallel or room, runs))
 
 
 def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
@@ -178,6 +182,8 @@ def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
             yield current.plan
         elif fitting and (run := state.proposal.runs[min(fitting).pop(0)]).experiment.program.kind != "command":
             yield _plan(state, run, _queued(state, run).search, node, gpus)
+        elif not fitting and (progress := state.searches.by_run.get(assignment.run.id)) and progress.left:
+            yield _plan(state, assignment.run, None, node, gpus)  # the search's next run will start just like this one
 
 
 def _reason_for_attempt(history: RunHistory, changes: Params) -> str | None:

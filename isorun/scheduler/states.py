@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from isorun.model.messages import Gpu, Progress
 from isorun.model.outcome import Status
-from isorun.model.plan import Run
+from isorun.model.plan import Objective, Run
 from isorun.policy.batch_probing import BatchProbing, SearchKey
+from isorun.policy.early_stop import ReportFollower
 from isorun.policy.growth import GrowthMonitor
 from isorun.policy.placement import ResourceRequest
 from isorun.scheduler.actions import AttemptPlan
@@ -23,6 +24,8 @@ class Assignment(Struct):
     request: ResourceRequest
     since: float
     growth: GrowthMonitor
+    objective: Objective | None
+    reports: ReportFollower
     progress: Progress | None = None
 
     @property
@@ -92,7 +95,7 @@ RunState = Queued | AwaitingBatchSize | HeldBack | OnNode | Lost | Done
 
 # NoneType is a run that the scheduler does not have: not yet proposed, or dropped by an edit of the file.
 TRANSITIONS: dict[type, set[type]] = {
-    NoneType: {Queued},
+    NoneType: {Queued, Done},
     Queued: {Queued, Starting, AwaitingBatchSize, HeldBack, Done, NoneType},
     AwaitingBatchSize: {Queued, HeldBack, Done, NoneType},
     HeldBack: {Queued, Done, NoneType},

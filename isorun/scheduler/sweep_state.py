@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
+from isorun.model.metrics import Curve
 from isorun.model.notices import WaitReason
 from isorun.model.plan import Run, Sweep
 from isorun.policy.batch_probing import BatchProbing
@@ -16,6 +18,8 @@ from isorun.scheduler.events import RunsProposed
 from isorun.scheduler.memory import MemoryProfiles
 from isorun.scheduler.nodes import NodePool, NodeState
 from isorun.scheduler.run_table import RunTable
+from isorun.scheduler.searches import SearchProgress, SearchTable
+from isorun.scheduler.standings import Standings
 from isorun.scheduler.states import AwaitingBatchSize, Done, Finishing, Lost, Probing, Queued, Running, Starting
 
 
@@ -45,6 +49,8 @@ class SweepState:
         self.profiles = MemoryProfiles(history)
         self.shutdown = Shutdown(deadline)
         self.proposal = RunsProposed([], [])
+        self.standings = Standings(history, [], None)
+        self.searches = SearchTable(self.proposal, history, self.standings)
         self.positions: dict[str, int] = {}  # in `proposal.runs`
         self.requests: Requests = {}  # before any OOM has narrowed them
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
@@ -57,6 +63,15 @@ class SweepState:
     def proposed(self, id: str) -> Run | None:
         """With its latest settings. None if it has left the file."""
         return self.proposal.runs[self.positions[id]] if id in self.positions else None
+
+    def add_run(self, run: Run) -> None:
+        """One that a search has just proposed."""
+        self.positions[run.id] = len(self.proposal.runs)
+        self.proposal.runs.append(run)
+        self.proposal.listed.append(run)
+        self.standings.add(run)
+        if run.id not in self.runs.states:  # otherwise an edit of the file has left it running
+            self.requeue(run.id)
 
     def requeue(
         self, id: str, search: BatchProbing | None = None, waits_for_empty_gpu_until: float = -math.inf
@@ -85,12 +100,40 @@ class SweepState:
         return not self.in_progress and (self.shutdown.has_begun or not self.runs.count(Queued, AwaitingBatchSize))
 
     @property
+    def is_serial(self) -> bool:
+        """The user has asked for one run at a time, under which a search is reproducible."""
+        jobs = self.sweep.slurm.nodes if self.sweep.slurm and self.nodes.gpus_promised is not None else 1
+        return self.sweep.parallel == 1 and max(jobs, len(self.nodes.by_id)) == 1
+
+    @property
+    def has_runs_to_start(self) -> bool:
+        return bool(self.runs.queue) or any(self.open_searches())
+
+    def open_searches(self) -> Iterator[SearchProgress]:
+        """Those that will propose more."""
+        for progress in self.searches.unfinished():
+            if not self.breakers[progress.search.experiment.identity_hash].is_tripped:
+                yield progress
+
+    def running_curves(self) -> dict[str, Curve]:
+        """Of the open attempts that have reported the objective, and have not diverged."""
+        curves = {}
+        for id, current in self.runs.of_type(Running, Finishing).items():
+            assert isinstance(current, Running | Finishing)
+            stop, assignment = self.history.runs[id].attempts[-1].early_stop, current.assignment
+            is_sound = assignment.objective == self.proposal.objective and not (stop and stop.rule == "diverged")
+            if is_sound and assignment.reports.curve.improvements:
+                curves[id] = assignment.reports.curve
+        return curves
+
+    @property
     def is_stranded(self) -> bool:
         """Runs wait, none is running, and no node could ever start one."""
         return bool(self.runs.queue) and not self.in_progress and not any(map(self.has_use_for, self.nodes.usable))
 
     def has_use_for(self, node: NodeState) -> bool:
-        return bool(node.runs) or any(map(node.could_run, self.runs.queue.requests()))
+        to_come = (self.requests[progress.search.experiment] for progress in self.open_searches())
+        return bool(node.runs) or any(map(node.could_run, [*self.runs.queue.requests(), *to_come]))
 
     def next_in_line(self, request: ResourceRequest) -> Run:
         return self.proposal.runs[self.runs.queue.head(request)]
@@ -102,4 +145,6 @@ class SweepState:
         load.update(one.assignment.request for one in self.runs.of_type(Lost).values())
         awaiting = (self.proposal.runs[self.positions[id]] for id in self.runs.of_type(AwaitingBatchSize))
         load.update(self.requests[run.experiment] for run in awaiting)
+        for progress in self.open_searches():
+            load[self.requests[progress.search.experiment]] += progress.runs_left
         return load

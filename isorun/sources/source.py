@@ -7,6 +7,8 @@ from isorun.scheduler.events import Event
 
 
 class RunSource(abc.ABC):
+    is_working = False  # on a proposal for which a GPU may be waiting, so that the next poll should come soon
+
     @abc.abstractmethod
     def poll(self) -> list[Event]:
         """Its new proposals. It is asked on every turn of the loop, so slow work belongs in a background thread."""
@@ -17,3 +19,6 @@ class RunSource(abc.ABC):
 
     def hear(self, notice: Notice) -> None:  # noqa: B027
         """Gets each notice, such as a run's ending, once the journal has it."""
+
+    def close(self) -> None:  # noqa: B027
+        """The sweep is over."""

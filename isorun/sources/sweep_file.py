@@ -12,8 +12,10 @@ from isorun.background import BackgroundThread
 from isorun.config.load import load
 from isorun.config.problems import suggest
 from isorun.model.errors import SweepError, UsageError
+from isorun.model.history import SweepHistory
 from isorun.model.notices import EditIgnored
-from isorun.model.plan import Run, Sweep
+from isorun.model.plan import Run, Search, Sweep, experiments_in
+from isorun.policy.search_settings import matches, with_proposed_runs
 from isorun.scheduler.events import Event, RunsProposed
 from isorun.sources.source import RunSource
 
@@ -26,26 +28,25 @@ class WatchedFile(Struct, frozen=True):
 
 
 class SweepFileSource(RunSource):
-    def __init__(self, sweep: Sweep, only: Sequence[str], watched: WatchedFile | None) -> None:
-        self.first = RunsProposed(select(sweep.runs, only), sweep.runs, sweep.objective)
-        self._only, self._watched = only, watched
+    def __init__(self, sweep: Sweep, only: Sequence[str], watched: WatchedFile | None, history: SweepHistory) -> None:
+        self._sweep, self._only, self._watched, self._history = sweep, only, watched, history
         self._has_proposed = False
-        self._loading: Future[Event] | None = None
+        self._loading: Future[Sweep] | None = None
         self._last_seen, self._next_check = watched and watched.version, 0.0
 
     def poll(self) -> list[Event]:
         if not self._has_proposed:
             self._has_proposed = True
-            return [self.first]
+            return [select(with_proposed_runs(self._sweep, self._history), self._only, must_match=False)]
         if self._loading and self._loading.done():
             loaded, self._loading = self._loading, None
-            return [loaded.result()]
+            return [self._take_edit(loaded)]
         if self._watched and not self._loading and time.monotonic() >= self._next_check:
             self._next_check, path = time.monotonic() + _SETTLE_SECONDS, self._watched.path
             before, self._last_seen = self._last_seen, version_of(path)
             if before == self._last_seen != self._watched.version:
                 self._watched, thread = WatchedFile(path, before), BackgroundThread("watch")
-                self._loading = thread.submit(lambda: self._load(path))
+                self._loading = thread.submit(lambda: load(path))
                 thread.close()
         return []
 
@@ -53,11 +54,10 @@ class SweepFileSource(RunSource):
         is_edited = self._watched and version_of(self._watched.path) != self._watched.version
         return self._has_proposed and not self._loading and not is_edited
 
-    def _load(self, path: str) -> Event:
-        """An edit changes the runs and the objective. The sweep's other keys stay as they were at its start."""
+    def _take_edit(self, loaded: Future[Sweep]) -> Event:
+        """An edit changes the runs, the searches and the objective. The other keys stay as they were."""
         try:
-            edited = load(path)
-            return RunsProposed(select(edited.runs, self._only), edited.runs, edited.objective)
+            return select(with_proposed_runs(loaded.result(), self._history), self._only)
         except SweepError as error:
             return EditIgnored(str(error))
 
@@ -70,19 +70,32 @@ def version_of(file: str) -> object:
     return status.st_mtime_ns, status.st_size, status.st_ino
 
 
-def select(runs: list[Run], globs: Sequence[str]) -> list[Run]:
-    """A glob picks runs by their experiment's name, their label (`name lr=0.1`) or the start of their id."""
-    chosen: set[str] = set()
+def select(sweep: Sweep, globs: Sequence[str], *, must_match: bool = True) -> RunsProposed:
+    """A glob picks runs by their experiment's name, their label (`name lr=0.1`) or the start of their id.
+
+    One that picks a search, by its name or label, picks all of its runs.
+    """
+    ids: set[str] = set()
+    searches: set[Search] = set()
     for glob in globs:
-        matching = {run.id for run in runs if _matches(run, glob)}
-        if not matching:
-            hint = suggest(glob, {run.experiment.name for run in runs}, "`isorun plan` lists them")
-            raise UsageError(f"--only {glob} matches no run{hint}")
-        chosen |= matching
-    return [run for run in runs if run.id in chosen] if globs else runs
+        found = {search for search in sweep.searches if _matches(glob, search.experiment.name, search.label)}
+        matching = {run.id for run in sweep.runs if _matches(glob, run.experiment.name, run.label, id=run.id)}
+        if must_match and not (matching or found):
+            names = {experiment.name for experiment in experiments_in(sweep.runs, sweep.searches)}
+            raise UsageError(f"--only {glob} matches no run{suggest(glob, names, '`isorun plan` lists them')}")
+        ids, searches = ids | matching, searches | found
+    if not globs:
+        return RunsProposed(sweep.runs, sweep.runs, sweep.objective, sweep.searches)
+    runs = [run for run in sweep.runs if run.id in ids or any(_is_of(run, search) for search in searches)]
+    return RunsProposed(runs, sweep.runs, sweep.objective, [search for search in sweep.searches if search in searches])
 
 
-def _matches(run: Run, glob: str) -> bool:
-    names = (run.experiment.name, run.label)
-    is_id = len(glob) >= 4 and run.id.startswith(glob.removesuffix("*"))
+def _matches(glob: str, *names: str, id: str = "") -> bool:
+    is_id = len(glob) >= 4 and id.startswith(glob.removesuffix("*"))
     return is_id or any(name == glob or fnmatch.fnmatchcase(name, glob) for name in names)
+
+
+def _is_of(run: Run, search: Search) -> bool:
+    experiment = search.experiment
+    in_grid = {name: search.fixed.get(name) for name in experiment.swept if name not in (*experiment.searched, "seed")}
+    return run.experiment is experiment and matches(run.params, in_grid)

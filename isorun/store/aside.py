@@ -10,16 +10,17 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from isorun.model.entries import Entry, OutputMoved, RunsListed, RunsReset
+from isorun.model.entries import EarlyStopDecided, Entry, OutputMoved, RunsListed, RunsReset
 from isorun.model.errors import FatalError, describe_os_error
 from isorun.model.history import RunHistory
-from isorun.store.folder import LOGS
+from isorun.store.folder import LOGS, SNAPSHOTS
 from isorun.store.journal import Journal, write_journal
 
 
-def move_aside(journal: Journal, ids: list[str]) -> Path:
+def move_aside(journal: Journal, ids: list[str], settings: list[str]) -> Path:
+    """`settings` are proposals to forget."""
     aside = f"aside/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-    journal.add(RunsReset(ids=ids, aside=aside, moved=False))
+    journal.add(RunsReset(ids=ids, aside=aside, moved=False, settings=settings))
     journal.commit()
     finish_move(journal)
     return journal.folder / aside
@@ -36,7 +37,9 @@ def finish_move(journal: Journal) -> None:
         listed = RunsListed(ids=[run.plan.id for run in runs], objective=journal.history.objective)
         write_journal(aside, [*_entries_of(runs), listed])
         logs = os.listdir(folder / LOGS) if (folder / LOGS).is_dir() else []
-        for path in [*dirs, *(f"{LOGS}/{file}" for file in logs if file.partition(".")[0] in dirs)]:
+        # A snapshot holds what runs wrote to relative paths, such as a checkpoint that the new ones would load.
+        snapshots = [] if any(run.attempts for run in journal.history.runs.values()) else [SNAPSHOTS]
+        for path in [*dirs, *snapshots, *(f"{LOGS}/{file}" for file in logs if file.partition(".")[0] in dirs)]:
             if os.path.lexists(folder / path) and not os.path.lexists(aside / path):
                 os.rename(folder / path, aside / path)
     except OSError as error:
@@ -48,4 +51,6 @@ def finish_move(journal: Journal) -> None:
 def _entries_of(runs: Sequence[RunHistory]) -> Iterator[Entry]:
     for run in runs:
         yield run.plan
-        yield from (entry for attempt in run.attempts for entry in (attempt.start, attempt.end) if entry)
+        for attempt in run.attempts:
+            decided = attempt.early_stop and EarlyStopDecided(id=run.plan.id, stop=attempt.early_stop)
+            yield from filter(None, (attempt.start, decided, attempt.end))

@@ -7,7 +7,7 @@ from pathlib import Path
 from isorun.config.code import file_hash
 from isorun.model.entries import AttemptStarted
 from isorun.model.history import RunHistory, SweepHistory
-from isorun.model.outcome import AttemptWarning
+from isorun.model.outcome import ENDED_WELL, AttemptWarning
 from isorun.model.plan import Experiment
 from isorun.policy import trust
 from isorun.store.code.archive import CodeArchive
@@ -20,7 +20,9 @@ class CodeComparison:
         self._hash_now = functools.cache(file_hash)
         self._differences = functools.cache(lambda one, other: archive.differences(one, other, history.run_outputs))
         finished = (
-            run.attempts[-1].start for run in runs if run.status == "ok" and run.attempts[-1].start.code.fingerprint
+            run.attempts[-1].start
+            for run in runs
+            if run.status in ENDED_WELL and run.attempts[-1].start.code.fingerprint
         )
         self._newest = max(finished, key=lambda start: start.at, default=None)
 
@@ -33,7 +35,7 @@ class CodeComparison:
 
     def version_of(self, run: RunHistory) -> tuple[object, ...]:
         """The same for runs that ran the same code."""
-        if run.status != "ok" or not self._newest:
+        if run.status not in ENDED_WELL or not self._newest:
             return ()
         files = self._project_files(start := run.attempts[-1].start, self._newest)
         return tuple(self._manifest(start.code.fingerprint or "")[file] for file in files)
@@ -44,8 +46,11 @@ class CodeComparison:
         if files := sorted({file for one in earlier for file in self.between(one, last)}):
             fix = "it may have resumed from the old code's checkpoint; pass --fresh --only ID to run it anew"
             return trust.code_changed(files, between="between this run's attempts", fix=fix)
-        if run.status == "ok" and self._newest and (files := self._project_files(last, self._newest)):
-            fix = "run it again with --fresh --only ID, and set `snapshot: true` to edit while runs wait"
+        if run.status in ENDED_WELL and self._newest and (files := self._project_files(last, self._newest)):
+            fix = "run it again with --fresh --only ID"
+            fix += "" if last.code.is_snapshot else ", and set `snapshot: true` to edit while runs wait"
+            if all(file.endswith(".json") for file in files):
+                fix += ". If runs write such files, have git ignore them, or write them under {run_dir}"
             return trust.code_changed(files, between="between this run and later ones", fix=fix)
         return self._changed_since(last, experiment)
 

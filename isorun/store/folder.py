@@ -17,7 +17,7 @@ from isorun.model.messages import AttemptEnded
 from isorun.model.plan import Experiment, Objective, PickledFunction
 from isorun.model.timeline import MemorySample
 
-LOGS = "logs"
+LOGS, SNAPSHOTS = "logs", "snapshots"
 
 
 class AttemptPaths(NamedTuple):
@@ -28,6 +28,8 @@ class AttemptPaths(NamedTuple):
     params: str
     memory: str
     ending: str
+    wandb_config: str
+    trainer_stop: str
 
     @classmethod
     def of(cls, run_dir: str, number: int) -> "AttemptPaths":
@@ -36,7 +38,8 @@ class AttemptPaths(NamedTuple):
     @classmethod
     def beside(cls, log: str) -> "AttemptPaths":
         stem = log.removesuffix(".log")
-        return cls(log, f"{stem}.metrics.jsonl", f"{stem}.params.json", f"{stem}.memory.json", f"{stem}.ending.json")
+        suffixes = ("metrics.jsonl", "params.json", "memory.json", "ending.json", "wandb.yaml", "stop")
+        return cls(log, *(f"{stem}.{suffix}" for suffix in suffixes))
 
 
 def unused_attempt_paths(output: Path, run_dir: str, first: int) -> tuple[int, AttemptPaths]:

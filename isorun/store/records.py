@@ -10,13 +10,14 @@ from typing import Any
 
 from msgspec import structs
 
-from isorun.metrics.summarizer import read_points, summarize
+from isorun.metrics.summarizer import points_before, read_points, summarize
 from isorun.model.entries import AttemptConcluded, RunPlanned
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import NOTE, SOURCE, TIME, MetricSummary, from_strict
-from isorun.model.outcome import AttemptWarning, OomKind, Status, Verdict
-from isorun.model.plan import Objective, Params, Sweep
+from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomKind, Status, StopRule, Verdict
+from isorun.model.plan import Objective, Params, Sweep, label
 from isorun.policy import trust
+from isorun.policy.search_settings import with_proposed_runs
 from isorun.policy.trust import AttemptResult
 from isorun.store import journal, lock
 from isorun.store.comparison import CodeComparison, experiments_of, identical_runs
@@ -35,6 +36,15 @@ class CodeVersion:
     dirty: bool | None
     entry_hash: str | None
     fingerprint: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StopPoint:
+    report: int
+    best: float | None
+    leader: str | None
+    leader_report: int | None
+    leader_best: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +83,8 @@ class Record:
     warnings: list[RunWarning]
     attempts: list[Attempt]
     best: dict[str, Any] | None = None
+    stopped: StopRule | None = None
+    stopped_at: StopPoint | None = None
 
 
 class Results:
@@ -88,13 +100,14 @@ class Results:
         self.sweep_history = history or journal.replay(output)
         self.live = bool(live or lock.live_holder(output))
         self.objective = sweep.objective if sweep else self.sweep_history.objective
-        if sweep:
+        if sweep := sweep and with_proposed_runs(sweep, self.sweep_history):
             self.runs = [self.sweep_history.runs.get(run.id) or RunHistory(RunPlanned.of(run)) for run in sweep.runs]
         else:
             self.runs = self.sweep_history.all_runs()
         self.swept = _distinguishing_params([run.plan for run in self.runs])
         self._rereads = rereads
         self._experiments = {run.id: run.experiment for run in sweep.runs} if sweep else {}
+        self._searched = {id: one.searched for one in self.sweep_history.settings.values() for id in one.runs}
         self._experiment_keys = experiments_of(self.runs, self._experiments, self.sweep_history.listed)
         self._code = CodeComparison(output, self.sweep_history, self.runs)
 
@@ -110,16 +123,11 @@ class Results:
         ends = [self._end_of(run, attempt) for attempt in run.attempts]
         attempts = [self._attempt(run, attempt, end) for attempt, end in zip(run.attempts, ends, strict=True)]
         verdict = Verdict(run.status) if run.status in ("pending", "cancelled") else ends[-1].verdict
-        result = trust.combine(
-            [
-                AttemptResult(end.metrics, one.start.changes, not self._code.between(one.start, run.attempts[-1].start))
-                for one, end in zip(run.attempts, ends, strict=True)
-            ],
-            self.objective,
-        )
+        result = trust.combine(list(self._results_of(run, [end.metrics for end in ends])), self.objective)
         spans = [attempt.ended - attempt.started for attempt in attempts if attempt.ended]
         code_changed = self._code.warning(run, self._experiments.get(run.plan.id)) if attempts else None
         warnings = [*_batch_warnings(run, ends), *_latest_of_each_kind(ends), *result.warnings, code_changed]
+        stop = run.attempts[-1].stopped_by if run.status in ENDED_WELL else None
         return Record(
             id=run.plan.id,
             name=run.plan.name,
@@ -137,14 +145,18 @@ class Results:
             warnings=[RunWarning(warning.kind, warning.text) for warning in warnings if warning],
             attempts=attempts,
             best=from_strict(result.best),
+            stopped=stop.rule if stop else None,
+            stopped_at=StopPoint(stop.report, stop.best, stop.leader, stop.leader_report, stop.leader_best)
+            if stop
+            else None,
         )
 
     def history(self, id: str) -> Iterable[dict[str, Any]]:
         """Every logged point of a run, in order."""
-        run = self.sweep_history.runs.get(id)
-        for count, attempt in enumerate(run.attempts if run else [], 1):
-            rereading = self._rereading(run, attempt) if run else None
-            for point in rereading.points() if rereading else read_points(self.output / attempt.start.metrics):
+        if not (run := self.sweep_history.runs.get(id)):
+            return
+        for count, attempt in enumerate(run.attempts, 1):
+            for point in self._points_of(run, attempt):
                 point.pop(SOURCE, None)
                 if NOTE not in point:
                     yield {"attempt": count, "time": point.pop(TIME, None), "metrics": point}
@@ -164,6 +176,34 @@ class Results:
             self._code.version_of(run) if run else (),
         )
 
+    def reports_of(self, record: Record) -> int:
+        """How many values of the objective it has logged."""
+        ends = (attempt.end for attempt in self.sweep_history.runs[record.id].attempts) if record.attempts else ()
+        return sum(end.metrics.objective.count for end in ends if end and end.metrics.objective)
+
+    def search_of(self, record: Record) -> str | None:
+        """The label of the search that proposed it."""
+        experiment = self._experiments.get(record.id)
+        searched = experiment.searched if experiment else self._searched.get(record.id)
+        if not searched:
+            return None
+        swept = experiment.swept if experiment else self.sweep_history.runs[record.id].plan.swept
+        return label(record.name, record.params, (name for name in swept if name not in (*searched, "seed")))
+
+    def _results_of(self, run: RunHistory, summaries: list[MetricSummary]) -> Iterator[AttemptResult]:
+        """Without the values of the objective that a later attempt went back over."""
+        for at, (attempt, metrics) in enumerate(zip(run.attempts, summaries, strict=True)):
+            if self.objective and at + 1 < len(summaries) and (redone := trust.redone_from(summaries, at)):
+                points = points_before(self._points_of(run, attempt), self.objective.metric, redone)
+                kept = summarize(points, self.objective)
+                metrics = structs.replace(metrics, low=kept.low, high=kept.high, objective=kept.objective)
+            is_final_code = not self._code.between(attempt.start, run.attempts[-1].start)
+            yield AttemptResult(metrics, attempt.start.changes, is_final_code)
+
+    def _points_of(self, run: RunHistory, attempt: AttemptHistory) -> Iterator[dict[str, Any]]:
+        rereading = self._rereading(run, attempt)
+        return rereading.points() if rereading else read_points(self.output / attempt.start.metrics)
+
     def _rereading(self, run: RunHistory, attempt: AttemptHistory) -> Rereading | None:
         experiment = self._experiments.get(run.plan.id) if self._rereads else None
         is_due = experiment and needs_rereading(self.output, attempt, experiment.patterns)
@@ -173,7 +213,7 @@ class Results:
         """With its metrics as the sweep's patterns and objective have them now."""
         if rereading := self._rereading(run, attempt):
             return attempt.end_after(rereading.entry(self.objective))
-        if attempt.end and _is_summarized_for(attempt.end.metrics, self.objective):
+        if attempt.end and attempt.end.metrics.is_for(self.objective):
             return attempt.end
         metrics = summarize(read_points(self.output / attempt.start.metrics), self.objective, run.plan.params)
         if attempt.end:
@@ -207,15 +247,6 @@ class Results:
                 logged = record.metrics.get(self.objective.metric)
                 if logged is not None or self._experiment_keys[id] in ranked_ones:
                     yield id, trust.missing_objective(self.objective, logged)
-
-
-def _is_summarized_for(metrics: MetricSummary, objective: Objective | None) -> bool:
-    known = metrics.objective
-    return (
-        not objective
-        or not metrics.last
-        or bool(known and (known.metric, known.goal) == (objective.metric, objective.goal))
-    )
 
 
 def _latest_of_each_kind(ends: list[AttemptConcluded]) -> Iterator[AttemptWarning]:
@@ -259,14 +290,14 @@ def shown_metrics(record: Record, objective: Objective | None) -> dict[str, Any]
 
 
 def ranked(records: Iterable[Record], objective: Objective | None) -> list[Record]:
-    """Finished runs first, the best on top. Those that diverged follow the healthy ones, and NaN comes last."""
-    sign = -1 if objective and objective.goal == "max" else 1
+    """The best on top: finished runs, then pruned ones. Those that diverged follow healthy ones, and NaN is last."""
+    sign = objective.sign if objective else 1
 
-    def rank(record: Record) -> tuple[bool, int, float]:
-        value = record.objective
+    def rank(record: Record) -> tuple[int, int, float]:
+        value, by_status = record.objective, {"ok": 0, "pruned": 1}.get(record.status, 2)
         if value is None or math.isnan(value):
-            return record.status != "ok", 2 if value is not None else 3, 0
-        return record.status != "ok", has_diverged(record), sign * value
+            return by_status, 2 if value is not None else 3, 0
+        return by_status, has_diverged(record), sign * value
 
     return sorted(records, key=rank) if objective else list(records)
 

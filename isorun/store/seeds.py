@@ -32,16 +32,17 @@ class SeedGroup(NamedTuple):
 
 
 def by_seed(records: Sequence[Record], results: Results) -> list[SeedGroup]:
-    """The best mean first. A group with a seed that diverged follows the healthy ones."""
+    """The best mean first. A group with a pruned or diverged seed follows the others: its mean flatters it."""
     groups: dict[Hashable, SeedGroup] = {}
     for record in records:
         groups.setdefault(results.setting_of(record), SeedGroup([], results.objective)).records.append(record)
-    sign = -1 if results.objective and results.objective.goal == "max" else 1
+    sign = results.objective.sign if results.objective else 1
 
     def rank(group: SeedGroup) -> tuple[int, float]:
         if (spread := group.objective) is None or math.isnan(spread.mean):
             return 2, 0
-        return any(map(has_diverged, group.finished)), sign * spread.mean
+        is_pruned = any(record.status == "pruned" for record in group.records)
+        return is_pruned or any(map(has_diverged, group.finished)), sign * spread.mean
 
     return sorted(groups.values(), key=rank)
 

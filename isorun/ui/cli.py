@@ -48,7 +48,7 @@ def main() -> None:
 for command in (
     *(sweep.sweep, sweep.plan, sweep.find_batch, stop.stop),
     *(results.results, results.report, logs.logs),
-    *(doctor.doctor, init.init, init.schema),
+    *(doctor.doctor, init.init, init.import_, init.schema),
 ):
     main.add_command(command)
 

@@ -63,6 +63,8 @@ def write_csv(records: Sequence[Record], out: TextIO) -> None:
     header += (f"metrics.{name}" for name in metrics)
     best = dict.fromkeys(name for record in records for name in record.best or ())
     header += (f"best.{name}" for name in best)
+    stopped = ["stopped"] * any(record.stopped for record in records)
+    header += stopped
     rows = (
         [
             *(getattr(record, field) for field in _FIELDS),
@@ -72,6 +74,7 @@ def write_csv(records: Sequence[Record], out: TextIO) -> None:
             *map(record.used.get, changed),
             *map(record.metrics.get, metrics),
             *map((record.best or {}).get, best),
+            *(record.stopped for _ in stopped),
         ]
         for record in records
     )

@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 from isorun.config.values import device_list, time_limit
 from isorun.engine.session import SweepOptions, SweepOutcome, run_sweep
 from isorun.model.errors import UsageError
+from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
 from isorun.policy.deadline import NOTIFY_SECONDS
@@ -42,7 +43,9 @@ class SweepSummary(Struct, frozen=True):
         """The runs whose failures and warnings are this start's to tell, so that each is told once."""
         ended = [record for record in self.selected if record.status not in ("pending", "interrupted")]
         ours = [record for record in ended if record.id in self.outcome.worked_on]
-        earlier = [record for record in ended if record.status == "ok" and record.id not in self.outcome.worked_on]
+        earlier = [
+            record for record in ended if record.status in ENDED_WELL and record.id not in self.outcome.worked_on
+        ]
         # Had an earlier run been free of such a warning, an earlier start would have told it of the others.
         for kind in ("code_changed", "no_objective") if ours else ():
             if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):
@@ -58,9 +61,9 @@ class SweepSummary(Struct, frozen=True):
             return self.outcome.error.exit_code
         if self.outcome.signal:
             return 128 + self.outcome.signal
-        if self.outcome.stopped_early and (self.outcome.untouched or statuses & {"pending", "interrupted"}):
+        if self.outcome.stopped_early and (self.outcome.has_unqueued_work or statuses & {"pending", "interrupted"}):
             return os.EX_TEMPFAIL
-        return int(statuses != {"ok"})
+        return int(not statuses <= {*ENDED_WELL})
 
     @property
     def seconds_for_output(self) -> float | None:

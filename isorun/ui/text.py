@@ -30,3 +30,8 @@ def near_path(path: str) -> str:
         return path.removeprefix(os.getcwd().rstrip("/") + "/") if os.getcwd() != "/" else path
     except OSError:
         return path
+
+
+def show_status(status: str, kind: str | None) -> str:
+    """`kind` is that of an OOM, or the rule that stopped it early."""
+    return f"{status} ({kind})" if kind else status

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from types import FrameType, TracebackType
 from typing import Any
 
-from isorun.worker import arguments, client, entry, preload, probe, project_files, trainers
+from isorun.worker import arguments, client, entry, preload, probe, project_files, trackers, trainers
 from isorun.worker.counters import MemoryCounters
 from isorun.worker.fast_exit import FastExit
 from isorun.worker.queue import Writer
@@ -73,7 +73,7 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
         if os.getpid() == pid:  # a fork of the training may come back through here too
             counters.report_end()
             if call["frozen_roots"]:
-                project_files.check_imports(call["frozen_roots"], call["output"])
+                project_files.check_imports(list(call["frozen_roots"]), call["output"])
             how = "terminated" if error is None and was_told_to_stop() else how
             queue.report("Finished", how=how, exceptions=[_describe(cause) for cause in _chain(error)])
             if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -84,7 +84,11 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
         queue.report("Probed")
 
     trainers.follow_transformers()
+    if "WANDB_SWEEP_PARAM_PATH" in os.environ:
+        trackers.follow_wandb()
     project_files.follow_writes(call["output"], lambda path: queue.report("FileWritten", path=path))
+    if call["frozen_roots"]:
+        project_files.follow_reads(call["frozen_roots"])
     arguments.follow_argparse(call["args"], call["seed"], lambda names: queue.report("FlagsIgnored", params=names))
     if call["probe_steps"]:
         probe.end_after(call["probe_steps"], lambda kind: queue.report("Stepped", kind=kind), end_probe)

@@ -1,4 +1,4 @@
-"""What a run does with the project's own files: which it writes, and which it imports despite a snapshot."""
+"""What a run does with the project's own files: which it writes, and which it reads despite a snapshot."""
 
 import os
 import sys
@@ -15,13 +15,14 @@ SOURCE_SUFFIXES = (
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
 
 _MOST_REPORTED = 1000
+_WRITING = os.O_WRONLY | os.O_RDWR
 _ISORUN = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 
 
 def follow_writes(output: str, report: Callable[[str], None]) -> None:
     """Reports each file that looks like code, but that the run itself writes outside the output folder."""
     seen: set[str] = set()
-    suffixes, writing, output = SOURCE_SUFFIXES + CONFIG_SUFFIXES, os.O_WRONLY | os.O_RDWR, os.path.join(output, "")
+    suffixes, writing, output = SOURCE_SUFFIXES + CONFIG_SUFFIXES, _WRITING, os.path.join(output, "")
     absolute, as_text = os.path.realpath, os.fsdecode  # the hook may run while Python shuts down
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
@@ -36,6 +37,29 @@ def follow_writes(output: str, report: Callable[[str], None]) -> None:
                     seen.add(path)
                     report(path)
         except Exception:  # an error here would fail the training's own call
+            pass
+
+    sys.addaudithook(hook)
+
+
+def follow_reads(frozen_roots: dict[str, str]) -> None:
+    """Warns if a run that has a snapshot reads one of the project's own config files, of which there is a copy."""
+    warned: set[str] = set()
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event != "open":
+            return
+        try:
+            if args[2] & _WRITING or not (path := os.fsdecode(args[0])).endswith(CONFIG_SUFFIXES) or path in warned:
+                return
+            copies = (copy + path[len(root) :] for root, copy in frozen_roots.items() if path.startswith(f"{root}/"))
+            if any(os.path.isfile(copy) and os.path.realpath(copy) == copy for copy in copies):
+                warned.add(path)
+                fix = "make that path relative, or begin it with {workdir}"
+                client.warn(
+                    "snapshot_bypassed", f"it read {path} and not the snapshot's copy, and so sees edits; {fix}"
+                )
+        except Exception:
             pass
 
     sys.addaudithook(hook)

@@ -1,4 +1,4 @@
-"""Takes metrics from Lightning's and transformers' Trainers, with no change to the script.
+"""Takes metrics from Lightning's and transformers' Trainers, and asks them to stop, with no change to the script.
 
 Outside a run these hooks do nothing, and inside one they never let an error reach the training.
 """
@@ -14,6 +14,7 @@ from isorun.worker import client
 from isorun.worker.hooks import when_imported
 
 _NOTE = "_isorun_note"  # as in model/metrics.py
+_STOP_FILE = "ISORUN_TRAINER_STOP"
 
 
 def follow_transformers() -> None:
@@ -23,6 +24,8 @@ def follow_transformers() -> None:
 def _wrap_trainer(module: Any) -> None:
     with contextlib.suppress(Exception):
         original_log, original_train = module.Trainer.log, module.Trainer.train
+
+        stopper = type("IsorunStopper", (_TrainerStopper, module.TrainerCallback), {})
 
         @functools.wraps(original_log)
         def log(trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -38,9 +41,45 @@ def _wrap_trainer(module: Any) -> None:
                 checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
                 if checkpoint and trainer.is_world_process_zero():
                     client.record({_NOTE: "trainer_resumed"})
+            with contextlib.suppress(Exception):
+                if _listen_for_stop(is_first_rank=trainer.is_world_process_zero()):
+                    trainer.remove_callback(stopper)
+                    trainer.add_callback(stopper(trainer.accelerator))
             return original_train(trainer, *args, **kwargs)
 
         module.Trainer.log, module.Trainer.train = log, train
+
+
+def _listen_for_stop(*, is_first_rank: bool) -> bool:
+    """True under `patience`. Once the node finds this file, it writes to it, and sends the run no signal."""
+    if (path := os.environ.get(_STOP_FILE)) and is_first_rank:
+        with contextlib.suppress(OSError), open(path, "wb"):
+            pass
+    return bool(path)
+
+
+def _is_asked_to_stop() -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.getsize(os.environ[_STOP_FILE]) > 0
+    return False
+
+
+class _TrainerStopper:
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._accelerator.num_processes == 1:  # agreeing with other ranks at every step would slow them
+            self._check(args, state, control)
+
+    def _check(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        with contextlib.suppress(Exception):
+            if is_asked := _is_asked_to_stop():
+                self._accelerator.set_trigger()
+            if (is_asked or self._accelerator.num_processes > 1) and self._accelerator.check_trigger():
+                control.should_training_stop = True
+
+    on_epoch_end = on_evaluate = _check
 
 
 def _with_true_loss(logs: dict[str, Any], trainer: Any) -> dict[str, Any]:
@@ -79,6 +118,8 @@ class _LightningMetrics:
 
     def __init__(self) -> None:
         self._sent: dict[str, Any] = {}
+        self._validated: set[str] = set()
+        self._may_be_stopped = False
 
     def __reduce__(self) -> tuple[Any, ...]:  # ddp_spawn pickles the Trainer, and this class has no name to import
         return _make_callback, (self.package,)
@@ -90,11 +131,33 @@ class _LightningMetrics:
             if is_mid_epoch and trainer.state.fn == "fit" and trainer.is_global_zero:
                 client.record({_NOTE: "resumed_mid_epoch"})
 
+    def on_train_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        with contextlib.suppress(Exception):
+            self._may_be_stopped = _listen_for_stop(is_first_rank=trainer.is_global_zero)
+
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         # Reading a metric waits for the GPU, so it is done no more often than Lightning's own loggers do it.
         with contextlib.suppress(Exception):
-            if trainer.global_step % trainer.log_every_n_steps == 0:
+            if is_logging := trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0:
                 self._send(trainer)
+            if is_logging or trainer.world_size == 1:
+                self._stop_if_asked(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._send(trainer)
+        with contextlib.suppress(Exception):
+            self._stop_if_asked(trainer)
+
+    def on_validation_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        """A validation metric that has not moved is a report all the same, and `patience` counts it."""
+        known = set(self._sent)
+        self._sent = {name: value for name, value in self._sent.items() if name not in self._validated}
+        self._send(trainer)
+        self._validated |= self._sent.keys() - known
+
+    def _stop_if_asked(self, trainer: Any) -> None:
+        if self._may_be_stopped and trainer.strategy.reduce_boolean_decision(_is_asked_to_stop(), all=False):
+            trainer.should_stop = True
 
     def _send(self, trainer: Any, *_: Any, **__: Any) -> None:
         with contextlib.suppress(Exception):
@@ -109,4 +172,4 @@ class _LightningMetrics:
                 self._sent |= new
                 client.record({**new, "step": trainer.global_step, "epoch": trainer.current_epoch})
 
-    on_train_epoch_start = on_train_epoch_end = on_train_end = on_validation_end = on_test_end = _send
+    on_train_epoch_start = on_train_end = on_test_end = _send

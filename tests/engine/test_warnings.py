@@ -200,3 +200,15 @@ def test_lightning_resumed_in_mid_epoch_with_a_split_batch_is_warned(lab):
     batch = {"params": {"size": 8, "accum": 1}, "batch": {"param": "size", "accumulate": "accum"}}
     lab.write({"entry": "script.py:fit", "cwd": "{run_dir}", "grid": {"every": [6, 8]}, **batch})
     assert list(map(kinds, lab.sweep())) == [["batch_split", "inexact_resume"], ["batch_split"]]
+
+
+@pytest.mark.parametrize(("at", "expected"), [("best", 0.25), ("mean", 0.5)])
+def test_values_that_a_resumed_attempt_went_back_over_do_not_count(lab, at, expected):
+    lab.script(
+        "import isorun\nis_retry = isorun.current().attempt > 1\n"
+        "for epoch, loss in [(1, 0.25), (2, 0.5)] if is_retry else [(0, 0.75), (1, 0.3), (2, 0.01)]:\n"
+        "    isorun.log(epoch=epoch, loss=loss)\nassert is_retry"
+    )
+    lab.write({"entry": "script.py", "retries": 1}, objective={"metric": "loss", "goal": "min", "at": at})
+    (record,) = lab.sweep()
+    assert (record["objective"], record["best"]["epoch"], record["warnings"]) == (expected, 1, [])

@@ -73,3 +73,23 @@ def test_a_resume_in_mid_epoch_is_inexact_only_at_another_batch_size():
 )
 def test_a_float_where_an_integer_was_wanted_says_what_to_write(output, hints):
     assert ("write `steps: 100000`" in integer_hint({"lr": 0.1, "scale": 1.0, "steps": 1e5}, output)) == hints
+
+
+def test_a_step_that_begins_anew_in_each_epoch_is_no_restart():
+    def epochs(*losses, first):
+        return [{"epoch": at, "step": step, "loss": loss} for at, loss in enumerate(losses, first) for step in (0, 1)]
+
+    assert result(epochs(1, 0.2, first=0), epochs(0.6, first=2)) == (0.2, [])
+    assert result(epochs(1, 0.2, first=0), epochs(0.6, first=0)) == (0.6, ["restarted"])
+
+
+@pytest.mark.parametrize(
+    ("points", "expected"),
+    [
+        ([*curve(1, 2, 6, counter="fold"), {"loss": 6}], (3, [])),
+        (curve(None, 2, 6, counter="fold"), (4, ["no_objective"])),
+        (curve("Infinity", 2, 6, counter="fold"), (float("inf"), ["diverged"])),
+    ],
+)
+def test_the_mean_is_of_every_fold_and_nothing_else(points, expected):
+    assert result(points, objective=MEAN) == expected

@@ -183,3 +183,32 @@ def test_data_environments_and_ignored_files_are_neither_code_nor_walked(lab, mo
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(Path(folder).name) or real(folder))
     scanner.scan()
     assert sorted(listed) == ["a lab", "conf", "data", "model", "pack", "src"]
+
+
+def test_a_file_for_each_run_and_exported_results_are_not_code(lab):
+    lab.write({"command": ["sh", "-c", "echo $$ > result_{lr}.json"], "grid": {"lr": [0.1, 1e-05, 3]}})
+    for _ in range(2):
+        assert [one["warnings"] for one in lab.sweep("--fresh")] == [[]] * 3
+    for runs in (1, 2, 3):
+        lab.write({"entry": "trainings.py:look", "grid": {"n": list(range(runs))}})
+        assert [one["warnings"] for one in lab.sweep()] == [[]] * runs
+        lab.script(lab.isorun("results", "exp.yaml", "--format", "json").stdout, "results.json")
+
+
+@pytest.mark.parametrize("folder", ["the project", "{workdir}"])
+def test_a_config_that_is_read_past_the_snapshot_is_said(lab, folder):
+    lab.script("{}", "conf.json"), lab.script("{}" * 200_000, "data.json")
+    lab.script("import sys\nfor word in sys.argv[1:]: open(word.partition('=')[2])")
+    start = folder.replace("the project", str(lab.dir))
+    params = {"conf": f"{start}/conf.json", "data": f"{lab.dir}/data.json"}
+    lab.write(
+        {"entry": "script.py"}, {"command": "{python} script.py {flags}"}, defaults={"params": params}, snapshot=True
+    )
+    entry, _ = lab.sweep()
+    assert kinds(entry) == ["snapshot_bypassed"] * (folder == "the project") and "data.json" not in lab.said
+    assert ("conf.json by this path bypass the snapshot" in lab.said) == (folder == "the project")
+
+
+def test_fresh_moves_what_runs_left_in_the_snapshot(lab):
+    lab.write({"command": ["sh", "-c", "test ! -e checkpoint && touch checkpoint"]}, snapshot=True)
+    assert statuses(lab.sweep() + lab.sweep("--fresh")) == ["ok", "ok"]

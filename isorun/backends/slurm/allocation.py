@@ -34,7 +34,7 @@ class AllocationBackend(ClusterBackend):
         return len(self._gpus.keys() - self._budget.unfit)
 
     def _resize(self, state: SweepState) -> None:
-        if self._is_closing or not state.runs.queue:
+        if self._is_closing or not state.has_runs_to_start:
             return
         self._start_missing()
         joined = sum(remote.has_joined for remote in self._held)

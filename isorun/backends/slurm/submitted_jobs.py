@@ -87,7 +87,7 @@ class SubmittedJobsBackend(ClusterBackend):
         needed = nodes_needed(state.workload(), self._shape)
         self._give_back(len(self._held) - needed, state)
         self._replace_idle_nodes(state)
-        while state.runs.queue and len(self._held) < needed and self._may_submit():
+        while state.has_runs_to_start and len(self._held) < needed and self._may_submit():
             self._launch(srun_options.for_job(self._wanted, self._gpus, self._budget.excluded(time.monotonic())))
             self._squeue.ask_soon()
 

@@ -14,7 +14,7 @@ from isorun.model.plan import Objective
 from isorun.node.metrics.collector import Bookmark, MetricsCollector
 from isorun.node.streams import MessageReader, MessageWriter
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _POLL_SECONDS_FOR_REPORTS = 0.1, 0.015
 _SECONDS_AFTER_NODE = 2.0  # if the node dies, the lines that are already in the log still become metrics
 
 
@@ -22,6 +22,7 @@ class Follow(Struct, tag=True):
     paths: RunPaths
     patterns: dict[str, str]
     objective: Objective | None
+    sends_reports: bool
     param_names: list[str]
     bookmark: Bookmark
 
@@ -38,6 +39,13 @@ class Update(Struct, tag=True):
     bookmark: Bookmark
 
 
+class Reports(Struct, tag=True):
+    """New values of the objective. A reader that replaces another begins again from the first."""
+
+    earlier: int  # how many came before these
+    values: list[float | str]
+
+
 class Finished(Struct, tag=True):
     summary: MetricSummary
     points: int = 0
@@ -48,7 +56,7 @@ class Finished(Struct, tag=True):
 
 
 ToReader = Follow | Finish
-FromReader = Update | Finished
+FromReader = Update | Reports | Finished
 
 
 class MetricsReader:
@@ -64,7 +72,9 @@ class MetricsReader:
                 self._follow(order)
 
     def _follow(self, order: Follow) -> None:
-        summarizer, bookmark = Summarizer(order.objective, set(order.param_names)), order.bookmark
+        reports, bookmark = Reports(0, []), order.bookmark
+        on_report = reports.values.append if order.sends_reports else None
+        summarizer = Summarizer(order.objective, set(order.param_names), on_report)
         collector = MetricsCollector(order.paths, order.patterns, summarizer, bookmark)
         reported, leave_at = (0, bookmark.patterns.lines), math.inf
         while time.monotonic() < leave_at:
@@ -73,17 +83,25 @@ class MetricsReader:
             caught_up = collector.read(last=last, only_own_file=skip_log)
             if caught_up and last:
                 outlived, summary = collector.outlived_its_log, collector.close()
+                self._send_reports(reports)
                 self._outbox.send(
                     Finished(summary, collector.points, collector.bad_lines, bookmark, skip_log, outlived)
                 )
                 return
+            self._send_reports(reports)
             progress = (collector.points, bookmark.patterns.lines)
             if (progress != reported or not caught_up) and not self._outbox.backlog:  # also a sign of life
                 self._outbox.send(Update(collector.latest, collector.points, bookmark))
                 reported = progress
-            self._wait(_POLL_SECONDS if caught_up else 0)
+            self._wait(0 if not caught_up else _POLL_SECONDS_FOR_REPORTS if order.sends_reports else _POLL_SECONDS)
             if self._inbox.closed:
                 leave_at = min(leave_at, time.monotonic() + _SECONDS_AFTER_NODE)
+
+    def _send_reports(self, reports: Reports) -> None:
+        if reports.values:
+            self._outbox.send(reports)
+            reports.earlier += len(reports.values)
+            reports.values.clear()
 
     def _wait(self, seconds: float | None) -> None:
         poll = select.poll()

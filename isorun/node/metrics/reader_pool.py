@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from isorun.metrics.patterns import pattern_warnings
 from isorun.metrics.summarizer import read_points, summarize
-from isorun.model.messages import StartAttempt
+from isorun.model.messages import ObjectiveReported, StartAttempt
 from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_count
 from isorun.node.metrics import reader
@@ -95,14 +95,14 @@ class ReaderPool:
 class MetricsFeed:
     """One attempt's metrics, as far as its reader has reported them."""
 
-    def __init__(self, order: StartAttempt, pool: ReaderPool) -> None:
+    def __init__(self, order: StartAttempt, pool: ReaderPool, emit: Callable[[ObjectiveReported], None]) -> None:
         self.latest: dict[str, Any] = {}
         self.points = 0
         self.bookmark = Bookmark()
         self.result: reader.Finished | None = None
-        self._order, self._pool = order, pool
+        self._order, self._pool, self._emit = order, pool, emit
         self._finish: reader.Finish | None = None
-        self._readers_used = 0
+        self._readers_used = self._reports_sent = 0
         self._last_heard = math.inf
         self._process = self._start_reader()
 
@@ -158,15 +158,22 @@ class MetricsFeed:
         process, order = self._pool.take(), self._order
         process.on_message, self._last_heard = self._take, time.monotonic()
         process.outbox.send(
-            reader.Follow(order.files, order.patterns, order.objective, order.param_names, self.bookmark)
+            reader.Follow(
+                order.files, order.patterns, order.objective, order.sends_reports, order.param_names, self.bookmark
+            )
         )
         if self._finish:
             process.outbox.send(self._finish)
         return process
 
     def _take(self, message: reader.FromReader) -> None:
-        self.points, self.bookmark = message.points, message.bookmark or self.bookmark
         self._last_heard = time.monotonic()
+        if isinstance(message, reader.Reports):
+            if new := message.values[self._reports_sent - message.earlier :]:
+                self._reports_sent += len(new)
+                self._emit(ObjectiveReported(self._order.run_id, new))
+            return
+        self.points, self.bookmark = message.points, message.bookmark or self.bookmark
         if isinstance(message, reader.Update):
             self.latest = message.latest
         else:

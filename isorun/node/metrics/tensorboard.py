@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from isorun.model.metrics import TIME
 
-_SEARCH_SECONDS = 10
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0  # between searches for new files
 _MOST_FOLDERS = 2000
 _MOST_EVENTS = 5000  # at a time, so that the reader stays responsive
 _LARGEST_SCALAR_EVENT = 1 << 16
@@ -40,12 +40,13 @@ class TensorBoardReader:
         for path in self._search():
             if (status := os.stat(path)).st_mtime <= started_at:
                 self._offsets.setdefault(path, status.st_size)
-        self._next_search = time.monotonic() + _SEARCH_SECONDS
+        self._pause, self._next_search = _SHORTEST_PAUSE, time.monotonic() + _SHORTEST_PAUSE
 
     def read(self, logged_names: Callable[[], Container[str]], *, last: bool) -> list[dict[str, Any]]:
         """A name that the run also reports itself is left out, since it is more precise there."""
         if last or time.monotonic() > self._next_search:
-            self._next_search = time.monotonic() + _SEARCH_SECONDS
+            self._pause = min(self._pause * 1.25, _LONGEST_PAUSE)
+            self._next_search = time.monotonic() + self._pause
             self._offsets.update(dict.fromkeys(self._search(), 0) | self._offsets)
         events = list(itertools.islice(self._new_events(), _MOST_EVENTS))
         self.caught_up = len(events) < _MOST_EVENTS

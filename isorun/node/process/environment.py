@@ -29,7 +29,8 @@ def rank_variables(order: StartAttempt, rank: int, port: int) -> dict[str, str]:
 
 
 def attempt_variables(order: StartAttempt) -> dict[str, str]:
-    return {
+    optional = {"ISORUN_TRAINER_STOP": order.files.trainer_stop, "WANDB_SWEEP_PARAM_PATH": order.files.wandb_config}
+    return {name: path for name, path in optional.items() if path} | {
         "ISORUN_RUN_DIR": order.files.run_dir,
         "ISORUN_METRICS": order.files.metrics,
         "ISORUN_PARAMS": order.files.params,

@@ -6,13 +6,13 @@ import os
 import re
 import sysconfig
 import time
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 from isorun.config.code import entry_hash
 from isorun.model.outcome import CodeInfo
-from isorun.model.plan import Experiment, Sweep
+from isorun.model.plan import Experiment, Sweep, experiments_in
 from isorun.store.code import git
 from isorun.store.code.archive import CodeArchive, Manifest
 from isorun.store.code.scan import LARGEST_SOURCE, ProjectScanner
@@ -20,13 +20,14 @@ from isorun.worker.project_files import SOURCE_SUFFIXES
 
 _GIT_TRUSTED_SECONDS = 5
 _MARKS_OF_A_SWEEP_FILE = [re.compile(rb"(?m)^(experiments:|- )"), re.compile(rb"\b(entry|command):")]
+_START_OF_AN_EXPORT = re.compile(rb'\[\n\{"id": "[0-9a-f]{12}", "name": ')
 _REWRITES_OF_AN_OUTPUT = 10
 
 
 class _KnownFile(NamedTuple):
     name: str  # relative to the workdir
     version: tuple[int, int, int, int]
-    hash: str | None  # None for a sweep file
+    hash: str | None  # None for a file of isorun's own
     is_settled: bool  # another write would change its version
 
 
@@ -39,12 +40,14 @@ class CodeInspector:
         self._left_out = {str(sweep.output), str(sweep.file)}
         self._entries: set[str] = set()
         self._experiments: set[Experiment] = set()
-        self._add_experiments({run.experiment for run in sweep.runs})
+        self._add_experiments(set(experiments_in(sweep.runs, sweep.searches)))
         self._scanners: list[ProjectScanner] = []
         self._files: dict[str, _KnownFile] = {}
         self._manifest: Manifest = {}
         self._fingerprint: str | None = None
-        self._scans, self._rewrites, self._new = 0, Counter[str](), set[str]()
+        self._scans, self._new = 0, set[str]()
+        # By a name without its numbers: the scans that found such a file changed, and the files.
+        self._rewrites, self._rewritten = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
         self._git_states: dict[Path, tuple[float, str | None, str | None, bool | None]] = {}
 
     @property
@@ -92,8 +95,9 @@ class CodeInspector:
     def files_that_commands_write(self, least_rewrites: int = 2) -> list[str]:
         """A command cannot report what it writes. A person edits now and then, but runs rewrite a file each time."""
         least = max(least_rewrites, (self._scans - 1) / 2) if self.has_commands else math.inf
-        often = (name for name, count in self._rewrites.items() if count >= least and name not in self._run_outputs)
-        return [name for name in often if name in self._new or not name.endswith(SOURCE_SUFFIXES)]
+        often = (name for key, scans in self._rewrites.items() if len(scans) >= least for name in self._rewritten[key])
+        outputs = (name for name in often if name in self._new or not name.endswith(SOURCE_SUFFIXES))
+        return [name for name in outputs if name not in self._run_outputs]
 
     def _add_experiments(self, experiments: set[Experiment]) -> None:
         entries = (one.code for one in experiments - self._experiments if one.code)
@@ -106,20 +110,28 @@ class CodeInspector:
             return known
         name = known.name if known else os.path.relpath(path, self._workdir)
         if self._scans > 1 and (not known or known.version != version):
-            self._rewrites[name] += 1
+            self._rewrites[_without_numbers(name)].add(self._scans)
+            self._rewritten[_without_numbers(name)].add(name)
             self._new |= set() if known else {name}
         # A write within one tick of the file system's clock leaves the times as they are.
         is_settled = time.time() > status.st_ctime + (0.02 if status.st_ctime_ns % 10**9 else 2)
         hash = None
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            if name not in self._run_outputs and not _is_sweep_file(path, contents := file.read()):
+            if name not in self._run_outputs and not _is_isoruns_own(path, contents := file.read()):
                 hash = self._archive.add_file(contents, status.st_mode)
         self._files[path] = _KnownFile(name, version, hash, is_settled)
         return self._files[path]
 
 
-def _is_sweep_file(path: str, contents: bytes) -> bool:
-    """Another one in the same project. It may also hold tokens, which are never saved."""
+def _without_numbers(name: str) -> str:
+    """Runs often put their seed or a param into the name of what they write."""
+    return name if name.endswith(SOURCE_SUFFIXES) else re.sub(r"\d[\d.e-]*(?<!\.)", "#", name)
+
+
+def _is_isoruns_own(path: str, contents: bytes) -> bool:
+    """Exported results, or another sweep file. That may also hold tokens, which are never saved."""
+    if path.endswith(".json"):
+        return bool(_START_OF_AN_EXPORT.match(contents))
     return path.endswith((".yaml", ".yml")) and all(mark.search(contents) for mark in _MARKS_OF_A_SWEEP_FILE)
 
 

@@ -5,9 +5,10 @@ import importlib.metadata
 import itertools
 import json
 import os
+import re
 import sys
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from isorun.config.code import entry_hash
@@ -17,6 +18,8 @@ from isorun.model.plan import Experiment, Sweep
 from isorun.store.code import git
 from isorun.store.code.archive import CodeArchive, hash_of
 from isorun.store.code.inspector import CodeInspector
+from isorun.store.folder import SNAPSHOTS
+from isorun.worker.project_files import SOURCE_SUFFIXES
 
 _LEVELS_ABOVE = 2  # are linked too, so that `../data` is still found
 _MOST_LINKS_ABOVE = 1000
@@ -30,11 +33,14 @@ class Snapshot:
         self.roots = [scanner.root for scanner in inspector.scanners]
         common = Path(os.path.commonpath(self.roots))
         self._top = [common, *common.parents][: _LEVELS_ABOVE + 1][-1]
-        self._folder = sweep.output / "snapshots" / self.fingerprint
+        self._folder = sweep.output / SNAPSHOTS / self.fingerprint
         self._output, self._git_state = sweep.output, git.commit_and_dirty(sweep.workdir)
         self._links: list[Path] = []
         self.workdir = self._copy_of(sweep.workdir)
+        self.copies = {str(root): str(self._copy_of(root)) for root in self.roots}
+        self._texts: list[str] = []  # of the files that name the project by its absolute path
         files = {Path(os.path.normpath(sweep.workdir / name)): hash for name, hash in manifest.items()}
+        self._files = files
         below = {folder for path in [*files, sweep.workdir / "x"] for folder in path.parents}
         try:
             for folder in sorted(one for one in below if one.is_relative_to(self._top)):
@@ -64,6 +70,15 @@ class Snapshot:
         own_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         return sorted(one for one in ours if str(one) not in own_path and not one.is_relative_to(sys.base_prefix))
 
+    def originals_named(self, texts: Iterable[str]) -> list[Path]:
+        """The project's own code and config files, or folders of code, that these texts or its files give in full."""
+        starts = "|".join(re.escape(f"{root}/") for root in self.roots)
+        named = {
+            Path(path) for text in [*texts, *self._texts] for path in re.findall(rf"(?:{starts})[^\s'\",:]+", text)
+        }
+        frozen = {*self._files, *(file.parent for file in self._files if file.name.endswith(SOURCE_SUFFIXES))}
+        return sorted(named & frozen)
+
     def remove_links(self) -> None:
         for link in filter(Path.is_symlink, self._links):  # a run may have put a file of its own in a link's place
             with contextlib.suppress(OSError):
@@ -85,6 +100,8 @@ class Snapshot:
                 copy.unlink()
             if original in files:
                 contents = original.read_bytes()
+                if any(os.fsencode(root) in contents for root in self.roots):
+                    self._texts.append(contents.decode(errors="replace"))
                 is_unchanged = hash_of(contents) == files[original]  # since the fingerprint, a moment ago
                 _freeze(copy, contents if is_unchanged else archive.file(files[original]), original.stat().st_mode)
             elif not copy.exists():

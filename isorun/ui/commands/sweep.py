@@ -14,13 +14,18 @@ from isorun.engine.session import SweepOptions
 from isorun.model.errors import AlreadyRunning, SweepError
 from isorun.model.plan import FindMode, label
 from isorun.model.units import show_count
+from isorun.policy.search_settings import runs_of, with_proposed_runs
+from isorun.sources.search.sampler import sample_settings
 from isorun.sources.sweep_file import WatchedFile, select, version_of
+from isorun.store.journal import replay
 from isorun.store.records import ranked
 from isorun.ui import export
 from isorun.ui.commands.common import devices_option, format_option, only_option, print_message, print_rows, print_table
 from isorun.ui.run import LAST_OUTPUT_SECONDS, SweepSummary, run_and_report, seconds_in, with_overrides
 from isorun.ui.terminal import tables
 from isorun.ui.terminal.progress import Terminal
+from isorun.ui.terminal.searches import describe_searches
+from isorun.ui.text import printable
 
 _ROWS_AFTER_SWEEP = 30
 _STARTUP_SECONDS = 0.4  # Python and the imports, before any of this runs
@@ -96,15 +101,20 @@ def _print_news(summary: SweepSummary) -> None:
 @format_option("table", "json")
 def plan(file: str, only: tuple[str, ...], form: str) -> None:
     """Check FILE and list its runs, starting nothing."""
-    runs = select(load(file).runs, only)
+    loaded = load(file)
+    chosen = select(with_proposed_runs(loaded, replay(loaded.output)) if loaded.searches else loaded, only)
+    runs = chosen.runs
     if form == "json":
         export.write_json(
             ({"id": run.id, "name": run.experiment.name, "params": run.params} for run in runs), sys.stdout
         )
         return
     rows = [[run.id[:8], run.experiment.name, label("", run.params).strip()] for run in runs]
-    print_rows(lambda: [["id", "name", "params"], *rows])
-    print_message(show_count(len(runs), "run"))
+    if rows:
+        print_rows(lambda: [["id", "name", "params"], *rows])
+    if chosen.searches:
+        click.echo("\n".join(map(printable, describe_searches(chosen.searches))).removeprefix("" if rows else "\n"))
+    print_message(show_count(len(runs), "run") + " so far" * bool(chosen.searches))
 
 
 @click.command("find-batch")
@@ -116,8 +126,10 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
 def find_batch(file: str, mode: FindMode | None, only: tuple[str, ...], devices: str | None, form: str) -> None:
     """Find the largest batch that fits, for each group of runs in FILE that need the same memory."""
     plan = with_overrides(load(file), devices)
+    chosen = select(plan, only)
+    runs = [*chosen.runs, *(run for one in chosen.searches for run in runs_of(one, sample_settings(one, 1)[0])[:1])]
     with Terminal() as terminal:
-        searches, stopped_by = find_batches(plan, select(plan.runs, only), mode, terminal)
+        searches, stopped_by = find_batches(plan, runs, mode, terminal)
         terminal.close_view()
         found = [export.batch_search_as_json(search) for search in searches]
         if stopped_by and not terminal.wait(LAST_OUTPUT_SECONDS):

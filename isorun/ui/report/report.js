@@ -6,7 +6,14 @@ const data = JSON.parse(byId("data").textContent);
 const runs = Object.entries(data.runs);
 const GIB = 2 ** 30;
 const PALETTE = ["#3867d6", "#e67e22", "#16a085", "#c0398b", "#8854d0", "#7f8c1d", "#0fb9e1", "#795548"];
-const COLOURS = { ok: "#2e9e6b", oom: "#e67e22", failed: "#c62828", timeout: "#8854d0", running: "#3867d6" };
+const COLOURS = {
+  ok: "#2e9e6b",
+  pruned: "#8fbfa8",
+  oom: "#e67e22",
+  failed: "#c62828",
+  timeout: "#8854d0",
+  running: "#3867d6",
+};
 const GREY = "#9aa5b1";
 
 function element(tag, properties = {}, ...children) {

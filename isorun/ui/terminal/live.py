@@ -57,6 +57,8 @@ def render(snapshot: StatusSnapshot) -> RenderableType:
         else:
             _add_gpus(bars, node.slots)
     parts: list[RenderableType] = [Text(), bars, *_more(len(snapshot.nodes) - _MOST_NODES, "node")]
+    if best := snapshot.best:
+        parts.append(_line(f"Best   {best.metric} {short(best.value)}  {best.label}", "green"))
     parts += [line for row in running for line in _running(row)] + _more(len(snapshot.running) - len(running), "run")
     if snapshot.waiting:
         parts += [_line(f"  {snapshot.waiting:,} waiting: {why}", "dim") for why in snapshot.why_waiting[:4]]

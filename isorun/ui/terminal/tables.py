@@ -13,7 +13,8 @@ from isorun.model.plan import Objective, label
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.store.records import Record, Results, ranked, shown_metrics
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, by_seed
-from isorun.ui.text import near_path, printable, short
+from isorun.ui.terminal.searches import best_settings, training_saved
+from isorun.ui.text import near_path, printable, short, show_status
 
 _MOST_METRICS = 3
 _COLOURS = {"ok": "green", "oom": "red", "failed": "red", "timeout": "red", "interrupted": "yellow", "running": "cyan"}
@@ -56,6 +57,8 @@ def results_table(
     yield from failures_and_warnings(records, swept, most)
     counts = Counter(record.status for record in records)
     yield f"\n{show_count(len(records), 'run')}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    yield from training_saved(records, results)
+    yield from best_settings(records, results)
 
 
 def failures_and_warnings(records: Sequence[Record], swept: Swept, most: int | None) -> Iterator[str]:
@@ -111,7 +114,7 @@ def _columns(records: Sequence[Record], swept: Swept, objective: Objective | Non
         "#": [str(ranks.get(record.id, "")) for record in records],
         "id": [record.id[:8] for record in records],
         "run": [run_label(record, swept) for record in records],
-        "status": [f"oom ({record.oom})" if record.oom else record.status for record in records],
+        "status": [show_status(record.status, record.oom or record.stopped) for record in records],
     }
     if objective:
         columns[f"{objective.at} {objective.metric}"] = [short(record.objective) for record in records]

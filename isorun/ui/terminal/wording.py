@@ -8,9 +8,16 @@ from isorun.model.entries import RunPlanned
 from isorun.model.notices import Level, Notice, Place
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.policy import circuit_breaker
+from isorun.ui.terminal.searches import describe_stop
+from isorun.ui.text import show_status
 
-_LEVELS: dict[str, Level] = {"ok": "good", "interrupted": "warning", "cancelled": "warning"}
+_LEVELS: dict[str, Level] = {"ok": "good", "pruned": "plain", "interrupted": "warning", "cancelled": "warning"}
 _STOP_CAUSES = {"time_limit": "the time limit is near", "request": "asked to stop", "error": "cannot go on"}
+_SEARCH_ENDINGS = {
+    "runs": "has tried {}; raise `runs` to go on",
+    "target": "has reached its target, after {}",
+    "used_up": "has used up its space, which holds no more than these {}",
+}
 
 
 def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
@@ -38,6 +45,8 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
             yield f"holding back {show_count(count, 'run')} of `{experiment}`, as {why}. {fix}", "alert"
         case notices.RunsReleased(experiment):
             yield f"a run of `{experiment}` has succeeded, so the rest are no longer held back", "alert"
+        case notices.SearchEnded(search, cause, tried):
+            yield f"the search `{search}` {_SEARCH_ENDINGS[cause].format(show_count(tried, 'setting'))}", "plain"
         case notices.EditApplied(added, dropped):
             yield f"the file has changed: {added:,} added, {dropped:,} dropped", "plain"
         case notices.EditIgnored(problems):
@@ -62,13 +71,14 @@ def describe_place(place: Place) -> str:
 def _describe_ending(notice: notices.RunEnded) -> str:
     verdict, released = notice.ending.verdict, notice.ending.released
     text = _title(notice.run) + ("" if notice.seconds is None else f" after {show_duration(notice.seconds)}")
+    text += f": {describe_stop(notice.stopped_by)}" if notice.stopped_by else ""
     if verdict.error:
         text += f": {verdict.error}"
     elif notice.had_gpus and released:
         text += "; GPU memory is back"
     elif notice.had_gpus and released is None and verdict.status == "ok":
         text += "; this GPU cannot show whether its memory is back"
-    return _line(f"oom ({verdict.oom})" if verdict.oom else verdict.status, text)
+    return _line(show_status(verdict.status, verdict.oom), text)
 
 
 def _describe_probe(notice: notices.ProbeEnded) -> str:

@@ -1,0 +1,80 @@
+"""An experiment's `search` and `early_stop`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from isorun.config.problems import Problems, brief, suggest
+from isorun.config.schema import EarlyStopKeys
+from isorun.config.section import Section
+from isorun.config.space import Space
+from isorun.config.tree import YamlNode
+from isorun.model.axis import Choice
+from isorun.model.plan import EarlyStopRules, Experiment, Params, Search, as_text
+from isorun.policy import search_settings
+
+_USUAL_RULES = EarlyStopRules(behind=3, patience=None, min_delta=0, warmup=1)
+
+
+def read_early_stop(experiment: Section) -> EarlyStopRules | None:
+    if "early_stop" in experiment and isinstance(experiment["early_stop"].value, bool):
+        return _USUAL_RULES if experiment["early_stop"].value else None
+    if not (section := experiment.section("early_stop", EarlyStopKeys)):
+        return None
+    if "min_delta" in section and "patience" not in experiment["early_stop"].value:
+        section.complain("min_delta", "`min_delta` is for `patience`; add that, or remove it")
+    return EarlyStopRules(*map(section.get, EarlyStopRules.__struct_fields__))
+
+
+def read_searches(space: Space, experiment: Experiment, listed_after: int) -> Iterator[Search]:
+    """One for each point of the grid and the cases."""
+    section = space.search
+    assert section
+    seeds = tuple(space.axes["seed"]) if experiment.seeded else ()
+    first = section["first"].children if "first" in section else []
+    settings = tuple(_read_first(node, space, section.problems) for node in first)
+    for fixed in space.combinations(seeded=False):
+        search = Search(
+            experiment=experiment,
+            fixed=fixed,
+            seeds=seeds,
+            axes=tuple(space.searched.values()),
+            excludes=space.excludes,
+            runs=section.get("runs") or 1,
+            method=section.get("method"),
+            seed=section.get("seed"),
+            first=settings,
+            target=section.get("target"),
+            listed_after=listed_after,
+        )
+        if next(search_settings.new_settings(search, ()), None) is None:
+            section.complain("space", f"`exclude` or `batch` rules out every setting of `{search.label}`; narrow it")
+        yield search
+
+
+def _read_first(node: YamlNode, space: Space, problems: Problems) -> Params:
+    """It may leave params to the search."""
+    setting: Params = node.data("first", problems)
+    for name, value in setting.items():
+        if (axis := space.searched.get(name)) is None:
+            problems.add(node.line, f"`first` names `{name}`, which is not in `space`{suggest(name, space.searched)}")
+        elif value not in axis:
+            fix = "widen `space`, or run that setting as an experiment of its own"
+            problems.add(node.line, f"`first` has `{name}: {brief(as_text(value))}`, which `space` lacks; {fix}")
+        elif axis.when.keys() & space.searched.keys() - setting.keys() or (
+            axis.when.keys() <= setting.keys() and not axis.applies_to(setting)
+        ):
+            problems.add(node.line, f"`first` sets `{name}`, but not so that its `when` holds; add or correct that")
+        elif isinstance(axis, Choice):
+            setting[name] = axis.choices[axis.index(value) or 0]  # 1.0 for 1, so that it is the same run
+    return setting
+
+
+def check_searches_differ(searches: Sequence[Search], problems: Problems, lines: dict[Experiment, int]) -> None:
+    """The journal knows a search by its experiment's identity and its fixed params."""
+    for one, other in itertools.combinations(lines, 2):
+        if one.identity_hash == other.identity_hash:
+            ours, theirs = ([search for search in searches if search.experiment is it] for it in (one, other))
+            free = {*one.searched, *other.searched}
+            taken = {search_settings.fixed_part(search.fixed, free) for search in ours}
+            if any(search_settings.fixed_part(search.fixed, free) in taken for search in theirs):
+                problems.add(lines[other], f"the search `{other.name}` is listed twice; tell them apart with `name`")

@@ -1,0 +1,1 @@
+"""`isorun import`: from a W&B sweep file to one of isorun's."""

@@ -1,0 +1,98 @@
+"""W&B's `program` and `command`, as an experiment's `entry` and `args`, or its `command`."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from isorun.config.placeholders import escape
+from isorun.config.tree import YamlNode, string
+from isorun.config.wandb.reading import Reading
+from isorun.model.plan import Params
+
+_USUAL = ("${env}", "${interpreter}", "${program}", "${args}")
+_INTERPRETERS = ("${interpreter}", "python", "python3")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_FLAG_STYLES: dict[str, Params] = {
+    "${args}": {"booleans": "python"},
+    "${args_no_equals}": {"booleans": "python", "separator": " "},
+    "${args_no_boolean_flags}": {"booleans": "switch"},
+}
+_HYDRA_PREFIXES = {"${args_no_hyphens}": "", "${args_append_hydra}": "+", "${args_override_hydra}": "++"}
+
+
+def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Reading) -> Params:
+    """`values` holds those that each param takes, or for a range its bounds."""
+    node = top.get("command") or top.get("program") or YamlNode(None, 1)
+    if "command" in top and not node.children:
+        reading.problems.stop(node.line, f"`command` must be a list of words, not {node.describe()}")
+    words = [word.text for word in node.children] if "command" in top else list(_USUAL)
+    if "program" not in top and "${program}" in words:
+        reading.note(node, "it names no `program`; put yours in place of train.py")
+    program = top.get("program", string("train.py", 0)).text
+    words = [word.replace("${program}", program) for word in words if word not in ("${env}", "/usr/bin/env")]
+    keys: Params = {}
+    while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
+        keys.setdefault("env", {})[assignment[1]] = escape(assignment[2])
+        del words[0]
+    for word in words:
+        keys |= {"flags": _FLAG_STYLES[word]} if word in _FLAG_STYLES else {}
+    script = next((word for word in words[:3] if word not in (*_INTERPRETERS, "-u")), "")
+    is_script = script.endswith(".py")
+    spelled = [
+        piece
+        for word in words[words.index(script) + 1 if is_script else 0 :]
+        for piece in _spell(word, node, values, reading)
+    ]
+    if is_script:
+        return {"entry": script} | ({} if spelled == ["{flags}"] else {"args": spelled}) | keys
+    reading.note(node, "`wandb.log` is not read from a `command`; give `metrics` a pattern for what it prints")
+    return {"command": spelled} | keys
+
+
+def _spell(word: str, node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> Iterator[str]:
+    if word in _FLAG_STYLES or word in _HYDRA_PREFIXES:
+        for text in _differences(values, passes_flags=word in _FLAG_STYLES):
+            reading.note(node, text)
+    if word in _FLAG_STYLES:
+        yield "{flags}"
+    elif prefix := _HYDRA_PREFIXES.get(word):
+        yield from (f"{prefix}{name}={{{name}}}" for name in values)
+    elif word in _HYDRA_PREFIXES:
+        yield "{overrides}"
+    elif word == "${args_json}":
+        yield _json_template(node, values, reading)
+    else:
+        if "${" in word and word not in ("${args_json_file}", "${interpreter}"):
+            reading.note(node, f"{word} is not filled in; write its value in its place")
+        yield {"${args_json_file}": "{params_file}", "${interpreter}": "{python}"}.get(word) or escape(word)
+
+
+def _differences(values: dict[str, list[Any]], *, passes_flags: bool) -> Iterator[str]:
+    """W&B spells each value as Python prints it."""
+    for name, taken in values.items():
+        if None in taken:
+            yield f"a null `{name}` is {'left out' if passes_flags else 'passed as null'}, and not passed as None"
+        if any(isinstance(value, list | dict) for value in taken):
+            inner = ", and what varies inside it by a dotted name" * any(one.startswith(f"{name}.") for one in values)
+            yield f"on the command line, `{name}` is not spelled as Python prints it, but as JSON{inner}"
+        if not passes_flags and any(isinstance(value, bool) for value in taken):
+            yield f"`{name}` is passed as true or false, and not as True or False"
+
+
+def _json_template(node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> str:
+    """A placeholder gives text as it is, and everything else as JSON."""
+    items = []
+    for name, taken in values.items():
+        texts = [value for value in taken if isinstance(value, str)]
+        is_plain = len(texts) in (0, len(taken)) and all(
+            json.dumps(text, ensure_ascii=False)[1:-1] == text for text in texts
+        )
+        if not is_plain or any(other.startswith(f"{name}.") for other in values):
+            reading.note(
+                node, f"`{name}` may come out wrong in the JSON argument; have the script read {{params_file}}"
+            )
+        items.append(
+            f'{escape(json.dumps(name))}: "{{{name}}}"' if texts else f"{escape(json.dumps(name))}: {{{name}}}"
+        )
+    return "{{" + ", ".join(items) + " }}"

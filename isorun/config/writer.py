@@ -1,0 +1,33 @@
+"""Writes YAML that a sweep file's reader takes for the same values."""
+
+from typing import Any
+
+import yaml
+
+from isorun.config.tree import bare
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+    """PyYAML would leave `1e-5` unquoted, which it reads as text, and isorun as a number."""
+    is_plain = (node := bare(text, 0)).value == text and not node.doubt
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def as_yaml(mapping: dict[str, Any], *, compact: bool = False) -> str:
+    """`compact` puts each innermost list or mapping on one line."""
+    style = None if compact else False
+    text = yaml.dump(
+        mapping, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=style, width=1 << 30
+    )
+    return text.rstrip("\n")

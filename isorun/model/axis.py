@@ -1,0 +1,127 @@
+"""One param of a search's space. A position from 0 to 1 stands for each of its values."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from decimal import Decimal
+from typing import Any
+
+from msgspec import Struct
+
+_DIGITS = 4  # that tell sampled values apart. More would only make labels longer
+_FINEST = 10**_DIGITS
+
+
+def comparable(value: Any) -> Hashable:
+    """Equal where the author would say so: 1 matches 1.0, but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, comparable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(comparable, value))
+    return (bool, value) if isinstance(value, bool) else value
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+class _Axis(Struct, frozen=True, kw_only=True):
+    name: str
+    when: dict[str, list[Any]] = {}
+
+    def applies_to(self, params: Mapping[str, Any]) -> bool:
+        return all(comparable(params.get(name)) in map(comparable, values) for name, values in self.when.items())
+
+
+class Choice(_Axis, frozen=True):
+    choices: list[Any]  # sorted, if all are numbers
+
+    @property
+    def is_ordered(self) -> bool:
+        return all(map(is_number, self.choices))
+
+    @property
+    def size(self) -> int:
+        return len(self.choices)
+
+    def __contains__(self, value: Any) -> bool:
+        return self.index(value) is not None
+
+    def index(self, value: Any) -> int | None:
+        wanted = comparable(value)
+        return next((at for at, choice in enumerate(self.choices) if comparable(choice) == wanted), None)
+
+    def values(self) -> Iterator[Any]:
+        return iter(self.choices)
+
+    def value_at(self, position: float) -> Any:
+        return self.choices[min(int(position * len(self.choices)), len(self.choices) - 1)]
+
+    def position_of(self, value: Any) -> float | None:
+        """A number that is no longer listed lies between its neighbours."""
+        if (at := self.index(value)) is not None:
+            return (at + 0.5) / len(self.choices)
+        return bisect.bisect(self.choices, value) / len(self.choices) if is_number(value) and self.is_ordered else None
+
+
+class Range(_Axis, frozen=True):
+    low: float  # the bounds and the step are all int, or all float
+    high: float
+    log: bool = False
+    step: float | None = None
+
+    @property
+    def size(self) -> int:
+        """At least."""
+        return self._last_step + 1 if self.step else 10 ** (_DIGITS - 1)
+
+    def __contains__(self, value: Any) -> bool:
+        return is_number(value) and self.low <= value <= self.high and (type(self.low) is float or type(value) is int)
+
+    def values(self) -> Iterator[float]:
+        if self.step:
+            return map(self._after_steps, range(self._last_step + 1))
+        rising = (self.value_at(at / _FINEST) for at in range(_FINEST + 1))
+        return (value for value, _ in itertools.groupby(rising))
+
+    def value_at(self, position: float) -> float:
+        start, end = self._ends()
+        scaled = start + position * (end - start)
+        value = math.exp(scaled) if self.log else scaled
+        if self.step:
+            return self._after_steps(min(max(round((value - self.low) / self.step), 0), self._last_step))
+        width = min(value, self.high - self.low) if self.log else self.high - self.low
+        return min(max(round(value, _DIGITS - 1 - math.floor(math.log10(width))), self.low), self.high) + 0.0  # no -0.0
+
+    def position_of(self, value: Any) -> float | None:
+        """Beyond 0 and 1 for a value from a wider range."""
+        if not is_number(value) or (self.log and value <= 0):
+            return None
+        start, end = self._ends()
+        return float((math.log(value) if self.log else value) - start) / (end - start)
+
+    def _ends(self) -> tuple[float, float]:
+        """With steps, the first and last values get as wide a share as the others."""
+        low, high = self.low, self.high
+        if self.step:
+            high = low + (self._last_step + 0.5) * self.step
+            low = max(low - self.step / 2, low / 2) if self.log else low - self.step / 2
+        return (math.log(low), math.log(high)) if self.log else (low, high)
+
+    @property
+    def _last_step(self) -> int:
+        return _whole_steps(self.low, self.high, self.step)
+
+    def _after_steps(self, count: int) -> float:
+        """In decimal, so that three steps of 0.1 give 0.3, and the id that a grid's 0.3 has."""
+        return type(self.low)(Decimal(repr(self.low)) + count * Decimal(repr(self.step)))
+
+
+@functools.cache
+def _whole_steps(low: float, high: float, step: float) -> int:
+    return int((Decimal(repr(high)) - Decimal(repr(low))) / Decimal(repr(step)))
+
+
+Axis = Choice | Range

@@ -1,0 +1,133 @@
+"""The settings of a search: which ones its space holds, and which of the journal's proposals are its own."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+
+from msgspec import structs
+
+from isorun.model.axis import Axis, comparable
+from isorun.model.entries import SettingProposed
+from isorun.model.history import SweepHistory
+from isorun.model.plan import Experiment, Params, Run, Search, Sweep, canonical
+
+_MOST_EXCLUDED = 100_000  # in a row, after which a space is taken to hold no more
+
+
+def setting_at(search: Search, positions: Sequence[float], given: Params | None = None) -> Params:
+    """One position for each axis. `given` values replace theirs."""
+    setting = dict(search.fixed)
+    for axis, position in zip(search.axes, positions, strict=True):
+        if axis.applies_to(setting):
+            setting[axis.name] = given[axis.name] if given and axis.name in given else axis.value_at(position)
+    return setting
+
+
+def matches(params: Params, partial: Params) -> bool:
+    return all(comparable(params.get(name)) == comparable(value) for name, value in partial.items())
+
+
+def runs_of(search: Search, setting: Params) -> list[Run]:
+    """One for each seed, less those that are excluded or whose `batch` allows no size."""
+    experiment, batch = search.experiment, search.experiment.batch
+    seeded = [setting | {"seed": seed} for seed in search.seeds] or [setting]
+    kept = (params for params in seeded if not any(matches(params, exclude) for exclude in search.excludes))
+    has_batch = not batch or {batch.param, batch.accumulate or batch.param} <= setting.keys()
+    return [Run.of(experiment, params) for params in kept if has_batch and (not batch or batch.allowed(params))]
+
+
+def is_new(search: Search, setting: Params, taken: Container[str]) -> bool:
+    """`taken` holds run ids."""
+    runs = runs_of(search, setting)
+    return bool(runs) and not any(run.id in taken for run in runs)
+
+
+def new_settings(search: Search, taken: Container[str]) -> Iterator[Params]:
+    """All that are left, in a fixed order."""
+    excluded = 0
+    for setting in _completions(search, search.fixed, search.axes):
+        excluded = 0 if (runs := runs_of(search, setting)) else excluded + 1
+        if excluded > _MOST_EXCLUDED:
+            return
+        if runs and not any(run.id in taken for run in runs):
+            yield setting
+
+
+def count_left(search: Search, tried: int, taken: Container[str]) -> int:
+    """How many more settings it will try, unless it reaches its target."""
+    wanted = max(0, search.runs - tried)
+    at_least = math.prod(axis.size for axis in search.axes if not axis.when)
+    if at_least > 2 * search.runs and not search.excludes:  # the usual space, which need not be gone through
+        return wanted
+    return sum(1 for _ in itertools.islice(new_settings(search, taken), wanted))
+
+
+def _completions(search: Search, setting: Params, axes: Sequence[Axis]) -> Iterator[Params]:
+    open_names = {"seed", *(axis.name for axis in axes)}
+    if any(open_names.isdisjoint(exclude) and matches(setting, exclude) for exclude in search.excludes if axes):
+        return
+    if not axes:
+        yield setting
+    elif not axes[0].applies_to(setting):
+        yield from _completions(search, setting, axes[1:])
+    else:
+        for value in axes[0].values():
+            yield from _completions(search, setting | {axes[0].name: value}, axes[1:])
+
+
+def _free_names(experiment: Experiment, searched: Sequence[str]) -> set[str]:
+    """The params in which an earlier proposal may differ: a param can move between `params` and `space`."""
+    return {*experiment.searched, *(name for name in searched if name not in experiment.swept)}
+
+
+def fixed_part(params: Params, free: Container[str]) -> str:
+    return canonical({name: value for name, value in params.items() if name not in free})
+
+
+def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> dict[Search, list[SettingProposed]]:
+    """Those of the same experiment and fixed params. One that never ended is dropped once it lies outside the space."""
+    by_experiment, by_form = defaultdict(list), defaultdict(list)
+    for search in searches:
+        by_experiment[search.experiment].append(search)
+    for proposed in history.settings.values():
+        by_form[proposed.experiment, proposed.searched].append(proposed)
+    owners: dict[str, Search] = {}
+    for (experiment, siblings), ((identity, searched), proposals) in itertools.product(
+        by_experiment.items(), by_form.items()
+    ):
+        if identity == experiment.identity_hash:
+            free = _free_names(experiment, searched)
+            by_fixed = {fixed_part(search.fixed, free): search for search in siblings}
+            owners |= {one.id: owner for one in proposals if (owner := by_fixed.get(fixed_part(one.params, free)))}
+    owned: dict[Search, list[SettingProposed]] = {search: [] for search in searches}
+    for id, proposed in history.settings.items():
+        if (owner := owners.get(id)) and (_has_ended_run(proposed, history) or _is_inside(owner, proposed.params)):
+            owned[owner].append(proposed)
+    return owned
+
+
+def _has_ended_run(proposed: SettingProposed, history: SweepHistory) -> bool:
+    return any(history.runs[id].has_ended for id in proposed.runs if id in history.runs)
+
+
+def _is_inside(search: Search, setting: Params) -> bool:
+    active = [axis for axis in search.axes if axis.applies_to(setting)]
+    given = {axis.name: setting[axis.name] for axis in active if axis.name in setting and setting[axis.name] in axis}
+    return len(given) == len(active) and canonical(search.fixed | given) == canonical(setting)
+
+
+def with_proposed_runs(sweep: Sweep, history: SweepHistory) -> Sweep:
+    """Each searched experiment's runs stand at its place in the file, in the order proposed."""
+    if not sweep.searches:
+        return sweep
+    order = {id: at for at, id in enumerate(history.settings)}
+    in_file = [run for run in sweep.runs if not run.experiment.searched]
+    placed = [((at, 1, 0, 0), run) for at, run in enumerate(in_file)]
+    experiments = list(dict.fromkeys(search.experiment for search in sweep.searches))
+    for search, proposals in proposals_by_search(sweep.searches, history).items():
+        place = (search.listed_after, 0, experiments.index(search.experiment))
+        placed += (((*place, order[one.id]), run) for one in proposals for run in runs_of(search, one.params))
+    ids = {run.id for run in in_file}
+    runs = (run for _, run in sorted(placed, key=lambda pair: pair[0]))
+    return structs.replace(sweep, runs=[run for run in runs if not (run.experiment.searched and run.id in ids)])

@@ -1,0 +1,36 @@
+"""Takes each report of a running attempt's objective to its experiment's `early_stop` rules."""
+
+from isorun.model.entries import EarlyStopDecided
+from isorun.model.history import AttemptHistory
+from isorun.model.messages import AttemptEnded, ObjectiveReported, StopEarly
+from isorun.model.outcome import Verdict
+from isorun.scheduler import searching
+from isorun.scheduler.actions import Actions, Send
+from isorun.scheduler.states import Finishing, Running
+from isorun.scheduler.sweep_state import SweepState
+
+
+def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
+    id, current, objective = reported.run_id, state.runs.states[reported.run_id], state.proposal.objective
+    if not isinstance(current, Running | Finishing) or state.history.runs[id].attempts[-1].early_stop:
+        return
+    assignment, rules = current.assignment, current.assignment.run.experiment.early_stop
+    if not objective or assignment.objective != objective:
+        return  # the file has got another objective since it started
+    leader = state.standings.leader_for(id, state.running_curves()) if rules and rules.behind else None
+    stops = (assignment.reports.take(float(value), leader) for value in reported.values)
+    if stop := next(filter(None, stops), None):
+        yield EarlyStopDecided(id=id, stop=stop)
+        yield Send(assignment.node, StopEarly(id, ask_trainer=stop.rule == "patience"))
+    elif objective.at == "best":
+        yield from searching.check_target(state, id, assignment.reports.curve.score)
+
+
+def apply_decision(attempt: AttemptHistory, ended: AttemptEnded, verdict: Verdict) -> tuple[Verdict, bool]:
+    """The attempt's verdict, and whether early stopping is what ended it."""
+    if not attempt.early_stop:
+        return verdict, False
+    was_stopped = verdict.status == "ok" and (ended.stop_reason == "early_stop" or ended.trainer_was_asked)
+    if attempt.early_stop.rule == "patience":  # if it was interrupted instead, it may not have saved its model yet
+        return verdict, was_stopped
+    return (Verdict("pruned"), True) if was_stopped or verdict.status == "interrupted" else (verdict, False)

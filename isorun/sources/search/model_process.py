@@ -1,0 +1,72 @@
+"""The sweep's end of the process in optuna_models.py."""
+
+import contextlib
+import os
+import select
+import subprocess
+import sys
+
+import msgspec
+
+from isorun import boot
+from isorun.node.streams import MarkedMessageReader
+from isorun.sources.search.optuna_models import Answer, Question
+
+_COMMAND = [sys.executable, boot.__file__, "isorun.sources.search.optuna_models"]
+# Its matrices are small, and the cores are the trainings'.
+_VARIABLES = {"CUDA_VISIBLE_DEVICES": ""} | {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL")}
+_LONGEST_ANSWER_SECONDS = 300  # the first includes importing torch, perhaps from a network file system
+
+
+class SamplerFailed(Exception):
+    pass
+
+
+class ModelProcess:
+    """It ends when the sweep does, since its input then closes. One that has died is started again."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_closed = False
+
+    def start(self) -> subprocess.Popen[bytes]:
+        if self._is_closed:  # by another thread
+            raise SamplerFailed("the sweep is over")
+        if not self._process or self._process.poll() is not None:
+            self._process = subprocess.Popen(
+                _COMMAND,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | _VARIABLES,
+                start_new_session=True,
+            )
+        return self._process
+
+    def ask(self, question: Question) -> list[float]:
+        """Blocks."""
+        process = self.start()
+        assert process.stdin and process.stdout
+        inbox, answers = MarkedMessageReader[Answer](process.stdout.fileno(), Answer), list[Answer]()
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(msgspec.json.encode(question) + b"\n")
+            process.stdin.flush()
+        (poll := select.poll()).register(inbox.fd, select.POLLIN)
+        while not (answers or inbox.closed) and poll.poll(_LONGEST_ANSWER_SECONDS * 1000):
+            answers = inbox.receive()
+        if not answers:
+            self._kill()
+            raise SamplerFailed("its process died or hung")
+        if isinstance(answers[0], str):
+            raise SamplerFailed(answers[0])
+        return answers[0]
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._kill()
+
+    def _kill(self) -> None:
+        if process := self._process:
+            process.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)

@@ -1,0 +1,75 @@
+"""The process in which Optuna's samplers run. It keeps torch, and all of their work, away from the sweep's own."""
+
+import contextlib
+import os
+import sys
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from isorun.node.streams import MARK
+
+_TPE_CANDIDATES = 48
+
+
+class Dimension(Struct, frozen=True):
+    size: int | None  # None for a number from 0 to 1. Otherwise a coordinate is an index
+    is_ordered: bool = True
+
+
+class Question(Struct, frozen=True):
+    """Which point to try next. To the library, every trial looks complete."""
+
+    model: Literal["gp", "tpe"]
+    dimensions: list[Dimension]
+    points: list[list[float | None]]  # None where a param does not apply, which only "tpe" allows
+    scores: list[float]  # lower is better
+    seed: int
+
+
+Answer = list[float] | str  # a point, or an error
+
+
+def answer(question: Question) -> list[float]:
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    sampler: optuna.samplers.BaseSampler
+    if question.model == "gp":
+        sampler = optuna.samplers.GPSampler(n_startup_trials=1, seed=question.seed)
+    else:
+        options: dict[str, Any] = {"n_ei_candidates": _TPE_CANDIDATES, "constant_liar": False}
+        sampler = optuna.samplers.TPESampler(n_startup_trials=1, seed=question.seed, **options)
+    space = {str(at): _distribution(dimension) for at, dimension in enumerate(question.dimensions)}
+    study = optuna.create_study(sampler=sampler)
+    for point, score in zip(question.points, question.scores, strict=True):
+        params = {name: value for name, value in zip(space, point, strict=True) if value is not None}
+        distributions = {name: space[name] for name in params}
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=score))
+    chosen = study.ask(space).params
+    return [float(chosen[name]) for name in space]
+
+
+def _distribution(dimension: Dimension) -> Any:
+    from optuna import distributions
+
+    if dimension.size is None:
+        return distributions.FloatDistribution(0, 1)
+    if dimension.is_ordered:
+        return distributions.IntDistribution(0, dimension.size - 1)
+    return distributions.CategoricalDistribution(range(dimension.size))
+
+
+def main() -> None:
+    with contextlib.suppress(Exception):  # so that the libraries are loaded before a GPU waits for them
+        answer(Question("gp", [Dimension(None)], [[0.2], [0.8]], [0, 1], 0))
+    with contextlib.suppress(OSError):  # the sweep has gone
+        for line in sys.stdin.buffer:
+            try:
+                reply: Answer = answer(msgspec.json.decode(line, type=Question))
+            except Exception as error:
+                reply = f"{type(error).__name__}: {error}"
+            sys.stdout.buffer.write(MARK + msgspec.json.encode(reply) + b"\n")
+            sys.stdout.buffer.flush()
+    os._exit(0)  # torch takes most of a second to unload

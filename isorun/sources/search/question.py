@@ -1,0 +1,83 @@
+"""Puts a search's trials into the form that the library's samplers learn best from."""
+
+import bisect
+import random
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from isorun.model.axis import Axis, Choice
+from isorun.model.plan import Params
+from isorun.sources.search.optuna_models import Dimension, Question
+
+# The best trials, and a sample of the rest, keep a proposal quick however many there are.
+_BEST_KEPT, _MOST_FOR_GP, _MOST_FOR_TPE = 21, 64, 300
+_MOST_UNSCORED_FOR_GP = 8
+_MOST_INDEXED = 32  # values of a range. With more, it is as good as continuous
+_JUST_OUTSIDE = 0.1  # of a range. A trial from a wider one still says something about this one's end
+
+
+class Trial(NamedTuple):
+    setting: Params
+    score: float | None  # lower is better. Infinite if it went wrong, and None until it has a value
+
+
+def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Random) -> Question:
+    """The two models take turns: the Gaussian process wins on smooth problems, and TPE on noisy ones.
+
+    Both get ranks in place of values, so that one huge loss does not flatten the rest.
+    """
+    unscored = [trial for trial in trials if trial.score is None]
+    uses_gp = len(trials) % 2 == 1 and len(unscored) <= _MOST_UNSCORED_FOR_GP
+    scores = {at: trial.score for at, trial in enumerate(trials) if trial.score is not None}
+    ranked, in_order = sorted(scores, key=scores.__getitem__), sorted(scores.values())
+    if len(ranked) > (most := _MOST_FOR_GP if uses_gp else _MOST_FOR_TPE):
+        ranked = ranked[:_BEST_KEPT] + draws.sample(ranked[_BEST_KEPT:], most - _BEST_KEPT)
+    known = [(trials[at].setting, _normal_score(scores[at], in_order)) for at in sorted(ranked)]
+    # Otherwise it would propose nearly the same setting for each GPU that is free.
+    known += [(trial.setting, 0.0) for trial in unscored if uses_gp]
+    dimensions, question_points, question_scores = list(map(_dimension, axes)), [], []
+    for setting, score in known:
+        if (point := _point(axes, dimensions, setting, draws if uses_gp else None)) is not None:
+            question_points.append(point)
+            question_scores.append(score)
+    return Question("gp" if uses_gp else "tpe", dimensions, question_points, question_scores, draws.getrandbits(32))
+
+
+def positions_in(point: Sequence[float], dimensions: Sequence[Dimension]) -> list[float]:
+    return [(at + 0.5) / one.size if one.size else at for at, one in zip(point, dimensions, strict=True)]
+
+
+def _normal_score(score: float, in_order: Sequence[float]) -> float:
+    middle_rank = (bisect.bisect_left(in_order, score) + bisect.bisect_right(in_order, score)) / 2
+    return statistics.NormalDist().inv_cdf(middle_rank / len(in_order))
+
+
+def _dimension(axis: Axis) -> Dimension:
+    if isinstance(axis, Choice):
+        return Dimension(axis.size, axis.is_ordered)
+    return Dimension(axis.size if not axis.log and axis.size <= _MOST_INDEXED else None)
+
+
+def _point(
+    axes: Sequence[Axis], dimensions: Sequence[Dimension], setting: Params, draws: random.Random | None
+) -> list[float | None] | None:
+    """None if the space no longer comes near it. `draws` fill in params that did not apply: any would do as well."""
+    point: list[float | None] = []
+    for axis, dimension in zip(axes, dimensions, strict=True):
+        if axis.name not in setting or not axis.applies_to(setting):
+            point.append(_coordinate(draws.random(), dimension) if draws else None)
+        elif (position := _position(axis, setting[axis.name])) is None:
+            return None
+        else:
+            point.append(_coordinate(position, dimension))
+    return point
+
+
+def _position(axis: Axis, value: Any) -> float | None:
+    position = axis.position_of(value)
+    return None if position is None or abs(position - 0.5) > 0.5 + _JUST_OUTSIDE else min(max(position, 0.0), 1.0)
+
+
+def _coordinate(position: float, dimension: Dimension) -> float:
+    return min(int(position * dimension.size), dimension.size - 1) if dimension.size else position

@@ -1,0 +1,60 @@
+"""Chooses a search's next setting. It keeps nothing between calls, so the same trials give the same setting."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Container, Iterator, Sequence
+
+from isorun.model.plan import Params, Search
+from isorun.policy.search_settings import is_new, matches, new_settings, runs_of, setting_at
+from isorun.sources.search.optuna_models import Question
+from isorun.sources.search.question import Trial, positions_in, question_for
+
+RANDOM_TRIALS = 8  # results that `bayes` waits for
+
+_NEARBY_TRIES, _RANDOM_TRIES, _LISTED_TRIES = 60, 200, 1000
+
+AskModel = Callable[[Question], list[float]]
+
+
+def propose(
+    search: Search, trials: Sequence[Trial], taken: Container[str], ask: AskModel | None = None
+) -> Params | None:
+    """None once the space is used up. `taken` holds the ids of the runs that there already are."""
+    draws, scores = (
+        random.Random(f"{search.seed} {len(trials)}"),
+        [one.score for one in trials if one.score is not None],
+    )
+    promising = []
+    if ask and search.method == "bayes" and len(scores) >= RANDOM_TRIALS and min(scores) < math.inf:
+        question = question_for(search.axes, trials, draws)
+        promising = positions_in(ask(question), question.dimensions)
+    untried = (given for given in search.first if not any(matches(trial.setting, given) for trial in trials))
+    for given in (*untried, None):
+        candidates = itertools.chain(_near(promising, draws) if promising else (), _anywhere(search, draws))
+        for setting in (setting_at(search, positions, given) for positions in candidates):
+            if is_new(search, setting, taken):
+                return setting
+    left = list(itertools.islice(new_settings(search, taken), _LISTED_TRIES))  # too few to be hit by chance
+    return draws.choice(left) if left else None
+
+
+def sample_settings(search: Search, count: int) -> list[Params]:
+    """The first few of a search that begins anew."""
+    trials: list[Trial] = []
+    taken: set[str] = set()
+    while len(trials) < min(count, search.runs) and (setting := propose(search, trials, taken)) is not None:
+        trials.append(Trial(setting, None))
+        taken.update(run.id for run in runs_of(search, setting))
+    return [trial.setting for trial in trials]
+
+
+def _near(start: Sequence[float], draws: random.Random) -> Iterator[list[float]]:
+    """Itself first, then ever further away, for when that has been tried or is excluded."""
+    for count in range(_NEARBY_TRIES):
+        spread = count / _NEARBY_TRIES / 2
+        yield [min(max(draws.gauss(position, spread), 0), 1) for position in start]
+
+
+def _anywhere(search: Search, draws: random.Random) -> Iterator[list[float]]:
+    return ([draws.random() for _ in search.axes] for _ in range(_RANDOM_TRIES))

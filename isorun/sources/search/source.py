@@ -1,0 +1,96 @@
+"""Asks the sampler for a setting whenever a search has room for one."""
+
+import statistics
+from concurrent.futures import Future
+
+from isorun.background import BackgroundThread
+from isorun.model.metrics import Curve
+from isorun.model.notices import Message
+from isorun.model.outcome import MemoryProfile
+from isorun.model.plan import Run, Search
+from isorun.scheduler import searching
+from isorun.scheduler.events import Event, SettingSampled
+from isorun.scheduler.memory import EMPTY_PROFILE
+from isorun.scheduler.searches import SearchProgress
+from isorun.scheduler.sweep_state import SweepState
+from isorun.sources.search import memory, sampler
+from isorun.sources.search.model_process import ModelProcess, SamplerFailed
+from isorun.sources.search.question import Trial
+from isorun.sources.source import RunSource
+
+_MOST_MEASURED = 200
+_MOST_FAILURES = 3  # of the models in a row. Random settings are better than none
+
+
+class SearchSource(RunSource):
+    def __init__(self, state: SweepState) -> None:
+        self._state = state
+        self._thread: BackgroundThread | None = None
+        self._sampling: Future[list[Event]] | None = None
+        self._models, self._failures = ModelProcess(), 0
+
+    def poll(self) -> list[Event]:
+        state = self._state
+        if self._sampling:
+            if not self._sampling.done():
+                return []
+            sampled, self._sampling = self._sampling, None
+            return sampled.result()
+        progress = searching.next_to_propose(state) if state.searches.by_search else None
+        self.is_working = progress is not None
+        if progress:
+            self._thread = self._thread or BackgroundThread("search")
+            search, trials, taken = progress.search, self._trials(progress), frozenset(state.searches.taken)
+            measured = self._measured(progress)
+            self._sampling = self._thread.submit(lambda: self._sample(search, trials, taken, measured))
+            if search.method == "bayes" and len(trials) + progress.left > sampler.RANDOM_TRIALS:
+                self._thread.submit(self._start_models)  # now, so that no GPU waits for its imports later
+        return []
+
+    def is_exhausted(self) -> bool:
+        return not self._sampling and not any(self._state.open_searches())
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.close()
+        self._models.close()
+
+    def _start_models(self) -> None:
+        if self._failures < _MOST_FAILURES:
+            self._models.start()
+
+    def _sample(
+        self, search: Search, trials: list[Trial], taken: frozenset[str], measured: list[memory.MeasuredRun]
+    ) -> list[Event]:
+        events: list[Event] = []
+        while True:
+            ask = self._models.ask if self._failures < _MOST_FAILURES else None
+            try:
+                setting = sampler.propose(search, trials, taken, ask)
+                break
+            except (SamplerFailed, OSError) as error:
+                self._failures += 1
+                text = f"the search goes on at random until the next start, since its sampler fails: {error}"
+                events += [Message(text, "alert")] if self._failures == _MOST_FAILURES else []
+        self._failures = 0 if ask else self._failures
+        profile = MemoryProfile() if setting is None else memory.first_profile(search.experiment, setting, measured)
+        return [*events, SettingSampled(search, setting, profile)]
+
+    def _trials(self, progress: SearchProgress) -> list[Trial]:
+        running = self._state.running_curves()
+        return [Trial(setting, self._score(runs, running)) for setting, runs in progress.settings]
+
+    def _score(self, runs: list[Run], running: dict[str, Curve]) -> float | None:
+        """The mean over its seeds. A running one counts with its best value so far."""
+        standings = self._state.standings
+        score_of = standings.score_when_stopped if self._state.is_serial else standings.score
+        scores = (running[run.id].score if run.id in running else score_of(run.id) for run in runs)
+        return statistics.fmean(known) if (known := [score for score in scores if score is not None]) else None
+
+    def _measured(self, progress: SearchProgress) -> list[memory.MeasuredRun]:
+        state, experiment, found = self._state, progress.search.experiment, []
+        for run in (run for _, runs in progress.settings[-_MOST_MEASURED:] for run in runs[:1]):
+            attempts, profile = state.history.runs[run.id].attempts, state.profiles.of(run)
+            if experiment.gpu_memory == "auto" or profile is not EMPTY_PROFILE:
+                found.append(memory.MeasuredRun.of(run.params, attempts, profile))
+        return found

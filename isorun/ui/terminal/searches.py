@@ -1,0 +1,92 @@
+"""What is said about searches and early stopping, in `plan` and under the results."""
+
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import click
+
+from isorun.config.writer import as_yaml
+from isorun.model.axis import Axis, Choice
+from isorun.model.outcome import EarlyStop
+from isorun.model.plan import Search, as_text, label
+from isorun.model.units import show_count
+from isorun.sources.search.sampler import sample_settings
+from isorun.store.records import Record, Results, has_diverged
+from isorun.store.seeds import by_seed
+from isorun.ui.text import printable, short
+
+_SAMPLES = 3
+_MOST_SEARCHES = 10
+
+
+def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
+    for _, siblings in itertools.groupby(searches, key=lambda search: search.experiment):
+        search, *others = siblings
+        seeds = f", each with {show_count(len(search.seeds), 'seed')}" if search.seeds else ""
+        points = f", for each of {len(others) + 1:,} points of its grid" if others else ""
+        target = "" if search.target is None else f", or until a run reaches {short(search.target)}"
+        size = show_count(search.runs, "setting")
+        yield from ("", f"{search.experiment.name}: {search.method} search of {size}{seeds}{points}{target}")
+        yield from (f"  {axis.name}: {_describe_axis(axis)}" for axis in search.axes)
+        for setting in sample_settings(search, _SAMPLES):
+            yield label("  for example", setting, search.experiment.swept)
+
+
+def _describe_axis(axis: Axis) -> str:
+    if isinstance(axis, Choice):
+        text = "one of " + ", ".join(map(as_text, axis.choices))
+    else:
+        is_whole = type(axis.low) is int
+        text = f"{'a whole' if is_whole else 'any'} number from {axis.low} to {axis.high}"
+        text += f" in steps of {axis.step}" if axis.step and (axis.step != 1 or not is_whole) else ""
+        text += ", on a log scale" * axis.log
+    conditions = (f"{name} is {' or '.join(map(as_text, values))}" for name, values in axis.when.items())
+    return f"{text}, when {' and '.join(conditions)}" if axis.when else text
+
+
+def describe_stop(stop: EarlyStop) -> str:
+    if stop.rule == "diverged":
+        return f"its objective was no longer finite at report {stop.report:,}"
+    if stop.rule == "patience":
+        since = f" since report {stop.improved_at:,}" if stop.improved_at else ""
+        return f"stopped at report {stop.report:,}, with no improvement{since}"
+    theirs = f"{(stop.leader or '')[:8]} had {short(stop.leader_best)} after {stop.leader_report:,}"
+    return f"it had {short(stop.best) or 'no value'} after {show_count(stop.report, 'report')}, and {theirs}"
+
+
+def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]:
+    """Against runs of the same experiment that went on to their end."""
+    if not (stopped := [record for record in records if record.stopped]):
+        return
+    full_lengths = defaultdict(list)
+    for record in (record for record in records if record.status == "ok" and not record.stopped):
+        full_lengths[record.name].append(results.reports_of(record))
+    text = f"Early stopping ended {show_count(len(stopped), 'run')}"
+    if all(record.name in full_lengths for record in stopped):
+        usual = {name: statistics.median(lengths) for name, lengths in full_lengths.items()}
+        made = sum(map(results.reports_of, records))
+        saved = round(sum(max(0, usual[record.name] - results.reports_of(record)) for record in stopped))
+        share = saved / max(1, made + saved)
+        text += f" and saved about {share:.0%} of the training: {made:,} reports in place of {made + saved:,}"
+    yield text + "."
+
+
+def best_settings(records: Sequence[Record], results: Results) -> Iterator[str]:
+    """Of each search, as YAML that can take the place of an experiment's `params`."""
+    by_search = defaultdict(list)
+    for record in records:
+        if search := results.search_of(record):
+            by_search[search].append(record)
+    for search, own in list(by_search.items())[:_MOST_SEARCHES]:
+        best = by_seed(own, results)[0]
+        if not (results.objective and best.objective) or any(map(has_diverged, best.finished)):
+            continue
+        first = best.finished[0]
+        has_seeds = len(best.records) > 1
+        whose = f"over {show_count(len(best.finished), 'seed')}" if has_seeds else f"in run {first.id[:8]}"
+        params = {name: value for name, value in first.used.items() if name != "seed" or not has_seeds}
+        title = f"# The best setting of {search}: {results.objective.metric} {short(best.objective.mean)} {whose}"
+        yield "\n" + click.style(printable(title), bold=True)
+        yield from map(printable, as_yaml({"params": params}).splitlines())
