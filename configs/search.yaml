@@ -12,7 +12,7 @@ experiments:
       runs: 40
       space:
         model: [mlp, cnn, gru]
-        lr: {min: 1e-5, max: 1.0, log: true}
+        lr: {min: 1.0e-5, max: 1.0, log: true}
         batch_size: [16, 32, 64, 128]
     seeds: [0]
     early_stop: true

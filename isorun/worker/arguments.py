@@ -19,6 +19,7 @@ def follow_argparse(args: list[str], seed: int | None, report_ignored: Callable[
     """`report_ignored` gets the params whose flags the parsers so far have left, after each parse."""
     run = client.current() if args else None
     names = {f"--{name}" for name in (run.params if run else ()) if name != "seed" or seed is None}  # isorun seeds
+    names |= {name.replace("_", "-") for name in names}  # as `flags.dashes` spells them
     if flags := {word: name[2:] for word in args if (name := word.partition("=")[0]) in names}:
         when_imported("argparse", lambda module: _watch(module.ArgumentParser, flags, report_ignored))
     if args:

@@ -149,3 +149,18 @@ def test_jobs_that_start_after_an_edit_run_the_snapshot(lab):
     lab.wake()
     assert sweep.wait(120) == 0
     assert [(record["metrics"], record["warnings"]) for record in lab.results()] == [({"k": 1}, [])] * 2
+
+
+def test_a_search_gets_the_nodes_that_its_runs_to_come_need_and_stops_runs_on_them(lab):
+    lab.fake_gpus(16, 16)
+    lab.script(
+        "import isorun, trainings\ndef fit(n):\n"
+        "    trainings.wait(), isorun.log(loss=float('nan')), trainings.time.sleep(600)"
+    )
+    search = {"runs": 6, "space": {"n": {"min": 1, "max": 100}}}
+    top = {"slurm": {"nodes": 2, "gpus_per_node": 2}, "objective": {"metric": "loss", "goal": "min"}}
+    lab.write({"entry": "script.py:fit", "search": search, "early_stop": True}, **top)
+    sweep = lab.start()
+    until(lambda: len(lab.seen()) == 4)
+    lab.wake()
+    assert sweep.wait(120) == 0 and statuses(lab.results()) == ["pruned"] * 6 and len(places(lab.results())) == 4

@@ -10,6 +10,7 @@ from isorun.config.load import load
 from isorun.config.placeholders import Placeholders
 from isorun.config.schema import json_schema
 from isorun.model.errors import UsageError
+from isorun.model.plan import FlagStyle
 from isorun.model.units import parse_duration, parse_size
 
 from lab import ROOT
@@ -233,7 +234,7 @@ def test_sizes_are_binary(text, size):
 
 def test_placeholders():
     params = {"lr": 1e-5, "on": True, "off": False, "none": None, "sizes": [1, "a b"], "tag": "010"}
-    placeholders = Placeholders(params, frozenset({"on", "off"}), {"run_dir": "/a b"})
+    placeholders = Placeholders(params, frozenset({"on", "off"}), FlagStyle(), {"run_dir": "/a b"})
     assert placeholders.words(["{flags}"]) == ["--lr=1e-05", "--on", '--sizes=[1,"a b"]', "--tag=010"]
     assert placeholders.words(["{overrides}"])[3:] == ["none=null", 'sizes=[1,"a b"]', 'tag="010"']
     assert placeholders.words(["{{lr}}={lr}", "{run_dir}", "{on}", "{off}"]) == ["{lr}=1e-05", "/a b", "--on"]
@@ -241,7 +242,7 @@ def test_placeholders():
 
 @given(st.text())
 def test_a_value_stays_one_word_whatever_it_holds(value):
-    assert Placeholders({"v": value}, frozenset(), {}).words(["{v}", "{flags}"]) == [value, f"--v={value}"]
+    assert Placeholders({"v": value}, frozenset(), FlagStyle(), {}).words(["{v}", "{flags}"]) == [value, f"--v={value}"]
 
 
 KEYS = st.sampled_from(
@@ -269,7 +270,7 @@ def test_the_published_schema_is_current():
 @pytest.mark.parametrize("file", [*ROOT.glob("configs/*.yaml"), ROOT / "isorun/starter/exp.yaml"], ids=str)
 def test_shipped_files_are_valid(file):
     jsonschema.validate(yaml.safe_load(file.read_text()), json_schema())
-    assert load(file).runs
+    assert load(file).runs or load(file).searches
 
 
 def test_the_schema_refuses_unknown_keys_but_not_anchors():

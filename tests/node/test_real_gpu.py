@@ -261,3 +261,24 @@ def test_a_rank_can_start_nccl(lab):
     lab.script(WARM, "warm.py")
     lab.write({"entry": "warm.py:reduce", "ranks": 1})
     assert lab.sweep()[0]["metrics"] == {"result": 1.0}
+
+
+SEARCHED = """
+import time, torch, isorun
+from trainings import see
+
+def fit(mib):
+    start, held = time.time(), torch.ones(mib << 20, dtype=torch.uint8, device="cuda")
+    time.sleep(4)
+    see(start=start, end=time.time())
+    isorun.log(loss=1), isorun.log(loss=float("nan")), time.sleep(600)
+"""
+
+
+def test_a_search_packs_a_real_gpu_and_its_pruned_runs_give_their_memory_back(lab):
+    lab.script(SEARCHED, "searched.py")
+    search = {"runs": 6, "space": {"mib": {"min": 500, "max": 1000}}}
+    experiment = {"entry": "searched.py:fit", "search": search, "early_stop": True, "gpu_memory": "auto"}
+    lab.write(experiment, objective={"metric": "loss", "goal": "min"})
+    records = lab.sweep()
+    assert statuses(records) == ["pruned"] * 6 and releases(records) == [True] * 6 and most_at_once(lab.seen()) > 1

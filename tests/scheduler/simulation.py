@@ -6,16 +6,30 @@ from collections import Counter
 import msgspec
 
 from isorun.config.load import load
+from isorun.metrics.summarizer import summarize
 from isorun.model import messages
 from isorun.model.entries import AttemptConcluded, AttemptStarted, Entry
 from isorun.model.history import SweepHistory
-from isorun.model.messages import AttemptEnded, Gpu, GpuStatus, GpuStatuses, LeaseGpus, StartAttempt, StopAttempt
+from isorun.model.messages import (
+    AttemptEnded,
+    Gpu,
+    GpuStatus,
+    GpuStatuses,
+    LeaseGpus,
+    StartAttempt,
+    StopAttempt,
+    StopEarly,
+)
 from isorun.model.notices import Notice, RunEnded
 from isorun.model.outcome import CodeInfo, PeakMemory
 from isorun.model.units import GIB
 from isorun.policy.deadline import Deadline
-from isorun.scheduler import actions, events, states
+from isorun.policy.search_settings import with_proposed_runs
+from isorun.scheduler import actions, events, searching, states
 from isorun.scheduler.scheduler import Scheduler
+from isorun.sources.search.question import Trial
+from isorun.sources.search.sampler import propose
+from isorun.sources.sweep_file import select
 
 ENDINGS = {
     "ok": {"exit_code": 0, "finish": "returned", "usage": PeakMemory(gpu=3 * GIB, gpu_needed=3 * GIB, host=GIB)},
@@ -25,11 +39,13 @@ ENDINGS = {
     "timeout": {"exit_code": -15, "stop_reason": "timeout"},
     "lost gpu": {"exit_code": 1, "gpu_lost": True},
     "stopped": {"exit_code": -15, "stop_reason": "stop"},
+    "stopped early": {"exit_code": -15, "stop_reason": "early_stop"},
 }
 
 
 def sweep_of(*experiments, **top):
-    return load({"defaults": {"command": "train {flags}"}, "experiments": list(experiments), **top}, check_code=False)
+    usual = {"defaults": {"command": "train {flags}"}, "objective": {"metric": "loss", "goal": "min"}}
+    return load(usual | {"experiments": list(experiments), **top}, check_code=False)
 
 
 class Simulation:
@@ -46,6 +62,13 @@ class Simulation:
         self.to_prepare, self.to_read, self.leases, self.stops = [], [], {}, []
         self.alive = {}  # run id → its node and plan, for every process tree on a node
         self.unreported = {}  # the same, once the tree is gone
+        self.reported = {}  # run id → the objective's values in its open attempt
+
+    def restart(self, *gib):
+        self.start()
+        self.join(*gib)
+        self.propose()
+        self.settle()
 
     def replay(self):
         history = SweepHistory()
@@ -73,11 +96,12 @@ class Simulation:
             self.to_read.append(action.start.id)
         elif isinstance(action, actions.Send) and isinstance(action.order, LeaseGpus):
             self.leases[action.node] = action.order
-        elif isinstance(action, actions.Send) and isinstance(action.order, StopAttempt):
+        elif isinstance(action, actions.Send) and isinstance(action.order, StopAttempt | StopEarly):
             self.stops.append(action.order)
         elif isinstance(action, actions.Send):
             self._check_start(action.node, event.plan)
             self.alive[event.plan.run.id] = action.node, event.plan
+            self.reported[event.plan.run.id] = []
 
     def _check_entry(self, entry):
         if isinstance(entry, AttemptStarted | AttemptConcluded):
@@ -94,7 +118,24 @@ class Simulation:
 
     def propose(self, sweep=None):
         self.sweep = sweep or self.sweep
-        return self.handle(events.RunsProposed(self.sweep.runs, self.sweep.runs))
+        return self.handle(select(with_proposed_runs(self.sweep, self.state.history), ()))
+
+    def sample(self):
+        """The event for a search's next setting, if one is wanted."""
+        if progress := searching.next_to_propose(self.state):
+            trials = [Trial(setting, None) for setting, _ in progress.settings]
+            return events.SettingSampled(progress.search, propose(progress.search, trials, self.state.searches.taken))
+        return None
+
+    def report(self, id, *values):
+        node, _ = self.alive.get(id) or self.unreported[id]
+        self.reported[id] += values
+        self.handle(events.NodeReported(node, messages.ObjectiveReported(id, values)))
+
+    def finish(self, id, *values):
+        self.report(id, *values)
+        self.end(id, "ok")
+        self.settle()
 
     def join(self, *gib):
         node, self.next_node = self.next_node, self.next_node + 1
@@ -128,6 +169,7 @@ class Simulation:
         node, plan = self.alive.pop(id, None) or self.unreported.pop(id)
         context = messages.MemoryContext(gpu_total=plan.gpus[0].total if plan.gpus else None, gpu_others=0)
         facts = {"hardware": messages.hardware_of(plan.gpus), "memory_context": context, **ENDINGS[how]}
+        facts["metrics"] = summarize(({"loss": value} for value in self.reported[id]), plan.objective)
         self.handle(events.NodeReported(node, AttemptEnded(run_id=id, seconds=seconds, **facts)))
 
     def read_ending(self, how):
@@ -136,8 +178,11 @@ class Simulation:
     def settle(self):
         """Starts everything that can start."""
         self.handle(events.Tick())
-        while self.leases or self.to_prepare:
-            self.grant_lease(next(iter(self.leases))) if self.leases else self.prepare()
+        while self.leases or self.to_prepare or (sampled := self.sample()):
+            if self.leases:
+                self.grant_lease(next(iter(self.leases)))
+            else:
+                self.prepare() if self.to_prepare else self.handle(sampled)
             self.handle(events.Tick())
 
     def statuses(self):
@@ -156,6 +201,9 @@ def validate(state):
         elif not is_open and not isinstance(current, states.Probing):
             assert state.proposed(id) and not history.runs[id].has_ended
     assert all(id in table.states or history.runs[id].has_ended for id in state.positions), "a run was forgotten"
+    assert len({run.id for run in state.proposal.listed}) == len(state.proposal.listed), "a setting was repeated"
+    assert not state.positions or set(history.listed) == {run.id for run in state.proposal.listed}
+    assert all(len(one.settings) + one.left <= one.search.runs for one in state.searches.unfinished())
     for node in state.nodes.by_id.values():
         assert len(node.machine.running) <= (state.sweep.parallel or math.inf)
         for gpu in node.gpus:

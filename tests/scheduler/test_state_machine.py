@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from isorun.model.messages import AttemptEnded, Progress
 from isorun.model.timeline import MemorySample
+from isorun.policy.search_settings import with_proposed_runs
 from isorun.scheduler import events, states
 from isorun.scheduler.snapshot import take_snapshot
 
@@ -22,6 +23,9 @@ EXPERIMENTS = {
     "measured": {"gpu_memory": "auto", "grid": {"lr": [1, 2, 3]}},
     "splits": SPLITS | {"grid": {"lr": [1, 2]}},
     "probed": {"params": {"b": 8}, "grid": {"lr": [1, 2, 3]}, "batch": {"param": "b", "find": "power", "max": 16}},
+    "stopped": {"grid": {"n": [1, 2, 3]}, "early_stop": {"behind": 1, "patience": 2}},
+    "searched": {"search": {"runs": 4, "target": 0, "space": {"n": {"min": 1, "max": 9}}}, "early_stop": True},
+    "used up": {"search": {"runs": 9, "space": {"n": [1, 2]}}, "seeds": [0, 1], "gpu_memory": "auto"},
 }
 FILES = st.dictionaries(st.sampled_from(list(EXPERIMENTS)), st.integers(0, 2), min_size=1, max_size=3)
 NODES = st.sampled_from([(16, 16), (16, 40), (16, 16, 16)])
@@ -72,6 +76,23 @@ class SchedulerMachine(RuleBasedStateMachine):
         progress = Progress(id, {"loss": 1}, MemorySample(self.sim.now, gpu=gib << 30))
         self.sim.handle(events.NodeReported(self.sim.alive[id][0], progress))
 
+    @precondition(lambda self: self.sim.alive or self.sim.unreported)
+    @rule(data=st.data(), values=st.lists(st.sampled_from([0, 1, 2, "NaN"]), min_size=1, max_size=4))
+    def report_the_objective(self, data, values):
+        self.sim.report(self._pick(data, self.sim.alive | self.sim.unreported), *values)
+
+    @precondition(lambda self: self.sim.state.searches.by_search)
+    @rule(then=st.sampled_from(["nothing", "an edit", "an ending"]))
+    def sample_while_something_happens(self, then):
+        sampled = self.sim.sample()
+        if then == "an edit":
+            self.sim.propose(
+                sweep_from({search.experiment.name: 0 for search in self.sim.sweep.searches}, self.parallel)
+            )
+        elif then == "an ending" and self.sim.alive:
+            self.sim.end(next(iter(self.sim.alive)), "failed")
+        self.sim.handle(sampled or events.Tick())
+
     @precondition(lambda self: self.sim.alive)
     @rule(data=st.data())
     def free_resources(self, data):
@@ -108,6 +129,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         if not self.sim.state.nodes.usable:
             self.sim.join(16, 16)
 
+    @precondition(lambda self: self.sim.state.history.runs)
     @rule(data=st.data())
     def cancel(self, data):
         id = self._pick(data, self.sim.state.history.runs)
@@ -132,7 +154,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def kill_and_start_again(self, how):
         sim = self.sim
         sim.start()
-        runs = {run.id: run for run in sim.sweep.runs}
+        runs = {run.id: run for run in with_proposed_runs(sim.sweep, sim.state.history).runs}
         for id in [id for id, run in sim.state.history.runs.items() if run.status == "running"]:
             sim.handle(events.EndingRead(AttemptEnded(run_id=id, **ENDINGS[how]), runs.get(id)))
         sim.join(16, 16)
@@ -147,6 +169,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 break
             sim.read_ending("ok") if sim.to_read else sim.end(next(iter(sim.alive | sim.unreported)), "ok")
         assert all(isinstance(one, states.Done | states.HeldBack) for one in sim.state.runs.states.values())
+        assert not any(sim.state.open_searches())
         assert sim.replay().runs == sim.state.history.runs and sim.replay().profiles == sim.state.history.profiles
 
 

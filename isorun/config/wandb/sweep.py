@@ -31,6 +31,9 @@ def import_sweep(file: str) -> ImportedSweep:
         problems.stop(root.line, "this is not a W&B sweep file, which is a mapping with `method` and `parameters`")
     top = reading.keys(root, "the file", (*_KEYS, *_VARIABLES))
     method = top["method"].text if "method" in top else ""
+    if method == "custom":
+        reading.note(top["method"], "a custom scheduler has no equivalent, so `bayes` takes its place")
+        method = "bayes"
     if method not in _METHODS:
         problems.stop(
             top.get("method", root).line, f"`method` must be grid, random or bayes{suggest(method, _METHODS)}"

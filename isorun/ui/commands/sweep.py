@@ -33,7 +33,7 @@ _STARTUP_SECONDS = 0.4  # Python and the imports, before any of this runs
 
 @click.command()
 @click.argument("file")
-@click.option("--retry-failed", is_flag=True, help="Also run those that ended and are not ok.")
+@click.option("--retry-failed", is_flag=True, help="Also run those that ended and are neither ok nor pruned.")
 @click.option("--fresh", is_flag=True, help="Move the selected runs' output aside, and run them anew.")
 @only_option
 @devices_option
@@ -87,7 +87,7 @@ def _print_summary(summary: SweepSummary) -> None:
     if summary.exit_code > 1:
         print_message("Stopped. The same command continues from here.")
     elif summary.exit_code:
-        print_message("Add --retry-failed to try the runs that are not ok again.")
+        print_message("Add --retry-failed to try the runs that did not end well again.")
 
 
 def _print_news(summary: SweepSummary) -> None:
