@@ -92,6 +92,14 @@ class SearchEnded(Notice, frozen=True):
     tried: int
 
 
+class ObjectiveMissing(Notice, frozen=True):
+    """From the first finished run of an experiment that is searched or stopped early."""
+
+    experiment: str
+    metric: str
+    logged: list[str]
+
+
 class EditApplied(Notice, frozen=True):
     added: int
     dropped: int

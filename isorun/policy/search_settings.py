@@ -86,7 +86,7 @@ def fixed_part(params: Params, free: Container[str]) -> str:
 
 
 def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> dict[Search, list[SettingProposed]]:
-    """Those of the same experiment and fixed params. One that never ended is dropped once it lies outside the space."""
+    """Those of the same experiment and fixed params. One that is waiting is dropped once the space lacks it."""
     by_experiment, by_form = defaultdict(list), defaultdict(list)
     for search in searches:
         by_experiment[search.experiment].append(search)
@@ -102,13 +102,13 @@ def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> di
             owners |= {one.id: owner for one in proposals if (owner := by_fixed.get(fixed_part(one.params, free)))}
     owned: dict[Search, list[SettingProposed]] = {search: [] for search in searches}
     for id, proposed in history.settings.items():
-        if (owner := owners.get(id)) and (_has_ended_run(proposed, history) or _is_inside(owner, proposed.params)):
+        if (owner := owners.get(id)) and (not _waits(proposed, history) or _is_inside(owner, proposed.params)):
             owned[owner].append(proposed)
     return owned
 
 
-def _has_ended_run(proposed: SettingProposed, history: SweepHistory) -> bool:
-    return any(history.runs[id].has_ended for id in proposed.runs if id in history.runs)
+def _waits(proposed: SettingProposed, history: SweepHistory) -> bool:
+    return all(history.runs[id].status in ("pending", "interrupted") for id in proposed.runs if id in history.runs)
 
 
 def _is_inside(search: Search, setting: Params) -> bool:

@@ -141,6 +141,7 @@ def _conclude(
         yield RunRequeued(id=ended.run_id, reason=retry.reason, settings=retry.settings)
     yield TidyAttemptFiles(attempt.start, assignment.growth.timeline.samples if assignment else [])
     yield RunEnded(history.plan, entry, ended.seconds, bool(attempt.start.gpus), attempt.stopped_by)
+    yield from searching.check_objective(state, run, entry) if run else ()
     announced = {one.kind for one in attempt.early_warnings}
     if run and history.digest and not any(one.kind == "no_effect" for one in warnings):
         twin = state.first_with_digest.setdefault((run.experiment.identity_hash, history.digest), run.id)

@@ -4,15 +4,17 @@ import functools
 
 from msgspec import structs
 
-from isorun.model.entries import RunPlanned, SettingProposed
-from isorun.model.plan import run_id
+from isorun.model.entries import AttemptConcluded, RunPlanned, SettingProposed
+from isorun.model.metrics import number
+from isorun.model.notices import ObjectiveMissing
+from isorun.model.plan import Run, run_id
 from isorun.policy import placement, search_settings
 from isorun.policy.placement import ResourceRequest
 from isorun.scheduler.actions import Actions
 from isorun.scheduler.events import SettingSampled
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.searches import SearchProgress
-from isorun.scheduler.states import AwaitingBatchSize, HeldBack, Queued
+from isorun.scheduler.states import AwaitingBatchSize, Queued
 from isorun.scheduler.sweep_state import SweepState
 
 
@@ -60,6 +62,16 @@ def check_target(state: SweepState, id: str, score: float | None) -> Actions:
         yield progress.ending()
 
 
+def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Actions:
+    """A misspelt objective would otherwise show only in the morning, after a night of random, unstopped runs."""
+    experiment, objective, logged = run.experiment, state.proposal.objective, ending.metrics.last
+    if objective and (experiment.searched or experiment.early_stop) and experiment not in state.objective_checked:
+        has_value = number(logged.get(objective.metric)) is not None
+        if has_value or ending.verdict.status == "ok":
+            state.objective_checked.add(experiment)
+            yield from [] if has_value else [ObjectiveMissing(experiment.name, objective.metric, list(logged))]
+
+
 def _least_request(state: SweepState, progress: SearchProgress) -> ResourceRequest:
     """A run whose need is estimated may fit into any gap."""
     experiment = progress.search.experiment
@@ -69,9 +81,7 @@ def _least_request(state: SweepState, progress: SearchProgress) -> ResourceReque
 
 def _waits(state: SweepState, progress: SearchProgress) -> bool:
     progress.unfinished = {id for id in progress.unfinished if not state.history.runs[id].has_ended}
-    return any(
-        isinstance(state.runs.states.get(id), Queued | AwaitingBatchSize | HeldBack) for id in progress.unfinished
-    )
+    return any(isinstance(state.runs.states.get(id), Queued | AwaitingBatchSize) for id in progress.unfinished)
 
 
 def _has_room(state: SweepState, request: ResourceRequest) -> bool:

@@ -8,7 +8,7 @@ from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
 from isorun.model.metrics import Curve
 from isorun.model.notices import WaitReason
-from isorun.model.plan import Run, Sweep
+from isorun.model.plan import Experiment, Run, Sweep
 from isorun.policy.batch_probing import BatchProbing
 from isorun.policy.circuit_breaker import CircuitBreaker
 from isorun.policy.deadline import Deadline
@@ -57,6 +57,7 @@ class SweepState:
         self.first_with_digest: dict[tuple[str, str], str] = {}  # an experiment and logged values → a run's id
         self.wait_reasons: list[WaitReason] = []
         self.announced_waits: set[str] = set()  # the kinds of routine ones, which are announced only once
+        self.objective_checked: set[Experiment] = set()
         self.worked_on: set[str] = set()
         self.busy_seconds = 0.0
 

@@ -22,6 +22,7 @@ import math
 import os
 import random
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -33,6 +34,7 @@ import numpy as np
 import optuna
 from msgspec import structs
 
+import isorun
 from isorun.config.load import load
 from isorun.model.plan import Params, Search
 from isorun.policy.early_stop import Leader, ReportFollower
@@ -169,13 +171,14 @@ METHODS: dict[str, Any] = {
 }
 
 
-def training_spent(task: Task, method: Any) -> float:
+def training_spent(task: Task, method: Any, seed: int) -> float:
+    tie_breaks = np.random.default_rng(seed).random(len(task.curves)) * 1e-9  # some tables hold a setting twice
     unused = np.ones(len(task.curves), dtype=bool)
     due: list[tuple[float, int, int, int]] = []  # when a report comes, its run's number, the table's row, which report
 
     def start(now: float) -> None:
         if unused.any() and (setting := method.propose()):
-            distances = ((task.points - task.point(setting)) ** 2).sum(axis=1)
+            distances = ((task.points - task.point(setting)) ** 2).sum(axis=1) + tie_breaks
             row, number = int(np.where(unused, distances, np.inf).argmin()), int((~unused).sum())
             unused[row] = False
             heapq.heappush(due, (now + task.costs[row][0], number, row, 0))
@@ -200,7 +203,7 @@ def compare(folder: Path, methods: list[str], seeds: range, out: Path) -> None:
     done = {tuple(row[:3]) for row in map(json.loads, out.read_text().splitlines())}
     for seed, name, task in ((seed, name, task) for seed in seeds for name in methods for task in tasks):
         if (name, task.name, seed) not in done:
-            spent = training_spent(task, METHODS[name](task, seed))
+            spent = training_spent(task, METHODS[name](task, seed), seed)
             with out.open("a") as file:
                 print(json.dumps([name, task.name, seed, spent]), file=file)
     spent_by: dict[tuple[str, str], list[float]] = defaultdict(list)
@@ -233,6 +236,34 @@ def measure_speed() -> None:
     process.close()
 
 
+STOPPED = """
+import os, signal, time, isorun
+def fit(x):
+    def note(*_):
+        with open("delays.txt", "a") as file:
+            print(time.time() - logged_at, file=file)
+        os._exit(0)
+    signal.signal(signal.SIGTERM, note)
+    for _ in range(3):
+        time.sleep(0.1)
+        logged_at = time.time()
+        isorun.log(loss=x)
+    time.sleep(60)
+"""
+
+
+def measure_stops() -> None:
+    """From the deciding report to the signal, with four runs at once and the sampler at work beside them."""
+    search = {"runs": 100, "space": {"x": {"min": 0.0, "max": 1.0}}}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "stopped.py").write_text(STOPPED)
+        experiment = {"entry": "stopped.py:fit", "search": search, "early_stop": {"patience": 2}, "gpus": 0}
+        top = {"workdir": folder, "parallel": 4, "objective": {"metric": "loss", "goal": "min"}}
+        isorun.sweep({**top, "experiments": [experiment]}, quiet=True)
+        delays = sorted(float(line) * 1000 for line in Path(folder, "delays.txt").read_text().split())
+    print(f"a stop takes {statistics.median(delays):.0f} ms, and at most {delays[-1]:.0f} ms, over {len(delays)} runs")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?")
@@ -246,5 +277,6 @@ if __name__ == "__main__":
         compare(args.folder, args.methods, range(*map(int, args.seeds.split(":"))), args.out)
     elif args.speed:
         measure_speed()
+        measure_stops()
     else:
         parser.error("give a folder of tables, or --speed")

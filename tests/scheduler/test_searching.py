@@ -3,7 +3,7 @@
 import pytest
 
 from isorun.model.messages import StopEarly
-from isorun.model.notices import RunsHeldBack, SearchEnded
+from isorun.model.notices import ObjectiveMissing, RunsHeldBack, SearchEnded
 from isorun.policy.multi_node import NodeShape, nodes_needed
 from isorun.scheduler.snapshot import take_snapshot
 
@@ -65,10 +65,29 @@ def test_broken_code_does_not_use_up_a_search():
     assert len(sim.state.history.settings) == 4 and RunsHeldBack("train", 16, "ValueError: a bug") in sim.notices
 
 
+def test_a_search_goes_on_beside_held_runs_once_its_code_has_shown_another_ending():
+    sim = started(SEARCH | {"seeds": list(range(9))})
+    slow = next(iter(sim.alive))
+    for _ in range(4):
+        sim.end(list(sim.alive)[-1], "failed")
+        sim.settle()
+    assert list(sim.alive) == [slow]
+    sim.end(slow, "timeout")
+    sim.settle()
+    assert len(sim.alive) == 2
+
+
+def test_an_objective_that_the_first_run_did_not_log_is_said_at_once():
+    sim = started(SEARCH, objective={"metric": "los", "goal": "min"})
+    for id in list(sim.alive):
+        sim.end(id, "ok")
+    assert [one for one in sim.notices if isinstance(one, ObjectiveMissing)] == [ObjectiveMissing("train", "los", [])]
+
+
 @pytest.mark.parametrize(
     ("edited", "kept"),
     [
-        (changed(space={"x": {"min": 2000, "max": 3000}}), 1),  # the one that has not ended is dropped
+        (changed(space={"x": {"min": 2000, "max": 3000}}), 1),  # the interrupted one is dropped
         (changed(space={"x": {"min": 1, "max": 2000}}, seed=7, method="random"), 2),
         (changed(space={"x": [1], "fixed": [1, 2]}), 1),
         (changed(space={"y": [1, 2]}) | {"params": {"fixed": 1, "x": 5}}, 1),
@@ -79,6 +98,7 @@ def test_broken_code_does_not_use_up_a_search():
 def test_a_search_keeps_its_runs_while_only_its_space_changes(edited, kept):
     sim = started(SEARCH | {"params": {"fixed": 1}}, gpus=(16,))
     sim.finish(next(iter(sim.alive)), 1)
+    sim.end(next(iter(sim.alive)), "stopped")
     sim.propose(sweep_of({"params": {"fixed": 1}} | edited))
     assert len(sim.state.proposal.listed) == kept
 

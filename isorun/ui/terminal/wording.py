@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator
 
+from isorun.config.problems import suggest
 from isorun.model import notices
 from isorun.model.entries import RunPlanned
 from isorun.model.notices import Level, Notice, Place
@@ -47,6 +48,12 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
             yield f"a run of `{experiment}` has succeeded, so the rest are no longer held back", "alert"
         case notices.SearchEnded(search, cause, tried):
             yield f"the search `{search}` {_SEARCH_ENDINGS[cause].format(show_count(tried, 'setting'))}", "plain"
+        case notices.ObjectiveMissing(experiment, metric, logged):
+            hint = suggest(metric, logged, "correct `objective` or `metrics`")
+            yield (
+                f"`{experiment}` logged no number for `{metric}`, which `search` and `early_stop` go by{hint}",
+                "alert",
+            )
         case notices.EditApplied(added, dropped):
             yield f"the file has changed: {added:,} added, {dropped:,} dropped", "plain"
         case notices.EditIgnored(problems):
