@@ -42,6 +42,8 @@ def _read_axis(name: str, node: YamlNode, problems: Problems) -> Axis:
         problems.add(node.line, f"`{name}` in `space` must be {_FORMS}, not {node.describe()}; {hint}")
     elif "distribution" in node.value:
         problems.add(node.line, f"`{name}` must be {_FORMS}; `isorun import FILE` converts a W&B sweep file")
+    elif {"low", "high"} & node.value.keys():
+        problems.add(node.line, f"`{name}`: the bounds of a range are called `min` and `max`")
     else:
         section = Section(node, AxisKeys, problems)
         when = section["when"].data("when", problems) if "when" in section else {}
@@ -98,6 +100,8 @@ def _why_never(axis: Axis, name: str, axes: Mapping[str, Axis], others: Mapping[
     other = axes.get(name) or Choice(name=name, choices=others[name])
     if isinstance(other, Range) and not other.step:
         return f"names `{name}`, which takes too many values ever to match; give that a list or a `step`"
-    # A value that `params` or `cases` has today may be another tomorrow, so only the space's own are checked.
-    unknown = [value for value in axis.when[name] if name in axes and value is not None and value not in other]
+    # A value that `params` or `cases` has today may be another tomorrow, so there only the case is checked.
+    spellings = {as_text(value).lower() for value in others.get(name, [])}
+    missing = (value for value in axis.when[name] if value is not None and value not in other)
+    unknown = [value for value in missing if name in axes or as_text(value).lower() in spellings]
     return f"waits for a value that `{name}` never has: {brief(as_text(unknown[0]))}" if unknown else None

@@ -74,11 +74,13 @@ class Range(_Axis, frozen=True):
 
     @property
     def size(self) -> int:
-        """At least."""
+        """How many values it has. Without a step, a lower bound."""
         return self._last_step + 1 if self.step else 10 ** (_DIGITS - 1)
 
     def __contains__(self, value: Any) -> bool:
-        return is_number(value) and self.low <= value <= self.high and (type(self.low) is float or type(value) is int)
+        if not (is_number(value) and self.low <= value <= self.high and type(value) in (int, type(self.low))):
+            return False
+        return not self.step or value == self._after_steps(round((value - self.low) / self.step))
 
     def values(self) -> Iterator[float]:
         if self.step:

@@ -1,5 +1,6 @@
 """The settings of a search: which ones its space holds, and which of the journal's proposals are its own."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -76,7 +77,7 @@ def _completions(search: Search, setting: Params, axes: Sequence[Axis]) -> Itera
             yield from _completions(search, setting | {axes[0].name: value}, axes[1:])
 
 
-def _free_names(experiment: Experiment, searched: Sequence[str]) -> set[str]:
+def _varying_names(experiment: Experiment, searched: Sequence[str]) -> set[str]:
     """The params in which an earlier proposal may differ: a param can move between `params` and `space`."""
     return {*experiment.searched, *(name for name in searched if name not in experiment.swept)}
 
@@ -87,22 +88,26 @@ def fixed_part(params: Params, free: Container[str]) -> str:
 
 def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> dict[Search, list[SettingProposed]]:
     """Those of the same experiment and fixed params. One that is waiting is dropped once the space lacks it."""
-    by_experiment, by_form = defaultdict(list), defaultdict(list)
+    by_identity: dict[str, list[Search]] = defaultdict(list)
     for search in searches:
-        by_experiment[search.experiment].append(search)
-    for proposed in history.settings.values():
-        by_form[proposed.experiment, proposed.searched].append(proposed)
-    owners: dict[str, Search] = {}
-    for (experiment, siblings), ((identity, searched), proposals) in itertools.product(
-        by_experiment.items(), by_form.items()
-    ):
-        if identity == experiment.identity_hash:
-            free = _free_names(experiment, searched)
-            by_fixed = {fixed_part(search.fixed, free): search for search in siblings}
-            owners |= {one.id: owner for one in proposals if (owner := by_fixed.get(fixed_part(one.params, free)))}
+        by_identity[search.experiment.identity_hash].append(search)
+
+    @functools.cache
+    def by_fixed_params(identity: str, searched: tuple[str, ...]) -> list[tuple[set[str], dict[str, Search]]]:
+        """For each experiment of that identity: the params that may vary, and its searches by all the others."""
+        tables = []
+        for experiment, siblings in itertools.groupby(by_identity[identity], key=lambda search: search.experiment):
+            varying = _varying_names(experiment, searched)
+            tables.append((varying, {fixed_part(search.fixed, varying): search for search in siblings}))
+        return tables
+
+    def owner_of(proposed: SettingProposed) -> Search | None:
+        tables = reversed(by_fixed_params(proposed.experiment, proposed.searched))
+        return next(filter(None, (table.get(fixed_part(proposed.params, varying)) for varying, table in tables)), None)
+
     owned: dict[Search, list[SettingProposed]] = {search: [] for search in searches}
-    for id, proposed in history.settings.items():
-        if (owner := owners.get(id)) and (not _waits(proposed, history) or _is_inside(owner, proposed.params)):
+    for proposed in history.settings.values():
+        if (owner := owner_of(proposed)) and (not _waits(proposed, history) or _is_inside(owner, proposed.params)):
             owned[owner].append(proposed)
     return owned
 
@@ -121,13 +126,14 @@ def with_proposed_runs(sweep: Sweep, history: SweepHistory) -> Sweep:
     """Each searched experiment's runs stand at its place in the file, in the order proposed."""
     if not sweep.searches:
         return sweep
-    order = {id: at for at, id in enumerate(history.settings)}
     in_file = [run for run in sweep.runs if not run.experiment.searched]
-    placed = [((at, 1, 0, 0), run) for at, run in enumerate(in_file)]
-    experiments = list(dict.fromkeys(search.experiment for search in sweep.searches))
-    for search, proposals in proposals_by_search(sweep.searches, history).items():
-        place = (search.listed_after, 0, experiments.index(search.experiment))
-        placed += (((*place, order[one.id]), run) for one in proposals for run in runs_of(search, one.params))
-    ids = {run.id for run in in_file}
-    runs = (run for _, run in sorted(placed, key=lambda pair: pair[0]))
-    return structs.replace(sweep, runs=[run for run in runs if not (run.experiment.searched and run.id in ids)])
+    listed, order = {run.id for run in in_file}, {id: at for at, id in enumerate(history.settings)}
+    owned, runs, copied = proposals_by_search(sweep.searches, history), list[Run](), 0
+    for _, group in itertools.groupby(sweep.searches, key=lambda search: search.experiment):
+        siblings = list(group)
+        runs, copied = runs + in_file[copied : siblings[0].listed_after], siblings[0].listed_after
+        proposals = sorted(
+            ((one, search) for search in siblings for one in owned[search]), key=lambda it: order[it[0].id]
+        )
+        runs += (run for one, search in proposals for run in runs_of(search, one.params) if run.id not in listed)
+    return structs.replace(sweep, runs=runs + in_file[copied:])

@@ -32,7 +32,7 @@ class SeedGroup(NamedTuple):
 
 
 def by_seed(records: Sequence[Record], results: Results) -> list[SeedGroup]:
-    """The best mean first. A group with a pruned or diverged seed follows the others: its mean flatters it."""
+    """The best mean first. A group with a seed that ended badly or early comes later: its mean flatters it."""
     groups: dict[Hashable, SeedGroup] = {}
     for record in records:
         groups.setdefault(results.setting_of(record), SeedGroup([], results.objective)).records.append(record)
@@ -41,8 +41,8 @@ def by_seed(records: Sequence[Record], results: Results) -> list[SeedGroup]:
     def rank(group: SeedGroup) -> tuple[int, float]:
         if (spread := group.objective) is None or math.isnan(spread.mean):
             return 2, 0
-        is_pruned = any(record.status == "pruned" for record in group.records)
-        return is_pruned or any(map(has_diverged, group.finished)), sign * spread.mean
+        has_lost_seeds = any(record.status in ("pruned", "failed", "oom", "timeout") for record in group.records)
+        return has_lost_seeds or any(map(has_diverged, group.finished)), sign * spread.mean
 
     return sorted(groups.values(), key=rank)
 

@@ -103,3 +103,10 @@ def test_what_recovery_learnt_goes_to_settings_that_are_at_least_as_large():
         MemoryProfile(ceilings={"A100": 16}),
         MemoryProfile(),
     )
+
+
+def test_first_is_tried_once_where_one_of_its_params_does_not_apply():
+    space = LR | {"n": {"min": 1, "max": 50}, "momentum": {"min": 0.5, "max": 0.99, "when": {"opt": "sgd"}}}
+    search = search_of(space, {"grid": {"opt": ["adam", "sgd"]}}, first=[{"lr": 0.01, "momentum": 0.9}, {"lr": 0.001}])
+    rates = [trial.setting["lr"] for trial in tried(search, bowl, 4)]
+    assert rates[:2] == [0.01, 0.001] and len(set(rates)) == 4

@@ -105,9 +105,8 @@ def _as_written(axis: Range) -> list[Any] | Params:
 def _grid_values(axis: Range, node: YamlNode, title: str, reading: Reading) -> list[float]:
     written = node.value["distribution"].text if "distribution" in node.value else "int_uniform"
     if written not in ("int_uniform", "q_uniform") or not axis.step or axis.size > _MOST_IN_A_GRID:
-        reading.problems.stop(
-            node.line, f"{title} has too many values for a grid; list them, or write `method: random`"
-        )
+        why = "has too many values" if axis.step else "is a continuous range, and has too many values"
+        reading.problems.stop(node.line, f"{title} {why} for a grid; list them, or write `method: random`")
     if written == "int_uniform":
         return list(axis.values())
     # In a grid, W&B counts up from `min`, and stops short of `max`.

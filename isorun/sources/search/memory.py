@@ -14,6 +14,7 @@ from isorun.policy.recovery import is_crowded
 _LEAST_ERROR = 0.05  # of a logarithm, so about 5%
 _STANDARD_ERRORS = 2.0
 _LARGEST_LOGARITHM = 50.0
+_INTERCEPT = 50.0  # a column so large that the prior leaves the overall level free
 
 
 class MeasuredRun(NamedTuple):
@@ -41,7 +42,7 @@ def first_profile(experiment: Experiment, setting: Params, measured: Sequence[Me
     ceilings: dict[str, int] = {}
     smaller = []
     for run in measured:
-        larger_in = set(_names_not_below(memory_params(experiment, run.params), own))
+        larger_in = set(_larger_or_different(memory_params(experiment, run.params), own))
         smaller += [] if larger_in else [run.profile]
         for hardware, size in run.profile.ceilings.items() if larger_in <= batch_names else ():
             ceilings[hardware] = min(size, ceilings.get(hardware, size))
@@ -54,7 +55,7 @@ def first_profile(experiment: Experiment, setting: Params, measured: Sequence[Me
     )
 
 
-def _names_not_below(old: Params, new: Params) -> Iterator[str]:
+def _larger_or_different(old: Params, new: Params) -> Iterator[str]:
     """The params in which `old` is larger, or just different."""
     for name in old.keys() | new.keys():
         ours, theirs = old.get(name), new.get(name)
@@ -71,7 +72,7 @@ def estimate_need(params: Params, needs: Sequence[tuple[Params, int]]) -> int:
     import numpy as np
 
     columns = list(_features([*(known for known, _ in needs), params]))
-    every_row = np.array([[_LARGEST_LOGARITHM] * (len(needs) + 1), *columns]).T  # the first leaves the level free
+    every_row = np.array([[_INTERCEPT] * (len(needs) + 1), *columns]).T
     rows, new, targets = every_row[:-1], every_row[-1], np.log([need for _, need in needs])
     covariance = np.linalg.inv(rows.T @ rows / _LEAST_ERROR**2 + np.eye(len(new)))
     slopes = covariance @ rows.T @ targets / _LEAST_ERROR**2

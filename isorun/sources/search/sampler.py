@@ -29,7 +29,7 @@ def propose(
     if ask and search.method == "bayes" and len(scores) >= RANDOM_TRIALS and min(scores) < math.inf:
         question = question_for(search.axes, trials, draws)
         promising = positions_in(ask(question), question.dimensions)
-    untried = (given for given in search.first if not any(matches(trial.setting, given) for trial in trials))
+    untried = (given for given in search.first if not any(_follows(search, one.setting, given) for one in trials))
     for given in (*untried, None):
         candidates = itertools.chain(_near(promising, draws) if promising else (), _anywhere(search, draws))
         for setting in (setting_at(search, positions, given) for positions in candidates):
@@ -47,6 +47,12 @@ def sample_settings(search: Search, count: int) -> list[Params]:
         trials.append(Trial(setting, None))
         taken.update(run.id for run in runs_of(search, setting))
     return [trial.setting for trial in trials]
+
+
+def _follows(search: Search, setting: Params, given: Params) -> bool:
+    """At some points of a grid, a conditional param that `first` gives does not apply."""
+    applying = {axis.name for axis in search.axes if axis.applies_to(setting)}
+    return matches(setting, {name: value for name, value in given.items() if name in applying})
 
 
 def _near(start: Sequence[float], draws: random.Random) -> Iterator[list[float]]:

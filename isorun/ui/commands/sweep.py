@@ -12,7 +12,7 @@ from isorun.config.load import load
 from isorun.engine.find_batch import find_batches
 from isorun.engine.session import SweepOptions
 from isorun.model.errors import AlreadyRunning, SweepError
-from isorun.model.plan import FindMode, label
+from isorun.model.plan import FindMode, experiments_in, label
 from isorun.model.units import show_count
 from isorun.policy.search_settings import runs_of, with_proposed_runs
 from isorun.sources.search.sampler import sample_settings
@@ -24,7 +24,7 @@ from isorun.ui.commands.common import devices_option, format_option, only_option
 from isorun.ui.run import LAST_OUTPUT_SECONDS, SweepSummary, run_and_report, seconds_in, with_overrides
 from isorun.ui.terminal import tables
 from isorun.ui.terminal.progress import Terminal
-from isorun.ui.terminal.searches import describe_searches
+from isorun.ui.terminal.searches import describe_early_stopping, describe_searches
 from isorun.ui.text import printable
 
 _ROWS_AFTER_SWEEP = 30
@@ -114,6 +114,8 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
         print_rows(lambda: [["id", "name", "params"], *rows])
     if chosen.searches:
         click.echo("\n".join(map(printable, describe_searches(chosen.searches))).removeprefix("" if rows else "\n"))
+    for line in describe_early_stopping(experiments_in(runs, chosen.searches)):
+        click.echo(printable(line))
     print_message(show_count(len(runs), "run") + " so far" * bool(chosen.searches))
 
 

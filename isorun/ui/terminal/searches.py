@@ -10,8 +10,9 @@ import click
 from isorun.config.writer import as_yaml
 from isorun.model.axis import Axis, Choice
 from isorun.model.outcome import EarlyStop
-from isorun.model.plan import Search, as_text, label
+from isorun.model.plan import Experiment, Search, as_text, label
 from isorun.model.units import show_count
+from isorun.policy.search_settings import count_left
 from isorun.sources.search.sampler import sample_settings
 from isorun.store.records import Record, Results, has_diverged
 from isorun.store.seeds import by_seed
@@ -27,11 +28,20 @@ def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
         seeds = f", each with {show_count(len(search.seeds), 'seed')}" if search.seeds else ""
         points = f", for each of {len(others) + 1:,} points of its grid" if others else ""
         target = "" if search.target is None else f", or until a run reaches {short(search.target)}"
-        size = show_count(search.runs, "setting")
+        size = show_count(count_left(search, 0, ()), "setting")
         yield from ("", f"{search.experiment.name}: {search.method} search of {size}{seeds}{points}{target}")
         yield from (f"  {axis.name}: {_describe_axis(axis)}" for axis in search.axes)
         for setting in sample_settings(search, _SAMPLES):
             yield label("  for example", setting, search.experiment.swept)
+
+
+def describe_early_stopping(experiments: Sequence[Experiment]) -> Iterator[str]:
+    for experiment in experiments:
+        if rules := experiment.early_stop:
+            causes = ["diverges", *([f"is {short(rules.behind)} times behind the leader"] if rules.behind else [])]
+            causes += [f"has not improved for {show_count(rules.patience, 'report')}"] if rules.patience else []
+            when = f", after its first {show_count(rules.warmup, 'report')}" if rules.warmup else ""
+            yield f"{experiment.name}: a run is stopped if it {', or '.join(causes)}{when}"
 
 
 def _describe_axis(axis: Axis) -> str:
@@ -57,17 +67,21 @@ def describe_stop(stop: EarlyStop) -> str:
 
 
 def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]:
-    """Against runs of the same experiment that went on to their end."""
+    """Against runs of the same search, or else the same experiment, that went on to their end."""
+
+    def kind_of(record: Record) -> str:
+        return results.search_of(record) or record.name
+
     if not (stopped := [record for record in records if record.stopped]):
         return
     full_lengths = defaultdict(list)
     for record in (record for record in records if record.status == "ok" and not record.stopped):
-        full_lengths[record.name].append(results.reports_of(record))
+        full_lengths[kind_of(record)].append(results.reports_of(record))
     text = f"Early stopping ended {show_count(len(stopped), 'run')}"
-    if all(record.name in full_lengths for record in stopped):
+    if all(kind_of(record) in full_lengths for record in stopped):
         usual = {name: statistics.median(lengths) for name, lengths in full_lengths.items()}
         made = sum(map(results.reports_of, records))
-        saved = round(sum(max(0, usual[record.name] - results.reports_of(record)) for record in stopped))
+        saved = round(sum(max(0, usual[kind_of(record)] - results.reports_of(record)) for record in stopped))
         share = saved / max(1, made + saved)
         text += f" and saved about {share:.0%} of the training: {made:,} reports in place of {made + saved:,}"
     yield text + "."
@@ -85,7 +99,8 @@ def best_settings(records: Sequence[Record], results: Results) -> Iterator[str]:
             continue
         first = best.finished[0]
         has_seeds = len(best.records) > 1
-        whose = f"over {show_count(len(best.finished), 'seed')}" if has_seeds else f"in run {first.id[:8]}"
+        some = f"{len(best.finished)} of " if len(best.finished) < len(best.records) else ""
+        whose = f"over {some}{show_count(len(best.records), 'seed')}" if has_seeds else f"in run {first.id[:8]}"
         params = {name: value for name, value in first.used.items() if name != "seed" or not has_seeds}
         title = f"# The best setting of {search}: {results.objective.metric} {short(best.objective.mean)} {whose}"
         yield "\n" + click.style(printable(title), bold=True)

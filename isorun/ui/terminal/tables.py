@@ -42,6 +42,9 @@ def results_table(
     records: Sequence[Record], results: Results, most: int | None = None, also: str = ""
 ) -> Iterator[str]:
     """`records` come in the order to show. `also` names a metric that must have a column."""
+    if not records:
+        yield "0 runs"
+        return
     shown, swept, objective = records[:most], results.swept, results.objective
     columns = _columns(shown, swept, objective, also)
     right = [at for at, name in enumerate(columns) if name not in ("id", "run", "status", "warnings")]
