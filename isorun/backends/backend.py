@@ -10,8 +10,6 @@ from isorun.model.notices import WaitReason
 from isorun.scheduler.events import Event
 from isorun.scheduler.sweep_state import SweepState
 
-NO_GPU_LEFT = "no GPU is left for the waiting runs: theirs no longer answer. Check `nvidia-smi`"
-
 _BACKLOG_POLL = 0.01
 
 

@@ -6,9 +6,13 @@ from collections.abc import Mapping
 
 from isorun import boot
 from isorun.model.messages import FromNode, ToNode
+from isorun.model.plan import Sweep
 from isorun.node.streams import MarkedMessageReader, MessageWriter
 
-NODE_COMMAND = [sys.executable, boot.__file__, "isorun.backends.node_main"]
+
+def node_command(sweep: Sweep) -> list[str]:
+    gpus = "all" if sweep.slurm and not sweep.slurm.gres else "granted"
+    return [sys.executable, boot.__file__, "isorun.backends.node_main", gpus]
 
 
 class NodeConnection:

@@ -6,13 +6,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from isorun.backends.backend import NO_GPU_LEFT, Backend
-from isorun.backends.connection import NODE_COMMAND, NodeConnection
+from isorun.backends.backend import Backend
+from isorun.backends.connection import NodeConnection, node_command
 from isorun.model.errors import FatalError
 from isorun.model.messages import FromNode, NodeFault, NodeReady, NodeSignalled, ToNode
+from isorun.model.plan import Sweep
 from isorun.node.process.environment import SWEEP_MARK
 from isorun.node.process.orphans import kill_marked
 from isorun.scheduler.events import Event, Failed, NodeJoined, NodeLost, NodeReported, SignalReceived
@@ -25,10 +25,10 @@ _KEEPER_SECONDS = 2
 
 
 class LocalBackend(Backend):
-    def __init__(self, output: Path) -> None:
+    def __init__(self, sweep: Sweep) -> None:
         super().__init__()
-        self._output = str(output)
-        self._connection = NodeConnection(NODE_COMMAND, os.environ | {SWEEP_MARK: self._output})
+        self._output = str(sweep.output)
+        self._connection = NodeConnection(node_command(sweep), os.environ | {SWEEP_MARK: self._output})
         self._ready_by = time.monotonic() + _READY_SECONDS
         self._has_joined = self._is_lost = False
         self.wake_on(self._connection.inbox.fd, self._read)
@@ -43,7 +43,7 @@ class LocalBackend(Backend):
 
     def scale(self, state: SweepState) -> None:
         if not state.shutdown.has_begun and state.is_stranded:
-            raise FatalError(NO_GPU_LEFT)
+            raise FatalError(state.nodes.why_stranded())
 
     def close(self) -> None:
         self._connection.hang_up()

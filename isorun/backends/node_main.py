@@ -11,8 +11,8 @@ from isorun.node.agent import NodeAgent
 from isorun.node.streams import MARK, MessageWriter
 
 
-def main(timeout: str = "inf", allocation: str = "shared") -> None:
-    """A remote node has a `timeout`, and may have a Slurm job of its own."""
+def main(gpus: str, timeout: str = "inf", allocation: str = "shared") -> None:
+    """`gpus` says which a Slurm job may use. A remote node has a `timeout`, and may have a Slurm job of its own."""
     events = 1
     try:
         orders, events = os.dup(0), os.dup(1)
@@ -20,7 +20,7 @@ def main(timeout: str = "inf", allocation: str = "shared") -> None:
         os.dup2(2, 1)  # nothing that a library prints may be taken for a message
         job.hide_task_variables()
         seconds_left = job.seconds_left() if allocation == "own" else math.inf
-        NodeAgent(orders, events, job.describe_host(), float(timeout), seconds_left).serve()
+        NodeAgent(orders, events, job.describe_host(has_all_gpus=gpus == "all"), float(timeout), seconds_left).serve()
     except OSError as error:
         MessageWriter(events, MARK).send(NodeFault(f"the node process cannot go on: {describe_os_error(error)}"))
         sys.exit(1)

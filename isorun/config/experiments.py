@@ -31,12 +31,17 @@ def read_experiments(sweep: Section, workdir: Path, checker: CodeChecker | None)
     runs: dict[str, Run] = {}
     searches: list[Search] = []
     search_lines: dict[Experiment, int] = {}
+    objective = sweep["objective"].value if "objective" in sweep else None
+    ranks_by_mean = isinstance(objective, dict) and "at" in objective and objective["at"].value == "mean"
     for section, space in list(_within_limits(_sections(sweep))):
         experiment = _read_experiment(section, space, workdir, checker)
         for key in ("search", "early_stop"):
             if key in section and section[key].value is not False and "objective" not in sweep:
                 example = "objective: {metric: val_loss, goal: min}"
                 section.complain(key, f"`{key}` needs an `objective` at the top of the file, such as `{example}`")
+        if experiment and experiment.early_stop and experiment.early_stop.patience and ranks_by_mean:
+            why = "a run that it stops would be ranked by the mean of only some of its folds"
+            section.complain("early_stop", f"`patience` does not go with `at: mean`, since {why}; remove one")
         if experiment and space.search:
             found = list(read_searches(space, experiment, len(runs)))
             searches, search_lines[experiment], kept = searches + found, section.line, len(found)
@@ -154,6 +159,7 @@ def _read_experiment(section: Section, space: Space, workdir: Path, checker: Cod
         "early_stop": read_early_stop(section),
         "devices": values.read_devices(section),
         "timeout": section.parsed("timeout", values.time_limit),
+        "stall_timeout": section.parsed("stall_timeout", values.time_limit),
         "grace": section.parsed_or_default("grace", parse_duration),
         "exit_timeout": section.parsed_or_default("exit_timeout", parse_duration),
         "host_memory": section.parsed("host_memory", values.memory_limit),

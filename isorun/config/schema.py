@@ -141,6 +141,12 @@ class SlurmKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     replacements: Annotated[
         Count | None, key("a whole number, 0 or more", "How often each node may be replaced while no run ends.")
     ] = REPLACEMENTS
+    gres: Annotated[
+        bool | None,
+        key(
+            "true or false", "false where the cluster does not schedule GPUs: ask for none, and use all of each node's."
+        ),
+    ] = True
 
 
 class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -196,9 +202,13 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     ] = None
     devices: Annotated[Devices | None, key(_A_DEVICE_LIST, "The GPUs whose queues this experiment may join.")] = None
     timeout: Annotated[Duration | None, key(_A_DURATION, "Limit for one attempt, from when its code starts.")] = None
+    stall_timeout: Annotated[
+        Duration | None, key(_A_DURATION, "Ends an attempt that prints and logs nothing for this long, as a timeout.")
+    ] = None
     grace: Annotated[Duration | None, key(_A_DURATION, "Time from SIGTERM to SIGKILL.")] = "10s"
     exit_timeout: Annotated[
-        Duration | None, key(_A_DURATION, "How long a run that has returned may wait for its own threads.")
+        Duration | None,
+        key(_A_DURATION, "How long a run that has returned may wait for its own threads, or for idle ranks."),
     ] = "5m"
     host_memory: Annotated[str | None, key(_A_SIZE, "Cap on the memory of a run's whole process tree.")] = None
     retries: Annotated[Count | None, key("a whole number, 0 or more", "Extra tries after failed or timeout.")] = 0

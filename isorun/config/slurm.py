@@ -35,6 +35,7 @@ def read_slurm(top: Section) -> SlurmConfig | None:
         time=section.parsed("time", _job_time),
         options=tuple(option.text for option in options),
         replacements=section.get("replacements"),
+        gres=section.get("gres"),
     )
 
 

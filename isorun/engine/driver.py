@@ -8,10 +8,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
+from pathlib import Path
 from typing import Protocol
 
 from msgspec import structs
 
+from isorun import disk
 from isorun.backends.backend import Backend
 from isorun.background import BackgroundThread
 from isorun.engine.orders import OrderBuilder
@@ -151,6 +153,8 @@ class Driver:
                 self._disk_jobs.append(lambda: events.EndingRead(folder.read_ending(output, action.start, objective)))
             case actions.RemoveProbeFiles():
                 self._disk_jobs.append(functools.partial(folder.remove_scratch, (output / action.run_dir).parent))
+            case actions.MeasureRun():
+                self._disk_jobs.append(functools.partial(_measure, output, action))
             case actions.TidyAttemptFiles():
                 tidy = functools.partial(folder.tidy_attempt, output, action.start, action.timeline)
                 self._after_commit.append(lambda: self._disk_jobs.append(tidy))
@@ -209,3 +213,8 @@ class Driver:
         for path, request in stop_requests.pending(self.journal.folder, self.journal.lock.me).items():
             yield events.CancelRun(request.run) if request.run else events.StopSweep(drain=request.what == "drain")
             self._after_commit.append(functools.partial(stop_requests.acknowledge, path))
+
+
+def _measure(output: Path, run: actions.MeasureRun) -> Event | None:
+    size, volume = sum(disk.size_of(f"{output}/{path}") for path in (run.dir, run.log)), disk.volume_of(str(output))
+    return events.RunMeasured(run.experiment, size, *volume[:2]) if volume else None

@@ -27,7 +27,7 @@ def find_batches(
         tempfile.TemporaryDirectory(prefix="isorun-", ignore_cleanup_errors=True) as scratch,
         open_driver(structs.replace(sweep, output=Path(scratch)), Deadline(), reporter) as driver,
     ):
-        if driver.connect(LocalBackend(Path(scratch))):
+        if driver.connect(LocalBackend(driver.state.sweep)):
             driver.run(source := BatchSearchSource(runs, mode, driver.state))
             searches = [search for search in source.searches.values() if search.result]
     if (shutdown := driver.state.shutdown).error:

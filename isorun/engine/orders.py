@@ -133,11 +133,13 @@ class OrderBuilder:
             param_names=list(params),
             objective=plan.objective,
             sends_reports=is_training and bool(rules or experiment.searched),
+            workdir=str(workdir),
             launch=ProcessSpec(command, cwd, env, [gpu.uuid for gpu in plan.gpus]),
             entry=entry,
             files=paths,
             limits=Limits(
                 timeout=experiment.timeout,
+                stall_timeout=experiment.stall_timeout,
                 grace=experiment.grace,
                 exit_timeout=experiment.exit_timeout,
                 release_timeout=sweep.release_timeout,

@@ -21,12 +21,13 @@ from isorun.model.units import show_count, show_size
 from isorun.node.process.orphans import kill_marked
 from isorun.policy.deadline import plan_deadline
 from isorun.policy.feasibility import Requests
+from isorun.policy.placement import why_out_of_use
 from isorun.policy.search_settings import proposals_by_search, with_proposed_runs
 from isorun.scheduler.actions import PROBE_FOLDER
 from isorun.scheduler.events import EndingRead, RunsProposed
 from isorun.scheduler.memory import EMPTY_PROFILE
 from isorun.scheduler.nodes import NodePool
-from isorun.scheduler.searches import SearchTable
+from isorun.scheduler.search_progress import SearchTable
 from isorun.scheduler.standings import Standings
 from isorun.sources.search.source import SearchSource
 from isorun.sources.sweep_file import SweepFileSource, WatchedFile, select
@@ -146,8 +147,10 @@ def _prepare(driver: Driver, proposal: RunsProposed, options: SweepOptions) -> b
     experiments = experiments_in(todo, to_come)
     if experiments:
         is_local = options.local or "ISORUN_RUN_DIR" in os.environ  # a sweep inside a run has only what that run has
+        if not is_local and (unused := slurm_job.describe_unused_components()):
+            report(Message(unused, "alert"))
         slurm = None if is_local else open_slurm_backend(sweep, experiments)
-        if not driver.connect(slurm or LocalBackend(sweep.output)):
+        if not driver.connect(slurm or LocalBackend(sweep)):
             return None
     requests = state.nodes.requests_for(experiments)
     for entry in history.entries_to_list(proposal.listed, sweep.objective):
@@ -228,6 +231,7 @@ def _warnings_at_start(nodes: NodePool, requests: Requests) -> Iterator[str]:
         if experiment.batch and experiment.batch.find and not request.gpus and not experiment.host_memory:
             yield f"`{experiment.name}` keeps its batch: without a GPU, `find` needs `host_memory` as its limit"
     for node in (node for node in nodes.usable if not node.is_remote):
+        yield from (f"{why}, and is left out" for why in why_out_of_use(node.machine))
         for gpu in node.gpus if any(request.gpus for request in requests.values()) else ():
             if held := node.held_by_caller.get(gpu.uuid):
                 yield f"this process holds {show_size(held)} on GPU {gpu.index}; runs get what is left"

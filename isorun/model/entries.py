@@ -83,7 +83,7 @@ class RunRequeued(_Entry, frozen=True, tag="queued"):
 
     id: str
     reason: str
-    # None when the user asked, which starts afresh with all of its retries.
+    # None when the user asked, or a bad GPU was to blame. It then starts afresh, with all of its retries.
     settings: MemorySettings | None = field(default=None, name="tuning")
 
 

@@ -71,6 +71,11 @@ class RunHistory(Struct, gc=False):
         return self.attempts[self.round_start :]
 
     @property
+    def failures(self) -> int:
+        """Of this round's attempts, those that `retries` is for."""
+        return sum(bool(one.end and one.end.verdict.status in ("failed", "timeout")) for one in self.round)
+
+    @property
     def digest(self) -> str | None:
         """Of the values that a finished run logged."""
         return end.metrics.digest if self.status == "ok" and (end := self.attempts[-1].end) else None

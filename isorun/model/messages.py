@@ -13,8 +13,20 @@ from isorun.model.units import show_size
 
 MAX_STANDBYS = 8  # workers that a node keeps ready
 
-StopReason = Literal["stop", "timeout", "host_memory", "exit_timeout", "lost_keeper", "probed", "early_stop"]
+StopReason = Literal[
+    "stop", "timeout", "stall_timeout", "exit_timeout", "host_memory", "lost_keeper", "probed", "early_stop"
+]
 Finish = Literal["returned", "exited", "raised", "terminated"]
+GpuState = Literal[
+    "ready",
+    "leased",  # by another sweep
+    "stuck",  # an ended run's memory has not come back
+    "lost",
+    "prohibited",  # by its compute mode
+    # Only the scheduler knows these two.
+    "suspect",
+    "faulty",
+]
 
 
 class Gpu(Struct, frozen=True):
@@ -23,7 +35,7 @@ class Gpu(Struct, frozen=True):
     index: int
     uuid: str
     name: str
-    total: int | None  # what programs can use; None where the GPU shares the host's memory
+    total: int | None  # what programs can use, which is the host's memory for a GPU that has none of its own
 
     @property
     def is_mig(self) -> bool:
@@ -49,8 +61,9 @@ def hardware_of(gpus: Sequence[Gpu]) -> str:
 class GpuStatus(Struct, frozen=True):
     """One GPU, now."""
 
-    state: Literal["ready", "stuck", "leased", "lost"] = "ready"  # stuck: an ended run's memory has not come back
+    state: GpuState = "ready"
     exclusive: bool = False  # its compute mode allows one process
+    exclusive_holder: str | None = None  # that process, if it is someone else's
     used: int | None = None
     others: int = 0  # the part of `used` that is not this sweep's
     holders: tuple[str, ...] = ()  # who those others are
@@ -102,6 +115,7 @@ class RunPaths(Struct, frozen=True):
 
 class Limits(Struct, frozen=True):
     timeout: float | None = None
+    stall_timeout: float | None = None
     grace: float = 0
     exit_timeout: float = 0
     release_timeout: float = 0
@@ -116,6 +130,7 @@ class StartAttempt(Struct, frozen=True, tag=True):
     param_names: list[str]
     objective: Objective | None
     sends_reports: bool  # each value of the objective
+    workdir: str  # or its snapshot
     launch: ProcessSpec
     entry: PythonEntry | None
     files: RunPaths
@@ -219,6 +234,12 @@ class MemoryContext(Struct, frozen=True):
     gpu_neighbours: int = 0  # the same, on its GPUs
 
 
+class FullDisk(Struct, frozen=True):
+    volume: str  # its mount point
+    free: int
+    is_certain: bool
+
+
 class ResourcesFreed(Struct, frozen=True, tag=True):
     """An attempt that seems to have gone well has left its GPUs. Its `AttemptEnded` takes a little longer."""
 
@@ -239,14 +260,18 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     trainer_was_asked: bool = False  # to stop early
     finish: Finish | None = None  # as the worker reported it
     exceptions: list[str] = []  # "Type: message", from the one raised last back to its first cause
+    tracebacks: list[str] = []  # the frames of each
+    workdir: str = ""
+    whereabouts: str = ""  # of its processes when a time limit ended it, to follow a sentence
     start_error: str | None = None
     log_tail: str = ""
     kernel_oom_kill: bool = False
-    disk_full: bool = False
+    full_disk: FullDisk | None = None
     log_is_read: bool = True  # to its end, by the patterns
     files_written: list[str] = []  # that look like code
     probe_saw: list[str] = []  # which kinds of step it took at all
     gpu_lost: bool = False
+    suspect_gpus: list[str] = []  # should its error be the hardware's. Empty if any of its GPUs could be the one
     gpu_fullness: float | None = None  # near the end, from 0 to 1
     released: bool | None = None
     usage: PeakMemory = PeakMemory()

@@ -77,11 +77,24 @@ class BatchSearchEnded(Notice, frozen=True):
 class RunsHeldBack(Notice, frozen=True):
     experiment: str
     count: int
+    failures: int
     error: str | None
 
 
 class RunsReleased(Notice, frozen=True):
     experiment: str
+
+
+class GpuRetired(Notice, frozen=True):
+    place: Place
+    error: str | None
+
+
+class DiskWillFill(Notice, frozen=True):
+    volume: str
+    free: int
+    runs: int  # that have yet to start
+    needed: int
 
 
 class SearchEnded(Notice, frozen=True):
@@ -90,6 +103,12 @@ class SearchEnded(Notice, frozen=True):
     search: str
     cause: Literal["runs", "target", "used_up"]
     tried: int
+
+
+class SearchResumed(Notice, frozen=True):
+    """The run that had reached its target has ended badly."""
+
+    search: str
 
 
 class ObjectiveMissing(Notice, frozen=True):

@@ -32,7 +32,10 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     status: Status
     oom: OomKind | None = None
     error: str | None = None
-    gpu_lost: bool = False  # why it was interrupted
+    gpu_lost: bool = False  # it was interrupted because its GPU is gone, or faulty
+    # These two are from format 2.
+    disk_full: bool = False
+    node_killed: bool = False
 
 
 class EarlyStop(Struct, frozen=True, omit_defaults=True):
@@ -69,6 +72,7 @@ class OomDetails(Struct, frozen=True, omit_defaults=True):
     grew: bool = False  # its memory had been climbing
     allocated: int | None = None  # in tensors
     unusable: int | None = None  # free or cached, but in pieces too small for the request
+    place: str | None = None  # in the code. From format 2
 
 
 class MemorySettings(Struct, frozen=True, omit_defaults=True):
@@ -99,6 +103,7 @@ class MemoryProfile(Struct, frozen=True, omit_defaults=True):
     """What is known about a group of runs that need the same memory. The mappings are by kind of GPU."""
 
     expandable: bool = False
+    cannot_expand: bool = False  # its torch has refused expandable segments. From format 2
     gpu_size: int = field(default=0, name="card_size")
     booking: int = 0  # what one was measured to need on a GPU, with a margin
     estimate: int = 0  # stands in for `booking` until there is one, from a search's other runs. From format 2

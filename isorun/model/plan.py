@@ -133,6 +133,7 @@ class Experiment(Struct, frozen=True, eq=False):
     gpus: int | None
     devices: tuple[DeviceId, ...] | None
     timeout: float | None
+    stall_timeout: float | None
     grace: float
     exit_timeout: float
     host_memory: int | None
@@ -192,6 +193,7 @@ class SlurmConfig(Struct, frozen=True):
     time: float | None
     options: tuple[str, ...]
     replacements: int
+    gres: bool  # False where the cluster does not schedule GPUs
 
 
 class Sweep(Struct, frozen=True):

@@ -7,19 +7,24 @@ import time
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from msgspec import structs
+
 from isorun.model.errors import describe_os_error
 from isorun.model.messages import AttemptEnded, FromNode, NodeFault, Progress, StartAttempt, StopReason, hardware_of
 from isorun.model.outcome import AttemptWarning
 from isorun.node.ending import PendingEnding
 from isorun.node.files import AttemptFiles
+from isorun.node.full_disk import find_full_disk
 from isorun.node.gpu.use import GpuUse
+from isorun.node.hangs import HangWatch
 from isorun.node.host_info import HostInfo
 from isorun.node.memory.meter import MemoryMeter
+from isorun.node.memory.shared import SharedSegments
 from isorun.node.metrics.reader_pool import MetricsFeed, ReaderPool
 from isorun.node.process import reports
 from isorun.node.process.ranks import NodeResources, RankGroup
 from isorun.policy.allocator import may_expand
-from isorun.policy.verdict import confirmation_delay
+from isorun.policy.verdict import confirmation_delay, judge
 
 _FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.1, 1.0
 _CAP_POLL = 0.1
@@ -52,10 +57,10 @@ class AttemptSupervisor:
         self._kill_at = self._give_up_at = self._first_failure = math.inf
         self._next_sample = self._born + _FASTEST_SAMPLE
         self._next_cap_poll = self._next_sample if self._limits.host_memory else math.inf
-        self._terminated = self._has_short_waits = self._trainer_was_asked = False
+        self._terminated = self._has_short_waits = self._trainer_was_asked = self._has_timed_out = False
         self._exited_at: float | None = None
 
-        trackers = [node.gpus.by_uuid[uuid] for uuid in order.launch.gpus]
+        self._trackers = trackers = [node.gpus.by_uuid[uuid] for uuid in order.launch.gpus]
         self._gpus = [tracker.gpu for tracker in trackers]
         with contextlib.ExitStack() as undo:
             self._files = AttemptFiles(order)
@@ -65,8 +70,10 @@ class AttemptSupervisor:
             self._meter = MemoryMeter(trackers, self._limits.host_memory)
             undo.callback(self._meter.settle)
             self._gpu_use = GpuUse(trackers, node.gpus.on_machine)
+            self._shared_memory = SharedSegments(node.shm_reported)
             self._ranks = RankGroup(order, node, self._files, self._take_report)
             undo.pop_all()
+        self._hangs = HangWatch(order, self._ranks, self._meter.tree, self._files)
         if not order.entry:
             self._take_report(0, reports.Began())
 
@@ -77,8 +84,7 @@ class AttemptSupervisor:
         self._meter.gpu_neighbours = max(self._meter.gpu_neighbours, sharing - 1)
 
     def stop(self, stop_reason: StopReason, *, at_once: bool = False) -> None:
-        if not self._ranks.has_exited and not self._is_ending_ranks:
-            self._stop_reason = self._stop_reason or stop_reason
+        self._record(stop_reason)
         self._end_within(0 if at_once else self._limits.grace)
 
     def stop_early(self, *, ask_trainer: bool) -> None:
@@ -95,7 +101,8 @@ class AttemptSupervisor:
     def wake_at(self) -> float:
         if any(tree.keeper_lost or tree.outbox.backlog for tree in self._ranks.trees):
             return time.monotonic() + _ORPHAN_POLL
-        return min(self._deadline, self._kill_at, self._give_up_at, self._next_sample, self._next_cap_poll)
+        samples = min(self._next_sample, self._next_cap_poll, self._hangs.wake_at)
+        return min(self._deadline, self._kill_at, self._give_up_at, samples)
 
     def advance(self, now: float) -> PendingEnding | None:
         """Does what is due. Returns the ending once the processes are gone."""
@@ -113,6 +120,9 @@ class AttemptSupervisor:
         self._orphans.kill_escaped(self._meter.tree.processes.values())
         exited_at = self._exited_at or now
         ended = self._gather_evidence(exited_at - self._born)
+        if ended.exit_code != 0 and judge(ended).status == "failed":
+            written = self._ranks.cause.finished.written if self._ranks.cause.finished else []
+            ended = structs.replace(ended, full_disk=find_full_disk(self._order, ended, written))
         self._ranks.close()
         self._files.close()
         delay = confirmation_delay(ended, in_batch_job=self._host.in_batch_job)
@@ -126,6 +136,18 @@ class AttemptSupervisor:
     def _is_ending_ranks(self) -> bool:
         """One rank has failed, and that, not what happens to the others, is the attempt's ending."""
         return len(self._ranks.members) > 1 and self._ranks.has_failed and not self._stop_reason
+
+    def _record(self, stop_reason: StopReason) -> None:
+        if not self._ranks.has_exited and not self._is_ending_ranks:
+            self._stop_reason = self._stop_reason or stop_reason
+
+    def _time_out(self, limit: StopReason) -> None:
+        """SIGTERM follows once the stacks are in the log."""
+        if not (self._terminated or self._has_timed_out):
+            self._has_timed_out = True
+            self._record(limit)
+            self._ranks.ignore_later_failures()
+            self._hangs.dump_stacks()
 
     def _fail_node(self, error: str) -> None:
         """The attempt is interrupted, even if it finishes now."""
@@ -153,7 +175,9 @@ class AttemptSupervisor:
                 self._end_within(min(self._limits.grace, _PEER_GRACE_SECONDS))
         if now >= self._deadline:
             self._deadline = math.inf
-            self.stop("exit_timeout" if all(member.finished for member in ranks.members) else "timeout")
+            self._time_out("exit_timeout" if all(member.finished for member in ranks.members) else "timeout")
+        if self._hangs.advance(now) and self._has_timed_out and not self._terminated:
+            self._end_within(self._limits.grace)
         if self._meter.over_cap and not ranks.has_exited:
             self.stop("host_memory", at_once=True)
         if self._meter.gpu_is_gone and not self._terminated:
@@ -178,7 +202,11 @@ class AttemptSupervisor:
             self._meter.sample(self._ranks.keepers)
             self._check_gpu_use()
             self._files.check_log()
-            memory, warnings = self._meter.point(now - self._born), self._metrics.warnings() + self._warnings
+            self._shared_memory.observe(self._meter.tree.processes.keys())
+            if not self._terminated and (limit := self._hangs.observe(now, self._metrics.points)):
+                self._time_out(limit)
+            memory = self._meter.point(now - self._born)
+            warnings = self._metrics.warnings() + self._warnings + self._hangs.warnings()
             warnings += self._flag_warnings() if now > self._born + _PATIENCE_WITH_FLAGS or self._metrics.points else []
             self._emit(Progress(self._order.run_id, self._metrics.latest, memory, warnings))
             if not self._order.entry and self._metrics.points >= (self._order.probe_steps or math.inf):
@@ -195,6 +223,7 @@ class AttemptSupervisor:
         match report:
             case reports.Began() if rank == 0:
                 self._deadline = time.monotonic() + (self._limits.timeout or math.inf)
+                self._hangs.begin()
             case reports.Finished() if all(member.finished for member in self._ranks.members):
                 timeout_at = self._deadline if report.exceptions else math.inf  # a failed run gets no extra time
                 self._deadline = min(timeout_at, time.monotonic() + self._limits.exit_timeout)
@@ -261,11 +290,14 @@ class AttemptSupervisor:
             trainer_was_asked=self._trainer_was_asked,
             finish=cause.finished.how if cause.finished else None,
             exceptions=cause.finished.exceptions if cause.finished else [],
+            tracebacks=cause.finished.tracebacks if cause.finished else [],
+            workdir=order.workdir,
+            whereabouts=self._hangs.whereabouts if self._has_timed_out else "",
             start_error=cause.tree.start_error,
             log_tail=log_tail if exit_code != 0 or "Traceback" in log_tail[-_RECENT_LOG:] else "",
             files_written=self._files_written,
             kernel_oom_kill=exit_code != 0 and meter.kernel_killed_something,
-            disk_full=exit_code != 0 and self._files.disk_is_full,
+            suspect_gpus=self._suspect_gpus() if exit_code != 0 else [],
             probe_saw=self._steps_seen,
             gpu_fullness=meter.gpu_fullness,
             released=None if is_empty else False,
@@ -274,12 +306,22 @@ class AttemptSupervisor:
                 *self._warnings,
                 *(self._flag_warnings() if exit_code == 0 else []),
                 *([] if exit_code != 0 or self._is_on_wrong_gpu else self._gpu_use.unused_warnings(seconds)),
+                *(self._hangs.warnings() if self._stop_reason == "stop" else []),
                 *self._leftover_warnings(is_empty),
                 *self._files.warnings(),
             ],
         )
 
+    def _suspect_gpus(self) -> list[str]:
+        """By the driver's own count of errors, or else by the rank that failed."""
+        if with_errors := [tracker.gpu.uuid for tracker in self._trackers if tracker.has_ecc_errors()]:
+            return with_errors
+        return [self._gpus[self._ranks.rank_of_cause].uuid] if len(self._gpus) == self._order.ranks else []
+
     def _leftover_warnings(self, is_empty: bool) -> Iterator[AttemptWarning]:
+        self._shared_memory.add(path for one in self._ranks.members if one.finished for path in one.finished.written)
+        workers = {tree.worker for tree in self._ranks.trees if tree.worker}
+        yield from self._shared_memory.clean_up(workers, has_neighbours=bool(self._meter.neighbours))
         if stragglers := Counter(name for tree in self._ranks.trees for name in tree.stragglers):
             names = ", ".join(name if count == 1 else f"{name} × {count}" for name, count in stragglers.items())
             yield AttemptWarning("stragglers", f"the run left processes behind, which were killed: {names}")

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import shutil
 from pathlib import Path
 
 from isorun.model.errors import describe_os_error
@@ -12,7 +11,6 @@ from isorun.model.outcome import AttemptWarning
 
 LOG_TAIL_BYTES = 256 << 10
 
-_NEARLY_FULL = 64 << 10
 # These are the fault of one run's path. Any other error would hit the next run too.
 _BAD_PATH = (
     errno.ENAMETOOLONG,
@@ -53,10 +51,12 @@ class AttemptFiles:
             raise RunCannotStart(problem) from None
 
     @property
-    def disk_is_full(self) -> bool:
+    def log_size(self) -> int:
+        return os.fstat(self.log).st_size
+
+    def note(self, text: str) -> None:
         with contextlib.suppress(OSError):
-            return shutil.disk_usage(os.path.dirname(self._paths.log)).free < _NEARLY_FULL
-        return False
+            os.write(self.log, f"\nisorun: {text}\n".encode())
 
     def check_log(self) -> None:
         """`echo > /dev/stderr` opens the log anew, and that empties it."""
@@ -64,8 +64,8 @@ class AttemptFiles:
         self._was_erased |= not start.startswith(self._log_start)
         self._log_start = start
 
-    def log_tail(self) -> str:
-        start = max(0, os.fstat(self.log).st_size - LOG_TAIL_BYTES)
+    def log_tail(self, since: int = 0) -> str:
+        start = max(since, self.log_size - LOG_TAIL_BYTES)
         return os.pread(self.log, LOG_TAIL_BYTES, start).decode(errors="replace")
 
     def warnings(self) -> list[AttemptWarning]:

@@ -1,10 +1,19 @@
 """Turns on expandable segments in torch's allocator settings, keeping whatever else the user has set."""
 
+import re
 from collections.abc import Mapping
 
 # The older name, which every torch reads, and which overrides the newer one without merging.
 _VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _NEWER_VARIABLE = "PYTORCH_ALLOC_CONF"
+_REFUSAL = re.compile(
+    r"Unrecognized (CachingAllocator option|key)\W+expandable_segments|Expandable segments are not compat"
+)
+
+
+def is_refusal(error: str | None) -> bool:
+    """Whether a run failed only because of expandable segments, as under torch 2.0."""
+    return bool(_REFUSAL.search(error or ""))
 
 
 def may_expand(env: Mapping[str, str]) -> bool:

@@ -1,32 +1,53 @@
 """Keeps an experiment whose code is broken from failing all of its runs."""
 
+import math
 import re
 
-from isorun.model.outcome import Verdict
+from msgspec import Struct
 
 RUNS = 4
 AT_ONCE_SECONDS = 60
 
+_BY_CHANCE = 5e-4
 
-class CircuitBreaker:
-    """Trips if an experiment's first few runs all fail at once with the same error."""
 
-    def __init__(self) -> None:
-        self._errors: set[str] = set()
-        self._failures = 0
-        self._proven = False
+class FailureStreak(Struct):
+    """Runs that have failed at once with the same error, one after another."""
 
-    @property
-    def is_tripped(self) -> bool:
-        return not self._proven and self._failures >= RUNS
+    error: str  # as `error_kind` gives it
+    since: float  # when the first one started
+    runs: dict[str, None] = {}  # ids, in order
 
-    def mark_proven(self) -> None:
-        self._proven = True
 
-    def trips(self, verdict: Verdict, seconds: float) -> bool:
-        if verdict.status in ("interrupted", "cancelled"):
-            return False
-        self._errors.add(re.sub(r"0x\w+|[0-9a-f]{12}|\d+", "#", verdict.error or ""))  # pids, ids and the like
-        self._failures += 1
-        self._proven |= verdict.status != "failed" or seconds > AT_ONCE_SECONDS or len(self._errors) > 1
-        return self.is_tripped and self._failures == RUNS
+class CircuitBreaker(Struct):
+    streak: FailureStreak | None = None
+    code: str | None = None  # the fingerprint of what failed
+    has_worked: bool = False  # that same code, as far as was known when it tripped
+    is_tripped: bool = False
+    limits: dict[tuple[str | None, str], int] = {}  # code and error → the shortest streak that could trip it
+
+    def reset(self) -> None:
+        """A run has worked. If it had tripped, that was a false alarm, and the next one takes twice as long."""
+        if self.streak and self.is_tripped:
+            self.limits[self.code, self.streak.error] = 2 * len(self.streak.runs)
+        self.streak, self.is_tripped = None, False
+
+
+def error_kind(error: str | None) -> str:
+    """Without pids, ids and the like."""
+    return re.sub(r"0x\w+|[0-9a-f]{12}|\d+", "#", error or "")
+
+
+def extended(streak: FailureStreak | None, id: str, error: str | None, since: float) -> FailureStreak:
+    """The streak after one more run has failed at once."""
+    if streak is None or streak.error != error_kind(error):
+        streak = FailureStreak(error_kind(error), since)
+    streak.runs[id] = None
+    return streak
+
+
+def failures_to_trip(succeeded: int, failed: int) -> int:
+    """Given the earlier runs of the same code. Where half of the settings are invalid, four in a row are no news."""
+    if not succeeded:
+        return RUNS
+    return max(RUNS, math.ceil(math.log(_BY_CHANCE) / math.log((failed + 1) / (succeeded + failed + 2))))

@@ -38,6 +38,7 @@ _MAX_LINE = 2000
 class FatalPart(Struct, frozen=True):
     exceptions: list[str]  # the one raised last comes first
     last_lines: list[str]  # what was printed outside any traceback, where that may hold the cause
+    tracebacks: list[str]  # the frames of each exception
 
 
 class _SignsOfLife(Struct):
@@ -57,6 +58,7 @@ _AFTER_ONE_RANK = _SignsOfLife(progress=50, bars=50, lines=2000)
 
 class _Traceback(Struct):
     lines: list[str]
+    frames: list[str]
     signs_before: _SignsOfLife
     linked: bool  # to the one before it
     aside: bool
@@ -72,10 +74,14 @@ def fatal_part(log: str, *, by_signal: bool) -> FatalPart:
         if not one.linked:
             break
     if chain and not any(one.uncaught or is_secondary_error(one.lines[0]) for one in chain):
-        return FatalPart(["\n".join(one.lines) for one in chain], [])
+        return _part_of(chain, [])
     earlier = read.not_survived(_AFTER_ONE_RANK) if chain else recent
     others = [one for one in earlier if not any(one is member for member in chain)]
-    return FatalPart(["\n".join(one.lines) for one in chain + others], read.loose[-_LAST_LINES:])
+    return _part_of(chain + others, read.loose[-_LAST_LINES:])
+
+
+def _part_of(raised: list[_Traceback], last_lines: list[str]) -> FatalPart:
+    return FatalPart(["\n".join(one.lines) for one in raised], last_lines, ["\n".join(one.frames) for one in raised])
 
 
 class _ParsedLog:
@@ -85,9 +91,11 @@ class _ParsedLog:
         self._signs = _SignsOfLife()
         self._bar_steps: deque[str] = deque(maxlen=4)
         self._message: list[str] | None = None
+        frames: list[str] = []
         open_tracebacks, linked, aside, source_follows = 0, False, False, False
         for printed, line in _without_prefixes(log):
             is_source, source_follows = source_follows and line.startswith(" "), bool(_SOURCE_FOLLOWS.match(line))
+            frames += [line] if source_follows and open_tracebacks else []
             if _LINK.search(line):
                 linked, aside, self._message = True, bool(self._raised) and self._raised[-1].aside, None
             elif _IGNORED_EXCEPTION.search(line):
@@ -98,8 +106,8 @@ class _ParsedLog:
                 continue
             elif not self._is_sign_of_life(line, in_traceback=bool(open_tracebacks)) and open_tracebacks:
                 self._message, uncaught = [line], bool(_UNCAUGHT_ON_A_RANK.search(printed))
-                self._raised.append(_Traceback(self._message, copy.copy(self._signs), linked, aside, uncaught))
-                open_tracebacks, linked, aside = open_tracebacks - 1, False, False
+                self._raised.append(_Traceback(self._message, frames, copy.copy(self._signs), linked, aside, uncaught))
+                open_tracebacks, linked, aside, frames = open_tracebacks - 1, False, False, []
 
     def not_survived(self, most: _SignsOfLife) -> list[_Traceback]:
         """The newest first."""

@@ -67,6 +67,9 @@ def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry |
     last = history[-1]
     if last.verdict.status in ENDED_WELL:
         return _after_success(profile, history[0].settings, last.settings, hardware)
+    if last.refused_to_expand:  # the retry answers the OOM before it, if there was one
+        profile = structs.replace(profile, expandable=False, cannot_expand=True)
+        return learn(profile, history[:-1], retry, hardware) if history[:-1] else profile
     if last.oom_details is None:
         return profile
     if retry is None:  # no smaller batch helped, so other runs should not start with one

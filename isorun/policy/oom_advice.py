@@ -1,12 +1,14 @@
 """The error text of an OOM: what it needed, what there was, and what to try."""
 
 import re
+from collections.abc import Sequence
 
 from isorun.model.outcome import OomDetails
 from isorun.model.units import show_count, show_size
 from isorun.policy.recovery import PastAttempt, RetryOptions, is_crowded
 
 _MEMORY = {"gpu": "GPU memory", "host": "host memory", "shm": "shared memory"}
+_LIGHTER_MODEL = ("mixed precision", "activation checkpointing", "a smaller model")
 
 
 def describe_oom(attempt: PastAttempt, oom_details: OomDetails) -> str:
@@ -20,10 +22,23 @@ def describe_oom(attempt: PastAttempt, oom_details: OomDetails) -> str:
     return f"out of {_MEMORY[kind]}{at_batch}: it needed {needed}, {room}, and {_others(oom_details)}"
 
 
-def describe_final_oom(attempt: PastAttempt, oom_details: OomDetails, options: RetryOptions) -> str:
+def describe_final_oom(history: Sequence[PastAttempt], oom_details: OomDetails, options: RetryOptions) -> str:
+    attempt, place = history[-1], oom_details.place
     said = re.split(r"(?<=[a-z])\. (?=Tried|GPU|If |See |Error code)", attempt.verdict.error or "")[0][:160]
-    source = "" if oom_details.capped else f" ({said})"
+    source = "" if oom_details.capped else f" ({said}; {place})" if place else f" ({said})"
+    if larger := _batch_that_failed_alike(history, oom_details):
+        same = f"a smaller batch changes nothing, as the same allocation failed at {place}, with a batch of {larger}"
+        fix = "if that evaluates, give it a smaller batch of its own, and torch.no_grad()"
+        return f"{describe_oom(attempt, oom_details)}; {same}; {fix}; or else {_try(_LIGHTER_MODEL)} ({said})"
     return f"{describe_oom(attempt, oom_details)}; {_what_to_try(attempt, oom_details, options)}{source}"
+
+
+def _batch_that_failed_alike(history: Sequence[PastAttempt], last: OomDetails) -> int | None:
+    if not (last.place and last.request):
+        return None
+    alike = (one for one in history if (it := one.oom_details) and (it.place, it.request) == (last.place, last.request))
+    largest = max((one.settings.batch or 0 for one in alike), default=0)
+    return largest if largest > (history[-1].settings.batch or 0) else None
 
 
 def _others(oom_details: OomDetails) -> str:
@@ -47,10 +62,14 @@ def _what_to_try(attempt: PastAttempt, oom_details: OomDetails, options: RetryOp
     elif options.sizes.allowed[0] > 1:
         steps.append("a lower `batch.min`")
     if kind == "gpu":
-        steps += ["mixed precision", "activation checkpointing", "a smaller model"]
+        steps += _LIGHTER_MODEL
     elif kind == "shm":
         steps += ["fewer DataLoader workers", "a larger /dev/shm (in Docker, --shm-size)"]
     else:
         steps += ["a higher `host_memory`"] if oom_details.capped else []
         steps += ["fewer DataLoader workers", "loading less data at once"]
+    return _try(steps)
+
+
+def _try(steps: Sequence[str]) -> str:
     return f"try {', '.join(steps[:-1])} or {steps[-1]}"

@@ -2,8 +2,11 @@
 
 import re
 
+from msgspec import structs
+
 from isorun.model.messages import AttemptEnded
 from isorun.model.outcome import OomDetails, Verdict
+from isorun.policy.verdict import place_of_oom
 
 _SIZE = r"([\d,]+(?:\.\d+)?) ?(bytes|[KMGTPE]i?B)"
 _REQUEST = re.compile(rf"(?i)(?:allocate|allocating|allocation of|buffer of size) {_SIZE}")
@@ -16,6 +19,10 @@ _RESERVED = re.compile(rf"{_SIZE} reserved in total")
 
 
 def measure(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
+    return structs.replace(_figures(ended, verdict), place=place_of_oom(ended))
+
+
+def _figures(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
     message, context = verdict.error or "", ended.memory_context
     request = _size(_REQUEST, message)
     if verdict.oom == "gpu":

@@ -50,6 +50,15 @@ RULES = [
     Rule("gpu",  "Paddle",       r"Out of memory error on GPU"),
     Rule("gpu",  "CatBoost",     r"Out of memory\. Requested [\d.]+ MB"),
     Rule("gpu",  "vLLM",         r"No available memory for the cache blocks"),
+    Rule("gpu",  "vLLM",         r"Free memory on device .* is less than desired GPU memory utilization"),
+    Rule("gpu",  "vLLM",         r"larger than the (available|maximum number of tokens .* in) KV cache"),
+    Rule("gpu",  "llama.cpp",    r"(failed|unable) to allocate CUDA\d+ buffer"),
+    # `device_map="auto"` puts what does not fit on the CPU or the disk, which a quantized model cannot use.
+    Rule("gpu",  "transformers", r"Some modules are dispatched on the CPU or the disk|Found modules on cpu/disk"),
+    Rule("gpu",  "transformers", r"with a device_map that contains a (CPU or disk|cpu/disk) device"),
+    Rule("gpu",  "transformers", r"The current `device_map` had weights offloaded to the disk"),
+    Rule("gpu",  "accelerate",   r"loaded in 8-bit( or 4-bit)? precision with CPU or disk offload"),
+    Rule("gpu",  "accelerate",   r"trying to offload the whole model to the disk|We need an `offload_dir` to dispatch"),
     Rule("gpu",  "accelerate",   r"No executable batch size found, reached zero"),
 
     # Last, because GPU libraries reuse these generic forms.
@@ -67,7 +76,11 @@ RULES = [
 ON_A_FULL_GPU = re.compile(
     r"CUDNN_STATUS_(NOT_SUPPORTED|INTERNAL_ERROR|NOT_INITIALIZED)|CUBLAS_STATUS_NOT_INITIALIZED"
     r"|CUSOLVER_STATUS_INTERNAL_ERROR|CUFFT_INTERNAL_ERROR|unable to find an engine"
-    r"|Unable to find a valid cuDNN algorithm"
+    r"|Unable to find a valid cuDNN algorithm|Could not create cudnn handle"
+    r"|DNN library (initialization failed|is not found)|Failed to (get|determine best cudnn) convolution algorithm"
+    r"|(?i:blas \w+ launch failed|failed to create cublas handle)"
+    r"|Failed to initialize BLAS support|without BLAS support|cuSolver (internal error|has not been initialized)"
+    r"|Unable to initialize backend '(cuda|gpu)'"
 )
 FULL_GPU = 0.9
 

@@ -11,6 +11,8 @@ from isorun.model.plan import DeviceId, MemoryAmount
 from isorun.model.units import show_count, show_size
 from isorun.policy.recovery import crowd_threshold
 
+_OUT_OF_USE = {"lost": "no longer answers", "faulty": "is faulty", "prohibited": "is in Prohibited compute mode"}
+
 
 class ResourceRequest(Struct, frozen=True):
     """What a run needs. Runs with equal requests queue behind each other."""
@@ -139,6 +141,8 @@ def explain(request: ResourceRequest, machine: Machine) -> list[WaitReason]:
     slots = [slot for slot in machine.slots if request.allows(slot.gpu)]
     if obstacles := [wait for slot in slots if (wait := _obstacle(slot, request, machine))]:
         return obstacles
+    if request.booking and (unsized := [slot.gpu for slot in slots if not slot.gpu.total]):
+        return [WaitReason("unsized", f"GPU {unsized[0].index} does not say how large it is, so runs cannot share it")]
     more = "`gpu_memory` lets runs share a GPU" if request.booking is None else "see `gpu_memory` and `per_gpu`"
     return [WaitReason("turn", f"earlier runs come first{f'; {more}' if request.gpus else ''}", routine=True)]
 
@@ -149,11 +153,15 @@ def gpu_sizes(request: ResourceRequest, machine: Machine) -> list[int]:
     return sorted(set(sizes[: max(0, len(sizes) - request.gpus + 1)]))
 
 
-def is_responding(slot: GpuSlot) -> bool:
-    return slot.status.state != "lost"
+def is_usable(slot: GpuSlot) -> bool:
+    return slot.status.state not in _OUT_OF_USE
 
 
-def has_gpus_for(request: ResourceRequest, machine: Machine, counts: Callable[[GpuSlot], bool] = is_responding) -> bool:
+def why_out_of_use(machine: Machine) -> list[str]:
+    return [f"GPU {slot.gpu.index} {_OUT_OF_USE[slot.status.state]}" for slot in machine.slots if not is_usable(slot)]
+
+
+def has_gpus_for(request: ResourceRequest, machine: Machine, counts: Callable[[GpuSlot], bool] = is_usable) -> bool:
     return sum(request.allows(slot.gpu) and counts(slot) for slot in machine.slots) >= request.gpus
 
 
@@ -221,6 +229,10 @@ def _obstacle(slot: GpuSlot, request: ResourceRequest, machine: Machine) -> Wait
         return WaitReason(
             kind, f"{name} no longer answers and is out of use; see `nvidia-smi` and the kernel's log", broken=True
         )
+    if status.state in _OUT_OF_USE:
+        return WaitReason(kind, f"{name} {_OUT_OF_USE[status.state]}, and is left out", routine=True)
+    if status.state == "suspect":
+        return WaitReason(kind, f"{name} is paused while a run that failed on it is tried on another", routine=True)
     if status.state == "stuck":
         held = f"an ended run's memory has not come back ({show_size(status.used or 0)} in use)"
         return WaitReason(
@@ -230,8 +242,8 @@ def _obstacle(slot: GpuSlot, request: ResourceRequest, machine: Machine) -> Wait
         return WaitReason(kind, f"{name} is leased by another sweep; a different ISORUN_LOCK_DIR would ignore that")
     if not gpu.total or slot.runs:  # while one of ours starts or ends, its memory can look like another user's
         return None
-    if status.exclusive and status.holders:
-        return WaitReason(kind, f"{name} is in exclusive compute mode, and {status.holders[0]} has it")
+    if status.exclusive_holder:
+        return WaitReason(kind, f"{name} is in exclusive compute mode, and {status.exclusive_holder} has it")
     if request.booking is not None:
         if request.booking <= slot.room:
             return None

@@ -6,6 +6,7 @@ from msgspec import Struct, structs
 
 from isorun.model.outcome import MemorySettings, OomDetails, Verdict
 from isorun.model.units import MIB, show_size
+from isorun.policy import allocator
 from isorun.policy.batch import BatchSizes
 
 MAX_OOMS = 8
@@ -15,6 +16,7 @@ WAIT_FOR_EARLIER_USERS = 60.0
 WAIT_FOR_LATER_USERS = 1800.0
 
 _MAX_LOST_GPUS = 16  # more than a machine has GPUs; a GPU that comes and goes must not loop for ever
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 300.0
 _CAREFUL_HALVINGS = 2
 _FRAGMENTED_SHARE = 0.05
 
@@ -23,6 +25,10 @@ class PastAttempt(Struct, frozen=True):
     settings: MemorySettings
     verdict: Verdict
     oom_details: OomDetails | None
+
+    @property
+    def refused_to_expand(self) -> bool:
+        return self.verdict.status == "interrupted" and allocator.is_refusal(self.verdict.error)
 
 
 class RetryOptions(Struct, frozen=True):
@@ -37,6 +43,7 @@ class Retry(Struct, frozen=True):
     settings: MemorySettings
     reason: str
     patience: float = 0  # seconds to wait for other users to leave a GPU
+    backoff: float = 0  # seconds before it joins the queue
 
 
 def crowd_threshold(gpu_size: int) -> int:
@@ -55,11 +62,19 @@ def others_have_grown(others: int | None, others_at_start: int | None, gpu_size:
 def next_step(history: Sequence[PastAttempt], options: RetryOptions) -> Retry | None:
     """`history` holds the run's attempts since the user last asked for it, the newest last."""
     last = history[-1]
+    if any(attempt.refused_to_expand for attempt in history):
+        history = [attempt for attempt in history if not attempt.refused_to_expand]
+        options = structs.replace(options, may_expand=False)
+    if last.refused_to_expand:
+        has_run_out = bool(history and history[-1].oom_details)
+        without = Retry(structs.replace(last.settings, expandable=False), "this torch refuses expandable_segments")
+        return (next_step(history, options) if has_run_out else None) or without
     if last.verdict.status in ("failed", "timeout"):
         failures = sum(attempt.verdict.status in ("failed", "timeout") for attempt in history)
         after = "a timeout" if last.verdict.status == "timeout" else "a failure"
         reason = f"retry {failures} of {options.retries}, after {after}"
-        return Retry(last.settings, reason) if failures <= options.retries else None
+        backoff = min(_FIRST_BACKOFF * 2 ** min(failures - 1, 10), _LONGEST_BACKOFF)
+        return Retry(last.settings, reason, backoff=backoff) if failures <= options.retries else None
     if last.verdict.gpu_lost:  # not the run's fault, so it uses up no retry
         losses = sum(attempt.verdict.gpu_lost for attempt in history)
         return Retry(last.settings, last.verdict.error or "") if losses < _MAX_LOST_GPUS else None

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from isorun.model.outcome import MemoryProfile, MemorySettings
 from isorun.model.plan import MemoryAmount
-from isorun.policy.placement import GpuSlot, Machine, ResourceRequest, has_gpus_for, is_responding
+from isorun.policy.placement import GpuSlot, Machine, ResourceRequest, has_gpus_for, is_usable
 
 _NEARLY_WHOLE = 0.8
 
@@ -31,14 +31,14 @@ def for_retry(
     patient: bool,
 ) -> ResourceRequest:
     request = structs.replace(request, booking=None) if settings.own_gpu else _booked(request, profile, machines)
-    request = _at_least(request, settings.gpu_size, machines, is_responding)
+    request = _at_least(request, settings.gpu_size, machines, is_usable)
     return structs.replace(request, wants_empty_gpu=patient, own_machine=settings.own_machine)
 
 
 def for_probe(request: ResourceRequest, gpu_kind: str, machines: Sequence[Machine]) -> ResourceRequest:
     """A search stays on the kind of GPU that it began on, unless too few of those are left."""
     narrowed = structs.replace(request, gpu_kind=gpu_kind)
-    return narrowed if request.gpus and _anywhere(narrowed, machines, is_responding) else request
+    return narrowed if request.gpus and _anywhere(narrowed, machines, is_usable) else request
 
 
 def _at_least(
@@ -56,7 +56,7 @@ def _booked(request: ResourceRequest, profile: MemoryProfile, machines: Sequence
         return request
     booking = max(profile.booking or profile.estimate, request.booking or 0)
     booked = structs.replace(request, booking=booking, gpu_size=math.ceil(booking / _NEARLY_WHOLE))
-    return booked if _anywhere(booked, machines, is_responding) else structs.replace(request, booking=None)
+    return booked if _anywhere(booked, machines, is_usable) else structs.replace(request, booking=None)
 
 
 def _anywhere(request: ResourceRequest, machines: Sequence[Machine], counts: Callable[[GpuSlot], bool]) -> bool:

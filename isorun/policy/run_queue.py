@@ -1,25 +1,33 @@
-"""The waiting runs: one line for each distinct resource request, in the file's order."""
+"""The waiting runs: one line for each distinct resource request."""
 
 import bisect
+from typing import NamedTuple
 
 from isorun.policy.placement import ResourceRequest
+
+
+class Turn(NamedTuple):
+    """Runs go in the file's order, but a retry goes behind those that have failed less often."""
+
+    failures: int
+    position: int
 
 
 class RunQueue:
     """Placement sees only the first run of each line, so its cost does not grow with the number of runs."""
 
     def __init__(self) -> None:
-        self._lines: dict[ResourceRequest, list[int]] = {}  # positions in the file, sorted
+        self._lines: dict[ResourceRequest, list[Turn]] = {}  # each is sorted
 
     def __len__(self) -> int:
         return sum(map(len, self._lines.values()))
 
-    def add(self, request: ResourceRequest, position: int) -> None:
-        bisect.insort(self._lines.setdefault(request, []), position)
+    def add(self, request: ResourceRequest, turn: Turn) -> None:
+        bisect.insort(self._lines.setdefault(request, []), turn)
 
-    def remove(self, request: ResourceRequest, position: int) -> None:
+    def remove(self, request: ResourceRequest, turn: Turn) -> None:
         line = self._lines[request]
-        del line[bisect.bisect_left(line, position)]
+        del line[bisect.bisect_left(line, turn)]
         if not line:
             del self._lines[request]
 
@@ -30,8 +38,8 @@ class RunQueue:
     def counts(self) -> dict[ResourceRequest, int]:
         return {request: len(line) for request, line in self._lines.items()}
 
-    def head(self, request: ResourceRequest) -> int:
+    def head(self, request: ResourceRequest) -> Turn:
         return self._lines[request][0]
 
-    def first(self, request: ResourceRequest, count: int) -> list[int]:
+    def first(self, request: ResourceRequest, count: int) -> list[Turn]:
         return self._lines[request][:count]

@@ -7,10 +7,13 @@ from isorun.model.messages import AttemptEnded
 from isorun.model.outcome import AttemptWarning, Verdict
 from isorun.model.output import is_secondary_error
 from isorun.model.units import show_duration, show_size
+from isorun.policy import stacks
 from isorun.policy.crash_log import FatalPart, fatal_part
+from isorun.policy.machine_faults import find_disk_error, find_gpu_error
 from isorun.policy.oom_rules import FULL_GPU, ON_A_FULL_GPU, find_oom, line_at
 
 _MAX_ERROR = 600
+_RECENT_LOG = 8000
 _SHORT_DELAY, _LONG_DELAY = 0.25, 1.0
 _KILLED_FROM_OUTSIDE = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in (-number, 128 + number)}
 _SOMETHING_WAS_KILLED = re.compile(r"SIGKILL|\bKilled\b|(code|status)\W+(-9|137)\b|BrokenProcessPool|unexpectedly")
@@ -33,7 +36,22 @@ def confirmation_delay(ended: AttemptEnded, *, in_batch_job: bool) -> float:
 
 def judge(ended: AttemptEnded) -> Verdict:
     verdict = _judge_ending(ended)
-    return Verdict("interrupted") if verdict.status == "failed" and ended.disk_full else verdict
+    if verdict.status == "failed" and (full := ended.full_disk) and full.is_certain:
+        error = f"the disk at {full.volume} is full, or its quota is used up ({show_size(full.free)} free)"
+        return Verdict("interrupted", error=error, disk_full=True)
+    return verdict
+
+
+def disk_error(ended: AttemptEnded) -> str | None:
+    """The line in which a failed attempt says that it could not write for lack of space."""
+    return next(filter(None, map(find_disk_error, _texts_of(_cause_of(ended)))), None)
+
+
+def place_of_oom(ended: AttemptEnded) -> str | None:
+    part = _cause_of(ended)
+    frames = _frames_of(ended, part, next((text for text in part.exceptions if find_oom(text)), ""))
+    place, callers = stacks.users_place(frames, ended.workdir), stacks.callers(frames, ended.workdir)
+    return f"{place}, under {' and '.join(callers)}" if place and callers else place
 
 
 def _judge_ending(ended: AttemptEnded) -> Verdict:
@@ -45,7 +63,11 @@ def _judge_ending(ended: AttemptEnded) -> Verdict:
     if ended.stop_reason in ("probed", "early_stop"):
         return Verdict("ok")
     if ended.stop_reason == "timeout":
-        return Verdict("timeout", error=f"timed out after {show_duration(limits.timeout or 0)} (`timeout`)")
+        error = f"timed out after {show_duration(limits.timeout or 0)} (`timeout`)"
+        return Verdict("timeout", error=error + ended.whereabouts)
+    if ended.stop_reason == "stall_timeout":
+        error = f"it printed and logged nothing for {show_duration(limits.stall_timeout or 0)} (`stall_timeout`)"
+        return Verdict("timeout", error=error + ended.whereabouts)
     if ended.stop_reason == "host_memory":
         held, cap = show_size(ended.usage.host or 0), show_size(limits.host_memory or 0)
         return Verdict("oom", "host", f"its processes held {held}, above the `host_memory` cap of {cap}")
@@ -66,9 +88,8 @@ def _judge_ending(ended: AttemptEnded) -> Verdict:
 def exit_warnings(ended: AttemptEnded) -> list[AttemptWarning]:
     if ended.stop_reason == "exit_timeout":
         waited = show_duration(ended.limits.exit_timeout)
-        return [
-            AttemptWarning("exit_timeout", f"its threads were still busy {waited} after it finished, and were stopped")
-        ]
+        text = f"its threads or other ranks had not ended {waited} after it finished, and were stopped"
+        return [AttemptWarning("exit_timeout", text + ended.whereabouts)]
     if _finished_well(ended) and ended.exit_code and not ended.stop_reason:
         return [
             AttemptWarning("unclean_exit", f"after its code had finished, the process {_how_it_left(ended.exit_code)}")
@@ -100,31 +121,51 @@ def _finished_well(ended: AttemptEnded) -> bool:
 
 
 def _judge_failure(ended: AttemptEnded) -> Verdict:
-    part = _cause_of(ended)
-    texts = [*part.exceptions, "\n".join(part.last_lines)]
+    texts = _texts_of(part := _cause_of(ended))
+    if ended.hardware != "CPU" and (line := next(filter(None, map(find_gpu_error, texts)), None)):
+        return Verdict("interrupted", error=_one_line(f"its GPU has a hardware fault: {line}"), gpu_lost=True)
     for text in texts:
         if found := find_oom(text):
             return Verdict("oom", found[0], " ".join(found[1].split()))
     if ended.kernel_oom_kill and (ended.exit_code in (-9, 137) or any(map(_SOMETHING_WAS_KILLED.search, texts))):
         return Verdict("oom", "host", "the kernel's OOM killer ended it with SIGKILL")
-    if (ended.gpu_fullness or 0) >= FULL_GPU:
-        for text in texts:
-            if match := ON_A_FULL_GPU.search(text):
+    for text in texts:
+        if match := ON_A_FULL_GPU.search(text):
+            if (ended.gpu_fullness or 0) >= FULL_GPU:
                 full = f"the GPU was {ended.gpu_fullness:.0%} full"
                 return Verdict("oom", "gpu", _one_line(f"{full}: {line_at(text, match.start())}"))
-    return Verdict("failed", error=_one_line(_name_cause(ended, part)))
+            if "CUDA_ERROR_OUT_OF_MEMORY" in ended.log_tail[-_RECENT_LOG:]:  # JAX logs the cause, and raises another
+                return Verdict("oom", "gpu", _one_line(line_at(text, match.start())))
+    raised = [text for text in part.exceptions if not text.startswith("SystemExit")]
+    cause = next((text for text in raised if not is_secondary_error(text)), raised[0] if raised else "")
+    place = stacks.users_place(_frames_of(ended, part, cause), ended.workdir)
+    return Verdict("failed", error=_one_line(_name_cause(ended, part, cause)) + (f" ({place})" if place else ""))
 
 
 def _cause_of(ended: AttemptEnded) -> FatalPart:
     if ended.exceptions and not any(map(is_secondary_error, ended.exceptions[:1])):
-        return FatalPart(ended.exceptions, [])
+        return FatalPart(ended.exceptions, [], ended.tracebacks)
     logged = fatal_part(ended.log_tail, by_signal=(ended.exit_code or 0) < 0)
-    return FatalPart([*ended.exceptions, *logged.exceptions], logged.last_lines)
+    return FatalPart(
+        [*ended.exceptions, *logged.exceptions], logged.last_lines, [*ended.tracebacks, *logged.tracebacks]
+    )
 
 
-def _name_cause(ended: AttemptEnded, part: FatalPart) -> str:
-    raised = [text for text in part.exceptions if not text.startswith("SystemExit")]
-    cause = next((text for text in raised if not is_secondary_error(text)), raised[0] if raised else "")
+def _texts_of(part: FatalPart) -> list[str]:
+    return [*part.exceptions, "\n".join(part.last_lines)]
+
+
+def _frames_of(ended: AttemptEnded, part: FatalPart, cause: str) -> list[stacks.Frame]:
+    """Those of `cause`, or else of the first exception that passed through the user's code, or else of a crash."""
+    raised = sorted(zip(part.exceptions, part.tracebacks, strict=False), key=lambda pair: pair[0] != cause)
+    # A DataLoader puts its worker's traceback into the message.
+    found = [stacks.frames_in_traceback(f"{frames}\n{message}") for message, frames in raised]
+    if ended.exit_code and "Fatal Python error" in ended.log_tail and not cause:
+        found.append(stacks.frames_in_dump(ended.log_tail.rpartition("Fatal Python error")[2]))
+    return next((frames for frames in found if any(frame.is_users for frame in frames)), [])
+
+
+def _name_cause(ended: AttemptEnded, part: FatalPart, cause: str) -> str:
     headline = _headline(cause)
     if headline and (ended.exit_code or 0) >= 0:
         return headline

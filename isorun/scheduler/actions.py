@@ -51,6 +51,14 @@ class TidyAttemptFiles(Struct, frozen=True):
     timeline: list[MemorySample]
 
 
+class MeasureRun(Struct, frozen=True):
+    """Find out how much room a finished run's files take, and how much is left."""
+
+    experiment: str  # its identity
+    dir: str
+    log: str
+
+
 class Send(Struct, frozen=True):
     node: int
     order: ToNode
@@ -63,5 +71,5 @@ class WarmUp(Struct, frozen=True):
     plans: list[AttemptPlan]
 
 
-Action = Entry | Notice | PrepareAttempt | ReadEnding | RemoveProbeFiles | TidyAttemptFiles | Send | WarmUp
+Action = Entry | Notice | PrepareAttempt | ReadEnding | RemoveProbeFiles | TidyAttemptFiles | MeasureRun | Send | WarmUp
 Actions = Iterator[Action]

@@ -6,19 +6,19 @@ from posixpath import relpath
 from msgspec import structs
 
 from isorun.model.entries import AttemptConcluded, AttemptWarned, RunOutputsFound, RunRequeued
-from isorun.model.errors import FatalError
-from isorun.model.messages import AttemptEnded, Progress
+from isorun.model.messages import AttemptEnded, MemoryContext, Progress
 from isorun.model.notices import BatchSearchEnded, ProbeEnded, RunEnded, RunWarned
-from isorun.model.outcome import AttemptWarning, OomDetails, Verdict
+from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomDetails, PeakMemory, Verdict
 from isorun.model.plan import Run
-from isorun.policy import oom_advice, oom_details, trust
+from isorun.policy import allocator, oom_advice, oom_details, trust
 from isorun.policy.batch import sizes_of
+from isorun.policy.circuit_breaker import AT_ONCE_SECONDS
 from isorun.policy.recovery import PastAttempt, Retry, RetryOptions, next_step
 from isorun.policy.verdict import booking_warnings, exit_warnings, judge
-from isorun.scheduler import early_stopping, planning, searching, stopping
+from isorun.scheduler import disk_space, early_stopping, gpu_health, holding_back, searching
 from isorun.scheduler.actions import Action, Actions, ReadEnding, RemoveProbeFiles, TidyAttemptFiles
 from isorun.scheduler.nodes import NodeState
-from isorun.scheduler.states import Assignment, Done, Finishing, Lost, Probing, Running
+from isorun.scheduler.states import Assignment, BackingOff, Done, Finishing, Lost, Probing, Running
 from isorun.scheduler.sweep_state import SweepState
 
 _RECENT_LOG = 2000
@@ -27,15 +27,21 @@ _RECENT_LOG = 2000
 def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> Actions:
     current, history = node.runs[progress.run_id], state.history.runs[progress.run_id]
     assignment = current.assignment
-    booked, assignment.progress = assignment.booked, progress
+    booked, before, assignment.progress = assignment.booked, assignment.progress, progress
     if assignment.booked != booked:
         node.clear_cache()
-    if isinstance(current, Running):
+    # Each stall is news, a probe's too: an earlier one may have been only a slow start.
+    stalls = [one for one in progress.warnings if one.kind == "stalled" and not (before and one in before.warnings)]
+    if isinstance(current, Probing):
+        yield from (RunWarned(history.plan, warning) for warning in stalls)
+    elif isinstance(current, Running):
         rooms = (gpu.total - node.statuses[gpu.uuid].others for gpu in assignment.gpus if gpu.total)
         for warning in [*assignment.growth.add(progress, min(rooms, default=None)), *progress.warnings]:
-            if warning.kind not in (known.kind for known in history.attempts[-1].early_warnings):
+            if warning in stalls or warning.kind not in (known.kind for known in history.attempts[-1].early_warnings):
                 yield AttemptWarned(id=progress.run_id, warning=warning)
                 yield RunWarned(history.plan, warning)
+        if state.now > assignment.since + AT_ONCE_SECONDS:
+            yield from _note_good_start(state, assignment)
 
 
 def free_resources(state: SweepState, id: str) -> None:
@@ -47,11 +53,12 @@ def free_resources(state: SweepState, id: str) -> None:
             state.runs.move(id, Finishing(current.assignment))
 
 
-def lose(state: SweepState, node: NodeState, id: str) -> Actions:
+def lose(state: SweepState, node: NodeState, id: str, neighbours: int) -> Actions:
     """For a run whose node is gone, and so will never report its ending."""
     current = node.runs[id]
     if isinstance(current, Running | Finishing):
-        state.runs.move(id, Lost(current.assignment, node.leaving))
+        memory = MemoryContext(host_total=node.ready.host_total, neighbours=neighbours)
+        state.runs.move(id, Lost(current.assignment, node.leaving, node.was_killed, memory))
         yield ReadEnding(state.history.runs[id].attempts[-1].start)
     else:
         yield from [RemoveProbeFiles(current.plan.run_dir)] if current.search else []
@@ -69,43 +76,90 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
     seconds = state.now - assignment.since if ended.seconds is None else ended.seconds
     ended = structs.replace(ended, seconds=seconds)
     state.busy_seconds += seconds
-    verdict, retry = yield from _conclude(state, ended, state.proposed(id), assignment, node_problem)
+    ended = disk_space.review(state, assignment.run, ended)
+    verdict = gpu_health.review(state, assignment, judge(ended))
+    if isinstance(current, Lost) and current.node_was_killed and verdict == Verdict("interrupted"):
+        ended, verdict = _blame_for_killed_node(state, current, ended)
+    verdict, retry = yield from _conclude(state, ended, verdict, state.proposed(id), assignment, node_problem)
     status = verdict.status
-    if retry or (status == "interrupted" and node_problem):  # losing its node uses up no retry
+    if retry and retry.backoff:
+        state.runs.move(id, BackingOff(state.now + retry.backoff))
+    elif retry or (status == "interrupted" and node_problem):  # losing its node uses up no retry
         state.requeue(id, waits_for_empty_gpu_until=state.now + (retry.patience if retry else 0))
     else:
         state.runs.move(id, Done(status))
-        yield from planning.check_breaker(state, assignment.run.experiment, verdict, seconds)
         if run := state.proposed(id):
             state.standings.add(run)
-            yield from searching.check_target(state, id, state.standings.score(id) if run.experiment.searched else None)
-    if ended.disk_full and status == "interrupted":
-        yield from stopping.fail(state, FatalError(f"the disk that holds {state.sweep.output} is full"))
+            yield from searching.review_target(state, id)
+    yield from _react_to_faults(state, assignment, ended, verdict)
+    if status == "failed" and seconds <= AT_ONCE_SECONDS:
+        gpu_health.after_quick_failure(state, assignment, verdict)
+        yield from holding_back.after_quick_failure(state, assignment, verdict)
+    elif status in (*ENDED_WELL, "oom", "timeout") or seconds > AT_ONCE_SECONDS:
+        yield from _note_good_start(state, assignment, is_final=status in ENDED_WELL)
+    if status in ENDED_WELL:
+        yield from disk_space.after_finished_run(state, assignment.run)
+
+
+def _note_good_start(state: SweepState, assignment: Assignment, *, is_final: bool = False) -> Actions:
+    if is_final or not assignment.has_started_well:
+        assignment.has_started_well = True
+        yield from holding_back.after_good_start(state, assignment)
+        yield from gpu_health.after_good_start(state, assignment)
+
+
+def _react_to_faults(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdict: Verdict) -> Actions:
+    node = state.nodes.by_id.get(assignment.node)
+    if verdict.gpu_lost:
+        yield from gpu_health.retire(state, assignment, ended, verdict)
+    if verdict.disk_full:
+        yield from disk_space.stop_for(state, verdict.error, node.name if node and node.is_remote else None)
+
+
+def _blame_for_killed_node(state: SweepState, lost: Lost, ended: AttemptEnded) -> tuple[AttemptEnded, Verdict]:
+    """Some sites kill a whole step when one process runs out of memory. Once may be chance, but twice is the run."""
+    if not any(one.end and one.end.verdict.node_killed for one in state.history.runs[ended.run_id].round):
+        return ended, Verdict("interrupted", error=lost.node_problem, node_killed=True)
+    state.ooms_that_killed_nodes += 1
+    progress = lost.assignment.progress
+    usage = PeakMemory(host=progress.memory.host if progress else None)
+    error = "isorun's process on its node was killed with it more than once, as Slurm does after an OOM"
+    return structs.replace(ended, usage=usage, memory_context=lost.memory_context), Verdict(
+        "oom", "host", error, node_killed=True
+    )
 
 
 def end_earlier_attempt(state: SweepState, ended: AttemptEnded, run: Run | None) -> Actions:
-    yield from _conclude(state, ended, run, None, None)
+    yield from _conclude(state, ended, judge(ended), run, None, None)
     if state.history.runs[ended.run_id].has_ended:
         state.worked_on.add(ended.run_id)
 
 
 def _conclude(
-    state: SweepState, ended: AttemptEnded, run: Run | None, assignment: Assignment | None, node_problem: str | None
+    state: SweepState,
+    ended: AttemptEnded,
+    verdict: Verdict,
+    run: Run | None,
+    assignment: Assignment | None,
+    node_problem: str | None,
 ) -> Generator[Action, None, tuple[Verdict, Retry | None]]:
     """Writes the ending, which nothing changes afterwards. `run` is None if it has left the file."""
     history = state.history.runs[ended.run_id]
     attempt = history.attempts[-1]
-    verdict, stopped_early = early_stopping.apply_decision(attempt, ended, judge(ended))
+    verdict, stopped_early = early_stopping.apply_decision(attempt, ended, verdict)
     if attempt.cancel_requested and verdict.status != "ok":
         verdict = Verdict("cancelled")
     elif verdict == Verdict("interrupted"):
         verdict = Verdict("interrupted", error=node_problem)
+    elif verdict.status == "failed" and attempt.start.settings.expandable and allocator.is_refusal(verdict.error):
+        verdict = Verdict("interrupted", error=verdict.error)  # the setting was isorun's own
     elif verdict.status == "failed":
         hint = trust.integer_hint(history.plan.params, f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}")
         verdict = structs.replace(verdict, error=f"{verdict.error}{hint}")
     warnings = [*ended.warnings, *exit_warnings(ended)]
     warnings += booking_warnings(run.experiment.gpu_memory if run else None, ended.usage.gpu)
-    growth = assignment.growth.final_warnings() if assignment else attempt.early_warnings
+    early = [one for one in attempt.early_warnings if one.kind != "stalled" or verdict.status == "interrupted"]
+    growth = assignment.growth.final_warnings() if assignment else early
     warnings += [one for one in growth if one.kind not in {known.kind for known in warnings}]
     oom = _measure_oom(ended, verdict, warnings)
 
@@ -114,7 +168,7 @@ def _conclude(
     options = _retry_options(state, run, ended, has_run_out=bool(oom)) if run else RetryOptions()
     retry = next_step(past, options) if run else None
     if oom:
-        error = oom_advice.describe_oom(last, oom) if retry else oom_advice.describe_final_oom(last, oom, options)
+        error = oom_advice.describe_oom(last, oom) if retry else oom_advice.describe_final_oom(past, oom, options)
         verdict = structs.replace(verdict, error=error)
 
     yield (
@@ -167,7 +221,7 @@ def _retry_options(state: SweepState, run: Run, ended: AttemptEnded, *, has_run_
         retries=run.experiment.retries,
         sizes=sizes_of(run),
         gpu_sizes=state.nodes.gpu_sizes(request) if request and has_run_out else [],
-        may_expand=ended.may_expand,
+        may_expand=ended.may_expand and not state.profiles.of(run).cannot_expand,
         known_to_fit=state.profiles.of(run).fitted.get(ended.hardware),
     )
 
@@ -176,6 +230,7 @@ def _end_probe(state: SweepState, probing: Probing, ended: AttemptEnded) -> Acti
     search, assignment, verdict = probing.search, probing.assignment, judge(ended)
     run, node = assignment.run, state.nodes.by_id[assignment.node]
     yield RemoveProbeFiles(probing.plan.run_dir)
+    yield from _react_to_faults(state, assignment, ended, verdict)
     if verdict.status != "interrupted":
         yield ProbeEnded(run, node.place_of(assignment.gpus), *search.take(ended, verdict))
     if search.result is None:

@@ -55,6 +55,7 @@ class NodeLeaving(Struct, frozen=True):
     node: int
     reason: str
     at_once: bool = False
+    was_killed: bool = False  # by SIGKILL, as when the kernel or Slurm ends a whole step for one process's OOM
 
 
 class NodeLost(Struct, frozen=True):
@@ -89,6 +90,15 @@ class FilesWritten(Struct, frozen=True):
     paths: list[str]
 
 
+class RunMeasured(Struct, frozen=True):
+    """The answer to `MeasureRun`, in bytes."""
+
+    experiment: str
+    size: int
+    volume: str
+    free: int
+
+
 class CancelRun(Struct, frozen=True):
     run_id: str
 
@@ -118,6 +128,7 @@ Event = (
     | AttemptPrepared
     | EndingRead
     | FilesWritten
+    | RunMeasured
     | CancelRun
     | StopSweep
     | SignalReceived

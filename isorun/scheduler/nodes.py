@@ -1,14 +1,16 @@
 """The scheduler's picture of each node: its GPUs, what runs on it, and what could start there next."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from isorun.model.messages import Gpu, GpuStatuses, LeaseGpus
+from isorun.model.messages import Gpu, GpuStatus, GpuStatuses, LeaseGpus
 from isorun.model.notices import Place, WaitReason
 from isorun.model.plan import Experiment, Sweep
 from isorun.policy import feasibility, placement
+from isorun.policy.circuit_breaker import FailureStreak
 from isorun.policy.placement import GpuSlot, Machine, Placement, ResourceRequest
 from isorun.scheduler.events import NodeJoined
 from isorun.scheduler.states import Assignment, Finishing, OnNode
@@ -50,8 +52,23 @@ class LeaseState:
             self._granted, self.answer_due = set(answer.leased), math.inf
 
 
+class GpuHealth(Struct):
+    """What the runs on one GPU have shown. gpu_health.py keeps it."""
+
+    works: bool = False  # its latest attempt started well
+    streak: FailureStreak | None = None
+    checked_by: str | None = None  # the run that is being tried elsewhere. The GPU is paused meanwhile
+    paused_until: float = 0
+    accused_since: float = math.inf  # that run has worked
+    is_retired: bool = False
+
+    @property
+    def is_accused(self) -> bool:
+        return self.accused_since < math.inf
+
+
 class NodeState:
-    def __init__(self, joined: NodeJoined, sweep: Sweep) -> None:
+    def __init__(self, joined: NodeJoined, sweep: Sweep, health: dict[str, GpuHealth]) -> None:
         self.id, self.ready, self.name, self.job = joined.node, joined.ready, joined.ready.node, joined.job
         self.is_remote = joined.job is not None
         self.held_by_caller = joined.held_by_caller
@@ -60,7 +77,8 @@ class NodeState:
         self.runs: dict[str, OnNode] = {}  # kept by `RunTable.move`
         self.leases = LeaseState()
         self.leaving: str | None = None  # why it takes no more runs
-        self._sweep = sweep
+        self.was_killed = False
+        self._sweep, self._health = sweep, health
         self.clear_cache()
 
     def clear_cache(self) -> None:
@@ -116,20 +134,38 @@ class NodeState:
             for gpu in assignment.gpus:
                 booked[gpu].append(assignment.booked)
         return [
-            GpuSlot(gpu, self.statuses[gpu.uuid], len(sizes), sum(sizes), self.held_by_caller.get(gpu.uuid, 0))
+            GpuSlot(gpu, self._status_of(gpu), len(sizes), sum(sizes), self.held_by_caller.get(gpu.uuid, 0))
             for gpu, sizes in booked.items()
         ]
+
+    def _status_of(self, gpu: Gpu) -> GpuStatus:
+        status, health = self.statuses[gpu.uuid], self._health[gpu.uuid]
+        if health.is_retired or (health.checked_by and status.state == "ready"):
+            return structs.replace(status, state="faulty" if health.is_retired else "suspect")
+        return status
 
 
 class NodePool:
     def __init__(self, sweep: Sweep) -> None:
         self.by_id: dict[int, NodeState] = {}
         self.gpus_promised: int | None = None  # on each node, where nodes are granted only later
+        self.health: dict[str, GpuHealth] = defaultdict(GpuHealth)  # by UUID, since a GPU may be granted again
+        self.suspects: set[str] = set()  # the UUIDs of those on which runs keep failing
+        self.checked_runs: set[str] = set()  # each is tried elsewhere only once
         self._sweep = sweep
 
     @property
     def usable(self) -> list[NodeState]:
         return [node for node in self.by_id.values() if not node.leaving]
+
+    def clear_caches(self) -> None:
+        for node in self.by_id.values():
+            node.clear_cache()
+
+    def why_stranded(self) -> str:
+        found = ((node, why) for node in self.usable for why in placement.why_out_of_use(node.machine))
+        reasons = [f"{node.name}'s {why}" if node.is_remote else why for node, why in found]
+        return f"no GPU is left for the waiting runs: {', '.join(reasons[:8]) or 'theirs are gone'}. Check `nvidia-smi`"
 
     def gpu_sizes(self, request: ResourceRequest) -> list[int]:
         return sorted({size for node in self.usable for size in placement.gpu_sizes(request, node.machine)})

@@ -5,17 +5,24 @@ from msgspec import structs
 from isorun.model.entries import CancelRequested, RunCancelled
 from isorun.model.errors import SweepError
 from isorun.model.messages import StopAttempt
-from isorun.model.notices import EditApplied, EditIgnored, RunsHeldBack, RunsReleased, WaitingRunCancelled
-from isorun.model.outcome import ENDED_WELL, Verdict
-from isorun.model.plan import Experiment, experiments_in
+from isorun.model.notices import EditApplied, EditIgnored, WaitingRunCancelled
+from isorun.model.plan import experiments_in
 from isorun.scheduler.actions import Actions, Send
 from isorun.scheduler.events import RunsProposed
-from isorun.scheduler.searches import SearchTable
+from isorun.scheduler.search_progress import SearchTable
 from isorun.scheduler.standings import Standings
-from isorun.scheduler.states import AwaitingBatchSize, Done, Finishing, HeldBack, Probing, Queued, Running, Starting
+from isorun.scheduler.states import (
+    AwaitingBatchSize,
+    BackingOff,
+    Done,
+    Finishing,
+    HeldBack,
+    Probing,
+    Queued,
+    Running,
+    Starting,
+)
 from isorun.scheduler.sweep_state import SweepState
-
-_WAITING = (Queued, AwaitingBatchSize, Starting)
 
 
 def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
@@ -32,7 +39,7 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
         yield EditIgnored(str(error))
         return
     yield from state.history.entries_to_list(proposal.listed, proposal.objective)
-    before = table.of_type(*_WAITING, HeldBack)
+    before = table.of_type(Queued, BackingOff, AwaitingBatchSize, HeldBack, Starting)
     for id in reversed(before):  # the end of a queue is the cheap one to take from
         table.move(id, None)
     state.proposal, state.positions = proposal, {run.id: at for at, run in enumerate(proposal.runs)}
@@ -43,7 +50,10 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
     state.breakers.clear()  # the edit may be the fix
     waiting = [run.id for run in due if isinstance(table.states.get(run.id), Done | None)]
     for id in waiting:
-        state.requeue(id)
+        if isinstance(earlier := before.get(id), BackingOff):
+            table.move(id, earlier)
+        else:
+            state.requeue(id)
     if is_edit:
         yield EditApplied(added=len(waiting - before.keys()), dropped=len(before.keys() - waiting))
 
@@ -61,30 +71,3 @@ def cancel(state: SweepState, id: str) -> Actions:
         yield CancelRequested(id=id)
     if isinstance(current, Probing | Running | Finishing):
         yield Send(current.assignment.node, StopAttempt(id))
-
-
-def check_breaker(state: SweepState, experiment: Experiment, verdict: Verdict, seconds: float) -> Actions:
-    """After a run's last attempt. An experiment is known by its identity, which outlasts an edit of its limits."""
-    table, identity = state.runs, experiment.identity_hash
-
-    def is_sibling(id: str) -> bool:
-        return (run := state.proposed(id)) is not None and run.experiment.identity_hash == identity
-
-    breaker = state.breakers[identity]
-    # A run that began before the failures and has now succeeded shows that the code can work.
-    if verdict.status in ENDED_WELL and (released := list(filter(is_sibling, table.of_type(HeldBack)))):
-        for id in released:
-            state.requeue(id)
-        yield RunsReleased(experiment.name)
-    if not breaker.trips(verdict, seconds):
-        return
-    siblings = (run for run in state.proposal.listed if run.experiment.identity_hash == identity)
-    if any(state.history.runs[run.id].status in ENDED_WELL for run in siblings):  # at an earlier start
-        breaker.mark_proven()
-        return
-    held = list(filter(is_sibling, table.of_type(*_WAITING)))
-    for id in reversed(held):
-        table.move(id, HeldBack())
-    searches = (one for one in state.searches.unfinished() if one.search.experiment.identity_hash == identity)
-    if count := len(held) + sum(progress.runs_left for progress in searches):
-        yield RunsHeldBack(experiment.name, count, verdict.error)

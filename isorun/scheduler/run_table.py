@@ -38,7 +38,7 @@ class RunTable:
     def _add(self, id: str, state: RunState) -> None:
         self.states[id] = self._by_type[type(state)][id] = state
         if isinstance(state, Queued):
-            self.queue.add(state.request, state.position)
+            self.queue.add(state.request, state.turn)
         elif isinstance(state, Done):
             self.done += Counter([state.status])
         elif isinstance(state, OnNode):
@@ -50,7 +50,7 @@ class RunTable:
     def _remove(self, id: str, state: RunState) -> None:
         del self.states[id], self._by_type[type(state)][id]
         if isinstance(state, Queued):
-            self.queue.remove(state.request, state.position)
+            self.queue.remove(state.request, state.turn)
         elif isinstance(state, Done):
             self.done -= Counter([state.status])
         elif isinstance(state, OnNode):

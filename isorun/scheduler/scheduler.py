@@ -6,7 +6,17 @@ from isorun.model.messages import AttemptEnded, GpuStatuses, NodeWarning, Object
 from isorun.model.notices import EditIgnored, Message
 from isorun.model.plan import Sweep
 from isorun.policy.deadline import Deadline
-from isorun.scheduler import early_stopping, ending, events, planning, searching, starting, stopping
+from isorun.scheduler import (
+    disk_space,
+    early_stopping,
+    ending,
+    events,
+    gpu_health,
+    planning,
+    searching,
+    starting,
+    stopping,
+)
 from isorun.scheduler.actions import Action, Actions
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.sweep_state import SweepState
@@ -34,6 +44,7 @@ def _react(state: SweepState, event: events.Event) -> Actions:
             yield from starting.start_prepared(state, event)
         case events.Tick():
             yield from stopping.check_deadline(state)
+            yield from gpu_health.check_suspects(state)
             yield from starting.start_what_fits(state, event.backend_waits)
         case events.RunsProposed():
             yield from planning.take_proposal(state, event)
@@ -44,14 +55,15 @@ def _react(state: SweepState, event: events.Event) -> Actions:
         case events.NodesPromised():
             state.nodes.gpus_promised = event.gpus_each
         case events.NodeJoined():
-            state.nodes.by_id[event.node] = NodeState(event, state.sweep)
+            state.nodes.by_id[event.node] = NodeState(event, state.sweep, state.nodes.health)
         case events.NodeLeaving():
             node = state.nodes.by_id[event.node]
             node.leaving = node.leaving or event.reason
+            node.was_killed |= event.was_killed
             yield from stopping.stop_runs_on(state, [node], at_once=event.at_once)
         case events.NodeLost():
-            for id in list((node := state.nodes.by_id[event.node]).runs):
-                yield from ending.lose(state, node, id)
+            for id in (ids := list((node := state.nodes.by_id[event.node]).runs)):
+                yield from ending.lose(state, node, id, neighbours=len(ids) - 1)
             del state.nodes.by_id[event.node]
         case events.EndingRead() if event.ended.run_id in state.runs.states:
             yield from ending.end(state, event.ended)
@@ -59,6 +71,8 @@ def _react(state: SweepState, event: events.Event) -> Actions:
             yield from ending.end_earlier_attempt(state, event.ended, event.run)
         case events.FilesWritten():
             yield from ending.record_outputs(state, event.paths)
+        case events.RunMeasured():
+            yield from disk_space.take_measurement(state, event)
         case events.StopSweep():
             yield from stopping.drain(state) if event.drain else stopping.stop_as_asked(state, "request")
         case events.SignalReceived():

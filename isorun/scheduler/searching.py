@@ -6,14 +6,14 @@ from msgspec import structs
 
 from isorun.model.entries import AttemptConcluded, RunPlanned, SettingProposed
 from isorun.model.metrics import number
-from isorun.model.notices import ObjectiveMissing
+from isorun.model.notices import ObjectiveMissing, SearchResumed
 from isorun.model.plan import Run, run_id
 from isorun.policy import placement, search_settings
 from isorun.policy.placement import ResourceRequest
 from isorun.scheduler.actions import Actions
 from isorun.scheduler.events import SettingSampled
 from isorun.scheduler.nodes import NodeState
-from isorun.scheduler.searches import SearchProgress
+from isorun.scheduler.search_progress import SearchProgress
 from isorun.scheduler.states import AwaitingBatchSize, Queued
 from isorun.scheduler.sweep_state import SweepState
 
@@ -60,6 +60,21 @@ def check_target(state: SweepState, id: str, score: float | None) -> Actions:
     if progress and progress.left and objective and progress.reaches_target(score, objective.sign):
         progress.left, progress.has_reached_target = 0, True
         yield progress.ending()
+
+
+def review_target(state: SweepState, id: str) -> Actions:
+    """After a run has ended. One that reached the target and then crashed or diverged has not reached it."""
+    progress, objective = state.searches.by_run.get(id), state.proposal.objective
+    if not (progress and objective and progress.has_reached_target):
+        yield from check_target(state, id, state.standings.score(id) if progress else None)
+        return
+    running = state.running_curves() if objective.at == "best" else {}
+    ids = (run.id for _, runs in progress.settings for run in runs)
+    scores = (running[one].score if one in running else state.standings.score(one) for one in ids)
+    if not any(progress.reaches_target(score, objective.sign) for score in scores):
+        progress.has_reached_target = False
+        progress.left = search_settings.count_left(progress.search, len(progress.settings), state.searches.taken)
+        yield from [SearchResumed(progress.search.label)] if progress.left else []
 
 
 def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Actions:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from isorun.model.notices import Place
 from isorun.policy.placement import GpuSlot
 from isorun.scheduler.nodes import NodeState
-from isorun.scheduler.states import AwaitingBatchSize, HeldBack, OnNode, Probing, Queued
+from isorun.scheduler.states import HeldBack, OnNode, Probing
 from isorun.scheduler.sweep_state import SweepState
 
 
@@ -47,7 +47,7 @@ class StatusSnapshot(Struct, frozen=True):
 
 def take_snapshot(state: SweepState) -> StatusSnapshot:
     to_come = sum(progress.runs_left for progress in state.open_searches())
-    table, waiting = state.runs, state.runs.count(Queued, AwaitingBatchSize) + to_come
+    table, waiting = state.runs, state.waiting + to_come
     rows = [_row(node, one, state.now) for node in state.nodes.by_id.values() for one in node.runs.values()]
     seconds_left = None
     if rows and (done := table.done.total()):

@@ -39,6 +39,10 @@ class Standings:
         if self._best:
             self._best = min(self._best, self._as_candidate(run.id))
 
+    def forget(self, id: str) -> None:
+        """For a run that had failed, and is to be tried again."""
+        self._scores.pop(id, None)
+
     def score(self, id: str) -> float | None:
         """Infinite if it failed, ran out of memory or diverged. None if it has not ended, or was cancelled."""
         if id not in self._scores:

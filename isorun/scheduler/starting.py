@@ -20,7 +20,7 @@ from isorun.scheduler.actions import PROBE_FOLDER, Actions, AttemptPlan, Prepare
 from isorun.scheduler.events import AttemptPrepared
 from isorun.scheduler.memory import EMPTY_PROFILE
 from isorun.scheduler.nodes import NodeOffer, NodeState
-from isorun.scheduler.states import Assignment, AwaitingBatchSize, Probing, Queued, Running, Starting
+from isorun.scheduler.states import Assignment, AwaitingBatchSize, BackingOff, Probing, Queued, Running, Starting
 from isorun.scheduler.sweep_state import SweepState
 
 
@@ -29,6 +29,9 @@ def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actio
     if not state.shutdown.has_begun:
         for id, awaiting in state.runs.of_type(AwaitingBatchSize).items():
             if awaiting.key not in state.runs.searches:
+                state.requeue(id)
+        for id, backing_off in state.runs.of_type(BackingOff).items():
+            if state.now >= backing_off.until:
                 state.requeue(id)
         used: dict[NodeState, None] = {}
         while best := _best_leased(offers := _offers(state), state.now):
@@ -180,7 +183,9 @@ def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
         fitting = [line for one, line in lines.items() if line and one.gpus == len(gpus) and all(map(one.allows, gpus))]
         if isinstance(current, Starting | Probing) and current.search:
             yield current.plan
-        elif fitting and (run := state.proposal.runs[min(fitting).pop(0)]).experiment.program.kind != "command":
+        elif (
+            fitting and (run := state.proposal.runs[min(fitting).pop(0).position]).experiment.program.kind != "command"
+        ):
             yield _plan(state, run, _queued(state, run).search, node, gpus)
         elif not fitting and (progress := state.searches.by_run.get(assignment.run.id)) and progress.left:
             yield _plan(state, assignment.run, None, node, gpus)  # the search's next run will start just like this one

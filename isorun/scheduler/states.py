@@ -5,13 +5,14 @@ from types import NoneType
 
 from msgspec import Struct
 
-from isorun.model.messages import Gpu, Progress
+from isorun.model.messages import Gpu, MemoryContext, Progress
 from isorun.model.outcome import Status
 from isorun.model.plan import Objective, Run
 from isorun.policy.batch_probing import BatchProbing, SearchKey
 from isorun.policy.early_stop import ReportFollower
 from isorun.policy.growth import GrowthMonitor
 from isorun.policy.placement import ResourceRequest
+from isorun.policy.run_queue import Turn
 from isorun.scheduler.actions import AttemptPlan
 
 
@@ -27,6 +28,7 @@ class Assignment(Struct):
     objective: Objective | None
     reports: ReportFollower
     progress: Progress | None = None
+    has_started_well: bool = False  # it has run for too long to fail at once
 
     @property
     def booked(self) -> float:
@@ -36,10 +38,16 @@ class Assignment(Struct):
 
 
 class Queued(Struct, frozen=True, gc=False):
-    position: int
+    turn: Turn
     request: ResourceRequest
     search: BatchProbing | None = None  # between two probes
     waits_for_empty_gpu_until: float = -math.inf  # after an OOM beside another user's process
+
+
+class BackingOff(Struct, frozen=True):
+    """It has failed, and waits before its retry joins the queue."""
+
+    until: float
 
 
 class AwaitingBatchSize(Struct, frozen=True):
@@ -81,6 +89,8 @@ class Lost(Struct, frozen=True):
 
     assignment: Assignment
     node_problem: str | None
+    node_was_killed: bool
+    memory_context: MemoryContext
 
 
 class Done(Struct, frozen=True, gc=False):
@@ -91,18 +101,19 @@ class Done(Struct, frozen=True, gc=False):
 
 MaySearch = Queued | Starting | Probing
 OnNode = Starting | Probing | Running | Finishing
-RunState = Queued | AwaitingBatchSize | HeldBack | OnNode | Lost | Done
+RunState = Queued | BackingOff | AwaitingBatchSize | HeldBack | OnNode | Lost | Done
 
 # NoneType is a run that the scheduler does not have: not yet proposed, or dropped by an edit of the file.
 TRANSITIONS: dict[type, set[type]] = {
-    NoneType: {Queued, Done},
+    NoneType: {Queued, BackingOff, Done},
     Queued: {Queued, Starting, AwaitingBatchSize, HeldBack, Done, NoneType},
+    BackingOff: {Queued, Done, NoneType},
     AwaitingBatchSize: {Queued, HeldBack, Done, NoneType},
     HeldBack: {Queued, Done, NoneType},
     Starting: {Running, Probing, Queued, HeldBack, Done, NoneType},
     Probing: {Queued, Done, NoneType},
-    Running: {Finishing, Lost, Queued, Done, NoneType},
-    Finishing: {Lost, Queued, Done, NoneType},
-    Lost: {Queued, Done, NoneType},
+    Running: {Finishing, Lost, Queued, BackingOff, Done, NoneType},
+    Finishing: {Lost, Queued, BackingOff, Done, NoneType},
+    Lost: {Queued, BackingOff, Done, NoneType},
     Done: {Queued, Done},
 }

@@ -14,13 +14,24 @@ from isorun.policy.circuit_breaker import CircuitBreaker
 from isorun.policy.deadline import Deadline
 from isorun.policy.feasibility import Requests
 from isorun.policy.placement import ResourceRequest
+from isorun.policy.run_queue import Turn
 from isorun.scheduler.events import RunsProposed
 from isorun.scheduler.memory import MemoryProfiles
 from isorun.scheduler.nodes import NodePool, NodeState
 from isorun.scheduler.run_table import RunTable
-from isorun.scheduler.searches import SearchProgress, SearchTable
+from isorun.scheduler.search_progress import SearchProgress, SearchTable
 from isorun.scheduler.standings import Standings
-from isorun.scheduler.states import AwaitingBatchSize, Done, Finishing, Lost, Probing, Queued, Running, Starting
+from isorun.scheduler.states import (
+    AwaitingBatchSize,
+    BackingOff,
+    Done,
+    Finishing,
+    Lost,
+    Probing,
+    Queued,
+    Running,
+    Starting,
+)
 
 
 class Shutdown:
@@ -40,6 +51,16 @@ class Shutdown:
         return self.was_asked or self.stopping_since < math.inf
 
 
+class DiskUse:
+    """What runs have shown about the room on the disks. Experiments are known by their identity."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, list[int]] = defaultdict(list)  # of an experiment's finished runs
+        self.next_measurement = -math.inf
+        self.has_warned = False
+        self.complained: dict[str, str] = {}  # an experiment → its first run to fail for space on a roomy disk
+
+
 class SweepState:
     def __init__(self, sweep: Sweep, history: SweepHistory, deadline: Deadline) -> None:
         self.sweep, self.history = sweep, history
@@ -48,6 +69,7 @@ class SweepState:
         self.runs = RunTable(self.nodes.by_id)
         self.profiles = MemoryProfiles(history)
         self.shutdown = Shutdown(deadline)
+        self.disk = DiskUse()
         self.proposal = RunsProposed([], [])
         self.standings = Standings(history, [], None)
         self.searches = SearchTable(self.proposal, history, self.standings)
@@ -60,6 +82,7 @@ class SweepState:
         self.objective_checked: set[Experiment] = set()
         self.worked_on: set[str] = set()
         self.busy_seconds = 0.0
+        self.ooms_that_killed_nodes = 0
 
     def proposed(self, id: str) -> Run | None:
         """With its latest settings. None if it has left the file."""
@@ -83,9 +106,8 @@ class SweepState:
         elif run := self.proposed(id):
             search = search if search and search.run is run else None  # an edit may have changed what fits
             # The plain request is cheap, and is narrowed when the run's turn comes.
-            self.runs.move(
-                id, Queued(self.positions[id], self.requests[run.experiment], search, waits_for_empty_gpu_until)
-            )
+            turn = Turn(history.failures if history.settings else 0, self.positions[id])
+            self.runs.move(id, Queued(turn, self.requests[run.experiment], search, waits_for_empty_gpu_until))
         else:
             self.runs.move(id, None)
 
@@ -94,11 +116,15 @@ class SweepState:
         return self.runs.count(Starting, Probing, Running, Finishing, Lost)
 
     @property
+    def waiting(self) -> int:
+        return self.runs.count(Queued, BackingOff, AwaitingBatchSize)
+
+    @property
     def is_idle(self) -> bool:
         """Nothing runs, and nothing that has been proposed is going to."""
         if self.now >= self.shutdown.deadline.give_up:
             return True  # an attempt that may be alive stays open in the journal, for the next start to make sure
-        return not self.in_progress and (self.shutdown.has_begun or not self.runs.count(Queued, AwaitingBatchSize))
+        return not self.in_progress and (self.shutdown.has_begun or not self.waiting)
 
     @property
     def is_serial(self) -> bool:
@@ -133,19 +159,22 @@ class SweepState:
         return bool(self.runs.queue) and not self.in_progress and not any(map(self.has_use_for, self.nodes.usable))
 
     def has_use_for(self, node: NodeState) -> bool:
-        to_come = (self.requests[progress.search.experiment] for progress in self.open_searches())
+        to_come = [self.requests[progress.search.experiment] for progress in self.open_searches()]
+        to_come += self._requests_of(BackingOff)
         return bool(node.runs) or any(map(node.could_run, [*self.runs.queue.requests(), *to_come]))
 
     def next_in_line(self, request: ResourceRequest) -> Run:
-        return self.proposal.runs[self.runs.queue.head(request)]
+        return self.proposal.runs[self.runs.queue.head(request).position]
 
     def workload(self) -> Counter[ResourceRequest]:
         """Of every run that is running or has yet to."""
         load = Counter(self.runs.queue.counts())
         load.update(one.assignment.request for node in self.nodes.by_id.values() for one in node.runs.values())
         load.update(one.assignment.request for one in self.runs.of_type(Lost).values())
-        awaiting = (self.proposal.runs[self.positions[id]] for id in self.runs.of_type(AwaitingBatchSize))
-        load.update(self.requests[run.experiment] for run in awaiting)
+        load.update([*self._requests_of(AwaitingBatchSize), *self._requests_of(BackingOff)])
         for progress in self.open_searches():
             load[self.requests[progress.search.experiment]] += progress.runs_left
         return load
+
+    def _requests_of(self, kind: type[AwaitingBatchSize | BackingOff]) -> list[ResourceRequest]:
+        return [self.requests[self.proposal.runs[self.positions[id]].experiment] for id in self.runs.of_type(kind)]

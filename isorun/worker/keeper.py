@@ -25,7 +25,7 @@ from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe
 _SETTLE_SECONDS = 0.2
 # These remove the shared memory and semaphores that the others leave behind, so they go last.
 _CLEANUP_HELPERS = ("multiprocessing.resource_tracker", "externals.loky.backend.resource_tracker", "torch_shm_manager")
-_CLEANUP_SECONDS = 1.0
+_CLEANUP_SECONDS = 4.0  # torch_shm_manager waits 2 s for new clients first
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "tcsh")
 _FILTERS = ("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "gzip", "tr", "tail", "perl")
 _POLL_SECONDS = 0.02
@@ -108,7 +108,8 @@ class _Keeper:
         now = time.monotonic()
         if self._terminated is not None and self._killing_since is None:
             if now >= self._terminate_at:
-                _terminate(os.getpid(), living, self._terminated)
+                others = [pid for pid in living if pid == self._worker or not _is_cleanup_helper(pid)]
+                _terminate(os.getpid(), others, self._terminated)
             return
         leftovers = self._worker_ended is not None and now > self._worker_ended + _SETTLE_SECONDS
         if leftovers and self._killing_since is None:
@@ -119,7 +120,7 @@ class _Keeper:
             return
         for pid in living:
             command = procs.command_line(pid)
-            if pid != self._worker and any(helper in command for helper in _CLEANUP_HELPERS):
+            if pid != self._worker and _is_cleanup_helper(pid):
                 if now < self._killing_since + _CLEANUP_SECONDS:
                     continue
             elif leftovers and command:
@@ -154,6 +155,11 @@ class _Keeper:
             elif self._terminated is None:
                 self._terminated = set()
                 self._terminate_at = time.monotonic() + (_WAIT_FOR_SLURM_SECONDS if self._in_slurm else 0)
+
+
+def _is_cleanup_helper(pid: int) -> bool:
+    command = procs.command_line(pid)
+    return any(helper in command for helper in _CLEANUP_HELPERS)
 
 
 def _terminate(parent: int, pids: list[int], done: set[int]) -> None:

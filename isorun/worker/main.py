@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from types import FrameType, TracebackType
@@ -15,16 +16,18 @@ from isorun.worker import arguments, client, entry, preload, probe, project_file
 from isorun.worker.counters import MemoryCounters
 from isorun.worker.fast_exit import FastExit
 from isorun.worker.queue import Writer
-from isorun.worker.signal_pipe import SignalPipe
+from isorun.worker.signal_pipe import STACK_SIGNAL, SignalPipe
 
 MAX_EXCEPTIONS = 20
 MAX_MESSAGE = 8000
+MAX_FRAMES = 100
 
 
 def main(queue_fd: str, orders_fd: str) -> None:
     os.set_inheritable(int(queue_fd), False)
     queue = Writer(Connection(int(queue_fd), readable=False))
     faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL)  # it answers from C, and so even when the interpreter is deadlocked
     with open(int(orders_fd), "rb") as orders:
         while True:
             fast_exit = FastExit() if preload.loaded_only_known() else None  # while there is time to spare
@@ -75,7 +78,9 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
             if call["frozen_roots"]:
                 project_files.check_imports(list(call["frozen_roots"]), call["output"])
             how = "terminated" if error is None and was_told_to_stop() else how
-            queue.report("Finished", how=how, exceptions=[_describe(cause) for cause in _chain(error)])
+            chain = list(_chain(error))
+            exceptions, tracebacks = list(map(_describe, chain)), list(map(_frames_of, chain))
+            queue.report("Finished", how=how, exceptions=exceptions, tracebacks=tracebacks, written=last_written())
             if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, _stop_waiting_for_threads)
 
@@ -86,7 +91,7 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
     trainers.follow_transformers()
     if "WANDB_SWEEP_PARAM_PATH" in os.environ:
         trackers.follow_wandb()
-    project_files.follow_writes(call["output"], lambda path: queue.report("FileWritten", path=path))
+    last_written = project_files.follow_writes(call["output"], lambda path: queue.report("FileWritten", path=path))
     if call["frozen_roots"]:
         project_files.follow_reads(call["frozen_roots"])
     arguments.follow_argparse(call["args"], call["seed"], lambda names: queue.report("FlagsIgnored", params=names))
@@ -148,6 +153,12 @@ def _describe(error: BaseException) -> str:
     if len(message) > MAX_MESSAGE:  # a wrapped traceback has its cause at the end
         message = f"{message[: MAX_MESSAGE // 2]}\n...\n{message[-MAX_MESSAGE // 2 :]}"
     return f"{name}: {message}" if message else name
+
+
+def _frames_of(error: BaseException) -> str:
+    """As a traceback shows them. The log's own may be in any form that a library prefers."""
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][-MAX_FRAMES:]
+    return "\n".join(f'File "{code.co_filename}", line {line}, in {code.co_name}' for code, line in frames)
 
 
 def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:

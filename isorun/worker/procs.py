@@ -84,6 +84,16 @@ def is_self_launched_rank(pid: int) -> bool:
     return "\0LOCAL_RANK=" in variables and "\0TORCHELASTIC_RUN_ID=isorun-" not in variables
 
 
+def catches(pid: int, number: int) -> bool:
+    mask = _read(f"/proc/{pid}/status").partition("SigCgt:")[2].partition("\n")[0]
+    return bool(int(mask or "0", 16) >> (number - 1) & 1)
+
+
+def open_and_mapped_files(pid: int) -> set[str]:
+    mapped = {line[line.index("/") :] for line in _read(f"/proc/{pid}/maps").splitlines() if "/" in line}
+    return mapped | {_link(f"/proc/{pid}/fd/{fd}") for fd in _listed(f"/proc/{pid}/fd")}
+
+
 def reads_a_pipe(pid: int) -> bool:
     return _link(f"/proc/{pid}/fd/0").startswith("pipe:")
 

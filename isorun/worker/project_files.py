@@ -1,7 +1,9 @@
 """What a run does with the project's own files: which it writes, and which it reads despite a snapshot."""
 
+import contextlib
 import os
 import sys
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -15,23 +17,29 @@ SOURCE_SUFFIXES = (
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
 
 _MOST_REPORTED = 1000
+_LATEST_KEPT = 20
 _WRITING = os.O_WRONLY | os.O_RDWR
 _ISORUN = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 
 
-def follow_writes(output: str, report: Callable[[str], None]) -> None:
-    """Reports each file that looks like code, but that the run itself writes outside the output folder."""
+def follow_writes(output: str, report: Callable[[str], None]) -> Callable[[], list[str]]:
+    """Reports each file that looks like code, but that the run itself writes outside the output folder.
+
+    Gives a way to ask for the paths of any kind that it wrote to last, the newest first.
+    """
     seen: set[str] = set()
+    latest: deque[str] = deque(maxlen=_LATEST_KEPT)
     suffixes, writing, output = SOURCE_SUFFIXES + CONFIG_SUFFIXES, _WRITING, os.path.join(output, "")
     absolute, as_text = os.path.realpath, os.fsdecode  # the hook may run while Python shuts down
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        if event != "open" and event != "os.rename":  # this runs very often
+        if event != "open" and event != "os.rename" and event != "os.mkdir":  # this runs very often
             return
         try:
             if event == "open" and not args[2] & writing:
                 return
-            if (name := as_text(args[event == "os.rename"])).endswith(suffixes) and len(seen) < _MOST_REPORTED:
+            latest.appendleft(name := as_text(args[event == "os.rename"]))
+            if name.endswith(suffixes) and len(seen) < _MOST_REPORTED:
                 path = absolute(name)
                 if path not in seen and not path.startswith(output):
                     seen.add(path)
@@ -39,7 +47,13 @@ def follow_writes(output: str, report: Callable[[str], None]) -> None:
         except Exception:  # an error here would fail the training's own call
             pass
 
+    def last_written() -> list[str]:
+        with contextlib.suppress(OSError):  # its working folder may be gone
+            return [os.path.abspath(name) for name in latest.copy() if name != os.devnull]
+        return []
+
     sys.addaudithook(hook)
+    return last_written
 
 
 def follow_reads(frozen_roots: dict[str, str]) -> None:

@@ -8,9 +8,10 @@ import functools
 import math
 import os
 import sys
+from types import SimpleNamespace
 from typing import Any
 
-from isorun.worker import client
+from isorun.worker import client, saving
 from isorun.worker.hooks import when_imported
 
 _NOTE = "_isorun_note"  # as in model/metrics.py
@@ -48,6 +49,7 @@ def _wrap_trainer(module: Any) -> None:
             return original_train(trainer, *args, **kwargs)
 
         module.Trainer.log, module.Trainer.train = log, train
+        saving.protect(module.Trainer, "_save_checkpoint", "save_model")
 
 
 def _listen_for_stop(*, is_first_rank: bool) -> bool:
@@ -104,8 +106,20 @@ def pytorch_lightning_callbacks() -> list[Any]:
 def _callbacks(package: str) -> list[Any]:
     with contextlib.suppress(Exception):
         if "ISORUN_METRICS" in os.environ:
-            return [_make_callback(package)]
+            callback = _make_callback(package)
+            with contextlib.suppress(Exception):
+                saving.protect(sys.modules[package].Trainer, "save_checkpoint")
+                _give_own_log_version(package)
+            return [callback]
     return []
+
+
+def _give_own_log_version(package: str) -> None:
+    """The default logger takes Slurm's job id as its version, so a job's runs would share logs and checkpoints."""
+    connector: Any = sys.modules[f"{package}.trainer.connectors.logger_connector.logger_connector"]
+    if connector.SLURMEnvironment.job_id() is not None:
+        version = os.path.basename(os.environ["ISORUN_RUN_DIR"])
+        connector.SLURMEnvironment = SimpleNamespace(job_id=lambda: version)
 
 
 def _make_callback(package: str) -> Any:

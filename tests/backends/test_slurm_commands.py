@@ -88,7 +88,7 @@ def test_gpus_in_the_users_options_are_counted(options, gpus):
 
 
 def test_the_users_own_options_stand():
-    wanted = SlurmConfig(1, None, "gpu", 61, ("--gres", "scratch:9", "-x", "old[1,9]"), 3)
+    wanted = SlurmConfig(1, None, "gpu", 61, ("--gres", "scratch:9", "-x", "old[1,9]"), 3, gres=True)
     ours = ["--partition=gpu", "--time=2", *wanted.options, "--gres=scratch:9,gpu:4", "--exclude=old[1,9],n7"]
     assert for_job(wanted, 4, {"n7"}) == ours
 

@@ -78,6 +78,9 @@ def test_an_experiments_own_keys_replace_those_of_a_default_search(read):
         (searching("x: {min: 0, max: 1}"), "`x`: {min: 0, max: 1} is ambiguous"),
         (searching("x: {min: 2, max: 2}"), "`min` must be below `max`; a single value goes under `params`"),
         (searching("x: {min: -5, max: -1, log: true}"), "not exponents"),
+        (searching("x: {low: 1, high: 2}"), "are called `min` and `max`"),
+        (searching("x: {min: 64, max: 512, step: 64}", ", first: [{x: 100}]"), "`x: 100`, which `space` lacks"),
+        (searching("x: {values: [1], when: {o: SGD}}") + "\ngrid: {o: [adam, sgd]}", "`o` never has: SGD"),
         (searching("x: {min: 1}"), "`max` is missing"),
         (searching("x: {min: 1, max: 2, step: 3}"), "`step` is wider"),
         (searching("x: {min: 1, max: ten}"), "`max` must be a number, not 'ten'"),
@@ -122,6 +125,11 @@ def test_two_searches_that_the_journal_could_not_tell_apart_are_refused(read):
 def test_both_keys_need_an_objective(read, keys):
     with pytest.raises(UsageError, match="needs an `objective`"):
         read(keys, "- command: train {flags}\n")
+
+
+def test_patience_may_not_cut_a_mean_of_folds_short(read):
+    with pytest.raises(UsageError, match="does not go with `at: mean`"):
+        read("early_stop: {patience: 2}", TOP.replace("goal: min", "goal: min, at: mean"))
 
 
 def test_early_stop_is_no_part_of_a_runs_id(read):

@@ -33,7 +33,8 @@ def test_runs_that_ended_while_the_sweep_was_suspended_are_recorded_at_the_next_
     sweep.kill()
     sweep.wait()
     good, bad = lab.sweep("--quiet", code=1)
-    assert (good["status"], good["metrics"], bad["error"]) == ("ok", {"loss": 0.5, "score": 1}, "AssertionError")
+    assert (good["status"], good["metrics"]) == ("ok", {"loss": 0.5, "score": 1})
+    assert bad["error"] == "AssertionError (script.py:5, in fit)"
     assert len(lab.seen()) == 2 and good["seconds"] > 0 and not list(lab.output.glob("logs/*.ending.json"))
     assert "AssertionError" in lab.said and (lab.dir / "told").exists()
 

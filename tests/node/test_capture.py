@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -88,3 +89,36 @@ def test_tensorboard_scalars_are_read_once_across_attempts(lab):
     lab.write({"entry": "script.py", "retries": 1})
     assert lab.sweep()[0]["metrics"] == {"loss": 2, "val/loss": 2, "step": 2}
     assert len(lab.results("--history")[0]["history"]) == 4
+
+
+SLOW_SAVE = """
+import os, time, torch
+class Slow:
+    def __reduce__(self):
+        open("saving", "w")
+        while not os.path.exists("wake"): time.sleep(0.05)
+        return int, ()
+"""
+SAVERS = {
+    "last.ckpt": LIGHTNING + "Net.on_save_checkpoint = lambda self, state: state.update(slow=Slow())\n"
+    "trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, accelerator='cpu')\n"
+    "trainer.fit(Net(), torch.ones(2, 1))\ntrainer.save_checkpoint('last.ckpt')\n",
+    "out/checkpoint-1/trainer_state.json": "import transformers\nclass Net(torch.nn.Linear):\n"
+    "    def forward(self, labels): return {'loss': self.weight.sum()}\n"
+    "args = transformers.TrainingArguments('out', max_steps=1, save_steps=1, use_cpu=True)\nargs.slow = Slow()\n"
+    "type(args).to_dict = lambda self: {}\n"
+    "transformers.Trainer(Net(1, 1), args, train_dataset=[{'labels': 0.0}]).train()\n",
+}
+
+
+@pytest.mark.parametrize("last_file", SAVERS)
+def test_a_stop_lets_a_trainer_finish_its_save(lab, last_file):
+    lab.script(f"{SLOW_SAVE}{SAVERS[last_file]}time.sleep(600)")
+    lab.write({"entry": "script.py", "grace": 600})
+    sweep = lab.start()
+    until((lab.dir / "saving").exists, 200)
+    sweep.terminate()
+    until(lambda: "stopping 1 run" in lab.console())
+    time.sleep(1)  # for the signal to arrive
+    lab.wake()
+    assert sweep.wait(100) == 143 and (lab.dir / last_file).stat().st_size

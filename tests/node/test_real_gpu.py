@@ -94,6 +94,20 @@ def test_a_true_cuda_oom_is_its_own_status(lab):
     assert [(record["status"], record["oom"]) for record in lab.sweep(code=1)] == [("oom", "gpu")] * 2
 
 
+def test_a_device_side_assert_retires_no_gpu(lab):
+    lab.script("import torch\ntorch.ones(2, device='cuda')[torch.tensor([5], device='cuda')].item()", "bug.py")
+    lab.write({"entry": "bug.py", "grid": {"n": [1, 2, 3]}}, {"entry": "script.py:identify"})
+    records = lab.sweep(code=1)
+    assert statuses(records) == ["failed"] * 3 + ["ok"] and "(bug.py:2)" in records[0]["error"]
+
+
+def test_a_run_that_waits_for_a_kernel_shows_its_stack(lab):
+    lab.script("import torch\ntorch.cuda._sleep(10**12)\ntorch.cuda.synchronize()", "spins.py")
+    lab.write({"entry": "spins.py", "stall_timeout": 30, "grace": 1})
+    (record,) = lab.sweep(code=1)
+    assert record["error"].endswith("it was at spins.py:3") and releases([record]) == [True]
+
+
 def test_leaked_memory_comes_back(lab, card):
     before = used(card)
     lab.write({"entry": "script.py:fill", "grid": {"share": [0.7, 0.8]}})

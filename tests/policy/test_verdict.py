@@ -99,7 +99,8 @@ def test_an_oom_that_was_survived_does_not_explain_a_later_crash():
 
 def test_a_launcher_is_not_named_as_the_cause():
     assert (
-        verdict(traceback("TypeError: bad lr", prefix="[rank0]: ") + traceback(LAUNCHER)).error == "TypeError: bad lr"
+        verdict(traceback("TypeError: bad lr", prefix="[rank0]: ") + traceback(LAUNCHER)).error
+        == "TypeError: bad lr (train.py:9, in main)"
     )
 
 

@@ -41,8 +41,15 @@ def install(
     lag_ms: how long memory still shows as used after its owner ends.
     host_pids: report pids that mean nothing here, as NVML does inside a container.
     load: the utilization, in percent, that each process adds.
-    While a command runs, writing 1 to gpuN/lost makes that card fall off the bus, and
-    writing 3 to gpuN/compute_mode lets only one process use it.
+    Files in `folder`, each holding a number, change the driver's state, also while a command runs:
+      gpuN/lost          1: it has fallen off the bus
+      gpuN/compute_mode  3 lets only one process use it, and 2 none
+      gpuN/graphics_mib  held by a display server
+      gpuN/unlisted_mib  held by no listed process
+      gpuN/ecc_errors    that could not be corrected
+      wddm               1: no process has a size, as under WSL
+      numa               1: it is a GH200
+      unified            1: it has no memory figure, as a GB10
     """
     for index, size in enumerate(gib):
         (folder / f"gpu{index}").mkdir(parents=True)
@@ -130,7 +137,7 @@ def alloc(mib: int, device: int = 0) -> Block:
         raise RuntimeError("CUDA error: invalid device ordinal" if cards else "No CUDA GPUs are available")
     _context_pid, index = os.getpid(), cards[device]
     if index not in _contexts:
-        alone = free_mib(index) + 256 == _setting(f"gpu{index}/total") // MIB
+        alone = free_mib(index) + 256 + _setting(f"gpu{index}/graphics_mib") == _setting(f"gpu{index}/total") // MIB
         if _setting(f"gpu{index}/compute_mode") == 3 and not alone:
             raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
         _contexts[index] = Block(index, CONTEXT_MIB)

@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
 import fake_gpu
@@ -86,6 +87,17 @@ class Lab:
         del self.env["CUDA_VISIBLE_DEVICES"]
         self.env |= fake_gpu.install(self.cards, gib, **options)
 
+    def driver_state(self, files):
+        for name, value in files.items():
+            (self.cards / name).write_text(str(value))
+
+    def on_tmpfs(self, folder, size, script):
+        """As `shell`, with a small file system at `folder` that only the script sees."""
+        if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+            pytest.skip("it needs leave to make a mount namespace")
+        (self.dir / folder).mkdir(exist_ok=True, parents=True)
+        return self.shell(f"mount -t tmpfs -o size={size} none {folder} || exit\n{script}", "unshare", "--mount")
+
     def write(self, *experiments, **top):
         self.file.write_text(yaml.safe_dump({**top, "experiments": list(experiments)}, sort_keys=False))
 
@@ -107,9 +119,9 @@ class Lab:
         assert done.returncode == code and "Traceback (most" not in done.stderr, done.stdout + done.stderr
         return done
 
-    def shell(self, script):
+    def shell(self, script, *wrapper):
         """In it, "$@" is isorun."""
-        command = ["bash", "-c", script, "bash", *ISORUN]
+        command = [*wrapper, "bash", "-c", script, "bash", *ISORUN]
         return subprocess.run(command, env=self.env, cwd=self.dir, capture_output=True, text=True, timeout=240)
 
     def sweep(self, *args, code=0):

@@ -75,6 +75,8 @@ static int measure(handle gpu, usage *out) {
         close(fd);
     }
     closedir(folder);
+    out->used += (setting(gpu, "unlisted_mib") + setting(gpu, "graphics_mib")) << 20;
+    for (unsigned i = 0; setting(0, "wddm") && i < out->count; i++) out->processes[i].used = ~0ull;
     return OK;
 }
 
@@ -111,7 +113,7 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, handle *out) {
 }
 
 int nvmlDeviceGetName(handle gpu, char *out, unsigned size) {
-    snprintf(out, size, "Simulated %dGB", (int)(setting(gpu, "total") >> 30));
+    snprintf(out, size, "Simulated %s%dGB", setting(0, "numa") ? "GH200 " : "", (int)(setting(gpu, "total") >> 30));
     return OK;
 }
 
@@ -119,6 +121,7 @@ int nvmlDeviceGetMemoryInfo_v2(handle gpu, memory_v2 *out) {
     usage now;
     int code = measure(gpu, &now);
     if (code) return code;
+    if (setting(0, "unified")) return UNSUPPORTED;
     uint64_t total = setting(gpu, "total");
     *out = (memory_v2){out->version, total, RESERVED, total - RESERVED - now.used, now.used};
     return OK;
@@ -143,7 +146,20 @@ int nvmlDeviceGetComputeRunningProcesses_v3(handle gpu, unsigned *count, process
     return OK;
 }
 
-int nvmlDeviceGetGraphicsRunningProcesses_v3(handle gpu, unsigned *count, process *out) { (void)gpu, (void)out; *count = 0; return OK; }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(handle gpu, unsigned *count, process *out) {
+    uint64_t mib = setting(gpu, "graphics_mib");
+    unsigned room = *count;
+    *count = mib > 0;
+    if (*count > room) return TOO_SMALL;
+    if (mib) *out = (process){1, mib << 20, ~0u, ~0u};
+    return OK;
+}
+
+int nvmlDeviceGetTotalEccErrors(handle gpu, unsigned type, unsigned counter, unsigned long long *out) {
+    (void)type, (void)counter;
+    *out = setting(gpu, "ecc_errors");
+    return OK;
+}
 
 /* Each process keeps the device `load` percent busy. */
 int nvmlDeviceGetUtilizationRates(handle gpu, unsigned out[2]) {

@@ -38,6 +38,7 @@ ENDINGS = {
     "host oom": {"exit_code": 1, "finish": "raised", "exceptions": ["MemoryError"]},
     "timeout": {"exit_code": -15, "stop_reason": "timeout"},
     "lost gpu": {"exit_code": 1, "gpu_lost": True},
+    "odd": {"exit_code": 1, "finish": "raised", "exceptions": ["RuntimeError: CUDA error: unknown error"]},
     "stopped": {"exit_code": -15, "stop_reason": "stop"},
     "stopped early": {"exit_code": -15, "stop_reason": "early_stop"},
 }
@@ -51,8 +52,8 @@ def sweep_of(*experiments, **top):
 class Simulation:
     def __init__(self, sweep):
         self.sweep, self.now = sweep, 0.0
-        self.journal, self.notices = [], []
-        self.next_node = 0
+        self.journal, self.notices, self.to_measure = [], [], []
+        self.next_node, self.code = 0, CodeInfo()
         self.start()
 
     def start(self):
@@ -92,6 +93,8 @@ class Simulation:
             self.notices.append(action)
         elif isinstance(action, actions.PrepareAttempt):
             self.to_prepare.append(action.plan)
+        elif isinstance(action, actions.MeasureRun):
+            self.to_measure.append(action)
         elif isinstance(action, actions.ReadEnding):
             self.to_read.append(action.start.id)
         elif isinstance(action, actions.Send) and isinstance(action.order, LeaseGpus):
@@ -144,12 +147,12 @@ class Simulation:
         self.handle(events.NodeJoined(node, ready, job=str(node)))
         return node
 
-    def lose(self, node):
+    def lose(self, node, *, was_killed=False):
         for attempts in (self.alive, self.unreported):
             for id in [id for id, (where, _) in attempts.items() if where == node]:
                 del attempts[id]
         self.leases.pop(node, None)
-        self.handle(events.NodeLeaving(node, "it failed"))
+        self.handle(events.NodeLeaving(node, "it failed", was_killed=was_killed))
         self.handle(events.NodeLost(node))
 
     def grant_lease(self, node):
@@ -159,16 +162,16 @@ class Simulation:
     def prepare(self):
         plan = self.to_prepare.pop(0)
         order = StartAttempt(plan.run.id, plan.number, *[None] * (len(StartAttempt.__struct_fields__) - 2))
-        self.handle(events.AttemptPrepared(plan, order, 1e9 + self.now, "log", "metrics", CodeInfo(), None, ""))
+        self.handle(events.AttemptPrepared(plan, order, 1e9 + self.now, "log", "metrics", self.code, None, ""))
 
     def free_resources(self, id):
         node, _ = self.unreported[id] = self.alive.pop(id)
         self.handle(events.NodeReported(node, messages.ResourcesFreed(id)))
 
-    def end(self, id, how, seconds=1.0):
+    def end(self, id, how, seconds=1.0, **more):
         node, plan = self.alive.pop(id, None) or self.unreported.pop(id)
         context = messages.MemoryContext(gpu_total=plan.gpus[0].total if plan.gpus else None, gpu_others=0)
-        facts = {"hardware": messages.hardware_of(plan.gpus), "memory_context": context, **ENDINGS[how]}
+        facts = {"hardware": messages.hardware_of(plan.gpus), "memory_context": context, **ENDINGS[how], **more}
         facts["metrics"] = summarize(({"loss": value} for value in self.reported[id]), plan.objective)
         self.handle(events.NodeReported(node, AttemptEnded(run_id=id, seconds=seconds, **facts)))
 
@@ -184,6 +187,10 @@ class Simulation:
             else:
                 self.prepare() if self.to_prepare else self.handle(sampled)
             self.handle(events.Tick())
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.settle()
 
     def statuses(self):
         return [self.state.history.runs[run.id].status for run in self.sweep.runs]
@@ -216,7 +223,8 @@ def _validate_indexes(state):
     queued = {id: one for id, one in table.states.items() if isinstance(one, states.Queued)}
     assert table.of_type(states.Queued) == queued
     in_lines = [(request, at) for request in table.queue.requests() for at in table.queue.first(request, len(queued))]
-    assert Counter(in_lines) == Counter((one.request, state.positions[id]) for id, one in queued.items())
+    assert Counter(in_lines) == Counter((one.request, one.turn) for one in queued.values())
+    assert all(one.turn.position == state.positions[id] for id, one in queued.items())
     assert table.done == Counter(one.status for one in table.states.values() if isinstance(one, states.Done))
     placed = {(one.assignment.node, id) for id, one in table.states.items() if isinstance(one, states.OnNode)}
     assert placed == {(node.id, id) for node in state.nodes.by_id.values() for id in node.runs}

@@ -62,7 +62,7 @@ def test_broken_code_does_not_use_up_a_search():
     while sim.alive:
         sim.end(next(iter(sim.alive)), "failed")
         sim.settle()
-    assert len(sim.state.history.settings) == 4 and RunsHeldBack("train", 16, "ValueError: a bug") in sim.notices
+    assert len(sim.state.history.settings) == 4 and RunsHeldBack("train", 16, 4, "ValueError: a bug") in sim.notices
 
 
 def test_a_search_goes_on_beside_held_runs_once_its_code_has_shown_another_ending():
@@ -145,3 +145,14 @@ def test_a_run_counts_as_stopped_only_if_that_is_what_ended_it(rules, how, statu
     sim.end(id, how)
     run = sim.replay().runs[id]
     assert (run.status, bool(run.attempts[-1].stopped_by)) == (status, is_stopped)
+
+
+@pytest.mark.parametrize(("values", "how"), [((0.1,), "failed"), ((0.1, "NaN"), "stopped early")])
+def test_a_run_that_reaches_the_target_and_then_ends_badly_does_not_end_the_search(values, how):
+    sim = started(changed(target=0.5) | STOPS, gpus=(16,))
+    for value in values:
+        sim.report(id := next(iter(sim.alive)), value)
+    assert not any(sim.state.open_searches())
+    sim.end(id, how)
+    sim.settle()
+    assert len(sim.state.history.settings) == 2 and any(sim.state.open_searches())

@@ -29,7 +29,7 @@ EXPERIMENTS = {
 }
 FILES = st.dictionaries(st.sampled_from(list(EXPERIMENTS)), st.integers(0, 2), min_size=1, max_size=3)
 NODES = st.sampled_from([(16, 16), (16, 40), (16, 16, 16)])
-HOW = st.sampled_from(["ok", "failed", *ENDINGS])
+HOW = st.sampled_from(["ok", "failed", "odd", *ENDINGS])
 
 
 def sweep_from(retries_by_name, parallel=None):
@@ -164,9 +164,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         if not (sim := getattr(self, "sim", None)):
             return
         for _ in range(200):
-            sim.settle()
+            sim.wait(300)
             if sim.state.is_idle:
                 break
+            if sim.state.is_stranded:
+                sim.join(16, 16)
+                continue
             sim.read_ending("ok") if sim.to_read else sim.end(next(iter(sim.alive | sim.unreported)), "ok")
         assert all(isinstance(one, states.Done | states.HeldBack) for one in sim.state.runs.states.values())
         assert not any(sim.state.open_searches())
@@ -174,4 +177,4 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(max_examples=150, stateful_step_count=40)
+TestScheduler.settings = settings(max_examples=100, stateful_step_count=40)

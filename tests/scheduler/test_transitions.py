@@ -26,7 +26,7 @@ def test_an_edit_reaches_the_retry_of_a_run_that_was_running():
     sim = started({"retries": 1, "timeout": 5})
     sim.propose(sweep_of({"retries": 1, "timeout": 50}))
     sim.end(only_alive(sim)[0], "timeout")
-    sim.settle()
+    sim.wait(5)
     assert only_alive(sim)[1].run.experiment.timeout == 50
 
 
@@ -111,4 +111,4 @@ def test_four_like_failures_hold_back_the_rest():
     while sim.alive:
         sim.end(only_alive(sim)[0], "failed")
         sim.settle()
-    assert sim.state.is_idle and RunsHeldBack("broken", 3, "ValueError: a bug") in sim.notices
+    assert sim.state.is_idle and RunsHeldBack("broken", 3, 4, "ValueError: a bug") in sim.notices

@@ -4,7 +4,6 @@ import signal
 import time
 from collections.abc import Sequence
 
-from isorun.backends.backend import NO_GPU_LEFT
 from isorun.backends.slurm import srun_options
 from isorun.backends.slurm.cluster import ClusterBackend
 from isorun.model.errors import FatalError
@@ -39,7 +38,7 @@ class AllocationBackend(ClusterBackend):
         self._start_missing()
         joined = sum(remote.has_joined for remote in self._held)
         if state.is_stranded and (joined == self._most_nodes() or not self._can_ask_again):
-            raise self._no_node_left() if self._problems else FatalError(NO_GPU_LEFT)
+            raise self._no_node_left() if self._problems else FatalError(state.nodes.why_stranded())
 
     def _start_missing(self) -> None:
         skipped = self._budget.unfit | {remote.name for remote in self._remotes.values()}

@@ -66,7 +66,7 @@ class ClusterBackend(Backend):
             remote.check(self._polled_at, has_runs=remote.has_joined and bool(state.nodes.by_id[remote.id].runs))
             if remote.is_over:
                 self._remove(remote)
-        self._budget.record_work(state.in_progress, state.runs.done.total())
+        self._budget.record_work(state.in_progress, state.runs.done.total() + state.ooms_that_killed_nodes)
         self._resize(state)
         if state.runs.queue and not self._is_closing and not self._remotes and not self._can_ask_again:
             raise self._no_node_left()

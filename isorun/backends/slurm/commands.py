@@ -1,6 +1,7 @@
 """Asks Slurm's commands, with a time limit on each answer."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -31,6 +32,13 @@ class SlurmJob(NamedTuple):
 def is_temporary(error: str) -> bool:
     """Whether the error comes from a controller that is busy or restarting, rather than from a refusal."""
     return bool(_TEMPORARY.search(error))
+
+
+@functools.cache
+def srun_has(option: str) -> bool:
+    with contextlib.suppress(OSError):
+        return option in _ask("srun", "--help")
+    return False
 
 
 def host_names(hostlist: str) -> list[str]:

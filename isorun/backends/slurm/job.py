@@ -12,6 +12,7 @@ from isorun.node.host_info import HostInfo
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # such as the one that holds salloc's shell
 _TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID")
+_OTHER_COMPONENT = r"SLURM_JOB_NODELIST_HET_GROUP_[1-9]\d*"
 _GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
 
 
@@ -23,11 +24,21 @@ def has_gpus_here() -> bool:
     return any(name in os.environ for name in _GPU_VARIABLES)
 
 
-def describe_host() -> HostInfo:
-    # Slurm leaves the variable unset in a job that was granted no GPU, which there does not mean all of them.
-    none_granted = is_in_job() and "CUDA_VISIBLE_DEVICES" not in os.environ
-    why = "this Slurm job was granted no GPU (ask with --gres=gpu:N)" if none_granted else None
+def describe_host(*, has_all_gpus: bool = False) -> HostInfo:
+    # Slurm leaves the variable unset in a job that was granted no GPU, and also where it does not schedule GPUs.
+    none_granted = is_in_job() and "CUDA_VISIBLE_DEVICES" not in os.environ and not has_all_gpus
+    fix = "ask with --gres=gpu:N, or write `slurm: {gres: false}` if this cluster has no such flag"
+    why = f"this Slurm job was granted no GPU ({fix})" if none_granted else None
     return HostInfo(_node_name(), in_batch_job=is_in_job(), why_no_gpu_is_ours=why)
+
+
+def describe_unused_components() -> str | None:
+    """For a heterogeneous job."""
+    others = [nodes for name, nodes in sorted(os.environ.items()) if re.fullmatch(_OTHER_COMPONENT, name)]
+    if not (is_in_job() and others):
+        return None
+    fix = "ask for nodes of one kind, or use the `slurm` key from a login node"
+    return f"only the first component of this heterogeneous job is used, and not {', '.join(others)}; {fix}"
 
 
 def hide_task_variables() -> None:

@@ -17,7 +17,7 @@ from isorun.scheduler.events import Event, NodeLeaving, NodeReported
 _LAUNCH_SECONDS = 900.0  # Slurm may have to boot the node, and run its prolog
 _LEAST_START_SECONDS = 60.0  # Python can be slow to load from a shared file system
 _KILL_SECONDS = 30.0  # for a kill to take effect on a node that cannot confirm it
-_SETTLE_SECONDS = 2.0  # keepers kill their runs when their node dies, and clean-up helpers get a second
+_SETTLE_SECONDS = 2.0  # keepers kill their runs as soon as their node dies
 
 
 class RemoteOwner(Protocol):
@@ -109,7 +109,8 @@ class RemoteNode:
             return
         self.is_dismissed = True
         if self.has_joined:
-            self._owner.emit(NodeLeaving(self.id, problem.text if problem else f"{self.title} was given back"))
+            reason = problem.text if problem else f"{self.title} was given back"
+            self._owner.emit(NodeLeaving(self.id, reason, was_killed=self.srun.was_killed))
         else:
             self._fence()
         self._owner.on_dismissed(self, problem)
@@ -167,4 +168,5 @@ class RemoteNode:
             return NodeProblem("unfit", f"isorun cannot start on {self.title}: {words}")
         if self.job:
             return NodeProblem("lost", f"{self.title} was dropped from the queue: {words}")
-        return NodeProblem("refused", f"{self._owner.sweep.places['slurm']}: Slurm refused a job: {words}")
+        hint = "; if this cluster does not schedule GPUs, write `gres: false`" if "gres" in words.lower() else ""
+        return NodeProblem("refused", f"{self._owner.sweep.places['slurm']}: Slurm refused a job: {words}{hint}")

@@ -8,7 +8,7 @@ import sys
 from collections import deque
 
 from isorun import boot
-from isorun.backends.connection import NODE_COMMAND, NodeConnection
+from isorun.backends.connection import NodeConnection, node_command
 from isorun.backends.slurm import commands, job
 from isorun.model.plan import Sweep
 from isorun.node.process.environment import SWEEP_MARK
@@ -30,6 +30,9 @@ exec "$@"
 
 _STREAM_VARIABLES = ("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE")
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
+# People set these for every job that they submit.
+_REQUEST_VARIABLES = ("SLURM_ACCOUNT", "SLURM_PARTITION", "SLURM_QOS")
+_KILLED = re.compile(r"task 0: (Killed|Out Of Memory)|Detected \d+ oom[-_]kill")
 _ROUTINE = re.compile(r"srun: (job \d|Force Terminated|Job step aborted)|Try ")
 _SLURM_REASONS = {
     "DUE TO TIME LIMIT": "reached its time limit",
@@ -43,10 +46,12 @@ class SrunConnection(NodeConnection):
     def __init__(self, sweep: Sweep, options: list[str], *, own_job: bool) -> None:
         ours = ["--nodes=1", "--ntasks=1", f"--job-name={commands.job_name(sweep.output)}"]
         preamble = ["/bin/sh", "-c", _PREAMBLE, "isorun", MARK.decode(), str(sweep.output), str(sweep.workdir)]
-        node = [*NODE_COMMAND, str(sweep.node_timeout), "own" if own_job else "shared"]
-        srun = ["srun", "--export=ALL", "--mpi=none", *options, *ours, *preamble, *node]
+        node = [*node_command(sweep), str(sweep.node_timeout), "own" if own_job else "shared"]
+        # A site's defaults may bind the one task to one core, or kill the whole step when one run is out of memory.
+        defaults = ["--cpu-bind=none", *(["--oom-kill-step=0"] if commands.srun_has("--oom-kill-step") else [])]
+        srun = ["srun", "--export=ALL", "--mpi=none", *defaults, *options, *ours, *preamble, *node]
         watchdog = [sys.executable, boot.__file__, "isorun.backends.slurm.srun_watchdog", str(os.getpid())]
-        super().__init__([*watchdog, *srun], _environment(), stderr=subprocess.PIPE)
+        super().__init__([*watchdog, *srun], _environment(own_job=own_job), stderr=subprocess.PIPE)
         assert self.process.stderr
         self._stderr = self.process.stderr
         self.errors = LineReader(self._stderr.fileno())
@@ -60,6 +65,12 @@ class SrunConnection(NodeConnection):
     @property
     def has_exited(self) -> bool:
         return self.inbox.closed and self.errors.closed
+
+    @property
+    def was_killed(self) -> bool:
+        """With SIGKILL, and not because its job was ending."""
+        lines = [line for line in self._last_lines if _KILLED.search(line)]
+        return bool(lines) and (not self.slurm_reason or any("Killed" not in line for line in lines))
 
     @property
     def exit_reason(self) -> str:
@@ -99,11 +110,13 @@ class SrunConnection(NodeConnection):
         self._stderr.close()
 
 
-def _environment() -> dict[str, str]:
+def _environment(*, own_job: bool) -> dict[str, str]:
     """A job's variables describe it as a whole, and srun would read them as options for this one node."""
 
+    kept = _CLUSTER_VARIABLES + (_REQUEST_VARIABLES if own_job else ())
+
     def is_wanted(name: str) -> bool:
-        of_this_job = job.is_in_job() and name.startswith(("SLURM_", "SRUN_")) and name not in _CLUSTER_VARIABLES
+        of_this_job = job.is_in_job() and name.startswith(("SLURM_", "SRUN_")) and name not in kept
         return not of_this_job and name not in (*_STREAM_VARIABLES, "CUDA_VISIBLE_DEVICES")
 
     return {name: value for name, value in os.environ.items() if is_wanted(name)}

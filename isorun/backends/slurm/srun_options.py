@@ -20,8 +20,9 @@ def for_job(wanted: SlurmConfig, gpus: int, excluded: Collection[str]) -> list[s
     """Of an option that is given twice the last counts, so ours take in what the user's said."""
     options = [f"--partition={wanted.partition}"] if wanted.partition else []
     options += [f"--time={math.ceil(wanted.time / 60)}"] if wanted.time else []
+    options += [] if wanted.gres or not gpus else ["--exclusive"]  # nothing else keeps two jobs off the same GPUs
     options += wanted.options
-    if gpus and gpus_asked_in(wanted.options) is None:
+    if wanted.gres and gpus and gpus_asked_in(wanted.options) is None:
         options.append(f"--gres={','.join([*_items(wanted.options, '--gres'), f'gpu:{gpus}'])}")
     if excluded:
         options.append(f"--exclude={','.join([*_items(wanted.options, '--exclude', '-x'), *sorted(excluded)])}")

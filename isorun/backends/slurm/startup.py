@@ -16,7 +16,7 @@ def open_slurm_backend(sweep: Sweep, experiments: Sequence[Experiment]) -> Clust
     """None if this machine is all that the sweep has."""
     granted = job.granted_gpus() if job.has_nodes_elsewhere() else {}
     # Where login nodes allow no long process, a job without GPUs stands in for one.
-    has_gpus = any(granted.values()) or job.has_gpus_here()
+    has_gpus = any(granted.values()) or job.has_gpus_here() or bool(sweep.slurm and not sweep.slurm.gres)
     if sweep.slurm and (not job.is_in_job() or (gpus_per_node(sweep.slurm, experiments) and not has_gpus)):
         return SubmittedJobsBackend(sweep, experiments)
     return AllocationBackend(sweep, experiments, granted) if granted else None

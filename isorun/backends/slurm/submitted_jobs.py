@@ -18,7 +18,7 @@ from isorun.model.plan import Experiment, SlurmConfig, Sweep
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.policy.feasibility import gpus_of
 from isorun.policy.multi_node import NodeShape, nodes_needed
-from isorun.policy.placement import is_responding
+from isorun.policy.placement import is_usable
 from isorun.scheduler.events import NodesPromised
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.sweep_state import SweepState
@@ -128,7 +128,7 @@ def gpus_per_node(wanted: SlurmConfig, experiments: Sequence[Experiment]) -> int
 def _describe_gpus(node: NodeState) -> str:
     if node.ready.driver_fault or not node.ready.gpus:
         return node.ready.driver_fault or node.ready.why_no_gpu
-    working = [slot.gpu for slot in node.machine.slots if is_responding(slot)]
+    working = [slot.gpu for slot in node.machine.slots if is_usable(slot)]
     size = f" of up to {show_size(max(gpu.total or 0 for gpu in working))}" if working else ""
     fix = "see `gpus`, `devices` and `gpu_memory`, or ask for a type of GPU in `options`"
     return f"it has {show_count(len(working), 'usable GPU')}{size}; {fix}"

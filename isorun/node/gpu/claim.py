@@ -52,15 +52,18 @@ class GpuClaim:
     def owns(self, pid: int) -> bool:
         return pid in self._ours or pid in self._maybe_ours
 
-    def release(self, now: GpuSnapshot) -> Release:
-        """Asked once every process of the attempt has ended."""
+    def release(self, now: GpuSnapshot, *, can_attribute: bool = True) -> Release:
+        """Asked once every process of the attempt has ended.
+
+        Without `can_attribute`, memory that belongs to no process may as well be a desktop's, or the kernel's.
+        """
         if now.used is None:
             return "unknown"
         if self._ours & now.processes.keys():
             return "held"
         if now.unattributed > self._idle + SLACK + _SLACK_PER_PROCESS * len(now.processes):
             # Where NVML sizes no process, a neighbour's memory looks just the same.
-            return "unclear" if self._shared and not self._saw_sizes else "held"
+            return "unclear" if not can_attribute or (self._shared and not self._saw_sizes) else "held"
         one_has_left = bool(self._maybe_ours - now.processes.keys())
         return "unclear" if self._unplaced(now) and not one_has_left else "back"
 

@@ -2,13 +2,27 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
+import psutil
 import pynvml
 from msgspec import Struct
 
 from isorun.model.messages import Gpu
+from isorun.node.memory import host
+
+ComputeMode = Literal["shared", "exclusive", "prohibited"]
+
+_MOST_PIDS = 1 << 22  # on Linux
+_MODES: dict[int | None, ComputeMode] = {
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
+}
+# Grace superchips give their GPU memory to the kernel as a NUMA node, which keeps pages after a process has ended.
+_NUMA_GPU = re.compile(r"\bG[HB]\d00\b")
+_WSL_DEVICE = "/dev/dxg"
 
 
 class DriverFault(Exception):
@@ -25,7 +39,8 @@ class GpuSnapshot(Struct, frozen=True):
 
     used: int | None
     processes: dict[int, int | None]
-    exclusive: bool = False
+    mode: ComputeMode = "shared"
+    graphics: frozenset[int] = frozenset()  # those of the processes that only draw, such as a display server
 
     @property
     def unattributed(self) -> int:
@@ -40,23 +55,35 @@ class NvmlDevice:
         # Version 1 counts the driver's own reserve as used. The two are never mixed.
         self._version = pynvml.nvmlMemory_v2 if _optional(self._memory, pynvml.nvmlMemory_v2) else None
         memory = _optional(self._memory, self._version)
-        self.gpu = Gpu(
-            index=index,
-            uuid=_text(pynvml.nvmlDeviceGetUUID(handle)),
-            name=_text(_optional(pynvml.nvmlDeviceGetName, handle) or "GPU"),
-            total=memory and memory.total - getattr(memory, "reserved", 0),
+        uuid, name = (
+            _text(pynvml.nvmlDeviceGetUUID(handle)),
+            _text(_optional(pynvml.nvmlDeviceGetName, handle) or "GPU"),
         )
+        self.uses_host_memory = not memory and not uuid.startswith("MIG-")  # as a GB10 does
+        self.keeps_pages = bool(_NUMA_GPU.search(name))
+        self.is_under_wsl = os.path.exists(_WSL_DEVICE)
+        own = memory and memory.total - getattr(memory, "reserved", 0)
+        self.gpu = Gpu(index, uuid, name, total=host.total_memory() if self.uses_host_memory else own)
 
     def snapshot(self) -> GpuSnapshot:
         try:
-            for _ in range(3):  # the two calls are not one moment, so look again if memory moved between them
-                used, processes = self._used(), self._processes()
+            for _ in range(3):  # the calls are not one moment, so look again if memory moved between them
+                used = self._used()
+                graphics = self._processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses)
+                compute = self._processes(pynvml.nvmlDeviceGetComputeRunningProcesses)
                 if used == self._used():
                     break
             mode = None if self.gpu.is_mig else _optional(pynvml.nvmlDeviceGetComputeMode, self._handle)
         except pynvml.NVMLError as error:
             raise GpuLost(for_good=error.value == pynvml.NVML_ERROR_GPU_IS_LOST) from error
-        return GpuSnapshot(used, processes, exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+        return GpuSnapshot(used, graphics | compute, _MODES.get(mode, "shared"), frozenset(graphics.keys() - compute))
+
+    def ecc_errors(self) -> int:
+        """Those that could not be corrected, since the driver was loaded."""
+        with contextlib.suppress(pynvml.NVMLError):
+            kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+            return int(pynvml.nvmlDeviceGetTotalEccErrors(self._handle, kind, pynvml.NVML_VOLATILE_ECC))
+        return 0
 
     def _memory(self, version: int | None) -> Any:
         return pynvml.nvmlDeviceGetMemoryInfo(self._handle, version)
@@ -65,9 +92,17 @@ class NvmlDevice:
         memory = _optional(self._memory, self._version)
         return int(memory.used) if memory else None
 
-    def _processes(self) -> dict[int, int | None]:
-        queries = (pynvml.nvmlDeviceGetGraphicsRunningProcesses, pynvml.nvmlDeviceGetComputeRunningProcesses)
-        return {one.pid: one.usedGpuMemory for query in queries for one in _optional(query, self._handle) or []}
+    def _processes(self, query: Any) -> dict[int, int | None]:
+        """Some drivers give garbage here, so a size that no process could have counts as unknown."""
+        sizes = {one.pid: one.usedGpuMemory for one in _optional(query, self._handle) or []}
+        return {pid: None if (size or 0) > (self.gpu.total or size or 0) else size for pid, size in sizes.items()}
+
+
+def process_of(pid: int) -> psutil.Process | None:
+    """None if NVML's pid means nothing here: it is from another namespace, or is garbage."""
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid) if 0 < pid <= _MOST_PIDS else None
+    return None
 
 
 def find_devices() -> tuple[list[NvmlDevice], bool]:

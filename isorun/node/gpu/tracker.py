@@ -5,13 +5,16 @@ import os
 
 import psutil
 
-from isorun.model.messages import GpuStatus
+from isorun.model.messages import GpuState, GpuStatus
 from isorun.model.units import show_size
 from isorun.node.gpu import visible
-from isorun.node.gpu.claim import GpuClaim
+from isorun.node.gpu.claim import GpuClaim, Release
 from isorun.node.gpu.leases import GpuLeases
-from isorun.node.gpu.nvml import DriverFault, GpuLost, GpuSnapshot, NvmlDevice, find_devices
+from isorun.node.gpu.nvml import DriverFault, GpuLost, GpuSnapshot, NvmlDevice, find_devices, process_of
 from isorun.node.host_info import HostInfo
+from isorun.node.memory.host import memory_available
+
+_MPS_SERVER = "nvidia-cuda-mps"  # it takes a GPU in exclusive mode on behalf of all its clients
 
 
 class GpuTracker:
@@ -23,6 +26,7 @@ class GpuTracker:
         self._device = device
         self._claims: list[GpuClaim] = []
         self._overdue: list[GpuClaim] = []
+        self._can_attribute = not (device.keeps_pages or device.is_under_wsl)
         self.refresh()
 
     def refresh(self) -> None:
@@ -32,17 +36,24 @@ class GpuTracker:
             self.now, self.lost = self._device.snapshot(), False
         except GpuLost as loss:
             self.now, self.lost, self.retired = GpuSnapshot(None, {}), True, loss.for_good
-        self._overdue = [claim for claim in self._overdue if claim.release(self.now) in ("held", "unknown")]
+        self._can_attribute &= None not in self.now.processes.values()
+        self._overdue = [claim for claim in self._overdue if self.release(claim) in ("held", "unknown")]
 
     def claim(self) -> GpuClaim:
         self.refresh()
-        self._claims.append(GpuClaim(self.now, psutil.pid_exists, self._claims))
+        self._claims.append(GpuClaim(self.now, lambda pid: process_of(pid) is not None, self._claims))
         return self._claims[-1]
+
+    def release(self, claim: GpuClaim) -> Release:
+        return claim.release(self.now, can_attribute=self._can_attribute)
+
+    def has_ecc_errors(self) -> bool:
+        return self._device.ecc_errors() > 0
 
     def settle(self, claim: GpuClaim) -> None:
         """Ends a claim. If its memory is still held, the GPU stays out of use until it comes back."""
         self._claims.remove(claim)
-        if claim.release(self.now) == "held":
+        if self.release(claim) == "held":
             self._overdue.append(claim)
 
     @property
@@ -58,21 +69,35 @@ class GpuTracker:
         other_pids.sort(key=lambda pid: -(self.now.processes[pid] or 0))
         listed_as_ours = sum(size or 0 for pid, size in self.now.processes.items() if pid not in other_pids)
         ours = max(listed_as_ours, sum(claim.held or 0 for claim in self._claims))
+        used, listed = self.now.used, sum(size or 0 for size in self.now.processes.values())
+        used = listed if self._device.keeps_pages and used is not None else used  # the rest is given up on demand
+        others = max(0, (listed if used is None else used) - ours)
+        if self._device.uses_host_memory:
+            used = (self.gpu.total or 0) - memory_available()
+        is_exclusive = self.now.mode == "exclusive"
+        computing = [pid for pid in other_pids if pid not in self.now.graphics] if is_exclusive else []
+        in_the_way = (text for pid in computing if _MPS_SERVER not in (text := _describe(pid, self.now.processes[pid])))
         return GpuStatus(
-            state="lost" if self.lost else "stuck" if self._overdue else "leased" if leased else "ready",
+            state=self._state(leased=leased),
             caller=self.now.processes.get(os.getppid()) or 0,
-            exclusive=self.now.exclusive,
-            used=self.now.used,
-            others=max(0, (self.now.used or 0) - ours),
+            exclusive=is_exclusive,
+            exclusive_holder=next(in_the_way, None),
+            used=used,
+            others=others,
             holders=tuple(_describe(pid, self.now.processes[pid]) for pid in other_pids[:3]),
         )
+
+    def _state(self, *, leased: bool) -> GpuState:
+        if self.lost or self.now.mode == "prohibited":
+            return "lost" if self.lost else "prohibited"
+        return "stuck" if self._overdue else "leased" if leased else "ready"
 
 
 def _describe(pid: int, size: int | None) -> str:
     who = f"pid {pid}"
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        who += f" ({process.name()}, {process.username()})"
+    if process := process_of(pid):
+        with contextlib.suppress(psutil.Error):
+            who += f" ({process.name()}, {process.username()})"
     return who.encode(errors="replace").decode() + (f" with {show_size(size)}" if size else "")
 
 

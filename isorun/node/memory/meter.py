@@ -28,6 +28,7 @@ class MemoryMeter:
         self._floor: int | None = None
         self._outside_torch: int | None = None
         self._fullness: deque[float] = deque(maxlen=3)
+        self._note_fullness()  # a run may fail on a full GPU before the first sample
 
     @property
     def over_cap(self) -> bool:
@@ -59,8 +60,7 @@ class MemoryMeter:
             claim.observe(tracker.now, self.tree.processes.keys())
         self._peak_gpu = max(self._peak_gpu, self._gpu_bytes())
         self._reserved_at_sample = self._torch.reserved if self._torch else None
-        if known := [tracker.fullness for tracker, _ in self._claims if tracker.fullness is not None]:
-            self._fullness.append(max(known))
+        self._note_fullness()
 
     def sample_host(self) -> None:
         self.host_bytes = self.tree.size(self._host_cap) or self.host_bytes
@@ -132,13 +132,17 @@ class MemoryMeter:
     def release(self) -> Release:
         """The worst that any of the GPUs shows."""
         self.refresh()
-        states = {claim.release(tracker.now) for tracker, claim in self._claims}
+        states = {tracker.release(claim) for tracker, claim in self._claims}
         worst_first: tuple[Release, ...] = ("held", "unclear", "unknown")
         return next((state for state in worst_first if state in states), "back")
 
     def settle(self) -> None:
         for tracker, claim in self._claims:
             tracker.settle(claim)
+
+    def _note_fullness(self) -> None:
+        if known := [tracker.fullness for tracker, _ in self._claims if tracker.fullness is not None]:
+            self._fullness.append(max(known))
 
     def _gpu_bytes(self) -> int:
         return max((claim.held or 0 for _, claim in self._claims), default=0)

@@ -30,12 +30,17 @@ class NodeResources(Struct, frozen=True):
     pool: WarmPool
     ports: PortAllocator
     trees: TreeContext
+    shm_reported: set[str] = set()
 
 
 class Rank(Struct):
     tree: ProcessTree
     warming_since: float | None  # until a warm worker has begun the run
     finished: reports.Finished | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.finished or self.tree.exit)
 
 
 class RankGroup:
@@ -50,7 +55,7 @@ class RankGroup:
         self._port = node.ports.take() if order.ranks else None
         self._failures: list[Rank] = []
         self._stopping = False
-        self._killed = False
+        self._is_decided = False  # what happens to a rank from now on is no failure
         self.members: list[Rank] = []
         try:
             for rank in range(order.ranks or 1):
@@ -82,6 +87,10 @@ class RankGroup:
         return next(itertools.chain(sudden, filter(_has_own_error, self._failures), self._failures, self.members))
 
     @property
+    def rank_of_cause(self) -> int:
+        return next(rank for rank, member in enumerate(self.members) if member is self.cause)
+
+    @property
     def knows_cause(self) -> bool:
         """False while only the peers of a failed rank have reported: it may still be in a `finally`."""
         return any(_has_own_error(member) or not member.finished for member in self._failures)
@@ -92,12 +101,15 @@ class RankGroup:
             if member.warming_since is not None and not self._stopping and self._warm_start_failed(member):
                 self.members[rank] = self._start(rank, warm=False)
                 member.tree.close()
-            elif not self._killed and self._went_wrong(member) and not any(member is one for one in self._failures):
+            elif not self._is_decided and self._went_wrong(member) and not any(member is one for one in self._failures):
                 self._failures.append(member)
 
     def is_empty(self) -> bool:
         orphans = self._node.orphans
         return all(orphans.kill_those_of(tree.keeper) if tree.keeper_lost else tree.empty for tree in self.trees)
+
+    def ignore_later_failures(self) -> None:
+        self._is_decided = True
 
     def terminate(self) -> None:
         self._stopping = True
@@ -105,7 +117,7 @@ class RankGroup:
             tree.terminate()
 
     def kill(self) -> None:
-        self._stopping = self._killed = True
+        self._stopping = self._is_decided = True
         for tree in self.trees:
             tree.kill()
 

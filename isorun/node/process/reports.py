@@ -48,6 +48,8 @@ class Began(Struct, tag=True):
 class Finished(Struct, tag=True):
     how: Finish
     exceptions: list[str]
+    tracebacks: list[str]
+    written: list[str]
 
 
 class Stepped(Struct, tag=True):

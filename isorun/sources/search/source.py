@@ -11,7 +11,7 @@ from isorun.model.plan import Run, Search
 from isorun.scheduler import searching
 from isorun.scheduler.events import Event, SettingSampled
 from isorun.scheduler.memory import EMPTY_PROFILE
-from isorun.scheduler.searches import SearchProgress
+from isorun.scheduler.search_progress import SearchProgress
 from isorun.scheduler.sweep_state import SweepState
 from isorun.sources.search import memory, sampler
 from isorun.sources.search.model_process import ModelProcess, SamplerFailed

@@ -92,7 +92,7 @@ def _add_gpus(grid: Table, slots: list[GpuSlot]) -> None:
     for slot in slots:
         total, used = slot.gpu.total, slot.status.used
         memory = f"{show_size(used)} / {show_size(total)}" if total and used is not None else "memory unknown"
-        state = {"stuck": "  not drained", "lost": "  lost"}.get(slot.status.state, "")
+        state = {"ready": "", "leased": "", "stuck": "  not drained"}.get(slot.status.state, f"  {slot.status.state}")
         bar = ProgressBar(total or 1, used or 0, _BAR_WIDTH, complete_style="cyan" if slot.runs else "yellow")
         grid.add_row(Text(f"GPU {slot.gpu.index}", "bold"), bar, _line(f"{memory}  {slot.gpu.name}{state}"))
 

@@ -7,8 +7,8 @@ from isorun.config.problems import suggest
 from isorun.model import notices
 from isorun.model.entries import RunPlanned
 from isorun.model.notices import Level, Notice, Place
+from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_count, show_duration, show_size
-from isorun.policy import circuit_breaker
 from isorun.ui.terminal.searches import describe_stop
 from isorun.ui.text import show_status
 
@@ -30,7 +30,7 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
             why = f" ({f'attempt {attempt}: ' * (attempt > 1)}{reason})" if reason else ""
             yield _line("started", f"{_title(run)} on {describe_place(place)}{why}"), "plain" if why else "routine"
         case notices.RunWarned(run, warning):
-            yield _line("warning", f"{_title(run)}: {warning.text}"), "warning"
+            yield _line("warning", f"{_title(run)}: {warning.text}"), _level_of(warning)
         case notices.RunEnded():
             yield _describe_ending(notice), _LEVELS.get(notice.ending.verdict.status, "bad")
         case notices.WaitingRunCancelled(run):
@@ -40,14 +40,22 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
         case notices.BatchSearchEnded(run, result) if not result.error:
             found = f"a batch of {result.batch_size}" if result.batch_size else "no batch that fits"
             yield _line("found", f"{found} for {run.label}, in {show_count(result.probes, 'probe')}"), "plain"
-        case notices.RunsHeldBack(experiment, count, error):
-            why = f"{circuit_breaker.RUNS} in a row failed at once with: {error}"
+        case notices.RunsHeldBack(experiment, count, failures, error):
+            why = f"{failures} in a row failed at once with: {error}"
             fix = "Fix that, then sweep again with --retry-failed"
             yield f"holding back {show_count(count, 'run')} of `{experiment}`, as {why}. {fix}", "alert"
         case notices.RunsReleased(experiment):
-            yield f"a run of `{experiment}` has succeeded, so the rest are no longer held back", "alert"
+            yield f"a run of `{experiment}` works, so the rest are no longer held back", "alert"
+        case notices.GpuRetired(place, error):
+            fix = "See `nvidia-smi -q` and the kernel's log; the next start tries it again"
+            yield f"{describe_place(place)} is out of use, and its runs go elsewhere, since {error}. {fix}", "alert"
+        case notices.DiskWillFill(volume, free, runs, needed):
+            need = f"the {show_count(runs, 'run')} to come will write about {show_size(needed)}"
+            yield f"the disk at {volume} has {show_size(free)} free, and {need}; make room now", "alert"
         case notices.SearchEnded(search, cause, tried):
             yield f"the search `{search}` {_SEARCH_ENDINGS[cause].format(show_count(tried, 'setting'))}", "plain"
+        case notices.SearchResumed(search):
+            yield f"the search `{search}` goes on, since the run that reached its target ended badly", "plain"
         case notices.ObjectiveMissing(experiment, metric, logged):
             hint = suggest(metric, logged, "correct `objective` or `metrics`")
             yield (
@@ -73,6 +81,11 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
 def describe_place(place: Place) -> str:
     gpus = f"GPU {','.join(map(str, place.gpus))}" if place.gpus else ""
     return f"{place.node} {gpus}".rstrip() if place.node else gpus or "the CPU"
+
+
+def _level_of(warning: AttemptWarning) -> Level:
+    """Under --quiet the others wait for the run's end, which a stalled run may never reach."""
+    return "alert" if warning.kind == "stalled" else "warning"
 
 
 def _describe_ending(notice: notices.RunEnded) -> str:

@@ -1,0 +1,35 @@
+"""How much room files take, and how much their disk has left."""
+
+import contextlib
+import itertools
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+_MOST_FILES = 2000  # so that a folder with a data set in it costs no more than a moment
+
+
+def size_of(path: str) -> int:
+    """The bytes that a file or a folder takes. For a very large folder, a lower bound."""
+    size = 0
+    for one in itertools.islice(_paths_under(path), _MOST_FILES):
+        with contextlib.suppress(OSError):
+            size += os.lstat(one).st_blocks * 512
+    return size
+
+
+def volume_of(path: str) -> tuple[str, int, int] | None:
+    """The mount point of the volume that holds it, or would hold it, with its free and total bytes."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        real = Path(path).resolve()
+        mount = next(one for one in (real, *real.parents) if os.path.ismount(one))
+        usage = shutil.disk_usage(next(one for one in (real, *real.parents) if one.exists()))
+        return (str(mount), usage.free, usage.total) if usage.total else None
+    return None
+
+
+def _paths_under(path: str) -> Iterator[str]:
+    yield path
+    for folder, _, names in () if os.path.islink(path) else os.walk(path):
+        yield from (os.path.join(folder, name) for name in names)

@@ -1,0 +1,78 @@
+"""What an attempt leaves in /dev/shm. Those files are host memory, and stay until something deletes them."""
+
+import contextlib
+import fcntl
+import os
+import re
+import signal
+from collections.abc import Iterable, Set
+
+from isorun import disk
+from isorun.model.outcome import AttemptWarning
+from isorun.model.units import MIB, show_size
+from isorun.worker import procs
+
+FOLDER = "/dev/shm"
+
+_LIBRARY_SEGMENT = re.compile(r"torch_\d+_\d+(_\d+)?|nccl-[\w-]+|psm_[0-9a-f]+|sem\.(mp|loky)-[\w-]+|cuda\.shm\..+")
+_CREATOR = re.compile(r"torch_(\d+)_")
+_WORTH_A_WARNING = MIB
+
+
+class SharedSegments:
+    """A file is the attempt's if it is new since its start, and one of its processes is seen to have it."""
+
+    def __init__(self, reported: set[str]) -> None:
+        """`reported` is shared by the attempts on a node, so that only one of them warns of each file."""
+        self._before = self._known = _names()
+        self._ours: set[str] = set()
+        self._pids: set[int] = set()
+        self._reported = reported
+
+    def observe(self, pids: Set[int]) -> None:
+        self._pids |= pids
+        known, self._known = self._known, _names()
+        if any(not _CREATOR.match(name) for name in self._known - known):  # torch's come and go with every batch
+            self.add(path for pid in pids for path in procs.open_and_mapped_files(pid))
+
+    def add(self, paths: Iterable[str]) -> None:
+        self._ours.update(path.split("/")[3] for path in paths if path.startswith(f"{FOLDER}/"))
+
+    def clean_up(self, workers: Set[int], *, has_neighbours: bool) -> list[AttemptWarning]:
+        """Once its processes are gone. Deletes only what is both a library's own and surely this attempt's."""
+        left: dict[str, int] = {}
+        for name in _names() - self._before - self._reported:
+            creator, path = _CREATOR.match(name), f"{FOLDER}/{name}"
+            is_ours = int(creator[1]) in {*self._pids, *workers} if creator else name in self._ours
+            may_be_ours = is_ours or not (creator or has_neighbours)
+            if not (may_be_ours and _is_abandoned(path)):
+                continue
+            if is_ours and _LIBRARY_SEGMENT.fullmatch(name):
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+            else:
+                left[name] = disk.size_of(path)
+        if (size := sum(left.values())) < _WORTH_A_WARNING:
+            return []
+        self._reported.update(left)
+        names = ", ".join(sorted(left, key=lambda name: -left[name])[:3]).encode(errors="replace").decode()
+        text = f"{show_size(size)} that appeared in {FOLDER} while it ran are still there, and take up memory: {names}"
+        return [AttemptWarning("shm_left", f"{text}; delete them unless they are needed")]
+
+
+def _names() -> set[str]:
+    try:
+        return set(os.listdir(FOLDER))
+    except OSError:
+        return set()
+
+
+def _is_abandoned(path: str) -> bool:
+    """Whether it is this user's, and no process has it open or mapped, even in another container."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+        if os.path.isfile(path):
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # should someone open it meanwhile, SIGIO would kill us
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # which the kernel grants only to a file's sole user
+        return os.fstat(fd).st_uid == os.getuid()
+    return False

@@ -1,0 +1,62 @@
+"""Has a run's Python processes write their stacks to its log, one after another so that they do not mix."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from isorun.node.files import AttemptFiles
+from isorun.policy import stacks
+from isorun.worker import procs
+from isorun.worker.signal_pipe import STACK_SIGNAL
+
+POLL_SECONDS = 0.02
+
+_MOST_CHILDREN = 16
+_SECONDS_EACH, _SECONDS_IN_ALL = 1.0, 3.0  # a process that is stuck in a driver never answers
+_MOST_PLACES = 3
+
+
+class StackDump:
+    def __init__(
+        self, workers: dict[int, str], tree: Sequence[psutil.Process], files: AttemptFiles, workdir: str
+    ) -> None:
+        """`workers` maps pids to names. What a worker has forked, as for a DataLoader, can answer too."""
+        self._files, self._workdir, self._names = files, workdir, workers
+        able = [one for one in tree if procs.catches(one.pid, STACK_SIGNAL) and "python" in procs.program(one.pid)]
+        children = [one for one in able if one.pid not in workers][:_MOST_CHILDREN]
+        self._to_ask = [*(one for one in able if one.pid in workers), *children]
+        self._give_up_at = time.monotonic() + _SECONDS_IN_ALL
+        self._asked: int | None = None
+        self._answer_due, self._start, self._size = -math.inf, 0, 0
+        self._places: dict[str, int] = {}  # and the first process that was there
+
+    @property
+    def description(self) -> str:
+        """To follow a sentence about the run. Empty if no process was in the user's code."""
+        places = list(self._places.items())[:_MOST_PLACES]
+        return "".join(f"; {self._names.get(pid, 'a child process')} was at {place}" for place, pid in places)
+
+    def advance(self, now: float) -> bool:
+        """True once all have answered, or are no longer waited for."""
+        if self._asked is not None:
+            before, self._size = self._size, self._files.log_size
+            if not self._start < before == self._size and now < self._answer_due:
+                return False
+            frames = stacks.frames_in_dump(self._files.log_tail(self._start))
+            if place := stacks.users_place(frames, self._workdir):
+                self._places.setdefault(place, self._asked)
+            self._asked = None
+        if not self._to_ask or now >= self._give_up_at:
+            return True
+        self._ask(self._to_ask.pop(0), now)
+        return False
+
+    def _ask(self, process: psutil.Process, now: float) -> None:
+        self._files.note(f"the Python stack of process {process.pid}:")
+        self._asked, self._answer_due = process.pid, now + _SECONDS_EACH
+        self._start = self._size = self._files.log_size
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(STACK_SIGNAL)

@@ -1,0 +1,39 @@
+"""The messages with which libraries say that the machine failed them, and not the run's own code."""
+
+import re
+
+from isorun.policy.oom_rules import line_at
+
+_NO_SPACE = re.compile(
+    r"No space left on device|(?i:disk quota exceeded|quota exceeded.*\b122\b)|\b(ENOSPC|EDQUOT|StorageFull)\b"
+    r"|PytorchStreamWriter failed writing file|inline_container\.cc.*unexpected pos|basic_ios::clear: iostream error"
+    r"|database or disk is full|(?i:not enough (free )?(disk )?space)|\b\d+ requested and \d+ written"
+)
+# The kernel gives the same errno when these limits are reached.
+_NOT_A_DISK = re.compile(r"(?i)inotify|file watchers|semget|shmget")
+
+# A device-side assert, an illegal address and a failed launch are far more often a kernel's bug.
+_BROKEN_GPU = re.compile(
+    r"(?i)uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE"
+    r"|fallen off the bus|GPU is lost|GPU requires reset"
+)
+_PLAIN_BUG = re.compile(
+    r"device-side assert|: error: |^(Attribute|FileNotFound|Import|Index|Key|ModuleNotFound|Name|NotImplemented"
+    r"|Syntax|Type|UnboundLocal|Value|ZeroDivision)Error\b(?!.*(?i:cuda|gpu|\bnan\b))"
+)
+
+
+def find_disk_error(text: str) -> str | None:
+    """The line that says that a write failed for lack of space or quota."""
+    match = _NO_SPACE.search(text)
+    return line_at(text, match.start()) if match and not _NOT_A_DISK.search(text) else None
+
+
+def find_gpu_error(text: str) -> str | None:
+    """The line that says that a GPU is broken."""
+    match = _BROKEN_GPU.search(text)
+    return line_at(text, match.start()) if match else None
+
+
+def could_be_the_gpus_fault(error: str) -> bool:
+    return not _PLAIN_BUG.search(error)

@@ -1,0 +1,27 @@
+"""How long a run has shown no sign of life, and when that is worth a warning."""
+
+from collections.abc import Hashable
+
+STALL_SECONDS = 600.0
+
+_TIMES_THE_LONGEST = 3  # a run that is silent for an hour of each epoch has not stalled after 61 minutes
+_LONGEST_STEP = 10.0  # between two looks. After a longer one, the job or the machine was suspended
+
+
+class Silence:
+    def __init__(self, now: float) -> None:
+        self.seconds = 0.0
+        self._longest = 0.0
+        self._looked_at = now
+        self._signs: Hashable = None
+
+    def observe(self, now: float, signs: Hashable) -> None:
+        """`signs` is anything that changes when the run does something."""
+        self.seconds += min(now - self._looked_at, _LONGEST_STEP)
+        if signs != self._signs:
+            self._longest, self.seconds = max(self._longest, self.seconds), 0
+        self._looked_at, self._signs = now, signs
+
+    @property
+    def is_stall(self) -> bool:
+        return self.seconds >= max(STALL_SECONDS, _TIMES_THE_LONGEST * self._longest)

@@ -1,0 +1,63 @@
+"""Finds the user's own code in Python stacks, as tracebacks and faulthandler print them."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_FRAME = re.compile(r'File "([^"\n]+)", line (\d+),? in (\S+)')
+_THREAD = re.compile(r"(?m)^(Current thread|Thread|Stack)\b.*\(most recent call first\):$")
+_LIBRARY = re.compile(r"(site|dist)-packages/|/lib(64)?/python3[\w.]*/|/isorun/(worker/|boot\.py)|/torchinductor_")
+_EVALUATION = re.compile(r"(?i)evaluat|(\b|_)eval(\b|_)|validat|predict|generate|test_step")
+_MOST_CALLERS = 4
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def is_users(self) -> bool:
+        return self.file.endswith(".py") and not _LIBRARY.search(self.file)
+
+    def describe(self, workdir: str) -> str:
+        place = f"{self.file.removeprefix(f'{workdir}/')}:{self.line}"
+        return place if self.function == "<module>" else f"{place}, in {self.function}"
+
+
+def frames_in_traceback(text: str) -> list[Frame]:
+    """The innermost comes last."""
+    return [Frame(file, int(line), function) for file, line, function in _FRAME.findall(text)]
+
+
+def frames_in_dump(text: str) -> list[Frame]:
+    """From faulthandler. The innermost comes last, and the thread that got the signal after all others."""
+    _, *parts = _THREAD.split(text)
+    threads = sorted(zip(parts[::2], parts[1::2], strict=True), key=lambda thread: thread[0] != "Thread")
+    frames = (frame for _, stack in threads for frame in reversed(frames_in_traceback(stack)))
+    return [Frame(_unescaped(frame.file), frame.line, _unescaped(frame.function)) for frame in frames]
+
+
+def users_place(frames: Sequence[Frame], workdir: str) -> str | None:
+    """The innermost frame of the user's code, such as `train.py:12, in fit`."""
+    own = _users_frames(frames, workdir)
+    return own[-1].describe(workdir) if own else None
+
+
+def callers(frames: Sequence[Frame], workdir: str) -> list[str]:
+    """The functions above that place, the nearest first. A `forward` is the same in training and in evaluation."""
+    own = _users_frames(frames, workdir)
+    evaluating = [frame.function for frame in frames if _EVALUATION.search(frame.function)][-1:]  # a Trainer's too
+    names = dict.fromkeys([*(frame.function for frame in reversed(own)), *evaluating])
+    return [name for name in list(names)[1:] if name not in ("<module>", "forward")][:_MOST_CALLERS]
+
+
+def _users_frames(frames: Sequence[Frame], workdir: str) -> list[Frame]:
+    """Code outside the workdir may be a library that is installed for editing, so it comes second."""
+    own = [frame for frame in frames if frame.is_users]
+    return [one for one in own if one.file.startswith(f"{workdir}/") or not one.file.startswith("/")] or own
+
+
+def _unescaped(text: str) -> str:
+    return codecs.decode(text.encode(), "unicode_escape", "replace") if text.isascii() else text

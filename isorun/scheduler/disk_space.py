@@ -1,0 +1,53 @@
+"""Stops the sweep when a disk is full, and warns ahead when the finished runs' sizes say that it will be."""
+
+import statistics
+
+from msgspec import structs
+
+from isorun.model.errors import FatalError
+from isorun.model.messages import AttemptEnded
+from isorun.model.notices import DiskWillFill
+from isorun.model.plan import Run
+from isorun.scheduler import stopping
+from isorun.scheduler.actions import Actions, MeasureRun
+from isorun.scheduler.events import RunMeasured
+from isorun.scheduler.sweep_state import SweepState
+
+_ALWAYS_MEASURED = 3  # runs of each experiment
+_SECONDS_BETWEEN = 30.0  # for the others, as each measurement walks a folder and counts the runs that are left
+
+
+def review(state: SweepState, run: Run, ended: AttemptEnded) -> AttemptEnded:
+    """An error about space on a disk that seems to have plenty is believed the second time."""
+    if not ended.full_disk or ended.full_disk.is_certain:
+        return ended
+    first = state.disk.complained.setdefault(run.experiment.identity_hash, run.id)
+    return structs.replace(ended, full_disk=structs.replace(ended.full_disk, is_certain=first != run.id))
+
+
+def stop_for(state: SweepState, error: str | None, node: str | None) -> Actions:
+    where = f"on {node}, " if node else ""
+    return stopping.fail(state, FatalError(f"{where}{error}. Make room, and the same command continues"))
+
+
+def after_finished_run(state: SweepState, run: Run) -> Actions:
+    disk, history = state.disk, state.history.runs[run.id]
+    is_due = len(disk.sizes[run.experiment.identity_hash]) < _ALWAYS_MEASURED or state.now >= disk.next_measurement
+    if is_due and not disk.has_warned:
+        disk.next_measurement = state.now + _SECONDS_BETWEEN
+        yield MeasureRun(run.experiment.identity_hash, history.plan.dir, history.attempts[-1].start.log)
+
+
+def take_measurement(state: SweepState, measured: RunMeasured) -> Actions:
+    disk, runs = state.disk, state.history.runs
+    disk.sizes[measured.experiment].append(measured.size)
+    usual = {experiment: statistics.fmean(sizes) for experiment, sizes in disk.sizes.items() if sizes}
+    to_come = [(one.search.experiment.identity_hash, one.runs_left) for one in state.open_searches()]
+    at_most = max(usual.values()) * (len(state.runs.states) + sum(count for _, count in to_come))
+    if disk.has_warned or at_most <= measured.free:
+        return
+    to_come += ((run.experiment.identity_hash, 1) for run in state.proposal.runs if runs[run.id].status == "pending")
+    known = [(usual[experiment], count) for experiment, count in to_come if experiment in usual]
+    if (needed := round(sum(size * count for size, count in known))) > measured.free:
+        disk.has_warned = True
+        yield DiskWillFill(measured.volume, measured.free, sum(count for _, count in known), needed)

@@ -1,0 +1,123 @@
+"""Takes a bad GPU out of use, for the rest of this start, and gives the runs that it failed another try.
+
+Some errors name the hardware. For the others, a few bad settings look just the same as a bad GPU, because a run that
+fails at once leaves its GPU free for the next. So one of the failed runs is first tried on another GPU. If it works
+there, and the GPU then fails one more, the GPU is to blame.
+"""
+
+import math
+from collections.abc import Iterable
+
+from isorun.model.entries import RunRequeued
+from isorun.model.messages import AttemptEnded, Gpu
+from isorun.model.notices import GpuRetired
+from isorun.model.outcome import Verdict
+from isorun.policy import circuit_breaker, placement
+from isorun.policy.machine_faults import could_be_the_gpus_fault
+from isorun.scheduler.actions import Actions
+from isorun.scheduler.nodes import GpuHealth
+from isorun.scheduler.states import Assignment, BackingOff, Done, Queued
+from isorun.scheduler.sweep_state import SweepState
+
+_FAILURES = 3
+_LONGEST_PAUSE = 300.0
+
+
+def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdict:
+    """The verdict, given what other runs did on its GPUs."""
+    streaks = (state.nodes.health[gpu.uuid].streak for gpu in _accused(state, assignment))
+    if verdict.status == "failed" and any(
+        one and one.error == circuit_breaker.error_kind(verdict.error) for one in streaks
+    ):
+        return Verdict("interrupted", error=f"runs fail on its GPU and on no other: {verdict.error}", gpu_lost=True)
+    return verdict
+
+
+def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdict: Verdict) -> Actions:
+    """After an attempt that its GPU has ended. A GPU that does not answer is its node's affair, and may come back."""
+    node, health = state.nodes.by_id.get(assignment.node), state.nodes.health
+    blamed = _accused(state, assignment) or [gpu for gpu in assignment.gpus if gpu.uuid in ended.suspect_gpus]
+    new = [gpu for gpu in blamed or assignment.gpus if not health[gpu.uuid].is_retired]
+    if node and new and not ended.gpu_lost:
+        for gpu in new:
+            health[gpu.uuid].is_retired = True
+        node.clear_cache()
+        yield GpuRetired(node.place_of(new), verdict.error)
+
+
+def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verdict) -> None:
+    for health in _end_pauses(state, assignment.run.id):
+        health.streak = None  # the run fails elsewhere too
+    for gpu in assignment.gpus:
+        (health := state.nodes.health[gpu.uuid]).works = False
+        if could_be_the_gpus_fault(verdict.error or "") and not health.is_accused:
+            health.streak = circuit_breaker.extended(health.streak, assignment.run.id, verdict.error, assignment.since)
+            state.nodes.suspects.update([gpu.uuid] if len(health.streak.runs) >= _FAILURES else [])
+
+
+def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
+    for gpu in assignment.gpus:
+        health = state.nodes.health[gpu.uuid]
+        health.works = True
+        if not health.streak or health.streak.since <= assignment.since:  # or else it may have broken since
+            health.streak, health.accused_since = None, math.inf
+    for health in _end_pauses(state, assignment.run.id):
+        if health.streak:
+            health.accused_since = state.now
+            yield from _try_again(state, health.streak.runs, "a run that failed alike on its GPU works on another")
+
+
+def check_suspects(state: SweepState) -> Actions:
+    """A check begins only when a GPU that works is idle, so that the suspect one is paused only briefly."""
+    pool = state.nodes
+    for health in [pool.health[uuid] for uuid in sorted(pool.suspects)]:
+        if health.checked_by and state.now >= health.paused_until:
+            _end_pauses(state, health.checked_by)
+        if health.checked_by or health.is_accused or health.is_retired or state.shutdown.has_begun:
+            continue
+        if health.streak and len(health.streak.runs) >= _FAILURES and (id := _run_to_check(state, health.streak.runs)):
+            pool.checked_runs.add(id)
+            for other in (pool.health[uuid] for uuid in pool.suspects):  # a run may have had several GPUs
+                if other.streak and id in other.streak.runs:
+                    other.checked_by, other.paused_until = id, state.now + _LONGEST_PAUSE
+            pool.clear_caches()
+            yield from _try_again(state, [id], "on another GPU, to tell whether the first is at fault")
+
+
+def _accused(state: SweepState, assignment: Assignment) -> list[Gpu]:
+    return [gpu for gpu in assignment.gpus if state.nodes.health[gpu.uuid].accused_since <= assignment.since]
+
+
+def _run_to_check(state: SweepState, ids: Iterable[str]) -> str | None:
+    def is_idle_and_works(slot: placement.GpuSlot) -> bool:
+        return slot.status.state == "ready" and not slot.runs and state.nodes.health[slot.gpu.uuid].works
+
+    untried = (id for id in ids if id not in state.nodes.checked_runs and _may_try_again(state, id))
+    if not (run := next(map(state.proposed, untried), None)):
+        return None
+    request, machines = state.requests[run.experiment], (node.machine for node in state.nodes.usable)
+    return run.id if any(placement.has_gpus_for(request, one, is_idle_and_works) for one in machines) else None
+
+
+def _end_pauses(state: SweepState, id: str) -> list[GpuHealth]:
+    """Of the GPUs that this run was tried elsewhere for."""
+    paused = [health for uuid in sorted(state.nodes.suspects) if (health := state.nodes.health[uuid]).checked_by == id]
+    for health in paused:
+        health.checked_by = None
+        state.nodes.clear_caches()
+    return paused
+
+
+def _may_try_again(state: SweepState, id: str) -> bool:
+    run, history = state.proposed(id), state.history.runs[id]
+    is_between_attempts = isinstance(state.runs.states.get(id), Done | BackingOff | Queued)
+    has_failed = history.status == "failed" or (history.status == "pending" and bool(history.failures))
+    return is_between_attempts and has_failed and run is not None and run.experiment in state.requests
+
+
+def _try_again(state: SweepState, ids: Iterable[str], reason: str) -> Actions:
+    """With all of their retries."""
+    for id in [id for id in ids if _may_try_again(state, id)]:
+        yield RunRequeued(id=id, reason=reason)
+        state.standings.forget(id)
+        state.requeue(id)

@@ -1,0 +1,75 @@
+"""Holds back an experiment's waiting runs while its circuit breaker is tripped."""
+
+from collections.abc import Iterable
+
+from isorun.model.notices import RunsHeldBack, RunsReleased
+from isorun.model.outcome import ENDED_WELL, Verdict
+from isorun.policy import circuit_breaker
+from isorun.scheduler.actions import Actions
+from isorun.scheduler.states import Assignment, AwaitingBatchSize, HeldBack, Queued, Starting
+from isorun.scheduler.sweep_state import SweepState
+
+
+def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
+    """An experiment is known by its identity, which outlasts an edit of its limits."""
+    id, experiment = assignment.run.id, assignment.run.experiment
+    breaker = state.breakers[experiment.identity_hash]
+    if breaker.is_tripped:
+        return
+    breaker.streak = streak = circuit_breaker.extended(breaker.streak, id, verdict.error, assignment.since)
+    breaker.code = _code_of(state, id)
+    if len(streak.runs) < breaker.limits.get((breaker.code, streak.error), circuit_breaker.RUNS):
+        return
+    ended = (run.id for run in state.proposal.listed if state.history.runs[run.id].has_ended)
+    earlier = [one for one in _siblings(state, assignment, ended) if one not in streak.runs]
+    statuses = [state.history.runs[one].status for one in earlier if _code_of(state, one) == breaker.code]
+    succeeded = sum(status in ENDED_WELL for status in statuses)
+    limit = circuit_breaker.failures_to_trip(succeeded, statuses.count("failed"))
+    if len(streak.runs) < limit:
+        breaker.limits[breaker.code, streak.error] = limit
+        return
+    breaker.is_tripped, breaker.has_worked = True, bool(succeeded)
+    # Those that have failed keep their retries, which may outlast the cause.
+    waiting = _siblings(state, assignment, state.runs.of_type(Queued, AwaitingBatchSize, Starting))
+    held = [one for one in waiting if not state.history.runs[one].failures]
+    if succeeded and held:  # it may be just one part of the grid that fails, so two runs from other parts still go
+        held = [one for one in held if one not in (held[len(held) // 2], held[-1])]
+    for one in reversed(held):
+        state.runs.move(one, HeldBack())
+    searches = (
+        one for one in state.searches.unfinished() if one.search.experiment.identity_hash == experiment.identity_hash
+    )
+    if count := len(held) + sum(progress.runs_left for progress in searches):
+        yield RunsHeldBack(experiment.name, count, len(streak.runs), verdict.error)
+
+
+def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
+    """For an attempt that has succeeded, or has at least not failed at once."""
+    experiment = assignment.run.experiment
+    breaker = state.breakers[experiment.identity_hash]
+    if not breaker.streak:
+        return
+    held = _siblings(state, assignment, state.runs.of_type(HeldBack)) if breaker.is_tripped else []
+    is_the_first = breaker.is_tripped and not breaker.has_worked and _code_of(state, assignment.run.id) == breaker.code
+    if assignment.since < breaker.streak.since and not is_the_first:
+        # It began before anything broke, and proves nothing. One more run finds out.
+        for id in held[-1:]:
+            state.requeue(id)
+        return
+    breaker.reset()
+    for id in held:
+        state.requeue(id)
+    if held:
+        yield RunsReleased(experiment.name)
+
+
+def _siblings(state: SweepState, assignment: Assignment, ids: Iterable[str]) -> list[str]:
+    """Those of its experiment, in the file's order."""
+    identity = assignment.run.experiment.identity_hash
+    found = (id for id in ids if (run := state.proposed(id)) and run.experiment.identity_hash == identity)
+    return sorted(found, key=state.positions.__getitem__)
+
+
+def _code_of(state: SweepState, id: str) -> str | None:
+    attempts = state.history.runs[id].attempts
+    return attempts[-1].start.code.fingerprint if attempts else None

@@ -1,0 +1,42 @@
+"""Lets a checkpoint that is being written be finished before SIGTERM takes effect. `grace` still bounds the wait."""
+
+import contextlib
+import functools
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_MARK = "_isorun_holds_sigterm"
+
+
+def protect(owner: type, *methods: str) -> None:
+    for name in methods:
+        if (original := getattr(owner, name, None)) and not hasattr(original, _MARK):
+            setattr(owner, name, _holding_sigterm(original))
+
+
+def _holding_sigterm(original: Any) -> Any:
+    @functools.wraps(original)
+    def save(*args: Any, **kwargs: Any) -> Any:
+        with _sigterm_held():
+            return original(*args, **kwargs)
+
+    setattr(save, _MARK, True)
+    return save
+
+
+@contextlib.contextmanager
+def _sigterm_held() -> Iterator[None]:
+    handler, held = signal.getsignal(signal.SIGTERM), list[int]()
+    # Only the main thread may set handlers, and one that C code has set could not be put back.
+    if handler is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        if held:
+            signal.raise_signal(signal.SIGTERM)
