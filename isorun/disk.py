@@ -6,8 +6,15 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _MOST_FILES = 2000  # so that a folder with a data set in it costs no more than a moment
+
+
+class Volume(NamedTuple):
+    mount: str
+    free: int
+    total: int
 
 
 def size_of(path: str) -> int:
@@ -19,13 +26,13 @@ def size_of(path: str) -> int:
     return size
 
 
-def volume_of(path: str) -> tuple[str, int, int] | None:
-    """The mount point of the volume that holds it, or would hold it, with its free and total bytes."""
+def volume_of(path: str) -> Volume | None:
+    """The one that holds it, or would hold it."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         real = Path(path).resolve()
         mount = next(one for one in (real, *real.parents) if os.path.ismount(one))
         usage = shutil.disk_usage(next(one for one in (real, *real.parents) if one.exists()))
-        return (str(mount), usage.free, usage.total) if usage.total else None
+        return Volume(str(mount), usage.free, usage.total) if usage.total else None
     return None
 
 

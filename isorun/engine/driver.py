@@ -217,4 +217,4 @@ class Driver:
 
 def _measure(output: Path, run: actions.MeasureRun) -> Event | None:
     size, volume = sum(disk.size_of(f"{output}/{path}") for path in (run.dir, run.log)), disk.volume_of(str(output))
-    return events.RunMeasured(run.experiment, size, *volume[:2]) if volume else None
+    return events.RunMeasured(run.experiment, size, volume.mount, volume.free) if volume else None

@@ -238,6 +238,7 @@ class FullDisk(Struct, frozen=True):
     volume: str  # its mount point
     free: int
     is_certain: bool
+    words: str = ""  # the run's own
 
 
 class ResourcesFreed(Struct, frozen=True, tag=True):

@@ -90,6 +90,10 @@ class GpuRetired(Notice, frozen=True):
     error: str | None
 
 
+class GpuRestored(Notice, frozen=True):
+    place: Place
+
+
 class DiskWillFill(Notice, frozen=True):
     volume: str
     free: int

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import signal
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 
@@ -13,29 +14,42 @@ import psutil
 from isorun import disk
 from isorun.model.messages import AttemptEnded, FullDisk, StartAttempt
 from isorun.model.units import GIB
+from isorun.policy.machine_faults import find_disk_error
 from isorun.policy.verdict import disk_error
 
 _FULL = 64 << 10
 _LOW, _LOW_SHARE = GIB, 0.05
 _MOST_PATHS = 200
+_BUS_ERROR = (-signal.SIGBUS, 128 + signal.SIGBUS)
 _PATH = re.compile(r"""'([^']+)'|"([^"]+)"|(?<![\w.])(/[^\s:;,]+)""")
 
 
 def find_full_disk(order: StartAttempt, ended: AttemptEnded, written: Sequence[str]) -> FullDisk | None:
     """For an attempt that failed. `written` holds the paths that it last wrote to, the newest first."""
-    if (output := disk.volume_of(order.files.log)) and output[1] < _FULL:  # it could not even print its error
-        return FullDisk(*output[:2], is_certain=True)
+    if (output := disk.volume_of(order.files.log)) and output.free < _FULL:  # it could not even print its error
+        return FullDisk(output.mount, output.free, is_certain=True)
     if not (error := disk_error(ended)):
-        return None
+        return _full_under_mapping(order, written) if ended.exit_code in _BUS_ERROR else None
     is_quota = "quota" in error.lower()  # which no figure of the volume's shows
-    named = [os.path.join(order.launch.cwd, "".join(found)) for found in _PATH.findall(error)]
+    quoted = ("".join(found) for found in _PATH.findall(error))
+    named = [os.path.join(order.launch.cwd, text) for text in quoted if not find_disk_error(text)]
     paths = [path for path in named if os.path.isdir(os.path.dirname(path))][-1:]
     paths = paths or ([*written, order.files.run_dir][:1] if is_quota else [*written, *_likely_paths(order)])
-    if not (volumes := list(filter(None, map(disk.volume_of, dict.fromkeys(paths))))):
+    if not (volume := _fullest(paths)):
         return None
-    mount, free, total = min(volumes, key=lambda volume: volume[1])
     # A command's log may only quote such an error, so there the disk itself must look short of space.
-    return FullDisk(mount, free, is_certain=bool(ended.exceptions) or is_quota or free < max(_LOW, total * _LOW_SHARE))
+    is_short = volume.free < max(_LOW, volume.total * _LOW_SHARE)
+    return FullDisk(volume.mount, volume.free, bool(ended.exceptions) or is_quota or is_short, error)
+
+
+def _full_under_mapping(order: StartAttempt, written: Sequence[str]) -> FullDisk | None:
+    """A write to a memory-mapped file on a full disk ends in SIGBUS."""
+    volume = _fullest([*written, *_likely_paths(order)])
+    return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
+
+
+def _fullest(paths: Sequence[str]) -> disk.Volume | None:
+    return min(filter(None, map(disk.volume_of, dict.fromkeys(paths))), key=lambda volume: volume.free, default=None)
 
 
 def _likely_paths(order: StartAttempt) -> Iterator[str]:

@@ -10,12 +10,12 @@ import psutil
 from isorun.node.files import AttemptFiles
 from isorun.policy import stacks
 from isorun.worker import procs
-from isorun.worker.signal_pipe import STACK_SIGNAL
+from isorun.worker.stacks import ALL_THREADS, MAIN_THREAD
 
 POLL_SECONDS = 0.02
 
 _MOST_CHILDREN = 16
-_SECONDS_EACH, _SECONDS_IN_ALL = 1.0, 3.0  # a process that is stuck in a driver never answers
+_SECONDS_EACH, _SECONDS_IN_ALL = 0.5, 10.0  # a process that is stuck in a driver never answers
 _MOST_PLACES = 3
 
 
@@ -25,11 +25,12 @@ class StackDump:
     ) -> None:
         """`workers` maps pids to names. What a worker has forked, as for a DataLoader, can answer too."""
         self._files, self._workdir, self._names = files, workdir, workers
-        able = [one for one in tree if procs.catches(one.pid, STACK_SIGNAL) and "python" in procs.program(one.pid)]
+        able = [one for one in tree if procs.catches(one.pid, MAIN_THREAD) and "python" in procs.program(one.pid)]
         children = [one for one in able if one.pid not in workers][:_MOST_CHILDREN]
         self._to_ask = [*(one for one in able if one.pid in workers), *children]
         self._give_up_at = time.monotonic() + _SECONDS_IN_ALL
-        self._asked: int | None = None
+        self._asked: psutil.Process | None = None
+        self._signals: list[int] = []  # that it has yet to be sent
         self._answer_due, self._start, self._size = -math.inf, 0, 0
         self._places: dict[str, int] = {}  # and the first process that was there
 
@@ -41,22 +42,26 @@ class StackDump:
 
     def advance(self, now: float) -> bool:
         """True once all have answered, or are no longer waited for."""
-        if self._asked is not None:
+        if self._asked:
             before, self._size = self._size, self._files.log_size
             if not self._start < before == self._size and now < self._answer_due:
                 return False
             frames = stacks.frames_in_dump(self._files.log_tail(self._start))
+            if not frames and self._signals:
+                if now >= self._answer_due:
+                    self._signal(self._asked, now)
+                return False
             if place := stacks.users_place(frames, self._workdir):
-                self._places.setdefault(place, self._asked)
-            self._asked = None
+                self._places.setdefault(place, self._asked.pid)
         if not self._to_ask or now >= self._give_up_at:
             return True
-        self._ask(self._to_ask.pop(0), now)
+        self._asked, self._signals = self._to_ask.pop(0), [ALL_THREADS, MAIN_THREAD]
+        self._files.note(f"the Python stack of process {self._asked.pid}:")
+        self._start = self._size = self._files.log_size
+        self._signal(self._asked, now)
         return False
 
-    def _ask(self, process: psutil.Process, now: float) -> None:
-        self._files.note(f"the Python stack of process {process.pid}:")
-        self._asked, self._answer_due = process.pid, now + _SECONDS_EACH
-        self._start = self._size = self._files.log_size
+    def _signal(self, process: psutil.Process, now: float) -> None:
+        self._answer_due = now + _SECONDS_EACH
         with contextlib.suppress(psutil.Error):
-            process.send_signal(STACK_SIGNAL)
+            process.send_signal(self._signals.pop(0))

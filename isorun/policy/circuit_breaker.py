@@ -34,8 +34,8 @@ class CircuitBreaker(Struct):
 
 
 def error_kind(error: str | None) -> str:
-    """Without pids, ids and the like."""
-    return re.sub(r"0x\w+|[0-9a-f]{12}|\d+", "#", error or "")
+    """Without pids, ids, quoted paths and the like, but with the number of its line."""
+    return re.sub(r"(\.py:\d+)|'[^']*/[^']*'|0x\w+|[0-9a-f]{12}|\d+", lambda match: match[1] or "#", error or "")
 
 
 def extended(streak: FailureStreak | None, id: str, error: str | None, since: float) -> FailureStreak:

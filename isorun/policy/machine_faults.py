@@ -7,19 +7,20 @@ from isorun.policy.oom_rules import line_at
 _NO_SPACE = re.compile(
     r"No space left on device|(?i:disk quota exceeded|quota exceeded.*\b122\b)|\b(ENOSPC|EDQUOT|StorageFull)\b"
     r"|PytorchStreamWriter failed writing file|inline_container\.cc.*unexpected pos|basic_ios::clear: iostream error"
-    r"|database or disk is full|(?i:not enough (free )?(disk )?space)|\b\d+ requested and \d+ written"
+    r"|database or disk is full|Not enough (free )?disk space|Not enough free space to write"
+    r"|OSError: \d+ requested and \d+ written"
 )
 # The kernel gives the same errno when these limits are reached.
 _NOT_A_DISK = re.compile(r"(?i)inotify|file watchers|semget|shmget")
 
-# A device-side assert, an illegal address and a failed launch are far more often a kernel's bug.
+# A device-side assert, an illegal address and a failed launch are far more often a kernel's bug. A run that
+# says that a GPU is lost may mean another one, so that is left to NVML.
 _BROKEN_GPU = re.compile(
     r"(?i)uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE"
-    r"|fallen off the bus|GPU is lost|GPU requires reset"
 )
 _PLAIN_BUG = re.compile(
     r"device-side assert|: error: |^(Attribute|FileNotFound|Import|Index|Key|ModuleNotFound|Name|NotImplemented"
-    r"|Syntax|Type|UnboundLocal|Value|ZeroDivision)Error\b(?!.*(?i:cuda|gpu|\bnan\b))"
+    r"|Syntax|Type|UnboundLocal|ZeroDivision)Error\b|^ValueError\b(?![^(]*\b(?i:cuda|gpu|nan)\b)"
 )
 
 

@@ -16,6 +16,7 @@ _MAX_ERROR = 600
 _RECENT_LOG = 8000
 _SHORT_DELAY, _LONG_DELAY = 0.25, 1.0
 _KILLED_FROM_OUTSIDE = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in (-number, 128 + number)}
+_CRASH_DUMP = re.compile(r"Extension modules:|\(most recent call first\)")
 _SOMETHING_WAS_KILLED = re.compile(r"SIGKILL|\bKilled\b|(code|status)\W+(-9|137)\b|BrokenProcessPool|unexpectedly")
 
 
@@ -37,8 +38,10 @@ def confirmation_delay(ended: AttemptEnded, *, in_batch_job: bool) -> float:
 def judge(ended: AttemptEnded) -> Verdict:
     verdict = _judge_ending(ended)
     if verdict.status == "failed" and (full := ended.full_disk) and full.is_certain:
-        error = f"the disk at {full.volume} is full, or its quota is used up ({show_size(full.free)} free)"
-        return Verdict("interrupted", error=error, disk_full=True)
+        error = f"the disk at {full.volume} is full or over its quota, with {show_size(full.free)} free"
+        return Verdict(
+            "interrupted", error=_one_line(f"{error} ({full.words})" if full.words else error), disk_full=True
+        )
     return verdict
 
 
@@ -123,7 +126,7 @@ def _finished_well(ended: AttemptEnded) -> bool:
 def _judge_failure(ended: AttemptEnded) -> Verdict:
     texts = _texts_of(part := _cause_of(ended))
     if ended.hardware != "CPU" and (line := next(filter(None, map(find_gpu_error, texts)), None)):
-        return Verdict("interrupted", error=_one_line(f"its GPU has a hardware fault: {line}"), gpu_lost=True)
+        return Verdict("interrupted", error=_one_line(f"a fault of the GPU's hardware: {line}"), gpu_lost=True)
     for text in texts:
         if found := find_oom(text):
             return Verdict("oom", found[0], " ".join(found[1].split()))
@@ -171,7 +174,7 @@ def _name_cause(ended: AttemptEnded, part: FatalPart, cause: str) -> str:
         return headline
     last_words = headline or next((line for line in reversed(part.last_lines) if not line.startswith(" ")), "")
     how = _how_it_left(ended.exit_code)
-    return f"{how}; last output: {last_words}" if last_words and "Extension modules:" not in last_words else how
+    return f"{how}; last output: {last_words}" if last_words and not _CRASH_DUMP.search(last_words) else how
 
 
 def _headline(exception: str) -> str:

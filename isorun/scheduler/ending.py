@@ -93,7 +93,7 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
             yield from searching.review_target(state, id)
     yield from _react_to_faults(state, assignment, ended, verdict)
     if status == "failed" and seconds <= AT_ONCE_SECONDS:
-        gpu_health.after_quick_failure(state, assignment, verdict)
+        yield from gpu_health.after_quick_failure(state, assignment, verdict)
         yield from holding_back.after_quick_failure(state, assignment, verdict)
     elif status in (*ENDED_WELL, "oom", "timeout") or seconds > AT_ONCE_SECONDS:
         yield from _note_good_start(state, assignment, is_final=status in ENDED_WELL)

@@ -2,7 +2,7 @@
 
 Some errors name the hardware. For the others, a few bad settings look just the same as a bad GPU, because a run that
 fails at once leaves its GPU free for the next. So one of the failed runs is first tried on another GPU. If it works
-there, and the GPU then fails one more, the GPU is to blame.
+there, and the GPU then fails one more, the GPU is to blame, unless one of those runs fails elsewhere after all.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from isorun.model.entries import RunRequeued
 from isorun.model.messages import AttemptEnded, Gpu
-from isorun.model.notices import GpuRetired
+from isorun.model.notices import GpuRestored, GpuRetired
 from isorun.model.outcome import Verdict
 from isorun.policy import circuit_breaker, placement
 from isorun.policy.machine_faults import could_be_the_gpus_fault
@@ -29,7 +29,7 @@ def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdi
     if verdict.status == "failed" and any(
         one and one.error == circuit_breaker.error_kind(verdict.error) for one in streaks
     ):
-        return Verdict("interrupted", error=f"runs fail on its GPU and on no other: {verdict.error}", gpu_lost=True)
+        return Verdict("interrupted", error=f"an error that runs meet on one GPU only: {verdict.error}", gpu_lost=True)
     return verdict
 
 
@@ -39,17 +39,23 @@ def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdi
     blamed = _accused(state, assignment) or [gpu for gpu in assignment.gpus if gpu.uuid in ended.suspect_gpus]
     new = [gpu for gpu in blamed or assignment.gpus if not health[gpu.uuid].is_retired]
     if node and new and not ended.gpu_lost:
-        for gpu in new:
-            health[gpu.uuid].is_retired = True
+        for one in (health[gpu.uuid] for gpu in new):
+            one.is_retired = True
+            if one.is_accused and one.streak:
+                one.streak.runs[assignment.run.id] = None
+            else:
+                one.streak = None  # nothing that other runs do can clear it
         node.clear_cache()
         yield GpuRetired(node.place_of(new), verdict.error)
 
 
-def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verdict) -> None:
+def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
     for health in _end_pauses(state, assignment.run.id):
         health.streak = None  # the run fails elsewhere too
+    if not any(state.nodes.health[gpu.uuid].is_failing for gpu in assignment.gpus):
+        yield from _acquit(state, assignment, verdict)
     for gpu in assignment.gpus:
-        (health := state.nodes.health[gpu.uuid]).works = False
+        (health := state.nodes.health[gpu.uuid]).is_failing = True
         if could_be_the_gpus_fault(verdict.error or "") and not health.is_accused:
             health.streak = circuit_breaker.extended(health.streak, assignment.run.id, verdict.error, assignment.since)
             state.nodes.suspects.update([gpu.uuid] if len(health.streak.runs) >= _FAILURES else [])
@@ -58,7 +64,7 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
 def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
     for gpu in assignment.gpus:
         health = state.nodes.health[gpu.uuid]
-        health.works = True
+        health.is_failing = False
         if not health.streak or health.streak.since <= assignment.since:  # or else it may have broken since
             health.streak, health.accused_since = None, math.inf
     for health in _end_pauses(state, assignment.run.id):
@@ -68,7 +74,7 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
 
 
 def check_suspects(state: SweepState) -> Actions:
-    """A check begins only when a GPU that works is idle, so that the suspect one is paused only briefly."""
+    """A check begins only when a GPU that is not failing is idle, so that the suspect one is paused only briefly."""
     pool = state.nodes
     for health in [pool.health[uuid] for uuid in sorted(pool.suspects)]:
         if health.checked_by and state.now >= health.paused_until:
@@ -84,19 +90,36 @@ def check_suspects(state: SweepState) -> Actions:
             yield from _try_again(state, [id], "on another GPU, to tell whether the first is at fault")
 
 
+def _acquit(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
+    """A run that was held against a GPU has failed in the same way on a sound one."""
+    kind = circuit_breaker.error_kind(verdict.error)
+    for uuid in sorted(state.nodes.suspects - {gpu.uuid for gpu in assignment.gpus}):
+        health = state.nodes.health[uuid]
+        if (
+            health.is_accused
+            and health.streak
+            and health.streak.error == kind
+            and assignment.run.id in health.streak.runs
+        ):
+            state.nodes.health[uuid] = GpuHealth()
+            state.nodes.clear_caches()
+            places = (node.place_of([gpu]) for node in state.nodes.usable for gpu in node.gpus if gpu.uuid == uuid)
+            yield from map(GpuRestored, places if health.is_retired else ())
+
+
 def _accused(state: SweepState, assignment: Assignment) -> list[Gpu]:
     return [gpu for gpu in assignment.gpus if state.nodes.health[gpu.uuid].accused_since <= assignment.since]
 
 
 def _run_to_check(state: SweepState, ids: Iterable[str]) -> str | None:
-    def is_idle_and_works(slot: placement.GpuSlot) -> bool:
-        return slot.status.state == "ready" and not slot.runs and state.nodes.health[slot.gpu.uuid].works
+    def is_idle_and_sound(slot: placement.GpuSlot) -> bool:
+        return slot.status.state == "ready" and not slot.runs and not state.nodes.health[slot.gpu.uuid].is_failing
 
     untried = (id for id in ids if id not in state.nodes.checked_runs and _may_try_again(state, id))
     if not (run := next(map(state.proposed, untried), None)):
         return None
     request, machines = state.requests[run.experiment], (node.machine for node in state.nodes.usable)
-    return run.id if any(placement.has_gpus_for(request, one, is_idle_and_works) for one in machines) else None
+    return run.id if any(placement.has_gpus_for(request, one, is_idle_and_sound) for one in machines) else None
 
 
 def _end_pauses(state: SweepState, id: str) -> list[GpuHealth]:

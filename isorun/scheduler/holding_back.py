@@ -1,7 +1,8 @@
 """Holds back an experiment's waiting runs while its circuit breaker is tripped."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
+from isorun.model.axis import comparable
 from isorun.model.notices import RunsHeldBack, RunsReleased
 from isorun.model.outcome import ENDED_WELL, Verdict
 from isorun.policy import circuit_breaker
@@ -33,7 +34,9 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
     waiting = _siblings(state, assignment, state.runs.of_type(Queued, AwaitingBatchSize, Starting))
     held = [one for one in waiting if not state.history.runs[one].failures]
     if succeeded and held:  # it may be just one part of the grid that fails, so two runs from other parts still go
-        held = [one for one in held if one not in (held[len(held) // 2], held[-1])]
+        worked = [one for one in earlier if state.history.runs[one].status in ENDED_WELL]
+        spared = _least_like_failures(state, held, streak.runs, worked), held[-1]
+        held = [one for one in held if one not in spared]
     for one in reversed(held):
         state.runs.move(one, HeldBack())
     searches = (
@@ -61,6 +64,19 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
         state.requeue(id)
     if held:
         yield RunsReleased(experiment.name)
+
+
+def _least_like_failures(state: SweepState, ids: list[str], failed: Iterable[str], worked: Iterable[str]) -> str:
+    """Of those with the fewest values that only failed runs have had, the one in the middle."""
+
+    def values_of(some: Iterable[str]) -> set[Hashable]:
+        return {(name, comparable(value)) for id in some for name, value in state.history.runs[id].plan.params.items()}
+
+    doubtful = values_of(failed) - values_of(worked)
+    counts = {id: len(values_of([id]) & doubtful) for id in ids}
+    fewest = min(counts.values())
+    best = [id for id in ids if counts[id] == fewest]
+    return best[len(best) // 2]
 
 
 def _siblings(state: SweepState, assignment: Assignment, ids: Iterable[str]) -> list[str]:

@@ -55,7 +55,7 @@ class LeaseState:
 class GpuHealth(Struct):
     """What the runs on one GPU have shown. gpu_health.py keeps it."""
 
-    works: bool = False  # its latest attempt started well
+    is_failing: bool = False  # its latest attempt failed at once
     streak: FailureStreak | None = None
     checked_by: str | None = None  # the run that is being tried elsewhere. The GPU is paused meanwhile
     paused_until: float = 0

@@ -12,11 +12,11 @@ from multiprocessing.connection import Connection
 from types import FrameType, TracebackType
 from typing import Any
 
-from isorun.worker import arguments, client, entry, preload, probe, project_files, trackers, trainers
+from isorun.worker import arguments, client, entry, preload, probe, project_files, stacks, trackers, trainers
 from isorun.worker.counters import MemoryCounters
 from isorun.worker.fast_exit import FastExit
 from isorun.worker.queue import Writer
-from isorun.worker.signal_pipe import STACK_SIGNAL, SignalPipe
+from isorun.worker.signal_pipe import SignalPipe
 
 MAX_EXCEPTIONS = 20
 MAX_MESSAGE = 8000
@@ -27,7 +27,7 @@ def main(queue_fd: str, orders_fd: str) -> None:
     os.set_inheritable(int(queue_fd), False)
     queue = Writer(Connection(int(queue_fd), readable=False))
     faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL)  # it answers from C, and so even when the interpreter is deadlocked
+    stacks.answer_requests()
     with open(int(orders_fd), "rb") as orders:
         while True:
             fast_exit = FastExit() if preload.loaded_only_known() else None  # while there is time to spare

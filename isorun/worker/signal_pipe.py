@@ -5,8 +5,6 @@ import signal
 from collections.abc import Iterable
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
-# Asks a worker for its stacks. Trainings have no use for it, and a process without a handler ignores it.
-STACK_SIGNAL = signal.SIGURG
 
 
 class SignalPipe:

@@ -12,6 +12,8 @@ SAVES = {
     "os.link(file.name, path)",
     "torch": "import torch; torch.save(torch.ones(3 << 18), path)",
     "numpy": "import numpy; numpy.save(path, numpy.ones(3 << 17))",
+    "mapped": "import numpy; numpy.memmap(path, 'u1', 'w+', shape=3 << 20)[:] = 1",
+    "quoted": "os.system(f'head -c 3M /dev/zero > {path}') and sys.exit('Os { message: \"No space left on device\" }')",
 }
 
 
@@ -49,7 +51,7 @@ def segment(name, mib):
         file.write(bytes(mib << 20))
         file.flush()
         return mmap.mmap(file.fileno(), 0)
-kept = [segment(name, 1) for name in ("nccl-Ab12Cd", f"torch_{os.getpid()}_77_0")] + [segment("my-data", 3)]
+kept = [segment(name, 1) for name in ("nccl-Ab12Cd", f"torch_{os.getpid()}_77_0")] + [segment("nccl-my-data", 3)]
 open("ready", "w")
 while not os.path.exists("wake"): time.sleep(0.05)
 time.sleep(0.5)
@@ -61,8 +63,8 @@ def test_only_a_dead_runs_own_library_segments_are_deleted(lab, ending):
     lab.script(LEAVES + ending)
     lab.write({"entry": "script.py"})
     others = "until [ -e ready ]; do sleep 0.05; done; touch /dev/shm/{nccl-Others,torch_1_2_3} wake"
-    done = lab.on_tmpfs("/dev/shm", "64m", f'({others}) & "$@" sweep exp.yaml >&2; ls /dev/shm')
-    assert done.stdout.split() == ["my-data", "nccl-Others", "torch_1_2_3"]
+    done = lab.on_tmpfs("/dev/shm", "64m", f'({others}) & "$@" sweep exp.yaml >&2; LC_ALL=C ls /dev/shm')
+    assert done.stdout.split() == ["nccl-Others", "nccl-my-data", "torch_1_2_3"]
     (run,) = lab.results()
     assert kinds(run) == ["shm_left"] and run["warnings"][0]["text"].startswith("3 MiB")
 

@@ -30,6 +30,20 @@ def test_a_limit_names_the_place_even_in_a_deadlock(lab, limit, start):
     assert "line 8 in fit" in log_of(run)
 
 
+def test_a_dump_does_not_crash_a_run_whose_threads_are_busy(lab):
+    lab.script(
+        "import copy, os, signal, threading, time\n"
+        "def work():\n"
+        "    while not done: copy.deepcopy([[[[{'a': [1]}] * 3] * 3] * 3])\n"
+        "done, threads = False, [threading.Thread(target=work) for _ in range(3)]\n"
+        "[thread.start() for thread in threads]\n"
+        "for _ in range(40): os.system(f'kill -URG {os.getpid()}')\n"
+        "done = True\n"
+    )
+    lab.write({"entry": "script.py"})
+    assert "line 3 in work" in log_of(lab.sweep()[0])
+
+
 def test_each_rank_and_forked_child_shows_its_stack(lab):
     lab.script(
         "import os, time\n"

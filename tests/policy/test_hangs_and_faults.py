@@ -96,6 +96,7 @@ def test_any_dump_can_be_read(pieces):
         ("OSError: 1000 requested and 496 written", True),
         ("OSError: Not enough disk space. Needed: 80 GiB", True),
         ("OSError: [Errno 28] inotify_add_watch: No space left on device", False),
+        ("ValueError: not enough space in the replay buffer", False),
         ("openai.RateLimitError: quota exceeded", False),
     ],
 )
@@ -108,6 +109,7 @@ def test_a_full_disk_in_a_librarys_words(error, is_disk):
     [
         ("RuntimeError: CUDA error: uncorrectable ECC error encountered", 0.99, "interrupted"),
         ("RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution", 0, "interrupted"),
+        ("pynvml.NVMLError_GpuIsLost: GPU is lost", 0, "failed"),
         ("RuntimeError: CUDA error: device-side assert triggered", 0, "failed"),
         ("RuntimeError: CUDA error: an illegal memory access was encountered", 0, "failed"),
         ("ValueError: Some modules are dispatched on the CPU or the disk.", 0, "oom"),

@@ -209,3 +209,36 @@ def test_each_stall_of_an_attempt_is_told_once():
     for warnings in ([], stall, stall, [], stall, stall):
         sim.handle(events.NodeReported(0, Progress(next(iter(sim.alive)), {}, MemorySample(0), warnings)))
     assert len(notices(sim, RunWarned)) == 2
+
+
+def test_a_gpu_comes_back_if_the_runs_held_against_it_fail_elsewhere_too():
+    sim = started(4, gpus=(16, 16))
+
+    def how_it_ends(n, _):
+        return "odd" if n > 1 or (n == 1 and attempts(sim)[n] == 1) else "ok"
+
+    play(sim, how_it_ends)
+    assert sim.statuses() == ["ok", "ok", "failed", "failed"]
+    assert not any(health.is_retired for health in sim.state.nodes.health.values())
+
+
+def test_a_bad_gpu_is_found_with_one_run_at_a_time():
+    sim = Simulation(sweep_of({"grid": {"n": list(range(6))}}, parallel=1))
+    sim.join(16, 16)
+    sim.propose()
+    play(sim, lambda _, gpu: "ok" if gpu else "odd")
+    assert sim.statuses() == ["ok"] * 6
+
+
+def test_the_runs_that_still_go_are_those_unlike_the_failures():
+    sim = started(0, grid={"data": ["x", "y"], "model": ["good", "bad", "worse"], "n": [0, 1, 2, 3]})
+    play(sim, lambda *_: "ok" if next(iter(sim.alive.values()))[1].run.params["model"] == "good" else "failed")
+    assert sim.statuses().count("ok") == 8
+
+
+def test_errors_that_differ_only_in_a_path_are_the_same():
+    sim = started(9)
+    for name in "abcd":
+        sim.end(next(iter(sim.alive)), "failed", exceptions=[f"FileNotFoundError: '/gone/{name}.csv'"])
+        sim.settle()
+    assert not sim.alive

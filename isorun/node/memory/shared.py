@@ -14,7 +14,9 @@ from isorun.worker import procs
 
 FOLDER = "/dev/shm"
 
-_LIBRARY_SEGMENT = re.compile(r"torch_\d+_\d+(_\d+)?|nccl-[\w-]+|psm_[0-9a-f]+|sem\.(mp|loky)-[\w-]+|cuda\.shm\..+")
+# Those of multiprocessing are left to its own resource tracker, which the keeper lets finish. Only that can tell
+# which ones the user meant to keep.
+_LIBRARY_SEGMENT = re.compile(r"torch_\d+_\d+(_\d+)?|nccl-([A-Za-z0-9]{6}|shm-(send|recv)-[0-9a-f-]+)")
 _CREATOR = re.compile(r"torch_(\d+)_")
 _WORTH_A_WARNING = MIB
 

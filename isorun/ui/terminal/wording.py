@@ -48,7 +48,9 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
             yield f"a run of `{experiment}` works, so the rest are no longer held back", "alert"
         case notices.GpuRetired(place, error):
             fix = "See `nvidia-smi -q` and the kernel's log; the next start tries it again"
-            yield f"{describe_place(place)} is out of use, and its runs go elsewhere, since {error}. {fix}", "alert"
+            yield f"{describe_place(place)} is out of use, and its runs go elsewhere, after {error}. {fix}", "alert"
+        case notices.GpuRestored(place):
+            yield f"{describe_place(place)} is in use again, since a run has met its error on another GPU too", "alert"
         case notices.DiskWillFill(volume, free, runs, needed):
             need = f"the {show_count(runs, 'run')} to come will write about {show_size(needed)}"
             yield f"the disk at {volume} has {show_size(free)} free, and {need}; make room now", "alert"
