@@ -124,9 +124,8 @@ def _blame_for_killed_node(state: SweepState, lost: Lost, ended: AttemptEnded) -
     progress = lost.assignment.progress
     usage = PeakMemory(host=progress.memory.host if progress else None)
     error = "isorun's process on its node was killed with it more than once, as Slurm does after an OOM"
-    return structs.replace(ended, usage=usage, memory_context=lost.memory_context), Verdict(
-        "oom", "host", error, node_killed=True
-    )
+    ended = structs.replace(ended, usage=usage, memory_context=lost.memory_context)
+    return ended, Verdict("oom", "host", error, node_killed=True)
 
 
 def end_earlier_attempt(state: SweepState, ended: AttemptEnded, run: Run | None) -> Actions:

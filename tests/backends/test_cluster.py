@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,7 @@ def test_the_batch_script_requeues_itself_until_the_sweep_is_done(lab):
     until(lambda: slurm.jobs("pending") == [job])
     assert statuses(lab.results()) == ["interrupted"] * 2
     lab.wake()
+    time.sleep(2)  # Slurm dates a job's revoked credential in whole seconds, and may refuse one from the same second
     slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
     assert ending_of(job) == "COMPLETED" and statuses(lab.results()) == ["ok"] * 2
     assert [seen["resumed"] for seen in lab.seen()] == [False, False, True, True]

@@ -99,7 +99,7 @@ trainer.log({"tested": 1.0})
 """
 
 
-@pytest.mark.parametrize("ranks", [{}, {"ranks": 2}], ids=["alone", "two ranks"])
+@pytest.mark.parametrize("ranks", [{}, pytest.param({"ranks": 2}, marks=pytest.mark.slow)], ids=["alone", "two ranks"])
 @pytest.mark.parametrize(
     ("script", "metric"), [(LIGHTNING, "loss"), (TRAINER, "eval_loss")], ids=["lightning", "trainer"]
 )

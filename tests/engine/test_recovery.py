@@ -232,6 +232,7 @@ def test_growth_is_reported_while_the_run_is_alive(card):
     assert max(sample.get("gpu", 0) for sample in samples) > 2 << 30
 
 
+@pytest.mark.slow
 def test_a_split_run_ends_with_the_weights_of_the_unsplit_run(lab):
     (example,) = yaml.safe_load((ROOT / "configs/oom.yaml").read_text())["experiments"]
     example |= {"grid": {"lr": [0.1]}, "params": example["params"] | {"steps": 2}}

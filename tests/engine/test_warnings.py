@@ -195,6 +195,7 @@ def fit(size, accum, every):
 """
 
 
+@pytest.mark.slow
 def test_lightning_resumed_in_mid_epoch_with_a_split_batch_is_warned(lab):
     lab.script(LIGHTNING)
     batch = {"params": {"size": 8, "accum": 1}, "batch": {"param": "size", "accumulate": "accum"}}

@@ -53,7 +53,10 @@ def test_patterns_read_both_streams_and_bar_frames_while_the_run_is_alive(lab):
     assert kinds(record) == ["unread_metrics", "diverged"]
 
 
-@pytest.mark.parametrize("name, steps", [("argparse", None), ("lightning", 80), ("transformers", 40), ("hydra", 5)])
+@pytest.mark.parametrize(
+    "name, steps",
+    [("argparse", None), ("lightning", 80), pytest.param("transformers", 40, marks=pytest.mark.slow), ("hydra", 5)],
+)
 def test_each_shipped_example_reports_its_objective(lab, name, steps):
     file = ROOT / f"configs/{name}.yaml"
     last = json.loads(lab.isorun("plan", file, "--format", "json").stdout)[-1]["id"]
@@ -63,6 +66,7 @@ def test_each_shipped_example_reports_its_objective(lab, name, steps):
     assert name == "argparse" or len(repr(record["objective"])) > 8, "the value was rounded"
 
 
+@pytest.mark.slow
 def test_lightning_can_start_its_own_ranks_from_a_function(lab):
     lab.script(LIGHTNING)
     lab.write({"entry": "script.py:fit", "params": {"devices": 2, "strategy": "ddp"}, "timeout": 200})
@@ -71,6 +75,7 @@ def test_lightning_can_start_its_own_ranks_from_a_function(lab):
     assert record["warnings"] == []
 
 
+@pytest.mark.slow
 def test_outside_a_run_lightning_gets_no_callback(lab):
     lab.script(LIGHTNING)
     printed = subprocess.check_output([sys.executable, "-c", "import script; script.fit()"], cwd=lab.dir, text=True)

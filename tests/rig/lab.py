@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -18,6 +20,20 @@ import fake_gpu
 
 ROOT = Path(__file__).parents[2]
 ISORUN = [sys.executable, "-m", "isorun"]
+
+# Nearly every test asks for its results, and importing isorun each time would take a sixth of the suite's time.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["isorun.ui.cli", "psutil", "pytest"])
+
+
+def _run_command(args, folder, env, output):
+    from isorun.ui.cli import main
+
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    os.dup2(os.open(output, os.O_WRONLY), 1)
+    main(args)
 
 
 def until(condition, seconds=60):
@@ -82,6 +98,7 @@ class Lab:
         self.env = {name: value for name, value in os.environ.items() if name not in unwanted}
         self.env = {name: value for name, value in self.env.items() if name == "SLURM_CONF" or "SLURM" not in name}
         self.env |= {"LAB_MARK": uuid.uuid4().hex, "CUDA_VISIBLE_DEVICES": "", "ISORUN_LOCK_DIR": str(root)}
+        self.env["OMP_WAIT_POLICY"] = "passive"  # torch's idle threads would spin on cores that other tests need
 
     def fake_gpus(self, *gib, **options):
         del self.env["CUDA_VISIBLE_DEVICES"]
@@ -129,8 +146,13 @@ class Lab:
         return self.results()
 
     def results(self, *args, target=None):
-        printed = self.isorun("results", target or self.file, "--format", "json", *args).stdout
-        return json.loads(printed, parse_constant=lambda word: 1 / 0)
+        words = list(map(str, ["results", target or self.file, "--format", "json", *args]))
+        with tempfile.NamedTemporaryFile() as printed:
+            (process := _FORKS.Process(target=_run_command, args=(words, self.dir, self.env, printed.name))).start()
+            process.join(240)
+            process.kill()
+            assert process.exitcode == 0
+            return json.load(printed, parse_constant=lambda word: 1 / 0)
 
     def start(self, *args, file=None, command=None, **options):
         with open(self.dir / "console.txt", "a") as console:

@@ -154,12 +154,14 @@ def test_from_python_ctrl_c_cleans_up_and_raises(lab):
     assert caller.wait(60) == 7 and not lab.survivors() and statuses(lab.results()) == ["interrupted"]
 
 
+@pytest.mark.slow
 def test_the_digits_example_learns(lab):
     lab.isorun("sweep", ROOT / "configs/exp.yaml", "--output", "out", "--only", "*model=cnn train_size=1400 epochs=3*")
     (record,) = (record for record in lab.results(target="out") if record["status"] == "ok")
     assert record["objective"] > 0.9 and os.listdir(record["dir"]) == ["checkpoint.pt"]
 
 
+@pytest.mark.slow
 def test_the_leak_example_grows_in_loops_and_not_under_isorun(lab):
     printed = subprocess.check_output([sys.executable, ROOT / "scripts/examples/leak_demo.py"], env=lab.env, text=True)
     first, *_, last = ([int(cell) for cell in line.split()[1:]] for line in printed.splitlines()[-4:])

@@ -33,7 +33,7 @@ _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_WOR
 # People set these for every job that they submit.
 _REQUEST_VARIABLES = ("SLURM_ACCOUNT", "SLURM_PARTITION", "SLURM_QOS")
 _KILLED = re.compile(r"task 0: (Killed|Out Of Memory)|Detected \d+ oom[-_]kill")
-_ROUTINE = re.compile(r"srun: (job \d|Force Terminated|Job step aborted)|Try ")
+_ROUTINE = re.compile(r"srun: (job \d|Force Terminated|Job step aborted|.*support for cpu binding)|Try ")
 _SLURM_REASONS = {
     "DUE TO TIME LIMIT": "reached its time limit",
     "DUE TO PREEMPTION": "was preempted",
