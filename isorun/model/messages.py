@@ -263,7 +263,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     exceptions: list[str] = []  # "Type: message", from the one raised last back to its first cause
     tracebacks: list[str] = []  # the frames of each
     workdir: str = ""
-    whereabouts: str = ""  # of its processes when a time limit ended it, to follow a sentence
+    stack_summary: str = ""  # where its processes stood when a time limit ended it, to follow a sentence
     start_error: str | None = None
     log_tail: str = ""
     kernel_oom_kill: bool = False

@@ -14,7 +14,7 @@ from isorun.model.messages import AttemptEnded, FromNode, NodeFault, Progress, S
 from isorun.model.outcome import AttemptWarning
 from isorun.node.ending import PendingEnding
 from isorun.node.files import AttemptFiles
-from isorun.node.full_disk import find_full_disk
+from isorun.node.full_disk import full_output_disk, suspect_disk
 from isorun.node.gpu.use import GpuUse
 from isorun.node.hangs import HangWatch
 from isorun.node.host_info import HostInfo
@@ -120,14 +120,16 @@ class AttemptSupervisor:
         self._orphans.kill_escaped(self._meter.tree.processes.values())
         exited_at = self._exited_at or now
         ended = self._gather_evidence(exited_at - self._born)
-        if ended.exit_code != 0 and judge(ended).status == "failed":
+        if (status := judge(ended).status) == "failed" and ended.exit_code != 0:
             written = self._ranks.cause.finished.written if self._ranks.cause.finished else []
-            ended = structs.replace(ended, full_disk=find_full_disk(self._order, ended, written))
+            ended = structs.replace(ended, full_disk=full_output_disk(self._order))
+            self._metrics.disk_suspicion = None if ended.full_disk else suspect_disk(self._order, ended, written)
         self._ranks.close()
         self._files.close()
         delay = confirmation_delay(ended, in_batch_job=self._host.in_batch_job)
         confirm_at = exited_at + delay if delay else None
-        ending = PendingEnding(ended, confirm_at, self._order.files.ending, self._meter, self._metrics, self._emit)
+        path = self._order.files.ending
+        ending = PendingEnding(ended, status, confirm_at, path, self._meter, self._metrics, self._emit)
         if self._has_short_waits:
             ending.cut_waits_short()
         return ending
@@ -292,7 +294,7 @@ class AttemptSupervisor:
             exceptions=cause.finished.exceptions if cause.finished else [],
             tracebacks=cause.finished.tracebacks if cause.finished else [],
             workdir=order.workdir,
-            whereabouts=self._hangs.whereabouts if self._has_timed_out else "",
+            stack_summary=self._hangs.stack_summary if self._has_timed_out else "",
             start_error=cause.tree.start_error,
             log_tail=log_tail if exit_code != 0 or "Traceback" in log_tail[-_RECENT_LOG:] else "",
             files_written=self._files_written,

@@ -14,11 +14,10 @@ import msgspec
 from msgspec import structs
 
 from isorun.model.messages import AttemptEnded, FromNode, ResourcesFreed
-from isorun.model.outcome import AttemptWarning
+from isorun.model.outcome import AttemptWarning, Status
 from isorun.model.units import show_duration
 from isorun.node.memory.meter import MemoryMeter
 from isorun.node.metrics.reader_pool import MetricsFeed
-from isorun.policy.verdict import judge
 
 _RELEASE_POLL = 0.02
 _UNCLEAR_RELEASE_SECONDS = 5.0
@@ -30,6 +29,7 @@ class PendingEnding:
     def __init__(
         self,
         ended: AttemptEnded,
+        status: Status,
         confirm_at: float | None,
         path: str,
         meter: MemoryMeter,
@@ -41,7 +41,7 @@ class PendingEnding:
         self._confirm_at = confirm_at  # None once the node has outlived it for long enough
         self._give_up_at = math.inf
         self._is_released = self._is_saved = self._has_freed = False
-        self._seems_ok = judge(ended).status == "ok"
+        self._seems_ok = status == "ok"
         self.wake_at = self._since
 
     @property
@@ -63,7 +63,7 @@ class PendingEnding:
         if self._is_released and self._metrics.result and not is_unconfirmed:
             self._report()
             return True
-        if is_slow and not is_unconfirmed and not self._is_saved:
+        if is_slow and not is_unconfirmed and not self._is_saved and not self._metrics.disk_suspicion:
             self._is_saved = True
             self._save()
         if (
@@ -120,6 +120,8 @@ class PendingEnding:
         ended = self._with(metrics.warnings(ended_well=ended_well) + metrics.warnings_if_unfinished())
         survived = ended_well and metrics.result and metrics.result.outlived_its_log  # whatever its log ends with
         ended = structs.replace(ended, log_is_read=metrics.log_is_read, log_tail="" if survived else ended.log_tail)
+        if metrics.result and metrics.result.full_disk:
+            ended = structs.replace(ended, full_disk=metrics.result.full_disk)
         with contextlib.suppress(OSError):  # the journal's own write reports a full disk
             with open(partial := f"{self._path}.partial", "wb") as file:
                 file.write(msgspec.json.encode(ended))

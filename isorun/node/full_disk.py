@@ -10,6 +10,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 
 import psutil
+from msgspec import Struct
 
 from isorun import disk
 from isorun.model.messages import AttemptEnded, FullDisk, StartAttempt
@@ -24,12 +25,33 @@ _BUS_ERROR = (-signal.SIGBUS, 128 + signal.SIGBUS)
 _PATH = re.compile(r"""'([^']+)'|"([^"]+)"|(?<![\w.])(/[^\s:;,]+)""")
 
 
-def find_full_disk(order: StartAttempt, ended: AttemptEnded, written: Sequence[str]) -> FullDisk | None:
-    """For an attempt that failed. `written` holds the paths that it last wrote to, the newest first."""
-    if (output := disk.volume_of(order.files.log)) and output.free < _FULL:  # it could not even print its error
-        return FullDisk(output.mount, output.free, is_certain=True)
-    if not (error := disk_error(ended)):
-        return _full_under_mapping(order, written) if ended.exit_code in _BUS_ERROR else None
+class DiskSuspicion(Struct, frozen=True):
+    """A failure that a full disk may have caused."""
+
+    order: StartAttempt
+    error: str | None  # the run's own words. None after SIGBUS, in which a write to a memory-mapped file ends
+    was_raised: bool  # by an entry, rather than found in a log
+    written: list[str]  # the paths that it last wrote to, the newest first
+
+
+def full_output_disk(order: StartAttempt) -> FullDisk | None:
+    """There a run could not even print its error."""
+    volume = disk.volume_of(order.files.log)
+    return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
+
+
+def suspect_disk(order: StartAttempt, ended: AttemptEnded, written: list[str]) -> DiskSuspicion | None:
+    error = disk_error(ended)
+    is_suspect = error or ended.exit_code in _BUS_ERROR
+    return DiskSuspicion(order, error, bool(ended.exceptions), written) if is_suspect else None
+
+
+def find_full_disk(suspicion: DiskSuspicion) -> FullDisk | None:
+    """It looks at the run's own paths, and so blocks if one is on a dead mount."""
+    order, error, written = suspicion.order, suspicion.error, suspicion.written
+    if not error:
+        volume = _fullest([*written, *_likely_paths(order)])
+        return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
     is_quota = "quota" in error.lower()  # which no figure of the volume's shows
     quoted = ("".join(found) for found in _PATH.findall(error))
     named = [os.path.join(order.launch.cwd, text) for text in quoted if not find_disk_error(text)]
@@ -39,13 +61,7 @@ def find_full_disk(order: StartAttempt, ended: AttemptEnded, written: Sequence[s
         return None
     # A command's log may only quote such an error, so there the disk itself must look short of space.
     is_short = volume.free < max(_LOW, volume.total * _LOW_SHARE)
-    return FullDisk(volume.mount, volume.free, bool(ended.exceptions) or is_quota or is_short, error)
-
-
-def _full_under_mapping(order: StartAttempt, written: Sequence[str]) -> FullDisk | None:
-    """A write to a memory-mapped file on a full disk ends in SIGBUS."""
-    volume = _fullest([*written, *_likely_paths(order)])
-    return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
+    return FullDisk(volume.mount, volume.free, suspicion.was_raised or is_quota or is_short, error)
 
 
 def _fullest(paths: Sequence[str]) -> disk.Volume | None:

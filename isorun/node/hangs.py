@@ -34,7 +34,7 @@ class HangWatch:
         return time.monotonic() + stack_dump.POLL_SECONDS if self._is_dumping else math.inf
 
     @property
-    def whereabouts(self) -> str:
+    def stack_summary(self) -> str:
         """As of the last dump."""
         return self._dump.description if self._dump else ""
 
@@ -82,7 +82,7 @@ class HangWatch:
         """While it is stalled."""
         if not self._is_stalled or self._is_dumping:
             return []
-        text = f"it has printed and logged nothing for {show_duration(round(self._stalled_for))}{self.whereabouts}"
+        text = f"it has printed and logged nothing for {show_duration(round(self._stalled_for))}{self.stack_summary}"
         return [AttemptWarning("stalled", f"{text}; if it hangs, end it with `isorun stop`, and set `stall_timeout`")]
 
     def _when_last_busy(self, now: float) -> float:

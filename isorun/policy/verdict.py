@@ -67,10 +67,10 @@ def _judge_ending(ended: AttemptEnded) -> Verdict:
         return Verdict("ok")
     if ended.stop_reason == "timeout":
         error = f"timed out after {show_duration(limits.timeout or 0)} (`timeout`)"
-        return Verdict("timeout", error=error + ended.whereabouts)
+        return Verdict("timeout", error=error + ended.stack_summary)
     if ended.stop_reason == "stall_timeout":
         error = f"it printed and logged nothing for {show_duration(limits.stall_timeout or 0)} (`stall_timeout`)"
-        return Verdict("timeout", error=error + ended.whereabouts)
+        return Verdict("timeout", error=error + ended.stack_summary)
     if ended.stop_reason == "host_memory":
         held, cap = show_size(ended.usage.host or 0), show_size(limits.host_memory or 0)
         return Verdict("oom", "host", f"its processes held {held}, above the `host_memory` cap of {cap}")
@@ -92,7 +92,7 @@ def exit_warnings(ended: AttemptEnded) -> list[AttemptWarning]:
     if ended.stop_reason == "exit_timeout":
         waited = show_duration(ended.limits.exit_timeout)
         text = f"its threads or other ranks had not ended {waited} after it finished, and were stopped"
-        return [AttemptWarning("exit_timeout", text + ended.whereabouts)]
+        return [AttemptWarning("exit_timeout", text + ended.stack_summary)]
     if _finished_well(ended) and ended.exit_code and not ended.stop_reason:
         return [
             AttemptWarning("unclean_exit", f"after its code had finished, the process {_how_it_left(ended.exit_code)}")

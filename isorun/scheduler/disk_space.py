@@ -21,7 +21,7 @@ def review(state: SweepState, run: Run, ended: AttemptEnded) -> AttemptEnded:
     """An error about space on a disk that seems to have plenty is believed the second time."""
     if not ended.full_disk or ended.full_disk.is_certain:
         return ended
-    first = state.disk.complained.setdefault(run.experiment.identity_hash, run.id)
+    first = state.disk.first_space_error.setdefault(run.experiment.identity_hash, run.id)
     return structs.replace(ended, full_disk=structs.replace(ended.full_disk, is_certain=first != run.id))
 
 

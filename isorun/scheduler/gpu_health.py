@@ -25,7 +25,7 @@ _LONGEST_PAUSE = 300.0
 
 def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdict:
     """The verdict, given what other runs did on its GPUs."""
-    streaks = (state.nodes.health[gpu.uuid].streak for gpu in _accused(state, assignment))
+    streaks = (state.nodes.health[gpu.uuid].streak for gpu in _likely_faulty_gpus(state, assignment))
     if verdict.status == "failed" and any(
         one and one.error == circuit_breaker.error_kind(verdict.error) for one in streaks
     ):
@@ -36,12 +36,14 @@ def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdi
 def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdict: Verdict) -> Actions:
     """After an attempt that its GPU has ended. A GPU that does not answer is its node's affair, and may come back."""
     node, health = state.nodes.by_id.get(assignment.node), state.nodes.health
-    blamed = _accused(state, assignment) or [gpu for gpu in assignment.gpus if gpu.uuid in ended.suspect_gpus]
+    blamed = _likely_faulty_gpus(state, assignment) or [
+        gpu for gpu in assignment.gpus if gpu.uuid in ended.suspect_gpus
+    ]
     new = [gpu for gpu in blamed or assignment.gpus if not health[gpu.uuid].is_retired]
     if node and new and not ended.gpu_lost:
         for one in (health[gpu.uuid] for gpu in new):
             one.is_retired = True
-            if one.is_accused and one.streak:
+            if one.is_likely_faulty and one.streak:
                 one.streak.runs[assignment.run.id] = None
             else:
                 one.streak = None  # nothing that other runs do can clear it
@@ -53,10 +55,10 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
     for health in _end_pauses(state, assignment.run.id):
         health.streak = None  # the run fails elsewhere too
     if not any(state.nodes.health[gpu.uuid].is_failing for gpu in assignment.gpus):
-        yield from _acquit(state, assignment, verdict)
+        yield from _clear_suspicion(state, assignment, verdict)
     for gpu in assignment.gpus:
         (health := state.nodes.health[gpu.uuid]).is_failing = True
-        if could_be_the_gpus_fault(verdict.error or "") and not health.is_accused:
+        if could_be_the_gpus_fault(verdict.error or "") and not health.is_likely_faulty:
             health.streak = circuit_breaker.extended(health.streak, assignment.run.id, verdict.error, assignment.since)
             state.nodes.suspects.update([gpu.uuid] if len(health.streak.runs) >= _FAILURES else [])
 
@@ -66,10 +68,10 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
         health = state.nodes.health[gpu.uuid]
         health.is_failing = False
         if not health.streak or health.streak.since <= assignment.since:  # or else it may have broken since
-            health.streak, health.accused_since = None, math.inf
+            health.streak, health.likely_faulty_since = None, math.inf
     for health in _end_pauses(state, assignment.run.id):
         if health.streak:
-            health.accused_since = state.now
+            health.likely_faulty_since = state.now
             yield from _try_again(state, health.streak.runs, "a run that failed alike on its GPU works on another")
 
 
@@ -79,7 +81,7 @@ def check_suspects(state: SweepState) -> Actions:
     for health in [pool.health[uuid] for uuid in sorted(pool.suspects)]:
         if health.checked_by and state.now >= health.paused_until:
             _end_pauses(state, health.checked_by)
-        if health.checked_by or health.is_accused or health.is_retired or state.shutdown.has_begun:
+        if health.checked_by or health.is_likely_faulty or health.is_retired or state.shutdown.has_begun:
             continue
         if health.streak and len(health.streak.runs) >= _FAILURES and (id := _run_to_check(state, health.streak.runs)):
             pool.checked_runs.add(id)
@@ -90,13 +92,13 @@ def check_suspects(state: SweepState) -> Actions:
             yield from _try_again(state, [id], "on another GPU, to tell whether the first is at fault")
 
 
-def _acquit(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
+def _clear_suspicion(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
     """A run that was held against a GPU has failed in the same way on a sound one."""
     kind = circuit_breaker.error_kind(verdict.error)
     for uuid in sorted(state.nodes.suspects - {gpu.uuid for gpu in assignment.gpus}):
         health = state.nodes.health[uuid]
         if (
-            health.is_accused
+            health.is_likely_faulty
             and health.streak
             and health.streak.error == kind
             and assignment.run.id in health.streak.runs
@@ -107,8 +109,8 @@ def _acquit(state: SweepState, assignment: Assignment, verdict: Verdict) -> Acti
             yield from map(GpuRestored, places if health.is_retired else ())
 
 
-def _accused(state: SweepState, assignment: Assignment) -> list[Gpu]:
-    return [gpu for gpu in assignment.gpus if state.nodes.health[gpu.uuid].accused_since <= assignment.since]
+def _likely_faulty_gpus(state: SweepState, assignment: Assignment) -> list[Gpu]:
+    return [gpu for gpu in assignment.gpus if state.nodes.health[gpu.uuid].likely_faulty_since <= assignment.since]
 
 
 def _run_to_check(state: SweepState, ids: Iterable[str]) -> str | None:

@@ -59,12 +59,12 @@ class GpuHealth(Struct):
     streak: FailureStreak | None = None
     checked_by: str | None = None  # the run that is being tried elsewhere. The GPU is paused meanwhile
     paused_until: float = 0
-    accused_since: float = math.inf  # that run has worked
+    likely_faulty_since: float = math.inf  # that run has worked
     is_retired: bool = False
 
     @property
-    def is_accused(self) -> bool:
-        return self.accused_since < math.inf
+    def is_likely_faulty(self) -> bool:
+        return self.likely_faulty_since < math.inf
 
 
 class NodeState:

@@ -58,7 +58,7 @@ class DiskUse:
         self.sizes: dict[str, list[int]] = defaultdict(list)  # of an experiment's finished runs
         self.next_measurement = -math.inf
         self.has_warned = False
-        self.complained: dict[str, str] = {}  # an experiment → its first run to fail for space on a roomy disk
+        self.first_space_error: dict[str, str] = {}  # an experiment → its first run to fail for space on a roomy disk
 
 
 class SweepState:

@@ -108,7 +108,9 @@ class _Keeper:
         now = time.monotonic()
         if self._terminated is not None and self._killing_since is None:
             if now >= self._terminate_at:
-                others = [pid for pid in living if pid == self._worker or not _is_cleanup_helper(pid)]
+                others = [
+                    pid for pid in living if pid == self._worker or not _is_cleanup_helper(procs.command_line(pid))
+                ]
                 _terminate(os.getpid(), others, self._terminated)
             return
         leftovers = self._worker_ended is not None and now > self._worker_ended + _SETTLE_SECONDS
@@ -120,7 +122,7 @@ class _Keeper:
             return
         for pid in living:
             command = procs.command_line(pid)
-            if pid != self._worker and _is_cleanup_helper(pid):
+            if pid != self._worker and _is_cleanup_helper(command):
                 if now < self._killing_since + _CLEANUP_SECONDS:
                     continue
             elif leftovers and command:
@@ -157,8 +159,7 @@ class _Keeper:
                 self._terminate_at = time.monotonic() + (_WAIT_FOR_SLURM_SECONDS if self._in_slurm else 0)
 
 
-def _is_cleanup_helper(pid: int) -> bool:
-    command = procs.command_line(pid)
+def _is_cleanup_helper(command: str) -> bool:
     return any(helper in command for helper in _CLEANUP_HELPERS)
 
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 import yaml
 
-from lab import most_at_once, statuses, until
+from lab import command_of, most_at_once, statuses, until
 
 BOWL = """
 import decimal, math, time, isorun, trainings
@@ -35,7 +35,7 @@ def ids(records):
 
 
 def sampler_of(sweep):
-    found = [one for one in psutil.Process(sweep.pid).children() if "optuna_models" in " ".join(one.cmdline())]
+    found = [one for one in psutil.Process(sweep.pid).children() if "optuna_models" in " ".join(command_of(one))]
     return found[0] if found else None
 
 
@@ -129,7 +129,7 @@ def test_runs_of_a_search_start_warm(lab):
     write(lab, 4, top={"preload": ["decimal"]}, params={"stay": True})
     sweep = lab.start()
     until(lab.seen)
-    workers = until(lambda: [one for one in lab.survivors() if "isorun.worker.main" in one.cmdline()][1:])
+    workers = until(lambda: [one for one in lab.survivors() if "isorun.worker.main" in command_of(one)][1:])
     lab.wake()
     assert sweep.wait(60) == 0 and lab.seen()[1]["pid"] in [worker.pid for worker in workers]
 
@@ -145,7 +145,16 @@ def test_a_search_packs_a_gpu_by_what_its_other_runs_needed(lab):
 def test_a_setting_that_the_estimate_missed_is_retried_alone(lab):
     lab.fake_gpus(16)
     first = [{"n": n} for n in (10, 20, 11, 19, 15, 16)]
-    lab.script("import trainings\ndef fit(n): trainings.hold(15_500 if n == 16 else 1000, 2); return {'loss': n}")
+    lab.script("""
+import trainings
+def fit(n):
+    try:
+        trainings.hold(15_500 if n == 16 else 1000, stay=n == 15)  # 15 is still there when 16 tries
+    finally:
+        if n == 16:
+            (trainings.HERE / "wake").touch()
+    return {"loss": n}
+""")
     search = {"runs": 6, "first": first, "space": {"n": {"min": 10, "max": 20}}}
     lab.write({"entry": "script.py:fit", "search": search, "gpu_memory": "auto"}, objective=LOWEST_LOSS)
     assert statuses(lab.sweep()[-1]["attempts"]) == ["oom", "ok"]

@@ -51,13 +51,25 @@ def is_dead(process):
         return True
 
 
+def command_of(process):
+    """Empty for a process that has ended since it was listed."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def node_of(seen):
     """The node's process above a training. Keepers are its forks, and have its command line."""
     return [one for one in psutil.Process(seen["pid"]).parents() if "isorun.backends.node_main" in one.cmdline()][-1]
 
 
 def readers_of(node):
-    return [one for one in node.children() if os.getsid(one.pid) == node.pid and one.cmdline() == node.cmdline()]
+    forks, readers = (one for one in node.children() if command_of(one) == node.cmdline()), []
+    for one in forks:
+        with contextlib.suppress(ProcessLookupError):
+            readers += [one] if os.getsid(one.pid) == node.pid else []
+    return readers
 
 
 def waiting_in_a_shell(sequel):

@@ -181,8 +181,27 @@ def test_data_environments_and_ignored_files_are_neither_code_nor_walked(lab, mo
     scanner, listed, real = ProjectScanner(lab.dir, set()), [], os.scandir
     assert {str(Path(path).relative_to(lab.dir)) for path in scanner.scan()} == {*code, "trainings.py"}
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(Path(folder).name) or real(folder))
+    for folder in {above for name in code + other for above in Path(name).parents}:
+        os.utime(lab.dir / folder)
     scanner.scan()
     assert sorted(listed) == ["a lab", "conf", "data", "model", "pack", "src"]
+
+
+def test_a_folder_that_is_not_listed_again_still_shows_every_change(tmp_path):
+    (tmp_path / "src").mkdir()
+    model, scanner = tmp_path / "src/model.py", ProjectScanner(tmp_path, set())
+    model.write_text("1")
+
+    def edit_in_place():
+        before = model.stat()
+        model.write_text("2")
+        os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    for change in (edit_in_place, (tmp_path / "src/new.py").touch, model.unlink):
+        until(lambda: all(state.is_settled for state in scanner.scan().values()))
+        before = {path: state.version for path, state in scanner.scan().items()}
+        change()
+        assert {path: state.version for path, state in scanner.scan().items()} != before
 
 
 def test_a_file_for_each_run_and_exported_results_are_not_code(lab):

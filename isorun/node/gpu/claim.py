@@ -24,6 +24,7 @@ class GpuClaim:
         self._idle: int = min([before.unattributed, *(claim._idle for claim in neighbours)])
         self._shared = bool(neighbours)
         self._saw_sizes = False
+        self._saw_unsized = None in before.processes.values()
         for claim in neighbours:
             claim._shared = True
         self._before = before
@@ -38,6 +39,7 @@ class GpuClaim:
         self._ours |= our_pids & now.processes.keys()
         self._maybe_ours |= self._unplaced(now)
         self._saw_sizes |= any(now.processes.values())
+        self._saw_unsized |= None in now.processes.values()
         if listed := sum(now.processes.get(pid) or 0 for pid in self._ours):
             self.held = listed
         elif self._shared:
@@ -63,7 +65,8 @@ class GpuClaim:
             return "held"
         if now.unattributed > self._idle + SLACK + _SLACK_PER_PROCESS * len(now.processes):
             # Where NVML sizes no process, a neighbour's memory looks just the same.
-            return "unclear" if not can_attribute or (self._shared and not self._saw_sizes) else "held"
+            is_unsized = self._saw_unsized or None in now.processes.values() or (self._shared and not self._saw_sizes)
+            return "held" if can_attribute and not is_unsized else "unclear"
         one_has_left = bool(self._maybe_ours - now.processes.keys())
         return "unclear" if self._unplaced(now) and not one_has_left else "back"
 

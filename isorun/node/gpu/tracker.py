@@ -26,7 +26,6 @@ class GpuTracker:
         self._device = device
         self._claims: list[GpuClaim] = []
         self._overdue: list[GpuClaim] = []
-        self._can_attribute = not (device.keeps_pages or device.is_under_wsl)
         self.refresh()
 
     def refresh(self) -> None:
@@ -36,7 +35,6 @@ class GpuTracker:
             self.now, self.lost = self._device.snapshot(), False
         except GpuLost as loss:
             self.now, self.lost, self.retired = GpuSnapshot(None, {}), True, loss.for_good
-        self._can_attribute &= None not in self.now.processes.values()
         self._overdue = [claim for claim in self._overdue if self.release(claim) in ("held", "unknown")]
 
     def claim(self) -> GpuClaim:
@@ -45,7 +43,7 @@ class GpuTracker:
         return self._claims[-1]
 
     def release(self, claim: GpuClaim) -> Release:
-        return claim.release(self.now, can_attribute=self._can_attribute)
+        return claim.release(self.now, can_attribute=not (self._device.keeps_pages or self._device.is_under_wsl))
 
     def has_ecc_errors(self) -> bool:
         return self._device.ecc_errors() > 0

@@ -1,4 +1,7 @@
-"""A process that reads one attempt's metrics at a time, so that no slow pattern or disk holds up the node."""
+"""A process that reads one attempt's metrics at a time, so that no slow pattern or disk holds up the node.
+
+For the same reason, it is also the one that looks for a full disk after a failure.
+"""
 
 import math
 import select
@@ -8,9 +11,10 @@ from typing import Any
 from msgspec import Struct
 
 from isorun.metrics.summarizer import Summarizer
-from isorun.model.messages import RunPaths
+from isorun.model.messages import FullDisk, RunPaths
 from isorun.model.metrics import MetricSummary
 from isorun.model.plan import Objective
+from isorun.node.full_disk import DiskSuspicion, find_full_disk
 from isorun.node.metrics.collector import Bookmark, MetricsCollector
 from isorun.node.streams import MessageReader, MessageWriter
 
@@ -31,6 +35,7 @@ class Finish(Struct, tag=True):
     """The attempt has ended: read what is left."""
 
     skip_log: bool
+    disk_suspicion: DiskSuspicion | None
 
 
 class Update(Struct, tag=True):
@@ -53,6 +58,7 @@ class Finished(Struct, tag=True):
     bookmark: Bookmark | None = None
     skipped_log: bool = False
     outlived_its_log: bool = False
+    full_disk: FullDisk | None = None
 
 
 ToReader = Follow | Finish
@@ -84,8 +90,10 @@ class MetricsReader:
             if caught_up and last:
                 outlived, summary = collector.outlived_its_log, collector.close()
                 self._send_reports(reports)
+                suspicions = (one.disk_suspicion for one in self._orders if isinstance(one, Finish))
+                full_disk = next(map(find_full_disk, filter(None, suspicions)), None)
                 self._outbox.send(
-                    Finished(summary, collector.points, collector.bad_lines, bookmark, skip_log, outlived)
+                    Finished(summary, collector.points, collector.bad_lines, bookmark, skip_log, outlived, full_disk)
                 )
                 return
             self._send_reports(reports)

@@ -17,6 +17,7 @@ from isorun.metrics.summarizer import read_points, summarize
 from isorun.model.messages import ObjectiveReported, StartAttempt
 from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_count
+from isorun.node.full_disk import DiskSuspicion
 from isorun.node.metrics import reader
 from isorun.node.metrics.collector import Bookmark
 from isorun.node.process.orphans import OrphanReaper
@@ -100,6 +101,7 @@ class MetricsFeed:
         self.points = 0
         self.bookmark = Bookmark()
         self.result: reader.Finished | None = None
+        self.disk_suspicion: DiskSuspicion | None = None  # for the reader to look into as it finishes
         self._order, self._pool, self._emit = order, pool, emit
         self._finish: reader.Finish | None = None
         self._readers_used = self._reports_sent = 0
@@ -107,8 +109,8 @@ class MetricsFeed:
         self._process = self._start_reader()
 
     def finish(self, *, skip_log: bool = False) -> None:
-        if not self.result and self._finish != reader.Finish(skip_log):
-            self._finish, self._last_heard = reader.Finish(skip_log), time.monotonic()
+        if not self.result and not (self._finish and self._finish.skip_log == skip_log):
+            self._finish, self._last_heard = reader.Finish(skip_log, self.disk_suspicion), time.monotonic()
             if self._process.is_alive:
                 self._process.outbox.send(self._finish)
 
@@ -118,6 +120,8 @@ class MetricsFeed:
         patience = _SILENT_SECONDS_WHEN_STOPPING if self._finish and self._finish.skip_log else _SILENT_SECONDS
         if self._finish and now > self._last_heard + patience:
             self._process.kill()
+            self.disk_suspicion = None  # it may have hung on one of those paths
+            self._finish = reader.Finish(self._finish.skip_log, None)
         if self._process.is_alive:
             self._process.outbox.flush()
         elif self._readers_used < _MOST_READERS_PER_ATTEMPT:

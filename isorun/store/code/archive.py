@@ -52,11 +52,9 @@ class CodeArchive:
         if os.path.exists(path):
             return
         with contextlib.suppress(OSError):  # the journal's own write reports a full disk
-            for folder in (
-                self._folder,
-                self._folder / "files",
-            ):  # never the output folder, which may have been removed
-                folder.mkdir(exist_ok=True)
+            if not os.path.isdir(files := f"{self._folder}/files"):
+                self._folder.mkdir(exist_ok=True)  # never the output folder, which may have been removed
+                os.mkdir(files)
             with open(os.open(f"{path}.partial", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
                 file.write(contents)
             os.replace(f"{path}.partial", path)

@@ -15,7 +15,7 @@ from isorun.model.outcome import CodeInfo
 from isorun.model.plan import Experiment, Sweep, experiments_in
 from isorun.store.code import git
 from isorun.store.code.archive import CodeArchive, Manifest
-from isorun.store.code.scan import LARGEST_SOURCE, ProjectScanner
+from isorun.store.code.scan import LARGEST_SOURCE, Files, FileState, ProjectScanner
 from isorun.worker.project_files import SOURCE_SUFFIXES
 
 _GIT_TRUSTED_SECONDS = 5
@@ -26,9 +26,8 @@ _REWRITES_OF_AN_OUTPUT = 10
 
 class _KnownFile(NamedTuple):
     name: str  # relative to the workdir
-    version: tuple[int, int, int, int]
+    state: FileState
     hash: str | None  # None for a file of isorun's own
-    is_settled: bool  # another write would change its version
 
 
 class CodeInspector:
@@ -45,6 +44,7 @@ class CodeInspector:
         self._files: dict[str, _KnownFile] = {}
         self._manifest: Manifest = {}
         self._fingerprint: str | None = None
+        self._last_seen: tuple[Files, set[str]] | None = None  # all that the manifest follows from
         self._scans, self._new = 0, set[str]()
         # By a name without its numbers: the scans that found such a file changed, and the files.
         self._rewrites, self._rewritten = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
@@ -66,13 +66,18 @@ class CodeInspector:
 
     def fingerprint(self) -> tuple[str, Manifest]:
         """Looks at every file anew, and stores what has changed."""
-        found = {path: status for scanner in self.scanners for path, status in scanner.scan().items()}
-        for entry in self._entries - found.keys():  # whatever its name, size or folder
+        found: Files = {}
+        for scanner in self.scanners:
+            found |= scanner.scan()
+        for entry in [entry for entry in self._entries if entry not in found]:  # whatever its name, size or folder
             with contextlib.suppress(OSError):
-                found[entry] = os.stat(entry)
+                found[entry] = FileState.of(os.stat(entry))
         self._scans += 1
         outputs = self._run_outputs.union(self.files_that_commands_write(_REWRITES_OF_AN_OUTPUT))
-        files = (self._read(path, status) for path, status in found.items())
+        if self._fingerprint and (found, outputs) == self._last_seen:
+            return self._fingerprint, self._manifest
+        self._last_seen = (found, outputs) if all(state.is_settled for state in found.values()) else None
+        files = (self._read(path, state) for path, state in found.items())
         manifest = {file.name: file.hash for file in files if file.hash and file.name not in outputs}
         if manifest != self._manifest or not self._fingerprint:
             self._manifest, self._fingerprint = manifest, self._archive.add_manifest(manifest)
@@ -104,22 +109,19 @@ class CodeInspector:
         self._entries |= {os.path.normpath(entry) for entry in entries if _is_the_users_own(entry, self._workdir)}
         self._experiments |= experiments
 
-    def _read(self, path: str, status: os.stat_result) -> _KnownFile:
-        known, version = self._files.get(path), (status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino)
-        if known and known.version == version and known.is_settled:
+    def _read(self, path: str, state: FileState) -> _KnownFile:
+        if (known := self._files.get(path)) and known.state == state and state.is_settled:
             return known
         name = known.name if known else os.path.relpath(path, self._workdir)
-        if self._scans > 1 and (not known or known.version != version):
+        if self._scans > 1 and (not known or known.state.version != state.version):
             self._rewrites[_without_numbers(name)].add(self._scans)
             self._rewritten[_without_numbers(name)].add(name)
             self._new |= set() if known else {name}
-        # A write within one tick of the file system's clock leaves the times as they are.
-        is_settled = time.time() > status.st_ctime + (0.02 if status.st_ctime_ns % 10**9 else 2)
         hash = None
         with contextlib.suppress(OSError), open(path, "rb") as file:
             if name not in self._run_outputs and not _is_isoruns_own(path, contents := file.read()):
-                hash = self._archive.add_file(contents, status.st_mode)
-        self._files[path] = _KnownFile(name, version, hash, is_settled)
+                hash = self._archive.add_file(contents, state.mode)
+        self._files[path] = _KnownFile(name, state, hash)
         return self._files[path]
 
 
