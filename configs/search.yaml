@@ -2,7 +2,6 @@
 # Searches for a model and its learning rate on handwritten digits, and stops the runs that fall behind.
 workdir: ..
 objective: {metric: accuracy, goal: max}
-start: forkserver    # these trainings are shorter than importing torch
 
 experiments:
   - name: digits

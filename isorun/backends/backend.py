@@ -18,7 +18,7 @@ class Backend(abc.ABC):
         self._selector = selectors.PollSelector()
         self._events: list[Event] = []
 
-    def wake_on(self, fd: int, read: Callable[[], None] = lambda: None) -> None:
+    def wake_on(self, fd: int, read: Callable[[], object] = lambda: None) -> None:
         self._selector.register(fd, selectors.EVENT_READ, read)
 
     def poll(self, seconds: float) -> list[Event]:

@@ -3,7 +3,6 @@
 import ast
 import functools
 import hashlib
-import math
 import os
 import shutil
 import sys
@@ -12,7 +11,6 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypeGuard
 
 from isorun.config.params import mapping_of
 from isorun.config.placeholders import escape
@@ -54,7 +52,7 @@ class CodeChecker:
     def __init__(self, workdir: Path, env: dict[str, str]) -> None:
         self._workdir = workdir
         self._env = env
-        self._parse = functools.cache(_parse)
+        self._parse = functools.cache(parse_source)
 
     def check(self, section: Section, program: Program, space: Space, cwd: str, env: dict[str, str]) -> None:
         env = self._env | env
@@ -162,44 +160,7 @@ def _line_of(section: Section, param: str) -> int:
     return next((holder.value[param].line for holder in holders if param in holder.value), section.line)
 
 
-def steers_its_imports(file: Path) -> bool:
-    """Whether it may set a variable or the import path before a library loads, which then must not load earlier.
-
-    A first run shows what always happens. This finds what may happen only for some params.
-    """
-    module = _parse(file) or ast.Module([], [])
-    always = {statement.value for statement in module.body if isinstance(statement, ast.Expr)}
-    steering = [
-        node.lineno
-        for node in ast.walk(module)
-        if isinstance(node, ast.expr) and (_writes_a_variable(node) or (_adds_a_path(node) and node not in always))
-    ]
-    # An import inside a function can run after any line.
-    first = min(steering, default=math.inf)
-    return bool(steering) and any(
-        node.lineno >= first or node not in module.body for node in ast.walk(module) if _imports_a_library(node)
-    )
-
-
-def _imports_a_library(node: ast.AST) -> TypeGuard[ast.Import | ast.ImportFrom]:
-    if not isinstance(node, ast.Import | ast.ImportFrom):
-        return False
-    names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-    return any(name.partition(".")[0] not in {*sys.stdlib_module_names, "isorun"} for name in names)
-
-
-def _adds_a_path(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and ast.unparse(node.func) == "sys.path.insert"
-
-
-def _writes_a_variable(node: ast.AST) -> bool:
-    if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
-        return ast.unparse(node.value).endswith("environ")
-    setters = ("environ.setdefault", "environ.update", "environ.pop", "putenv", "load_dotenv")
-    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(setters)
-
-
-def _parse(file: Path) -> ast.Module | None:
+def parse_source(file: Path) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from isorun.model.plan import REPLACEMENTS, FindMode
+from isorun.model.plan import REPLACEMENTS, FindMode, StartMethod
 
 Text = str | int | float | bool  # taken as typed, whatever YAML would make of it
 Duration = str | float
@@ -257,9 +257,10 @@ class SweepKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         key("a percentage or a size, such as 20% or 2GiB", "A GPU is left alone while others hold more than this."),
     ] = "20%"
     release_timeout: Annotated[Duration | None, key(_A_DURATION, "How long memory may take to come back.")] = "60s"
-    start: Annotated[Literal["spawn", "forkserver"] | None, key("spawn or forkserver", "How a worker comes to be.")] = (
-        "spawn"
-    )
+    start: Annotated[
+        StartMethod | None,
+        key("auto, spawn or forkserver", "How a run's process is made. auto takes the quickest way that is safe."),
+    ] = "auto"
     preload: Annotated[
         Literal["auto"] | list[Annotated[str, Meta(pattern=r"^\w+(\.\w+)*$")]] | None,
         key("auto, or a list of modules such as [torch, torchvision]", "Modules to import ahead of time."),

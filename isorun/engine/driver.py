@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import socket
 import threading
 import time
 from collections import deque
@@ -70,6 +71,8 @@ class Driver:
         self._disk_jobs: list[Callable[[], Event | None]] = []
         self._to_prepare: list[actions.AttemptPlan] = []
         self._disk_results: deque[futures.Future[list[Event | None]]] = deque()
+        self._disk_done, self._disk_done_sender = socket.socketpair()  # wakes the loop
+        self._warm_ups: dict[int, actions.WarmUp] = {}
         self._sends: list[actions.Send] = []
         self._after_commit: list[Callable[[], object]] = []
         self._next_request_check = self._next_snapshot = 0.0
@@ -78,6 +81,7 @@ class Driver:
         """Waits for its first nodes. False if a signal or the time limit came first."""
         self._backend = backend
         backend.wake_on(self._signals.fd)
+        backend.wake_on(self._disk_done.fileno(), functools.partial(self._disk_done.recv, 1024))
         may_start = self.turn(backend.poll(0))
         while may_start and not backend.is_ready():
             may_start = self.turn(backend.poll(_TURN_SECONDS))
@@ -92,10 +96,8 @@ class Driver:
         self.turn([])
         while not (state.is_idle and (state.shutdown.has_begun or all(one.is_exhausted() for one in sources))):
             due = (at - time.monotonic() for at in structs.astuple(state.shutdown.deadline) if at > state.now)
-            longest = _DISK_SECONDS if self._disk_results else _TURN_SECONDS
-            longest = (
-                _SOURCE_SECONDS if any(one.is_working for one in sources) and not state.shutdown.has_begun else longest
-            )
+            awaits_source = any(one.is_working for one in sources) and not state.shutdown.has_begun
+            longest = _SOURCE_SECONDS if awaits_source else _TURN_SECONDS
             self.turn(self._backend.poll(max(0, min([longest, *due]))))
         self._disk_jobs.append(self.orders.find_files_that_commands_wrote)
         self._handle(self._take_disk_results(_LAST_DISK_SECONDS))
@@ -109,6 +111,8 @@ class Driver:
         self._handle(self._take_stop_requests())
         self._handle([events.Tick(self._backend.wait_reasons() if self._backend else [])])
         self._handle(self._take_disk_results())
+        while self._warm_ups and not self._disk_results:  # by now their entries' imports have been read
+            self._sends += self.orders.warm_up(self._warm_ups.popitem()[1])
         self._commit_and_act()
         try:
             if self._backend:
@@ -131,6 +135,8 @@ class Driver:
             self.orders.snapshot.remove_links()
         self._take_disk_results(_LAST_DISK_SECONDS)
         self._disk.close()
+        self._disk_done_sender.close()
+        self._disk_done.close()
         self._handle(self._take_signals())  # one that came this late must still end the process
 
     def _handle(self, batch: Iterable[Event]) -> None:
@@ -147,7 +153,7 @@ class Driver:
             case actions.PrepareAttempt():
                 self._to_prepare.append(action.plan)
             case actions.WarmUp():
-                self._sends += self.orders.warm_up(action)
+                self._warm_ups[action.node] = action
             case actions.ReadEnding():
                 objective = self.state.proposal.objective
                 self._disk_jobs.append(lambda: events.EndingRead(folder.read_ending(output, action.start, objective)))
@@ -197,11 +203,17 @@ class Driver:
         if jobs or plans:
             work = itertools.chain((job() for job in jobs), self.orders.prepare(plans))
             self._disk_results.append(self._disk.submit(lambda: list(work)))
-            futures.wait([self._disk_results[-1]], seconds)  # so that an ending and the next start share one sync
+            # The wait lets an ending and the next start share one sync.
+            for late in futures.wait([self._disk_results[-1]], seconds).not_done:
+                late.add_done_callback(self._wake)
         results: list[Event | None] = []
         while self._disk_results and self._disk_results[0].done():
             results += self._disk_results.popleft().result()
         return [event for event in results if event is not None]
+
+    def _wake(self, _: object) -> None:
+        with contextlib.suppress(OSError):  # the sweep may have ended meanwhile
+            self._disk_done_sender.send(b".")
 
     def _take_signals(self) -> list[Event]:
         return [events.SignalReceived(number) for number in self._signals.take() if number in STOP_SIGNALS]

@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from pathlib import Path
 
-from isorun.config.code import steers_its_imports
+from isorun.config.imports import EntryImports, read_imports
 from isorun.config.params import as_file, as_wandb_config, nested, with_paths
 from isorun.config.placeholders import Placeholders
 from isorun.metrics.patterns import patterns_hash
@@ -40,7 +40,7 @@ class OrderBuilder:
         self.snapshot: Snapshot | None = None
         self._sweep = sweep
         self._code = CodeInspector(sweep, run_outputs)
-        self._steers_imports = functools.cache(steers_its_imports)
+        self._imports: dict[tuple[Path | None, str], tuple[str | None, EntryImports]] = {}  # each with a fingerprint
         self._may_set_threads = _THREADS not in os.environ
         self._has_prepared = False
         self._expected: dict[int, list[UpcomingRun]] = {}
@@ -60,6 +60,8 @@ class OrderBuilder:
             self._has_prepared, fix = True, "set `workdir` to the project's own folder"
             for scanner in (scanner for scanner in self._code.scanners if scanner.is_too_large):
                 yield Message(f"{scanner.root} is too large for all of its code to be tracked; {fix}", "alert")
+        for one in {plan.run.experiment for plan in plans}:
+            self._read_imports(one, code[one].fingerprint if one in code else None)
         details = {
             one: (code[one], os.path.relpath(one.code, output) if one.code else None, patterns_hash(one.patterns))
             for one in experiments
@@ -81,6 +83,7 @@ class OrderBuilder:
         return FilesWritten(self._code.files_that_commands_write())
 
     def warm_up(self, action: WarmUp) -> list[Send]:
+        """Only for entries of which a run has been prepared."""
         orders = (self._order(plan, plan.number, AttemptPaths.of(plan.run_dir, plan.number)) for plan in action.plans)
         upcoming = [UpcomingRun(order.launch, order.preload_spec) for order in orders if order.preload_spec]
         before, self._expected[action.node] = self._expected.get(action.node, []), upcoming
@@ -174,12 +177,26 @@ class OrderBuilder:
         """A relative path needs no change, since the run starts inside the snapshot."""
         return self.snapshot.locate(path) if self.snapshot and os.path.isabs(path) else path
 
+    def _read_imports(self, experiment: Experiment, fingerprint: str | None) -> None:
+        """Anew whenever the code has changed."""
+        program, known = experiment.program, self._imports.get(key := (experiment.code, experiment.program.function))
+        if experiment.code and program.kind != "command" and (not known or fingerprint not in (None, known[0])):
+            file = Path(self._frozen(str(experiment.code))).resolve()
+            workdir = self.snapshot.workdir if self.snapshot else self._sweep.workdir
+            import_path = ChainMap(experiment.env, self._sweep.env, os.environ).get("PYTHONPATH", "")
+            others = (self._frozen(one.replace("{workdir}", ".")) for one in import_path.split(os.pathsep) if one)
+            folders = [file.parent if program.target.endswith(".py") else workdir, *map(workdir.joinpath, others)]
+            self._imports[key] = fingerprint, read_imports(file, program.function, folders)
+
     def _preload_spec(self, experiment: Experiment, entry: PythonEntry) -> PreloadSpec | None:
-        # Libraries read a rank's variables as they are imported, so ranks start cold too.
-        if experiment.ranks or (experiment.code and self._steers_imports(experiment.code)):
+        known = self._imports.get((experiment.code, entry.function))
+        if experiment.ranks or (experiment.code and not known):  # libraries read a rank's variables as they load
             return None
-        name = ":".join(filter(None, [entry.target, entry.function]))
-        return PreloadSpec(name, self._sweep.preload, fork=self._sweep.start == "forkserver")
+        name, listed = ":".join(filter(None, [entry.target, entry.function])), self._sweep.preload
+        leading, steers_the_rest = known[1] if known else EntryImports()
+        return PreloadSpec(
+            name, leading if listed is None else (), () if steers_the_rest else listed, self._sweep.start
+        )
 
 
 @functools.lru_cache(maxsize=256)

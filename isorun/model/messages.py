@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from isorun.model.metrics import MetricSummary
 from isorun.model.outcome import AttemptWarning, PeakMemory
-from isorun.model.plan import DeviceId, Objective
+from isorun.model.plan import DeviceId, Objective, StartMethod
 from isorun.model.timeline import MemorySample
 from isorun.model.units import show_size
 
@@ -83,8 +83,9 @@ class PreloadSpec(Struct, frozen=True):
     """How an entry's workers may be started ahead of time."""
 
     entry: str
-    modules: tuple[str, ...] | None  # None for those that the entry is seen to use
-    fork: bool
+    leading: tuple[str, ...]  # what the entry imports before it does anything else
+    modules: tuple[str, ...] | None  # to import after those. None for what the entry is seen to use
+    start: StartMethod
 
 
 class PythonEntry(Struct, frozen=True):

@@ -16,6 +16,7 @@ from isorun.model.axis import Axis
 Params = dict[str, Any]
 DeviceId = int | str  # an nvidia-smi index, or the start of a UUID
 FindMode = Literal["fit", "power", "binsearch"]
+StartMethod = Literal["auto", "spawn", "forkserver"]
 
 REPLACEMENTS = 3  # of each node of a cluster, while no run ends
 
@@ -206,7 +207,7 @@ class Sweep(Struct, frozen=True):
     parallel: int | None
     busy_above: MemoryAmount
     release_timeout: float
-    start: Literal["spawn", "forkserver"]
+    start: StartMethod
     preload: tuple[str, ...] | None  # None for auto
     per_gpu: int
     notify: tuple[str, ...] | None

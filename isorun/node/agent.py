@@ -115,7 +115,7 @@ class NodeAgent:
                 now, node_was_signalled=self._was_signalled, node_is_leaving=self._is_leaving, may_free=may_free
             ):
                 del self._endings[id]
-        self._pool.advance(now, keep_fork_servers=bool(self._attempts or self._endings))
+        self._pool.advance(now, running=len(self._attempts) + len(self._endings))
         if now >= self._next_status:
             self._next_status = now + _STATUS_SECONDS
             self._renew_leases(is_for_order=False)

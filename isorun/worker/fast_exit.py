@@ -5,6 +5,8 @@ skips the rest only if that is seen to have nothing to do: no thread, no open fi
 finalizer, and no native library, such as HDF5, that may have something to write.
 """
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import ctypes
@@ -22,8 +24,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-# The native libraries of these packages, and of NVIDIA's driver, save no data at exit.
-_SAFE_PACKAGES = ("torch", "numpy", "nvidia", "triton")
+from isorun.worker import preload, procs
+
+# These packages, and NVIDIA's driver, save no data at exit unless the run has left a file open.
+# fmt: off
+_SAFE_PACKAGES = {
+    *preload.KNOWN_SAFE, "nvidia", "triton", "PIL", "click", "datasets", "einops", "hydra", "matplotlib", "omegaconf",
+    "pandas", "peft", "scipy", "sklearn", "torchmetrics", "tqdm", "yaml",
+}
+# fmt: on
 _DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-[\w-]+)\.so")
 
 
@@ -33,7 +42,18 @@ class FastExit:
     def __init__(self) -> None:
         self._libraries = _native_libraries()
         self._safe_folders = _safe_folders()
+        self._files: set[str] = set()
         gc.freeze()
+
+    @classmethod
+    def if_safe(cls) -> FastExit | None:
+        """What was loaded ahead of the run is not looked at again, so it must be known to save nothing."""
+        loaded = preload.loaded_packages()
+        return cls() if loaded and loaded <= _SAFE_PACKAGES and "LD_PRELOAD" not in os.environ else None
+
+    def note_own_files(self) -> None:
+        """Any other that is open at the end may be a native library's, with data in a buffer."""
+        self._files = _files_on_disk()
 
     def take(self) -> None:
         """Exits with code 0, or returns, and leaves the rest to Python."""
@@ -48,8 +68,7 @@ class FastExit:
             return
         put_off = _put_off_torchs_teardown()
         run_hooks()
-        loaded_by_run = _native_libraries() - self._libraries
-        if len(sys._current_frames()) > 1 or not all(map(self._saves_nothing, loaded_by_run)) or _finalizers_remain():
+        if not self._has_nothing_to_save():
             for unregister in reversed(put_off):
                 unregister()
             return
@@ -59,10 +78,16 @@ class FastExit:
         ctypes.CDLL(None).fflush(None)
         os._exit(0)
 
+    def _has_nothing_to_save(self) -> bool:
+        if len(sys._current_frames()) > 1 or not all(map(self._saves_nothing, _native_libraries() - self._libraries)):
+            return False
+        return not _finalizers_remain() and _files_on_disk() <= self._files
+
     def _saves_nothing(self, library: str) -> bool:
         return library.startswith(self._safe_folders) or bool(_DRIVER_LIBRARY.match(os.path.basename(library)))
 
 
+@functools.cache
 def _safe_folders() -> tuple[str, ...]:
     """Where the safe packages are really installed. Any other folder, such as a conda environment, may share a name."""
     folders = [os.path.join(sysconfig.get_path("stdlib"), "lib-dynload")]
@@ -96,6 +121,10 @@ def _is_spent(thing: Any) -> bool:
     with contextlib.suppress(Exception):
         return isinstance(thing, io.IOBase) and thing.closed
     return False
+
+
+def _files_on_disk() -> set[str]:
+    return set(filter(os.path.isabs, procs.own_data_files()))
 
 
 def _native_libraries() -> set[str]:

@@ -1,34 +1,40 @@
 """Calls back once a library is imported, so that a worker never imports one on the user's behalf."""
 
-import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-Callback = Callable[[Any], object]
-
 
 class _Hook(NamedTuple):
+    matches: Callable[[str], bool]
     before: Callable[[], object]
-    after: Callback  # gets the module, or None if importing it failed
+    after: Callable[[str, Any], object]  # gets the name and the module, or None if importing it failed
 
 
-_waiting: dict[str, list[_Hook]] = {}
+_hooks: list[_Hook] = []
 
 
-def when_imported(name: str, callback: Callback) -> None:
+def when_imported(name: str, callback: Callable[[Any], object]) -> None:
+    def after(_: str, module: ModuleType | None) -> None:
+        if module and hook in _hooks:
+            _hooks.remove(hook)
+            callback(module)
+
     if name in sys.modules:
         callback(sys.modules[name])
     else:
-        around_import(name, lambda: None, lambda module: module and callback(module))
+        hook = around_imports(name.__eq__, lambda: None, after)
 
 
-def around_import(name: str, before: Callable[[], object], after: Callback) -> None:
-    _waiting.setdefault(name, []).append(_Hook(before, after))
+def around_imports(
+    matches: Callable[[str], bool], before: Callable[[], object], after: Callable[[str, Any], object]
+) -> _Hook:
+    _hooks.append(_Hook(matches, before, after))
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+    return _hooks[-1]
 
 
 class _Finder:
@@ -36,16 +42,20 @@ class _Finder:
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _waiting or name in self._finding:
+        if name in self._finding or not any(hook.matches(name) for hook in _hooks):
             return None
         self._finding.add(name)
         try:
-            spec = importlib.util.find_spec(name)
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in _other_finders())), None)
         finally:
             self._finding.discard(name)
-        if spec and spec.loader:
-            spec.loader = _Loader(spec)  # type: ignore[assignment]
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec)
         return spec
+
+
+def _other_finders() -> list[Any]:
+    return [finder for finder in sys.meta_path if finder is not _finder and hasattr(finder, "find_spec")]
 
 
 class _Loader:
@@ -60,7 +70,7 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._real
-        hooks, imported = _waiting.pop(self._spec.name, []), None
+        hooks, imported = [hook for hook in _hooks if hook.matches(self._spec.name)], None
         for hook in hooks:
             hook.before()
         try:
@@ -68,7 +78,7 @@ class _Loader:
             imported = module
         finally:
             for hook in hooks:
-                hook.after(imported)
+                hook.after(self._spec.name, imported)
 
 
 _finder = _Finder()

@@ -15,6 +15,7 @@ from typing import Any
 from isorun.worker import arguments, client, entry, preload, probe, project_files, stacks, trackers, trainers
 from isorun.worker.counters import MemoryCounters
 from isorun.worker.fast_exit import FastExit
+from isorun.worker.import_watch import ImportWatch
 from isorun.worker.queue import Writer
 from isorun.worker.signal_pipe import SignalPipe
 
@@ -30,21 +31,26 @@ def main(queue_fd: str, orders_fd: str) -> None:
     stacks.answer_requests()
     with open(int(orders_fd), "rb") as orders:
         while True:
-            fast_exit = FastExit() if preload.loaded_only_known() else None  # while there is time to spare
+            fast_exit = FastExit.if_safe()  # while there is time to spare
             if "preload" not in (order := json.loads(orders.readline() or sys.exit())):
                 break
-            if problem := preload.load(order["preload"]):
-                queue.report("Declined", why=problem)
+            if problem := preload.load(**order["preload"]):
+                queue.report("Declined", **problem._asdict())
                 return
     if order["run_settings"]:
-        if problem := preload.unfit_for(entry.import_folder(order["entry"]["target"], order["entry"]["workdir"])):
-            queue.report("Declined", why=problem)
+        if preload.is_outdated():
+            return  # the node then starts the run cold
+        if why := preload.unfit_for(entry.import_folder(order["entry"]["target"], order["entry"]["workdir"])):
+            queue.report("Declined", why=why)
             return
         _apply_run_settings(**order["run_settings"])
     if order["watch"]:
-        watched = order["watch"]["modules"] or preload.KNOWN_SAFE
-        preload.ImportWatch(watched, lambda module, safe: queue.report("Imported", module=module, safe=safe))
+        ImportWatch(
+            order["watch"]["modules"] or (), lambda module, safe: queue.report("Imported", module=module, safe=safe)
+        )
     client.connect(queue)
+    if fast_exit:
+        fast_exit.note_own_files()
     pid = os.getpid()
     try:
         _work(order["entry"], queue)

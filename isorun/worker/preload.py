@@ -1,22 +1,22 @@
-"""Imports libraries ahead of a run, and learns from a run which of them it is safe to import ahead."""
+"""Imports libraries ahead of a run, and checks that this has left the process fit to take one."""
 
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.util
 import os
+import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable
-from types import ModuleType
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from isorun.worker import hooks
+from isorun.worker.hooks import when_imported
 
 # Importing these makes no call to the CUDA driver. That is checked each time, since it has changed before.
 KNOWN_SAFE = (
     "numpy",
     "torch",
-    "torch._dynamo",  # torch imports it with the first optimizer, and it takes as long as torch itself
     "torchvision",
     "timm",
     "accelerate",
@@ -25,27 +25,100 @@ KNOWN_SAFE = (
     "pytorch_lightning",
 )
 
+_INSTALL_FOLDERS = ("site-packages", "dist-packages")
+_GENERATORS: dict[str, Callable[[Any], object]] = {
+    "numpy.random": lambda module: pickle.dumps(module.get_state()),
+    "torch": lambda module: module.get_rng_state().tolist(),
+}
 
-_loaded: set[str] = set()
+_loaded: list[str] = []
+_last_states: dict[str, object] = {}  # of the global generators
+_installed_at: list[int] = []
 
 
-def load(modules: list[str]) -> str | None:
-    """Says why this process must not be given a run, if it must not."""
-    _loaded.update(modules)
-    for name in modules:
-        try:
-            importlib.import_module(name)
-        except Exception as error:
-            return f"importing {name} ahead of time failed: {type(error).__name__}: {error}"
-        if touched_cuda():
-            return f"importing {name} starts CUDA"
-    gc.freeze()  # the collector then skips all this, at exit above all
+class Problem(NamedTuple):
+    """Why this process must not be given a run."""
+
+    why: str
+    module: str | None = None  # as it was asked for
+    only_for_forks: bool = False
+
+
+def package_of(module: str) -> str:
+    return module.partition(":")[0].partition(".")[0]
+
+
+def is_installed(path: str) -> bool:
+    return any(part in _INSTALL_FOLDERS for part in path.split(os.sep))
+
+
+def is_known(module: str) -> bool:
+    return package_of(module) in KNOWN_SAFE
+
+
+def load(
+    leading: list[str], modules: list[str], check: Callable[[str], Problem | None] | None = None
+) -> Problem | None:
+    """Each is a module's name, or `module:name,name` as in `from module import name, name`."""
+    if not _loaded:
+        _installed_at[:] = _install_times()
+        for name in _GENERATORS:
+            when_imported(name, _note_state)
+    for module in [*_installed_prefix(leading), *modules]:
+        _loaded.append(module)
+        if problem := _import(module) or (check(module) if check else None):
+            return problem
+        gc.freeze()  # the collector then skips all this, at exit above all
     return None
 
 
-def loaded_only_known() -> bool:
-    """Then nothing that was loaded ahead of the run has anything to save at exit."""
-    return bool(_loaded) and _loaded <= set(KNOWN_SAFE) and "LD_PRELOAD" not in os.environ
+def _installed_prefix(modules: list[str]) -> list[str]:
+    """Those before the first that is missing, or is the user's own code, as an editable install is."""
+    for at, module in enumerate(modules):
+        spec = importlib.util.find_spec(package_of(module))
+        places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else [""]
+        if not all(map(is_installed, places)):
+            return modules[:at]
+    return modules
+
+
+def _note_state(module: Any) -> None:
+    _last_states[module.__name__] = _GENERATORS[module.__name__](module)
+
+
+def _import(module: str) -> Problem | None:
+    name, _, items = module.partition(":")
+    python_state, is_collecting = random.getstate(), gc.isenabled()
+    gc.disable()  # an import makes little garbage, and looking for it takes a fifth of the time
+    try:
+        __import__(name, fromlist=items.split(",") if items else [])
+    except Exception as error:
+        return Problem(f"importing {name} ahead of time failed: {type(error).__name__}: {error}", module)
+    finally:
+        if is_collecting:
+            gc.enable()
+    if touched_cuda():
+        return Problem(f"importing {name} starts CUDA", module)
+    states = {one: _GENERATORS[one](sys.modules[one]) for one in _last_states}
+    has_drawn = random.getstate() != python_state or states != _last_states
+    _last_states.update(states)
+    if has_drawn and not is_known(name):  # the run's seed comes before its imports
+        return Problem(f"importing {name} draws random numbers, or seeds them", module)
+    return None
+
+
+def loaded_packages() -> set[str]:
+    return set(map(package_of, _loaded))
+
+
+def is_outdated() -> bool:
+    """Whether a package has been installed or removed since the imports. A run must not mix two versions."""
+    return bool(_loaded) and _install_times() != _installed_at
+
+
+def _install_times() -> list[int]:
+    folders = (folder for folder in sys.path if folder.endswith(_INSTALL_FOLDERS) and os.path.isdir(folder))
+    return [os.stat(folder).st_mtime_ns for folder in folders]
 
 
 def unfit_for(folder: str) -> str | None:
@@ -70,50 +143,3 @@ def touched_cuda() -> bool:
     except OSError:
         return False
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
-
-
-def reseed() -> None:
-    """A fork would otherwise draw the same numbers as its siblings. `random` reseeds itself."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-
-
-class ImportWatch:
-    """Reports each library that the run imports, and whether importing it earlier would have been the same."""
-
-    def __init__(self, modules: Iterable[str], report: Callable[[str, bool], None]) -> None:
-        self._report = report
-        self._folders = tuple(os.path.join(folder, "") for folder in sys.path if folder)
-        self._environment = _variables()
-        self._untouched = True
-        self._logging_is_set_up = False
-        self._draws = random.getstate()
-        self._depth = 0
-        for name in modules:
-            if name not in sys.modules:
-                hooks.around_import(name, self._before, self._after)
-
-    def _before(self) -> None:
-        if not self._depth:
-            self._untouched &= _variables() == self._environment
-            self._logging_is_set_up = bool("logging" in sys.modules and sys.modules["logging"].root.handlers)
-            self._draws = random.getstate()
-        self._depth += 1
-
-    def _after(self, module: ModuleType | None) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._environment = _variables()  # what a library sets, it would set ahead of time too
-            random.setstate(self._draws)  # Lightning draws a number as it loads, which a warm run would not see
-        if module:
-            # A copy beside the script is the user's code, and not what a standby would find.
-            installed = (getattr(module, "__file__", None) or self._folders[0]).startswith(self._folders)
-            # The others decide where their own messages go by the handlers that they find.
-            sees_logging = self._logging_is_set_up and not module.__name__.startswith(("numpy", "torch"))
-            self._report(module.__name__, self._untouched and installed and not sees_logging)
-
-
-def _variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith("ISORUN_")}

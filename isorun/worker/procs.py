@@ -91,7 +91,16 @@ def catches(pid: int, number: int) -> bool:
 
 def open_and_mapped_files(pid: int) -> set[str]:
     mapped = {line[line.index("/") :] for line in _read(f"/proc/{pid}/maps").splitlines() if "/" in line}
-    return mapped | {_link(f"/proc/{pid}/fd/{fd}") for fd in _listed(f"/proc/{pid}/fd")}
+    return mapped | open_files(pid)
+
+
+def open_files(pid: int) -> set[str]:
+    return {_link(f"/proc/{pid}/fd/{fd}") for fd in _listed(f"/proc/{pid}/fd")} - {""}
+
+
+def own_data_files() -> set[str]:
+    """What this process has open, devices aside."""
+    return {path for path in open_files(os.getpid()) if not path.startswith(("/dev/", "/proc/"))}
 
 
 def reads_a_pipe(pid: int) -> bool:

@@ -126,7 +126,7 @@ def test_a_broken_library_leaves_a_random_search(lab):
 
 
 def test_runs_of_a_search_start_warm(lab):
-    write(lab, 4, top={"preload": ["decimal"]}, params={"stay": True})
+    write(lab, 4, top={"preload": ["decimal"], "start": "spawn"}, params={"stay": True})
     sweep = lab.start()
     until(lab.seen)
     workers = until(lambda: [one for one in lab.survivors() if "isorun.worker.main" in command_of(one)][1:])

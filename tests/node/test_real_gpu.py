@@ -239,7 +239,7 @@ def reduce():
 """
 
 
-@pytest.mark.parametrize("start", ["spawn", "forkserver"])
+@pytest.mark.parametrize("start", ["auto", "spawn"])
 def test_warm_workers_can_use_cuda_and_give_it_back(lab, start):
     lab.script(WARM, "warm.py")
     lab.write({"entry": "warm.py:fit", "grid": {"lr": [1, 2, 3]}}, start=start)

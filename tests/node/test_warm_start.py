@@ -8,19 +8,18 @@ import pytest
 
 from lab import statuses, until
 
-BOTH = pytest.mark.parametrize("start", ["spawn", "forkserver"])
+BOTH = pytest.mark.parametrize("start", ["spawn", "auto"])
 HEADER = """
 import atexit, ctypes, os, sys, threading, time, isorun
 from trainings import *
 WARM = "numpy" in sys.modules
 def fit(n, **params):
 """
-# The first run shows which libraries the entry uses, and leaves time for the next worker to be started.
 FOOTER = """
     import numpy
     see(n=n, warm=WARM, env=dict(os.environ), cwd=os.getcwd(), draw=numpy.random.rand(), dir=str(isorun.current().dir))
     print("run", n)
-    time.sleep(1) if n == 0 else params.get("stay") and wait_for_wake()
+    n and params.get("stay") and wait_for_wake()
 """
 
 
@@ -34,24 +33,85 @@ def warm(lab):
 
 
 @BOTH
-def test_later_runs_start_warm_with_everything_that_is_their_own(lab, start):
+def test_runs_start_warm_with_everything_that_is_their_own(lab, start):
     write(lab, top={"start": start}, cwd="{run_dir}", env={"TAG": "n={n}"}, runs=2)
     records = lab.sweep()
-    assert warm(lab) == [False, True] and len({one["draw"] for one in lab.seen()}) == 2
+    assert warm(lab) == [True, True] and len({one["draw"] for one in lab.seen()}) == 2
     for n, (record, one) in enumerate(zip(records, lab.seen(), strict=True)):
         assert (one["env"]["TAG"], one["cwd"], one["env"]["PWD"], one["dir"]) == (f"n={n}", *[record["dir"]] * 3)
         assert Path(record["attempts"][0]["log"]).read_text() == f"run {n}\n"
     assert not lab.survivors()
 
 
-@BOTH
-def test_seeded_runs_draw_the_same_warm_or_cold(lab, start):
+def test_seeded_runs_draw_the_same_warm_or_cold(lab):
     lab.script(
         "import isorun, lightning, numpy, random, torch\n"
         "isorun.log(r=[random.random(), numpy.random.rand(), torch.rand(1)])"
     )
-    lab.write({"entry": "script.py", "grid": {"n": [0, 1, 2]}, "seeds": [5]}, start=start)
-    assert len({str(record["metrics"]) for record in lab.sweep()}) == 1
+    lab.write({"entry": "script.py", "grid": {"n": [0, 1]}, "seeds": [5]})
+    first, second = lab.sweep()
+    lab.write({"entry": "script.py", "seeds": [5]}, preload=[])
+    assert lab.sweep()[0]["metrics"] == first["metrics"] == second["metrics"]
+
+
+def test_an_import_that_follows_other_code_is_learnt_from_the_first_run(lab):
+    write(lab, "print(end='')", top={"start": "forkserver"})
+    lab.sweep()
+    assert warm(lab) == [False, True, True]
+
+
+def install(lab, library):
+    """Each import of it adds a line to `imports`."""
+    count = f"with open({str(lab.dir / 'imports')!r}, 'a') as file: print(file=file)\n"
+    lab.script(count + library, "site-packages/library.py")
+    lab.env["PYTHONPATH"] = str(lab.dir / "site-packages")
+    lab.script("import library, trainings\ndef fit(n, **_): trainings.see(n=n, value=library.value())")
+    lab.write({"entry": "script.py:fit", "grid": {"n": [0, 1, 2]}})
+
+
+def test_imports_are_paid_for_once(lab):
+    install(lab, "value = int")
+    assert statuses(lab.sweep()) == ["ok"] * 3 and (lab.dir / "imports").read_text() == "\n"
+
+
+@pytest.mark.parametrize(
+    "library",
+    [
+        "import random; value = random.Random().random",
+        "import random; drawn = random.random(); value = lambda: drawn",
+        "import os; fd = os.open(__file__, os.O_RDONLY)\nvalue = lambda: os.getpid() / (os.read(fd, 4) == b'with')",
+        "import concurrent.futures as f, os; pool = f.ThreadPoolExecutor(1); pool.submit(int).result()\n"
+        "value = lambda: pool.submit(os.getpid).result(20)",
+    ],
+    ids=["a generator", "a draw", "a file", "a thread"],
+)
+def test_runs_share_nothing_that_an_import_has_made(lab, library):
+    install(lab, library)
+    assert statuses(lab.sweep()) == ["ok"] * 3 and len({one["value"] for one in lab.seen()}) == 3
+
+
+def test_a_package_that_is_upgraded_meanwhile_is_imported_anew(lab):
+    install(lab, "value = lambda: 'old'")
+    upgrade = "import os; os.replace('new.py', 'site-packages/library.py')"
+    lab.script("value = lambda: 'newer'", "new.py")
+    lab.script((lab.dir / "script.py").read_text() + f"; n or exec({upgrade!r})")
+    lab.sweep()
+    assert [one["value"] for one in lab.seen()] == ["old", "newer", "newer"]
+
+
+def test_a_stop_does_not_wait_for_the_imports(lab):
+    install(lab, "import time; time.sleep(600)")
+    sweep = lab.start()
+    until((lab.dir / "imports").exists)
+    sweep.terminate()
+    assert sweep.wait(60) == 143 and statuses(lab.results()) == ["interrupted", "pending", "pending"]
+    until(lambda: not lab.survivors())
+
+
+def test_a_library_that_only_some_runs_import_is_not_loaded_for_the_others(lab):
+    install(lab, "")
+    write(lab, "import numpy\nif n == 0: import library\nassert n == 0 or 'library' not in sys.modules")
+    assert statuses(lab.sweep()) == ["ok"] * 3 and warm(lab) == [True] * 3
 
 
 @pytest.mark.parametrize("where", ["entry", "helper"])
@@ -97,7 +157,7 @@ def test_a_module_of_the_users_is_not_shadowed_by_a_preloaded_one(lab):
 
 
 def test_a_standby_that_was_killed_costs_no_run(lab):
-    write(lab, params={"stay": True})
+    write(lab, params={"stay": True}, top={"start": "spawn"})
     sweep = lab.start()
     until(lambda: len(lab.seen()) == 2)
     node = psutil.Process(lab.seen()[1]["parent"]).parent()
@@ -152,6 +212,20 @@ def test_a_quick_exit_loses_nothing(lab, saver):
     )
     write(lab, SAVERS[saver], runs=2, top={"start": "forkserver"}, cwd="{run_dir}")
     assert [Path(record["dir"], "kept").read_text() for record in lab.sweep()] == ["kept"] * 2 and warm(lab)[1]
+
+
+def test_a_quick_exit_loses_nothing_that_a_library_loaded_ahead_still_holds(lab):
+    """As when transformers has brought in HDF5 or Arrow, and the run leaves one of their files open."""
+    source = """#include <fcntl.h>
+    #include <unistd.h>
+    static int fd = -1;
+    void begin(void) { fd = open("kept", O_CREAT | O_WRONLY, 0666); }
+    __attribute__((destructor)) void save(void) { write(fd, "kept", 4); }"""
+    install(lab, "")
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", lab.dir / "hdf.so"], input=source.encode(), check=True)
+    lab.script(f"import ctypes; hdf = ctypes.CDLL({str(lab.dir / 'hdf.so')!r})", "site-packages/transformers.py")
+    write(lab, "import numpy, transformers; transformers.hdf.begin()", runs=1, cwd="{run_dir}")
+    assert Path(lab.sweep()[0]["dir"], "kept").read_text() == "kept" and warm(lab) == [True]
 
 
 def test_a_warm_run_with_a_stuck_thread_still_runs_its_exit_hooks(lab):

@@ -63,7 +63,7 @@ class _Round:
         self.lab.write(
             *choices.sample(mix, len(mix)),
             defaults={"entry": "soak_training.py:fit", "grid": {"n": [1, 2]}, "grace": 1},
-            start=choices.choice(["spawn", "forkserver"]),
+            start=choices.choice(["auto", "spawn", "forkserver"]),
             preload=["decimal"],
         )
 

@@ -13,6 +13,7 @@ import psutil
 from isorun.worker import procs
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_CORE_USE_SECONDS, _IDLE_CORE = 0.5, 0.8
 
 
 class TreeMemory:
@@ -104,6 +105,22 @@ def cores() -> int:
     """Those that this process may use, not counting hyperthreads, which torch leaves alone too."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+class CoreUse:
+    """How busy the cores that this process may use have been lately."""
+
+    def __init__(self) -> None:
+        self._measured_at, self._has_idle_core = time.monotonic(), False
+        psutil.cpu_percent(percpu=True)
+
+    def has_idle_core(self) -> bool:
+        if time.monotonic() >= self._measured_at + _CORE_USE_SECONDS:
+            percents = psutil.cpu_percent(percpu=True)  # since the last call
+            allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(percents))
+            idle = sum(1 - percent / 100 for core, percent in enumerate(percents) if core in allowed)
+            self._measured_at, self._has_idle_core = time.monotonic(), idle >= _IDLE_CORE
+        return self._has_idle_core
 
 
 def shared_memory() -> int | None:

@@ -147,6 +147,8 @@ class RankGroup:
 
     def _take_report(self, rank: int, member: Rank, report: reports.FromWorker) -> None:
         if isinstance(report, reports.Began):
+            if member.warming_since is not None and self._order.preload_spec:
+                self._node.pool.count_start(self._order.preload_spec, has_worked=True)
             member.warming_since = None
         elif isinstance(report, reports.Finished):
             member.finished = report
@@ -162,7 +164,7 @@ class RankGroup:
             return False
         tree.drain()  # it may have begun after all, and the user's code must not run twice
         if member.warming_since is not None and self._order.preload_spec:
-            self._node.pool.count_death(self._order.preload_spec)
+            self._node.pool.count_start(self._order.preload_spec, has_worked=False)
         return member.warming_since is not None
 
     def _went_wrong(self, member: Rank) -> bool:

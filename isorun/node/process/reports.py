@@ -34,6 +34,8 @@ class Declined(Struct, tag=True):
     """A warm worker that is not fit to take a run."""
 
     why: str
+    module: str | None = None  # whose import is the cause
+    only_for_forks: bool = False
 
 
 class Imported(Struct, tag=True):

@@ -27,8 +27,9 @@ class WorkerKey(Struct, frozen=True):
 
 class StandbyWorker:
     def __init__(self, key: WorkerKey, context: TreeContext) -> None:
+        self.leading: list[str] = []
         self.loaded: list[str] = []
-        self.problem: str | None = None
+        self.problem: reports.Declined | None = None
         with tempfile.TemporaryFile() as output:
             self.tree = ProcessTree(exec_keeper(None, key.folder, dict(key.env), output.fileno()), context)
         self.pid = self.tree.keeper
@@ -41,23 +42,25 @@ class StandbyWorker:
     def is_alive(self) -> bool:
         return not (self.tree.exit or self.tree.keeper_lost or self.tree.signalled)
 
-    def load(self, modules: list[str]) -> None:
-        self.tree.outbox.send({"preload": modules})
+    def load(self, leading: list[str], modules: list[str]) -> None:
+        self.tree.outbox.send({"preload": {"leading": leading, "modules": modules}})
 
     def close(self) -> None:
         self.tree.close()
 
     def _on_report(self, report: reports.FromWorker) -> None:
         if isinstance(report, reports.Declined):
-            self.problem = report.why
+            self.problem = report
 
 
 class ForkServer:
     def __init__(self, key: WorkerKey, context: TreeContext, on_keeper: Callable[[int], None]) -> None:
         self._context, self._on_keeper = context, on_keeper
         self._spare: ProcessTree | None = None
+        self.has_forked = False
+        self.leading: list[str] = []
         self.loaded: list[str] = []
-        self.problem: str | None = None
+        self.problem: reports.Declined | None = None
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests.setblocking(False)
         with theirs, tempfile.TemporaryFile() as output:
@@ -75,24 +78,32 @@ class ForkServer:
 
     def is_alive(self) -> bool:
         try:
-            self.problem = self._requests.recv(1000).decode(errors="replace") or self.problem
+            with contextlib.suppress(ConnectionResetError):  # it left requests unread, and its last words come next
+                self._receive()
+                return False
+            self._receive()
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
 
-    def load(self, modules: list[str]) -> None:
+    def load(self, leading: list[str], modules: list[str]) -> None:
         with contextlib.suppress(OSError):
-            self._requests.send(json.dumps(modules).encode())
+            self._requests.send(json.dumps({"leading": leading, "modules": modules}).encode())
         self._drop_spare()
 
     def fork(self) -> ProcessTree:
         """Forking something this large takes a while, so the next fork is made while this one runs."""
         tree, self._spare = self._spare or self._new_tree(), self._new_tree()
+        self.has_forked = True
         return tree
+
+    def _receive(self) -> None:
+        if last_words := self._requests.recv(1 << 20):
+            self.problem = reports.Declined(**json.loads(last_words))
 
     def _new_tree(self) -> ProcessTree:
         tree = ProcessTree(self._fork_keeper, self._context)
-        tree.on_keeper = self._on_keeper
+        tree.on_keeper, tree.give_up_start = self._on_keeper, self._process.kill
         return tree
 
     def _drop_spare(self) -> None:

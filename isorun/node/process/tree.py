@@ -47,6 +47,7 @@ class ProcessTree:
         self.signalled = False
         self.empty = False
         self.on_keeper: Callable[[int], None] = lambda pid: None
+        self.give_up_start: Callable[[], None] = lambda: None  # for a tree that is ended before it has a keeper
         self.on_report: Callable[[reports.FromWorker], None] = lambda report: None
 
         self._selector = selector = context.selector
@@ -69,12 +70,16 @@ class ProcessTree:
     def terminate(self) -> None:
         with contextlib.suppress(OSError):
             self._control.send(b"T")
+        if not self.keeper:
+            self.give_up_start()
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
             if self.keeper:
                 os.kill(self.keeper, signal.SIGCONT)  # a keeper that is suspended kills nothing
+            else:
+                self.give_up_start()
 
     def drain(self) -> None:
         """Takes what the worker wrote before it ended."""

@@ -5,40 +5,20 @@ import re
 import time
 from collections.abc import Callable
 
-from msgspec import Struct
-
 from isorun.model.messages import MAX_STANDBYS, NodeWarning, PreloadSpec, ProcessSpec, UpcomingRun
 from isorun.model.units import GIB
 from isorun.node.gpu.tracker import NodeGpus
 from isorun.node.memory import host
 from isorun.node.process import reports
 from isorun.node.process.environment import SWEEP_MARK, base_environment
+from isorun.node.process.import_history import ImportHistory
 from isorun.node.process.orphans import OrphanReaper
 from isorun.node.process.standby import ForkServer, StandbyWorker, WorkerKey
 from isorun.node.process.tree import ProcessTree, TreeContext
 
 _MEMORY_EACH = GIB  # torch and the usual libraries take about half of this
 _CHECK_SECONDS = 0.1
-_MAX_DEATHS = 3
 _PATH_NAME = re.compile(r"^(PYTHONPATH|LD_LIBRARY_PATH|TMPDIR|(HF|TORCH|TRITON|XDG)\w*(HOME|DIR|CACHE))$")
-
-
-class _ImportHistory(Struct):
-    """About one entry, from its runs so far."""
-
-    has_run: bool = False
-    safe: dict[str, bool] = {}  # by library, in the order of import
-    deaths: int = 0
-
-    def modules(self, preload_spec: PreloadSpec) -> list[str] | None:
-        """None while its runs must start cold."""
-        if self.deaths >= _MAX_DEATHS or not (self.has_run or self.safe):
-            return None
-        # A library that must wait for the run's own settings may be pulled in by any that follows it.
-        unsafe = [name for name, safe in self.safe.items() if not safe]
-        if preload_spec.modules is not None:
-            return None if unsafe else list(preload_spec.modules)
-        return list(self.safe)[: list(self.safe).index(unsafe[0])] if unsafe else list(self.safe)
 
 
 class WarmPool:
@@ -50,72 +30,72 @@ class WarmPool:
         emit: Callable[[NodeWarning], None],
     ) -> None:
         self._gpus, self._orphans, self._trees, self._emit = gpus, orphans, trees, emit
-        self._imports: dict[str, _ImportHistory] = {}
+        self._imports: dict[PreloadSpec, ImportHistory] = {}
         self._expected: list[WorkerKey] = []
-        self._waiting: list[tuple[WorkerKey, StandbyWorker | ForkServer]] = []
+        self._waiting: list[tuple[WorkerKey, StandbyWorker | ForkServer]] = []  # the one that was used last, last
+        self._cores = host.CoreUse()
         self.wake_at = float("inf")
 
     def expect(self, upcoming: list[UpcomingRun]) -> None:
-        keys = [key for one in upcoming if (key := self._key(one.launch, one.preload_spec))]
-        # One fork server serves any number of runs.
-        self._expected = [key for at, key in enumerate(keys) if not key.preload_spec.fork or key not in keys[:at]]
+        self._expected = [key for one in upcoming if (key := self._key(one.launch, one.preload_spec))]
         self._check_soon()
 
     def learn(self, preload_spec: PreloadSpec, report: reports.FromWorker) -> None:
         known = self._known(preload_spec)
         if isinstance(report, reports.Imported):
-            known.safe[report.module] = report.safe and known.safe.get(report.module, True)
+            known.note_import(report.module, is_safe=report.safe)
         elif isinstance(report, reports.Finished):
             known.has_run = True
         elif isinstance(report, reports.Declined):
-            self._give_up(preload_spec, report.why)
+            self._note_problem(preload_spec, report)
         else:
             return
         self._check_soon()
 
-    def count_death(self, preload_spec: PreloadSpec) -> None:
-        self._known(preload_spec).deaths += 1
+    def count_start(self, preload_spec: PreloadSpec, *, has_worked: bool) -> None:
+        """Of a warm worker."""
+        known = self._known(preload_spec)
+        known.deaths = 0 if has_worked else known.deaths + 1
 
     def take(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> ProcessTree | None:
         """A worker for this very launch, even one that is still importing: it is ahead of a cold start."""
         self._discard_unfit()
-        key, modules = self._key(launch, preload_spec), self._known(preload_spec).modules(preload_spec)
-        if key is None or modules is None:
+        key, known = self._key(launch, preload_spec), self._known(preload_spec)
+        if key is None or known.modules is None:
             return None
         found = next((one for held, one in self._waiting if held == key), None)
-        if found is None and (preload_spec.fork or preload_spec.modules):
-            found = self._start(key)
-        if found is None:
+        if not (found := found or self._start(key)):
             return None
-        self._load_missing(found, modules)
+        self._load_missing(key, found)
         self._check_soon()
-        if isinstance(found, ForkServer):
-            return found.fork()
         self._waiting.remove((key, found))
+        if isinstance(found, ForkServer):
+            self._waiting.append((key, found))
+            return found.fork()
         return found.tree
 
-    def advance(self, now: float, *, keep_fork_servers: bool) -> None:
-        """Brings the waiting workers into line with the runs that are expected."""
+    def advance(self, now: float, running: int) -> None:
+        """Brings the waiting workers into line with the runs that are expected. `running` counts the attempts."""
         if now < self.wake_at:
             return
         self._discard_unfit()
-        wanted = [
-            key
-            for key in self._expected
-            if self._modules_for(key) or (key.preload_spec.fork and self._modules_for(key) == [])
-        ]
-        wanted = wanted[:MAX_STANDBYS]
+        wanted, has_idle_core = self._wanted(), self._cores.has_idle_core()
         short_of_memory = host.memory_available() < _MEMORY_EACH
+        # A retry may need the server that its run came from.
+        in_use = [one for _, one in reversed(self._waiting) if isinstance(one, ForkServer) and one.has_forked][:running]
         for key, one in list(self._waiting):
             if key in wanted and not short_of_memory:
                 wanted.remove(key)
-                self._load_missing(one, self._modules_for(key) or [])
-            elif not (keep_fork_servers and isinstance(one, ForkServer)):
+                if has_idle_core or key.preload_spec.start != "auto":
+                    self._load_missing(key, one)
+            elif one not in in_use:
                 self._discard(key, one)
+        # Importing beside a training that has every core slows it by more than it saves.
+        wanted = [key for key in wanted if has_idle_core or key.preload_spec.start != "auto"]
         affordable = host.memory_available() // _MEMORY_EACH - 2 - len(self._waiting)
         for key in wanted[: max(0, affordable)]:
             if started := self._start(key):
-                self._load_missing(started, self._modules_for(key) or [])
+                self._load_missing(key, started)
         self.wake_at = now + 1 if self._waiting or self._expected else float("inf")
 
     def close(self) -> None:
@@ -123,11 +103,18 @@ class WarmPool:
         for key, one in list(self._waiting):
             self._discard(key, one)
 
-    def _known(self, preload_spec: PreloadSpec) -> _ImportHistory:
-        return self._imports.setdefault(preload_spec.entry, _ImportHistory())
+    def _known(self, preload_spec: PreloadSpec) -> ImportHistory:
+        if preload_spec not in self._imports:
+            self._imports[preload_spec] = ImportHistory(preload_spec)
+        return self._imports[preload_spec]
 
-    def _modules_for(self, key: WorkerKey) -> list[str] | None:
-        return self._known(key.preload_spec).modules(key.preload_spec)
+    def _wanted(self) -> list[WorkerKey]:
+        wanted: list[WorkerKey] = []
+        for key in self._expected:
+            known = self._known(key.preload_spec)
+            if known.modules is not None and not (known.may_fork and key in wanted):  # one server serves them all
+                wanted.append(key)
+        return wanted[:MAX_STANDBYS]
 
     def _key(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> WorkerKey | None:
         env = base_environment(launch) | self._gpus.pin(launch.gpus)
@@ -154,39 +141,43 @@ class WarmPool:
         try:
             started = (
                 ForkServer(key, self._trees, self._orphans.mark_as_ours)
-                if key.preload_spec.fork
+                if self._known(key.preload_spec).may_fork
                 else StandbyWorker(key, self._trees)
             )
         except OSError as error:
-            self._give_up(key.preload_spec, f"no worker could be started ahead of time: {error}")
+            self._note_problem(key.preload_spec, reports.Declined(f"no worker could be started ahead of time: {error}"))
             return None
         self._orphans.mark_as_ours(started.pid)
         self._waiting.append((key, started))
         return started
 
-    def _load_missing(self, one: StandbyWorker | ForkServer, modules: list[str]) -> None:
-        if missing := [name for name in modules if name not in one.loaded]:
-            one.load(missing)
-            one.loaded += missing
+    def _load_missing(self, key: WorkerKey, one: StandbyWorker | ForkServer) -> None:
+        known = self._known(key.preload_spec)
+        leading = known.leading[len(one.leading) :]
+        if (missing := [name for name in known.modules or () if name not in one.loaded]) or leading:
+            one.load(leading, missing)
+            one.leading, one.loaded = one.leading + leading, one.loaded + missing
 
     def _discard_unfit(self) -> None:
         for key, one in list(self._waiting):
-            alive = one.is_alive()
+            alive, known = one.is_alive(), self._known(key.preload_spec)
             if any(one.worker in tracker.now.processes for tracker in self._gpus.by_uuid.values()):
-                one.problem = "a library that was imported ahead of time took GPU memory"
+                one.problem = reports.Declined("a library that was imported ahead of time took GPU memory")
             if one.problem:
-                self._give_up(key.preload_spec, one.problem)
-            elif not alive:
-                self.count_death(key.preload_spec)
-            if one.problem or not alive or not set(one.loaded) <= set(self._modules_for(key) or []):
+                self._note_problem(key.preload_spec, one.problem)
+            elif not alive and not (isinstance(one, ForkServer) and one.has_forked):  # or else its next run counts it
+                self.count_start(key.preload_spec, has_worked=False)
+            is_allowed = (
+                known.modules is not None and {*one.loaded} <= {*known.modules} and one.leading == known.leading
+            )
+            if one.problem or not alive or not is_allowed or isinstance(one, ForkServer) != known.may_fork:
                 self._discard(key, one)
 
     def _discard(self, key: WorkerKey, one: StandbyWorker | ForkServer) -> None:
         self._waiting.remove((key, one))
         one.close()
 
-    def _give_up(self, preload_spec: PreloadSpec, why: str) -> None:
-        known = self._known(preload_spec)
-        if known.deaths < _MAX_DEATHS:
-            known.deaths = _MAX_DEATHS
-            self._emit(NodeWarning(f"runs of {os.path.basename(preload_spec.entry)} start cold: {why}; see `preload`"))
+    def _note_problem(self, preload_spec: PreloadSpec, problem: reports.Declined) -> None:
+        if outcome := self._known(preload_spec).note_problem(problem):
+            entry = os.path.basename(preload_spec.entry)
+            self._emit(NodeWarning(f"runs of {entry} {outcome}: {problem.why}; see `preload`"))

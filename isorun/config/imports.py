@@ -1,0 +1,169 @@
+"""Reads an entry's source, to tell which of its imports can be done before it starts."""
+
+import ast
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeGuard
+
+from isorun.config.code import parse_source
+from isorun.worker.preload import is_installed, package_of
+
+_NO_LIBRARIES = {*sys.stdlib_module_names, "isorun"}
+# Calls that module-level code often makes, and that change nothing which a later import could notice.
+# fmt: off
+_HARMLESS_CALLS = {
+    "getLogger", "get_logger", "Path", "resolve", "abspath", "realpath", "dirname", "join", "getenv", "get", "field",
+    "TypeVar", "namedtuple", "dict", "list", "tuple", "set", "frozenset", "range", "len", "int", "float", "str",
+}
+# fmt: on
+_MOST_FILES = 300
+
+
+class EntryImports(NamedTuple):
+    # What it imports before it does anything else, in order: `module`, or `module:name,name` for `from ... import`.
+    leading: tuple[str, ...] = ()
+    # It may set a variable or the import path before a later library loads, which then must not load earlier.
+    steers_the_rest: bool = False
+
+
+def read_imports(file: Path, function: str, folders: Sequence[Path]) -> EntryImports:
+    """The user's own modules are looked for in `folders`, in order."""
+    reader = _LeadingImports([folder for folder in folders if not is_installed(str(folder))])
+    if file.is_relative_to(folders[0]) and not is_installed(str(file)):
+        reader.follow_entry(file, function)
+    return EntryImports(tuple(dict.fromkeys(reader.found + reader.loaded_by_optimizers())), _steers_imports(file))
+
+
+class _LeadingImports:
+    """Follows the code as Python would run it. Each method returns False once it has met a statement with an effect."""
+
+    def __init__(self, folders: list[Path]) -> None:
+        self.found: list[str] = []
+        self._folders = folders
+        self._sources: dict[Path, ast.Module] = {}
+
+    def follow_entry(self, file: Path, function: str) -> None:
+        top = self._folders[0]
+        packages = filter(
+            Path.is_file, (top / above / "__init__.py" for above in file.relative_to(top).parents[-2::-1])
+        )
+        if all(map(self._follow_file, packages)) and self._follow_file(file, is_main=not function):
+            named = [one for one in self._sources[file].body if getattr(one, "name", None) == function]
+            if named and isinstance(called := named[-1], ast.FunctionDef) and not called.decorator_list:
+                self._follow(called.body, file)
+
+    def loaded_by_optimizers(self) -> list[str]:
+        """torch imports its compiler with the first optimizer. That can be early only if no code sets a variable."""
+        nodes = [(file, node) for file, source in self._sources.items() for node in ast.walk(source)]
+        packages = set(map(package_of, self.found))
+        if "torch" not in packages or any(_writes_a_variable(node) for _, node in nodes):
+            return []
+        imported = [one for file, node in nodes if _is_import(node) for one in self._resolve(node, file)]
+        if not all(one in self._sources if isinstance(one, Path) else package_of(one) in packages for one in imported):
+            return []
+        names = {getattr(node, "attr", getattr(node, "id", None)) for _, node in nodes}
+        return ["torch._dynamo"] if "optim" in names or any("torch.optim" in one for one in self.found) else []
+
+    def _follow_file(self, file: Path, *, is_main: bool = False) -> bool:
+        if file in self._sources:
+            return True
+        if len(self._sources) >= _MOST_FILES or not (source := parse_source(file)):
+            return False
+        self._sources[file] = source
+        return self._follow(source.body, file, is_main=is_main)
+
+    def _follow(self, statements: Sequence[ast.stmt], file: Path, *, is_main: bool = False) -> bool:
+        return all(self._follow_statement(statement, file, is_main=is_main) for statement in statements)
+
+    def _follow_statement(self, statement: ast.stmt, file: Path, *, is_main: bool) -> bool:
+        if _is_import(statement):
+            for imported in self._resolve(statement, file):
+                if isinstance(imported, str):
+                    self.found.append(imported)
+                elif not self._follow_file(imported):
+                    return False
+            return True
+        if isinstance(statement, ast.If):
+            test = ast.unparse(statement.test)
+            if test == "__name__ == '__main__'" or test.endswith("TYPE_CHECKING"):
+                return self._follow(statement.body if is_main and "__main__" in test else statement.orelse, file)
+        return not any(map(_has_effect, _run_at_once(statement)))
+
+    def _resolve(self, statement: ast.Import | ast.ImportFrom, file: Path) -> Iterator[Path | str]:
+        """The project's files that it runs, or else the library that it imports."""
+        if isinstance(statement, ast.Import):
+            level, imports = 0, [(alias.name, list[str]()) for alias in statement.names]
+        else:
+            level, imports = statement.level, [(statement.module or "", [alias.name for alias in statement.names])]
+        starts = file.parents[level - 1 : level] if level else self._folders
+        for module, names in imports:
+            files = next(filter(None, (_files_run(start, module, names) for start in starts)), [])
+            yield from files
+            if not files and not level and package_of(module) not in _NO_LIBRARIES:
+                yield f"{module}:{','.join(names)}" if names else module
+
+
+def _files_run(folder: Path, module: str, names: list[str]) -> list[Path]:
+    """By `from module import names`, if `folder` holds that."""
+    parts = module.split(".") if module else []
+    paths = [folder.joinpath(*parts[:count]) for count in range(1, len(parts) + 1)]
+    paths += [folder.joinpath(*parts, name) for name in names]
+    return [file for path in paths for file in (path / "__init__.py", Path(f"{path}.py")) if file.is_file()]
+
+
+def _is_import(node: ast.AST) -> TypeGuard[ast.Import | ast.ImportFrom]:
+    return isinstance(node, ast.Import | ast.ImportFrom)
+
+
+def _run_at_once(node: ast.AST) -> Iterator[ast.AST]:
+    """The parts of a statement, without the bodies of the functions that it defines, or decorators."""
+    yield node
+    later = list(getattr(node, "decorator_list", ()))
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        later += node.body if isinstance(node.body, list) else [node.body]
+    for child in ast.iter_child_nodes(node):
+        yield from () if child in later else _run_at_once(child)
+
+
+def _has_effect(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return getattr(node.func, "attr", getattr(node.func, "id", None)) not in _HARMLESS_CALLS
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return not isinstance(node.ctx, ast.Load)
+    return isinstance(node, ast.Import | ast.ImportFrom | ast.AugAssign | ast.Return | ast.Raise | ast.With)
+
+
+def _steers_imports(file: Path) -> bool:
+    """A first run shows what always happens. This finds what may happen only for some params."""
+    module = parse_source(file) or ast.Module([], [])
+    always = {statement.value for statement in module.body if isinstance(statement, ast.Expr)}
+    steering = [
+        node.lineno
+        for node in ast.walk(module)
+        if isinstance(node, ast.expr) and (_writes_a_variable(node) or (_adds_a_path(node) and node not in always))
+    ]
+    # An import inside a function can run after any line.
+    first = min(steering, default=math.inf)
+    return bool(steering) and any(
+        node.lineno >= first or node not in module.body for node in ast.walk(module) if _imports_a_library(node)
+    )
+
+
+def _imports_a_library(node: ast.AST) -> TypeGuard[ast.Import | ast.ImportFrom]:
+    if not _is_import(node):
+        return False
+    names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+    return any(package_of(name) not in _NO_LIBRARIES for name in names)
+
+
+def _adds_a_path(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func) == "sys.path.insert"
+
+
+def _writes_a_variable(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+        return ast.unparse(node.value).endswith("environ")
+    setters = ("environ.setdefault", "environ.update", "environ.pop", "putenv", "load_dotenv")
+    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(setters)

@@ -1,0 +1,50 @@
+"""What is known about one entry's imports, from its source and from its runs so far."""
+
+from isorun.model.messages import PreloadSpec
+from isorun.node.process import reports
+from isorun.worker.preload import KNOWN_SAFE, is_known
+
+_MAX_DEATHS = 3
+
+
+class ImportHistory:
+    def __init__(self, spec: PreloadSpec) -> None:
+        self.leading = list(spec.leading)
+        self.may_fork = spec.start != "spawn"
+        self.has_run = False
+        self.deaths = 0  # of its waiting workers, in a row
+        self._spec = spec
+        self._safe: dict[str, bool] = {}  # by module, in the order of import
+        self._is_given_up = False
+
+    @property
+    def modules(self) -> list[str] | None:
+        """What a worker may import ahead, after the leading ones. None while its runs must start cold."""
+        if self._is_given_up or self.deaths >= _MAX_DEATHS or not (self.leading or self.has_run or self._safe):
+            return None
+        # A library that must wait for the run's own settings may be pulled in by any that follows it.
+        seen, unsafe = list(self._safe), [name for name, safe in self._safe.items() if not safe]
+        if self._spec.modules is None:
+            later = seen[: seen.index(unsafe[0])] if unsafe else seen
+        else:
+            later = [] if unsafe else list(self._spec.modules)
+        # A fork with nothing loaded saves a few milliseconds, which is worth its differences only to those who ask.
+        return later if self.leading or later or (self.may_fork and self._spec.start == "forkserver") else None
+
+    def note_import(self, module: str, *, is_safe: bool) -> None:
+        self._safe[module] = is_safe and self._safe.get(module, True)
+
+    def note_problem(self, problem: reports.Declined) -> str | None:
+        """Gives up as little as it can. Returns how the runs start from now on, if that is news for the user."""
+        module, is_listed = problem.module or "", self._spec.modules is not None and problem.module not in self.leading
+        if problem.only_for_forks and (is_listed or is_known(module)):
+            was_asked_for, self.may_fork = self.may_fork and self._spec.start == "forkserver", False
+            return "are not forked" if was_asked_for else None
+        if module in self.leading:
+            del self.leading[self.leading.index(module) :]
+        elif module and not is_listed and module not in KNOWN_SAFE:
+            self._safe[module] = False
+        elif not self._is_given_up:
+            self._is_given_up = True
+            return "start cold"
+        return None

@@ -1,0 +1,56 @@
+"""Learns from a run which of its imports could be done ahead of the next one."""
+
+import os
+import random
+import sys
+from collections.abc import Callable, Collection
+from types import ModuleType
+
+from isorun.worker import hooks, preload
+
+# Seeding functions set these for their child processes. No library reads them as it loads.
+_SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "PYTHONHASHSEED")
+
+
+class ImportWatch:
+    """Reports each module that the run imports of the known libraries, and whether an earlier import would be the same.
+
+    Any other library may patch torch as it loads, and a run that leaves it out must not find it loaded.
+    """
+
+    def __init__(self, listed: Collection[str], report: Callable[[str, bool], None]) -> None:
+        """With `listed`, it watches just those."""
+        self._listed, self._report = listed, report
+        self._folders = tuple(os.path.join(folder, "") for folder in sys.path if folder)
+        self._environment = _variables()
+        self._untouched = True
+        self._logging_is_set_up = False
+        self._draws = random.getstate()
+        self._depth = 0
+        hooks.around_imports(self._is_watched, self._before, self._after)
+
+    def _is_watched(self, name: str) -> bool:
+        """What a watched module imports in turn comes with it."""
+        return not self._depth and (name in self._listed if self._listed else preload.is_known(name))
+
+    def _before(self) -> None:
+        self._untouched &= _variables() == self._environment
+        self._logging_is_set_up = bool("logging" in sys.modules and sys.modules["logging"].root.handlers)
+        self._draws = random.getstate()
+        self._depth += 1
+
+    def _after(self, name: str, module: ModuleType | None) -> None:
+        self._depth -= 1
+        self._environment = _variables()  # what a library sets, it would set ahead of time too
+        random.setstate(self._draws)  # Lightning draws a number as it loads, which a warm run would not see
+        if module:
+            # A copy beside the script is the user's code, and not what a standby would find.
+            installed = (getattr(module, "__file__", None) or self._folders[0]).startswith(self._folders)
+            # The others decide where their own messages go by the handlers that they find.
+            sees_logging = self._logging_is_set_up and "." not in name and not name.startswith(("numpy", "torch"))
+            self._report(name, self._untouched and installed and not sees_logging)
+
+
+def _variables() -> dict[str, str]:
+    variables = os.environ.items()
+    return {name: value for name, value in variables if not name.startswith("ISORUN_") and name not in _SEED_VARIABLES}
