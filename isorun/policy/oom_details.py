@@ -49,7 +49,8 @@ def _on_gpu(ended: AttemptEnded, message: str, request: int | None) -> OomDetail
     others = context.gpu_others
     if total and free is not None and process:  # torch's view of the very moment, which sampling can miss
         others = max(others or 0, total - free - process)
-    if not process and room and free is not None:
+    # Runs that share the GPU come and go between two samples, so what they held at that moment is not known.
+    if not process and room and free is not None and not context.gpu_neighbours:
         process = max(0, room - free - (others or 0))
     needed = max(0, (process or 0) - (unallocated or 0)) + (request or 0)
     return OomDetails(

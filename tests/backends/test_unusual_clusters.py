@@ -55,9 +55,9 @@ def test_a_sites_binding_and_step_killing_are_turned_off(lab):
 
 def test_a_run_that_kills_its_step_twice_is_out_of_host_memory_and_recovers(lab):
     lab.script(
-        "import os, psutil, time\n"
+        "import time\n"
         "def fit(b, k):\n"
-        "    if b > 2: psutil.Process().parent().parent().kill(); time.sleep(60)\n"
+        "    if b > 2: __import__('psutil').Process().parent().parent().kill(); time.sleep(60)\n"
     )
     keys = {"params": {"b": 4, "k": 1}, "batch": {"param": "b", "accumulate": "k"}, "gpus": 0}
     lab.write({"entry": "script.py:fit", **keys}, slurm={"replacements": 1})

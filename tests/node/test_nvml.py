@@ -72,7 +72,8 @@ def test_without_sizes_per_process_the_cards_total_decides():
     claim = claim_on(GpuSnapshot(GIB, {9: None}))
     claim.observe(GpuSnapshot(4 * GIB, {9: None, 1: None}), {1})
     assert claim.held == 3 * GIB
-    assert [claim.release(GpuSnapshot(used, {9: None})) for used in (4 * GIB, GIB, None)] == ["held", "back", "unknown"]
+    releases = [claim.release(GpuSnapshot(used, {9: None})) for used in (4 * GIB, GIB, None)]
+    assert releases == ["unclear", "back", "unknown"]  # the stranger may have grown
 
 
 def test_a_stranger_who_leaves_does_not_hide_a_leak():

@@ -113,6 +113,12 @@ def test_torchs_figures_are_read(message):
     assert found == OomDetails(2 * GIB, 12 * GIB, CARD, others=0, allocated=9 * GIB, unusable=6 * GIB)
 
 
+def test_what_a_neighbour_held_is_not_taken_for_the_runs_own_need():
+    ended = AttemptEnded(run_id="a", exit_code=1, memory_context=MemoryContext(gpu_others=0, gpu_neighbours=1))
+    message = "Tried to allocate 9.00 GiB. GPU 0 has a total capacity of 16.00 GiB of which 1024.00 MiB is free."
+    assert measure(ended, Verdict("oom", "gpu", message)).needed == 9 * GIB
+
+
 def search(mode, memory, start=2, allowed=range(1, 8193), usable=1.0):
     found = BatchSizeSearch(mode, allowed, start, margin=0.05)
     while size := found.next_size():
