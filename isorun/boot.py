@@ -4,12 +4,23 @@ Unlike `python -m`, this keeps the working folder off sys.path, where a user's `
 the standard library, and it runs this very copy of isorun whether or not that is installed.
 """
 
+import importlib.util
 import os
 import sys
 
+_PACKAGE = os.path.dirname(os.path.realpath(__file__))
+
+
+def import_isorun() -> None:
+    """By its file, since the folder above may hold all of isorun's dependencies, built for another Python."""
+    if "isorun" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("isorun", os.path.join(_PACKAGE, "__init__.py"))
+        assert spec and spec.loader
+        sys.modules["isorun"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["isorun"])
+
+
 if __name__ == "__main__":
-    package = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [os.path.dirname(package), *(folder for folder in sys.path if folder != package)]
-    __import__("isorun")
-    del sys.path[0]
+    sys.path[:] = [folder for folder in sys.path if folder != _PACKAGE]
+    import_isorun()
     __import__(sys.argv[1], fromlist=["main"]).main(*sys.argv[2:])

@@ -12,33 +12,36 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from isorun.config import interpreter
+from isorun.config.config_file import check_paths
 from isorun.config.params import mapping_of
 from isorun.config.placeholders import escape
 from isorun.config.problems import listing, suggest
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.model.plan import Params, Program
+from isorun.model.plan import Experiment, Params, Program
 
 _LARGEST_HASHED = 16 << 20
 
 
-def locate(program: Program, workdir: Path) -> Path | None:
+def locate(program: Program, workdir: Path, python: str | None) -> Path | None:
     """The file that holds the training: the entry's, or the script or module that a command names."""
     if program.pickled:
         return None
+    folders = [str(workdir), *([] if python else sys.path)]
     if program.target.endswith(".py"):
         return workdir / program.target
     if program.kind == "function":
-        return _module_file(program.target, workdir)
+        return _module_file(program.target, folders)
     if not program.script and program.module:
-        file = _module_file(program.module, workdir)
+        file = _module_file(program.module, folders)
         return file.with_name("__main__.py") if file and file.name == "__init__.py" else file
     file = workdir / (program.script or program.words[0]).replace("{workdir}", ".")
     return file if os.path.isfile(file) else None
 
 
-def _module_file(module: str, workdir: Path) -> Path | None:
-    folders, origin = [str(workdir), *sys.path], None
+def _module_file(module: str, folders: list[str]) -> Path | None:
+    origin = None
     for part in module.split("."):
         if not (spec := PathFinder.find_spec(part, folders)):
             return None
@@ -53,32 +56,37 @@ class CodeChecker:
         self._workdir = workdir
         self._env = env
         self._parse = functools.cache(parse_source)
+        self._why_unusable = functools.cache(interpreter.why_unusable)
 
-    def check(self, section: Section, program: Program, space: Space, cwd: str, env: dict[str, str]) -> None:
-        env = self._env | env
-        if cwd == escape(cwd) and not os.path.isdir(self._workdir / cwd):
+    def check(self, section: Section, experiment: Experiment, space: Space) -> None:
+        program, python, cwd, env = experiment.program, experiment.python, experiment.cwd, self._env | experiment.env
+        if experiment.config_file:
+            check_paths(section, space, experiment.config_file, experiment.resume.params if experiment.resume else {})
+        if python and (why := self._why_unusable(python, runs_an_entry=program.kind != "command")):
+            section.complain("python", f"`python`: {why}")
+        elif cwd == escape(cwd) and not os.path.isdir(self._workdir / cwd):
             section.complain("cwd", f"`cwd`: there is no folder {self._workdir / cwd}; create it, or correct the path")
         elif program.kind == "command":
-            self._check_command(section, program.words[0], cwd, env)
+            self._check_command(section, program.words[0], cwd, env, python)
             script = program.script or ""
             runs_it = program.words[1:2] == (script,) and program.words[0].strip("{}3") in ("python", "sh", "bash")
             if runs_it and script == escape(script) and " " not in script:
                 self._find(section, script, cwd)
         elif program.pickled:
             return
-        elif (file := locate(program, self._workdir)) is None:
-            self._check_unlocated_module(section, program.target, env)
+        elif (file := experiment.code) is None:
+            self._check_unlocated_module(section, program.target, env, python)
         elif not os.path.isfile(file):
             hint = suggest(file.name, _files_in(file.parent, "*.py"), "paths resolve from `workdir`")
             section.complain("entry", f"`entry`: there is no file {file}{hint}")
         elif program.function and (module := self._parse(file)):
             _check_function(section, module, program, space)
 
-    def _check_command(self, section: Section, name: str, cwd: str, env: dict[str, str]) -> None:
+    def _check_command(self, section: Section, name: str, cwd: str, env: dict[str, str], python: str | None) -> None:
         if name != escape(name) or (os.sep not in name and "PATH" in env):
             return  # known only once a run starts
         if os.sep not in name:
-            if not shutil.which(name):
+            if not (shutil.which(name) or (python and shutil.which(name, path=os.path.dirname(python)))):
                 hint = "write `{python}` for isorun's own" if name.startswith("python") else "give its path"
                 here = f"write ./{name}" if os.path.isfile(self._workdir / name) else hint
                 section.complain("command", f"`command`: no program `{name}` is on PATH; {here}")
@@ -94,12 +102,13 @@ class CodeChecker:
         section.complain("command", f"`command`: there is no file {file}{hint}")
         return None
 
-    def _check_unlocated_module(self, section: Section, module: str, env: dict[str, str]) -> None:
+    def _check_unlocated_module(self, section: Section, module: str, env: dict[str, str], python: str | None) -> None:
         # Editable installs and a run's own PYTHONPATH put modules where `locate` does not look.
         package = module.partition(".")[0]
         if "PYTHONPATH" in env:
             return
-        if not package or PathFinder.find_spec(package, [str(self._workdir)]) or not find_spec(package):
+        is_installed = functools.partial(interpreter.has_module, python) if python else find_spec
+        if not package or PathFinder.find_spec(package, [str(self._workdir)]) or not is_installed(package):
             hint = suggest(package, [name.removesuffix(".py") for name in _files_in(self._workdir, "*.py")])
             section.complain("entry", f"`entry`: no module `{module}` is installed or in {self._workdir}{hint}")
 
@@ -145,19 +154,11 @@ def _check_signature(section: Section, function: ast.FunctionDef, space: Space) 
     for name in [] if signature.kwarg else (name for name in space.names if not mapping_of(name, mappings)):
         if name not in accepted and name not in optional:
             hint = suggest(name, accepted, f"it takes {listing(accepted) or 'none'}")
-            section.problems.add(_line_of(section, name), f"{function.name}() has no parameter `{name}`{hint}")
+            section.problems.add(space.line_of(name), f"{function.name}() has no parameter `{name}`{hint}")
     required = signature.args[: len(signature.args) - len(signature.defaults)]
     required += [one for one, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if not default]
     if missing := [argument.arg for argument in required if argument.arg not in space.in_every_run]:
         section.complain("entry", f"{function.name}() needs {listing(missing)} in every run; add that under `params`")
-
-
-def _line_of(section: Section, param: str) -> int:
-    holders = [section[key] for key in ("grid", "params") if key in section]
-    holders += section["cases"].children if "cases" in section else []
-    search = section["search"].value if "search" in section else {}
-    holders += [search["space"]] if isinstance(search, dict) and "space" in search and search["space"].children else []
-    return next((holder.value[param].line for holder in holders if param in holder.value), section.line)
 
 
 def parse_source(file: Path) -> ast.Module | None:

@@ -11,10 +11,12 @@ from msgspec import structs
 from isorun.config import values
 from isorun.config.batch import check_sizes, read_batch, read_memory_by
 from isorun.config.code import CodeChecker, entry_hash, locate
+from isorun.config.config_file import read_config_file
+from isorun.config.interpreter import read_python
 from isorun.config.params import nested
 from isorun.config.placeholders import escape
 from isorun.config.problems import brief, suggest
-from isorun.config.program import check_placeholders, default_name, read_program
+from isorun.config.program import check_placeholders, default_name, read_program, read_resume
 from isorun.config.schema import ExperimentKeys, FlagKeys
 from isorun.config.search import check_searches_differ, read_early_stop, read_searches
 from isorun.config.section import Section
@@ -107,6 +109,10 @@ def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
         kept.pop("command", None)
     if "command" in own or ("entry" in own and not own["entry"].text.endswith(".py")):
         kept.pop("args", None)
+    if "entry" in own and not own["entry"].text.endswith(".py"):
+        kept.pop("config_file", None)
+        if _item(kept.get("resume"), "args"):
+            del kept["resume"]
     fixed, searched = _names_in(own.get("params")), _names_in(_item(own.get("search"), "space"))
     if "grid" in kept:
         kept["grid"] = _without(kept["grid"], fixed | searched)
@@ -171,21 +177,21 @@ def _read_experiment(section: Section, space: Space, workdir: Path, checker: Cod
     }
     if program is None:
         return None
-    check_placeholders(section, program, space, cwd, env, settings["batch"])
-    on_disk = _with_path_expanded(section, program)
-    if checker:
-        checker.check(section, on_disk, space, cwd, env)
+    on_disk, python = _with_path_expanded(section, program), read_python(section, workdir)
     experiment = Experiment(
         identity={},
         identity_hash="",
         name=(section["name"].text if "name" in section else "") or default_name(program),
         program=on_disk,
-        code=(code := locate(on_disk, workdir)),
+        code=(code := locate(on_disk, workdir, python)),
         entry_hash=entry_hash(on_disk, code),
         cwd=cwd,
         env=env,
         seeded="seeds" in section,
         sets_wandb_config=section.get("wandb_config"),
+        config_file=None,
+        resume=read_resume(section, program),
+        python=python,
         searched=tuple(space.searched),
         swept=space.swept,
         gpus=section.get("gpus"),
@@ -193,8 +199,14 @@ def _read_experiment(section: Section, space: Space, workdir: Path, checker: Cod
         places=section.places(),
         **settings,
     )
+    config_file = read_config_file(section, workdir, frozenset(check_placeholders(section, experiment, space)))
     identity = _identity(section, program, experiment)
-    return structs.replace(experiment, identity=identity, identity_hash=run_id(identity, {}))
+    experiment = structs.replace(
+        experiment, config_file=config_file, identity=identity, identity_hash=run_id(identity, {})
+    )
+    if checker:
+        checker.check(section, experiment, space)
+    return experiment
 
 
 def _with_path_expanded(section: Section, program: Program) -> Program:
@@ -255,6 +267,8 @@ def _identity(section: Section, program: Program, experiment: Experiment) -> dic
         "ranks": experiment.ranks,
         "effective": experiment.batch.effective if experiment.batch else None,
         "flags": section.get("flags"),
+        "python": section.get("python"),
+        "config_file": section.get("config_file"),
         "wandb_config": experiment.sets_wandb_config or None,
     }
     return {key: value for key, value in facts.items() if value or value == 0}

@@ -10,6 +10,7 @@ from isorun.model.plan import FlagStyle, Params, as_text
 MANY_WORDS = ("flags", "overrides")
 ALL_PARAMS = (*MANY_WORDS, "params_file")
 BUILT_IN = (*ALL_PARAMS, "run_dir", "workdir", "python")
+UNLESS_A_PARAM = ("run_id", "experiment", "attempt")  # files that are older than these may have such a param
 
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _PLAIN_FOR_HYDRA = re.compile(r"[\w./@+-]+", re.ASCII)
@@ -34,7 +35,7 @@ class Placeholders(Struct, frozen=True):
     params: Params
     switches: frozenset[str]
     style: FlagStyle
-    paths: Mapping[str, str]  # run_dir, workdir, params_file and python
+    built_in: Mapping[str, str]
 
     def text(self, template: str) -> str:
         return _PIECE.sub(lambda piece: piece[0][0] if piece[1] is None else self._value(piece[1]), template)
@@ -43,7 +44,7 @@ class Placeholders(Struct, frozen=True):
         return [word for template in templates for word in self._words(template)]
 
     def _value(self, name: str) -> str:
-        return self.paths[name] if name in self.paths else as_text(self.params[name])
+        return self.built_in[name] if name in self.built_in else as_text(self.params[name])
 
     def _words(self, template: str) -> list[str]:
         if template == "{overrides}":
@@ -62,10 +63,16 @@ class Placeholders(Struct, frozen=True):
         if value is None:
             return []
         if isinstance(value, bool) and style.booleans == "negated":
-            return [f"--{spelled}" if value else f"--no-{spelled}"]
+            group, dot, last = spelled.rpartition(".")  # tyro negates the last part
+            return [f"--{spelled}" if value else f"--{group}{dot}no-{last}"]
         if isinstance(value, list) and style.lists == "words":
             return [f"--{spelled}", *map(self._word, value)]
-        return [f"--{spelled}={self._word(value)}"] if style.separator == "=" else [f"--{spelled}", self._word(value)]
+        if isinstance(value, list) and style.lists == "commas":
+            value = ",".join(map(self._word, value))
+        texts = map(self._word, value if isinstance(value, list) and style.lists == "repeated" else [value])
+        if style.separator == "=":
+            return [f"--{spelled}={text}" for text in texts]
+        return [word for text in texts for word in (f"--{spelled}", text)]
 
     def _word(self, value: object) -> str:
         return str(value) if isinstance(value, bool) and self.style.booleans == "python" else as_text(value)

@@ -6,11 +6,12 @@ import shlex
 from pathlib import PurePath
 
 from isorun.config import function
-from isorun.config.placeholders import ALL_PARAMS, BUILT_IN, MANY_WORDS, names_in
+from isorun.config.placeholders import ALL_PARAMS, BUILT_IN, MANY_WORDS, UNLESS_A_PARAM, names_in
 from isorun.config.problems import brief, listing, suggest
+from isorun.config.schema import ResumeKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.model.plan import BatchConfig, Program
+from isorun.model.plan import Experiment, Program, ResumeConfig
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+(?:\.\w+)*)")
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
@@ -26,6 +27,10 @@ def read_program(section: Section) -> Program | None:
     if program and "args" in section and program.kind != "script":
         where = "a function gets its params as arguments" if program.function else "put them in `command`"
         section.complain("args", f"`args` is for a script entry; {where}")
+    if program and "config_file" in section and program.function:
+        section.complain("config_file", "`config_file` is for a script or a command; a function gets the params")
+    if program and "python" in section and program.pickled:
+        section.complain("python", "a function cannot be sent to another Python; write `entry: file.py:function`")
     return program
 
 
@@ -43,7 +48,8 @@ def _read_entry(section: Section) -> Program | None:
     if match := _FUNCTION.fullmatch(entry):
         return Program("function", os.path.normpath(match[1]), match[2])
     if entry.endswith(".py"):
-        words = split_words(section, "args") if "args" in section else ("{flags}",)
+        usual = "{config_file}" if "config_file" in section else "{flags}"
+        words = split_words(section, "args") if "args" in section else (usual,)
         return None if words is None else Program("script", os.path.normpath(entry), words=words)
     section.refuse("entry", section["entry"], "; use `command` for any other program, and `args` for arguments")
     return None
@@ -60,6 +66,27 @@ def _read_command(section: Section) -> Program | None:
     else:
         return Program("command", words=words)
     return None
+
+
+def read_resume(experiment: Section, program: Program) -> ResumeConfig | None:
+    if not (section := experiment.section("resume", ResumeKeys)):
+        return None
+    pattern = (section.get("from") or "").removeprefix("{run_dir}/")
+    if not pattern or os.path.isabs(pattern) or ".." in pattern.split("/") or "{" in pattern:
+        shape = "a glob under the run's folder, such as ckpt.pt, with no placeholder"
+        section.complain(
+            "from", f"`resume` needs `from`, {shape}; have the program save its checkpoints in {{run_dir}}"
+        )
+    if "args" in section and program.function:
+        section.complain(
+            "args", 'a function has no `args`; write `params: {checkpoint: "{checkpoint}"}` under `resume`'
+        )
+    elif not {"args", "params"} & experiment["resume"].value.keys():
+        section.complain(
+            "args", '`resume` needs the `args` that make the program resume, as in "--resume {checkpoint}"'
+        )
+    params = section["params"].data("params", section.problems) if "params" in section else {}
+    return ResumeConfig(pattern, split_words(section, "args") or () if "args" in section else (), params)
 
 
 def split_words(section: Section, key: str) -> tuple[str, ...] | None:
@@ -81,19 +108,44 @@ def split_words(section: Section, key: str) -> tuple[str, ...] | None:
     return None
 
 
-def check_placeholders(
-    section: Section, program: Program, space: Space, cwd: str, env: dict[str, str], batch: BatchConfig | None
-) -> None:
+def check_placeholders(section: Section, experiment: Experiment, space: Space) -> set[str]:
+    """Returns the names that reach the program by a placeholder of their own, or by seeding."""
+    program, resume, before = experiment.program, experiment.resume, section.problems.count
     words_key = "command" if program.kind == "command" else "args"
-    templates = {words_key: program.words, "cwd": [cwd], "env": list(env.values())}
-    before = section.problems.count
-    used = {name for key, texts in templates.items() for text in texts for name in _checked(section, key, text, space)}
-    passes_all = program.kind == "function" or used.intersection(ALL_PARAMS) or section.get("wandb_config")
-    if section.problems.count > before or passes_all:
-        return
-    # isorun seeds a script itself, so its seed takes effect without being passed.
-    implicit = {"seed"} if program.kind == "script" and "seeds" in section else set()
-    if lost := [name for name in space.swept if name not in used | implicit]:
+    templates = {words_key: program.words, "cwd": [experiment.cwd], "env": list(experiment.env.values())}
+    extra = ["config_file"] if "config_file" in section else []
+    used = {
+        name
+        for key, texts in templates.items()
+        for text in texts
+        for name in _checked(section, key, text, space, extra)
+    }
+    for text in resume.args if resume else ():
+        _checked(section, "resume", text, space, [*extra, "checkpoint"])
+    if extra and "config_file" not in used and not program.function:
+        section.complain(words_key, f"nothing passes the copy of `config_file`; add `{{config_file}}` to `{words_key}`")
+    if experiment.seeded and _runs_python(program):
+        used.add("seed")
+    passes_all = program.function or used.intersection([*ALL_PARAMS, *extra]) or experiment.sets_wandb_config
+    if section.problems.count == before and not passes_all:
+        _check_nothing_is_lost(section, words_key, experiment, space, used)
+    return used
+
+
+def _runs_python(program: Program) -> bool:
+    """As far as its words show. isorun then seeds it."""
+    return program.kind != "command" or (program.script or "").endswith(".py") or program.words[0] == "{python}"
+
+
+def _check_nothing_is_lost(
+    section: Section, words_key: str, experiment: Experiment, space: Space, used: set[str]
+) -> None:
+    batch = experiment.batch
+    if experiment.resume and experiment.resume.params:
+        section.complain(
+            "resume", f"the `params` of `resume` need `{{flags}}` in `{words_key}`; add that, or use `args`"
+        )
+    if lost := [name for name in space.swept if name not in used]:
         section.complain(
             words_key,
             f"no placeholder passes {listing(lost)} to the program, so its runs would be one training under "
@@ -107,7 +159,8 @@ def check_placeholders(
             )
 
 
-def _checked(section: Section, key: str, template: str, space: Space) -> list[str]:
+def _checked(section: Section, key: str, template: str, space: Space, extra: list[str]) -> list[str]:
+    """`extra` are the placeholders that only this experiment has."""
     try:
         names = list(names_in(template))
     except ValueError as error:
@@ -115,6 +168,8 @@ def _checked(section: Section, key: str, template: str, space: Space) -> list[st
         return []
     for name in names:
         shown = f"`{{{brief(name)}}}` in `{key}`"
+        if name in extra or (name in UNLESS_A_PARAM and name not in space.names):
+            continue
         if name in MANY_WORDS and (key in ("cwd", "env") or template != f"{{{name}}}"):
             section.complain(key, f"{shown} stands for several words, so it must be a whole word of a command")
         elif name in BUILT_IN and name in space.names:
@@ -125,6 +180,10 @@ def _checked(section: Section, key: str, template: str, space: Space) -> list[st
         elif name not in BUILT_IN and name not in space.names and f"${{{name}}}" in template:
             section.complain(key, f"no shell runs, so `${{{name}}}` is not expanded; write [sh, -c, '... ${name} ...']")
         elif name not in BUILT_IN and name not in space.names:
-            hint = suggest(name, [*space.names, *BUILT_IN], "add it under `params`, or write `{{` and `}}` for braces")
+            hint = suggest(
+                name,
+                [*space.names, *BUILT_IN, *UNLESS_A_PARAM, *extra],
+                "add it under `params`, or write `{{` and `}}` for braces",
+            )
             section.complain(key, f"{shown} is not a param{hint}")
     return names

@@ -70,9 +70,24 @@ class FlagKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         Literal["lower", "python", "switch", "negated"] | None,
         key("lower, python, switch or negated", "--x=true, --x=True, a bare --x or nothing, or --x and --no-x."),
     ] = "lower"
-    lists: Annotated[Literal["json", "words"] | None, key("json or words", "--x=[1,2], or --x 1 2.")] = "json"
+    lists: Annotated[
+        Literal["json", "words", "commas", "repeated"] | None,
+        key("json, words, commas or repeated", "--x=[1,2], --x 1 2, --x=1,2, or --x=1 --x=2."),
+    ] = "json"
     dashes: Annotated[bool | None, key("true or false", "--batch-size for the param batch_size.")] = False
     separator: Annotated[Literal["=", " "] | None, key('"=" or " "', "Between a flag and its value.")] = "="
+
+
+class ResumeKeys(Struct, kw_only=True, forbid_unknown_fields=True, rename={"pattern": "from"}):
+    """Tells a later attempt to continue from a checkpoint in the run's folder."""
+
+    pattern: Annotated[
+        str | None, key('a glob, such as ckpt.pt or "checkpoint-*"', "Finds checkpoints under the run's folder.")
+    ] = None
+    args: Annotated[Words | None, key(_WORDS, "Appended if there is one. {checkpoint} is the newest.")] = None
+    params: Annotated[
+        dict[str, Any] | None, key("a mapping of names to values", "Set if there is one, as for a `config_file`.")
+    ] = None
 
 
 class AxisKeys(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -158,7 +173,9 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         key("file.py, file.py:function or package.module:function", "The Python function or script to run."),
     ] = None
     command: Annotated[Words | None, key(_WORDS, "Any program. No shell runs.")] = None
-    args: Annotated[Words | None, key(_WORDS, "The arguments of a script entry. Default: {flags}.")] = None
+    args: Annotated[
+        Words | None, key(_WORDS, "The arguments of a script entry. Default: {flags}, or {config_file}.")
+    ] = None
     cwd: Annotated[str | None, key('a path, or "{run_dir}" in quotes', "Where a run starts. Default: workdir.")] = None
     version: Annotated[Any, key("any value", "Change it to make these new runs after a change of code or data.")] = None
     switches: Annotated[
@@ -166,6 +183,17 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         key("a list of param names", "Params passed as a bare --name when true, and left out when false."),
     ] = None
     flags: Annotated[FlagKeys | None, key("a mapping, such as {booleans: python}", "How {flags} is spelled.")] = None
+    config_file: Annotated[
+        str | None, key("the path of a YAML or JSON file", "{config_file} is a copy of it, with the params set.")
+    ] = None
+    python: Annotated[
+        str | None,
+        key("an interpreter, or an environment's folder", "Runs this experiment. It need not have isorun."),
+    ] = None
+    resume: Annotated[
+        ResumeKeys | None,
+        key('a mapping, such as {from: "*.ckpt", args: "--resume {checkpoint}"}', "How a later attempt continues."),
+    ] = None
     wandb_config: Annotated[
         bool | None, key("true or false", "Also pass the params in `wandb.config`, as W&B's agent does.")
     ] = False

@@ -22,7 +22,7 @@ class _Key(NamedTuple):
 @functools.cache
 def _keys(schema: type[msgspec.Struct]) -> dict[str, _Key]:
     return {
-        field.name: _Key(field.type, get_args(field.type)[1].extra["shape"], field.default)
+        field.encode_name: _Key(field.type, get_args(field.type)[1].extra["shape"], field.default)
         for field in msgspec.structs.fields(schema)
     }
 

@@ -55,6 +55,13 @@ class Space:
             return axis.choices if isinstance(axis, Choice) else [axis.low, axis.high]
         return self._listed_values(name)
 
+    def line_of(self, param: str) -> int:
+        section = self._section
+        holders = [section[key] for key in ("grid", "params") if key in section]
+        holders += section["cases"].children if "cases" in section else []
+        holders += [self.search["space"]] if self.search and self.searched else []
+        return next((holder.value[param].line for holder in holders if param in holder.value), section.line)
+
     def _listed_values(self, name: str) -> list[Any]:
         return self.axes.get(name) or [case.get(name, self.fixed.get(name)) for case in self.cases]
 

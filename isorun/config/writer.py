@@ -1,5 +1,6 @@
 """Writes YAML that a sweep file's reader takes for the same values."""
 
+import io
 from typing import Any
 
 import yaml
@@ -31,3 +32,7 @@ def as_yaml(mapping: dict[str, Any], *, compact: bool = False) -> str:
         mapping, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=style, width=1 << 30
     )
     return text.rstrip("\n")
+
+
+def as_node(value: Any) -> yaml.Node:
+    return _Dumper(io.StringIO(), sort_keys=False).represent_data(value)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
+from isorun.metrics.tracked_names import TrackedNames
 from isorun.model.metrics import (
     COUNTERS,
     MAX_NAMES,
@@ -48,7 +49,7 @@ class Summarizer:
         self._summary = MetricSummary()
         self._best = _BestPoint(objective, on_report) if objective else None
         self._always_kept = {*COUNTERS, objective.metric if objective else ""}
-        self._params = params
+        self._params, self._trackers = params, TrackedNames()
         self._counts: Counts = {}  # the latest
         self._series: dict[str, _Series | None] = {}
 
@@ -57,6 +58,9 @@ class Summarizer:
         return self._summary.last
 
     def add(self, point: dict[str, Any]) -> None:
+        point, taken_over = self._trackers.take(point)
+        for name in taken_over:
+            self._forget(name)
         summary, is_overwritten = self._summary, point.get(SOURCE) == OVERWRITTEN
         if isinstance(note := point.get(NOTE), str) and note not in summary.notes:
             summary.notes.append(note)
@@ -82,6 +86,12 @@ class Summarizer:
             self._summary.digest = hashlib.sha256(hashed.encode(errors="replace")).hexdigest()[:12]
         self._summary.objective = self._best.finish() if self._best else None
         return self._summary
+
+    def _forget(self, name: str) -> None:
+        for known in (self._summary.low, self._summary.high, self._summary.first_counts, self._series):
+            known.pop(name, None)
+        if self._best:
+            self._best.forget(name)
 
     def _has_room_for(self, name: str) -> bool:
         return len(self._summary.last) < MAX_NAMES or name in self._always_kept
@@ -174,6 +184,12 @@ class _BestPoint:
             self._is_open = all(values[name] == self._best[name] for name in counters)
             if self._is_open:
                 self._best = self._best | values if counters else values | self._best
+
+    def forget(self, name: str) -> None:
+        """A longer curve stays, since early stopping has gone by it: the run may just return its last value."""
+        if name == self._objective.metric:
+            self._best, self._best_value, self._total, self._averaged = None, math.inf, 0.0, 0
+            self._curve = self._curve if self._curve.count > 1 else Curve(self._sign)
 
     def _add_to_mean(self, value: float, *, has_fold: bool) -> None:
         """After values with a `fold`, one without is a summary, such as what the function returns."""

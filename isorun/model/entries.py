@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from isorun.model.metrics import MetricSummary
 from isorun.model.outcome import (
     AttemptWarning,
+    Checkpoint,
     CodeInfo,
     EarlyStop,
     MemoryProfile,
@@ -103,7 +104,10 @@ class AttemptStarted(_Entry, frozen=True, tag="started"):
     settings: MemorySettings = field(default=MemorySettings(), name="tuning")
     changes: Params = {}  # to the params
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
-    patterns_hash: str | None = None  # of the `metrics` patterns. From format 2
+    # These are from format 2.
+    patterns_hash: str | None = None  # of the `metrics` patterns
+    checkpoint: Checkpoint | None = None
+    config_file: str | None = None  # its copy
 
 
 class AttemptWarned(_Entry, frozen=True, tag="warned"):

@@ -73,7 +73,7 @@ class RunHistory(Struct, gc=False):
     @property
     def failures(self) -> int:
         """Of this round's attempts, those that `retries` is for."""
-        return sum(bool(one.end and one.end.verdict.status in ("failed", "timeout")) for one in self.round)
+        return sum(bool(one.end and one.end.verdict.uses_a_retry) for one in self.round)
 
     @property
     def digest(self) -> str | None:

@@ -77,6 +77,7 @@ class ProcessSpec(Struct, frozen=True):
     cwd: str
     env: dict[str, str]  # on top of the node's own
     gpus: list[str]
+    python: str | None = None  # the worker's interpreter, unless that is the node's own
 
 
 class PreloadSpec(Struct, frozen=True):
@@ -95,11 +96,17 @@ class PythonEntry(Struct, frozen=True):
     function: str
     args: list[str]
     workdir: str
-    seed: int | None
-    probe_steps: int | None
     import_path: list[str]  # the caller's, for a pickled function
     output: str  # the sweep's folder
     frozen_roots: dict[str, str]  # each folder that a snapshot has copied, and its copy
+
+
+class HookSettings(Struct, frozen=True):
+    """For isorun's code inside a training, be that an entry or a Python that a command starts."""
+
+    seed: int | None
+    probe_steps: int | None
+    read_from_log: list[str]  # the metrics that patterns give
 
 
 class RunPaths(Struct, frozen=True):
@@ -112,6 +119,7 @@ class RunPaths(Struct, frozen=True):
     ending: str  # where the node keeps `AttemptEnded` until the journal has it
     wandb_config: str | None  # for the params in W&B's format
     trainer_stop: str | None  # a Trainer makes this file, and stops once the node has written to it
+    config_file: str | None
 
 
 class Limits(Struct, frozen=True):
@@ -126,17 +134,19 @@ class Limits(Struct, frozen=True):
 class StartAttempt(Struct, frozen=True, tag=True):
     run_id: str
     attempt: int
+    problem: str | None  # why it must fail without starting
     params_json: str
     wandb_config_json: str
+    config_text: str
     param_names: list[str]
     objective: Objective | None
     sends_reports: bool  # each value of the objective
     workdir: str  # or its snapshot
     launch: ProcessSpec
     entry: PythonEntry | None
+    hooks: HookSettings
     files: RunPaths
     limits: Limits
-    probe_steps: int | None
     ranks: int | None
     patterns: dict[str, str]
     preload_spec: PreloadSpec | None

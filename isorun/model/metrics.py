@@ -13,10 +13,10 @@ from isorun.model.plan import Objective
 
 # The keys of a point that are no metrics.
 TIME = "_time"
-SOURCE = "_isorun_source"  # set where a pattern found it: FROM_LOG, or OVERWRITTEN for a progress bar's frame
+SOURCE = "_isorun_source"  # FROM_LOG or, for a progress bar's frame, OVERWRITTEN where a pattern found it; FROM_TRACKER
 NOTE = "_isorun_note"  # what a Trainer says of itself: "resumed_mid_epoch" or "trainer_resumed"
 
-FROM_LOG, OVERWRITTEN = "log", "frame"
+FROM_LOG, OVERWRITTEN, FROM_TRACKER = "log", "frame", "tracker"
 COUNTERS = ("fold", "epoch", "step", "global_step", "iter", "iteration")  # the outermost loop first
 MAX_NAMES = 10_000
 

@@ -33,9 +33,23 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     oom: OomKind | None = None
     error: str | None = None
     gpu_lost: bool = False  # it was interrupted because its GPU is gone, or faulty
-    # These two are from format 2.
+    # These are from format 2.
     disk_full: bool = False
     node_killed: bool = False
+    bad_checkpoint: bool = False  # it failed as it resumed, and the next attempt gets an earlier one, or none
+
+    @property
+    def uses_a_retry(self) -> bool:
+        return self.status in ("failed", "timeout") and not self.bad_checkpoint
+
+
+class Checkpoint(Struct, frozen=True, omit_defaults=True):
+    """The newest one in a run's folder as an attempt starts."""
+
+    path: str  # relative to that folder
+    modified: int  # in nanoseconds
+    is_passed: bool = False  # by `resume`
+    has_older: bool = False
 
 
 class EarlyStop(Struct, frozen=True, omit_defaults=True):

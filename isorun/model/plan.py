@@ -43,7 +43,7 @@ class FlagStyle(Struct, frozen=True):
     """How `{flags}` spells the params."""
 
     booleans: Literal["lower", "python", "switch", "negated"] = "lower"
-    lists: Literal["json", "words"] = "json"
+    lists: Literal["json", "words", "commas", "repeated"] = "json"
     dashes: bool = False
     separator: Literal["=", " "] = "="
 
@@ -85,6 +85,24 @@ class Program(Struct, frozen=True):
         """The module that a command runs with `-m`, if it does. A launcher's comes before the training's."""
         named = [name for flag, name in itertools.pairwise(self.words) if flag in ("-m", "--module")]
         return named[-1] if named and all(map(str.isidentifier, named[-1].split("."))) else None
+
+
+class ResumeConfig(Struct, frozen=True):
+    """What a later attempt gets if its folder holds a checkpoint."""
+
+    pattern: str  # a glob under the run's folder
+    args: tuple[str, ...]
+    params: Params
+
+    @property
+    def names_checkpoint(self) -> bool:
+        """If not, the program chooses its checkpoint itself."""
+        return "{checkpoint}" in canonical([self.args, self.params])
+
+
+class ConfigFile(Struct, frozen=True):
+    path: Path
+    passed_otherwise: frozenset[str]  # params that the file need not have
 
 
 class BatchConfig(Struct, frozen=True):
@@ -129,6 +147,9 @@ class Experiment(Struct, frozen=True, eq=False):
     switches: frozenset[str]
     flags: FlagStyle
     sets_wandb_config: bool
+    config_file: ConfigFile | None
+    resume: ResumeConfig | None
+    python: str | None  # None for isorun's own
     seeded: bool
     swept: tuple[str, ...]  # the params that tell its runs apart
     gpus: int | None

@@ -211,8 +211,8 @@ class AttemptSupervisor:
             warnings = self._metrics.warnings() + self._warnings + self._hangs.warnings()
             warnings += self._flag_warnings() if now > self._born + _PATIENCE_WITH_FLAGS or self._metrics.points else []
             self._emit(Progress(self._order.run_id, self._metrics.latest, memory, warnings))
-            if not self._order.entry and self._metrics.points >= (self._order.probe_steps or math.inf):
-                self._take_report(0, reports.Probed())  # a command cannot count its own steps
+            if not self._order.entry and self._metrics.points >= (self._order.hooks.probe_steps or math.inf):
+                self._take_report(0, reports.Probed())  # a command has no other way to say so
         elif now >= self._next_cap_poll:
             self._meter.sample_host()
         else:

@@ -40,6 +40,8 @@ class AttemptFiles:
             Path(paths.metrics).write_bytes(b"")
             if paths.wandb_config:
                 Path(paths.wandb_config).write_text(order.wandb_config_json, encoding="utf-8")
+            if paths.config_file and not order.problem:
+                Path(paths.config_file).write_text(order.config_text, encoding="utf-8")
             is_inside = order.launch.cwd.startswith(paths.run_dir + os.sep)
             os.makedirs(order.launch.cwd if is_inside else paths.run_dir, exist_ok=True)
         except (OSError, ValueError) as error:
@@ -49,6 +51,10 @@ class AttemptFiles:
                     raise
                 print(f"isorun: {problem}", file=log)
             raise RunCannotStart(problem) from None
+        if order.problem:
+            self.note(order.problem)
+            self.close()
+            raise RunCannotStart(order.problem)
 
     @property
     def log_size(self) -> int:

@@ -69,8 +69,10 @@ def next_step(history: Sequence[PastAttempt], options: RetryOptions) -> Retry | 
         has_run_out = bool(history and history[-1].oom_details)
         without = Retry(structs.replace(last.settings, expandable=False), "this torch refuses expandable_segments")
         return (next_step(history, options) if has_run_out else None) or without
-    if last.verdict.status in ("failed", "timeout"):
-        failures = sum(attempt.verdict.status in ("failed", "timeout") for attempt in history)
+    if last.verdict.bad_checkpoint:
+        return Retry(last.settings, "its checkpoint could not be loaded")
+    if last.verdict.uses_a_retry:
+        failures = sum(attempt.verdict.uses_a_retry for attempt in history)
         after = "a timeout" if last.verdict.status == "timeout" else "a failure"
         reason = f"retry {failures} of {options.retries}, after {after}"
         backoff = min(_FIRST_BACKOFF * 2 ** min(failures - 1, 10), _LONGEST_BACKOFF)

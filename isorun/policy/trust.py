@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 
 from isorun.model.entries import RunPlanned
 from isorun.model.metrics import COUNTERS, Counts, MetricSummary, ObjectiveSummary, counts_in, is_at_or_after, number
-from isorun.model.outcome import AttemptWarning
+from isorun.model.outcome import AttemptWarning, Checkpoint
 from isorun.model.plan import Objective, Params, as_text
 from isorun.model.units import show_count
 
 _SHOWS_DIVERGENCE = re.compile(r"(?i)(^|[^a-z])loss(_epoch|_step)?$|^loss/|grad(ient)?.?norm$")
-_FLOAT_FOR_INTEGER = re.compile(r"'float' object cannot be interpreted as an integer|must be integers|not float")
-_WANTED_AN_INTEGER = re.compile(r"invalid int value|invalid literal for int|not a valid integer|converted to Integer")
 
 
 class AttemptResult(NamedTuple):
     metrics: MetricSummary
     changes: Params  # to its params, by OOM recovery
     ran_final_code: bool
+    checkpoint: Checkpoint | None = None  # that its folder held
 
 
 class RunResult(NamedTuple):
@@ -36,13 +35,12 @@ def combine(attempts: Sequence[AttemptResult], objective: Objective | None) -> R
     # A best value that other code produced, perhaps through its bug, must not rank this run.
     kept = [attempt.metrics for attempt in attempts[first_kept:] if attempt.ran_final_code]
     warnings = [*_divergence(kept, objective), *_inexact_resume(attempts[first_kept:], objective)]
+    lost = (one.metrics.last for one in attempts[:first_kept] if one.ran_final_code)
+    held = attempts[first_kept].checkpoint if first_kept else None
+    if any(held or (objective and objective.metric in metrics) for metrics in lost):
+        warnings.append(_restarted(held))
     if objective is None:
         return RunResult(last, None, None, warnings)
-    if any(objective.metric in one.metrics.last and one.ran_final_code for one in attempts[:first_kept]):
-        text = (
-            "a later attempt started over, so the earlier values do not count; save checkpoints in {run_dir} to resume"
-        )
-        warnings.append(AttemptWarning("restarted", text))
     logged = [metrics.objective for metrics in kept if metrics.objective and metrics.objective.count]
     if objective.at == "mean" and logged:
         warnings += (one for one in _doubts_about_mean(kept, logged) if all(one.kind != it.kind for it in warnings))
@@ -54,6 +52,16 @@ def combine(attempts: Sequence[AttemptResult], objective: Objective | None) -> R
     at_best = pick((value for value in extremes if value is not None), key=float, default=final)
     value = {"best": at_best, "last": final, "mean": _mean(logged) if logged else final}[objective.at]
     return RunResult(last, best, number(value), warnings)
+
+
+def _restarted(checkpoint: Checkpoint | None) -> AttemptWarning:
+    if not checkpoint:
+        fix = "save checkpoints in {run_dir}, and load them or set `resume`"
+    elif checkpoint.is_passed:
+        fix = f"it was told to resume from {checkpoint.path}, so check that the program obeys the `args` of `resume`"
+    else:
+        fix = f"its folder held {checkpoint.path}, so set `resume`, with a `from` that matches such files"
+    return AttemptWarning("restarted", f"a later attempt started over, so the earlier values do not count; {fix}")
 
 
 def _doubts_about_mean(kept: Sequence[MetricSummary], logged: Sequence[ObjectiveSummary]) -> Iterator[AttemptWarning]:
@@ -146,16 +154,3 @@ def no_effect(run: RunPlanned, twin: RunPlanned) -> AttemptWarning:
 def code_changed(files: Sequence[str], *, between: str, fix: str) -> AttemptWarning:
     named = ", ".join(files[:5]) + (f" and {show_count(len(files) - 5, 'more file')}" if len(files) > 5 else "")
     return AttemptWarning("code_changed", f"{named} changed {between}; {fix}")
-
-
-def integer_hint(params: Params, output: str) -> str:
-    """For a run that failed since a number such as 1e5 reached it as 100000.0. Empty for any other."""
-    whole = {name: value for name, value in params.items() if type(value) is float and value.is_integer()}
-    if _WANTED_AN_INTEGER.search(output):
-        whole = {name: value for name, value in whole.items() if f"'{value}'" in output}
-    elif not _FLOAT_FOR_INTEGER.search(output):
-        return ""
-    if not whole:
-        return ""
-    name = max(whole, key=whole.__getitem__)
-    return f"; `{name}` was passed as {whole[name]}, so write `{name}: {int(whole[name])}` for a whole number"

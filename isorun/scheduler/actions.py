@@ -26,6 +26,7 @@ class AttemptPlan(Struct, frozen=True):
     threads: int | None  # for each of its processes, where they share the node's cores
     objective: Objective | None
     probe_steps: int | None = None
+    skipped_checkpoints: list[tuple[str, int]] = []
 
 
 class PrepareAttempt(Struct, frozen=True):

@@ -10,10 +10,11 @@ from isorun.model.messages import AttemptEnded, MemoryContext, Progress
 from isorun.model.notices import BatchSearchEnded, ProbeEnded, RunEnded, RunWarned
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomDetails, PeakMemory, Verdict
 from isorun.model.plan import Run
-from isorun.policy import allocator, oom_advice, oom_details, trust
+from isorun.policy import allocator, oom_advice, oom_details, resuming, trust
 from isorun.policy.batch import sizes_of
 from isorun.policy.circuit_breaker import AT_ONCE_SECONDS
 from isorun.policy.recovery import PastAttempt, Retry, RetryOptions, next_step
+from isorun.policy.usage_errors import usage_hint
 from isorun.policy.verdict import booking_warnings, exit_warnings, judge
 from isorun.scheduler import disk_space, early_stopping, gpu_health, holding_back, searching
 from isorun.scheduler.actions import Action, Actions, ReadEnding, RemoveProbeFiles, TidyAttemptFiles
@@ -21,7 +22,7 @@ from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Assignment, BackingOff, Done, Finishing, Lost, Probing, Running
 from isorun.scheduler.sweep_state import SweepState
 
-_RECENT_LOG = 2000
+_RECENT_LOG = 20_000  # a usage message can be long
 
 
 def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> Actions:
@@ -92,6 +93,8 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
             state.standings.add(run)
             yield from searching.review_target(state, id)
     yield from _react_to_faults(state, assignment, ended, verdict)
+    if verdict.bad_checkpoint:  # it says nothing of the code or the GPU
+        return
     if status == "failed" and seconds <= AT_ONCE_SECONDS:
         yield from gpu_health.after_quick_failure(state, assignment, verdict)
         yield from holding_back.after_quick_failure(state, assignment, verdict)
@@ -153,8 +156,10 @@ def _conclude(
     elif verdict.status == "failed" and attempt.start.settings.expandable and allocator.is_refusal(verdict.error):
         verdict = Verdict("interrupted", error=verdict.error)  # the setting was isorun's own
     elif verdict.status == "failed":
-        hint = trust.integer_hint(history.plan.params, f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}")
+        style = run.experiment.flags if run and "{flags}" in run.experiment.program.words else None
+        hint = usage_hint(history.plan.params, style, f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}")
         verdict = structs.replace(verdict, error=f"{verdict.error}{hint}")
+        verdict = resuming.review_failure(history, run.experiment.resume if run else None, ended, verdict)
     warnings = [*ended.warnings, *exit_warnings(ended)]
     warnings += booking_warnings(run.experiment.gpu_memory if run else None, ended.usage.gpu)
     early = [one for one in attempt.early_warnings if one.kind != "stalled" or verdict.status == "interrupted"]

@@ -5,7 +5,7 @@ from msgspec import Struct
 from isorun.model.errors import SweepError
 from isorun.model.messages import AttemptEnded, FromNode, NodeReady, StartAttempt
 from isorun.model.notices import EditIgnored, Message, WaitReason
-from isorun.model.outcome import CodeInfo, MemoryProfile
+from isorun.model.outcome import Checkpoint, CodeInfo, MemoryProfile
 from isorun.model.plan import Objective, Params, Run, Search
 from isorun.scheduler.actions import AttemptPlan
 
@@ -75,6 +75,8 @@ class AttemptPrepared(Struct, frozen=True):
     code: CodeInfo
     code_file: str | None
     patterns_hash: str
+    checkpoint: Checkpoint | None = None
+    config_file: str | None = None
 
 
 class EndingRead(Struct, frozen=True):

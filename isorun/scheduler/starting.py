@@ -16,6 +16,7 @@ from isorun.policy.batch_probing import BatchProbing
 from isorun.policy.early_stop import ReportFollower
 from isorun.policy.growth import GrowthMonitor
 from isorun.policy.placement import Placement, ResourceRequest
+from isorun.policy.resuming import skipped_checkpoints
 from isorun.scheduler.actions import PROBE_FOLDER, Actions, AttemptPlan, PrepareAttempt, Send, WarmUp
 from isorun.scheduler.events import AttemptPrepared
 from isorun.scheduler.memory import EMPTY_PROFILE
@@ -54,6 +55,8 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
         state.runs.move(run.id, Probing(starting.assignment, plan, starting.search))
     else:
         reason = _reason_for_attempt(history, plan.changes)
+        if prepared.checkpoint and prepared.checkpoint.is_passed:
+            reason = "; ".join(filter(None, [reason, f"resuming from {prepared.checkpoint.path}"]))
         state.runs.move(run.id, Running(starting.assignment))
         state.worked_on.add(run.id)
         yield AttemptStarted(
@@ -72,6 +75,8 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
             settings=plan.settings,
             changes=plan.changes,
             patterns_hash=prepared.patterns_hash,
+            checkpoint=prepared.checkpoint,
+            config_file=prepared.config_file,
             warnings=sizes.warnings(plan.settings.batch) if sizes and plan.settings.batch else [],
         )
         yield RunStarted(history.plan, node.place_of(plan.gpus), len(history.attempts), reason)
@@ -161,9 +166,8 @@ def _plan(state: SweepState, run: Run, search: BatchProbing | None, node: NodeSt
     settings = state.profiles.next_settings(run, hardware_of(gpus))
     changes = sizes.changes(settings.batch) if sizes and settings.batch else {}
     changes = {name: value for name, value in changes.items() if value != run.params[name]}
-    return AttemptPlan(
-        run, history.plan.dir, len(history.attempts) + 1, gpus, settings, changes, threads, state.proposal.objective
-    )
+    number, objective, skipped = len(history.attempts) + 1, state.proposal.objective, skipped_checkpoints(history)
+    return AttemptPlan(run, history.plan.dir, number, gpus, settings, changes, threads, objective, None, skipped)
 
 
 def _most_at_once(state: SweepState, node: NodeState) -> int:

@@ -14,7 +14,7 @@ from isorun.metrics.summarizer import read_points, summarize
 from isorun.model.entries import AttemptStarted
 from isorun.model.errors import FatalError
 from isorun.model.messages import AttemptEnded
-from isorun.model.plan import Experiment, Objective, PickledFunction
+from isorun.model.plan import ConfigFile, Experiment, Objective, PickledFunction
 from isorun.model.timeline import MemorySample
 
 LOGS, SNAPSHOTS = "logs", "snapshots"
@@ -40,6 +40,10 @@ class AttemptPaths(NamedTuple):
         stem = log.removesuffix(".log")
         suffixes = ("metrics.jsonl", "params.json", "memory.json", "ending.json", "wandb.yaml", "stop")
         return cls(log, *(f"{stem}.{suffix}" for suffix in suffixes))
+
+    def config_file(self, base: ConfigFile | None) -> str | None:
+        """With the base's suffix, by which many scripts choose their parser."""
+        return f"{self.log.removesuffix('.log')}.config{base.path.suffix}" if base else None
 
 
 def unused_attempt_paths(output: Path, run_dir: str, first: int) -> tuple[int, AttemptPaths]:

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from isorun.metrics.summarizer import points_before, read_points, summarize
+from isorun.metrics.tracked_names import TrackedNames
 from isorun.model.entries import AttemptConcluded, RunPlanned
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import NOTE, SOURCE, TIME, MetricSummary, from_strict
@@ -61,6 +62,8 @@ class Attempt:
     code: CodeVersion
     started: float
     ended: float | None
+    resumed_from: str | None = None
+    config_file: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,9 +159,10 @@ class Results:
         if not (run := self.sweep_history.runs.get(id)):
             return
         for count, attempt in enumerate(run.attempts, 1):
-            for point in self._points_of(run, attempt):
+            trackers = TrackedNames()
+            for point, _ in map(trackers.take, self._points_of(run, attempt)):
                 point.pop(SOURCE, None)
-                if NOTE not in point:
+                if point and NOTE not in point:
                     yield {"attempt": count, "time": point.pop(TIME, None), "metrics": point}
 
     def setting_of(self, record: Record) -> Hashable:
@@ -198,7 +202,7 @@ class Results:
                 kept = summarize(points, self.objective)
                 metrics = structs.replace(metrics, low=kept.low, high=kept.high, objective=kept.objective)
             is_final_code = not self._code.between(attempt.start, run.attempts[-1].start)
-            yield AttemptResult(metrics, attempt.start.changes, is_final_code)
+            yield AttemptResult(metrics, attempt.start.changes, is_final_code, attempt.start.checkpoint)
 
     def _points_of(self, run: RunHistory, attempt: AttemptHistory) -> Iterator[dict[str, Any]]:
         rereading = self._rereading(run, attempt)
@@ -223,7 +227,7 @@ class Results:
         return AttemptConcluded(id=run.plan.id, verdict=verdict, metrics=metrics, warnings=list(attempt.early_warnings))
 
     def _attempt(self, run: RunHistory, attempt: AttemptHistory, end: AttemptConcluded) -> Attempt:
-        start = attempt.start
+        start, given = attempt.start, attempt.start.checkpoint
         return Attempt(
             status=end.verdict.status,
             oom=end.verdict.oom,
@@ -237,6 +241,8 @@ class Results:
             code=CodeVersion(start.code.commit, start.code.dirty, start.code.entry_hash, start.code.fingerprint),
             started=start.at,
             ended=end.at,
+            resumed_from=f"{self.output}/{run.plan.dir}/{given.path}" if given and given.is_passed else None,
+            config_file=start.config_file and f"{self.output}/{start.config_file}",
         )
 
     def _missing_objectives(self, records: dict[str, Record]) -> Iterator[tuple[str, AttemptWarning]]:

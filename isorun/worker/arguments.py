@@ -1,4 +1,6 @@
-"""Notices when a script's argparse drops a param's flag, or reads `false` as True. It changes no result."""
+"""Notices when a script's parser drops a param's flag, or reads `false` as True. It changes no result."""
+
+from __future__ import annotations
 
 import ast
 import contextlib
@@ -24,6 +26,27 @@ def follow_argparse(args: list[str], seed: int | None, report_ignored: Callable[
         when_imported("argparse", lambda module: _watch(module.ArgumentParser, flags, report_ignored))
     if args:
         when_imported("argparse", lambda module: _watch_booleans(module.ArgumentParser))
+
+
+def follow_fire(args: list[str]) -> None:
+    """Fire reads Python's literals, so `false` is text to it, and text is true."""
+
+    run = client.current() if any(word.endswith("false") for word in args) else None
+    if run and any(value is False for value in run.params.values()):
+        when_imported("fire.parser", _watch_fire)
+
+
+def _watch_fire(parser: Any) -> None:
+    if not (parse := getattr(parser, "DefaultParseValue", None)):
+        return
+
+    @functools.wraps(parse)
+    def parse_value(text: Any) -> Any:
+        if text == "false":
+            client.warn("no_effect", "Fire reads `false` as text, which is true; write `flags: {booleans: python}`")
+        return parse(text)
+
+    parser.DefaultParseValue = parse_value
 
 
 def _watch(parser_type: Any, unparsed: dict[str, str], report_ignored: Callable[[list[str]], None]) -> None:

@@ -1,5 +1,7 @@
 """What a training calls: `isorun.log` and `isorun.current`."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import json
@@ -16,7 +18,7 @@ from isorun.worker.queue import Writer, encode
 MAX_ITEMS = 1000
 
 _queue: Writer | None = None
-_metrics: "_MetricsFile | None" = None
+_metrics: _MetricsFile | None = None
 _dropped: set[str] = set()
 _after_log: list[Callable[[], None]] = []
 
@@ -91,9 +93,9 @@ def plain(value: Any) -> Any:
     """The value as strict JSON data. Raises TypeError where it has no such form."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(float(value))
-    if value is None or isinstance(value, int | str):
+    if value is None or isinstance(value, (int, str)):
         return value
-    if isinstance(value, list | tuple) and len(value) <= MAX_ITEMS:
+    if isinstance(value, (list, tuple)) and len(value) <= MAX_ITEMS:
         return [plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)

@@ -1,5 +1,7 @@
 """Runs the user's script or function the way `python train.py` would."""
 
+from __future__ import annotations
+
 import builtins
 import functools
 import importlib
@@ -25,16 +27,23 @@ def import_folder(target: str, workdir: str) -> str:
     return os.path.dirname(os.path.realpath(target)) if target.endswith(".py") else workdir
 
 
-def run_script(path: str, args: list[str], seed: int | None) -> None:
+def run(call: dict[str, Any]) -> None:
+    if call["function"]:
+        _run_function(call["target"], call["function"], call["workdir"], call["seed"], call["import_path"])
+    else:
+        _run_script(call["target"], call["args"], call["seed"])
+
+
+def _run_script(path: str, args: list[str], seed: int | None) -> None:
     main = _become_main(path, args, import_folder(path, ""))
     main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
-    _seed(seed)
+    seed_generators(seed)
     with open(path, "rb") as file:
         code = compile(file.read(), path, "exec", dont_inherit=True)
     exec(code, vars(main))
 
 
-def run_function(target: str, name: str, workdir: str, seed: int | None, import_path: list[str]) -> None:
+def _run_function(target: str, name: str, workdir: str, seed: int | None, import_path: list[str]) -> None:
     main = _become_main(target, [], import_folder(target, workdir))
     # Lightning starts its other ranks by running this module, and they must call the function too.
     main.__spec__ = ModuleSpec("isorun.worker.relaunch_rank", None)
@@ -46,7 +55,7 @@ def call_function(target: str, name: str, folder: str, seed: int | None, import_
     sys.path[0] = folder
     run = client.current()
     assert run
-    _seed(seed)
+    seed_generators(seed)
     if target.endswith(".pickle"):
         sys.path[:] = dict.fromkeys([*import_path, *sys.path])
         with open(target, "rb") as file:
@@ -54,7 +63,7 @@ def call_function(target: str, name: str, folder: str, seed: int | None, import_
     else:
         module = _import_file(target) if target.endswith(".py") else importlib.import_module(target)
         function = functools.reduce(getattr, name.split("."), module)
-    _seed(seed)  # again, so that the draws do not depend on what the imports consumed
+    seed_generators(seed)  # again, so that the draws do not depend on what the imports consumed
     result = _call(function, run.params, seeded=seed is not None)
     return importlib.import_module("asyncio").run(result) if inspect.iscoroutine(result) else result
 
@@ -66,7 +75,7 @@ def _become_main(program: str, args: list[str], folder: str) -> ModuleType:
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     sys.argv[:] = [program, *args]
     # Launchers such as Lightning's start their other ranks from these.
-    sys.orig_argv[:] = [sys.executable, *sys.argv]
+    sys.orig_argv = [sys.executable, *sys.argv]
     sys.path.insert(0, folder)
     return main
 
@@ -81,7 +90,7 @@ def _import_file(path: str) -> ModuleType:
     return module
 
 
-def _seed(seed: int | None) -> None:
+def seed_generators(seed: int | None) -> None:
     if seed is not None:
         random.seed(seed)
         when_imported("numpy.random", lambda module: module.seed(seed))
@@ -110,7 +119,7 @@ def _record(result: Any) -> None:
             value = client.plain(result)
         except TypeError:
             value = None
-        if hasattr(result, "__float__") and not isinstance(value, list | bool | None):
+        if hasattr(result, "__float__") and not isinstance(value, (list, bool, type(None))):
             client.record({"result": value})
         else:
             hint = "return a mapping of metrics, or a number"

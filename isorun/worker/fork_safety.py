@@ -1,5 +1,7 @@
 """What forks of one process would share, although each run must have its own."""
 
+from __future__ import annotations
+
 import contextlib
 import gc
 import os

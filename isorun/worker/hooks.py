@@ -1,5 +1,7 @@
 """Calls back once a library is imported, so that a worker never imports one on the user's behalf."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec

@@ -1,5 +1,7 @@
 """Learns from a run which of its imports could be done ahead of the next one."""
 
+from __future__ import annotations
+
 import os
 import random
 import sys

@@ -6,6 +6,8 @@ and the end of the stream, which is also how a dead node looks, for SIGKILL. So 
 which it sees even if the node is frozen.
 """
 
+from __future__ import annotations
+
 import contextlib
 import json
 import math

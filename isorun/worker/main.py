@@ -1,5 +1,7 @@
 """A worker: imports ahead if asked, takes one run, runs it, says how it ended, and exits as any Python program does."""
 
+from __future__ import annotations
+
 import faulthandler
 import importlib
 import json
@@ -53,7 +55,7 @@ def main(queue_fd: str, orders_fd: str) -> None:
         fast_exit.note_own_files()
     pid = os.getpid()
     try:
-        _work(order["entry"], queue)
+        _work(order["entry"] | order["hooks"], queue)
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise
@@ -94,21 +96,18 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
         counters.report_end()
         queue.report("Probed")
 
-    trainers.follow_transformers()
-    if "WANDB_SWEEP_PARAM_PATH" in os.environ:
-        trackers.follow_wandb()
+    trainers.follow_transformers(client.record)
+    trackers.follow_all(call["read_from_log"])
     last_written = project_files.follow_writes(call["output"], lambda path: queue.report("FileWritten", path=path))
     if call["frozen_roots"]:
         project_files.follow_reads(call["frozen_roots"])
+    arguments.follow_fire(call["args"])
     arguments.follow_argparse(call["args"], call["seed"], lambda names: queue.report("FlagsIgnored", params=names))
     if call["probe_steps"]:
         probe.end_after(call["probe_steps"], lambda kind: queue.report("Stepped", kind=kind), end_probe)
     queue.report("Began")
     try:
-        if call["function"]:
-            entry.run_function(call["target"], call["function"], call["workdir"], call["seed"], call["import_path"])
-        else:
-            entry.run_script(call["target"], call["args"], call["seed"])
+        entry.run(call)
     except SystemExit as leaving:
         finish("exited", leaving if leaving.code not in (None, 0) else None)
         raise

@@ -1,5 +1,7 @@
 """Imports libraries ahead of a run, and checks that this has left the process fit to take one."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import gc

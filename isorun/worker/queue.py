@@ -6,6 +6,8 @@ which could carry a tensor into a process that lives on. Here a message is writt
 the lock is the kernel's, and each message is marked at both ends, so that half of one harms no other.
 """
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import json
@@ -27,7 +29,7 @@ def encode(message: dict[str, Any]) -> bytes:
 class Writer:
     """Safe to share between threads and with forked children."""
 
-    def __init__(self, connection: "Connection[Any, Any]") -> None:
+    def __init__(self, connection: Connection[Any, Any]) -> None:
         self._connection = connection
         self._identity = os.fstat(connection.fileno()).st_ino
         self._renew_lock()

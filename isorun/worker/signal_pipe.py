@@ -1,5 +1,7 @@
 """Turns signals into something that a loop can wait on."""
 
+from __future__ import annotations
+
 import os
 import signal
 from collections.abc import Iterable

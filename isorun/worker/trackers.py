@@ -1,53 +1,125 @@
-"""Takes the numbers that a script gives to `wandb.log`. W&B itself works as before, and no error reaches the script."""
+"""Takes the numbers that a script gives to W&B and MLflow, and those of Keras's `fit`.
+
+Each library works as before, and no error reaches the script.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from isorun.worker import client
 from isorun.worker.hooks import when_imported
 
-_TRAINERS = ("lightning.", "pytorch_lightning.", "transformers.")  # their own hooks report these values already
+_FROM_TRACKER = {"_isorun_source": "tracker"}  # as in model/metrics.py
+_COUNTERS = ("step", "epoch")
+_TRAINERS = ("lightning.pytorch.", "pytorch_lightning.", "transformers.")  # their own hooks report these values already
+_MARK = "_isorun_follows"
+
+Record = Callable[[Mapping[str, Any]], None]
 
 
-def follow_wandb() -> None:
-    when_imported("wandb", _wrap_init)
+def follow_all(read_from_log: Collection[str]) -> Record:
+    """A name belongs to a `metrics` pattern, or else to the first library that reports it.
+
+    Gives the way for one more library to report on these terms.
+    """
+    owners: dict[str, str] = {}
+
+    def record(library: str, values: Mapping[str, Any]) -> None:
+        new = {name: value for name, value in _numbers_in(values).items() if name not in read_from_log}
+        counts = {name: new.pop(name) for name in _COUNTERS if name in new}
+        new = {name: value for name, value in new.items() if owners.setdefault(name, library) == library}
+        if new and is_first_rank():
+            client.record(counts | new | _FROM_TRACKER)
+
+    for library, wrap in (
+        ("wandb", _wrap_wandb),
+        ("mlflow", _wrap_mlflow),
+        ("keras", _wrap_keras),
+        ("tf_keras", _wrap_keras),
+    ):
+        when_imported(library, functools.partial(_try, wrap, functools.partial(record, library)))
+    return functools.partial(record, "")
 
 
-def _wrap_init(wandb: Any) -> None:
+def is_first_rank() -> bool:
+    distributed: Any = sys.modules.get("torch.distributed")
     with contextlib.suppress(Exception):
-        original_init = wandb.init
-
-        @functools.wraps(original_init)
-        def init(*args: Any, **kwargs: Any) -> Any:
-            run = original_init(*args, **kwargs)
-            with contextlib.suppress(Exception):
-                if "_isorun_follows" not in vars(run.log):  # a second `init` may return the same run
-                    run.log = _recording(run.log)  # a disabled run has a `log` of its own, so the class's would not do
-                if run is wandb.run:
-                    wandb.log = run.log
-            return run
-
-        wandb.init = init
+        if distributed and distributed.is_initialized():
+            return bool(distributed.get_rank() == 0)
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) in ("0", "-1")
 
 
-def _recording(original_log: Any) -> Any:
-    @functools.wraps(original_log)
-    def log(data: Any, step: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _try(wrap: Callable[[Any, Record], None], record: Record, module: Any) -> None:
+    with contextlib.suppress(Exception):
+        wrap(module, record)
+
+
+def _wrap_wandb(wandb: Any, record: Record) -> None:
+    original_init = wandb.init
+
+    def values_of(data: Mapping[str, Any], step: Any = None, *_: Any, **__: Any) -> Mapping[str, Any]:
+        return {"step": step, **data}
+
+    @functools.wraps(original_init)
+    def init(*args: Any, **kwargs: Any) -> Any:
+        run = original_init(*args, **kwargs)
         with contextlib.suppress(Exception):
-            is_a_trainers = sys._getframe(1).f_globals["__name__"].startswith(_TRAINERS)
-            if not is_a_trainers and (numbers := _numbers_in(data)):
-                client.record(numbers if step is None else {"step": step} | numbers)
-        return original_log(data, step, *args, **kwargs)
+            if _MARK not in vars(run.log):  # a second `init` may return the same run
+                run.log = _recording(run.log, values_of, record)  # a disabled run does not use its class's
+            if run is wandb.run:
+                wandb.log = run.log
+        return run
 
-    vars(log)["_isorun_follows"] = True
+    wandb.init = init
+
+
+def _wrap_mlflow(mlflow: Any, record: Record) -> None:
+    def of_one(key: str, value: Any, step: Any = None, *_: Any, **__: Any) -> Mapping[str, Any]:
+        return {"step": step, key: value}
+
+    def of_several(metrics: Mapping[str, Any], step: Any = None, *_: Any, **__: Any) -> Mapping[str, Any]:
+        return {"step": step, **metrics}
+
+    mlflow.log_metric = _recording(mlflow.log_metric, of_one, record)
+    mlflow.log_metrics = _recording(mlflow.log_metrics, of_several, record)
+
+
+def _wrap_keras(keras: Any, record: Record) -> None:
+    """Every `fit` has a History callback."""
+
+    def values_of(history: Any, epoch: int, logs: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
+        iterations = getattr(getattr(history.model, "optimizer", None), "iterations", None)
+        return {"epoch": epoch, "step": None if iterations is None else int(iterations.numpy()), **(logs or {})}
+
+    keras.callbacks.History.on_epoch_end = _recording(keras.callbacks.History.on_epoch_end, values_of, record)
+
+
+def _recording(original: Any, values_of: Callable[..., Mapping[str, Any]], record: Record) -> Any:
+    """`values_of` takes the same arguments as `original`."""
+
+    @functools.wraps(original)
+    def log(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(Exception):
+            if not _is_called_by_a_trainer():
+                record(values_of(*args, **kwargs))
+        return original(*args, **kwargs)
+
+    vars(log)[_MARK] = True
     return log
 
 
+def _is_called_by_a_trainer() -> bool:
+    return bool(sys._getframe(2).f_globals.get("__name__", "").startswith(_TRAINERS))
+
+
 def _numbers_in(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Pictures and tables are W&B's alone. It joins nested names with dots."""
+    """Pictures and tables are the tracker's alone. Nested names are joined with dots, as W&B does."""
     numbers: dict[str, Any] = {}
     for name, value in data.items():
         if isinstance(value, Mapping):

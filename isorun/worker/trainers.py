@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,13 +17,20 @@ from isorun.worker.hooks import when_imported
 
 _NOTE = "_isorun_note"  # as in model/metrics.py
 _STOP_FILE = "ISORUN_TRAINER_STOP"
+# As in pyproject.toml.
+ENTRY_POINTS = """\
+[lightning.pytorch.callbacks_factory]
+isorun = isorun.worker.trainers:lightning_callbacks
+[pytorch_lightning.callbacks_factory]
+isorun = isorun.worker.trainers:pytorch_lightning_callbacks
+"""
 
 
-def follow_transformers() -> None:
-    when_imported("transformers.trainer", _wrap_trainer)
+def follow_transformers(record: Callable[[dict[str, Any]], None]) -> None:
+    when_imported("transformers.trainer", lambda module: _wrap_trainer(module, record))
 
 
-def _wrap_trainer(module: Any) -> None:
+def _wrap_trainer(module: Any, record: Callable[[dict[str, Any]], None]) -> None:
     with contextlib.suppress(Exception):
         original_log, original_train = module.Trainer.log, module.Trainer.train
 
@@ -33,7 +41,7 @@ def _wrap_trainer(module: Any) -> None:
             result = original_log(trainer, *args, **kwargs)
             with contextlib.suppress(Exception):
                 if trainer.is_world_process_zero():
-                    client.record(_with_true_loss(trainer.state.log_history[-1], trainer))
+                    record(_with_true_loss(trainer.state.log_history[-1], trainer))
             return result
 
         @functools.wraps(original_train)

@@ -5,7 +5,8 @@ import pytest
 from isorun.metrics.summarizer import summarize
 from isorun.model.metrics import NOTE
 from isorun.model.plan import Objective
-from isorun.policy.trust import AttemptResult, combine, integer_hint
+from isorun.policy.trust import AttemptResult, combine
+from isorun.policy.usage_errors import usage_hint
 
 BEST, MEAN = Objective("loss", "min"), Objective("loss", "min", "mean")
 
@@ -72,7 +73,7 @@ def test_a_resume_in_mid_epoch_is_inexact_only_at_another_batch_size():
     ],
 )
 def test_a_float_where_an_integer_was_wanted_says_what_to_write(output, hints):
-    assert ("write `steps: 100000`" in integer_hint({"lr": 0.1, "scale": 1.0, "steps": 1e5}, output)) == hints
+    assert ("write `steps: 100000`" in usage_hint({"lr": 0.1, "scale": 1.0, "steps": 1e5}, None, output)) == hints
 
 
 def test_a_step_that_begins_anew_in_each_epoch_is_no_restart():

@@ -13,7 +13,7 @@ from isorun.metrics.patterns import PatternProgress, PatternReader
 from isorun.metrics.summarizer import Summarizer
 from isorun.model.lines import LineBuffer
 from isorun.model.messages import RunPaths
-from isorun.model.metrics import NOTE, SOURCE, TIME, MetricSummary, number, parse_point, strict
+from isorun.model.metrics import FROM_TRACKER, NOTE, SOURCE, TIME, MetricSummary, number, parse_point, strict
 from isorun.node.metrics.tensorboard import TensorBoardProgress, TensorBoardReader
 from isorun.worker import queue
 
@@ -95,7 +95,7 @@ class MetricsCollector:
             return
         self.points += 1
         self._summarizer.add(point)
-        if SOURCE not in point:
+        if point.get(SOURCE) in (None, FROM_TRACKER):
             self._own_times.append(point.get(TIME))
         for name, value in point.items():
             if name not in (TIME, SOURCE, NOTE) and (name in self.latest or len(self.latest) < _LATEST):

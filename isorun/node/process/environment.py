@@ -2,14 +2,21 @@
 
 import os
 
+import msgspec
+
 from isorun.model.messages import ProcessSpec, StartAttempt
+from isorun.worker import commands
 
 SWEEP_MARK = "ISORUN_SWEEP_DIR"
 
 
 def base_environment(launch: ProcessSpec) -> dict[str, str]:
     # Unbuffered, or a kill takes the last lines of the log with it.
-    return {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": launch.cwd, **launch.env}
+    env = {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": launch.cwd, **launch.env}
+    env.pop(commands.SETTINGS, None)  # those of a run that this sweep is itself part of
+    if launch.command or launch.python:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [commands.STARTUP_FOLDER, env.get("PYTHONPATH")]))
+    return env
 
 
 def rank_variables(order: StartAttempt, rank: int, port: int) -> dict[str, str]:
@@ -29,11 +36,15 @@ def rank_variables(order: StartAttempt, rank: int, port: int) -> dict[str, str]:
 
 
 def attempt_variables(order: StartAttempt) -> dict[str, str]:
-    optional = {"ISORUN_TRAINER_STOP": order.files.trainer_stop, "WANDB_SWEEP_PARAM_PATH": order.files.wandb_config}
-    return {name: path for name, path in optional.items() if path} | {
+    optional = {
+        "ISORUN_TRAINER_STOP": order.files.trainer_stop,
+        "WANDB_SWEEP_PARAM_PATH": order.files.wandb_config,
+        commands.SETTINGS: None if order.entry else msgspec.json.encode(order.hooks).decode(),
+    }
+    return {name: value for name, value in optional.items() if value} | {
         "ISORUN_RUN_DIR": order.files.run_dir,
         "ISORUN_METRICS": order.files.metrics,
         "ISORUN_PARAMS": order.files.params,
         "ISORUN_ATTEMPT": str(order.attempt),
-        "ISORUN_PROBING": "1" if order.probe_steps else "0",
+        "ISORUN_PROBING": "1" if order.hooks.probe_steps else "0",
     }

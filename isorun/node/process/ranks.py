@@ -135,14 +135,17 @@ class RankGroup:
         member = Rank(tree, time.monotonic()) if tree else None
         if member is None:
             env = base_environment(launch) | node.gpus.pin(launch.gpus) | own
-            member = Rank(ProcessTree(exec_keeper(launch.command, launch.cwd, env, self._files.log), node.trees), None)
+            start_keeper = exec_keeper(launch.command, launch.python, launch.cwd, env, self._files.log)
+            member = Rank(ProcessTree(start_keeper, node.trees), None)
         node.orphans.mark_as_ours(member.tree.keeper)
         member.tree.on_keeper = node.orphans.mark_as_ours
         member.tree.on_report = lambda report: self._take_report(rank, member, report)
         if order.entry:
             run_settings = {"cwd": launch.cwd, "env": own, "log": order.files.log} if tree else None
             watch = order.preload_spec and {"modules": order.preload_spec.modules}
-            member.tree.outbox.send({"entry": order.entry, "run_settings": run_settings, "watch": watch})
+            member.tree.outbox.send(
+                {"entry": order.entry, "hooks": order.hooks, "run_settings": run_settings, "watch": watch}
+            )
         return member
 
     def _take_report(self, rank: int, member: Rank, report: reports.FromWorker) -> None:

@@ -21,6 +21,7 @@ class WorkerKey(Struct, frozen=True):
     """All that is fixed when the interpreter starts. A run takes only a worker whose key equals its own."""
 
     preload_spec: PreloadSpec
+    python: str | None
     folder: str
     env: frozenset[tuple[str, str]]
 
@@ -31,7 +32,7 @@ class StandbyWorker:
         self.loaded: list[str] = []
         self.problem: reports.Declined | None = None
         with tempfile.TemporaryFile() as output:
-            self.tree = ProcessTree(exec_keeper(None, key.folder, dict(key.env), output.fileno()), context)
+            self.tree = ProcessTree(exec_keeper(None, key.python, key.folder, dict(key.env), output.fileno()), context)
         self.pid = self.tree.keeper
         self.tree.on_report = self._on_report
 
@@ -65,7 +66,7 @@ class ForkServer:
         self._requests.setblocking(False)
         with theirs, tempfile.TemporaryFile() as output:
             command = [
-                sys.executable,
+                key.python or sys.executable,
                 boot.__file__,
                 "isorun.worker.fork_server",
                 str(theirs.fileno()),

@@ -128,16 +128,18 @@ class ProcessTree:
         stream.close()
 
 
-def exec_keeper(command: list[str] | None, cwd: str, env: dict[str, str], log: int) -> StartKeeper:
+def exec_keeper(command: list[str] | None, python: str | None, cwd: str, env: dict[str, str], log: int) -> StartKeeper:
     """The worker will be a newly started program. With no `command`, that is a Python that waits for orders."""
 
-    return lambda fds: os.fork() or _become_keeper(fds, command, cwd, env, log)
+    return lambda fds: os.fork() or _become_keeper(fds, command, python or sys.executable, cwd, env, log)
 
 
-def _become_keeper(fds: KeeperFds, command: list[str] | None, cwd: str, env: dict[str, str], log: int) -> NoReturn:
+def _become_keeper(
+    fds: KeeperFds, command: list[str] | None, python: str, cwd: str, env: dict[str, str], log: int
+) -> NoReturn:
     """Runs in a fork of the node, which is small and starts in a millisecond."""
     worker_fds = [] if command else [fds.queue, fds.orders]
-    command = command or [sys.executable, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
+    command = command or [python, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
     control = socket.socket(fileno=fds.control)
     try:
         gc.disable()  # collecting the node's files would close descriptors that now mean something else

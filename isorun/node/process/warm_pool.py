@@ -126,7 +126,7 @@ class WarmPool:
             )
             folder = os.environ[SWEEP_MARK] if all(map(os.path.isabs, paths)) else folder
         return (
-            WorkerKey(preload_spec, folder, frozenset((env | {"PWD": folder}).items()))
+            WorkerKey(preload_spec, launch.python, folder, frozenset((env | {"PWD": folder}).items()))
             if os.path.isdir(folder)
             else None
         )

@@ -38,6 +38,7 @@ class CodeInspector:
         self._workdir, self._run_outputs, self._archive = sweep.workdir, run_outputs, CodeArchive(sweep.output)
         self._left_out = {str(sweep.output), str(sweep.file)}
         self._entries: set[str] = set()
+        self._config_files: set[str] = set()
         self._experiments: set[Experiment] = set()
         self._add_experiments(set(experiments_in(sweep.runs, sweep.searches)))
         self._scanners: list[ProjectScanner] = []
@@ -69,7 +70,7 @@ class CodeInspector:
         found: Files = {}
         for scanner in self.scanners:
             found |= scanner.scan()
-        for entry in [entry for entry in self._entries if entry not in found]:  # whatever its name, size or folder
+        for entry in (self._entries | self._config_files).difference(found):  # whatever its name, size or folder
             with contextlib.suppress(OSError):
                 found[entry] = FileState.of(os.stat(entry))
         self._scans += 1
@@ -105,7 +106,9 @@ class CodeInspector:
         return [name for name in outputs if name not in self._run_outputs]
 
     def _add_experiments(self, experiments: set[Experiment]) -> None:
-        entries = (one.code for one in experiments - self._experiments if one.code)
+        new = experiments - self._experiments
+        self._config_files |= {os.path.normpath(one.config_file.path) for one in new if one.config_file}
+        entries = (one.code for one in new if one.code)
         self._entries |= {os.path.normpath(entry) for entry in entries if _is_the_users_own(entry, self._workdir)}
         self._experiments |= experiments
 

@@ -1,0 +1,142 @@
+"""`config_file`: a script's own YAML or JSON file, with params set by their dotted paths.
+
+It is edited as PyYAML's nodes and not as data. So all that no param sets keeps its spelling and its tags, and the
+script's own loader reads it as it did before.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yaml.constructor import SafeConstructor
+
+from isorun.config import values
+from isorun.config.params import as_file
+from isorun.config.problems import brief, suggest
+from isorun.config.section import Section
+from isorun.config.space import Space
+from isorun.config.writer import as_node
+from isorun.model.plan import ConfigFile, Params
+
+_MERGE = "tag:yaml.org,2002:merge"
+_NULL = "tag:yaml.org,2002:null"
+_DEEPEST_SUGGESTED = 8
+
+
+def read_config_file(section: Section, workdir: Path, passed_otherwise: frozenset[str]) -> ConfigFile | None:
+    path = section.parsed("config_file", values.expand_path)
+    return ConfigFile(workdir / path, passed_otherwise) if path else None
+
+
+def check_paths(section: Section, space: Space, config: ConfigFile, resume_params: Params) -> None:
+    try:
+        base = _with_params(_read(config.path), resume_params, config)
+    except ValueError as error:
+        section.complain("config_file", f"`config_file`: {error}")
+        return
+    for name in space.names:
+        try:
+            for value in [one for one in space.values(name) if isinstance(one, dict)] or [{}]:
+                _with_params(base, {name: value}, config)
+        except ValueError as error:
+            section.problems.add(space.line_of(name), str(error))
+
+
+def with_params(config: ConfigFile, params: Params) -> str:
+    """The text of the copy. Raises ValueError if the base cannot be read, or lacks a path."""
+    root = _with_params(_read(config.path), params, config)
+    if _is_json(config.path):
+        return as_file(SafeConstructor().construct_document(root))
+    return str(yaml.serialize(root, allow_unicode=True, width=1 << 30))
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _read(path: Path) -> yaml.Node:
+    try:
+        contents = path.read_bytes()
+        root = as_node(json.loads(contents)) if _is_json(path) else yaml.compose(contents, yaml.SafeLoader)
+    except FileNotFoundError:
+        neighbours = (other.name for other in path.parent.glob(f"*{path.suffix}"))
+        hint = suggest(path.name, neighbours, "paths resolve from `workdir`")
+        raise ValueError(f"there is no file {path}{hint}") from None
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{path}:{line}: this is not one valid YAML document: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise ValueError(f"{path} is not YAML or JSON text; save it as UTF-8") from None
+    if not isinstance(root := root or as_node({}), yaml.MappingNode):
+        raise ValueError(f"{path} must be YAML or JSON that maps names to values")
+    return root
+
+
+def _with_params(root: yaml.Node, params: Params, config: ConfigFile) -> yaml.Node:
+    for name in sorted(params, key=lambda name: name.count(".")):  # `optim.lr` wins over `optim`
+        for path, value in _leaves(name, params[name]):
+            if changed := _with_item(root, path.removeprefix("+"), value, may_add=path.startswith("+")):
+                root = changed
+            elif name not in config.passed_otherwise:
+                raise ValueError(_describe_missing(root, path, config.path.name))
+    return root
+
+
+def _describe_missing(root: yaml.Node, path: str, file: str) -> str:
+    if path.startswith("+"):
+        return f"`{brief(path)}` leads through something in {file} that is no mapping; correct the name"
+    hint = suggest(path, _paths_in(root, ""), f"write `+{brief(path)}` to add it")
+    return f"{file} has no `{brief(path)}`{hint}"
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A mapping merges into the base's, as under `defaults`. With `+` it takes its place."""
+    if isinstance(value, dict) and value and not path.startswith("+"):
+        for key, item in value.items():
+            yield from _leaves(f"{'+' * key.startswith('+')}{path}.{key.removeprefix('+')}", item)
+    else:
+        yield path, value
+
+
+def _with_item(node: yaml.Node, path: str, value: Any, *, may_add: bool) -> yaml.Node | None:
+    """A copy, since an alias elsewhere may share the node. None if the path leads nowhere."""
+    node = as_node({}) if may_add and node.tag == _NULL else node
+    items = _items(node)
+    key, _, rest = (path, "", "") if path in items else path.partition(".")
+    if key not in items and not (may_add and isinstance(node, yaml.MappingNode)):
+        return None
+    new = _with_item(items.get(key) or as_node({}), rest, value, may_add=may_add) if rest else as_node(value)
+    if new is None:
+        return None
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, [*(items | {key: new}).values()])
+    pairs = [(name, new if name.value == key else item) for name, item in node.value]
+    is_own = any(name.value == key for name, _ in pairs)
+    return yaml.MappingNode(node.tag, pairs if is_own else [*pairs, (as_node(key), new)])
+
+
+def _items(node: yaml.Node) -> dict[str, yaml.Node]:
+    """A list's by their index, and a mapping's with those that `<<` brings in."""
+    if isinstance(node, yaml.SequenceNode):
+        return {str(at): item for at, item in enumerate(node.value)}
+    own: dict[str, yaml.Node] = {}
+    merged: dict[str, yaml.Node] = {}
+    for key, item in node.value if isinstance(node, yaml.MappingNode) else ():
+        if key.tag == _MERGE:
+            for source in item.value if isinstance(item, yaml.SequenceNode) else [item]:
+                merged = _items(source) | merged
+        elif isinstance(key, yaml.ScalarNode):
+            own[key.value] = item
+    return merged | own
+
+
+def _paths_in(node: yaml.Node, prefix: str) -> Iterator[str]:
+    for key, item in _items(node).items() if prefix.count(".") < _DEEPEST_SUGGESTED else ():
+        yield prefix + key
+        yield from _paths_in(item, f"{prefix}{key}.")

@@ -1,0 +1,128 @@
+"""How a run's program is called: its params, words, folder and variables, with every placeholder filled in."""
+
+import functools
+import os
+import sys
+from collections import ChainMap
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import structs
+
+from isorun.config import config_file
+from isorun.config.params import with_paths
+from isorun.config.placeholders import Placeholders
+from isorun.model.messages import ProcessSpec, PythonEntry, RunPaths
+from isorun.model.outcome import Checkpoint
+from isorun.model.plan import Experiment, Params, Program, Sweep
+from isorun.policy import allocator
+from isorun.scheduler.actions import AttemptPlan
+from isorun.store.code.snapshot import Snapshot
+from isorun.store.folder import function_path
+
+_THREADS = "OMP_NUM_THREADS"
+
+
+class Invocation(NamedTuple):
+    params: Params
+    launch: ProcessSpec
+    entry: PythonEntry | None  # None for a command
+
+
+class InvocationBuilder:
+    def __init__(self, sweep: Sweep, snapshot: Snapshot | None = None) -> None:
+        self.workdir = snapshot.workdir if snapshot else sweep.workdir
+        self._sweep, self._snapshot = sweep, snapshot
+
+    def build(self, plan: AttemptPlan, paths: RunPaths, checkpoint: Checkpoint | None) -> Invocation:
+        sweep, experiment = self._sweep, plan.run.experiment
+        placeholders, more_words = self._placeholders(plan, paths), list[str]()
+        if experiment.resume and checkpoint and checkpoint.is_passed:
+            found = {**placeholders.built_in, "checkpoint": f"{paths.run_dir}/{checkpoint.path}"}
+            resuming = structs.replace(placeholders, built_in=found)
+            more_words = resuming.words(experiment.resume.args)
+            params = placeholders.params | with_paths(experiment.resume.params, found)
+            placeholders = structs.replace(placeholders, params=params)
+        cwd = self.frozen(os.path.normpath(os.path.join(sweep.workdir, placeholders.text(experiment.cwd))))
+        env, words = self._variables(plan, placeholders, cwd), placeholders.words(experiment.program.words) + more_words
+        is_command = experiment.program.kind == "command"
+        command = self._command(experiment.program, words, cwd) if is_command else None
+        launch = ProcessSpec(command, cwd, env, [gpu.uuid for gpu in plan.gpus], experiment.python)
+        return Invocation(placeholders.params, launch, None if is_command else self._python_entry(plan, words))
+
+    def config_text(self, experiment: Experiment, params: Params) -> str:
+        """Of its copy of `config_file`. Raises ValueError if the base has been spoilt since the sweep was read."""
+        if not (config := experiment.config_file):
+            return ""
+        return config_file.with_params(structs.replace(config, path=Path(self.frozen(str(config.path)))), params)
+
+    def frozen(self, path: str) -> str:
+        """A relative path needs no change, since the run starts inside the snapshot."""
+        return self._snapshot.locate(path) if self._snapshot and os.path.isabs(path) else path
+
+    def _placeholders(self, plan: AttemptPlan, paths: RunPaths) -> Placeholders:
+        run, experiment = plan.run, plan.run.experiment
+        folders = {"run_dir": paths.run_dir, "workdir": str(self.workdir)}
+        params = with_paths(run.params | plan.changes, folders)
+        yielding = {"run_id": run.id, "experiment": experiment.name, "attempt": str(plan.number)}
+        built_in = {
+            **folders,
+            **{name: value for name, value in yielding.items() if name not in params},
+            **({"config_file": paths.config_file} if paths.config_file else {}),
+            "params_file": paths.params,
+            "python": experiment.python or sys.executable,
+        }
+        return Placeholders(params, experiment.switches, experiment.flags, built_in)
+
+    def _variables(self, plan: AttemptPlan, placeholders: Placeholders, cwd: str) -> dict[str, str]:
+        experiment = plan.run.experiment
+        env = self._sweep.env | {name: placeholders.text(value) for name, value in experiment.env.items()}
+        inherited = ChainMap(env, os.environ)
+        if self._snapshot and inherited.get("PYTHONPATH"):
+            env["PYTHONPATH"] = os.pathsep.join(map(self.frozen, inherited["PYTHONPATH"].split(os.pathsep)))
+        if (module := experiment.program.module) and _is_in_workdir_only(module, cwd, self.workdir):
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.workdir), inherited.get("PYTHONPATH")]))
+        if experiment.python:  # so that `torchrun` and a shell script's `python` are that environment's
+            env["PATH"] = os.pathsep.join([os.path.dirname(experiment.python), inherited.get("PATH", os.defpath)])
+        if plan.threads and _THREADS not in inherited:  # each process would otherwise start a thread for every core
+            env[_THREADS] = str(plan.threads)
+        return env | allocator.expandable_variables(inherited) if plan.settings.expandable else env
+
+    def _command(self, program: Program, words: list[str], cwd: str) -> list[str]:
+        """The program and its script are still found when the run starts in a folder of its own."""
+        files = {word for word in program.words[:1] if os.sep in word} | {program.script}
+        return [self.frozen(_locate(word, cwd, self._sweep.workdir)) if word in files else word for word in words] or [
+            ""
+        ]
+
+    def _python_entry(self, plan: AttemptPlan, args: list[str]) -> PythonEntry:
+        sweep, program = self._sweep, plan.run.experiment.program
+        if program.pickled:
+            target = str(sweep.output / function_path(program.pickled))
+        else:
+            is_file = program.target.endswith(".py")
+            target = self.frozen(_joined(sweep.workdir, program.target)) if is_file else program.target
+        return PythonEntry(
+            target=target,
+            function=program.function,
+            args=args,
+            workdir=str(self.workdir),
+            import_path=[self.frozen(os.path.abspath(folder)) for folder in sys.path] if program.pickled else [],
+            output=str(sweep.output),
+            frozen_roots=self._snapshot.copies if self._snapshot else {},
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _joined(folder: Path, file: str) -> str:
+    return str(folder / file)
+
+
+def _locate(file: str, cwd: str, workdir: Path) -> str:
+    is_in_workdir_only = not os.path.exists(os.path.join(cwd, file)) and os.path.exists(workdir / file)
+    return str(workdir / file) if is_in_workdir_only else file
+
+
+def _is_in_workdir_only(module: str, cwd: str, workdir: Path) -> bool:
+    path = module.replace(".", os.sep)
+    return any(_locate(file, cwd, workdir) != file for file in (f"{path}.py", f"{path}/__main__.py"))

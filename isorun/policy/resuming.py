@@ -1,0 +1,44 @@
+"""Which checkpoint a later attempt must not be given, because resuming from it has just failed."""
+
+import itertools
+import re
+
+from msgspec import structs
+
+from isorun.model.history import RunHistory
+from isorun.model.messages import AttemptEnded
+from isorun.model.outcome import Verdict
+from isorun.model.plan import ResumeConfig
+from isorun.policy.circuit_breaker import AT_ONCE_SECONDS
+
+_MOST_SKIPPED = 3  # in a row, since the cause may lie elsewhere
+_CUT_SHORT = re.compile(
+    r"PytorchStreamReader|UnpicklingError|EOFError|BadZipFile|SafetensorError|unexpected EOF|truncated file"
+    r"|Can't find a valid checkpoint|trainer_state\.json|OSError: \[Errno 22\]"
+)
+_RECENT_LOG = 2000
+
+
+def skipped_checkpoints(run: RunHistory) -> list[tuple[str, int]]:
+    """Those of its last attempts. Any other ending gives the newest one another chance."""
+    ended = (one for one in reversed(run.round) if one.end)
+    failed = itertools.takewhile(lambda one: one.end and one.end.verdict.bad_checkpoint, ended)
+    return [(given.path, given.modified) for one in failed if (given := one.start.checkpoint)]
+
+
+def review_failure(run: RunHistory, resume: ResumeConfig | None, ended: AttemptEnded, verdict: Verdict) -> Verdict:
+    """Blames the checkpoint for an attempt that failed before it had begun to train."""
+    *earlier, attempt = run.attempts
+    given = attempt.start.checkpoint
+    if not (resume and given and given.is_passed) or ended.metrics.last:
+        return verdict
+    is_cut_short = bool(_CUT_SHORT.search(f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}"))
+    # Loading a large model takes a while, so the time decides only for a run that never logs anything.
+    usually_logs = any(one.end and one.end.metrics.last for one in earlier)
+    if not (is_cut_short or usually_logs or (ended.seconds or 0) <= AT_ONCE_SECONDS):
+        return verdict
+    # Starting over would overwrite the only checkpoint, so that needs proof that it is damaged.
+    may_skip = resume.names_checkpoint if given.has_older else is_cut_short
+    if may_skip and len(skipped_checkpoints(run)) < _MOST_SKIPPED:
+        return structs.replace(verdict, bad_checkpoint=True)
+    return structs.replace(verdict, error=f"{verdict.error}; it was resuming from {given.path}, so check `resume` too")

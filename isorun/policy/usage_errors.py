@@ -1,0 +1,85 @@
+"""For a run that its program's parser has refused: the change to the sweep file that would fix it."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from isorun.model.plan import FlagStyle, Params, as_text
+
+_FLOAT_FOR_INTEGER = re.compile(r"'float' object cannot be interpreted as an integer|must be integers|not float")
+_WANTED_AN_INTEGER = re.compile(r"invalid int value|invalid literal for int|not a valid integer|converted to Integer")
+# As argparse, HfArgumentParser, click, absl, tyro, Fire and docopt say it.
+_REFUSAL = re.compile(
+    r"(?is)(unrecognized (argument|option)|error: argument|arguments are required|not used by the HfArgumentParser"
+    r"|no such option|does not take a value|invalid value for|flags parsing error|(parsing|value) error"
+    r"|could not consume|error parsing).*"
+)
+_TAKES_NO_VALUE = re.compile(r"(?i)ignored explicit argument|does not take a value")
+_UNKNOWN_FLAG = re.compile(r"(?i)unrecognized|no such option|unknown command line flag|are required|not used by")
+_FROM_TYRO = re.compile(r"For full helptext")
+_FROM_CLICK_OR_ABSL = re.compile(r"Invalid value for|lags parsing error")
+# nanoGPT's configurator is run by `exec`, and asserts that each value has its default's type.
+_CONFIGURATOR = re.compile(r'File "<string>", line \d+, in <module>\s+AssertionError\s*$')
+
+
+def usage_hint(params: Params, style: FlagStyle | None, output: str) -> str:
+    """The end of an error's sentence, or nothing. `style` is None for a program that gets no `{flags}`."""
+    if hint := _integer_hint(params, output):
+        return hint
+    if style and (fixes := dict(_flag_fixes(params, style, output))):
+        wanted, usual = structs.asdict(style) | fixes, structs.asdict(FlagStyle())
+        changed = {key: value for key, value in wanted.items() if value != usual[key] or key in fixes}
+        keys = (
+            f"{key}: {value!r}" if key == "separator" else f"{key}: {as_text(value)}" for key, value in changed.items()
+        )
+        return f"; try `flags: {{{', '.join(keys)}}}`"
+    if style and _CONFIGURATOR.search(output):
+        return "; if a param's type is the cause, write it as the script's default is, such as 0.0 for 0"
+    return ""
+
+
+def _integer_hint(params: Params, output: str) -> str:
+    """For a number such as 1e5, which reached the program as 100000.0."""
+    whole = {name: value for name, value in params.items() if type(value) is float and value.is_integer()}
+    if _WANTED_AN_INTEGER.search(output):
+        whole = {name: value for name, value in whole.items() if f"'{value}'" in output}
+    elif not _FLOAT_FOR_INTEGER.search(output):
+        return ""
+    if not whole:
+        return ""
+    name = max(whole, key=whole.__getitem__)
+    return f"; `{name}` was passed as {whole[name]}, so write `{name}: {int(whole[name])}` for a whole number"
+
+
+def _flag_fixes(params: Params, style: FlagStyle, output: str) -> Iterator[tuple[str, str | bool]]:
+    if _CONFIGURATOR.search(output):
+        if style.booleans != "python" and any(isinstance(value, bool) for value in params.values()):
+            yield "booleans", "python"
+        if style.separator != "=":
+            yield "separator", "="
+    if refusal := _REFUSAL.search(output):
+        for name, value in params.items():
+            yield from _fixes_for(name, value, style, refusal[0], output)
+
+
+def _fixes_for(
+    name: str, value: object, style: FlagStyle, refusal: str, output: str
+) -> Iterator[tuple[str, str | bool]]:
+    """`output` also has the usage message, which comes before the refusal."""
+    spelled, other = (name.replace("_", "-"), name) if style.dashes else (name, name.replace("_", "-"))
+    is_unknown = bool(_UNKNOWN_FLAG.search(refusal))
+    if other != spelled and is_unknown and _mentions(refusal, spelled) and _mentions(output, other):
+        yield "dashes", not style.dashes
+    is_named = _mentions(refusal, spelled) or _mentions(refusal, other)
+    if isinstance(value, bool) and is_named and style.booleans in ("lower", "python"):
+        if _mentions(output, f"no-{spelled}") or _mentions(output, f"no-{other}") or _FROM_TYRO.search(output):
+            yield "booleans", "negated"
+        elif _TAKES_NO_VALUE.search(refusal):
+            yield "booleans", "switch"
+    if isinstance(value, list) and style.lists == "json" and as_text(value) in refusal and not is_unknown:
+        yield "lists", "repeated" if _FROM_CLICK_OR_ABSL.search(refusal) else "words"
+
+
+def _mentions(text: str, flag: str) -> bool:
+    return bool(re.search(rf"(--|'){re.escape(flag)}(?![\w-])", text))

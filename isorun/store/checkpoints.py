@@ -1,0 +1,42 @@
+"""Finds the checkpoints that earlier attempts have left in a run's folder."""
+
+import contextlib
+import glob
+import itertools
+import os
+import re
+from collections.abc import Container, Iterable, Iterator
+
+from isorun.model.outcome import Checkpoint
+
+_USUAL_NAME = re.compile(r"(?i).*\.(pt|pth|ckpt|safetensors|keras|pth\.tar)|(checkpoint|ckpt)[-_]?\d+")
+_MOST_LOOKED_AT = 2000
+
+
+def newest_matching(run_dir: str, pattern: str, skipped: Container[tuple[str, int]]) -> Checkpoint | None:
+    """`skipped` holds paths with their modification times, so that a file which was saved again counts again."""
+    found = _newest_first(run_dir, glob.glob(pattern, root_dir=run_dir, recursive=True))
+    left = [one for one in found if one not in skipped]
+    return Checkpoint(*left[0], is_passed=True, has_older=len(left) > 1) if left else None
+
+
+def newest_by_name(run_dir: str) -> Checkpoint | None:
+    """Something that looks like a checkpoint, for a run that is given none."""
+    paths = itertools.islice(_walk(run_dir), _MOST_LOOKED_AT)
+    found = _newest_first(run_dir, (path for path in paths if _USUAL_NAME.fullmatch(os.path.basename(path))))
+    return Checkpoint(*found[0]) if found else None
+
+
+def _walk(run_dir: str) -> Iterator[str]:
+    for folder, folders, files in os.walk(run_dir):
+        yield from (os.path.relpath(os.path.join(folder, name), run_dir) for name in [*folders, *files])
+        folders[:] = [name for name in folders if not _USUAL_NAME.fullmatch(name)]
+
+
+def _newest_first(run_dir: str, paths: Iterable[str]) -> list[tuple[str, int]]:
+    """Where a coarse clock or a copy has made times equal, the higher number in the name is the newer."""
+    dated = []
+    for path in paths:
+        with contextlib.suppress(OSError, UnicodeError):  # a dead link, or a name that the journal could not hold
+            dated.append((os.path.normpath(path.encode().decode()), os.stat(os.path.join(run_dir, path)).st_mtime_ns))
+    return sorted(dated, key=lambda one: (one[1], [*map(int, re.findall(r"\d+", one[0]))]), reverse=True)

@@ -1,0 +1,65 @@
+"""Gives each Python that a `command` starts what an entry has: seeding, the hooks for metrics, and a probe's count."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from isorun.worker import client, trackers, trainers
+
+SETTINGS = "ISORUN_COMMAND"
+STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "startup")
+_POOL_WORKERS = ("from multiprocessing.", "loky.backend")
+
+
+def start() -> None:
+    sys.meta_path.append(_EntryPoints())
+    if SETTINGS in os.environ and "ISORUN_METRICS" in os.environ:
+        _follow(**json.loads(os.environ[SETTINGS]))
+
+
+def _follow(seed: int | None, probe_steps: int | None, read_from_log: list[str]) -> None:
+    """Most commands are neither seeded nor probes, and are spared those imports."""
+    if seed is not None:
+        from isorun.worker import entry, procs
+
+        # With one seed, a pool's workers would all draw the same numbers.
+        if not any(mark in procs.command_line(os.getpid()) for mark in _POOL_WORKERS):
+            entry.seed_generators(seed)
+    if probe_steps:
+        from isorun.worker import probe
+
+        def end_probe() -> None:
+            for _ in range(probe_steps if trackers.is_first_rank() else 0):  # the node counts a command's lines
+                client.record({"probed": True})
+
+        probe.end_after(probe_steps, lambda kind: None, end_probe)
+    else:
+        record = trackers.follow_all(read_from_log)
+        trainers.follow_transformers(record)
+
+
+class _EntryPoints:
+    """Lightning finds isorun's callback through a package's entry points. Here isorun may not be installed."""
+
+    def find_spec(self, *_: object) -> None:
+        return None
+
+    def find_distributions(self, context: Any = None) -> Iterator[Any]:
+        from importlib import metadata
+
+        class Isorun(metadata.Distribution):
+            def read_text(self, filename: str) -> str | None:
+                return {"METADATA": "Name: isorun\nVersion: 0\n", "entry_points.txt": trainers.ENTRY_POINTS}.get(
+                    filename
+                )
+
+            def locate_file(self, path: Any) -> Any:
+                return path
+
+        installed = metadata.MetadataPathFinder().find_distributions(metadata.DistributionFinder.Context(name="isorun"))
+        if getattr(context, "name", None) in (None, "isorun") and not any(True for _ in installed):
+            yield Isorun()
