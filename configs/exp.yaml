@@ -8,7 +8,7 @@ experiments:
     entry: scripts/examples/train_digits.py:fit
     grid:
       model: [mlp, cnn, gru]
-      train_size: [300, 1400]
+      train_size: [300, 1200]
       epochs: [3, 12]
     seeds: [0]
     timeout: 10m

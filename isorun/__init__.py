@@ -2,16 +2,21 @@
 
 from isorun.worker.client import current, log
 
-__all__ = ["Record", "SweepError", "current", "log", "sweep"]
+__all__ = ["Record", "SweepError", "current", "log", "results", "sweep"]
 
 # Every worker imports this package, so the rest loads on first use.
-_HOMES = {"Record": "isorun.store.records", "SweepError": "isorun.model.errors", "sweep": "isorun.ui.api"}
+_HOMES = {
+    "Record": "isorun.store.records",
+    "SweepError": "isorun.model.errors",
+    "results": "isorun.ui.api",
+    "sweep": "isorun.ui.api",
+}
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from isorun.model.errors import SweepError
     from isorun.store.records import Record
-    from isorun.ui.api import sweep
+    from isorun.ui.api import results, sweep
 else:
 
     def __getattr__(name: str) -> object:

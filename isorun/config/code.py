@@ -147,7 +147,7 @@ def _check_signature(section: Section, function: ast.FunctionDef, space: Space) 
     accepted = [argument.arg for argument in signature.args + signature.kwonlyargs]
     if signature.posonlyargs or (accepted == ["config"] and "config" not in space.names and not signature.kwarg):
         return
-    optional = {"seed"} if "seeds" in section else set()
+    optional = {"seed"} if space.is_seeded else set()
     mappings: Params = {
         name: {} for name in space.names if all(isinstance(value, dict) for value in space.values(name))
     }

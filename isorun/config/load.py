@@ -40,7 +40,7 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
         check_code = False
     refuse_blank_slurm(root, problems)
     env = values.read_env(top)
-    runs, searches = read_experiments(top, workdir, CodeChecker(workdir, env) if check_code else None)
+    runs, searches, stages = read_experiments(top, workdir, CodeChecker(workdir, env) if check_code else None)
     sweep = Sweep(
         file=file.resolve() if file else None,
         workdir=workdir,
@@ -60,6 +60,7 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
         snapshot=top.get("snapshot"),
         runs=runs,
         searches=searches,
+        stages=stages,
         places=top.places(),
     )
     problems.raise_any()

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from isorun.model.plan import Params, as_text
+from isorun.model.plan import Params, as_text, map_texts
 
 # `${workdir}` is Hydra's and `{{workdir}}` is Jinja's.
-_PATH = re.compile(r"(?<![${])\{(run_dir|workdir|checkpoint)\}")
+_PATH = re.compile(r"(?<![${])\{(run_dir|workdir|checkpoint|(?:parent\.)+(?:dir|id))\}")
 # In JSON: a string, or a number such as 1e-05, which YAML 1.1 reads as text.
 _STRING_OR_BARE_EXPONENT = re.compile(r'"(?:\\.|[^"\\])*"|(?<![\d.])(\d+)(e[-+]\d+)')
 _ESCAPED_PAIR = re.compile(r"\\\\|(\\ud[89ab]..\\ud[c-f]..)")
@@ -23,11 +23,7 @@ def with_paths(params: Params, paths: Mapping[str, str]) -> Params:
 
 
 def _filled(value: Any, paths: Mapping[str, str]) -> Any:
-    if isinstance(value, str):
-        return _PATH.sub(lambda name: paths.get(name[1], name[0]), value)
-    if isinstance(value, dict):
-        return {key: _filled(item, paths) for key, item in value.items()}
-    return [_filled(item, paths) for item in value] if isinstance(value, list) else value
+    return map_texts(value, lambda text: _PATH.sub(lambda name: paths.get(name[1], name[0]), text))
 
 
 def mapping_of(name: str, params: Mapping[str, Any]) -> str | None:

@@ -44,7 +44,8 @@ class Placeholders(Struct, frozen=True):
         return [word for template in templates for word in self._words(template)]
 
     def _value(self, name: str) -> str:
-        return self.built_in[name] if name in self.built_in else as_text(self.params[name])
+        """A param that only some parents have is null for the others."""
+        return self.built_in[name] if name in self.built_in else as_text(self.params.get(name))
 
     def _words(self, template: str) -> list[str]:
         if template == "{overrides}":

@@ -11,6 +11,7 @@ from isorun.config.problems import brief, listing, suggest
 from isorun.config.schema import ResumeKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
+from isorun.config.stages import parent_placeholders
 from isorun.model.plan import Experiment, Program, ResumeConfig
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+(?:\.\w+)*)")
@@ -113,7 +114,8 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
     program, resume, before = experiment.program, experiment.resume, section.problems.count
     words_key = "command" if program.kind == "command" else "args"
     templates = {words_key: program.words, "cwd": [experiment.cwd], "env": list(experiment.env.values())}
-    extra = ["config_file"] if "config_file" in section else []
+    copy = ["config_file"] if "config_file" in section else []
+    extra = [*copy, *(name for name in parent_placeholders(space) if name not in space.names)]
     used = {
         name
         for key, texts in templates.items()
@@ -122,11 +124,11 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
     }
     for text in resume.args if resume else ():
         _checked(section, "resume", text, space, [*extra, "checkpoint"])
-    if extra and "config_file" not in used and not program.function:
+    if copy and "config_file" not in used and not program.function:
         section.complain(words_key, f"nothing passes the copy of `config_file`; add `{{config_file}}` to `{words_key}`")
     if experiment.seeded and _runs_python(program):
         used.add("seed")
-    passes_all = program.function or used.intersection([*ALL_PARAMS, *extra]) or experiment.sets_wandb_config
+    passes_all = program.function or used.intersection([*ALL_PARAMS, *copy]) or experiment.sets_wandb_config
     if section.problems.count == before and not passes_all:
         _check_nothing_is_lost(section, words_key, experiment, space, used)
     return used
@@ -179,6 +181,8 @@ def _checked(section: Section, key: str, template: str, space: Space, extra: lis
             section.complain(key, f"{shown} is missing from some {where}; give it a default under `params`")
         elif name not in BUILT_IN and name not in space.names and f"${{{name}}}" in template:
             section.complain(key, f"no shell runs, so `${{{name}}}` is not expanded; write [sh, -c, '... ${name} ...']")
+        elif name.startswith("parent.") and name not in space.names and not space.parent:
+            section.complain(key, f"{shown} needs a parent; add `after`")
         elif name not in BUILT_IN and name not in space.names:
             hint = suggest(
                 name,

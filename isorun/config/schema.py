@@ -136,6 +136,14 @@ class EarlyStopKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     warmup: Annotated[Count | None, key("a whole number, 0 or more", "Reports before any rule applies.")] = 1
 
 
+class AfterKeys(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Makes this experiment's runs once for each finished run of another."""
+
+    name: Annotated[Text, key("the name of an experiment", "The experiment to follow.")]
+    top: Annotated[Positive | None, key(_POSITIVE, "Wait for all of it, and take only its N best settings.")] = None
+    inherit: Annotated[bool | None, key("true or false", "Start from the parent's params and keys.")] = False
+
+
 class SlurmKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     """Runs the sweep from a login node, in Slurm jobs of one node each."""
 
@@ -222,6 +230,10 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     early_stop: Annotated[
         EarlyStopKeys | bool | None,
         key("true, or a mapping such as {patience: 5}", "Stops runs early. true means {behind: 3, warmup: 1}."),
+    ] = None
+    after: Annotated[
+        AfterKeys | Text | None,
+        key("an experiment's name, or a mapping such as {name: tune, top: 3}", "Runs after that experiment's runs."),
     ] = None
     env: Annotated[Variables | None, key(_VARIABLES, "Variables set before the interpreter starts.")] = None
     gpus: Annotated[

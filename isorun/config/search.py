@@ -29,7 +29,7 @@ def read_searches(space: Space, experiment: Experiment, listed_after: int) -> It
     """One for each point of the grid and the cases."""
     section = space.search
     assert section
-    seeds = tuple(space.axes["seed"]) if experiment.seeded else ()
+    seeds = tuple(space.axes["seed"]) if experiment.seeded and "seed" in space.axes else ()
     first = section["first"].children if "first" in section else []
     settings = tuple(_read_first(node, space, section.problems) for node in first)
     for fixed in space.combinations(seeded=False):
@@ -46,7 +46,7 @@ def read_searches(space: Space, experiment: Experiment, listed_after: int) -> It
             target=section.get("target"),
             listed_after=listed_after,
         )
-        if next(search_settings.new_settings(search, ()), None) is None:
+        if not experiment.after and next(search_settings.new_settings(search, ()), None) is None:
             section.complain("space", f"`exclude` or `batch` rules out every setting of `{search.label}`; narrow it")
         yield search
 

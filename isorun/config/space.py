@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -15,8 +16,9 @@ from isorun.model.plan import Params, as_text
 
 
 class Space:
-    def __init__(self, section: Section) -> None:
-        self._section = section
+    def __init__(self, section: Section, parent: "Space | None" = None, *, inherits: bool = False) -> None:
+        self._section, self.parent = section, parent
+        self._inherited = parent.names if parent and inherits else ()
         self.fixed: Params = self._data("params") or {}
         self.cases: list[Params] = self._data("cases") or [{}]
         self.axes = self._read_axes()
@@ -25,11 +27,16 @@ class Space:
         seed = ["seed"] if "seeds" in section else []
         in_grid = (name for name in self.axes if name not in seed)
         self.swept = tuple(dict.fromkeys(itertools.chain(*self.cases, in_grid, self.searched, seed)))
-        self.names = tuple(dict.fromkeys([*self.fixed, *self.swept]))
+        self.own_names = tuple(dict.fromkeys([*self.fixed, *self.swept]))
+        self.names: tuple[str, ...] = tuple(dict.fromkeys([*self._inherited, *self.own_names]))
         self.has_dotted_names = any("." in name for name in self.names)
         in_every_case = {name for name in self.cases[0] if all(name in case for case in self.cases)}
         unconditional = (name for name, axis in self.searched.items() if not axis.when)
         self.in_every_run = {*self.fixed, *self.axes, *in_every_case, *unconditional}
+        self.in_every_run |= parent.in_every_run if parent and inherits else set()
+        self.is_seeded: bool = bool(seed) or bool(
+            parent and inherits and parent.is_seeded and "seed" not in self.own_names
+        )
 
     @property
     def size(self) -> int:
@@ -63,11 +70,20 @@ class Space:
         return next((holder.value[param].line for holder in holders if param in holder.value), section.line)
 
     def _listed_values(self, name: str) -> list[Any]:
-        return self.axes.get(name) or [case.get(name, self.fixed.get(name)) for case in self.cases]
+        if self.parent and name in self._inherited and name not in {*self.fixed, *self.axes, *self.cases[0]}:
+            return self.parent.values(name)
+        written = self.axes.get(name) or [case.get(name, self.fixed.get(name)) for case in self.cases]
+        return [one for value in written for one in self._stands_for(value)] if self.parent else written
+
+    def _stands_for(self, value: Any) -> list[Any]:
+        """A value that is just `{parent.params.NAME}` has that param's type."""
+        whole = isinstance(value, str) and re.fullmatch(r"\{parent\.params\.([^{}]*)\}", value)
+        return self.parent.values(whole[1]) if whole and self.parent and whole[1] in self.parent.names else [value]
 
     def combinations(self, *, seeded: bool = True) -> Iterator[Params]:
-        """Without the searched params. An `exclude` that names one of those is left to the search."""
+        """Without the searched and the inherited params. An `exclude` that names one of those is applied later."""
         later = {*self.searched, *(["seed"] if "seeds" in self._section and not seeded else [])}
+        later |= {*self._inherited} - {*self.own_names}
         axes = {name: values for name, values in self.axes.items() if name not in later}
         excludes = self._read_excludes()
         for names in [names for names in excludes if not later.isdisjoint(names)]:
@@ -120,7 +136,10 @@ class Space:
         if "space" not in search or not isinstance(search["space"].value, dict):
             search.refuse("space", written.get("space", YamlNode(None, search.line)))
             return {}
-        others = {name: self._listed_values(name) for name in itertools.chain(self.fixed, *self.cases, self.axes)}
+        others = {
+            name: self._listed_values(name)
+            for name in itertools.chain(self._inherited, self.fixed, *self.cases, self.axes)
+        }
         axes = read_axes(search["space"], others, search.problems)
         if not axes:
             search.complain("space", "`space` names no param; add one, or write `search: null`")

@@ -18,6 +18,7 @@ from isorun import disk
 from isorun.backends.backend import Backend
 from isorun.background import BackgroundThread
 from isorun.engine.orders import OrderBuilder
+from isorun.engine.status import StatusWriter
 from isorun.model.errors import LockLost, SweepError
 from isorun.model.messages import AttemptEnded, StartAttempt
 from isorun.model.notices import Notice
@@ -68,6 +69,7 @@ class Driver:
         self._backend: Backend | None = None
         self._sources: Sequence[RunSource] = ()
         self._disk = BackgroundThread("disk")
+        self._status = StatusWriter(journal.folder, journal.lock.me)
         self._disk_jobs: list[Callable[[], Event | None]] = []
         self._to_prepare: list[actions.AttemptPlan] = []
         self._disk_results: deque[futures.Future[list[Event | None]]] = deque()
@@ -123,6 +125,8 @@ class Driver:
         if self.reporter.wants_snapshots and self._sources and self.state.now >= self._next_snapshot:
             self._next_snapshot = self.state.now + _TURN_SECONDS
             self.reporter.show(take_snapshot(self.state))
+        if self._sources:
+            self._status.update(self.state)
         return not self.state.shutdown.has_begun
 
     def close(self) -> None:
@@ -135,6 +139,7 @@ class Driver:
             self.orders.snapshot.remove_links()
         self._take_disk_results(_LAST_DISK_SECONDS)
         self._disk.close()
+        self._status.close()
         self._disk_done_sender.close()
         self._disk_done.close()
         self._handle(self._take_signals())  # one that came this late must still end the process

@@ -12,9 +12,10 @@ from msgspec import structs
 from isorun.config import config_file
 from isorun.config.params import with_paths
 from isorun.config.placeholders import Placeholders
+from isorun.model.entries import RunPlanned
 from isorun.model.messages import ProcessSpec, PythonEntry, RunPaths
 from isorun.model.outcome import Checkpoint
-from isorun.model.plan import Experiment, Params, Program, Sweep
+from isorun.model.plan import Experiment, Params, Program, Run, Sweep, as_text
 from isorun.policy import allocator
 from isorun.scheduler.actions import AttemptPlan
 from isorun.store.code.snapshot import Snapshot
@@ -63,8 +64,9 @@ class InvocationBuilder:
     def _placeholders(self, plan: AttemptPlan, paths: RunPaths) -> Placeholders:
         run, experiment = plan.run, plan.run.experiment
         folders = {"run_dir": paths.run_dir, "workdir": str(self.workdir)}
-        params = with_paths(run.params | plan.changes, folders)
-        yielding = {"run_id": run.id, "experiment": experiment.name, "attempt": str(plan.number)}
+        ancestors = self._ancestors(run, folders)
+        params = with_paths(run.params | plan.changes, folders | ancestors)
+        yielding = {"run_id": run.id, "experiment": experiment.name, "attempt": str(plan.number), **ancestors}
         built_in = {
             **folders,
             **{name: value for name, value in yielding.items() if name not in params},
@@ -73,6 +75,17 @@ class InvocationBuilder:
             "python": experiment.python or sys.executable,
         }
         return Placeholders(params, experiment.switches, experiment.flags, built_in)
+
+    def _ancestors(self, run: Run, folders: dict[str, str]) -> dict[str, str]:
+        """What `{parent.dir}` and its kin stand for."""
+        if not (parent := run.parent):
+            return {}
+        folders = folders | {"run_dir": f"{self._sweep.output}/{RunPlanned.of(parent).dir}"}
+        its_own = self._ancestors(parent, folders)
+        params = with_paths(parent.params, folders | its_own)
+        values = {f"params.{name}": as_text(value) for name, value in params.items()}
+        values |= {"dir": folders["run_dir"], "id": parent.id, **its_own}
+        return {f"parent.{name}": value for name, value in values.items()}
 
     def _variables(self, plan: AttemptPlan, placeholders: Placeholders, cwd: str) -> dict[str, str]:
         experiment = plan.run.experiment

@@ -129,18 +129,19 @@ class OrderBuilder:
         )
 
     def _paths(self, plan: AttemptPlan, relative: AttemptPaths) -> RunPaths:
-        output, experiment = self._sweep.output, plan.run.experiment
+        """A path that is absolute, as a scratch folder's is, stays as it is."""
+        output, experiment = str(self._sweep.output), plan.run.experiment
         has_patience = not plan.probe_steps and experiment.early_stop and experiment.early_stop.patience
         config_file = relative.config_file(experiment.config_file)
         return RunPaths(
-            run_dir=f"{output}/{plan.run_dir}",
-            log=f"{output}/{relative.log}",
-            metrics=f"{output}/{relative.metrics}",
-            params=f"{output}/{relative.params}",
-            ending=f"{output}/{relative.ending}",
-            wandb_config=f"{output}/{relative.wandb_config}" if experiment.sets_wandb_config else None,
-            trainer_stop=f"{output}/{relative.trainer_stop}" if has_patience else None,
-            config_file=config_file and f"{output}/{config_file}",
+            run_dir=os.path.join(output, plan.run_dir),
+            log=os.path.join(output, relative.log),
+            metrics=os.path.join(output, relative.metrics),
+            params=os.path.join(output, relative.params),
+            ending=os.path.join(output, relative.ending),
+            wandb_config=os.path.join(output, relative.wandb_config) if experiment.sets_wandb_config else None,
+            trainer_stop=os.path.join(output, relative.trainer_stop) if has_patience else None,
+            config_file=config_file and os.path.join(output, config_file),
         )
 
     def _find_checkpoint(self, plan: AttemptPlan, number: int) -> Checkpoint | None:

@@ -3,18 +3,19 @@
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct, structs
 
 from isorun.backends.local import LocalBackend
 from isorun.backends.slurm import job as slurm_job
 from isorun.backends.slurm.startup import cancel_leftovers, open_slurm_backend
+from isorun.config.problems import listing
 from isorun.engine.driver import Driver, Reporter, open_driver
 from isorun.model.entries import RunRequeued
 from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
-from isorun.model.notices import Message
+from isorun.model.notices import Message, Notice
 from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import Run, Search, Sweep, experiments_in
 from isorun.model.units import show_count, show_size
@@ -22,16 +23,18 @@ from isorun.node.process.orphans import kill_marked
 from isorun.policy.deadline import plan_deadline
 from isorun.policy.feasibility import Requests
 from isorun.policy.placement import why_out_of_use
-from isorun.policy.search_settings import proposals_by_search, with_proposed_runs
+from isorun.policy.search_settings import proposals_by_search
+from isorun.policy.stages import with_later_runs
 from isorun.scheduler.actions import PROBE_FOLDER
 from isorun.scheduler.events import EndingRead, RunsProposed
 from isorun.scheduler.memory import EMPTY_PROFILE
 from isorun.scheduler.nodes import NodePool
 from isorun.scheduler.search_progress import SearchTable
+from isorun.scheduler.stage_progress import StageTable, take_due_rankings
 from isorun.scheduler.standings import Standings
 from isorun.sources.search.source import SearchSource
 from isorun.sources.sweep_file import SweepFileSource, WatchedFile, select
-from isorun.store import aside, folder
+from isorun.store import aside, folder, recent
 from isorun.store.journal import NAME, replay
 from isorun.store.rereading import Rereading, needs_rereading
 
@@ -45,6 +48,7 @@ class SweepOptions(Struct, frozen=True):
     seconds: float | None = None
     watch: WatchedFile | None = None
     local: bool = False
+    on_detach: Callable[[], None] | None = None  # called once it is sure to run
 
 
 class SweepOutcome(Struct, frozen=True):
@@ -59,31 +63,39 @@ class SweepOutcome(Struct, frozen=True):
 
 
 def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepOutcome:
-    # Before the folder is touched. A search's runs are known only from the journal.
-    first = select(
-        with_proposed_runs(sweep, replay(sweep.output)) if sweep.searches and options.only else sweep, options.only
-    )
-    grace = max((experiment.grace for experiment in experiments_in(first.runs, first.searches)), default=0)
+    # Before the folder is touched. The runs of searches and stages are known only from the journal.
+    grows = bool(sweep.searches or sweep.stages)
+    first = select(with_later_runs(sweep, replay(sweep.output)) if grows and options.only else sweep, options.only)
+    experiments = [*experiments_in(first.runs, first.searches), *first.followed]
+    grace = max((experiment.grace for experiment in experiments), default=0)
     now, seconds = time.monotonic(), min(options.seconds or math.inf, slurm_job.seconds_left())
-    with open_driver(sweep, plan_deadline(now, seconds, grace, notifies=bool(sweep.notify)), reporter) as driver:
+    with (
+        open_driver(sweep, plan_deadline(now, seconds, grace, notifies=bool(sweep.notify)), reporter) as driver,
+        recent.noted(sweep.file, sweep.output, stays=bool(options.on_detach)),
+    ):
         state, error = driver.state, None
-        if sweep.searches:
-            first = select(with_proposed_runs(sweep, state.history), options.only, must_match=False)
-        is_ready = _recover(driver, first.listed, options) and _reread_logs(driver, first.listed)
+        listed = with_later_runs(sweep, state.history).runs
+        is_ready = _recover(driver, listed, options) and _reread_logs(driver, listed)
+        if grows:
+            first = select(with_later_runs(sweep, state.history), options.only, must_match=False)
+            first = _choose_parents(driver, first, options) if is_ready else first
         has_work = _prepare(driver, first, options) if is_ready else None
         try:
             if has_work:
+                if options.on_detach:
+                    options.on_detach()
                 driver.run(SweepFileSource(sweep, options.only, options.watch, state.history), SearchSource(state))
         except SweepError as raised:
             error = raised
     has_proposed = bool(state.proposal.listed or state.proposal.searches)
     proposal, error = state.proposal if has_proposed else first, state.shutdown.error or error
+    has_more_to_make = any(state.searches.unfinished()) or bool(state.stages.waiting())
     return SweepOutcome(
-        sweep=structs.replace(sweep, runs=proposal.listed, objective=proposal.objective, searches=[]),
+        sweep=structs.replace(sweep, runs=proposal.listed, objective=proposal.objective, searches=[], stages=[]),
         selected=proposal.runs,
         history=None if error else state.history,
         worked_on=state.worked_on,
-        has_unqueued_work=has_work is None or (has_work and not has_proposed) or any(state.searches.unfinished()),
+        has_unqueued_work=has_work is None or (has_work and not has_proposed) or has_more_to_make,
         signal=state.shutdown.signal,
         stopped_early=state.shutdown.was_asked,
         error=error,
@@ -136,6 +148,21 @@ def _reread_logs(driver: Driver, listed: list[Run]) -> bool:
     return True
 
 
+def _choose_parents(driver: Driver, proposal: RunsProposed, options: SweepOptions) -> RunsProposed:
+    """For stages whose parents all ended in earlier starts, unless some of those are to run again."""
+    history = driver.state.history
+    ended = (run for run in proposal.runs if run.id in history.runs and history.runs[run.id].has_ended)
+    if any(_is_due(run, history, options) for run in ended):
+        return proposal
+    proposal, actions = take_due_rankings(proposal, history)
+    for entry in (action for action in actions if not isinstance(action, Notice)):
+        driver.journal.append(entry)
+    driver.journal.commit()
+    for notice in (action for action in actions if isinstance(action, Notice)):
+        driver.reporter.report(notice)
+    return proposal
+
+
 def _prepare(driver: Driver, proposal: RunsProposed, options: SweepOptions) -> bool | None:
     """Whether there is work, with nodes ready for it. None if the sweep is stopped first."""
     state, journal, sweep, report = driver.state, driver.journal, driver.state.sweep, driver.reporter.report
@@ -144,7 +171,9 @@ def _prepare(driver: Driver, proposal: RunsProposed, options: SweepOptions) -> b
     ended = [run for run in todo if run.id in history.runs and history.runs[run.id].has_ended]
     searches = SearchTable(proposal, history, Standings(history, [], proposal.objective))
     to_come = proposal.searches if options.fresh else [progress.search for progress in searches.unfinished()]
-    experiments = experiments_in(todo, to_come)
+    followed = [stage for stage in proposal.stages if stage.experiment in proposal.followed]
+    stages = followed if ended or options.fresh or not followed else StageTable.of(proposal, history).waiting()
+    experiments = experiments_in(todo, to_come, stages) if todo or to_come else []
     if experiments:
         is_local = options.local or "ISORUN_RUN_DIR" in os.environ  # a sweep inside a run has only what that run has
         if not is_local and (unused := slurm_job.describe_unused_components()):
@@ -161,15 +190,20 @@ def _prepare(driver: Driver, proposal: RunsProposed, options: SweepOptions) -> b
     for progress in () if options.fresh else (one for one in searches.by_search.values() if not one.left):
         report(progress.ending())
     if not experiments:
+        for name, follows in dict.fromkeys((stage.experiment.name, stage.after.name) for stage in stages):
+            report(Message(f"`{name}` waits for runs of `{follows}`, which --only leaves out", "warning"))
         report(Message(f"nothing to do: {show_count(len(selected), 'run')} already ended"))
         return False
     folder.save_functions(sweep.output, experiments)
     earlier = f" ({len(selected) - len(todo):,} already ended)" if len(selected) > len(todo) else ""
-    if owned:  # their old runs are no longer listed
-        todo = [run for run in todo if run.id not in searches.by_run]
-        searches = SearchTable(structs.replace(proposal, listed=todo), history, Standings(history, [], None))
+    if options.fresh:  # the old runs of searches, and the children of any run, are no longer listed
+        kept = (run for run in todo if not run.parent or history.runs[run.parent.id].status == "ok")
+        todo = [run for run in kept if run.id not in searches.by_run]
+        anew = structs.replace(proposal, listed=todo, searches=[one for one in proposal.searches if not one.parent])
+        searches = SearchTable(anew, history, Standings(history, [], None))
     later = sum(progress.runs_left for progress in searches.unfinished())
-    report(Message(f"{show_count(len(todo) + later, 'run')} to do{earlier}; output in {sweep.output}"))
+    then = f", then {listing(dict.fromkeys(stage.experiment.name for stage in stages))}" if stages else ""
+    report(Message(f"{show_count(len(todo) + later, 'run')} to do{earlier}{then}; output in {sweep.output}"))
     for warning in _warnings_at_start(state.nodes, requests):
         report(Message(warning, "warning"))
     if sweep.snapshot:
@@ -217,6 +251,10 @@ def _requeue_ended(driver: Driver, todo: list[Run], ended: list[Run], settings: 
             journal.add(entry)
     old = (runs[run.id] for run in anew if fresh)
     ids = [run.plan.id for run in old if run.attempts or os.path.lexists(journal.folder / run.plan.dir)]
+    # What followed a run was made from its old output.
+    ids += (id for id in driver.state.history.descendants(ids) if runs[id].attempts)
+    proposals, parents = driver.state.history.settings.values(), set(ids)
+    settings = list(dict.fromkeys([*settings, *(one.id for one in proposals if one.parent in parents)]))
     if ids or settings:
         moved_to = aside.move_aside(journal, ids, settings)
         driver.reporter.report(Message(f"moved the output of {show_count(len(ids), 'run')} to {moved_to}"))

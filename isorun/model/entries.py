@@ -21,7 +21,7 @@ from isorun.model.outcome import (
     PeakMemory,
     Verdict,
 )
-from isorun.model.plan import Objective, Params, Run, label
+from isorun.model.plan import Objective, Params, Run, label, only
 
 FORMAT = 2
 
@@ -42,7 +42,10 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     params: Params
     swept: tuple[str, ...]
     dir: str
-    experiment: str | None = None  # a hash of what else its id depends on. From format 2
+    # These are from format 2.
+    experiment: str | None = None  # a hash of what else its id depends on
+    parent: str | None = None
+    parent_params: Params = {}  # those that tell the parent apart
 
     @classmethod
     def of(cls, run: Run) -> "RunPlanned":
@@ -55,11 +58,13 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
             swept=run.experiment.swept,
             dir=f"{slug}-{run.id}",
             experiment=run.experiment.identity_hash,
+            parent=run.parent.id if run.parent else None,
+            parent_params=run.parent_params,
         )
 
     @property
     def label(self) -> str:
-        return label(self.name, self.params, self.swept)
+        return label(self.name, self.parent_params | only(self.params, self.swept))
 
 
 class RunsListed(_Entry, frozen=True, tag="listed"):
@@ -77,6 +82,26 @@ class SettingProposed(_Entry, frozen=True, tag="proposed"):
     params: Params  # without the seed
     searched: tuple[str, ...]  # the names in the space at the time
     runs: list[str]
+    parent: str | None = None
+
+
+class RunsAdded(_Entry, frozen=True, tag="added"):
+    """By a stage. They join the end of those that are listed. From format 2."""
+
+    ids: list[str]
+
+
+class SettingsRanked(_Entry, frozen=True, tag="ranked"):
+    """All runs of this name have ended, and stages with `top` take their parents from these. From format 2."""
+
+    name: str
+    best: list[list[str]]  # each setting's finished runs, the best first
+
+
+class RunsSuperseded(_Entry, frozen=True, tag="superseded"):
+    """Their parents are no longer among the best. From format 2."""
+
+    ids: list[str]
 
 
 class RunRequeued(_Entry, frozen=True, tag="queued"):
@@ -194,6 +219,9 @@ Entry = (
     | RunPlanned
     | RunsListed
     | SettingProposed
+    | RunsAdded
+    | SettingsRanked
+    | RunsSuperseded
     | RunRequeued
     | AttemptStarted
     | AttemptWarned

@@ -1,6 +1,6 @@
 """The journal, replayed. The scheduler and the results both read it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct, structs
 
@@ -18,9 +18,12 @@ from isorun.model.entries import (
     RunOutputsFound,
     RunPlanned,
     RunRequeued,
+    RunsAdded,
     RunsListed,
     RunsReset,
+    RunsSuperseded,
     SettingProposed,
+    SettingsRanked,
 )
 from isorun.model.outcome import AttemptWarning, EarlyStop, MemoryProfile, MemorySettings, Status
 from isorun.model.plan import Objective, Run
@@ -98,6 +101,8 @@ class SweepHistory:
         self.listed: list[str] = []
         self.objective: Objective | None = None
         self.settings: dict[str, SettingProposed] = {}  # in the order proposed
+        self.rankings: dict[str, list[list[str]]] = {}
+        self.superseded: set[str] = set()  # at some time; they may have been listed again since
         self.profiles: dict[str, MemoryProfile] = {}
         self.unfinished_move: tuple[str, list[RunHistory]] | None = None  # of a reset: where to, and the old runs
         self.run_outputs: set[str] = set()
@@ -113,6 +118,12 @@ class SweepHistory:
             case SettingProposed():
                 self.settings[entry.id] = entry
                 self.listed += entry.runs
+            case RunsAdded():
+                self.listed += entry.ids
+            case SettingsRanked():
+                self.rankings[entry.name] = entry.best
+            case RunsSuperseded():
+                self.superseded.update(entry.ids)
             case RunRequeued():
                 run = self.runs[entry.id]
                 run.queued, run.cancelled = entry, False
@@ -159,6 +170,14 @@ class SweepHistory:
                 yield RunPlanned.of(run)
         if ((ids := [run.id for run in runs]), objective) != (self.listed, self.objective):
             yield RunsListed(ids=ids, objective=objective)
+
+    def descendants(self, ids: Iterable[str]) -> list[str]:
+        family, found = set(ids), []
+        for id, run in self.runs.items():  # a parent is planned before its children
+            if run.plan.parent in family and id not in family:
+                family.add(id)
+                found.append(id)
+        return found
 
     def all_runs(self) -> list[RunHistory]:
         """Those of the sweep file in its order, then those that ran and have since left it."""

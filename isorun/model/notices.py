@@ -115,6 +115,19 @@ class SearchResumed(Notice, frozen=True):
     search: str
 
 
+class ParentsChosen(Notice, frozen=True):
+    stage: str
+    follows: str
+    top: int
+    settings: list[list[RunPlanned]]  # fewer than `top` if no more have finished
+
+
+class StageSuperseded(Notice, frozen=True):
+    stage: str
+    follows: str
+    runs: list[RunPlanned]
+
+
 class ObjectiveMissing(Notice, frozen=True):
     """From the first finished run of an experiment that is searched or stopped early."""
 

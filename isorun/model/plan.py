@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -135,6 +135,16 @@ def _divisors(total: int, low: int, high: int) -> list[int]:
     return sorted(size for size in {*small, *(total // size for size in small)} if low <= size <= high)
 
 
+class After(Struct, frozen=True):
+    """How an experiment follows another."""
+
+    name: str
+    top: int | None = None
+    inherit: bool = False
+    once_per_setting: bool = False  # it has seeds of its own, in place of the parent's
+    own_params: frozenset[str] = frozenset()  # those that it sets to something other than the parent's value
+
+
 class Experiment(Struct, frozen=True, eq=False):
     name: str
     identity: dict[str, Any]  # what decides a run's result, besides its params
@@ -166,6 +176,7 @@ class Experiment(Struct, frozen=True, eq=False):
     batch: BatchConfig | None
     memory_by: tuple[str, ...] | None
     early_stop: EarlyStopRules | None
+    after: After | None
     searched: tuple[str, ...]  # the params in its search's space
     places: dict[str, str]  # key → file:line, for problems that only the machine can show
 
@@ -175,14 +186,31 @@ class Run(Struct, frozen=True):
     experiment: Experiment
     params: Params
     probe_only: bool = False  # find its batch size, and do not train
+    parent: "Run | None" = None
 
     @classmethod
-    def of(cls, experiment: Experiment, params: Params) -> "Run":
-        return cls(run_id(experiment.identity, params), experiment, params)
+    def of(cls, experiment: Experiment, params: Params, parent: "Run | None" = None) -> "Run":
+        return cls(run_id(experiment.identity, params, parent), experiment, params, parent=parent)
+
+    @property
+    def parent_params(self) -> Params:
+        return _parent_params(self.experiment, self.parent)
+
+    @property
+    def shown_params(self) -> Params:
+        return self.parent_params | only(self.params, self.experiment.swept)
 
     @property
     def label(self) -> str:
-        return label(self.experiment.name, self.params, self.experiment.swept)
+        return label(self.experiment.name, self.shown_params)
+
+
+def _parent_params(experiment: Experiment, parent: Run | None) -> Params:
+    """Those that tell the parent apart from its siblings, by the names that the child's label has for them."""
+    if not (parent and (after := experiment.after)):
+        return {}
+    shown = {name: value for name, value in parent.shown_params.items() if name != "seed" or not after.once_per_setting}
+    return {f"parent.{name}" if name in after.own_params else name: value for name, value in shown.items()}
 
 
 class Search(Struct, frozen=True, eq=False):
@@ -199,11 +227,33 @@ class Search(Struct, frozen=True, eq=False):
     first: tuple[Params, ...]
     target: float | None
     listed_after: int  # this many of the runs that the file itself lists
+    parent: Run | None = None
+
+    @property
+    def key(self) -> tuple[Experiment, str, str | None]:
+        """The same whenever a stage makes it again."""
+        return self.experiment, canonical(self.fixed), self.parent.id if self.parent else None
 
     @property
     def label(self) -> str:
         experiment = self.experiment
-        return label(experiment.name, self.fixed, (one for one in experiment.swept if one not in experiment.searched))
+        in_grid = only(self.fixed, (name for name in experiment.swept if name not in experiment.searched))
+        return label(experiment.name, _parent_params(experiment, self.parent) | in_grid)
+
+
+class Stage(Struct, frozen=True, eq=False):
+    """An experiment with `after`, for one experiment of that name. Each parent gets these points, or these searches."""
+
+    experiment: Experiment
+    follows: Experiment
+    points: tuple[Params, ...]
+    searches: tuple[Search, ...]
+    excludes: tuple[Params, ...]
+
+    @property
+    def after(self) -> After:
+        assert self.experiment.after
+        return self.experiment.after
 
 
 class SlurmConfig(Struct, frozen=True):
@@ -237,10 +287,12 @@ class Sweep(Struct, frozen=True):
     snapshot: bool
     runs: list[Run]
     searches: list[Search]
+    stages: list[Stage]  # each after those that it follows
     places: dict[str, str]
 
 
-def run_id(identity: dict[str, Any], params: Params) -> str:
+def run_id(identity: dict[str, Any], params: Params, parent: Run | None = None) -> str:
+    identity = identity | {"parent": parent.id} if parent else identity
     return hashlib.sha256(canonical([identity, params]).encode()).hexdigest()[:12]
 
 
@@ -257,5 +309,18 @@ def label(name: str, params: Params, shown: Iterable[str] | None = None) -> str:
     return " ".join([name, *(f"{key}={as_text(params[key])}" for key in keys)])
 
 
-def experiments_in(runs: Iterable[Run], searches: Iterable[Search]) -> list[Experiment]:
-    return list(dict.fromkeys([*(run.experiment for run in runs), *(search.experiment for search in searches)]))
+def only(params: Params, names: Iterable[str]) -> Params:
+    return {name: params[name] for name in names if name in params}
+
+
+def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
+    """At any depth of a param."""
+    if isinstance(value, dict):
+        return {key: map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def experiments_in(*groups: Iterable[Run | Search | Stage]) -> list[Experiment]:
+    return list(dict.fromkeys(one.experiment for group in groups for one in group))

@@ -31,11 +31,17 @@ def matches(params: Params, partial: Params) -> bool:
 
 def runs_of(search: Search, setting: Params) -> list[Run]:
     """One for each seed, less those that are excluded or whose `batch` allows no size."""
-    experiment, batch = search.experiment, search.experiment.batch
     seeded = [setting | {"seed": seed} for seed in search.seeds] or [setting]
-    kept = (params for params in seeded if not any(matches(params, exclude) for exclude in search.excludes))
-    has_batch = not batch or {batch.param, batch.accumulate or batch.param} <= setting.keys()
-    return [Run.of(experiment, params) for params in kept if has_batch and (not batch or batch.allowed(params))]
+    kept = (params for params in seeded if is_allowed(search.experiment, search.excludes, params))
+    return [Run.of(search.experiment, params, search.parent) for params in kept]
+
+
+def is_allowed(experiment: Experiment, excludes: Sequence[Params], params: Params) -> bool:
+    if batch := experiment.batch:
+        sizes = (params.get(name) for name in (batch.param, batch.accumulate or batch.param))
+        if not all(type(size) is int for size in sizes) or not batch.allowed(params):
+            return False
+    return not any(matches(params, exclude) for exclude in excludes)
 
 
 def is_new(search: Search, setting: Params, taken: Container[str]) -> bool:
@@ -87,13 +93,15 @@ def fixed_part(params: Params, free: Container[str]) -> str:
 
 
 def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> dict[Search, list[SettingProposed]]:
-    """Those of the same experiment and fixed params. One that is waiting is dropped once the space lacks it."""
-    by_identity: dict[str, list[Search]] = defaultdict(list)
+    """Those of the same experiment, parent and fixed params. One that is waiting is dropped once the space lacks it."""
+    by_identity: dict[tuple[str, str | None], list[Search]] = defaultdict(list)
     for search in searches:
-        by_identity[search.experiment.identity_hash].append(search)
+        by_identity[search.experiment.identity_hash, search.parent.id if search.parent else None].append(search)
 
     @functools.cache
-    def by_fixed_params(identity: str, searched: tuple[str, ...]) -> list[tuple[set[str], dict[str, Search]]]:
+    def by_fixed_params(
+        identity: tuple[str, str | None], searched: tuple[str, ...]
+    ) -> list[tuple[set[str], dict[str, Search]]]:
         """For each experiment of that identity: the params that may vary, and its searches by all the others."""
         tables = []
         for experiment, siblings in itertools.groupby(by_identity[identity], key=lambda search: search.experiment):
@@ -102,7 +110,7 @@ def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> di
         return tables
 
     def owner_of(proposed: SettingProposed) -> Search | None:
-        tables = reversed(by_fixed_params(proposed.experiment, proposed.searched))
+        tables = reversed(by_fixed_params((proposed.experiment, proposed.parent), proposed.searched))
         return next(filter(None, (table.get(fixed_part(proposed.params, varying)) for varying, table in tables)), None)
 
     owned: dict[Search, list[SettingProposed]] = {search: [] for search in searches}

@@ -13,6 +13,8 @@ from isorun.model.units import show_count
 
 _SHOWS_DIVERGENCE = re.compile(r"(?i)(^|[^a-z])loss(_epoch|_step)?$|^loss/|grad(ient)?.?norm$")
 
+SUPERSEDED = AttemptWarning("superseded", "its parent is no longer among the best; use the stage's newer runs")
+
 
 class AttemptResult(NamedTuple):
     metrics: MetricSummary
@@ -147,7 +149,7 @@ def no_effect(run: RunPlanned, twin: RunPlanned) -> AttemptWarning:
     """For two runs of one experiment that logged identical values."""
     names = sorted(name for name in run.params | twin.params if run.params.get(name) != twin.params.get(name))
     fix = "check that the program sets no seed of its own" if names == ["seed"] else "check that the program uses that"
-    differ = " and ".join(f"`{name}`" for name in names)
+    differ = " and ".join(f"`{name}`" for name in names) or "their parent"
     return AttemptWarning("no_effect", f"runs of `{run.name}` that differ in {differ} logged identical values; {fix}")
 
 

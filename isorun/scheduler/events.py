@@ -6,7 +6,7 @@ from isorun.model.errors import SweepError
 from isorun.model.messages import AttemptEnded, FromNode, NodeReady, StartAttempt
 from isorun.model.notices import EditIgnored, Message, WaitReason
 from isorun.model.outcome import Checkpoint, CodeInfo, MemoryProfile
-from isorun.model.plan import Objective, Params, Run, Search
+from isorun.model.plan import Experiment, Objective, Params, Run, Search, Stage
 from isorun.scheduler.actions import AttemptPlan
 
 
@@ -23,6 +23,9 @@ class RunsProposed(Struct, frozen=True):
     listed: list[Run]  # those, and the ones that `--only` leaves out
     objective: Objective | None = None
     searches: list[Search] = []  # to carry on with
+    listed_searches: list[Search] = []
+    stages: list[Stage] = []
+    followed: frozenset[Experiment] = frozenset()  # those of the stages whose new runs are to be done
 
 
 class SettingSampled(Struct, frozen=True):

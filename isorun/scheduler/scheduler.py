@@ -1,5 +1,7 @@
 """The one way into the scheduler: `handle` takes an event and the time, and returns what to do."""
 
+import itertools
+
 from isorun.model.entries import Entry
 from isorun.model.history import SweepHistory
 from isorun.model.messages import AttemptEnded, GpuStatuses, NodeWarning, ObjectiveReported, Progress, ResourcesFreed
@@ -11,6 +13,7 @@ from isorun.scheduler import (
     early_stopping,
     ending,
     events,
+    following,
     gpu_health,
     planning,
     searching,
@@ -29,7 +32,7 @@ class Scheduler:
     def handle(self, event: events.Event, now: float) -> list[Action]:
         """`now` is on the monotonic clock."""
         self.state.now, actions = now, []
-        for action in _react(self.state, event):
+        for action in itertools.chain(_react(self.state, event), following.advance(self.state)):
             if isinstance(action, Entry):  # at once, so that the code which yielded it sees its effect
                 self.state.history.apply(action)
             actions.append(action)

@@ -56,6 +56,13 @@ class SearchTable:
             if not ((known := self._history.runs.get(run.id)) and known.has_ended):
                 progress.unfinished.add(run.id)
 
+    def keep_endings(self, earlier: "SearchTable") -> None:
+        """For the same file. A search may have ended for a cause that the journal does not show yet."""
+        ended = {search.key: progress for search, progress in earlier.by_search.items() if not progress.left}
+        for search, progress in self.by_search.items():
+            if search.key in ended:
+                progress.left, progress.has_reached_target = 0, ended[search.key].has_reached_target
+
     def unfinished(self) -> Iterator[SearchProgress]:
         """Those with settings left to propose."""
         return (progress for progress in self.by_search.values() if progress.left)

@@ -37,11 +37,12 @@ def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
     else:
         experiment, runs = search.experiment, search_settings.runs_of(search, setting)
         yield SettingProposed(
-            id=run_id(experiment.identity, setting),
+            id=run_id(experiment.identity, setting, search.parent),
             experiment=experiment.identity_hash,
             params=setting,
             searched=experiment.searched,
             runs=[run.id for run in runs],
+            parent=search.parent.id if search.parent else None,
         )
         state.searches.add(progress, setting, runs)
         progress.left -= 1

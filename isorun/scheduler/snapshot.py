@@ -1,9 +1,8 @@
 """A sweep at one moment, for the live view."""
 
-from collections import Counter
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from isorun.model.notices import Place
 from isorun.policy.placement import GpuSlot
@@ -37,10 +36,11 @@ class BestRun(Struct, frozen=True):
 class StatusSnapshot(Struct, frozen=True):
     nodes: list[NodeRow]
     running: list[RunningRow]
-    ended: Counter[str]  # by status
+    ended: dict[str, int]  # by status
     total: int
     waiting: int
     why_waiting: list[str]
+    later_stages: list[str]  # whose runs are not counted yet
     seconds_left: float | None
     best: BestRun | None
 
@@ -53,9 +53,14 @@ def take_snapshot(state: SweepState) -> StatusSnapshot:
     if rows and (done := table.done.total()):
         usual = state.busy_seconds / done
         seconds_left = (waiting * usual + sum(max(0, usual - row.seconds) for row in rows)) / len(rows)
-    nodes = [NodeRow(one.place_of([]).node, one.job, one.machine.slots, len(one.runs)) for one in state.nodes.usable]
+    nodes = [NodeRow(one.place_of([]).node, one.job, _slots(one), len(one.runs)) for one in state.nodes.usable]
     total, why = len(table.states) - table.count(HeldBack) + to_come, [reason.text for reason in state.wait_reasons]
-    return StatusSnapshot(nodes, rows, table.done.copy(), total, waiting, why, seconds_left, _best(state))
+    later = list(dict.fromkeys(stage.experiment.name for stage in state.stages.waiting()))
+    return StatusSnapshot(nodes, rows, dict(table.done), total, waiting, why, later, seconds_left, _best(state))
+
+
+def _slots(node: NodeState) -> list[GpuSlot]:
+    return [structs.replace(slot, booked=0) for slot in node.machine.slots]  # it may be infinite, which JSON lacks
 
 
 def _best(state: SweepState) -> BestRun | None:

@@ -12,6 +12,7 @@ from isorun.model.metrics import Curve, MetricSummary
 from isorun.model.plan import Objective, Run, canonical
 from isorun.policy import trust
 from isorun.policy.early_stop import Leader
+from isorun.policy.stages import setting_of
 
 # A run that a timeout has ended got as far as it was allowed to, and its values hold.
 _HAS_TRUE_VALUES = ("ok", "pruned", "timeout")
@@ -24,7 +25,9 @@ class Standings:
         self._history, self._listed, self.objective = history, listed, objective
         self._scores: dict[str, float] = {}
         self._best: tuple[float, str] | None = None  # worked out when it is first asked for
-        self._rivalries: dict[str, tuple[Hashable, str]] = {}  # a run's id → whom it competes with, and its setting
+        self._rivalries: dict[
+            str, tuple[Hashable, Hashable]
+        ] = {}  # a run's id → whom it competes with, and its setting
         self._ended: dict[Hashable, list[tuple[float, str]]] = defaultdict(list)  # by the former, the best first
         for run in (run for run in listed if run.experiment.early_stop):
             self.add(run)
@@ -111,9 +114,9 @@ class Standings:
         return metrics if metrics.is_for(self.objective) else structs.replace(metrics, objective=None)
 
 
-def _rivalry(run: Run) -> tuple[Hashable, str]:
-    """The runs of an experiment compete. With a search, only those of the same point of its grid."""
+def _rivalry(run: Run) -> tuple[Hashable, Hashable]:
+    """The runs of an experiment compete. With a search, only those of the same parent and point of its grid."""
     experiment = run.experiment
     apart = [name for name in experiment.swept if experiment.searched and name not in (*experiment.searched, "seed")]
-    setting = canonical({name: value for name, value in run.params.items() if name != "seed"})
-    return (experiment, canonical([run.params.get(name) for name in apart])), setting
+    parent = run.parent.id if run.parent and experiment.searched else None
+    return (experiment, canonical([run.params.get(name) for name in apart]), parent), setting_of(run)

@@ -60,6 +60,10 @@ class HeldBack(Struct, frozen=True):
     """Its experiment's circuit breaker has tripped."""
 
 
+class AwaitingParents(Struct, frozen=True):
+    """Its parent was among the best, but more runs have since joined that experiment."""
+
+
 class Starting(Struct, frozen=True):
     """It has a place, and the driver is reading its files. Neither the journal nor the node knows yet."""
 
@@ -101,19 +105,20 @@ class Done(Struct, frozen=True, gc=False):
 
 MaySearch = Queued | Starting | Probing
 OnNode = Starting | Probing | Running | Finishing
-RunState = Queued | BackingOff | AwaitingBatchSize | HeldBack | OnNode | Lost | Done
+RunState = Queued | BackingOff | AwaitingBatchSize | HeldBack | AwaitingParents | OnNode | Lost | Done
 
 # NoneType is a run that the scheduler does not have: not yet proposed, or dropped by an edit of the file.
 TRANSITIONS: dict[type, set[type]] = {
-    NoneType: {Queued, BackingOff, Done},
+    NoneType: {Queued, BackingOff, HeldBack, AwaitingParents, Done},
     Queued: {Queued, Starting, AwaitingBatchSize, HeldBack, Done, NoneType},
     BackingOff: {Queued, Done, NoneType},
     AwaitingBatchSize: {Queued, HeldBack, Done, NoneType},
     HeldBack: {Queued, Done, NoneType},
+    AwaitingParents: {Done, NoneType},
     Starting: {Running, Probing, Queued, HeldBack, Done, NoneType},
     Probing: {Queued, Done, NoneType},
     Running: {Finishing, Lost, Queued, BackingOff, Done, NoneType},
     Finishing: {Lost, Queued, BackingOff, Done, NoneType},
     Lost: {Queued, BackingOff, Done, NoneType},
-    Done: {Queued, Done},
+    Done: {Queued, AwaitingParents, Done},
 }

@@ -20,6 +20,7 @@ from isorun.scheduler.memory import MemoryProfiles
 from isorun.scheduler.nodes import NodePool, NodeState
 from isorun.scheduler.run_table import RunTable
 from isorun.scheduler.search_progress import SearchProgress, SearchTable
+from isorun.scheduler.stage_progress import StageTable
 from isorun.scheduler.standings import Standings
 from isorun.scheduler.states import (
     AwaitingBatchSize,
@@ -73,6 +74,7 @@ class SweepState:
         self.proposal = RunsProposed([], [])
         self.standings = Standings(history, [], None)
         self.searches = SearchTable(self.proposal, history, self.standings)
+        self.stages = StageTable(self.proposal, history, self.standings, self.searches)
         self.positions: dict[str, int] = {}  # in `proposal.runs`
         self.requests: Requests = {}  # before any OOM has narrowed them
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
@@ -88,12 +90,15 @@ class SweepState:
         """With its latest settings. None if it has left the file."""
         return self.proposal.runs[self.positions[id]] if id in self.positions else None
 
-    def add_run(self, run: Run) -> None:
-        """One that a search has just proposed."""
-        self.positions[run.id] = len(self.proposal.runs)
-        self.proposal.runs.append(run)
+    def add_run(self, run: Run, *, is_selected: bool = True) -> None:
+        """One that a search or a stage has just made."""
         self.proposal.listed.append(run)
         self.standings.add(run)
+        self.stages.add(run)
+        if not is_selected:
+            return
+        self.positions[run.id] = len(self.proposal.runs)
+        self.proposal.runs.append(run)
         if run.id not in self.runs.states:  # otherwise an edit of the file has left it running
             self.requeue(run.id)
 
@@ -139,7 +144,8 @@ class SweepState:
     def open_searches(self) -> Iterator[SearchProgress]:
         """Those that will propose more."""
         for progress in self.searches.unfinished():
-            if not self.breakers[progress.search.experiment.identity_hash].is_tripped:
+            experiment = progress.search.experiment
+            if not (self.breakers[experiment.identity_hash].is_tripped or self.stages.holds(experiment)):
                 yield progress
 
     def running_curves(self) -> dict[str, Curve]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from isorun.background import BackgroundThread
 from isorun.config.load import load
@@ -14,8 +14,9 @@ from isorun.config.problems import suggest
 from isorun.model.errors import SweepError, UsageError
 from isorun.model.history import SweepHistory
 from isorun.model.notices import EditIgnored
-from isorun.model.plan import Run, Search, Sweep, experiments_in
-from isorun.policy.search_settings import matches, with_proposed_runs
+from isorun.model.plan import Experiment, Run, Search, Sweep, experiments_in
+from isorun.policy.search_settings import matches
+from isorun.policy.stages import with_later_runs
 from isorun.scheduler.events import Event, RunsProposed
 from isorun.sources.source import RunSource
 
@@ -37,7 +38,7 @@ class SweepFileSource(RunSource):
     def poll(self) -> list[Event]:
         if not self._has_proposed:
             self._has_proposed = True
-            return [select(with_proposed_runs(self._sweep, self._history), self._only, must_match=False)]
+            return [select(with_later_runs(self._sweep, self._history), self._only, must_match=False)]
         if self._loading and self._loading.done():
             loaded, self._loading = self._loading, None
             return [self._take_edit(loaded)]
@@ -57,7 +58,7 @@ class SweepFileSource(RunSource):
     def _take_edit(self, loaded: Future[Sweep]) -> Event:
         """An edit changes the runs, the searches and the objective. The other keys stay as they were."""
         try:
-            return select(with_proposed_runs(loaded.result(), self._history), self._only)
+            return select(with_later_runs(loaded.result(), self._history), self._only)
         except SweepError as error:
             return EditIgnored(str(error))
 
@@ -73,24 +74,32 @@ def version_of(file: str) -> object:
 def select(sweep: Sweep, globs: Sequence[str], *, must_match: bool = True) -> RunsProposed:
     """A glob picks runs by their experiment's name, their label (`name lr=0.1`) or the start of their id.
 
-    One that picks a search, by its name or label, picks all of its runs.
+    One that picks a search or a stage, by its name or label, picks all of its runs.
     """
-    ids: set[str] = set()
-    searches: set[Search] = set()
-    for glob in globs:
-        found = {search for search in sweep.searches if _matches(glob, search.experiment.name, search.label)}
-        matching = {run.id for run in sweep.runs if _matches(glob, run.experiment.name, run.label, id=run.id)}
-        if must_match and not (matching or found):
-            names = {experiment.name for experiment in experiments_in(sweep.runs, sweep.searches)}
-            raise UsageError(f"--only {glob} matches no run{suggest(glob, names, '`isorun plan` lists them')}")
-        ids, searches = ids | matching, searches | found
+    stages = frozenset(experiments_in(sweep.stages))
+    everything = RunsProposed(
+        sweep.runs, sweep.runs, sweep.objective, sweep.searches, sweep.searches, sweep.stages, stages
+    )
     if not globs:
-        return RunsProposed(sweep.runs, sweep.runs, sweep.objective, sweep.searches)
-    runs = [run for run in sweep.runs if run.id in ids or any(_is_of(run, search) for search in searches)]
-    return RunsProposed(runs, sweep.runs, sweep.objective, [search for search in sweep.searches if search in searches])
+        return everything
+    ids, searches, followed = set[str](), set[Search](), set[Experiment]()
+    for glob in globs:
+        found = {search for search in sweep.searches if glob_matches(glob, search.experiment.name, search.label)}
+        matching = {run.id for run in sweep.runs if glob_matches(glob, run.experiment.name, run.label, id=run.id)}
+        named = {experiment for experiment in stages if glob_matches(glob, experiment.name)}
+        if must_match and not (matching or found or named):
+            names = {experiment.name for experiment in experiments_in(sweep.runs, sweep.searches, sweep.stages)}
+            raise UsageError(f"--only {glob} matches no run{suggest(glob, names, '`isorun plan` lists them')}")
+        ids, searches, followed = ids | matching, searches | found, followed | named
+    return structs.replace(
+        everything,
+        runs=[run for run in sweep.runs if run.id in ids or any(_is_of(run, search) for search in searches)],
+        searches=[search for search in sweep.searches if search in searches],
+        followed=frozenset(followed),
+    )
 
 
-def _matches(glob: str, *names: str, id: str = "") -> bool:
+def glob_matches(glob: str, *names: str, id: str = "") -> bool:
     is_id = len(glob) >= 4 and id.startswith(glob.removesuffix("*"))
     return is_id or any(name == glob or fnmatch.fnmatchcase(name, glob) for name in names)
 
@@ -98,4 +107,4 @@ def _matches(glob: str, *names: str, id: str = "") -> bool:
 def _is_of(run: Run, search: Search) -> bool:
     experiment = search.experiment
     in_grid = {name: search.fixed.get(name) for name in experiment.swept if name not in (*experiment.searched, "seed")}
-    return run.experiment is experiment and matches(run.params, in_grid)
+    return run.experiment is experiment and run.parent is search.parent and matches(run.params, in_grid)

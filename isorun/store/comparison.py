@@ -92,7 +92,7 @@ def identical_runs(runs: Sequence[RunHistory], experiments: dict[str, str]) -> I
     warned: set[str] = set()
     for run in (run for run in runs if run.digest):
         twin = first.setdefault((experiments[run.plan.id], run.digest or ""), run)
-        if twin.plan.params != run.plan.params:
+        if (twin.plan.params, twin.plan.parent) != (run.plan.params, run.plan.parent):
             warning = trust.no_effect(run.plan, twin.plan)
             yield from ((id, warning) for id in (twin.plan.id, run.plan.id) if id not in warned)
             warned |= {twin.plan.id, run.plan.id}

@@ -1,10 +1,10 @@
 """The record of truth: an append-only file of JSON lines, synced before anything that it records is done."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -21,15 +21,8 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 _HEADER = _encode_lines([Header(format=FORMAT)])
 
 
-class _Contents(NamedTuple):
-    history: SweepHistory
-    size: int  # of its whole lines
-    header: bytes  # empty if the first line is none
-
-
 def replay(folder: Path) -> SweepHistory:
-    """Safe while another process appends."""
-    return _read(folder / NAME).history
+    return JournalReader(folder).update()
 
 
 def write_journal(folder: Path, entries: Iterable[Entry]) -> None:
@@ -37,30 +30,48 @@ def write_journal(folder: Path, entries: Iterable[Entry]) -> None:
     _replace_file(folder / NAME, _HEADER + _encode_lines(entries))
 
 
-def _read(path: Path) -> _Contents:
-    history, size, header, has_entries, has_text = SweepHistory(), 0, b"", False, False
-    try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):
-                    break  # torn, so what it began to say was never acted on
-                size += len(line)
-                try:
-                    entry, has_entries = _decode(line), True
-                    if isinstance(entry, Header):
-                        _check_format(entry, f"{path}:{number}")
-                        header = line if number == 1 else header
-                    history.apply(entry)
-                except (ValueError, LookupError, msgspec.DecodeError):
-                    history.damaged_lines += [number] if line.strip() else []
-                    has_text |= bool(line.strip(b"\0 \r\n"))
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        raise FatalError(f"the journal cannot be read: {describe_os_error(error)}") from None
-    if has_text and not has_entries:
-        raise UsageError(f"{path}:1: this is not an isorun journal; choose another `output` folder")
-    return _Contents(history, size, header)
+class JournalReader:
+    """Safe while another process appends. Each update reads only what is new."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / NAME
+        self._start_over()
+
+    def update(self) -> SweepHistory:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self.size - len(self._last_line))
+                if file.read(len(self._last_line)) != self._last_line:  # it was replaced, or a failed write undone
+                    self._start_over()
+                    file.seek(0)
+                # A line without its end is torn, so what it began to say was never acted on.
+                for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
+                    self._take(line)
+        except FileNotFoundError:
+            self._start_over()
+        except OSError as error:
+            raise FatalError(f"the journal cannot be read: {describe_os_error(error)}") from None
+        if self._has_text and not self._has_entries:
+            raise UsageError(f"{self._path}:1: this is not an isorun journal; choose another `output` folder")
+        return self._history
+
+    def _start_over(self) -> None:
+        self.size = 0  # of its whole lines
+        self.header = b""  # empty if the first line is none
+        self._history, self._count, self._last_line = SweepHistory(), 0, b""
+        self._has_entries = self._has_text = False
+
+    def _take(self, line: bytes) -> None:
+        self.size, self._count, self._last_line = self.size + len(line), self._count + 1, line
+        try:
+            entry, self._has_entries = _decode(line), True
+            if isinstance(entry, Header):
+                _check_format(entry, f"{self._path}:{self._count}")
+                self.header = line if self._count == 1 else self.header
+            self._history.apply(entry)
+        except (ValueError, LookupError, msgspec.DecodeError):
+            self._history.damaged_lines += [self._count] if line.strip() else []
+            self._has_text |= bool(line.strip(b"\0 \r\n"))
 
 
 def _check_format(header: Header, place: str) -> None:
@@ -78,7 +89,8 @@ class Journal:
         with contextlib.ExitStack() as undo:
             self.lock = Lock(folder)
             undo.callback(self.lock.release)
-            self.history, self._size, self._header = _read(self._path)
+            self.history = (reader := JournalReader(folder)).update()
+            self._size, self._header = reader.size, reader.header
             try:
                 self._fd = self._open()
                 undo.callback(os.close, self._fd)

@@ -37,6 +37,16 @@ def live_holder(folder: Path) -> LockHolder | None:
         return None
 
 
+def dead_holder(folder: Path) -> tuple[LockHolder, float] | None:
+    """A sweep that never gave its lock back, and the time of its last heartbeat."""
+    with contextlib.suppress(OSError), (folder / NAME).open("rb") as file:
+        if not _living(file.fileno(), _try_flock(file.fileno(), fcntl.LOCK_SH)) and (
+            holder := _named_in(file.fileno())
+        ):
+            return holder, os.fstat(file.fileno()).st_mtime
+    return None
+
+
 def _try_flock(fd: int, kind: int) -> bool | None:
     """None where the file system has no locks."""
     try:

@@ -1,7 +1,6 @@
 """A sweep's results, as `isorun results` prints them and `isorun.sweep` returns them."""
 
 import itertools
-import json
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,9 +15,9 @@ from isorun.model.entries import AttemptConcluded, RunPlanned
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import NOTE, SOURCE, TIME, MetricSummary, from_strict
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomKind, Status, StopRule, Verdict
-from isorun.model.plan import Objective, Params, Sweep, label
+from isorun.model.plan import Objective, Params, Sweep, canonical, label, only
 from isorun.policy import trust
-from isorun.policy.search_settings import with_proposed_runs
+from isorun.policy.stages import with_later_runs
 from isorun.policy.trust import AttemptResult
 from isorun.store import journal, lock
 from isorun.store.comparison import CodeComparison, experiments_of, identical_runs
@@ -88,6 +87,7 @@ class Record:
     best: dict[str, Any] | None = None
     stopped: StopRule | None = None
     stopped_at: StopPoint | None = None
+    parent: str | None = None
 
 
 class Results:
@@ -97,17 +97,20 @@ class Results:
         self, output: Path, sweep: Sweep | None = None, history: SweepHistory | None = None, *, rereads: bool = True
     ) -> None:
         """With `rereads`, the sweep's patterns are applied to logs that were read with others."""
-        self.output = output
+        self.output, self.sweep = output, sweep
         # Asked on both sides of the replay, so that a sweep that starts or ends meanwhile is not taken for dead.
         live = lock.live_holder(output)
         self.sweep_history = history or journal.replay(output)
         self.live = bool(live or lock.live_holder(output))
         self.objective = sweep.objective if sweep else self.sweep_history.objective
-        if sweep := sweep and with_proposed_runs(sweep, self.sweep_history):
+        if sweep := sweep and with_later_runs(sweep, self.sweep_history):
             self.runs = [self.sweep_history.runs.get(run.id) or RunHistory(RunPlanned.of(run)) for run in sweep.runs]
         else:
             self.runs = self.sweep_history.all_runs()
-        self.swept = _distinguishing_params([run.plan for run in self.runs])
+        self.planned = {run.id: run for run in sweep.runs} if sweep else {}
+        self._plans = {run.plan.id: run.plan for run in self.runs}
+        self._swept = _distinguishing_params(self._plans.values())
+        self._superseded = self.sweep_history.superseded.difference(self.planned or self.sweep_history.listed)
         self._rereads = rereads
         self._experiments = {run.id: run.experiment for run in sweep.runs} if sweep else {}
         self._searched = {id: one.searched for one in self.sweep_history.settings.values() for id in one.runs}
@@ -130,6 +133,7 @@ class Results:
         spans = [attempt.ended - attempt.started for attempt in attempts if attempt.ended]
         code_changed = self._code.warning(run, self._experiments.get(run.plan.id)) if attempts else None
         warnings = [*_batch_warnings(run, ends), *_latest_of_each_kind(ends), *result.warnings, code_changed]
+        warnings += [trust.SUPERSEDED] if run.plan.id in self._superseded else []
         stop = run.attempts[-1].stopped_by if run.status in ENDED_WELL else None
         return Record(
             id=run.plan.id,
@@ -152,6 +156,7 @@ class Results:
             stopped_at=StopPoint(stop.report, stop.best, stop.leader, stop.leader_report, stop.leader_best)
             if stop
             else None,
+            parent=run.plan.parent,
         )
 
     def history(self, id: str) -> Iterable[dict[str, Any]]:
@@ -165,9 +170,17 @@ class Results:
                 if point and NOTE not in point:
                     yield {"attempt": count, "time": point.pop(TIME, None), "metrics": point}
 
+    def shown_params(self, id: str) -> Params:
+        """Those that tell a run apart from the others of its name, its parent's among them."""
+        plan = self._plans[id]
+        return plan.parent_params | only(plan.params, self._swept[plan.name])
+
+    def has_seed(self, record: Record) -> bool:
+        return "seed" in record.params or "seed" in self._plans[record.id].parent_params
+
     def setting_of(self, record: Record) -> Hashable:
         """The same for runs that differ in nothing but their seed: not in version, code or effective batch."""
-        if "seed" not in record.params:
+        if not self.has_seed(record):
             return record.id
         has_other_batch = any(warning.kind == "batch_changed" for warning in record.warnings)
         params = {
@@ -176,9 +189,17 @@ class Results:
         run = self.sweep_history.runs.get(record.id)
         return (
             self._experiment_keys[record.id],
-            json.dumps(params, sort_keys=True),
+            canonical(params),
             self._code.version_of(run) if run else (),
+            *self._ancestry(record.parent),
         )
+
+    def _ancestry(self, id: str | None) -> Iterator[Hashable]:
+        """The setting of each run from this one up."""
+        while id in self.sweep_history.runs:
+            plan = self.sweep_history.runs[id].plan
+            yield plan.experiment, canonical({name: value for name, value in plan.params.items() if name != "seed"})
+            id = plan.parent
 
     def reports_of(self, record: Record) -> int:
         """How many values of the objective it has logged."""
@@ -192,7 +213,8 @@ class Results:
         if not searched:
             return None
         swept = experiment.swept if experiment else self.sweep_history.runs[record.id].plan.swept
-        return label(record.name, record.params, (name for name in swept if name not in (*searched, "seed")))
+        in_grid = only(record.params, (name for name in swept if name not in (*searched, "seed")))
+        return label(record.name, self._plans[record.id].parent_params | in_grid)
 
     def _results_of(self, run: RunHistory, summaries: list[MetricSummary]) -> Iterator[AttemptResult]:
         """Without the values of the objective that a later attempt went back over."""
@@ -274,16 +296,15 @@ def _batch_warnings(run: RunHistory, ends: list[AttemptConcluded]) -> list[Attem
     return warnings
 
 
-def _distinguishing_params(plans: list[RunPlanned]) -> dict[str, tuple[str, ...]]:
-    """For each run, the params to show: those swept, and any in which runs of the same name differ."""
+def _distinguishing_params(plans: Iterable[RunPlanned]) -> dict[str, tuple[str, ...]]:
+    """For each name, the params to show: those swept, and any in which runs of the same name differ."""
     first: dict[str, RunPlanned] = {}
     differing: dict[str, dict[str, None]] = {}
     for plan in plans:
         other = first.setdefault(plan.name, plan).params
         names = (name for name in other | plan.params if other.get(name) != plan.params.get(name))
         differing.setdefault(plan.name, {}).update(dict.fromkeys([*plan.swept, *names]))
-    by_name = {name: tuple(params) for name, params in differing.items()}
-    return {plan.id: by_name[plan.name] for plan in plans}
+    return {name: tuple(params) for name, params in differing.items()}
 
 
 def has_diverged(record: Record) -> bool:

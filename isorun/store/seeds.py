@@ -25,10 +25,10 @@ class SeedGroup(NamedTuple):
 
     @property
     def objective(self) -> MeanAndDeviation | None:
-        return _spread(record.objective for record in self.finished)
+        return spread_of(record.objective for record in self.finished)
 
     def metric(self, name: str) -> MeanAndDeviation | None:
-        return _spread(number(shown_metrics(record, self.ranked_by).get(name)) for record in self.finished)
+        return spread_of(number(shown_metrics(record, self.ranked_by).get(name)) for record in self.finished)
 
 
 def by_seed(records: Sequence[Record], results: Results) -> list[SeedGroup]:
@@ -47,7 +47,7 @@ def by_seed(records: Sequence[Record], results: Results) -> list[SeedGroup]:
     return sorted(groups.values(), key=rank)
 
 
-def _spread(values: Iterable[float | None]) -> MeanAndDeviation | None:
+def spread_of(values: Iterable[float | None]) -> MeanAndDeviation | None:
     known = [value for value in values if value is not None]
     if not known:
         return None

@@ -1,4 +1,4 @@
-"""`isorun.sweep`."""
+"""`isorun.sweep` and `isorun.results`."""
 
 import os
 import signal
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from isorun.config.load import SweepInput, load
 from isorun.engine.session import SweepOptions
 from isorun.store.records import Record
+from isorun.ui.commands.lookup import open_results
 from isorun.ui.run import run_and_report, seconds_in, with_overrides
 from isorun.ui.terminal.progress import Terminal
 from isorun.ui.text import printable
@@ -50,3 +51,8 @@ def sweep(
     for text in () if quiet else list(dict.fromkeys(texts))[:_MOST_WARNINGS]:
         print(f"isorun: {printable(text)}", file=sys.stderr)
     return summary.records
+
+
+def results(path: str | os.PathLike[str]) -> list[Record]:
+    """The records of a sweep file or an output folder, also while its sweep runs. Nothing is run or written."""
+    return open_results(os.path.expanduser(path)).records()

@@ -11,11 +11,24 @@ from typing import Any, NoReturn
 import click
 
 from isorun.model.errors import FatalError, SweepError, describe_os_error
-from isorun.ui.commands import doctor, init, logs, results, stop, sweep
+from isorun.ui.commands import clean, debug, doctor, init, logs, plan, results, show, status, stop, sweep
 from isorun.ui.commands.common import print_message
+
+_TASKS = {
+    "Write a sweep": [init.init, init.import_, plan.plan, init.schema],
+    "Run it": [sweep.sweep, status.status, stop.stop],
+    "Read the results": [results.results, results.report],
+    "Look into one run": [show.show, logs.logs, debug.debug],
+    "Look after the machine": [doctor.doctor, sweep.find_batch, clean.clean],
+}
 
 
 class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for task, commands in _TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl([(f"{one.name:<10}", one.get_short_help_str(200)) for one in commands])
+
     def main(self, *args: Any, **options: Any) -> NoReturn:
         _open_closed_streams()
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -45,12 +58,9 @@ def main() -> None:
     """Run each training in a fresh process pinned to a GPU, and prove that the memory came back."""
 
 
-for command in (
-    *(sweep.sweep, sweep.plan, sweep.find_batch, stop.stop),
-    *(results.results, results.report, logs.logs),
-    *(doctor.doctor, init.init, init.import_, init.schema),
-):
-    main.add_command(command)
+for commands in _TASKS.values():
+    for command in commands:
+        main.add_command(command)
 
 
 def _open_closed_streams() -> None:

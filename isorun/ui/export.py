@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 import msgspec
@@ -12,6 +12,8 @@ from isorun.model.plan import as_text
 from isorun.policy.memory_profiles import memory_params
 from isorun.sources.batch_searches import BatchSearch
 from isorun.store.records import Record, Results
+from isorun.store.seeds import MeanAndDeviation
+from isorun.ui.columns import Table
 
 _FIELDS = ("id", "name", "status", "oom", "error", "objective", "seconds", "peak_gpu_bytes", "peak_host_bytes", "dir")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -63,8 +65,9 @@ def write_csv(records: Sequence[Record], out: TextIO) -> None:
     header += (f"metrics.{name}" for name in metrics)
     best = dict.fromkeys(name for record in records for name in record.best or ())
     header += (f"best.{name}" for name in best)
-    stopped = ["stopped"] * any(record.stopped for record in records)
-    header += stopped
+    occasional = ["stopped"] * any(record.stopped for record in records)
+    occasional += ["parent"] * any(record.parent for record in records)
+    header += occasional
     rows = (
         [
             *(getattr(record, field) for field in _FIELDS),
@@ -74,11 +77,33 @@ def write_csv(records: Sequence[Record], out: TextIO) -> None:
             *map(record.used.get, changed),
             *map(record.metrics.get, metrics),
             *map((record.best or {}).get, best),
-            *(record.stopped for _ in stopped),
+            *(getattr(record, field) for field in occasional),
         ]
         for record in records
     )
     write_rows(header, rows, out)
+
+
+def table_as_json(table: Table) -> Iterator[dict[str, Any]]:
+    for row in table.rows:
+        values = (value._asdict() if isinstance(value, MeanAndDeviation) else value for value in table.values(row))
+        yield strict(dict(zip((column.key for column in table.columns), values, strict=True)))
+
+
+def write_table(table: Table, out: TextIO) -> None:
+    """As CSV, where a mean and its deviation are two columns."""
+    is_split = [table.is_grouped and column.is_averaged for column in table.columns]
+
+    def split(value: Any) -> Iterable[Any]:
+        return value if isinstance(value, MeanAndDeviation) else (value, None)
+
+    keys = (
+        [f"{one.key}.mean", f"{one.key}.deviation"] if two else [one.key]
+        for one, two in zip(table.columns, is_split, strict=True)
+    )
+    rows = (zip(table.values(row), is_split, strict=True) for row in table.rows)
+    cells = ([cell for value, two in row for cell in (split(value) if two else [value])] for row in rows)
+    write_rows([key for some in keys for key in some], cells, out)
 
 
 HISTORY_HEADER = ["id", "name", "attempt", "time", "step", "metric", "value"]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import isorun
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-VALIDATION_SIZE = 397
+VALIDATION_SIZE, TEST_SIZE = 397, 200
 
 
 class RowReader(nn.Module):
@@ -44,9 +44,15 @@ def load_digits() -> tuple[Tensor, Tensor]:
     return table[:, :64].reshape(-1, 1, 8, 8) / 16, table[:, 64].long()
 
 
-def fit(model: str = "cnn", train_size: int = 1400, epochs: int = 10, lr: float = 5e-3, batch_size: int = 32) -> None:
+@torch.no_grad()
+def accuracy_of(network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    accuracy: Tensor = (network(images).argmax(1) == labels).float().mean()
+    return accuracy
+
+
+def fit(model: str = "cnn", train_size: int = 1200, epochs: int = 10, lr: float = 5e-3, batch_size: int = 32) -> None:
     images, labels = load_digits()
-    held_out = slice(-VALIDATION_SIZE, None)
+    train_size = min(train_size, len(images) - VALIDATION_SIZE - TEST_SIZE)
     network = build(model).to(DEVICE)
     optimizer = torch.optim.AdamW(network.parameters(), lr=lr)
 
@@ -60,13 +66,12 @@ def fit(model: str = "cnn", train_size: int = 1400, epochs: int = 10, lr: float 
         done = saved["epoch"]
 
     for epoch in range(done + 1, epochs + 1):
-        for batch in torch.randperm(min(train_size, len(images) - VALIDATION_SIZE)).split(batch_size):
+        for batch in torch.randperm(train_size).split(batch_size):
             loss = nn.functional.cross_entropy(network(images[batch]), labels[batch])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-        with torch.no_grad():
-            accuracy = (network(images[held_out]).argmax(1) == labels[held_out]).float().mean()
+        accuracy = accuracy_of(network, images[-VALIDATION_SIZE:], labels[-VALIDATION_SIZE:])
         print(f"epoch {epoch}: loss {loss.item():.4f}, accuracy {accuracy.item():.4f}")
         isorun.log(accuracy=accuracy, loss=loss, epoch=epoch)
         if checkpoint:
@@ -74,6 +79,14 @@ def fit(model: str = "cnn", train_size: int = 1400, epochs: int = 10, lr: float 
             # Renamed into place, so that a kill never leaves half a checkpoint.
             torch.save({**state, "epoch": epoch}, partial := checkpoint.with_suffix(".partial"))
             partial.replace(checkpoint)
+
+
+def test(checkpoint: str, model: str) -> dict[str, Tensor]:
+    """On digits that neither the training nor the choice of its params has seen."""
+    images, labels = load_digits()
+    network, unseen = build(model).to(DEVICE), slice(-VALIDATION_SIZE - TEST_SIZE, -VALIDATION_SIZE)
+    network.load_state_dict(torch.load(checkpoint)["network"])
+    return {"test_accuracy": accuracy_of(network, images[unseen], labels[unseen])}
 
 
 if __name__ == "__main__":

@@ -1,16 +1,11 @@
 """`isorun import`. The expected values follow W&B's own sampling code and agent."""
 
-import shutil
-import subprocess
-
 import pytest
 
 from isorun.config.load import load
 from isorun.config.placeholders import Placeholders
 from isorun.config.wandb.sweep import import_sweep
 from isorun.model.errors import UsageError
-
-from lab import ISORUN
 
 START = "program: train.py\nmethod: random\nrun_cap: 5\nmetric: {name: acc, goal: maximize}\n"
 PARAMS = "parameters: {lr: {values: [0.5]}, amp: {value: false}, opt: {value: sgd}}\n"
@@ -125,17 +120,13 @@ run.log({"seen": {"width": wandb.config.width, "beta": wandb.config.optim["beta"
 
 
 def test_a_script_gets_its_params_from_wandb_config_and_reports_through_wandb_log(lab):
-    offline = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*offline, "true"], capture_output=True).returncode:
-        pytest.skip("W&B is run only in a network namespace of its own, which takes root")
     lab.script(SCRIPT, "train.py")
     nested = "optim: {parameters: {lr: {values: [0.5, 0.25]}, beta: {value: 0.75}}}"
     lab.script(f"{START}parameters: {{{nested}, width: {{value: 3}}}}", "wandb.yaml")
     imported = lab.isorun("import", "wandb.yaml")
     assert "# Differs: on the command line, `optim`" in imported.stdout and "wandb.yaml:1: on the" in imported.stderr
     lab.file.write_text(imported.stdout)
-    assert lab.start(command=[*offline, *ISORUN, "sweep", "exp.yaml"]).wait(200) == 0
-    records = sorted(lab.results(), key=lambda record: record["objective"])
+    records = sorted(lab.sweep_offline(), key=lambda record: record["objective"])
     seen = {"step": 20, "seen.width": 3, "seen.beta": 0.75, "seen.unswept": 1}
     assert [(one["metrics"], one["warnings"]) for one in records] == [(seen | {"acc": acc}, []) for acc in (5, 10)]
     assert len(list(lab.dir.glob("wandb/offline-run-*"))) == 2

@@ -110,6 +110,7 @@ class Lab:
         self.env = {name: value for name, value in os.environ.items() if name not in unwanted}
         self.env = {name: value for name, value in self.env.items() if name == "SLURM_CONF" or "SLURM" not in name}
         self.env |= {"LAB_MARK": uuid.uuid4().hex, "CUDA_VISIBLE_DEVICES": "", "ISORUN_LOCK_DIR": str(root)}
+        self.env["XDG_STATE_HOME"] = str(root / "state")
         self.env["OMP_WAIT_POLICY"] = "passive"  # torch's idle threads would spin on cores that other tests need
 
     def fake_gpus(self, *gib, **options):
@@ -126,6 +127,14 @@ class Lab:
             pytest.skip("it needs leave to make a mount namespace")
         (self.dir / folder).mkdir(exist_ok=True, parents=True)
         return self.shell(f"mount -t tmpfs -o size={size} none {folder} || exit\n{script}", "unshare", "--mount")
+
+    def sweep_offline(self):
+        """For trackers, which call outside hosts by default."""
+        offline = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        if not shutil.which("unshare") or subprocess.run([*offline, "true"], capture_output=True).returncode:
+            pytest.skip("a tracker is run only in a network namespace of its own, which takes root")
+        assert self.start(command=[*offline, *ISORUN, "sweep", self.file]).wait(240) == 0
+        return self.results("--history")
 
     def write(self, *experiments, **top):
         self.file.write_text(yaml.safe_dump({**top, "experiments": list(experiments)}, sort_keys=False))
@@ -158,13 +167,18 @@ class Lab:
         return self.results()
 
     def results(self, *args, target=None):
-        words = list(map(str, ["results", target or self.file, "--format", "json", *args]))
+        text = self.printed("results", "--format", "json", *args, target=target)
+        return json.loads(text, parse_constant=lambda word: 1 / 0)
+
+    def printed(self, command, *args, target=None):
+        """The stdout of a command that starts no run, and succeeds."""
+        words = list(map(str, [command, target or self.file, *args]))
         with tempfile.NamedTemporaryFile() as printed:
             (process := _FORKS.Process(target=_run_command, args=(words, self.dir, self.env, printed.name))).start()
             process.join(240)
             process.kill()
             assert process.exitcode == 0
-            return json.load(printed, parse_constant=lambda word: 1 / 0)
+            return printed.read().decode()
 
     def start(self, *args, file=None, command=None, **options):
         with open(self.dir / "console.txt", "a") as console:

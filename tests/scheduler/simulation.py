@@ -24,7 +24,7 @@ from isorun.model.notices import Notice, RunEnded
 from isorun.model.outcome import CodeInfo, PeakMemory
 from isorun.model.units import GIB
 from isorun.policy.deadline import Deadline
-from isorun.policy.search_settings import with_proposed_runs
+from isorun.policy.stages import with_later_runs
 from isorun.scheduler import actions, events, searching, states
 from isorun.scheduler.scheduler import Scheduler
 from isorun.sources.search.question import Trial
@@ -121,7 +121,7 @@ class Simulation:
 
     def propose(self, sweep=None):
         self.sweep = sweep or self.sweep
-        return self.handle(select(with_proposed_runs(self.sweep, self.state.history), ()))
+        return self.handle(select(with_later_runs(self.sweep, self.state.history), ()))
 
     def sample(self):
         """The event for a search's next setting, if one is wanted."""

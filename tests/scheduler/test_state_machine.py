@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from isorun.model.messages import AttemptEnded, Progress
 from isorun.model.timeline import MemorySample
-from isorun.policy.search_settings import with_proposed_runs
+from isorun.policy.stages import with_later_runs
 from isorun.scheduler import events, states
 from isorun.scheduler.snapshot import take_snapshot
 
@@ -154,7 +154,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def kill_and_start_again(self, how):
         sim = self.sim
         sim.start()
-        runs = {run.id: run for run in with_proposed_runs(sim.sweep, sim.state.history).runs}
+        runs = {run.id: run for run in with_later_runs(sim.sweep, sim.state.history).runs}
         for id in [id for id, run in sim.state.history.runs.items() if run.status == "running"]:
             sim.handle(events.EndingRead(AttemptEnded(run_id=id, **ENDINGS[how]), runs.get(id)))
         sim.join(16, 16)

@@ -46,7 +46,6 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
     ]
     if is_script:
         return {"entry": script} | ({} if spelled == ["{flags}"] else {"args": spelled}) | keys
-    reading.note(node, "`wandb.log` is not read from a `command`; give `metrics` a pattern for what it prints")
     return {"command": spelled} | keys
 
 

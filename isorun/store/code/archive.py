@@ -4,11 +4,12 @@
 """
 
 import contextlib
+import difflib
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 Manifest = dict[str, str]
@@ -40,6 +41,14 @@ class CodeArchive:
         """A file that only one version has does not count: code that uses it has changed too."""
         ours, theirs = self.manifest(one), self.manifest(other)
         return sorted(path for path, hash in ours.items() if theirs.get(path, hash) != hash and path not in left_out)
+
+    def diff(self, fingerprint: str, workdir: Path, left_out: Container[str]) -> Iterator[str]:
+        """From that version to the files as they are now, as a unified diff's lines."""
+        for path, hash in sorted(self.manifest(fingerprint).items()):
+            with contextlib.suppress(OSError):
+                if path not in left_out and hash_of(now := (workdir / path).read_bytes()) != hash:
+                    old, new = (contents.decode(errors="replace").splitlines() for contents in (self.file(hash), now))
+                    yield from difflib.unified_diff(old, new, f"{path} (as it ran)", path, n=2, lineterm="")
 
     def _read_manifest(self, fingerprint: str) -> Manifest:
         try:

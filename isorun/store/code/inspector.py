@@ -40,7 +40,7 @@ class CodeInspector:
         self._entries: set[str] = set()
         self._config_files: set[str] = set()
         self._experiments: set[Experiment] = set()
-        self._add_experiments(set(experiments_in(sweep.runs, sweep.searches)))
+        self._add_experiments(set(experiments_in(sweep.runs, sweep.searches, sweep.stages)))
         self._scanners: list[ProjectScanner] = []
         self._files: dict[str, _KnownFile] = {}
         self._manifest: Manifest = {}

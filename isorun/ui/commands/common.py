@@ -4,16 +4,37 @@ import sys
 from collections.abc import Callable, Iterable
 
 import click
+from click.shell_completion import CompletionItem
 
+from isorun.model.errors import SweepError
 from isorun.store.records import Record, Results
+from isorun.ui import export, paper
+from isorun.ui.columns import Table
+from isorun.ui.commands import lookup
 from isorun.ui.terminal import tables
 from isorun.ui.text import printable
 
+_MOST_REMARKS = 30
+_PATH = click.Path(readable=False)  # for the shell's completion. A wrong path gets our own message
 only_option = click.option(
     "--only", metavar="GLOB", multiple=True, help="Only runs whose name, label or id matches. May be repeated."
 )
 devices_option = click.option("--devices", metavar="0,1", help="GPUs to use, by nvidia-smi index or UUID.")
-target_argument = click.argument("target", metavar="FILE|DIR")
+output_option = click.option("--output", metavar="DIR", type=_PATH, help="The output folder, in place of the file's.")
+file_argument = click.argument("file", type=_PATH)
+target_argument = click.argument("target", metavar="FILE|DIR", type=_PATH)
+
+
+def run_argument(*, required: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.argument("run", required=required, shell_complete=_complete_run)
+
+
+def _complete_run(ctx: click.Context, _: click.Parameter, typed: str) -> list[CompletionItem]:
+    try:
+        plans = [run.plan for run in lookup.open_results(ctx.params.get("target") or ctx.params["file"]).runs]
+    except SweepError:
+        return []
+    return [CompletionItem(plan.id[:8], help=printable(plan.label)) for plan in plans if plan.id.startswith(typed)]
 
 
 def format_option(*formats: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -24,6 +45,19 @@ def print_table(records: list[Record], found: Results, most: int | None = None, 
     click.echo("\n".join(tables.results_table(records, found, most, also)))
     if hint := tables.objective_hint(records, found.objective):
         print_message(hint)
+
+
+def print_columns(table: Table, found: Results, form: str) -> None:
+    """The table is data, so what is said about its runs goes to stderr, unless both are for a person."""
+    if form == "json":
+        export.write_json(export.table_as_json(table), sys.stdout)
+    elif form == "csv":
+        export.write_table(table, sys.stdout)
+    else:
+        click.echo("\n".join(paper.WRITERS.get(form, tables.chosen_columns)(table)))
+    records = [record for row in table.rows for record in row.records]
+    if remarks := "\n".join(tables.failures_and_warnings(records, found, _MOST_REMARKS)):
+        click.echo(remarks, err=form != "table")
 
 
 def print_rows(rows: Callable[[], Iterable[list[str]]]) -> None:

@@ -13,7 +13,7 @@ from isorun.config.schema import json_schema
 from isorun.config.wandb.sweep import import_sweep
 from isorun.config.writer import as_yaml
 from isorun.model.errors import UsageError
-from isorun.ui.commands.common import print_message
+from isorun.ui.commands.common import file_argument, print_message
 from isorun.ui.text import printable
 
 
@@ -34,7 +34,7 @@ def init(folder: Path) -> None:
 
 
 @click.command("import")
-@click.argument("file")
+@file_argument
 def import_(file: str) -> None:
     """Print the sweep file that does what the W&B sweep file FILE does."""
     contents, notes = import_sweep(file)

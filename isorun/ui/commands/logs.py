@@ -8,9 +8,11 @@ from typing import BinaryIO
 import click
 
 from isorun.model.errors import UsageError
+from isorun.store import lock
+from isorun.store.journal import JournalReader
 from isorun.store.records import Record, Results
 from isorun.ui.commands import lookup
-from isorun.ui.commands.common import target_argument
+from isorun.ui.commands.common import run_argument, target_argument
 
 _POLL_SECONDS = 0.1
 _LOOK_SECONDS = 1.0
@@ -18,7 +20,7 @@ _LOOK_SECONDS = 1.0
 
 @click.command()
 @target_argument
-@click.argument("run")
+@run_argument()
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Which attempt. Default: the last.")
 def logs(target: str, run: str, follow: bool, attempt: int | None) -> None:
@@ -26,9 +28,12 @@ def logs(target: str, run: str, follow: bool, attempt: int | None) -> None:
     found = lookup.open_results(target)
     chosen = lookup.find_run(found, run)
 
+    journal = JournalReader(found.output)
+
     def look() -> tuple[Record, bool]:
-        now = Results(found.output)
-        return now.record(now.sweep_history.runs.get(chosen.plan.id, chosen)), now.live
+        is_live = bool(lock.live_holder(found.output))  # before the journal is read, which then has the last ending
+        now = Results(found.output, history=journal.update())
+        return now.record(now.sweep_history.runs.get(chosen.plan.id, chosen)), is_live or now.live
 
     if follow:
         follow_log(look, attempt, sys.stdout.buffer)

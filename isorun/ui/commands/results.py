@@ -9,26 +9,64 @@ import click
 
 from isorun.model.errors import UsageError
 from isorun.store.records import Record, Results, ranked
+from isorun.store.seeds import SeedGroup, by_seed
 from isorun.ui import export
+from isorun.ui.columns import make_table
 from isorun.ui.commands import lookup
-from isorun.ui.commands.common import format_option, print_message, print_rows, print_table, target_argument
+from isorun.ui.commands.common import (
+    format_option,
+    only_option,
+    print_columns,
+    print_message,
+    print_rows,
+    print_table,
+    target_argument,
+)
 from isorun.ui.text import printable, short
 
 
 @click.command()
 @target_argument
-@format_option("table", "json", "csv")
+@format_option("table", "json", "csv", "markdown", "latex")
+@only_option
+@click.option(
+    "--columns", metavar="a,b", help="Params, metrics and fields. params.a and metrics.a tell namesakes apart."
+)
+@click.option("--group", is_flag=True, help="A row for each setting, with the mean and deviation over its seeds.")
+@click.option("--top", type=click.IntRange(1), metavar="N", help="Only the first N rows.")
 @click.option("--sort", metavar="KEY", help="A metric, param or field. -KEY puts the highest first.")
 @click.option("--history", is_flag=True, help="Every logged value, not only the last.")
-def results(target: str, form: str, sort: str | None, history: bool) -> None:
+def results(
+    target: str,
+    form: str,
+    only: tuple[str, ...],
+    columns: str | None,
+    group: bool,
+    top: int | None,
+    sort: str | None,
+    history: bool,
+) -> None:
     """Show the results of a sweep, also while it runs."""
+    names = [name.strip() for name in (columns or "").split(",") if name.strip()]
+    has_own_columns = bool(names or group or form in ("markdown", "latex"))
+    if history and has_own_columns:
+        raise UsageError("--history has a row for each value; use it without --columns, --group, markdown and latex")
     found = lookup.open_results(target)
     for line in found.sweep_history.damaged_lines[:5]:
         print_message(f"line {line} of the journal is damaged and was skipped")
-    records = found.records()
+    records = lookup.matching(found, only)
+    if group:
+        groups = lookup.sort_groups(by_seed(records, found), sort) if sort else by_seed(records, found)
+        print_columns(make_table(groups[:top], found, names, is_grouped=True), found, form)
+        return
     if sort:
-        records = lookup.sort_records(records, sort)
-    if form == "json":
+        records = lookup.sort_records(records, sort)[:top]
+    elif top or not (history or form in ("json", "csv")):  # programs otherwise get the file's order
+        records = ranked(records, found.objective)[:top]
+    if has_own_columns:
+        rows = [SeedGroup([record], found.objective) for record in records]
+        print_columns(make_table(rows, found, names, is_grouped=False), found, form)
+    elif form == "json":
         export.write_json(map(export.as_json, records), sys.stdout, found if history else None)
     elif history and form == "csv":
         export.write_rows(export.HISTORY_HEADER, export.history_rows(records, found), sys.stdout)
@@ -37,7 +75,7 @@ def results(target: str, form: str, sort: str | None, history: bool) -> None:
     elif form == "csv":
         export.write_csv(records, sys.stdout)
     else:
-        print_table(records if sort else ranked(records, found.objective), found, also=(sort or "").lstrip("-"))
+        print_table(records, found, also=(sort or "").lstrip("-"))
 
 
 def _history_table(records: list[Record], found: Results) -> Iterator[list[str]]:

@@ -11,12 +11,12 @@ from isorun.store import lock, stop_requests
 from isorun.store.journal import Journal
 from isorun.store.records import Results
 from isorun.ui.commands import lookup
-from isorun.ui.commands.common import print_message, target_argument
+from isorun.ui.commands.common import print_message, run_argument, target_argument
 
 
 @click.command()
 @target_argument
-@click.argument("run", required=False)
+@run_argument(required=False)
 @click.option("--drain", is_flag=True, help="Let the running runs finish, and start no more.")
 def stop(target: str, run: str | None, drain: bool) -> None:
     """Cancel RUN, or interrupt the whole sweep."""

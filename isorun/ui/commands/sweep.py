@@ -1,9 +1,12 @@
-"""`isorun sweep`, `plan` and `find-batch`: the commands that take a sweep file."""
+"""`isorun sweep` and `find-batch`: the commands that start runs."""
 
 import contextlib
+import functools
 import os
+import shlex
 import sys
 import time
+from pathlib import Path
 from typing import NoReturn, get_args
 
 import click
@@ -12,37 +15,49 @@ from isorun.config.load import load
 from isorun.engine.find_batch import find_batches
 from isorun.engine.session import SweepOptions
 from isorun.model.errors import AlreadyRunning, SweepError
-from isorun.model.plan import FindMode, experiments_in, label
-from isorun.model.units import show_count
-from isorun.policy.search_settings import runs_of, with_proposed_runs
+from isorun.model.notices import Message
+from isorun.model.plan import FindMode
+from isorun.policy.search_settings import runs_of
 from isorun.sources.search.sampler import sample_settings
 from isorun.sources.sweep_file import WatchedFile, select, version_of
-from isorun.store.journal import replay
 from isorun.store.records import ranked
+from isorun.store.seeds import by_seed
 from isorun.ui import export
-from isorun.ui.commands.common import devices_option, format_option, only_option, print_message, print_rows, print_table
+from isorun.ui.columns import make_table
+from isorun.ui.commands.common import (
+    devices_option,
+    file_argument,
+    format_option,
+    only_option,
+    output_option,
+    print_columns,
+    print_message,
+    print_rows,
+    print_table,
+)
+from isorun.ui.detach import Detached
 from isorun.ui.run import LAST_OUTPUT_SECONDS, SweepSummary, run_and_report, seconds_in, with_overrides
 from isorun.ui.terminal import tables
 from isorun.ui.terminal.progress import Terminal
-from isorun.ui.terminal.searches import describe_early_stopping, describe_searches
-from isorun.ui.text import printable
 
-_ROWS_AFTER_SWEEP = 30
+_ROWS_AFTER_SWEEP, _SETTINGS_AFTER_SWEEP = 30, 10
 _STARTUP_SECONDS = 0.4  # Python and the imports, before any of this runs
 
 
 @click.command()
-@click.argument("file")
+@file_argument
 @click.option("--retry-failed", is_flag=True, help="Also run those that ended and are neither ok nor pruned.")
 @click.option("--fresh", is_flag=True, help="Move the selected runs' output aside, and run them anew.")
 @only_option
 @devices_option
 @click.option("--parallel", type=int, metavar="N", help="Most runs at once.")
-@click.option("--output", metavar="DIR", help="The output folder, in place of the file's.")
+@output_option
 @click.option("--time-limit", metavar="8h", help="Be over within this time, and exit 75 if work remains.")
 @click.option("--quiet", "-q", is_flag=True, help="Print only what needs attention.")
 @click.option("--watch", is_flag=True, help="Take up edits of FILE while running.")
 @click.option("--local", is_flag=True, help="Use only this machine, whatever Slurm could add.")
+@click.option("--detach", "-d", is_flag=True, help="Return once it runs, and let it outlive the terminal.")
+@format_option("table", "markdown", "latex")
 def sweep(
     file: str,
     retry_failed: bool,
@@ -55,16 +70,21 @@ def sweep(
     quiet: bool,
     watch: bool,
     local: bool,
+    detach: bool,
+    form: str,
 ) -> None:
     """Run the runs of FILE that have not ended yet."""
     began, seconds = time.monotonic(), seconds_in(time_limit)
     watched = WatchedFile(file, version_of(file)) if watch else None
     plan = with_overrides(load(file), devices, parallel, output)
     left = seconds and max(seconds - _STARTUP_SECONDS - (time.monotonic() - began), 1e-3)
-    options = SweepOptions(only, retry_failed, fresh, left, watched, local)
-    with Terminal(quiet=quiet) as terminal:
+    detached = Detached() if detach else None  # before any thread starts
+    with Terminal(quiet=quiet, plain=detach) as terminal:
+        on_detach = functools.partial(_let_go, detached, terminal, output or file, plan.output) if detached else None
+        options = SweepOptions(only, retry_failed, fresh, left, watched, local, on_detach)
         try:
-            summary = run_and_report(plan, options, terminal, _print_news if quiet else _print_summary)
+            print_summary = _print_news if quiet else functools.partial(_print_summary, form=form)
+            summary = run_and_report(plan, options, terminal, print_summary)
             error, code, patience = summary.outcome.error, summary.exit_code, summary.seconds_for_output
         except SweepError as raised:
             is_routine = quiet and type(raised) is AlreadyRunning  # under cron, yesterday's start may still be going
@@ -75,6 +95,11 @@ def sweep(
         _exit_after_output(terminal, patience and max(patience, LAST_OUTPUT_SECONDS), code)
 
 
+def _let_go(detached: Detached, terminal: Terminal, target: str, output: Path) -> None:
+    terminal.report(Message(f"detached as pid {os.getpid()}; see `isorun status {shlex.quote(target)}`"))
+    terminal.print(lambda: detached.let_go(output))
+
+
 def _exit_after_output(terminal: Terminal, seconds: float | None, code: int) -> NoReturn:
     with contextlib.suppress(KeyboardInterrupt):
         if terminal.wait(seconds):
@@ -82,8 +107,15 @@ def _exit_after_output(terminal: Terminal, seconds: float | None, code: int) -> 
     os._exit(code)  # Python's own exit would wait for the stream too
 
 
-def _print_summary(summary: SweepSummary) -> None:
-    print_table(ranked(summary.selected, summary.results.objective), summary.results, most=_ROWS_AFTER_SWEEP)
+def _print_summary(summary: SweepSummary, form: str) -> None:
+    results = summary.results
+    if form == "table":
+        print_table(ranked(summary.selected, results.objective), results, most=_ROWS_AFTER_SWEEP)
+    for records in tables.by_stage(summary.selected, results) if form != "table" else ():
+        click.echo()
+        print_columns(
+            make_table(by_seed(records, results)[:_SETTINGS_AFTER_SWEEP], results, (), is_grouped=True), results, form
+        )
     if summary.exit_code > 1:
         print_message("Stopped. The same command continues from here.")
     elif summary.exit_code:
@@ -91,36 +123,12 @@ def _print_summary(summary: SweepSummary) -> None:
 
 
 def _print_news(summary: SweepSummary) -> None:
-    if text := "\n".join(tables.failures_and_warnings(summary.news, summary.results.swept, _ROWS_AFTER_SWEEP)).strip():
+    if text := "\n".join(tables.failures_and_warnings(summary.news, summary.results, _ROWS_AFTER_SWEEP)).strip():
         click.echo(text, err=True)
 
 
-@click.command()
-@click.argument("file")
-@only_option
-@format_option("table", "json")
-def plan(file: str, only: tuple[str, ...], form: str) -> None:
-    """Check FILE and list its runs, starting nothing."""
-    loaded = load(file)
-    chosen = select(with_proposed_runs(loaded, replay(loaded.output)) if loaded.searches else loaded, only)
-    runs = chosen.runs
-    if form == "json":
-        export.write_json(
-            ({"id": run.id, "name": run.experiment.name, "params": run.params} for run in runs), sys.stdout
-        )
-        return
-    rows = [[run.id[:8], run.experiment.name, label("", run.params).strip()] for run in runs]
-    if rows:
-        print_rows(lambda: [["id", "name", "params"], *rows])
-    if chosen.searches:
-        click.echo("\n".join(map(printable, describe_searches(chosen.searches))).removeprefix("" if rows else "\n"))
-    for line in describe_early_stopping(experiments_in(runs, chosen.searches)):
-        click.echo(printable(line))
-    print_message(show_count(len(runs), "run") + " so far" * bool(chosen.searches))
-
-
 @click.command("find-batch")
-@click.argument("file")
+@file_argument
 @click.option("--mode", type=click.Choice(get_args(FindMode)), help="Default: the file's batch.find, or else fit.")
 @only_option
 @devices_option

@@ -1,5 +1,6 @@
-"""Gathers a sweep's results into the data that report.js draws, and writes the page around it."""
+"""Gathers a sweep's results into the data that the page's scripts draw, and writes the page around it."""
 
+import itertools
 import json
 import os
 import re
@@ -12,24 +13,29 @@ from typing import Any
 import msgspec
 from plotly.offline import get_plotlyjs
 
-from isorun.model.metrics import number, strict
+from isorun.model.metrics import COUNTERS, number, strict
 from isorun.model.output import without_colour
 from isorun.model.timeline import MemorySample
 from isorun.store import folder
-from isorun.store.records import Record, Results
+from isorun.store.records import Record, Results, shown_metrics
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, by_seed
+from isorun.ui.columns import metric_names
 from isorun.ui.terminal import tables
+from isorun.ui.terminal.searches import describe_stop
 
 # What the page holds in all, shared among its runs, so that it stays quick however many there are.
 _CURVE_POINTS, _MEMORY_POINTS = 400_000, 100_000
 _MOST_PER_CURVE, _LEAST_PER_CURVE = 400, 20
-_MOST_CURVES = 12
+_MOST_CURVES, _MOST_METRICS = 12, 40
+_SCRIPTS = ("common", "ranking", "plots", "details", "report")
 _TAIL_BYTES, _TAIL_LINES = 8000, 25
 
 
 def render(results: Results, title: str) -> str:
     records = results.records()
-    columns = tables.metric_names(records, results.objective)
+    columns = metric_names(records, results.objective)[:_MOST_CURVES]
+    names = list(dict.fromkeys(record.name for record in records))
+    is_staged = any(record.parent for record in records)
     curves = list(dict.fromkeys([*([results.objective.metric] if results.objective else []), *columns]))
     curves = [name for name in curves if name != "step"][:_MOST_CURVES]
     share = _CURVE_POINTS // max(1, len(records) * len(curves))
@@ -38,9 +44,12 @@ def render(results: Results, title: str) -> str:
         "title": title,
         "written": time.time(),
         "objective": msgspec.to_builtins(results.objective),
-        "columns": columns[:4],
+        "names": names,
+        # Stages are not ranked against each other, so the page then opens with the first that has an objective.
+        "opens_at": next((record.name for record in records if is_staged and record.objective is not None), None),
+        "metrics": (columns := [name for name in columns if name not in COUNTERS]),
         "curves": curves,
-        "groups": [_group(group, results, columns[:4]) for group in by_seed(records, results)],
+        "groups": [_group(group, results, columns) for group in by_seed(records, results)],
         "runs": {record.id: _run(record, results, curves, per_curve, len(records)) for record in records},
     }
     files = resources.files(__package__)
@@ -49,17 +58,21 @@ def render(results: Results, title: str) -> str:
         "plotly": get_plotlyjs(),
         # With no `<` in it, nothing that a user wrote can end the script element.
         "data": json.dumps(strict(data), separators=(",", ":")).replace("<", "\\u003c"),
-        "script": (files / "report.js").read_text(encoding="utf-8"),
+        "script": "\n".join((files / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS),
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], (files / "report.html").read_text(encoding="utf-8"))
 
 
 def _group(group: SeedGroup, results: Results, columns: list[str]) -> dict[str, Any]:
+    first = group.records[0]
+    shown = results.shown_params(first.id)
     return {
-        "label": tables.group_label(group, results.swept),
+        "label": tables.group_label(group, results),
+        "name": first.name,
+        "params": {name: value for name, value in shown.items() if name != "seed"},
         "ids": [record.id for record in group.records],
         "objective": _pair(group.objective),
-        "metrics": [_pair(group.metric(name)) for name in columns],
+        "metrics": {name: pair for name in columns if (pair := _pair(group.metric(name)))},
     }
 
 
@@ -90,14 +103,21 @@ def _run(record: Record, results: Results, names: list[str], per_curve: int, run
                 ],
             }
         )
+    stop = state.attempts[-1].stopped_by if state and record.stopped else None
     return {
-        "label": tables.run_label(record, results.swept),
-        **{name: getattr(record, name) for name in ("status", "oom", "error", "seconds")},
+        "label": tables.run_label(record, results),
+        **{
+            name: getattr(record, name)
+            for name in ("status", "oom", "stopped", "error", "seconds", "objective", "parent")
+        },
+        "params": record.used,
+        "metrics": dict(itertools.islice(shown_metrics(record, results.objective).items(), _MOST_METRICS)),
+        "why_stopped": describe_stop(stop) if stop else None,
         "peak": record.peak_gpu_bytes or record.peak_host_bytes,
         "warnings": msgspec.to_builtins(record.warnings),
         "attempts": attempts,
         "curves": _curves(results.history(record.id), names, per_curve),
-        "log": os.path.relpath(record.attempts[-1].log, results.output) if record.error else None,
+        "log": os.path.relpath(record.attempts[-1].log, results.output) if record.attempts else None,
         "tail": _tail(record.attempts[-1].log) if record.error else None,
     }
 

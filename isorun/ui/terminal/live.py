@@ -66,10 +66,12 @@ def render(snapshot: StatusSnapshot) -> RenderableType:
 
 
 def _add_progress(grid: Table, snapshot: StatusSnapshot) -> None:
-    done = snapshot.ended.total()
+    done = sum(snapshot.ended.values())
     facts = [f"{done:,}/{snapshot.total:,}", *(f"{count:,} {status}" for status, count in snapshot.ended.items())]
     if snapshot.seconds_left:
         facts.append(f"ETA {show_duration(max(1, round(snapshot.seconds_left)))}")
+    if snapshot.later_stages:
+        facts.append(f"then {', '.join(snapshot.later_stages)}")
     grid.add_row(
         Text("Runs", "bold"),
         ProgressBar(snapshot.total, done, _BAR_WIDTH, complete_style="green"),

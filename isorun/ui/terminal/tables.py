@@ -8,18 +8,16 @@ import click
 from rich.cells import cell_len
 
 from isorun.config.problems import listing, suggest
-from isorun.model.metrics import COUNTERS
 from isorun.model.plan import Objective, label
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.store.records import Record, Results, ranked, shown_metrics
-from isorun.store.seeds import MeanAndDeviation, SeedGroup, by_seed
+from isorun.store.seeds import SeedGroup, by_seed
+from isorun.ui.columns import MOST_METRICS, Table, metric_names, show_value
 from isorun.ui.terminal.searches import best_settings, training_saved
 from isorun.ui.text import near_path, printable, short, show_status
 
-_MOST_METRICS = 3
+_ROWS_OF_A_STAGE = 10
 _COLOURS = {"ok": "green", "oom": "red", "failed": "red", "timeout": "red", "interrupted": "yellow", "running": "cyan"}
-
-Swept = Mapping[str, Sequence[str]]  # run id → the params that tell it apart
 
 
 def aligned(rows: Callable[[], Iterable[Sequence[str]]], right: Sequence[int] = ()) -> Iterator[list[str]]:
@@ -45,8 +43,57 @@ def results_table(
     if not records:
         yield "0 runs"
         return
-    shown, swept, objective = records[:most], results.swept, results.objective
-    columns = _columns(shown, swept, objective, also)
+    stages = by_stage(records, results)
+    for own in stages:
+        limit = most and (most if len(stages) == 1 else _ROWS_OF_A_STAGE)
+        yield from [""] if own is not stages[0] else []
+        yield from _runs(own, results, limit, also)
+        yield from _seed_groups(own, results, limit)
+    yield from failures_and_warnings(records, results, most)
+    counts = Counter(record.status for record in records)
+    yield f"\n{show_count(len(records), 'run')}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    yield from training_saved(records, results)
+    yield from best_settings(records, results) if len(stages) == 1 else ()
+
+
+def by_stage(records: Sequence[Record], results: Results) -> list[Sequence[Record]]:
+    """Stages are not ranked against each other. Without them, it is all one table."""
+    if not any(record.parent for record in records):
+        return [records]
+    by_name: dict[str, list[Record]] = {run.plan.name: [] for run in results.runs}
+    for record in records:
+        by_name[record.name].append(record)
+    return [own for own in by_name.values() if own]
+
+
+def chosen_columns(table: Table) -> Iterator[str]:
+    titles = [column.title for column in table.columns]
+    header, *rows = aligned(lambda: [titles, *map(table.cells, table.rows)], table.number_columns())
+    yield click.style("  ".join(header).rstrip(), bold=True)
+    yield from ("  ".join(row).rstrip() for row in rows)
+
+
+def failures_and_warnings(records: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
+    yield from _failures([record for record in records if record.error], results, most)
+    yield from _warnings(records, most)
+
+
+def run_label(record: Record, results: Results) -> str:
+    """With what it really got, where that differs from what was asked."""
+    changed = {name: value for name, value in record.used.items() if value != record.params.get(name)}
+    asked = label(record.name, results.shown_params(record.id))
+    return f"{asked} ({label('used', changed)})" if changed else asked
+
+
+def group_label(group: SeedGroup, results: Results) -> str:
+    first = group.records[0]
+    if len(group.records) == 1:
+        return run_label(first, results)
+    return label(first.name, {name: value for name, value in results.shown_params(first.id).items() if name != "seed"})
+
+
+def _runs(records: Sequence[Record], results: Results, most: int | None, also: str) -> Iterator[str]:
+    columns = _columns(shown := records[:most], results, also)
     right = [at for at, name in enumerate(columns) if name not in ("id", "run", "status", "warnings")]
     header, *rows = aligned(lambda: [[name.strip() for name in columns], *zip(*columns.values(), strict=True)], right)
     yield click.style("  ".join(header).rstrip(), bold=True)
@@ -56,67 +103,38 @@ def results_table(
         yield "  ".join(row).rstrip()
     if len(records) > len(shown):
         yield f"... and {len(records) - len(shown):,} more; `isorun results` lists them all"
-    yield from _seed_groups(records, results, most)
-    yield from failures_and_warnings(records, swept, most)
-    counts = Counter(record.status for record in records)
-    yield f"\n{show_count(len(records), 'run')}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items())
-    yield from training_saved(records, results)
-    yield from best_settings(records, results)
-
-
-def failures_and_warnings(records: Sequence[Record], swept: Swept, most: int | None) -> Iterator[str]:
-    yield from _failures([record for record in records if record.error], swept, most)
-    yield from _warnings(records, most)
-
-
-def metric_names(records: Sequence[Record], objective: Objective | None) -> list[str]:
-    """Besides the objective, with mere counters last."""
-    names = dict.fromkeys(name for record in records for name in record.metrics)
-    return sorted((name for name in names if not objective or name != objective.metric), key=COUNTERS.__contains__)
-
-
-def group_label(group: SeedGroup, swept: Swept) -> str:
-    first = group.records[0]
-    if len(group.records) == 1:
-        return run_label(first, swept)
-    return label(first.name, first.params, [name for name in swept[first.id] if name != "seed"])
 
 
 def _seed_groups(records: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
-    swept, objective = results.swept, results.objective
-    groups = by_seed(records, results)[:most] if any("seed" in record.params for record in records) else []
-    if not any(len(group.finished) > 1 for group in groups):
+    """Only for the experiments that repeat a setting."""
+    groups = by_seed([record for record in records if results.has_seed(record)], results)
+    repeated = {group.records[0].name for group in groups if len(group.finished) > 1}
+    if not (groups := [group for group in groups if group.records[0].name in repeated][:most]):
         return
-    names = metric_names(records, objective)[: _MOST_METRICS - 1]
-    header = [
-        "mean ± deviation over seeds",
-        "ok",
-        *([f"{objective.at} {objective.metric}"] if objective else []),
-        *names,
+    objective = results.objective if any(group.objective for group in groups) else None
+    names = metric_names((record for group in groups for record in group.records), results.objective)[
+        : MOST_METRICS - 1
     ]
-    rows = [header]
+    rows = [
+        ["mean ± deviation over seeds", "ok", *([f"{objective.at} {objective.metric}"] if objective else []), *names]
+    ]
     for group in groups:
         spreads = [*([group.objective] if objective else []), *map(group.metric, names)]
         kinds = ", ".join(dict.fromkeys(one.kind for record in group.finished for one in record.warnings))
-        title = group_label(group, swept) + (f" ({kinds})" if kinds else "")
-        rows.append([title, f"{len(group.finished)}/{len(group.records)}", *map(_show_spread, spreads)])
+        title = group_label(group, results) + (f" ({kinds})" if kinds else "")
+        rows.append([title, f"{len(group.finished)}/{len(group.records)}", *map(show_value, spreads)])
     first, *rest = ("  ".join(row).rstrip() for row in aligned(lambda: rows))
     yield from ("", click.style(first, bold=True), *rest)
 
 
-def _show_spread(spread: MeanAndDeviation | None) -> str:
-    if spread is None:
-        return ""
-    return short(spread.mean) + ("" if spread.deviation is None else f" ± {spread.deviation:.2g}")
-
-
-def _columns(records: Sequence[Record], swept: Swept, objective: Objective | None, also: str) -> dict[str, list[str]]:
+def _columns(records: Sequence[Record], results: Results, also: str) -> dict[str, list[str]]:
+    objective = results.objective
     competing = (record for record in records if record.status == "ok" and record.objective is not None)
     ranks = {record.id: rank for rank, record in enumerate(ranked(competing, objective), 1)}
     columns = {
         "#": [str(ranks.get(record.id, "")) for record in records],
         "id": [record.id[:8] for record in records],
-        "run": [run_label(record, swept) for record in records],
+        "run": [run_label(record, results) for record in records],
         "status": [show_status(record.status, record.oom or record.stopped) for record in records],
     }
     if objective:
@@ -124,7 +142,7 @@ def _columns(records: Sequence[Record], swept: Swept, objective: Objective | Non
     others = metric_names(records, objective)
     others = [also, *others] if any(also in record.metrics for record in records) else others
     values = [shown_metrics(record, objective) for record in records]
-    for name in others[:_MOST_METRICS]:  # the space keeps a metric called `status` apart from that column
+    for name in others[:MOST_METRICS]:  # the space keeps a metric called `status` apart from that column
         columns[f"{name} "] = [
             short((one.metrics if name == also else shown).get(name))
             for one, shown in zip(records, values, strict=True)
@@ -138,16 +156,9 @@ def _columns(records: Sequence[Record], swept: Swept, objective: Objective | Non
     return {name: cells for name, cells in columns.items() if any(cells) or name == "status"}
 
 
-def run_label(record: Record, swept: Swept) -> str:
-    """With what it really got, where that differs from what was asked."""
-    changed = {name: value for name, value in record.used.items() if value != record.params.get(name)}
-    asked = label(record.name, record.params, swept[record.id])
-    return f"{asked} ({label('used', changed)})" if changed else asked
-
-
-def _failures(failed: Sequence[Record], swept: Swept, most: int | None) -> Iterator[str]:
+def _failures(failed: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
     for record in failed[:most]:
-        yield "\n" + click.style(printable(f"{record.id[:8]} {run_label(record, swept)}: {record.status}"), fg="red")
+        yield "\n" + click.style(printable(f"{record.id[:8]} {run_label(record, results)}: {record.status}"), fg="red")
         yield printable(f"  {record.error}")
         yield printable(f"  log: {near_path(record.attempts[-1].log)}")
     if most and len(failed) > most:

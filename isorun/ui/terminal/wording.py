@@ -1,5 +1,6 @@
 """Puts a sweep's notices into words."""
 
+import re
 import signal
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ from isorun.ui.text import show_status
 
 _LEVELS: dict[str, Level] = {"ok": "good", "pruned": "plain", "interrupted": "warning", "cancelled": "warning"}
 _STOP_CAUSES = {"time_limit": "the time limit is near", "request": "asked to stop", "error": "cannot go on"}
+_MOST_NAMED = 5
 _SEARCH_ENDINGS = {
     "runs": "has tried {}; raise `runs` to go on",
     "target": "has reached its target, after {}",
@@ -58,6 +60,19 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
             yield f"the search `{search}` {_SEARCH_ENDINGS[cause].format(show_count(tried, 'setting'))}", "plain"
         case notices.SearchResumed(search):
             yield f"the search `{search}` goes on, since the run that reached its target ended badly", "plain"
+        case notices.ParentsChosen(stage, follows, top, settings) if not settings:
+            yield f"`{stage}` has nothing to run, since no run of `{follows}` has finished with an objective", "alert"
+        case notices.ParentsChosen(stage, follows, top, settings):
+            only_so_many = f" (only {len(settings)} of {top}, as no more have finished)" if len(settings) < top else ""
+            labels = "; ".join(re.sub(r" seed=\S+", "", runs[0].label) for runs in settings[:_MOST_NAMED])
+            yield (
+                f"`{stage}` takes the best of `{follows}`{only_so_many}: {labels}",
+                "warning" if only_so_many else "plain",
+            )
+        case notices.StageSuperseded(stage, follows, runs):
+            ids = ", ".join(run.id[:8] for run in runs[:_MOST_NAMED]) + ", ..." * (len(runs) > _MOST_NAMED)
+            kept = "`isorun results` on the output folder still lists them"
+            yield f"`{follows}` has a new best, so these runs of `{stage}` are superseded: {ids}. {kept}", "alert"
         case notices.ObjectiveMissing(experiment, metric, logged):
             hint = suggest(metric, logged, "correct `objective` or `metrics`")
             yield (

@@ -1,0 +1,51 @@
+"""Merges `defaults`, or the keys that a stage inherits, into an experiment."""
+
+from msgspec import structs
+
+from isorun.config.problems import Problems
+from isorun.config.tree import YamlNode, merge
+
+
+def with_defaults(experiment: YamlNode, defaults: YamlNode, problems: Problems) -> YamlNode:
+    merged = merge(_defaults_for(experiment, defaults), experiment, problems)
+    if all(merged.value.get(key, YamlNode(None, 0)).value is None for key in ("entry", "command")):
+        problems.add(experiment.line, "this experiment needs an `entry` (such as train.py:fit) or a `command`")
+    return merged
+
+
+def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
+    """The defaults, less those that this experiment's own choices replace."""
+    own, kept = experiment.value, dict(defaults.value)
+    if "command" in own:
+        kept.pop("entry", None)
+    if "entry" in own:
+        kept.pop("command", None)
+    if "command" in own or ("entry" in own and not own["entry"].text.endswith(".py")):
+        kept.pop("args", None)
+    if "entry" in own and not own["entry"].text.endswith(".py"):
+        kept.pop("config_file", None)
+        if _item(kept.get("resume"), "args"):
+            del kept["resume"]
+    fixed, searched = _names_in(own.get("params")), _names_in(_item(own.get("search"), "space"))
+    if "grid" in kept:
+        kept["grid"] = _without(kept["grid"], fixed | searched)
+    if space := _item(kept.get("search"), "space"):
+        narrowed = _without(space, fixed | _names_in(own.get("grid")))
+        kept["search"] = structs.replace(kept["search"], value=kept["search"].value | {"space": narrowed})
+    if "seed" in fixed:
+        kept.pop("seeds", None)
+    return YamlNode(kept, defaults.line)
+
+
+def _item(node: YamlNode | None, name: str) -> YamlNode | None:
+    return node.value.get(name) if node and isinstance(node.value, dict) else None
+
+
+def _names_in(node: YamlNode | None) -> set[str]:
+    return set(node.value) if node and isinstance(node.value, dict) else set()
+
+
+def _without(node: YamlNode, names: set[str]) -> YamlNode:
+    if not isinstance(node.value, dict):
+        return node
+    return structs.replace(node, value={name: child for name, child in node.value.items() if name not in names})

@@ -1,0 +1,145 @@
+"""The keys of one experiment, and those of them that make its runs' ids."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from isorun.config import values
+from isorun.config.batch import read_batch, read_memory_by
+from isorun.config.code import CodeChecker, entry_hash, locate
+from isorun.config.config_file import read_config_file
+from isorun.config.interpreter import read_python
+from isorun.config.placeholders import escape
+from isorun.config.problems import suggest
+from isorun.config.program import check_placeholders, default_name, read_program, read_resume
+from isorun.config.schema import FlagKeys
+from isorun.config.search import read_early_stop
+from isorun.config.section import Section
+from isorun.config.space import Space
+from isorun.model.plan import After, Experiment, FlagStyle, Program, run_id
+from isorun.model.units import parse_duration
+
+
+def read_experiment(
+    section: Section, space: Space, after: After | None, workdir: Path, checker: CodeChecker | None
+) -> Experiment | None:
+    program = read_program(section)
+    env = values.read_env(section)
+    cwd = section.parsed("cwd", lambda text: values.expand_path(text, quote=escape)) or "."
+    settings: dict[str, Any] = {
+        "switches": _read_switches(section, space),
+        "flags": _read_flag_style(section),
+        "early_stop": read_early_stop(section),
+        "devices": values.read_devices(section),
+        "timeout": section.parsed("timeout", values.time_limit),
+        "stall_timeout": section.parsed("stall_timeout", values.time_limit),
+        "grace": section.parsed_or_default("grace", parse_duration),
+        "exit_timeout": section.parsed_or_default("exit_timeout", parse_duration),
+        "host_memory": section.parsed("host_memory", values.memory_limit),
+        "gpu_memory": section.parsed("gpu_memory", lambda text: text if text == "auto" else values.memory_limit(text)),
+        "ranks": _read_ranks(section),
+        "patterns": _read_patterns(section),
+        "batch": read_batch(section, space),
+        "memory_by": read_memory_by(section, space),
+    }
+    if program is None:
+        return None
+    on_disk, python = _with_path_expanded(section, program), read_python(section, workdir)
+    experiment = Experiment(
+        identity={},
+        identity_hash="",
+        name=(section["name"].text if "name" in section else "") or default_name(program),
+        program=on_disk,
+        code=(code := locate(on_disk, workdir, python)),
+        entry_hash=entry_hash(on_disk, code),
+        cwd=cwd,
+        env=env,
+        seeded=space.is_seeded,
+        after=after,
+        sets_wandb_config=section.get("wandb_config"),
+        config_file=None,
+        resume=read_resume(section, program),
+        python=python,
+        searched=tuple(space.searched),
+        swept=space.swept,
+        gpus=section.get("gpus"),
+        retries=section.get("retries"),
+        places=section.places(),
+        **settings,
+    )
+    config_file = read_config_file(section, workdir, frozenset(check_placeholders(section, experiment, space)))
+    identity = _identity(section, program, experiment)
+    experiment = structs.replace(
+        experiment, config_file=config_file, identity=identity, identity_hash=run_id(identity, {})
+    )
+    if checker:
+        checker.check(section, experiment, space)
+    return experiment
+
+
+def _with_path_expanded(section: Section, program: Program) -> Program:
+    if program.kind == "command":
+        return structs.replace(program, words=(os.path.expanduser(program.words[0]), *program.words[1:]))
+    target = section.parsed("entry", lambda _: values.expand_path(program.target))
+    return structs.replace(program, target=target or program.target)
+
+
+def _read_patterns(section: Section) -> dict[str, str]:
+    nodes = section["metrics"].value if "metrics" in section else {}
+    for name, node in nodes.items():
+        try:
+            if (groups := re.compile(node.text).groups) != 1:
+                hint = "put ( ) around the value, as in 'loss (\\S+)', and write (?: ) for any other group"
+                section.problems.add(node.line, f"the pattern for `{name}` needs one group, not {groups}; {hint}")
+        except (re.error, OverflowError, RecursionError) as error:
+            section.problems.add(node.line, f"the pattern for `{name}` is not a regular expression: {error}")
+    return {name: node.text for name, node in nodes.items()}
+
+
+def _read_ranks(section: Section) -> int | None:
+    ranks: int | None = section.get("ranks")
+    if ranks and 0 < (gpus := section.get("gpus") or 0) < ranks:
+        section.complain("ranks", f"{ranks} ranks need a GPU each, but `gpus` is {gpus}; raise it, or leave it out")
+    return ranks
+
+
+def _read_flag_style(section: Section) -> FlagStyle:
+    flags = section.section("flags", FlagKeys)
+    return FlagStyle(*map(flags.get, FlagStyle.__struct_fields__)) if flags else FlagStyle()
+
+
+def _read_switches(section: Section, space: Space) -> frozenset[str]:
+    switches = section.get("switches") or []
+    for name in switches:
+        if name not in space.names:
+            section.complain("switches", f"`switches` names `{name}`, which is not a param{suggest(name, space.names)}")
+        elif not all(value is None or isinstance(value, bool) for value in space.values(name)):
+            section.complain("switches", f"`{name}` is a switch, so its values must be true or false")
+    return frozenset(switches)
+
+
+def _identity(section: Section, program: Program, experiment: Experiment) -> dict[str, Any]:
+    """What decides a run's result, besides its params. `program` is as written, so that $HOME is no part of it.
+
+    Released ids must never change: a key that is added later joins this only where the file sets it.
+    """
+    facts = {
+        "name": experiment.name,
+        "target": program.target,
+        "function": program.function,
+        "words": program.words,
+        "switches": sorted(experiment.switches),
+        "env": experiment.env,
+        "version": section["version"].plain() if "version" in section else None,
+        "gpus": experiment.gpus,
+        "ranks": experiment.ranks,
+        "effective": experiment.batch.effective if experiment.batch else None,
+        "flags": section.get("flags"),
+        "python": section.get("python"),
+        "config_file": section.get("config_file"),
+        "wandb_config": experiment.sets_wandb_config or None,
+    }
+    return {key: value for key, value in facts.items() if value or value == 0}

@@ -1,0 +1,90 @@
+"""`after`: the order of experiments that follow each other, what they inherit, and their `{parent...}` placeholders."""
+
+import graphlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import structs
+
+from isorun.config.problems import Problems, brief, listing, suggest
+from isorun.config.schema import AfterKeys
+from isorun.config.section import Section
+from isorun.config.space import Space
+from isorun.config.tree import YamlNode
+from isorun.model.plan import After
+from isorun.policy.stages import PARENT_PLACEHOLDER, seen_from_child, texts_in
+
+# Params come from the parent's run, and the rest make or stop runs.
+_NOT_INHERITED = ("name", "after", "params", "grid", "cases", "search", "seeds", "exclude", "early_stop")
+_TEMPLATES = ("command", "args", "cwd", "env", "resume")
+
+
+class WrittenStage(NamedTuple):
+    """An experiment with `after`, before its parent is known."""
+
+    node: YamlNode
+    name: str | None  # None if it is left to the entry
+    after: After
+    line: int
+
+
+def read_after(node: YamlNode, problems: Problems) -> After | None:
+    if isinstance(node.value, list):
+        problems.add(node.line, "`after` names one experiment; give several the same `name` to follow them all")
+        return None
+    if not isinstance(node.value, dict):
+        return After(node.text)
+    section = Section(node, AfterKeys, problems)
+    return After(section["name"].text, section.get("top"), section.get("inherit")) if "name" in section else None
+
+
+def in_order(stages: Sequence[WrittenStage], others: set[str], problems: Problems) -> list[WrittenStage]:
+    """Each after those that it follows, and otherwise as in the file."""
+    names = {*others, *(stage.name for stage in stages if stage.name)}
+    for stage in (stage for stage in stages if stage.after.name not in names):
+        hint = suggest(stage.after.name, names, "give that experiment a `name`")
+        problems.add(stage.line, f"`after` names `{brief(stage.after.name)}`, which is no experiment{hint}")
+    parents = ([at for at, other in enumerate(stages) if other.name == stage.after.name] for stage in stages)
+    try:
+        return [stages[at] for at in graphlib.TopologicalSorter(dict(enumerate(parents))).static_order()]
+    except graphlib.CycleError as error:
+        circle = [stages[at] for at in error.args[1][1:]]
+        names_in_circle = listing(stage.name or "" for stage in circle)
+        problems.add(circle[0].line, f"the `after` of {names_in_circle} goes round in a circle; remove one")
+        return []
+
+
+def inherited_keys(parent: YamlNode) -> YamlNode:
+    kept = {key: node for key, node in parent.value.items() if key not in _NOT_INHERITED}
+    return YamlNode({key: _for_child(node) if key in _TEMPLATES else node for key, node in kept.items()}, parent.line)
+
+
+def _for_child(node: YamlNode) -> YamlNode:
+    if isinstance(node.value, dict):
+        return structs.replace(node, value={key: _for_child(item) for key, item in node.value.items()})
+    if isinstance(node.value, list):
+        return structs.replace(node, value=list(map(_for_child, node.value)))
+    text = seen_from_child(node.text)
+    return structs.replace(node, value=text, text=text) if text != node.text else node
+
+
+def with_own_params(after: After, section: Section, space: Space) -> After:
+    own = (name for name in space.own_names if space.fixed.get(name) != f"{{parent.params.{name}}}")
+    return structs.replace(after, once_per_setting=after.inherit and "seeds" in section, own_params=frozenset(own))
+
+
+def parent_placeholders(space: Space) -> Iterator[str]:
+    prefix, parent = "parent.", space.parent
+    while parent:
+        yield from (prefix + name for name in ("dir", "id", *(f"params.{param}" for param in parent.names)))
+        prefix, parent = f"{prefix}parent.", parent.parent
+
+
+def check_parent_placeholders(section: Section, space: Space, params: Mapping[str, object]) -> None:
+    """In params. Anywhere else they are checked with the other placeholders."""
+    known = set(parent_placeholders(space))
+    for param, value in params.items():
+        for found in (one for text in texts_in(value) for one in PARENT_PLACEHOLDER.finditer(text)):
+            if (name := found[0][1:-1]) not in known:
+                hint = suggest(name, known, "there are `parent.dir`, `parent.id` and `parent.params.NAME`")
+                section.problems.add(space.line_of(param), f"`{{{brief(name)}}}` in `{param}` is not known{hint}")

@@ -1,0 +1,25 @@
+"""A run's order as its last attempt got it, for `isorun show` and `isorun debug`."""
+
+import os
+
+from isorun.engine.orders import OrderBuilder
+from isorun.model.history import RunHistory
+from isorun.model.messages import StartAttempt
+from isorun.model.outcome import MemorySettings
+from isorun.model.plan import Run, Sweep
+from isorun.scheduler.actions import AttemptPlan
+from isorun.store.folder import AttemptPaths
+
+
+def order_again(sweep: Sweep, run: Run, history: RunHistory, scratch: str | None = None) -> StartAttempt:
+    """On the project's files as they are now. In a `scratch` folder it is a first attempt, with no checkpoint."""
+    last = history.attempts[-1].start if history.attempts else None
+    settings, changes = (last.settings, last.changes) if last else (MemorySettings(), {})
+    if scratch:
+        run_dir, number, checkpoint = os.path.join(scratch, history.plan.dir), 1, None
+        paths = AttemptPaths.beside(os.path.join(scratch, "attempt.log"))
+    else:
+        run_dir, number, checkpoint = history.plan.dir, len(history.attempts) or 1, last.checkpoint if last else None
+        paths = AttemptPaths.beside(last.log) if last else AttemptPaths.of(run_dir, number)
+    plan = AttemptPlan(run, run_dir, number, [], settings, changes, None, None)
+    return OrderBuilder(sweep, set()).order(plan, paths, checkpoint)

@@ -1,0 +1,60 @@
+"""Saves what the live view shows in the output folder, where `isorun status` reads it from any host."""
+
+import contextlib
+import functools
+import os
+from concurrent import futures
+from pathlib import Path
+
+import msgspec
+
+from isorun.background import BackgroundThread
+from isorun.scheduler.snapshot import StatusSnapshot, take_snapshot
+from isorun.scheduler.sweep_state import SweepState
+from isorun.store.lock import LockHolder
+
+NAME = "status.json"
+_EVERY_SECONDS = 1.0
+_LAST_SECONDS = 1.0
+
+
+class SavedStatus(msgspec.Struct, frozen=True):
+    holder: LockHolder  # a sweep that was killed leaves its file behind
+    snapshot: StatusSnapshot
+
+
+class StatusWriter:
+    """On a thread of its own, and never more than one write behind, so that a slow disk holds up nothing."""
+
+    def __init__(self, output: Path, holder: LockHolder) -> None:
+        self._path, self._holder, self._due_at = output / NAME, holder, 0.0
+        self._thread = BackgroundThread("status")
+        self._last = self._thread.submit(lambda: None)
+
+    def update(self, state: SweepState) -> None:
+        if state.now >= self._due_at and self._last.done():
+            self._due_at = state.now + _EVERY_SECONDS
+            contents = msgspec.json.encode(SavedStatus(self._holder, take_snapshot(state)))
+            self._last = self._thread.submit(functools.partial(self._write, contents))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, futures.TimeoutError):
+            self._thread.submit(self._path.unlink).result(_LAST_SECONDS)
+        self._thread.close()
+
+    def _write(self, contents: bytes) -> None:
+        partial = self._path.with_suffix(".partial")
+        with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+            try:
+                partial.write_bytes(contents)
+                partial.replace(self._path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+
+def read_status(output: Path, holder: LockHolder) -> tuple[StatusSnapshot, float] | None:
+    """With the time at which it was saved. None while that sweep is still starting."""
+    with contextlib.suppress(OSError, msgspec.DecodeError), (output / NAME).open("rb") as file:
+        if (saved := msgspec.json.decode(file.read(), type=SavedStatus)).holder == holder:
+            return saved.snapshot, os.fstat(file.fileno()).st_mtime
+    return None

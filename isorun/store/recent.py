@@ -1,0 +1,60 @@
+"""A note for each of this user's sweeps on this machine, by which a bare `isorun status` finds them."""
+
+import contextlib
+import hashlib
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from isorun.store import lock
+
+_KEPT_SECONDS = 7 * 86400
+
+
+class RecentSweep(msgspec.Struct, frozen=True):
+    file: str | None
+    output: str
+
+
+@contextlib.contextmanager
+def noted(file: Path | None, output: Path, *, stays: bool) -> Iterator[None]:
+    """The note outlasts the sweep only if that is killed, or with `stays`, since nobody then saw it end."""
+    path = _folder() / f"{hashlib.sha256(os.fsencode(output)).hexdigest()[:16]}.json"
+    with contextlib.suppress(OSError, ValueError):  # a home that is read-only must not keep a sweep from running
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(RecentSweep(str(file) if file else None, str(output))))
+        for old in (other for other, sweep in _notes() if not _is_recent(sweep)):
+            old.unlink()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if not stays:
+                path.unlink()
+
+
+def recent_sweeps() -> list[RecentSweep]:
+    return sorted((sweep for _, sweep in _notes() if _is_recent(sweep)), key=lambda sweep: sweep.output)
+
+
+def _folder() -> Path:
+    """A cluster's machines share one home."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "isorun", socket.gethostname())
+
+
+def _notes() -> Iterator[tuple[Path, RecentSweep]]:
+    for path in _folder().glob("*.json"):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            yield path, msgspec.json.decode(path.read_bytes(), type=RecentSweep)
+
+
+def _is_recent(sweep: RecentSweep) -> bool:
+    try:
+        return time.time() < os.stat(Path(sweep.output, lock.NAME)).st_mtime + _KEPT_SECONDS
+    except OSError:
+        return False

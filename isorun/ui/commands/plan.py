@@ -1,0 +1,80 @@
+"""`isorun plan`."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+
+import click
+
+from isorun.config.load import load
+from isorun.model.history import SweepHistory
+from isorun.model.plan import Run, Stage, experiments_in, label
+from isorun.model.units import show_count
+from isorun.policy.stages import with_later_runs
+from isorun.scheduler.stage_progress import StageTable, take_due_rankings
+from isorun.sources.sweep_file import select
+from isorun.store import journal, lock
+from isorun.ui import export
+from isorun.ui.commands.common import file_argument, format_option, only_option, print_message, print_rows
+from isorun.ui.terminal.searches import describe_early_stopping, describe_searches
+from isorun.ui.text import printable
+
+
+@click.command()
+@file_argument
+@only_option
+@format_option("table", "json")
+def plan(file: str, only: tuple[str, ...], form: str) -> None:
+    """Check FILE, and list what is done and what would run."""
+    sweep = load(file)
+    history, is_live = journal.replay(sweep.output), bool(lock.live_holder(sweep.output))
+    chosen, _ = take_due_rankings(select(with_later_runs(sweep, history), only), history)
+    runs = [(run, _status(run, history, is_live=is_live)) for run in chosen.runs]
+    if form == "json":
+        items = (
+            {"id": run.id, "name": run.experiment.name, "params": run.params, "status": status} for run, status in runs
+        )
+        export.write_json(items, sys.stdout)
+        return
+    rows = [
+        [run.id[:8], run.experiment.name, status, label("", run.parent_params | run.params).strip()]
+        for run, status in runs
+    ]
+    if rows:
+        print_rows(lambda: [["id", "name", "status", "params"], *rows])
+    stages = [stage for stage in chosen.stages if stage.experiment in chosen.followed]
+    searches = [
+        *(one for one in chosen.searches if not one.parent),
+        *(one for stage in stages for one in stage.searches),
+    ]
+    waiting = StageTable.of(chosen, history).waiting() if stages else []
+    lines = [*describe_searches(searches), *describe_early_stopping(experiments_in(chosen.runs, searches))]
+    lines += ["", *dict.fromkeys(_describe_stage(stage, waits=stage in waiting) for stage in stages)] if stages else []
+    if lines:
+        click.echo("\n".join(map(printable, lines)).removeprefix("" if rows else "\n"))
+    total = show_count(len(runs), "run") + " so far" * bool(searches or waiting)
+    print_message(": ".join(filter(None, [total, ", ".join(_counts(Counter(status for _, status in runs)))])))
+
+
+def _status(run: Run, history: SweepHistory, *, is_live: bool) -> str:
+    status = history.runs[run.id].status if run.id in history.runs else "pending"
+    return "interrupted" if status == "running" and not is_live else status
+
+
+def _counts(statuses: Counter[str]) -> Iterator[str]:
+    if statuses.keys() - {"pending"}:
+        due = statuses.pop("pending", 0) + statuses.pop("interrupted", 0)
+        yield from (f"{count:,} {status}" for status, count in statuses.items())
+        yield f"{due:,} to run"
+
+
+def _describe_stage(stage: Stage, *, waits: bool) -> str:
+    after, each = stage.after, len(stage.points) or len(stage.searches)
+    made = show_count(each, "run") if stage.points else f"{each:,} {'search' if each == 1 else 'searches'}"
+    parents = f"each finished {'setting' if after.once_per_setting else 'run'} of {after.name}"
+    if after.top:
+        best = "best setting" if after.top == 1 else f"{after.top} best settings"
+        whose = "each run of " if not after.once_per_setting else "each of " * (after.top > 1)
+        parents = f"{whose}the {best} of {after.name}"
+    waiting = f"; it waits for {'all of ' * bool(after.top)}{after.name}" if waits else ""
+    return f"{stage.experiment.name}: {made} for {parents}{waiting}"

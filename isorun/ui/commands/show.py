@@ -1,0 +1,144 @@
+"""`isorun show`: all that is known of one run."""
+
+import itertools
+import json
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+from msgspec import structs
+
+from isorun.engine.rerun import order_again
+from isorun.model.history import RunHistory
+from isorun.model.metrics import strict
+from isorun.model.plan import as_text
+from isorun.model.units import show_duration, show_size
+from isorun.store.code.archive import CodeArchive
+from isorun.store.records import Attempt, Record, Results
+from isorun.ui import export
+from isorun.ui.commands import lookup
+from isorun.ui.commands.common import format_option, run_argument, target_argument
+from isorun.ui.terminal.searches import describe_stop
+from isorun.ui.text import near_path, printable, short, show_status
+
+_MOST_METRICS, _MOST_DIFF_LINES = 40, 200
+
+
+@click.command()
+@target_argument
+@run_argument()
+@format_option("table", "json")
+def show(target: str, run: str, form: str) -> None:
+    """Show RUN in full: its params, attempts, warnings and command line."""
+    results = lookup.open_results(target)
+    chosen = lookup.find_run(results, run)
+    record, call = next(one for one in results.records() if one.id == chosen.plan.id), _call_of(chosen, results)
+    if form == "json":
+        click.echo(json.dumps(export.as_json(record) | call, allow_nan=False))
+        return
+    click.secho(printable(f"{record.id} {chosen.plan.label}"), bold=True)
+    sections = {
+        "": _summary(record, chosen, results),
+        "Params": _params(record),
+        "Metrics": itertools.islice(_metrics(record), _MOST_METRICS),
+        "Attempts": (line for at, one in enumerate(record.attempts) for line in _attempt(at, one, chosen)),
+        "Warnings": (f"{warning.kind}: {warning.text}" for warning in record.warnings),
+        "Code, from that of its last attempt to today's": _code_difference(chosen, results),
+        "Command": _command_line(call, results),
+    }
+    for title, lines in sections.items():
+        if body := "\n".join(f"  {printable(line)}" for line in lines):
+            click.echo(f"\n{click.style(title, bold=True)}\n{body}" if title else body)
+
+
+def _call_of(run: RunHistory, results: Results) -> dict[str, Any]:
+    """Only the sweep file knows it. Each of the sweep's own variables stands as `$NAME`, since it may be a token."""
+    if not (sweep := results.sweep):
+        return dict.fromkeys(("argv", "cwd", "env"))
+    hidden = structs.replace(sweep, env={name: f"${name}" for name in sweep.env})
+    order = order_again(hidden, results.planned[run.plan.id], run)
+    argv, entry = order.launch.command, order.entry
+    if entry and entry.function:  # it has no command line of its own
+        argv = [sys.executable, "-m", "isorun", "debug", str(sweep.file), run.plan.id]
+    elif entry:
+        argv = [order.launch.python or sys.executable, entry.target, *entry.args]
+    return {"argv": argv, "cwd": order.launch.cwd, "env": order.launch.env}
+
+
+def _command_line(call: dict[str, Any], results: Results) -> Iterator[str]:
+    if not results.sweep:
+        return
+    if call["argv"][1:4] == ["-m", "isorun", "debug"]:
+        yield shlex.join(["isorun", "debug", near_path(call["argv"][4]), call["argv"][5][:8]])
+        return
+    hidden = [name for name in results.sweep.env if call["env"][name] == f"${name}"]
+    variables = [f"{name}={_quoted(value)}" for name, value in call["env"].items() if name not in hidden]
+    yield from [f"# First set {', '.join(hidden)} as in the sweep's `env`."] if hidden else []
+    yield "# It may write in the run's own folder. `isorun debug` uses a scratch folder, and seeds as a sweep does."
+    yield " ".join(["cd", _quoted(call["cwd"]), "&&", *variables, *map(_quoted, call["argv"])])
+
+
+def _quoted(word: str) -> str:
+    """A newline or an escape must neither reach the terminal nor be lost in pasting."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + os.fsencode(word).decode("latin-1").encode("unicode_escape").decode().replace("'", r"\'") + "'"
+
+
+def _summary(record: Record, run: RunHistory, results: Results) -> Iterator[str]:
+    objective, stop = results.objective, run.attempts[-1].stopped_by if record.stopped else None
+    parent = results.sweep_history.runs.get(record.parent or "")
+    facts = {
+        "status": show_status(record.status, record.oom or record.stopped),
+        "error": record.error,
+        "stopped": describe_stop(stop) if stop else None,
+        "objective": f"{short(record.objective)}, its {objective.at} {objective.metric}"
+        if objective and record.objective is not None
+        else None,
+        "parent": f"{parent.plan.id[:8]} {parent.plan.label}" if parent else record.parent,
+        "time": show_duration(record.seconds) if record.seconds else None,
+        "GPU peak": show_size(record.peak_gpu_bytes) if record.peak_gpu_bytes else None,
+        "RAM peak": show_size(record.peak_host_bytes) if record.peak_host_bytes else None,
+        "folder": near_path(record.dir),
+    }
+    return (f"{name:<11}{text}" for name, text in facts.items() if text)
+
+
+def _params(record: Record) -> Iterator[str]:
+    for name, value in record.params.items():
+        used = "" if record.used.get(name) == value else f" (it ran with {as_text(record.used.get(name))})"
+        yield f"{name}: {as_text(value)}{used}"
+
+
+def _metrics(record: Record) -> Iterator[str]:
+    for name, last in record.metrics.items():
+        best = (record.best or {}).get(name, last)
+        yield f"{name}: {short(last)}" + ("" if strict(best) == strict(last) else f" ({short(best)} at the best point)")
+
+
+def _attempt(at: int, attempt: Attempt, run: RunHistory) -> Iterator[str]:
+    gpus = f" GPU {','.join(map(str, attempt.gpus))}" if attempt.gpus else ""
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started))
+    length = f", for {show_duration(attempt.ended - attempt.started)}" if attempt.ended else ""
+    yield f"{at + 1}. {show_status(attempt.status, attempt.oom)}: {when} on {attempt.node}{gpus}{length}"
+    end, code = run.attempts[at].end, attempt.code
+    facts = {
+        "reason": attempt.reason,
+        "error": end.verdict.error if end else None,
+        "commit": code.commit and code.commit[:12] + " with changes" * bool(code.dirty),
+        "config": attempt.config_file and near_path(attempt.config_file),
+        "log": near_path(attempt.log),
+    }
+    yield from (f"   {name:<8}{text}" for name, text in facts.items() if text)
+
+
+def _code_difference(run: RunHistory, results: Results) -> Iterator[str]:
+    fingerprint = run.attempts[-1].start.code.fingerprint if run.attempts else None
+    if fingerprint and results.sweep:
+        lines = CodeArchive(results.output).diff(fingerprint, results.sweep.workdir, results.sweep_history.run_outputs)
+        yield from (line.expandtabs() for line in itertools.islice(lines, _MOST_DIFF_LINES))
+        yield from ["... and more"] if next(lines, None) is not None else []

@@ -1,0 +1,125 @@
+"""`isorun status`: what sweeps are doing, from their output folders alone."""
+
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from isorun.engine.status import read_status
+from isorun.model.units import show_duration
+from isorun.store import lock
+from isorun.store.journal import JournalReader
+from isorun.store.recent import recent_sweeps
+from isorun.ui import export
+from isorun.ui.commands import lookup
+from isorun.ui.commands.common import format_option, print_message
+from isorun.ui.text import near_path, printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_LOOK_SECONDS = 1.0
+_SILENT_SECONDS = 15
+
+
+class _WatchedSweep:
+    def __init__(self, file: str | None, output: Path) -> None:
+        self._file, self._output, self._journal = file, output, JournalReader(output)
+        self.look()
+
+    def look(self) -> None:
+        # On both sides of the journal, so that a sweep that starts or ends meanwhile is not taken for dead.
+        before = lock.live_holder(self._output)
+        history = self._journal.update()
+        self.holder = before or lock.live_holder(self._output)
+        statuses = (history.runs[id].status for id in dict.fromkeys(history.listed) if id in history.runs)
+        self.counts = Counter("interrupted" if one == "running" and not self.holder else one for one in statuses)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"file": self._file, "output": str(self._output), "running": bool(self.holder), "counts": self.counts}
+
+    def view(self) -> Iterator["RenderableType"]:
+        from rich.text import Text
+
+        from isorun.ui.terminal.live import render
+
+        saved = read_status(self._output, self.holder) if self.holder else None
+        name, (state, style) = near_path(self._file or str(self._output)), self._state(saved[1] if saved else None)
+        yield Text.assemble((printable(name), "bold"), ": ", (printable(state), style))
+        if saved:
+            yield render(saved[0])
+        elif self.counts:
+            yield Text("  " + ", ".join(f"{count:,} {status}" for status, count in self.counts.items()))
+
+    def _state(self, saved_at: float | None) -> tuple[str, str]:
+        if self.holder:
+            who = f"pid {self.holder.pid} on {self.holder.host}"
+            if saved_at and (silence := time.time() - saved_at) > _SILENT_SECONDS:
+                return f"{who} has been silent for {show_duration(silence)}; it is suspended, or cut off", "yellow"
+            return f"{'running' if saved_at else 'starting'} as {who}", "green"
+        again = "`isorun sweep` continues it"
+        if dead := lock.dead_holder(self._output):
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(dead[1]))
+            return (
+                f"dead: pid {dead[0].pid} on {dead[0].host} was killed, or its machine went down, at {when}; {again}",
+                "red",
+            )
+        if self.counts["pending"] or self.counts["interrupted"]:
+            return f"stopped with work left; {again}", "yellow"
+        return "not running; every run has ended" if self.counts else "not started", ""
+
+
+@click.command()
+@click.argument("target", metavar="[FILE|DIR]", required=False, type=click.Path(readable=False))
+@click.option("--follow", "-f", is_flag=True, help="Keep showing it until the sweep ends.")
+@format_option("table", "json")
+def status(target: str | None, follow: bool, form: str) -> None:
+    """Show the live view of a sweep, or of all yours on this machine."""
+    recent = recent_sweeps()
+    if target:
+        file, output = lookup.find_output(target)
+        known = (sweep.file for sweep in recent if sweep.output == str(output))
+        sweeps = [_WatchedSweep(os.path.abspath(file) if file else next(known, None), output)]
+    else:
+        sweeps = [_WatchedSweep(sweep.file, Path(sweep.output)) for sweep in recent]
+    if form == "json":
+        for _ in _looks(sweeps, follow, only_changes=True):
+            export.write_json((sweep.as_json() for sweep in sweeps), sys.stdout)
+            sys.stdout.flush()
+    elif sweeps:
+        _show(sweeps, follow)
+    else:
+        print_message("None of your sweeps is running on this machine. `isorun status FILE` shows one on any other.")
+
+
+def _looks(sweeps: list[_WatchedSweep], follow: bool, *, only_changes: bool) -> Iterator[None]:
+    yield
+    while follow and any(sweep.holder for sweep in sweeps):
+        before = [sweep.as_json() for sweep in sweeps]
+        time.sleep(_LOOK_SECONDS)
+        for sweep in sweeps:
+            sweep.look()
+        if not only_changes or before != [sweep.as_json() for sweep in sweeps]:
+            yield
+
+
+def _show(sweeps: list[_WatchedSweep], follow: bool) -> None:
+    from rich.console import Console, Group
+    from rich.live import Live
+
+    def view() -> Group:
+        return Group(*[part for sweep in sweeps for part in ("", *sweep.view())][1:])
+
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+    if follow and console.is_interactive:
+        with Live(console=console, auto_refresh=False) as live:
+            for _ in _looks(sweeps, follow, only_changes=False):
+                live.update(view(), refresh=True)
+    else:
+        for _ in _looks(sweeps, follow, only_changes=True):
+            console.print(view())

@@ -1,0 +1,48 @@
+"""Tables as Markdown and LaTeX, in which users' text stays text."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from isorun.ui.columns import Table
+from isorun.ui.terminal.tables import aligned
+from isorun.ui.text import printable
+
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$]")
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[*`'"}  # after a row's \\, the first two would be its options
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+    }
+)
+
+
+def markdown(table: Table) -> Iterator[str]:
+    right, (header, *rows) = _escaped(table, lambda text: _MARKDOWN.sub(r"\\\g<0>", text))
+    rule = ["-" * max(2, len(title) - 1) + (":" if at in right else "-") for at, title in enumerate(header)]
+    return (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def latex(table: Table) -> Iterator[str]:
+    """It needs no package."""
+    right, (header, *rows) = _escaped(table, lambda text: re.sub("-(?=-)", "-{}", text.translate(_LATEX)))
+    yield rf"\begin{{tabular}}{{{''.join('r' if at in right else 'l' for at in range(len(header)))}}}"
+    yield from (r"\hline", " & ".join(header) + r" \\", r"\hline")
+    yield from (" & ".join(row) + r" \\" for row in rows)
+    yield from (r"\hline", r"\end{tabular}")
+
+
+def _escaped(table: Table, escape: Callable[[str], str]) -> tuple[list[int], list[list[str]]]:
+    """The columns that hold numbers, and every row's padded cells."""
+    rows = [[column.title for column in table.columns], *map(table.cells, table.rows)]
+    right = table.number_columns()
+    return right, list(aligned(lambda: ([escape(printable(cell)) for cell in row] for row in rows), right))
+
+
+WRITERS = {"markdown": markdown, "latex": latex}

@@ -1,0 +1,60 @@
+"""W&B, MLflow and Keras, with the real libraries and no network."""
+
+import pytest
+
+from isorun.metrics.summarizer import summarize
+from isorun.model.metrics import FROM_TRACKER, SOURCE
+from isorun.model.plan import Objective
+
+
+def points(record):
+    return [point["metrics"] for point in record["history"]]
+
+
+def test_wandb_and_mlflow_report_once_and_still_work(lab):
+    lab.script("""import mlflow, wandb
+from mlflow import log_metric
+wandb.init(mode="disabled")
+with mlflow.start_run() as run:
+    for step in (10, 20):
+        wandb.log({"both": step / 3, "printed": 0}, step=step)
+        mlflow.log_metrics({"both": step / 3, "own": -step}, step)
+    log_metric(key="last", value=0.5)
+print("printed", mlflow.get_run(run.info.run_id).data.metrics["own"])
+""")
+    env = {"MLFLOW_TRACKING_URI": "file:mlruns", "MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    lab.write({"command": "{python} script.py", "metrics": {"printed": r"printed (\S+)"}}, env=env)
+    rounds = [point for step in (10, 20) for point in ({"step": step, "both": step / 3}, {"step": step, "own": -step})]
+    assert points(lab.sweep_offline()[0]) == [*rounds, {"last": 0.5}, {"printed": -20}]
+
+
+@pytest.mark.slow
+def test_each_epoch_of_keras_is_a_report(lab):
+    lab.script("""import keras, numpy
+model, x = keras.Sequential([keras.layers.Dense(1)]), numpy.ones((8, 1))
+model.compile("sgd", "mse")
+history = model.fit(x, x, batch_size=4, epochs=2, validation_data=(x, x), verbose=0).history
+print(history["val_loss"], file=open("seen.jsonl", "w"), flush=True)
+""")
+    lab.write({"entry": "script.py"}, env={"KERAS_BACKEND": "torch", "KERAS_HOME": str(lab.dir)})
+    logged = [(point["epoch"], point["step"], point["val_loss"]) for point in points(lab.sweep_offline()[0])]
+    assert logged == list(zip([0, 1], [2, 4], lab.seen()[0], strict=True))
+
+
+def test_a_metric_that_the_run_logs_itself_is_not_taken_from_a_tracker():
+    logged = [
+        point for share in (0.5, 0.75) for point in ({"acc": 100 * share, "x": 1, SOURCE: FROM_TRACKER}, {"acc": share})
+    ]
+    summary = summarize(logged, Objective("acc", "max"))
+    assert (summary.high["acc"], summary.objective.best["acc"], summary.objective.count) == (0.75, 0.75, 2)
+    assert summary.last == {"acc": 0.75, "x": 1}
+
+
+def test_fire_is_caught_reading_false_as_text(lab):
+    lab.script("import fire\nfire.Fire(lambda amp: print(repr(amp)))")
+    lab.write(
+        {"name": "a"},
+        {"name": "b", "flags": {"booleans": "python"}},
+        defaults={"entry": "script.py", "params": {"amp": False}},
+    )
+    assert [[one["kind"] for one in record["warnings"]] for record in lab.sweep()] == [["no_effect"], []]
