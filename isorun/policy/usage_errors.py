@@ -12,10 +12,11 @@ _WANTED_AN_INTEGER = re.compile(r"invalid int value|invalid literal for int|not 
 # As argparse, HfArgumentParser, click, absl, tyro, Fire and docopt say it.
 _REFUSAL = re.compile(
     r"(?is)(unrecognized (argument|option)|error: argument|arguments are required|not used by the HfArgumentParser"
-    r"|no such option|does not take a value|invalid value for|flags parsing error|(parsing|value) error"
+    r"|no such option|option \S+ does not take a value|invalid value for|flags parsing error|(parsing|value) error"
     r"|could not consume|error parsing).*"
 )
-_TAKES_NO_VALUE = re.compile(r"(?i)ignored explicit argument|does not take a value")
+_ARGPARSE_TAKES_NO_VALUE = re.compile(r"ignored explicit argument")
+_CLICK_TAKES_NO_VALUE = re.compile(r"does not take a value")
 _UNKNOWN_FLAG = re.compile(r"(?i)unrecognized|no such option|unknown command line flag|are required|not used by")
 _FROM_TYRO = re.compile(r"For full helptext")
 _FROM_CLICK_OR_ABSL = re.compile(r"Invalid value for|lags parsing error")
@@ -71,12 +72,19 @@ def _fixes_for(
     is_unknown = bool(_UNKNOWN_FLAG.search(refusal))
     if other != spelled and is_unknown and _mentions(refusal, spelled) and _mentions(output, other):
         yield "dashes", not style.dashes
+        return
+    is_from_tyro = bool(_FROM_TYRO.search(output))  # which names the value that it refuses, not the flag
     is_named = _mentions(refusal, spelled) or _mentions(refusal, other)
+    is_named = is_named or (is_from_tyro and as_text(value) in refusal.lower())
     if isinstance(value, bool) and is_named and style.booleans in ("lower", "python"):
-        if _mentions(output, f"no-{spelled}") or _mentions(output, f"no-{other}") or _FROM_TYRO.search(output):
+        has_negation = _mentions(output, f"no-{spelled}") or _mentions(output, f"no-{other}")
+        # click's usage lists no flags. A wrong `negated` is refused, while a wrong `switch` would drop a false unseen.
+        if has_negation or is_from_tyro or _CLICK_TAKES_NO_VALUE.search(refusal):
             yield "booleans", "negated"
-        elif _TAKES_NO_VALUE.search(refusal):
+        elif _ARGPARSE_TAKES_NO_VALUE.search(refusal):
             yield "booleans", "switch"
+    if value is False and style.booleans == "negated" and is_unknown and _mentions(refusal, f"no-{spelled}"):
+        yield "booleans", "switch"
     if isinstance(value, list) and style.lists == "json" and as_text(value) in refusal and not is_unknown:
         yield "lists", "repeated" if _FROM_CLICK_OR_ABSL.search(refusal) else "words"
 

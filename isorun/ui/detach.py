@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from isorun.worker.signal_pipe import stop_signals_not_ignored
 
@@ -21,16 +22,27 @@ class Detached:
             sys.exit(_wait_for(sweep, ready))
         os.close(ready)
         os.setsid()
+        # The processes that the sweep starts must not inherit the caller's streams: a pipe would stay open all night.
+        sys.stdout, sys.stderr = _private_copy(sys.stdout), _private_copy(sys.stderr)
+        with open(os.devnull, "r+b") as nothing:
+            for standard in (0, 1, 2):
+                os.dup2(nothing.fileno(), standard)
 
     def let_go(self, output: Path) -> None:
         """Until now it has printed to the terminal, so that any error in starting shows there."""
         try:
-            with open(os.devnull, "rb") as nothing, open(output / LOG, "ab") as log:
-                for file, stream in ((nothing, 0), (log, 1), (log, 2)):
-                    os.dup2(file.fileno(), stream)
+            with open(output / LOG, "ab") as log:
+                for stream in (sys.stdout, sys.stderr):
+                    stream.flush()
+                    os.dup2(log.fileno(), stream.fileno(), inheritable=False)
+                os.dup2(log.fileno(), 2)
         finally:
             os.write(self._ready_sender, b".")
             os.close(self._ready_sender)
+
+
+def _private_copy(stream: TextIO) -> TextIO:
+    return open(os.dup(stream.fileno()), "w", buffering=1, encoding=stream.encoding, errors=stream.errors)
 
 
 def _wait_for(sweep: int, ready: int) -> int:

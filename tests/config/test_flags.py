@@ -117,6 +117,11 @@ def test_following_the_hints_leads_to_a_style_that_works(name):
     pytest.fail(f"still refused with {style}")
 
 
+def test_a_negation_that_does_not_exist_leads_on_to_a_switch():
+    hint = usage_hint({"amp": False}, FlagStyle(booleans="negated"), "Error: No such option: --no-amp")
+    assert hint == "; try `flags: {booleans: switch}`"
+
+
 def test_nanogpts_assertion_gets_a_hint_and_a_bug_gets_none():
     refusal = "exec(open('configurator.py').read())\n  File \"<string>\", line 42, in <module>\nAssertionError\n"
     assert usage_hint(PARAMS, FlagStyle(), refusal) == "; try `flags: {booleans: python}`"

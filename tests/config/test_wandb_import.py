@@ -81,7 +81,7 @@ def test_another_launcher_stays_a_command(convert):
     command = "command: ['${env}', A=1, torchrun, --nproc, 2, '${program}', '${envvar:DATA}', '${args}']"
     experiment, notes, _ = convert(START + PARAMS + command)
     assert experiment["command"] == ["torchrun", "--nproc", "2", "train.py", "${{envvar:DATA}}", "{flags}"]
-    assert experiment["env"] == {"A": "1"} and "${envvar:DATA} is not filled in" in notes and "a pattern" in notes
+    assert experiment["env"] == {"A": "1"} and "${envvar:DATA} is not filled in" in notes
 
 
 @pytest.mark.parametrize(

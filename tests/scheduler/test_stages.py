@@ -67,7 +67,7 @@ def test_a_setting_that_lost_a_seed_comes_after_whole_ones():
 
 
 def test_with_nothing_to_choose_from_the_sweep_says_so_and_ends():
-    sim = begin({"name": "tune"}, CONFIRM, TEST)
+    sim = begin({"name": "tune", "params": {"x": 1}}, CONFIRM, TEST)
     sim.end(next(iter(sim.alive)), "failed")
     assert sim.state.is_idle and [one.settings for one in sim.notices if isinstance(one, ParentsChosen)] == [[], []]
 
