@@ -296,3 +296,11 @@ def test_a_search_packs_a_real_gpu_and_its_pruned_runs_give_their_memory_back(la
     lab.write(experiment, objective={"metric": "loss", "goal": "min"})
     records = lab.sweep()
     assert statuses(records) == ["pruned"] * 6 and releases(records) == [True] * 6 and most_at_once(lab.seen()) > 1
+
+
+def test_debug_runs_on_the_gpu_and_its_memory_comes_back(lab, card):
+    before = pynvml.nvmlDeviceGetMemoryInfo(card).used
+    lab.script(TRAININGS + "\ndef pause():\n    fill(0.1)\n    breakpoint()\n    pass\n")
+    lab.write({"name": "a", "entry": "script.py:pause"})
+    assert pynvml.nvmlDeviceGetUUID(card) in lab.isorun("debug", lab.file, "a", input="p identify()\nc\n").stdout
+    until(lambda: pynvml.nvmlDeviceGetMemoryInfo(card).used < before + GIB // 8)
