@@ -35,7 +35,7 @@ _GENERATORS: dict[str, Callable[[Any], object]] = {
 
 _loaded: list[str] = []
 _last_states: dict[str, object] = {}  # of the global generators
-_installed_at: list[int] = []
+_installed: list[tuple[str, int]] = []
 
 
 class Problem(NamedTuple):
@@ -63,7 +63,7 @@ def load(
 ) -> Problem | None:
     """Each is a module's name, or `module:name,name` as in `from module import name, name`."""
     if not _loaded:
-        _installed_at[:] = _install_times()
+        _installed[:] = _list_installed()
         for name in _GENERATORS:
             when_imported(name, _note_state)
     for module in [*_installed_prefix(leading), *modules]:
@@ -115,12 +115,14 @@ def loaded_packages() -> set[str]:
 
 def is_outdated() -> bool:
     """Whether a package has been installed or removed since the imports. A run must not mix two versions."""
-    return bool(_loaded) and _install_times() != _installed_at
+    return bool(_loaded) and _list_installed() != _installed
 
 
-def _install_times() -> list[int]:
-    folders = (folder for folder in sys.path if folder.endswith(_INSTALL_FOLDERS) and os.path.isdir(folder))
-    return [os.stat(folder).st_mtime_ns for folder in folders]
+def _list_installed() -> list[tuple[str, int]]:
+    """Names and inodes. A folder's own time will not do, since an import may add a `__pycache__` to it."""
+    folders = (folder for folder in sys.path if folder.endswith(_INSTALL_FOLDERS) and os.access(folder, os.R_OK))
+    entries = (entry for folder in folders for entry in os.scandir(folder))
+    return sorted((entry.name, entry.inode()) for entry in entries if entry.name != "__pycache__")
 
 
 def unfit_for(folder: str) -> str | None:

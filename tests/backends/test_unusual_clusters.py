@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import slurm
-from lab import ISORUN, statuses
+from lab import ISORUN, statuses, until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm"), pytest.mark.usefixtures("cluster")]
 
@@ -19,8 +19,12 @@ def places(records):
 
 
 def in_a_job(lab, *options):
-    words = ["sbatch", "--wait", "--output=console.txt", *options, f"--wrap={' '.join(ISORUN)} sweep exp.yaml"]
-    return subprocess.run(words, cwd=lab.dir, env=lab.env, capture_output=True, timeout=200).returncode
+    """The sweep's exit code. `sbatch --wait` would look for it only every 32 s."""
+    script = f"{' '.join(ISORUN)} sweep exp.yaml; echo $? > code.new; mv code.new code"
+    words = ["sbatch", "--output=console.txt", *options, f"--wrap={script}"]
+    subprocess.run(words, cwd=lab.dir, env=lab.env, capture_output=True, check=True)
+    until((lab.dir / "code").exists, 200)
+    return int((lab.dir / "code").read_text())
 
 
 def wrap_srun(lab, script):

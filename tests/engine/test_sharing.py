@@ -161,6 +161,7 @@ def test_each_rank_of_a_command_gets_a_gpu(lab):
     assert sorted([one["env"][name] for name in names] for one in lab.seen()) == [["0", "2", "0,1"], ["1", "2", "0,1"]]
 
 
+@pytest.mark.slow
 def test_a_script_can_launch_its_own_ranks(lab):
     lab.script(DDP, "ddp.py")
     lab.script(

@@ -55,11 +55,14 @@ def orphan(share):
 @pytest.fixture(scope="session")
 def card():
     """NVML's handle for the first GPU that torch sees."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        pytest.skip("needs an NVIDIA GPU")
     code = "import torch; print(torch.cuda.get_device_properties(0).uuid)"
     asked = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     if asked.returncode:
-        pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
-    pynvml.nvmlInit()
+        pytest.skip("needs a CUDA build of torch")
     return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{asked.stdout.strip()}")
 
 

@@ -64,7 +64,7 @@ def install(lab, library):
     """Each import of it adds a line to `imports`."""
     count = f"with open({str(lab.dir / 'imports')!r}, 'a') as file: print(file=file)\n"
     lab.script(count + library, "site-packages/library.py")
-    lab.env["PYTHONPATH"] = str(lab.dir / "site-packages")
+    lab.env |= {"PYTHONPATH": str(lab.dir / "site-packages"), "PYTHONDONTWRITEBYTECODE": ""}
     lab.script("import library, trainings\ndef fit(n, **_): trainings.see(n=n, value=library.value())")
     lab.write({"entry": "script.py:fit", "grid": {"n": [0, 1, 2]}})
 

@@ -1,6 +1,7 @@
 """A folder with a sweep file, driven through the real command."""
 
 import contextlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -142,6 +143,8 @@ class Lab:
     def script(self, text, name="script.py"):
         (self.dir / name).parent.mkdir(exist_ok=True, parents=True)
         (self.dir / name).write_text(text)
+        # Python trusts its bytecode after an edit of the same size in the same second.
+        Path(importlib.util.cache_from_source(self.dir / name)).unlink(missing_ok=True)
 
     def stand_in(self, program, text):
         """Comes before the real one on PATH."""

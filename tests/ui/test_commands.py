@@ -96,7 +96,7 @@ def test_only_selects_runs_and_the_exit_code_follows_it(lab):
 def test_plan_and_results_write_nothing(lab):
     lab.write({"entry": "trainings.py:look", "params": {"n": 1}})
     (run,) = json.loads(lab.isorun("plan", "exp.yaml", "--format", "json").stdout)
-    assert run == {"id": lab.results()[0]["id"], "name": "look", "params": {"n": 1}}
+    assert run == {"id": lab.results()[0]["id"], "name": "look", "params": {"n": 1}, "status": "pending"}
     assert "pending" in lab.isorun("results", "exp.yaml").stdout and not lab.output.exists()
 
 

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -16,8 +15,10 @@ from lab import ROOT
 @pytest.fixture
 def other(lab):
     """With the oldest Python that an entry may have, if that is on PATH."""
+    make = 'python3.9 "$@" || "$0" "$@"'
+    env = os.environ | {"PYENV_VERSION": "3.9"}  # pyenv's shim is on PATH, but runs only a chosen version
     subprocess.run(
-        [shutil.which("python3.9") or sys.executable, "-m", "venv", "--without-pip", lab.dir / "other"], check=True
+        ["sh", "-c", make, sys.executable, "-m", "venv", "--without-pip", lab.dir / "other"], env=env, check=True
     )
     return next(lab.dir.glob("other/lib/python*/site-packages"))
 
