@@ -20,6 +20,7 @@ EXAMPLES = {
     if yaml.safe_load(text)
 }
 FUNCTIONS = "def fit(**params): ...\ndef test(**params): ...\n"
+BASE_CONFIG = "{optim: {lr: 0.1}, learning_rate: 1, output_dir: out, push_to_hub: true, report_to: all, save_strategy: x}"
 
 
 def put(path, text):
@@ -36,8 +37,10 @@ def test_plan_accepts_each_example(name, tmp_path, monkeypatch):
     for file in re.findall(r"[\w/]+\.(?:py|sh)\b", text):
         put(folder / file.lstrip("/"), FUNCTIONS)
         put(tmp_path / file.lstrip("/"), FUNCTIONS)
-    put(folder / "configs/base.yaml", "optim: {lr: 0.1}\noutput_dir: out\n")
-    put(folder / "envs/legacy/bin/python", f'#!/bin/sh\nexec {sys.executable} "$@"')
+    for file in re.findall(r"config_file: (\S+)", text):
+        put(folder / file, BASE_CONFIG)
+    for environment in re.findall(r"python: ([\w./]+)", text):
+        put(folder / environment / "bin/python", f'#!/bin/sh\nexec {sys.executable} "$@"')
     put(folder / "exp.yaml", text)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     done = CliRunner().invoke(main.commands["plan"], [str(folder / "exp.yaml")], catch_exceptions=False)
