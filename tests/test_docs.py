@@ -20,7 +20,9 @@ EXAMPLES = {
     if yaml.safe_load(text)
 }
 FUNCTIONS = "def fit(**params): ...\ndef test(**params): ...\n"
-BASE_CONFIG = "{optim: {lr: 0.1}, learning_rate: 1, output_dir: out, push_to_hub: true, report_to: all, save_strategy: x}"
+BASE_CONFIG = (
+    "{optim: {lr: 0.1}, learning_rate: 1, output_dir: out, push_to_hub: true, report_to: all, save_strategy: x}"
+)
 
 
 def put(path, text):

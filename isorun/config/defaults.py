@@ -9,7 +9,10 @@ from isorun.config.tree import YamlNode, merge
 def with_defaults(experiment: YamlNode, defaults: YamlNode, problems: Problems) -> YamlNode:
     merged = merge(_defaults_for(experiment, defaults), experiment, problems)
     if all(merged.value.get(key, YamlNode(None, 0)).value is None for key in ("entry", "command")):
-        problems.add(experiment.line, "this experiment needs an `entry` (such as train.py:fit) or a `command`")
+        inherit = ", or `inherit: true` under `after`" if "after" in merged.value else ""
+        problems.add(
+            experiment.line, f"this experiment needs an `entry` (such as train.py:fit) or a `command`{inherit}"
+        )
     return merged
 
 

@@ -184,10 +184,11 @@ def _checked(section: Section, key: str, template: str, space: Space, extra: lis
         elif name.startswith("parent.") and name not in space.names and not space.parent:
             section.complain(key, f"{shown} needs a parent; add `after`")
         elif name not in BUILT_IN and name not in space.names:
-            hint = suggest(
-                name,
-                [*space.names, *BUILT_IN, *UNLESS_A_PARAM, *extra],
-                "add it under `params`, or write `{{` and `}}` for braces",
+            fix = (
+                "the file is `{checkpoint}`"
+                if key == "resume"
+                else "add it under `params`, or write `{{` and `}}` for braces"
             )
+            hint = suggest(name, [*space.names, *BUILT_IN, *UNLESS_A_PARAM, *extra], fix)
             section.complain(key, f"{shown} is not a param{hint}")
     return names

@@ -1,6 +1,7 @@
 """`after`: the order of experiments that follow each other, what they inherit, and their `{parent...}` placeholders."""
 
 import graphlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from isorun.policy.stages import PARENT_PLACEHOLDER, seen_from_child, texts_in
 
 # Params come from the parent's run, and the rest make or stop runs.
 _NOT_INHERITED = ("name", "after", "params", "grid", "cases", "search", "seeds", "exclude", "early_stop")
+_MISSPELT = re.compile(r"(?<![${])\{(parent[-_ ]?(?:dir|id))\}")
 _TEMPLATES = ("command", "args", "cwd", "env", "resume")
 
 
@@ -84,6 +86,10 @@ def check_parent_placeholders(section: Section, space: Space, params: Mapping[st
     """In params. Anywhere else they are checked with the other placeholders."""
     known = set(parent_placeholders(space))
     for param, value in params.items():
+        for found in (one for text in texts_in(value) for one in _MISSPELT.finditer(text)):
+            section.problems.add(
+                space.line_of(param), f"`{found[0]}` in `{param}` is not known{suggest(found[1], known)}"
+            )
         for found in (one for text in texts_in(value) for one in PARENT_PLACEHOLDER.finditer(text)):
             if (name := found[0][1:-1]) not in known:
                 hint = suggest(name, known, "there are `parent.dir`, `parent.id` and `parent.params.NAME`")

@@ -19,6 +19,7 @@ _FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0
 _LEADING_ZERO = re.compile(r"([-+]?)0+([0-9]+)")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+[eE][-+]?[0-9]+|-?0,0[0-9]+")
+_PLACEHOLDER = re.compile(r"run_dir|workdir|checkpoint|parent\.[\w.]+")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _OLD_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
@@ -48,12 +49,17 @@ class YamlNode(Struct, gc=False):
     def data(self, name: str, problems: Problems) -> Any:
         """The value of a param, which must mean one thing only."""
         if isinstance(self.value, dict):
+            if len(self.value) == 1 and _PLACEHOLDER.fullmatch(key := next(iter(self.value))) and self._has_no_values():
+                problems.add(self.line, f'YAML reads `{name}: {{{key}}}` as a mapping; write "{{{key}}}" in quotes')
             return {key: child.data(key, problems) for key, child in self.value.items()}
         if isinstance(self.value, list):
             return [child.data(name, problems) for child in self.value]
         if self.doubt:
             problems.add(self.line, f"`{name}: {brief(self.text)}` {self.doubt}")
         return self.value
+
+    def _has_no_values(self) -> bool:
+        return all(child.line and child.value is None and not child.text for child in self.children)
 
     def describe(self) -> str:
         if isinstance(self.value, dict | list):

@@ -57,6 +57,7 @@ class SweepOutcome(Struct, frozen=True):
     history: SweepHistory | None  # None if the journal on the disk may lack some of it
     worked_on: set[str]
     has_unqueued_work: bool  # it was stopped before it could queue anything, or a search has more to propose
+    lacks_parents: bool  # a stage's `top` had no run to choose
     signal: int | None
     stopped_early: bool  # by a time limit, `isorun stop` or SIGUSR1
     error: SweepError | None  # that ended a sweep which had begun
@@ -90,12 +91,14 @@ def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepO
     has_proposed = bool(state.proposal.listed or state.proposal.searches)
     proposal, error = state.proposal if has_proposed else first, state.shutdown.error or error
     has_more_to_make = any(state.searches.unfinished()) or bool(state.stages.waiting())
+    selected_afters = (experiment.after for experiment in proposal.followed)
     return SweepOutcome(
         sweep=structs.replace(sweep, runs=proposal.listed, objective=proposal.objective, searches=[], stages=[]),
         selected=proposal.runs,
         history=None if error else state.history,
         worked_on=state.worked_on,
         has_unqueued_work=has_work is None or (has_work and not has_proposed) or has_more_to_make,
+        lacks_parents=any(state.history.rankings.get(one.name) == [] for one in selected_afters if one and one.top),
         signal=state.shutdown.signal,
         stopped_early=state.shutdown.was_asked,
         error=error,

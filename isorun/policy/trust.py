@@ -40,7 +40,7 @@ def combine(attempts: Sequence[AttemptResult], objective: Objective | None) -> R
     lost = (one.metrics.last for one in attempts[:first_kept] if one.ran_final_code)
     held = attempts[first_kept].checkpoint if first_kept else None
     if any(held or (objective and objective.metric in metrics) for metrics in lost):
-        warnings.append(_restarted(held))
+        warnings.append(_restarted(held, attempts[first_kept - 1].checkpoint))
     if objective is None:
         return RunResult(last, None, None, warnings)
     logged = [metrics.objective for metrics in kept if metrics.objective and metrics.objective.count]
@@ -56,8 +56,10 @@ def combine(attempts: Sequence[AttemptResult], objective: Objective | None) -> R
     return RunResult(last, best, number(value), warnings)
 
 
-def _restarted(checkpoint: Checkpoint | None) -> AttemptWarning:
-    if not checkpoint:
+def _restarted(checkpoint: Checkpoint | None, before: Checkpoint | None) -> AttemptWarning:
+    if not checkpoint and before and before.is_passed:
+        fix = f"{before.path} could not be loaded, so keep more than one checkpoint"
+    elif not checkpoint:
         fix = "save checkpoints in {run_dir}, and load them or set `resume`"
     elif checkpoint.is_passed:
         fix = f"it was told to resume from {checkpoint.path}, so check that the program obeys the `args` of `resume`"

@@ -1,4 +1,4 @@
-"""For a run that its program's parser has refused: the change to the sweep file that would fix it."""
+"""For a run that was called in a way that its program refuses: the change that would fix it."""
 
 import re
 from collections.abc import Iterator
@@ -26,6 +26,8 @@ _CONFIGURATOR = re.compile(r'File "<string>", line \d+, in <module>\s+AssertionE
 
 def usage_hint(params: Params, style: FlagStyle | None, output: str) -> str:
     """The end of an error's sentence, or nothing. `style` is None for a program that gets no `{flags}`."""
+    if "BdbQuit" in output:
+        return "; a run in a sweep has no keyboard, so remove the `breakpoint()`, or use `isorun debug`"
     if hint := _integer_hint(params, output):
         return hint
     if style and (fixes := dict(_flag_fixes(params, style, output))):

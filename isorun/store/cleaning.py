@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from isorun.model.outcome import ENDED_WELL
-from isorun.model.plan import canonical
 from isorun.store.records import Record, Results
 from isorun.store.seeds import by_seed
 
@@ -22,10 +21,12 @@ class Deletable(NamedTuple):
     size: int
 
 
-def find_deletable(results: Results, keep: int, globs: Sequence[str], awaited: Collection[str]) -> Iterator[Deletable]:
+def find_deletable(
+    results: Results, keep: int, globs: Sequence[str], awaited: Collection[str], sweep_text: str
+) -> Iterator[Deletable]:
     """`awaited` names the experiments from which a stage has yet to choose its parents."""
     records = results.records()
-    kept = _best(records, results, keep) | _still_needed(records, results)
+    kept = _best(records, results, keep) | _still_needed(records, sweep_text)
     for record in records:
         is_unwanted = record.id not in kept and record.name not in awaited
         is_inside = Path(record.dir).resolve() == results.output / Path(record.dir).name  # and no link
@@ -43,28 +44,33 @@ def delete(path: str) -> None:
 
 def _best(records: Sequence[Record], results: Results, keep: int) -> set[str]:
     """Of each experiment. One without an objective, such as one that prepares data, has no worst runs."""
-    by_name, kept = defaultdict(list), set[str]()
+    by_name, best, unranked = defaultdict(list), set[str](), set[str]()
     for record in records if keep else ():
         by_name[record.name].append(record)
-    for own in by_name.values():
+    for name, own in by_name.items():
         groups = by_seed(own, results)
-        is_ranked = any(group.objective for group in groups)
-        kept.update(record.id for group in groups[: keep if is_ranked else None] for record in group.records)
-    return kept
+        if not any(group.objective for group in groups):
+            unranked.update(record.id for record in own)
+            continue
+        settings = list({group.all_seeds[0].id: group.all_seeds for group in groups}.values())
+        best.update(record.id for seeds in settings[:keep] for record in seeds)
+        # A stage's `top` averages seeds whatever code they ran, and so may have chosen others.
+        best.update(id for ids in results.sweep_history.rankings.get(name, [])[:keep] for id in ids)
+    return best | _ancestors(best, records) | unranked
 
 
-def _still_needed(records: Sequence[Record], results: Results) -> set[str]:
-    """Runs that have not ended; the parents of those and of failed ones; and any that their params or words name."""
-    by_id, needed = {record.id: record for record in records}, set[str]()
-    texts = set()
-    for record in (record for record in records if record.status not in ENDED_WELL):
-        if record.status in ("pending", "running", "interrupted"):
-            needed.add(record.id)
-            experiment = results.planned[record.id].experiment
-            texts.add(canonical([record.params, experiment.program.words, experiment.env, experiment.cwd]))
-        while record.parent in by_id:
-            needed.add((record := by_id[record.parent]).id)
-    return needed | {id for text in texts for id in _RUN_ID.findall(text)}
+def _still_needed(records: Sequence[Record], sweep_text: str) -> set[str]:
+    """Runs that have not ended, the ancestors of those and of failed ones, and any that the sweep file names."""
+    open_runs = {record.id for record in records if record.status in ("pending", "running", "interrupted")}
+    may_run = {record.id for record in records if record.status not in ENDED_WELL}
+    return open_runs | _ancestors(may_run, records) | {*_RUN_ID.findall(sweep_text)}
+
+
+def _ancestors(ids: set[str], records: Sequence[Record]) -> set[str]:
+    parents, found = {record.id: record.parent for record in records}, set[str]()
+    while ids := {parent for id in ids if (parent := parents.get(id))}:
+        found |= ids
+    return found
 
 
 def _paths_below(folder: str, prefix: str, globs: Sequence[str]) -> Iterator[str]:

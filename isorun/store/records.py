@@ -175,30 +175,30 @@ class Results:
         plan = self._plans[id]
         return plan.parent_params | only(plan.params, self._swept[plan.name])
 
+    def parent_params(self, id: str) -> Params:
+        """Those that tell its parent apart."""
+        return self._plans[id].parent_params
+
     def has_seed(self, record: Record) -> bool:
-        return "seed" in record.params or "seed" in self._plans[record.id].parent_params
+        return "seed" in record.params or "seed" in self.parent_params(record.id)
 
     def setting_of(self, record: Record) -> Hashable:
-        """The same for runs that differ in nothing but their seed: not in version, code or effective batch."""
+        """The same for runs that the sweep file tells apart only by their seed, or by their parents' seeds."""
         if not self.has_seed(record):
             return record.id
+        return self._experiment_keys[record.id], _without_seed(record.params), *self._ancestry(record.parent)
+
+    def conditions_of(self, record: Record) -> Hashable:
+        """What can differ among the seeds of a setting: their code and their effective batch."""
         has_other_batch = any(warning.kind == "batch_changed" for warning in record.warnings)
-        params = {
-            name: value for name, value in (record.used if has_other_batch else record.params).items() if name != "seed"
-        }
         run = self.sweep_history.runs.get(record.id)
-        return (
-            self._experiment_keys[record.id],
-            canonical(params),
-            self._code.version_of(run) if run else (),
-            *self._ancestry(record.parent),
-        )
+        return has_other_batch and _without_seed(record.used), self._code.version_of(run) if run else ()
 
     def _ancestry(self, id: str | None) -> Iterator[Hashable]:
         """The setting of each run from this one up."""
         while id in self.sweep_history.runs:
             plan = self.sweep_history.runs[id].plan
-            yield plan.experiment, canonical({name: value for name, value in plan.params.items() if name != "seed"})
+            yield plan.experiment, _without_seed(plan.params)
             id = plan.parent
 
     def reports_of(self, record: Record) -> int:
@@ -214,7 +214,7 @@ class Results:
             return None
         swept = experiment.swept if experiment else self.sweep_history.runs[record.id].plan.swept
         in_grid = only(record.params, (name for name in swept if name not in (*searched, "seed")))
-        return label(record.name, self._plans[record.id].parent_params | in_grid)
+        return label(record.name, self.parent_params(record.id) | in_grid)
 
     def _results_of(self, run: RunHistory, summaries: list[MetricSummary]) -> Iterator[AttemptResult]:
         """Without the values of the objective that a later attempt went back over."""
@@ -277,6 +277,10 @@ class Results:
                     yield id, trust.missing_objective(self.objective, logged)
 
 
+def _without_seed(params: Params) -> str:
+    return canonical({name: value for name, value in params.items() if name != "seed"})
+
+
 def _latest_of_each_kind(ends: list[AttemptConcluded]) -> Iterator[AttemptWarning]:
     """A later attempt's warnings replace earlier ones of the same kind."""
     by_kind: dict[str, list[AttemptWarning]] = {}
@@ -312,8 +316,11 @@ def has_diverged(record: Record) -> bool:
 
 
 def shown_metrics(record: Record, objective: Objective | None) -> dict[str, Any]:
-    """Beside an objective that is a best value, the others as they were at that point, or else their last."""
-    return record.metrics | record.best if record.best and objective and objective.at == "best" else record.metrics
+    """The objective as it ranks. Beside a best value, the others as they were at that point, or else their last."""
+    if not objective or record.objective is None:
+        return record.metrics
+    at_best = record.best if record.best and objective.at == "best" else {}
+    return record.metrics | at_best | {objective.metric: record.objective}
 
 
 def ranked(records: Iterable[Record], objective: Objective | None) -> list[Record]:

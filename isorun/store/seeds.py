@@ -13,11 +13,16 @@ from isorun.store.records import Record, Results, has_diverged, shown_metrics
 class MeanAndDeviation(NamedTuple):
     mean: float
     deviation: float | None  # of the sample; None for a single value
+    averaged: int
+    lacking: int  # finished runs that logged no such number
 
 
 class SeedGroup(NamedTuple):
+    """The seeds of one setting that ran under the same conditions."""
+
     records: list[Record]
     ranked_by: Objective | None
+    all_seeds: Sequence[Record] = ()  # of its setting
 
     @property
     def finished(self) -> list[Record]:
@@ -32,25 +37,30 @@ class SeedGroup(NamedTuple):
 
 
 def by_seed(records: Sequence[Record], results: Results) -> list[SeedGroup]:
-    """The best mean first. A group with a seed that ended badly or early comes later: its mean flatters it."""
+    """The best mean first. One that lacks a seed which has ended comes later, since it may have lost the worst."""
+    settings: dict[Hashable, list[Record]] = {}
     groups: dict[Hashable, SeedGroup] = {}
     for record in records:
-        groups.setdefault(results.setting_of(record), SeedGroup([], results.objective)).records.append(record)
+        seeds = settings.setdefault(setting := results.setting_of(record), [])
+        seeds.append(record)
+        key = setting, results.conditions_of(record)
+        groups.setdefault(key, SeedGroup([], results.objective, seeds)).records.append(record)
     sign = results.objective.sign if results.objective else 1
 
     def rank(group: SeedGroup) -> tuple[int, float]:
         if (spread := group.objective) is None or math.isnan(spread.mean):
             return 2, 0
-        has_lost_seeds = any(record.status in ("pruned", "failed", "oom", "timeout") for record in group.records)
-        return has_lost_seeds or any(map(has_diverged, group.finished)), sign * spread.mean
+        ended = sum(record.status in ("ok", "pruned", "failed", "oom", "timeout") for record in group.all_seeds)
+        return spread.averaged < ended or any(map(has_diverged, group.finished)), sign * spread.mean
 
     return sorted(groups.values(), key=rank)
 
 
 def spread_of(values: Iterable[float | None]) -> MeanAndDeviation | None:
-    known = [value for value in values if value is not None]
-    if not known:
+    given = list(values)
+    if not (known := [value for value in given if value is not None]):
         return None
+    counts = len(known), len(given) - len(known)
     if len(known) == 1 or not all(map(math.isfinite, known)):  # a seed that diverged must show in the mean
-        return MeanAndDeviation(sum(known) / len(known), None)
-    return MeanAndDeviation(statistics.fmean(known), statistics.stdev(known))
+        return MeanAndDeviation(sum(known) / len(known), None, *counts)
+    return MeanAndDeviation(statistics.fmean(known), statistics.stdev(known), *counts)

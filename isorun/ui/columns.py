@@ -53,7 +53,8 @@ def show_value(value: Any, show: Callable[[Any], str] = short) -> str:
     if not isinstance(value, MeanAndDeviation):
         return "" if value is None else show(value)
     deviation = "" if value.deviation is None else f"{value.deviation:.2g}" if show is short else show(value.deviation)
-    return show(value.mean) + (f" ± {deviation}" if deviation else "")
+    of_some = f" (n={value.averaged})" if value.lacking else ""
+    return show(value.mean) + (f" ± {deviation}" if deviation else "") + of_some
 
 
 def metric_names(records: Iterable[Record], objective: Objective | None) -> list[str]:
@@ -114,9 +115,7 @@ def _known_columns(records: Sequence[Record], results: Results) -> dict[str, Col
     for name in dict.fromkeys(name for own in params.values() for name in own):
         columns.append(Column(f"params.{name}", name, item_of(params, name)))
     for name in dict.fromkeys(name for own in metrics.values() for name in own):
-        is_objective = objective and name == objective.metric  # then it is the value that ranks, whatever `at` is
-        value = field("objective") if is_objective else item_of(metrics, name)
-        columns.append(Column(f"metrics.{name}", name, value, True, short))
+        columns.append(Column(f"metrics.{name}", name, item_of(metrics, name), True, short))
     return {column.key: column for column in columns}
 
 

@@ -16,6 +16,7 @@ from isorun.store.seeds import MeanAndDeviation
 from isorun.ui.columns import Table
 
 _FIELDS = ("id", "name", "status", "oom", "error", "objective", "seconds", "peak_gpu_bytes", "peak_host_bytes", "dir")
+_MEAN_PARTS = ("mean", "deviation", "count")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -56,7 +57,7 @@ def batch_search_as_json(search: BatchSearch) -> dict[str, Any]:
     }
 
 
-def write_csv(records: Sequence[Record], out: TextIO) -> None:
+def write_csv(records: Sequence[Record], results: Results, out: TextIO) -> None:
     params = dict.fromkeys(name for record in records for name in record.used)
     metrics = dict.fromkeys(name for record in records for name in record.metrics)
     header = [*_FIELDS, "attempts", "warnings", *(f"params.{name}" for name in params)]
@@ -67,7 +68,9 @@ def write_csv(records: Sequence[Record], out: TextIO) -> None:
     header += (f"best.{name}" for name in best)
     occasional = ["stopped"] * any(record.stopped for record in records)
     occasional += ["parent"] * any(record.parent for record in records)
-    header += occasional
+    of_parents = {record.id: results.parent_params(record.id) for record in records if record.parent}
+    parent_params = dict.fromkeys(name for own in of_parents.values() for name in own)
+    header += [*occasional, *(f"parent.{name.removeprefix('parent.')}" for name in parent_params)]
     rows = (
         [
             *(getattr(record, field) for field in _FIELDS),
@@ -78,31 +81,36 @@ def write_csv(records: Sequence[Record], out: TextIO) -> None:
             *map(record.metrics.get, metrics),
             *map((record.best or {}).get, best),
             *(getattr(record, field) for field in occasional),
+            *map(of_parents.get(record.id, {}).get, parent_params),
         ]
         for record in records
     )
     write_rows(header, rows, out)
 
 
+def _parts_of(spread: MeanAndDeviation) -> dict[str, Any]:
+    return dict(zip(_MEAN_PARTS, (spread.mean, spread.deviation, spread.averaged), strict=True))
+
+
 def table_as_json(table: Table) -> Iterator[dict[str, Any]]:
     for row in table.rows:
-        values = (value._asdict() if isinstance(value, MeanAndDeviation) else value for value in table.values(row))
+        values = (_parts_of(value) if isinstance(value, MeanAndDeviation) else value for value in table.values(row))
         yield strict(dict(zip((column.key for column in table.columns), values, strict=True)))
 
 
 def write_table(table: Table, out: TextIO) -> None:
-    """As CSV, where a mean and its deviation are two columns."""
+    """As CSV, where each part of a mean has a column."""
     is_split = [table.is_grouped and column.is_averaged for column in table.columns]
 
     def split(value: Any) -> Iterable[Any]:
-        return value if isinstance(value, MeanAndDeviation) else (value, None)
+        return _parts_of(value).values() if isinstance(value, MeanAndDeviation) else (value, None, None)
 
     keys = (
-        [f"{one.key}.mean", f"{one.key}.deviation"] if two else [one.key]
-        for one, two in zip(table.columns, is_split, strict=True)
+        [f"{one.key}.{part}" for part in _MEAN_PARTS] if is_mean else [one.key]
+        for one, is_mean in zip(table.columns, is_split, strict=True)
     )
     rows = (zip(table.values(row), is_split, strict=True) for row in table.rows)
-    cells = ([cell for value, two in row for cell in (split(value) if two else [value])] for row in rows)
+    cells = ([cell for value, is_mean in row for cell in (split(value) if is_mean else [value])] for row in rows)
     write_rows([key for some in keys for key in some], cells, out)
 
 

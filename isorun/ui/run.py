@@ -63,7 +63,7 @@ class SweepSummary(Struct, frozen=True):
             return 128 + self.outcome.signal
         if self.outcome.stopped_early and (self.outcome.has_unqueued_work or statuses & {"pending", "interrupted"}):
             return os.EX_TEMPFAIL
-        return int(not statuses <= {*ENDED_WELL})
+        return int(not statuses <= {*ENDED_WELL} or self.outcome.lacks_parents)
 
     @property
     def seconds_for_output(self) -> float | None:

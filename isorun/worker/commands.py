@@ -12,7 +12,6 @@ from isorun.worker import client, trackers, trainers
 
 SETTINGS = "ISORUN_COMMAND"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "startup")
-_POOL_WORKERS = ("from multiprocessing.", "loky.backend")
 
 
 def start() -> None:
@@ -23,12 +22,10 @@ def start() -> None:
 
 def _follow(seed: int | None, probe_steps: int | None, read_from_log: list[str]) -> None:
     """Most commands are neither seeded nor probes, and are spared those imports."""
-    if seed is not None:
-        from isorun.worker import entry, procs
+    if seed is not None and not _is_helper():
+        from isorun.worker import entry
 
-        # With one seed, a pool's workers would all draw the same numbers.
-        if not any(mark in procs.command_line(os.getpid()) for mark in _POOL_WORKERS):
-            entry.seed_generators(seed)
+        entry.seed_generators(seed)
     if probe_steps:
         from isorun.worker import probe
 
@@ -40,6 +37,14 @@ def _follow(seed: int | None, probe_steps: int | None, read_from_log: list[str])
     else:
         record = trackers.follow_all(read_from_log)
         trainers.follow_transformers(record)
+
+
+def _is_helper() -> bool:
+    """A pool's worker, or a one-liner that picks a port. With one seed, they would all draw the same numbers."""
+    from isorun.worker import procs
+
+    is_the_command = os.getppid() == os.getsid(0)  # the keeper leads the session
+    return (sys.argv[:1] == ["-c"] and not is_the_command) or "loky.backend" in procs.command_line(os.getpid())
 
 
 class _EntryPoints:

@@ -43,3 +43,22 @@ def test_a_dotted_name_sets_an_item_only_where_its_start_is_a_mapping():
 def test_a_dotted_name_that_leads_through_a_number_is_refused():
     with pytest.raises(UsageError, match=r"`optim\.lr\.base` cannot be set, since `optim\.lr` has no item `base`"):
         load([{"command": "true {flags}", "params": {"optim": {"lr": 1}}, "grid": {"optim.lr.base": [1, 2]}}])
+
+
+@pytest.mark.parametrize(
+    ("keys", "fix"),
+    [
+        (
+            "command: a, params: {out: {run_dir}}",
+            'exp.yaml:3: YAML reads `out: {run_dir}` as a mapping; write "{run_dir}"',
+        ),
+        ("command: a, after: first, params: {in: '{parent_dir}/a'}", "did you mean `parent.dir`"),
+        ("command: a, resume: {from: a, args: '{ckpt}'}", "the file is `{checkpoint}`"),
+        ("after: first", "or `inherit: true`"),
+    ],
+)
+def test_a_slip_with_a_placeholder_or_a_stage_is_explained(tmp_path, keys, fix):
+    (file := tmp_path / "exp.yaml").write_text(f"experiments:\n- {{name: first, command: a}}\n- {{{keys}}}")
+    with pytest.raises(UsageError) as raised:
+        load(str(file), check_code=False)
+    assert fix in str(raised.value)

@@ -15,6 +15,7 @@ TRAINING = """
 import json, os, pickle, sys, time, isorun
 run, given = isorun.current(), sys.argv[1:]
 print(json.dumps(given), file=open("seen.jsonl", "a"), flush=True)
+if given[-1:] != ["--resume=yes"]: isorun.log(size=5)
 start = pickle.loads(open(given[-1], "rb").read()) if given else 0
 isorun.log(step=start, loss=1.0)
 for step in (9, 10) if run.attempt == 1 else ():
@@ -28,7 +29,7 @@ RESUME = {"from": "step-*.pt", "args": "--resume {checkpoint}"}
 
 def interrupt(lab, **keys):
     lab.script(TRAINING)
-    lab.write({"entry": "script.py", **keys})
+    lab.write({"entry": "script.py", **keys}, objective={"metric": "loss", "goal": "min"})
     sweep = lab.start()
     until((lab.dir / "saved").exists)
     sweep.terminate()
@@ -45,6 +46,7 @@ def test_a_later_attempt_gets_the_newest_checkpoint_that_loads(lab, torn, given)
     paths = [step and f"{folder}/step-{step}.pt" for step in [None, *given]]
     assert lab.seen() == [["--resume", path] if path else [] for path in paths]
     assert [attempt["resumed_from"] for attempt in record["attempts"]] == paths
+    assert any("step-9.pt could not be loaded" in one["text"] for one in record["warnings"]) == (None in given)
 
 
 def test_a_wrong_flag_never_leads_to_starting_over(lab):

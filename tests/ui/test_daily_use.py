@@ -44,7 +44,7 @@ def test_stages_end_in_tables_and_follow_a_new_best(lab):
     assert r"a\_b\textbar{}c & 20 & 4.5 $\pm$ 0.71 \\" in re.sub(" +", " ", latex)
     rows = list(csv.DictReader(lab.printed("results", "--group", "--format", "csv", "--sort", "-loss").splitlines()))
     assert (rows[0]["params.width"], rows[0]["objective.mean"], rows[0]["count"]) == ("8", "8.5", "2")
-    assert lab.results("--group", "--only", "test")[0]["metrics.score"] == {"mean": 20, "deviation": 0}
+    assert lab.results("--group", "--only", "test")[0]["metrics.score"] == {"mean": 20, "deviation": 0, "count": 2}
     assert "both a param and a metric" in lab.isorun("results", lab.file, "--columns", "width", code=2).stderr
 
     write_stages(lab, [8, 20, 16])

@@ -70,6 +70,13 @@ if __name__ == "__main__":
     assert metrics == {"drawn": 0.8444218515250481, "prefix": str(lab.dir / "other"), "customized": True}
 
 
+def test_a_one_liner_is_seeded_only_if_it_is_the_command(lab):
+    draw = "import isorun, random; isorun.log(drawn=random.random())"
+    commands = [["{python}", "-c", draw], ["sh", "-c", '"$0" -c "$1"; true', "{python}", draw, "{seed}"]]
+    lab.write(*({"command": command, "seeds": [0]} for command in commands))
+    assert [record["metrics"]["drawn"] == 0.8444218515250481 for record in lab.sweep()] == [True, False]
+
+
 def test_lightning_finds_the_callback_where_isorun_is_not_installed(lab, other):
     lab.script("""import importlib.metadata, isorun
 packages = importlib.metadata.distributions()

@@ -3,18 +3,17 @@
 import contextlib
 import os
 import sys
+from pathlib import Path
 
 import click
 
 from isorun.config.load import load
+from isorun.config.problems import Problems
+from isorun.config.reader import read_tree
+from isorun.engine.work_left import work_left
 from isorun.model.errors import AlreadyRunning, UsageError, describe_os_error
-from isorun.model.plan import Sweep
+from isorun.model.plan import Sweep, canonical
 from isorun.model.units import show_count, show_size
-from isorun.policy.stages import with_later_runs
-from isorun.scheduler.search_progress import SearchTable
-from isorun.scheduler.stage_progress import StageTable, take_due_rankings
-from isorun.scheduler.standings import Standings
-from isorun.sources.sweep_file import select
 from isorun.store import cleaning, journal
 from isorun.store.lock import Lock
 from isorun.store.records import Results
@@ -41,7 +40,7 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
         with contextlib.suppress(AlreadyRunning):
             if yes and (sweep.output / journal.NAME).exists():
                 held.callback(Lock(sweep.output).release)
-        found, results = _find(sweep, keep, [glob.rstrip("/") for glob in files])
+        found, results = _find(file, sweep, keep, [glob.rstrip("/") for glob in files])
         rows = [[one.record.id[:8], run_label(one.record, results), show_size(one.size), _names(one)] for one in found]
         if rows:
             print_rows(lambda: [["id", "run", "size", "files"], *rows])
@@ -55,20 +54,19 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
     )
 
 
-def _find(sweep: Sweep, keep: int, globs: list[str]) -> tuple[list[cleaning.Deletable], Results]:
+def _find(file: str, sweep: Sweep, keep: int, globs: list[str]) -> tuple[list[cleaning.Deletable], Results]:
     """With the stages that the next start would add."""
     history = journal.replay(sweep.output)
-    proposal, _ = take_due_rankings(select(with_later_runs(sweep, history), ()), history)
-    waiting, awaited = StageTable.of(proposal, history).waiting(), set[str]()
-    searches = SearchTable(proposal, history, Standings(history, [], sweep.objective))
-    searching = {progress.search.experiment for progress in searches.unfinished()}
-    for stage in reversed(proposal.stages):  # their runs may reach any of their ancestors
-        if stage in waiting or stage.experiment.name in awaited or stage.experiment in searching:
+    left, awaited = work_left(sweep, history), set[str]()
+    searching = {progress.search.experiment for progress in left.searches}
+    for stage in reversed(left.proposal.stages):  # their runs may reach any of their ancestors
+        if stage in left.stages or stage.experiment.name in awaited or stage.experiment in searching:
             awaited.add(stage.after.name)
     if awaited:
         print_message(f"The runs of {', '.join(sorted(awaited))} stay, since a later stage may need them.")
     results = Results(sweep.output, sweep, history)
-    return list(cleaning.find_deletable(results, keep, globs, awaited)), results
+    sweep_text = canonical(read_tree(Path(file), Problems(file)).plain())
+    return list(cleaning.find_deletable(results, keep, globs, awaited, sweep_text)), results
 
 
 def _names(one: cleaning.Deletable) -> str:

@@ -1,15 +1,16 @@
 """Options and output that several commands share."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import click
 from click.shell_completion import CompletionItem
 
 from isorun.model.errors import SweepError
 from isorun.store.records import Record, Results
+from isorun.store.seeds import SeedGroup
 from isorun.ui import export, paper
-from isorun.ui.columns import Table
+from isorun.ui.columns import Table, make_table
 from isorun.ui.commands import lookup
 from isorun.ui.terminal import tables
 from isorun.ui.text import printable
@@ -41,13 +42,29 @@ def format_option(*formats: str) -> Callable[[Callable[..., None]], Callable[...
     return click.option("--format", "form", type=click.Choice(formats), default=formats[0], show_default=True)
 
 
-def print_table(records: list[Record], found: Results, most: int | None = None, also: str = "") -> None:
-    click.echo("\n".join(tables.results_table(records, found, most, also)))
-    if hint := tables.objective_hint(records, found.objective):
+def print_table(
+    records: list[Record], found: Results, most: int | None = None, also: str = "", top: int | None = None
+) -> None:
+    click.echo("\n".join(tables.results_table(records, found, most, also, top)))
+    # A stage that tests need not log the objective.
+    if tables.objective_hint(records, found.objective) and (
+        hint := tables.objective_hint(found.records(), found.objective)
+    ):
         print_message(hint)
 
 
-def print_columns(table: Table, found: Results, form: str) -> None:
+def print_stages(
+    stages: list[list[SeedGroup]], found: Results, form: str, names: Sequence[str] = (), *, is_grouped: bool
+) -> None:
+    """A table for each, unless they must share their columns."""
+    if names or form in ("json", "csv"):
+        stages = [[row for rows in stages for row in rows]]
+    for at, rows in enumerate(stages):
+        click.echo(nl=bool(at))
+        _print_columns(make_table(rows, found, names, is_grouped=is_grouped), found, form)
+
+
+def _print_columns(table: Table, found: Results, form: str) -> None:
     """The table is data, so what is said about its runs goes to stderr, unless both are for a person."""
     if form == "json":
         export.write_json(export.table_as_json(table), sys.stdout)

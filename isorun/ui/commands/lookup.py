@@ -1,25 +1,20 @@
-"""Finds what a command line names: a sweep's results, one of its runs, an order to list them in."""
+"""Finds what a command line names: a sweep's results, or some of its runs."""
 
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 from isorun.config.load import load
 from isorun.config.problems import suggest
+from isorun.engine.work_left import work_left
 from isorun.model.errors import UsageError
 from isorun.model.history import RunHistory
-from isorun.model.metrics import number
-from isorun.model.plan import as_text, label
+from isorun.model.plan import label
 from isorun.sources.sweep_file import glob_matches
 from isorun.store import journal, lock
 from isorun.store.recent import recent_sweeps
 from isorun.store.records import Record, Results
-from isorun.store.seeds import SeedGroup, spread_of
-
-Row = TypeVar("Row")
-_SORTABLE = ("id", "name", "status", "objective", "seconds", "peak_gpu_bytes", "peak_host_bytes")
+from isorun.ui.text import near_path
 
 
 def open_results(target: str) -> Results:
@@ -27,7 +22,11 @@ def open_results(target: str) -> Results:
     if folder := _output_folder(target):
         return Results(folder)
     sweep = load(target, check_code=False)
-    return Results(sweep.output, sweep)
+    results = Results(sweep.output, sweep)
+    if results.live or not any(stage.after.top for stage in sweep.stages):
+        return results
+    work_left(sweep, results.sweep_history)  # after an edit, other runs may be the best
+    return Results(sweep.output, sweep, results.sweep_history)
 
 
 def open_running(target: str) -> Results:
@@ -80,53 +79,15 @@ def find_run(results: Results, wanted: str, *, prefer_started: bool = True) -> R
     found = [run for run in results.runs if wanted in (run.plan.name, labels[run.plan.id])]
     found = found or [run for run in results.runs if run.plan.id.startswith(wanted)]
     if not found:
-        hint = suggest(wanted, {run.plan.name for run in results.runs}, "`isorun results` lists their ids")
+        if any(id.startswith(wanted) for id in results.sweep_history.runs):
+            raise UsageError(
+                f"the file no longer has run {wanted}; give its output folder, {near_path(str(results.output))}"
+            )
+        names = labels.values() if "=" in wanted else {run.plan.name for run in results.runs}
+        hint = suggest(wanted, names, "`isorun results` lists their ids")
         raise UsageError(f"no run is called `{wanted}`{hint}")
     found = [run for run in found if run.attempts and prefer_started] or found
     if len(found) > 1:
         choices = "".join(f"\n  {run.plan.id[:8]}  {labels[run.plan.id]}" for run in found[:20])
         raise UsageError(f"`{wanted}` fits {len(found):,} runs; give the id of one:{choices}")
     return found[0]
-
-
-def sort_records(records: Sequence[Record], key: str) -> list[Record]:
-    """By a field, a metric or a param; `-key` puts the highest first."""
-    return _sorted(records, _getter(records, key.removeprefix("-")), reverse=key.startswith("-"))
-
-
-def sort_groups(groups: Sequence[SeedGroup], key: str) -> list[SeedGroup]:
-    """Numbers count with their mean over the finished runs."""
-    value_of = _getter([record for group in groups for record in group.records], key.removeprefix("-"))
-
-    def of_group(group: SeedGroup) -> Any:
-        spread = spread_of(number(value_of(record)) for record in group.finished)
-        return spread.mean if spread else value_of(group.records[0])
-
-    return _sorted(groups, of_group, reverse=key.startswith("-"))
-
-
-def _sorted(rows: Sequence[Row], value_of: Callable[[Row], Any], *, reverse: bool) -> list[Row]:
-    """Missing values and NaN go last."""
-
-    def is_known(row: Row) -> bool:
-        value = value_of(row)
-        return value is not None and not (isinstance(value, float) and math.isnan(value))
-
-    def order(row: Row) -> tuple[bool, Any]:
-        value = value_of(row)
-        return (False, value) if isinstance(value, int | float) else (True, as_text(value))
-
-    return sorted(filter(is_known, rows), key=order, reverse=reverse) + [row for row in rows if not is_known(row)]
-
-
-def _getter(records: Sequence[Record], name: str) -> Callable[[Record], Any]:
-    metrics = {metric for record in records for metric in record.metrics}
-    params = {param for record in records for param in record.params}
-    if name in _SORTABLE:
-        return lambda record: getattr(record, name)
-    if (metric := name.removeprefix("metrics.")) in metrics:
-        return lambda record: record.metrics.get(metric)
-    if (param := name.removeprefix("params.")) in params:
-        return lambda record: record.params.get(param)
-    hint = suggest(name, [*_SORTABLE, *metrics, *params], f"give a metric, a param, or one of {', '.join(_SORTABLE)}")
-    raise UsageError(f"--sort: no run has `{name}`{hint}")

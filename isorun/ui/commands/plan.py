@@ -7,12 +7,10 @@ from collections.abc import Iterator
 import click
 
 from isorun.config.load import load
+from isorun.engine.work_left import work_left
 from isorun.model.history import SweepHistory
 from isorun.model.plan import Run, Stage, experiments_in, label
 from isorun.model.units import show_count
-from isorun.policy.stages import with_later_runs
-from isorun.scheduler.stage_progress import StageTable, take_due_rankings
-from isorun.sources.sweep_file import select
 from isorun.store import journal, lock
 from isorun.ui import export
 from isorun.ui.commands.common import file_argument, format_option, only_option, print_message, print_rows
@@ -28,7 +26,7 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
     """Check FILE, and list what is done and what would run."""
     sweep = load(file)
     history, is_live = journal.replay(sweep.output), bool(lock.live_holder(sweep.output))
-    chosen, _ = take_due_rankings(select(with_later_runs(sweep, history), only), history)
+    chosen, unfinished, waiting = work_left(sweep, history, only)
     runs = [(run, _status(run, history, is_live=is_live)) for run in chosen.runs]
     if form == "json":
         items = (
@@ -47,13 +45,15 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
         *(one for one in chosen.searches if not one.parent),
         *(one for stage in stages for one in stage.searches),
     ]
-    waiting = StageTable.of(chosen, history).waiting() if stages else []
     lines = [*describe_searches(searches), *describe_early_stopping(experiments_in(chosen.runs, searches))]
     lines += ["", *dict.fromkeys(_describe_stage(stage, waits=stage in waiting) for stage in stages)] if stages else []
     if lines:
         click.echo("\n".join(map(printable, lines)).removeprefix("" if rows else "\n"))
     total = show_count(len(runs), "run") + " so far" * bool(searches or waiting)
-    print_message(": ".join(filter(None, [total, ", ".join(_counts(Counter(status for _, status in runs)))])))
+    counts = list(_counts(Counter(status for _, status in runs)))
+    if counts and (more := sum(progress.runs_left for progress in unfinished)):
+        counts.append(f"{more:,} for searches to propose")
+    print_message(": ".join(filter(None, [total, ", ".join(counts)])))
 
 
 def _status(run: Run, history: SweepHistory, *, is_live: bool) -> str:

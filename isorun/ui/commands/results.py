@@ -10,18 +10,18 @@ import click
 from isorun.model.errors import UsageError
 from isorun.store.records import Record, Results, ranked
 from isorun.store.seeds import SeedGroup, by_seed
-from isorun.ui import export
-from isorun.ui.columns import make_table
+from isorun.ui import export, sorting
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import (
     format_option,
     only_option,
-    print_columns,
     print_message,
     print_rows,
+    print_stages,
     print_table,
     target_argument,
 )
+from isorun.ui.terminal.tables import by_stage
 from isorun.ui.text import printable, short
 
 
@@ -33,7 +33,7 @@ from isorun.ui.text import printable, short
     "--columns", metavar="a,b", help="Params, metrics and fields. params.a and metrics.a tell namesakes apart."
 )
 @click.option("--group", is_flag=True, help="A row for each setting, with the mean and deviation over its seeds.")
-@click.option("--top", type=click.IntRange(1), metavar="N", help="Only the first N rows.")
+@click.option("--top", type=click.IntRange(1), metavar="N", help="Only the first N rows of each stage.")
 @click.option("--sort", metavar="KEY", help="A metric, param or field. -KEY puts the highest first.")
 @click.option("--history", is_flag=True, help="Every logged value, not only the last.")
 def results(
@@ -56,26 +56,30 @@ def results(
         print_message(f"line {line} of the journal is damaged and was skipped")
     records = lookup.matching(found, only)
     if group:
-        groups = lookup.sort_groups(by_seed(records, found), sort) if sort else by_seed(records, found)
-        print_columns(make_table(groups[:top], found, names, is_grouped=True), found, form)
+        settings = [by_seed(own, found) for own in by_stage(records, found)]
+        key = sorting.sort_key(records, sort, found.objective) if sort else None
+        stages = [(sorting.sort_groups(own, key) if key else own)[:top] for own in settings]
+        print_stages(stages, found, form, names, is_grouped=True)
         return
-    if sort:
-        records = lookup.sort_records(records, sort)[:top]
-    elif top or not (history or form in ("json", "csv")):  # programs otherwise get the file's order
-        records = ranked(records, found.objective)[:top]
+    is_table = has_own_columns or (form == "table" and not history)
+    if sort:  # programs get each metric's last value, and so sort by that
+        records = sorting.sort_records(records, sorting.sort_key(records, sort, found.objective if is_table else None))
+    elif top or is_table:  # programs otherwise get the file's order
+        records = ranked(records, found.objective)
+    best = [record for own in by_stage(records, found) for record in own[:top]] if top else records
     if has_own_columns:
-        rows = [SeedGroup([record], found.objective) for record in records]
-        print_columns(make_table(rows, found, names, is_grouped=False), found, form)
+        stages = [[SeedGroup([record], found.objective) for record in own] for own in by_stage(best, found)]
+        print_stages(stages, found, form, names, is_grouped=False)
     elif form == "json":
-        export.write_json(map(export.as_json, records), sys.stdout, found if history else None)
+        export.write_json(map(export.as_json, best), sys.stdout, found if history else None)
     elif history and form == "csv":
-        export.write_rows(export.HISTORY_HEADER, export.history_rows(records, found), sys.stdout)
+        export.write_rows(export.HISTORY_HEADER, export.history_rows(best, found), sys.stdout)
     elif history:
-        print_rows(lambda: _history_table(records, found))
+        print_rows(lambda: _history_table(best, found))
     elif form == "csv":
-        export.write_csv(records, sys.stdout)
+        export.write_csv(best, found, sys.stdout)
     else:
-        print_table(records, found, also=(sort or "").lstrip("-"))
+        print_table(records, found, also=(sort or "").lstrip("-").removeprefix("metrics."), top=top)
 
 
 def _history_table(records: list[Record], found: Results) -> Iterator[list[str]]:

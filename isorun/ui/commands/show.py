@@ -61,11 +61,12 @@ def _call_of(run: RunHistory, results: Results) -> dict[str, Any]:
         return dict.fromkeys(("argv", "cwd", "env"))
     hidden = structs.replace(sweep, env={name: f"${name}" for name in sweep.env})
     order = order_again(hidden, results.planned[run.plan.id], run)
-    argv, entry = order.launch.command, order.entry
-    if entry and entry.function:  # it has no command line of its own
+    entry, files = order.entry, list(filter(None, [order.files.params, order.files.config_file]))
+    argv = [order.launch.python or sys.executable, entry.target, *entry.args] if entry else order.launch.command or []
+    # A function has no command line of its own, and a first attempt has yet to write the files that its words name.
+    lacks_files = not run.attempts and any(file in word for file in files for word in argv)
+    if lacks_files or (entry and entry.function):
         argv = [sys.executable, "-m", "isorun", "debug", str(sweep.file), run.plan.id]
-    elif entry:
-        argv = [order.launch.python or sys.executable, entry.target, *entry.args]
     return {"argv": argv, "cwd": order.launch.cwd, "env": order.launch.env}
 
 

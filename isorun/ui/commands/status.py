@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from isorun.config.load import load
 from isorun.engine.status import read_status
+from isorun.engine.work_left import work_left
+from isorun.model.errors import UsageError
 from isorun.model.units import show_duration
 from isorun.store import lock
 from isorun.store.journal import JournalReader
@@ -35,7 +38,7 @@ class _WatchedSweep:
     def look(self) -> None:
         # On both sides of the journal, so that a sweep that starts or ends meanwhile is not taken for dead.
         before = lock.live_holder(self._output)
-        history = self._journal.update()
+        self._history = history = self._journal.update()
         self.holder = before or lock.live_holder(self._output)
         statuses = (history.runs[id].status for id in dict.fromkeys(history.listed) if id in history.runs)
         self.counts = Counter("interrupted" if one == "running" and not self.holder else one for one in statuses)
@@ -69,9 +72,24 @@ class _WatchedSweep:
                 f"dead: pid {dead[0].pid} on {dead[0].host} was killed, or its machine went down, at {when}; {again}",
                 "red",
             )
-        if self.counts["pending"] or self.counts["interrupted"]:
+        if not self.counts:
+            return "not started", ""
+        if self.counts["pending"] or self.counts["interrupted"] or self._file_has_more():
             return f"stopped with work left; {again}", "yellow"
-        return "not running; every run has ended" if self.counts else "not started", ""
+        if unranked := [name for name, best in self._history.rankings.items() if not best]:
+            return f"not running; no run of {unranked[0]} finished with an objective, so no stage followed it", "red"
+        return "not running; every run so far has ended", ""
+
+    def _file_has_more(self) -> bool:
+        """Runs that its searches and stages have yet to make, or that an edit has added."""
+        if not self._file:
+            return False
+        try:
+            left = work_left(load(self._file, check_code=False), self._history)
+        except UsageError:  # it is being edited
+            return False
+        known = (self._history.runs.get(run.id) for run in left.proposal.runs)
+        return bool(left.searches or left.stages) or not all(run and run.has_ended for run in known)
 
 
 @click.command()

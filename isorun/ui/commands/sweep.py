@@ -16,6 +16,7 @@ from isorun.engine.find_batch import find_batches
 from isorun.engine.session import SweepOptions
 from isorun.model.errors import AlreadyRunning, SweepError
 from isorun.model.notices import Message
+from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import FindMode
 from isorun.policy.search_settings import runs_of
 from isorun.sources.search.sampler import sample_settings
@@ -23,16 +24,15 @@ from isorun.sources.sweep_file import WatchedFile, select, version_of
 from isorun.store.records import ranked
 from isorun.store.seeds import by_seed
 from isorun.ui import export
-from isorun.ui.columns import make_table
 from isorun.ui.commands.common import (
     devices_option,
     file_argument,
     format_option,
     only_option,
     output_option,
-    print_columns,
     print_message,
     print_rows,
+    print_stages,
     print_table,
 )
 from isorun.ui.detach import Detached
@@ -111,14 +111,12 @@ def _print_summary(summary: SweepSummary, form: str) -> None:
     results = summary.results
     if form == "table":
         print_table(ranked(summary.selected, results.objective), results, most=_ROWS_AFTER_SWEEP)
-    for records in tables.by_stage(summary.selected, results) if form != "table" else ():
-        click.echo()
-        print_columns(
-            make_table(by_seed(records, results)[:_SETTINGS_AFTER_SWEEP], results, (), is_grouped=True), results, form
-        )
+    else:
+        stages = [by_seed(own, results)[:_SETTINGS_AFTER_SWEEP] for own in tables.by_stage(summary.selected, results)]
+        print_stages(stages, results, form, is_grouped=True)
     if summary.exit_code > 1:
         print_message("Stopped. The same command continues from here.")
-    elif summary.exit_code:
+    elif any(record.status not in ENDED_WELL for record in summary.selected):
         print_message("Add --retry-failed to try the runs that did not end well again.")
 
 

@@ -25,8 +25,9 @@ const own = (values, name) => (Object.hasOwn(values, name) ? values[name] : null
 const asText = (value) => (value === null ? "" : typeof value === "string" ? value : JSON.stringify(value));
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("%{", "% {");
 const short = (value, digits = 4) => (isNumber(value) ? String(Number(value.toPrecision(digits))) : asText(value));
-const spread = (pair) => (!pair ? "" : pair[1] === null ? short(pair[0]) : `${short(pair[0])} ± ${short(pair[1], 2)}`);
-const mean = (pair) => (isNumber(pair?.[0]) ? pair[0] : null);
+// A mean over seeds comes as [mean, deviation, how many were averaged, how many lacked the value].
+const spread = (parts) => (!parts ? "" : short(parts[0]) + (parts[1] === null ? "" : ` ± ${short(parts[1], 2)}`) + (parts[3] ? ` (n=${parts[2]})` : ""));
+const mean = (parts) => (isNumber(parts?.[0]) ? parts[0] : null);
 const size = (bytes) => (!bytes ? "" : bytes >= GIB ? `${(bytes / GIB).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`);
 const duration = (s) => (!s ? "" : s < 90 ? `${short(s, 2)} s` : s < 5400 ? `${Math.round(s / 60)} min` : `${(s / 3600).toFixed(1)} h`);
 const ending = (one) => (one.oom || one.stopped ? `${one.status} (${one.oom ?? one.stopped})` : one.status);

@@ -71,12 +71,12 @@ def _group(group: SeedGroup, results: Results, columns: list[str]) -> dict[str, 
         "name": first.name,
         "params": {name: value for name, value in shown.items() if name != "seed"},
         "ids": [record.id for record in group.records],
-        "objective": _pair(group.objective),
-        "metrics": {name: pair for name in columns if (pair := _pair(group.metric(name)))},
+        "objective": _as_list(group.objective),
+        "metrics": {name: spread for name in columns if (spread := _as_list(group.metric(name)))},
     }
 
 
-def _pair(spread: MeanAndDeviation | None) -> list[float | None] | None:
+def _as_list(spread: MeanAndDeviation | None) -> list[float | None] | None:
     return list(spread) if spread else None
 
 

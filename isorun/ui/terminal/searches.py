@@ -98,9 +98,9 @@ def best_settings(records: Sequence[Record], results: Results) -> Iterator[str]:
         if not (results.objective and best.objective) or any(map(has_diverged, best.finished)):
             continue
         first = best.finished[0]
-        has_seeds = len(best.records) > 1
-        some = f"{len(best.finished)} of " if len(best.finished) < len(best.records) else ""
-        whose = f"over {some}{show_count(len(best.records), 'seed')}" if has_seeds else f"in run {first.id[:8]}"
+        has_seeds = len(best.all_seeds) > 1
+        some = f"{best.objective.averaged} of " if best.objective.averaged < len(best.all_seeds) else ""
+        whose = f"over {some}{show_count(len(best.all_seeds), 'seed')}" if has_seeds else f"in run {first.id[:8]}"
         params = {name: value for name, value in first.used.items() if name != "seed" or not has_seeds}
         title = f"# The best setting of {search}: {results.objective.metric} {short(best.objective.mean)} {whose}"
         yield "\n" + click.style(printable(title), bold=True)

@@ -37,15 +37,15 @@ def _width(text: str) -> int:
 
 
 def results_table(
-    records: Sequence[Record], results: Results, most: int | None = None, also: str = ""
+    records: Sequence[Record], results: Results, most: int | None = None, also: str = "", top: int | None = None
 ) -> Iterator[str]:
-    """`records` come in the order to show. `also` names a metric that must have a column."""
+    """`records` come in the order to show, and all count in the means. `also` names a metric to give a column."""
     if not records:
         yield "0 runs"
         return
     stages = by_stage(records, results)
     for own in stages:
-        limit = most and (most if len(stages) == 1 else _ROWS_OF_A_STAGE)
+        limit = top or (most and (most if len(stages) == 1 else _ROWS_OF_A_STAGE))
         yield from [""] if own is not stages[0] else []
         yield from _runs(own, results, limit, also)
         yield from _seed_groups(own, results, limit)
@@ -122,7 +122,7 @@ def _seed_groups(records: Sequence[Record], results: Results, most: int | None) 
         spreads = [*([group.objective] if objective else []), *map(group.metric, names)]
         kinds = ", ".join(dict.fromkeys(one.kind for record in group.finished for one in record.warnings))
         title = group_label(group, results) + (f" ({kinds})" if kinds else "")
-        rows.append([title, f"{len(group.finished)}/{len(group.records)}", *map(show_value, spreads)])
+        rows.append([title, f"{len(group.finished)}/{len(group.all_seeds)}", *map(show_value, spreads)])
     first, *rest = ("  ".join(row).rstrip() for row in aligned(lambda: rows))
     yield from ("", click.style(first, bold=True), *rest)
 
@@ -140,13 +140,10 @@ def _columns(records: Sequence[Record], results: Results, also: str) -> dict[str
     if objective:
         columns[f"{objective.at} {objective.metric}"] = [short(record.objective) for record in records]
     others = metric_names(records, objective)
-    others = [also, *others] if any(also in record.metrics for record in records) else others
+    others = [also, *others] if also in others else others
     values = [shown_metrics(record, objective) for record in records]
     for name in others[:MOST_METRICS]:  # the space keeps a metric called `status` apart from that column
-        columns[f"{name} "] = [
-            short((one.metrics if name == also else shown).get(name))
-            for one, shown in zip(records, values, strict=True)
-        ]
+        columns[f"{name} "] = [short(shown.get(name)) for shown in values]
     columns |= {
         "time": [show_duration(record.seconds) if record.seconds is not None else "" for record in records],
         "GPU peak": [show_size(record.peak_gpu_bytes) if record.peak_gpu_bytes else "" for record in records],

@@ -72,7 +72,10 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
         case notices.StageSuperseded(stage, follows, runs):
             ids = ", ".join(run.id[:8] for run in runs[:_MOST_NAMED]) + ", ..." * (len(runs) > _MOST_NAMED)
             kept = "`isorun results` on the output folder still lists them"
-            yield f"`{follows}` has a new best, so these runs of `{stage}` are superseded: {ids}. {kept}", "alert"
+            yield (
+                f"the best of `{follows}` have changed, so these runs of `{stage}` are superseded: {ids}. {kept}",
+                "alert",
+            )
         case notices.ObjectiveMissing(experiment, metric, logged):
             hint = suggest(metric, logged, "correct `objective` or `metrics`")
             yield (

@@ -1,0 +1,27 @@
+"""What the next start of a sweep would do, for commands that only read."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from isorun.model.history import SweepHistory
+from isorun.model.plan import Stage, Sweep
+from isorun.policy.stages import with_later_runs
+from isorun.scheduler.events import RunsProposed
+from isorun.scheduler.search_progress import SearchProgress, SearchTable
+from isorun.scheduler.stage_progress import StageTable, take_due_rankings
+from isorun.scheduler.standings import Standings
+from isorun.sources.sweep_file import select
+
+
+class WorkLeft(NamedTuple):
+    proposal: RunsProposed  # with the runs that have ended
+    searches: list[SearchProgress]  # that have settings left to propose
+    stages: list[Stage]  # that may get more parents
+
+
+def work_left(sweep: Sweep, history: SweepHistory, only: Sequence[str] = ()) -> WorkLeft:
+    """`history` gets the rankings that are due, but the journal does not."""
+    proposal, _ = take_due_rankings(select(with_later_runs(sweep, history), only), history)
+    searches = SearchTable(proposal, history, Standings(history, [], sweep.objective))
+    stages = StageTable.of(proposal, history).waiting() if proposal.stages else []
+    return WorkLeft(proposal, list(searches.unfinished()), stages)
