@@ -3,7 +3,7 @@
     python scripts/benchmarks/bench_scale.py
     python tests/rig/fake_gpu.py --gpus 16,16,16,16 -- python scripts/benchmarks/bench_scale.py waiting
 
-The second runs as if on 4 GPUs. Name parts to run only those: dispatch, code, growth, waiting, logging.
+The second runs as if on 4 GPUs. Name parts to run only those: dispatch, code, growth, waiting, logging, report.
 """
 
 import contextlib
@@ -38,6 +38,13 @@ def fit(points):
     for step in range(points):
         isorun.log(loss=1 / (step + 1), step=step)
     return {"microseconds": (time.perf_counter() - began) / points * 1e6}
+"""
+CURVES = """
+import random, isorun
+
+def fit(a, b):
+    for step in range(100):
+        isorun.log(step=step, loss=random.random() + a / (step + 1), val_loss=random.random() + b, acc=random.random())
 """
 
 
@@ -101,7 +108,10 @@ def growth() -> None:
         _journal_as_finished()
         plan, resume = seconds(*ISORUN, "plan", FILE), seconds(*ISORUN, "sweep", FILE)
         results = seconds(*ISORUN, "results", FILE, "--format", "json")
-        print(f"{runs:,} runs: plan {plan:.1f} s, resume {resume:.1f} s, results {results:.1f} s")
+        status = seconds(*ISORUN, "status", FILE)
+        print(
+            f"{runs:,} runs: plan {plan:.1f} s, resume {resume:.1f} s, results {results:.1f} s, status {status:.1f} s"
+        )
 
 
 def _journal_as_finished() -> None:
@@ -153,6 +163,25 @@ def logging() -> None:
         print(f"{points:,} points: {cost:.0f} µs a call; isorun's own processes peak at {peak / 1e6:.0f} MB")
 
 
+def report() -> None:
+    """Until Chromium has drawn every plot, less the time that it takes over an empty page."""
+    Path("curves.py").write_text(CURVES)
+    Path("empty.html").write_text("<!doctype html>")
+    browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+    browser += ["--user-data-dir=profile", "--virtual-time-budget=5000", "--screenshot=page.png"]
+    for runs in (1_000, 10_000):
+        write(f"report{runs}", runs, parallel=2, entry="curves.py:fit")
+        more = {"objective": {"metric": "loss", "goal": "min"}, "start": "forkserver"}
+        FILE.write_text(json.dumps(json.loads(FILE.read_text()) | more))
+        seconds(*ISORUN, "sweep", FILE)
+        writing = seconds(*ISORUN, "report", FILE, "--out", "report.html")
+        empty, full = (
+            statistics.median(seconds(*browser, Path(page).absolute().as_uri()) for _ in range(3))
+            for page in ("empty.html", "report.html")
+        )
+        print(f"a report of {runs:,} runs: written in {writing:.1f} s, drawn in {full - empty:.1f} s")
+
+
 def _our_processes(sweep: psutil.Process) -> list[psutil.Process]:
     """The sweep, its node and the node's metrics readers. A keeper has a session of its own."""
     nodes = sweep.children()
@@ -160,7 +189,7 @@ def _our_processes(sweep: psutil.Process) -> list[psutil.Process]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (dispatch, code, growth, waiting, logging)}
+    parts = {part.__name__: part for part in (dispatch, code, growth, waiting, logging, report)}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for name in sys.argv[1:] or parts:

@@ -47,7 +47,7 @@ function drawCurves(shown) {
     ...curveTraces(others, { color: "#c3cbd5", width: 1 }, {}),
     ...ticked.flatMap((setting, at) => curveTraces(withCurve([setting]), { color: PALETTE[at % PALETTE.length], width: 1.8 }, { name: plain(setting.label) })),
   ];
-  plot("curves", traces, { yaxis: { type: byId("log").checked ? "log" : "linear" }, legend: { orientation: "h", y: -0.12, font: { size: 11 } } });
+  plot("curves", traces, { yaxis: { type: byId("log").checked ? "log" : "linear" }, legend: { orientation: "h", y: -0.1, tracegroupgap: 0, font: { size: 11 } } });
 }
 
 // Many runs share a trace, with a gap between them. One that was stopped early is dotted, and ends in a cross.
@@ -85,7 +85,7 @@ function drawProgress(shown) {
   const best = [...steps, ...steps.slice(-1).map((last) => ({ ...last, x: spent }))];
   const line = { x: best.map((one) => one.x), y: best.map((one) => one.y), mode: "lines", line: { shape: "hv", color: PALETTE[0] }, name: "best finished run", hoverinfo: "skip" };
   const dots = marks([...new Set([...steps, ...sample(points, MOST_MARKS)])].map((one) => ({ ...one, status: one.run.status, id: one.run.id, label: one.run.label })));
-  plot("progress", [...dots, line], { xaxis: { title: { text: hasGpus ? `GPU ${unit}` : `${unit} of training` } }, yaxis: { title: { text: plain(objectiveTitle) } }, legend: { orientation: "h", y: -0.2 } });
+  plot("progress", [...dots, line], { xaxis: { title: { text: hasGpus ? `GPU ${unit}` : `${unit} of training`, standoff: 6 } }, yaxis: { title: { text: plain(objectiveTitle) } }, legend: { orientation: "h", y: -0.22, tracegroupgap: 0 } });
 }
 
 function marks(points, more = {}) {
