@@ -91,6 +91,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "short": Workload(CNN, 24, 250),
     "long": Workload(CNN, 4, 3000),
+    "few": Workload(CNN, 5, 50),  # for --busy, under which the others can take an hour
     "lightning": Workload(LIGHTNING, 12, 200),
     "transformers": Workload(TRANSFORMERS, 12, 50),
 }
@@ -166,7 +167,9 @@ def main() -> None:
     launchers = [name for name in args.launchers.split(",") if importlib.util.find_spec(LAUNCHERS[name][1])]
     with contextlib.ExitStack() as others:
         for _ in range(args.busy):
-            others.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
+            # In a session of its own, as another user's job is, and only for as long as this process lives.
+            spin = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
+            others.callback(subprocess.Popen([sys.executable, "-c", spin], start_new_session=True).kill)
         for name in args.workloads:
             compare(name, launchers, args.rounds)
 
