@@ -156,7 +156,7 @@ def test_from_python_ctrl_c_cleans_up_and_raises(lab):
 
 @pytest.mark.slow
 def test_the_digits_example_learns(lab):
-    lab.isorun("sweep", ROOT / "configs/exp.yaml", "--output", "out", "--only", "*model=cnn train_size=1400 epochs=3*")
+    lab.isorun("sweep", ROOT / "configs/exp.yaml", "--output", "out", "--only", "*model=cnn train_size=1200 epochs=3*")
     (record,) = (record for record in lab.results(target="out") if record["status"] == "ok")
     assert record["objective"] > 0.9 and os.listdir(record["dir"]) == ["checkpoint.pt"]
 
