@@ -85,6 +85,7 @@ def test_a_heterogeneous_job_says_what_it_leaves_out(lab):
     assert slurm.jobs("pending") == []
 
 
+@pytest.mark.slow
 def test_the_runs_of_a_job_get_their_own_lightning_logs(lab):
     lab.script("import isorun, lightning\nisorun.log(dir=lightning.Trainer().logger.log_dir)")
     lab.write({"entry": "script.py", "gpus": 0})

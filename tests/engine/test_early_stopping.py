@@ -101,7 +101,9 @@ trainer.log({"tested": 1.0})
 
 @pytest.mark.parametrize("ranks", [{}, pytest.param({"ranks": 2}, marks=pytest.mark.slow)], ids=["alone", "two ranks"])
 @pytest.mark.parametrize(
-    ("script", "metric"), [(LIGHTNING, "loss"), (TRAINER, "eval_loss")], ids=["lightning", "trainer"]
+    ("script", "metric"),
+    [(LIGHTNING, "loss"), pytest.param(TRAINER, "eval_loss", marks=pytest.mark.slow)],
+    ids=["lightning", "trainer"],
 )
 def test_under_patience_a_trainer_stops_by_itself_and_the_script_goes_on(lab, script, metric, ranks):
     lab.script(script)

@@ -146,10 +146,12 @@ def test_a_setting_that_the_estimate_missed_is_retried_alone(lab):
     lab.fake_gpus(16)
     first = [{"n": n} for n in (10, 20, 11, 19, 15, 16)]
     lab.script("""
-import trainings
+import time, trainings
 def fit(n):
+    while n == 16 and '"n": 15' not in (trainings.HERE / "seen.jsonl").read_text():  # 15 must have its memory first
+        time.sleep(0.02)
     try:
-        trainings.hold(15_500 if n == 16 else 1000, stay=n == 15)  # 15 is still there when 16 tries
+        trainings.hold(15_500 if n == 16 else 1000, stay=n == 15, n=n)
     finally:
         if n == 16:
             (trainings.HERE / "wake").touch()

@@ -136,6 +136,7 @@ def test_a_run_on_a_card_that_falls_off_the_bus_moves_uncharged(lab):
     assert [(one["status"], one["gpus"]) for one in lab.results()[0]["attempts"]] == [("interrupted", [0]), ("ok", [1])]
 
 
+@pytest.mark.slow
 def test_real_ddp_runs_side_by_side_and_rank_0_speaks_for_each(lab):
     lab.script(DDP)
     lab.write({"entry": "script.py:fit", "ranks": 2, "grid": {"n": [1, 2]}}, parallel=2)

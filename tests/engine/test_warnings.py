@@ -163,6 +163,7 @@ def fit(lr):
 """
 
 
+@pytest.mark.slow
 def test_the_trainers_loss_is_nan_where_it_diverged_and_doubted_where_it_resumed(lab):
     lab.script(TRAINER)
     experiment = {"entry": "script.py:fit", "grid": {"lr": [1e6, 0.01]}, "retries": 1}

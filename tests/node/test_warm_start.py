@@ -43,6 +43,7 @@ def test_runs_start_warm_with_everything_that_is_their_own(lab, start):
     assert not lab.survivors()
 
 
+@pytest.mark.slow
 def test_seeded_runs_draw_the_same_warm_or_cold(lab):
     lab.script(
         "import isorun, lightning, numpy, random, torch\n"
