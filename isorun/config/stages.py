@@ -17,7 +17,8 @@ from isorun.policy.stages import PARENT_PLACEHOLDER, seen_from_child, texts_in
 
 # Params come from the parent's run, and the rest make or stop runs.
 _NOT_INHERITED = ("name", "after", "params", "grid", "cases", "search", "seeds", "exclude", "early_stop")
-_MISSPELT = re.compile(r"(?<![${])\{(parent[-_ ]?(?:dir|id))\}")
+# Also misspelt ones, such as `{parent_dir}`.
+_MEANT_FOR_PARENT = re.compile(PARENT_PLACEHOLDER.pattern + r"|(?<![${])\{parent[-_ ]?(?:dir|id)\}")
 _TEMPLATES = ("command", "args", "cwd", "env", "resume")
 
 
@@ -86,11 +87,7 @@ def check_parent_placeholders(section: Section, space: Space, params: Mapping[st
     """In params. Anywhere else they are checked with the other placeholders."""
     known = set(parent_placeholders(space))
     for param, value in params.items():
-        for found in (one for text in texts_in(value) for one in _MISSPELT.finditer(text)):
-            section.problems.add(
-                space.line_of(param), f"`{found[0]}` in `{param}` is not known{suggest(found[1], known)}"
-            )
-        for found in (one for text in texts_in(value) for one in PARENT_PLACEHOLDER.finditer(text)):
+        for found in (one for text in texts_in(value) for one in _MEANT_FOR_PARENT.finditer(text)):
             if (name := found[0][1:-1]) not in known:
                 hint = suggest(name, known, "there are `parent.dir`, `parent.id` and `parent.params.NAME`")
                 section.problems.add(space.line_of(param), f"`{{{brief(name)}}}` in `{param}` is not known{hint}")

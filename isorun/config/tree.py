@@ -59,6 +59,7 @@ class YamlNode(Struct, gc=False):
         return self.value
 
     def _has_no_values(self) -> bool:
+        """As in `{a}`, but not `{a: null}` or a dict from Python."""
         return all(child.line and child.value is None and not child.text for child in self.children)
 
     def describe(self) -> str:

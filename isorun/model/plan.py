@@ -313,6 +313,10 @@ def only(params: Params, names: Iterable[str]) -> Params:
     return {name: params[name] for name in names if name in params}
 
 
+def without_seed(params: Params) -> Params:
+    return {name: value for name, value in params.items() if name != "seed"}
+
+
 def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
     """At any depth of a param."""
     if isinstance(value, dict):

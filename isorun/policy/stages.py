@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from isorun.model.history import SweepHistory
-from isorun.model.plan import Experiment, Params, Run, Search, Stage, Sweep, as_text, canonical, map_texts
+from isorun.model.plan import Experiment, Params, Run, Search, Stage, Sweep, as_text, canonical, map_texts, without_seed
 from isorun.policy.search_settings import is_allowed, proposals_by_search, runs_of, with_proposed_runs
 
 # `{parent.parent.dir}` is the folder of the parent's parent.
@@ -56,7 +56,7 @@ def searches_after(stage: Stage, parent: Run) -> list[Search]:
 
 def setting_of(run: Run) -> Hashable:
     """The same for runs that differ only in their seeds, or in their parents' seeds."""
-    params = canonical({name: value for name, value in run.params.items() if name != "seed"})
+    params = canonical(without_seed(run.params))
     return run.experiment.identity_hash, params, run.parent and setting_of(run.parent)
 
 

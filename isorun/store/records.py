@@ -15,7 +15,7 @@ from isorun.model.entries import AttemptConcluded, RunPlanned
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import NOTE, SOURCE, TIME, MetricSummary, from_strict
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomKind, Status, StopRule, Verdict
-from isorun.model.plan import Objective, Params, Sweep, canonical, label, only
+from isorun.model.plan import Objective, Params, Sweep, canonical, label, only, without_seed
 from isorun.policy import trust
 from isorun.policy.stages import with_later_runs
 from isorun.policy.trust import AttemptResult
@@ -186,19 +186,20 @@ class Results:
         """The same for runs that the sweep file tells apart only by their seed, or by their parents' seeds."""
         if not self.has_seed(record):
             return record.id
-        return self._experiment_keys[record.id], _without_seed(record.params), *self._ancestry(record.parent)
+        params = canonical(without_seed(record.params))
+        return self._experiment_keys[record.id], params, *self._ancestry(record.parent)
 
     def conditions_of(self, record: Record) -> Hashable:
         """What can differ among the seeds of a setting: their code and their effective batch."""
         has_other_batch = any(warning.kind == "batch_changed" for warning in record.warnings)
         run = self.sweep_history.runs.get(record.id)
-        return has_other_batch and _without_seed(record.used), self._code.version_of(run) if run else ()
+        return has_other_batch and canonical(without_seed(record.used)), self._code.version_of(run) if run else ()
 
     def _ancestry(self, id: str | None) -> Iterator[Hashable]:
         """The setting of each run from this one up."""
         while id in self.sweep_history.runs:
             plan = self.sweep_history.runs[id].plan
-            yield plan.experiment, _without_seed(plan.params)
+            yield plan.experiment, canonical(without_seed(plan.params))
             id = plan.parent
 
     def reports_of(self, record: Record) -> int:
@@ -275,10 +276,6 @@ class Results:
                 logged = record.metrics.get(self.objective.metric)
                 if logged is not None or self._experiment_keys[id] in ranked_ones:
                     yield id, trust.missing_objective(self.objective, logged)
-
-
-def _without_seed(params: Params) -> str:
-    return canonical({name: value for name, value in params.items() if name != "seed"})
 
 
 def _latest_of_each_kind(ends: list[AttemptConcluded]) -> Iterator[AttemptWarning]:

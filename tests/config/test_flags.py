@@ -132,3 +132,7 @@ def test_a_nested_boolean_is_negated_as_tyro_wants():
     style = FlagStyle(booleans="negated", lists="repeated", separator=" ")
     words = Placeholders({"optim.amp": False, "k": [1, 2]}, frozenset(), style, {}).words(["{flags}"])
     assert words == ["--optim.no-amp", "--k", "1", "--k", "2"]
+
+
+def test_a_forgotten_breakpoint_points_to_debug():
+    assert "`isorun debug`" in usage_hint({}, None, "bdb.BdbQuit (train.py:7)")

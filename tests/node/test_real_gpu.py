@@ -302,8 +302,8 @@ def test_a_search_packs_a_real_gpu_and_its_pruned_runs_give_their_memory_back(la
 
 
 def test_debug_runs_on_the_gpu_and_its_memory_comes_back(lab, card):
-    before = pynvml.nvmlDeviceGetMemoryInfo(card).used
+    before = used(card)
     lab.script(TRAININGS + "\ndef pause():\n    fill(0.1)\n    breakpoint()\n    pass\n")
     lab.write({"name": "a", "entry": "script.py:pause"})
     assert pynvml.nvmlDeviceGetUUID(card) in lab.isorun("debug", lab.file, "a", input="p identify()\nc\n").stdout
-    until(lambda: pynvml.nvmlDeviceGetMemoryInfo(card).used < before + GIB // 8)
+    until(lambda: used(card) < before + GIB // 8)

@@ -165,9 +165,8 @@ def test_folders_of_every_format_open_whole_with_the_same_ids(lab, fixture):
     shutil.copytree(fixture, lab.dir, dirs_exist_ok=True)
     expected = json.loads((fixture / "results.json").read_text().replace("<folder>", str(lab.dir)))
     assert contains(lab.results("--history"), expected)
-    by_id = {record["id"]: record for record in lab.results("--history", target=lab.dir / "out")}
-    assert contains([by_id.pop(one["id"]) for one in expected], expected)
-    assert all(kinds(record) == ["superseded"] for record in by_id.values())
+    in_folder = lab.results("--history", target=lab.dir / "out")
+    assert contains([record for record in in_folder if kinds(record) != ["superseded"]], expected)
     assert contains(lab.sweep(code=1), [{"id": one["id"], "attempts": one["attempts"]} for one in expected])
 
 

@@ -15,6 +15,7 @@ from plotly.offline import get_plotlyjs
 
 from isorun.model.metrics import COUNTERS, number, strict
 from isorun.model.output import without_colour
+from isorun.model.plan import without_seed
 from isorun.model.timeline import MemorySample
 from isorun.store import folder
 from isorun.store.records import Record, Results, shown_metrics
@@ -65,11 +66,10 @@ def render(results: Results, title: str) -> str:
 
 def _group(group: SeedGroup, results: Results, columns: list[str]) -> dict[str, Any]:
     first = group.records[0]
-    shown = results.shown_params(first.id)
     return {
         "label": tables.group_label(group, results),
         "name": first.name,
-        "params": {name: value for name, value in shown.items() if name != "seed"},
+        "params": without_seed(results.shown_params(first.id)),
         "ids": [record.id for record in group.records],
         "objective": _as_list(group.objective),
         "metrics": {name: spread for name in columns if (spread := _as_list(group.metric(name)))},

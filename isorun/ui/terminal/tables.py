@@ -8,7 +8,7 @@ import click
 from rich.cells import cell_len
 
 from isorun.config.problems import listing, suggest
-from isorun.model.plan import Objective, label
+from isorun.model.plan import Objective, label, without_seed
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.store.records import Record, Results, ranked, shown_metrics
 from isorun.store.seeds import SeedGroup, by_seed
@@ -89,7 +89,7 @@ def group_label(group: SeedGroup, results: Results) -> str:
     first = group.records[0]
     if len(group.records) == 1:
         return run_label(first, results)
-    return label(first.name, {name: value for name, value in results.shown_params(first.id).items() if name != "seed"})
+    return label(first.name, without_seed(results.shown_params(first.id)))
 
 
 def _runs(records: Sequence[Record], results: Results, most: int | None, also: str) -> Iterator[str]:
