@@ -7,6 +7,7 @@ from typing import Any
 
 from isorun.model.plan import Params, as_text, map_texts
 
+_ALWAYS_FILLED = ("run_dir", "workdir")
 # `${workdir}` is Hydra's and `{{workdir}}` is Jinja's.
 _PATH = re.compile(r"(?<![${])\{(run_dir|workdir|checkpoint|(?:parent\.)+(?:dir|id))\}")
 # In JSON: a string, or a number such as 1e-05, which YAML 1.1 reads as text.
@@ -16,10 +17,13 @@ _ESCAPED_PAIR = re.compile(r"\\\\|(\\ud[89ab]..\\ud[c-f]..)")
 
 def with_paths(params: Params, paths: Mapping[str, str]) -> Params:
     """A param that is itself called `run_dir` or `workdir` is what that name stands for in the others."""
-    own: dict[str, str] = {
-        name: _filled(as_text(params[name]), paths) for name in ("run_dir", "workdir") if name in params
-    }
+    own: dict[str, str] = {name: _filled(as_text(params[name]), paths) for name in _ALWAYS_FILLED if name in params}
     return {name: _filled(value, paths if name in own else {**paths, **own}) for name, value in params.items()}
+
+
+def path_placeholders_in(text: str) -> list[str]:
+    """Those that are filled in for any run."""
+    return [found[0] for found in _PATH.finditer(text) if found[1] in _ALWAYS_FILLED]
 
 
 def _filled(value: Any, paths: Mapping[str, str]) -> Any:

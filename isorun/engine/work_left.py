@@ -19,9 +19,14 @@ class WorkLeft(NamedTuple):
     stages: list[Stage]  # that may get more parents
 
 
+def apply_due_rankings(sweep: Sweep, history: SweepHistory, only: Sequence[str] = ()) -> RunsProposed:
+    """After an edit, a stage's `top` may choose other runs. `history` gets that choice, but the journal does not."""
+    return take_due_rankings(select(with_later_runs(sweep, history), only), history)[0]
+
+
 def work_left(sweep: Sweep, history: SweepHistory, only: Sequence[str] = ()) -> WorkLeft:
-    """`history` gets the rankings that are due, but the journal does not."""
-    proposal, _ = take_due_rankings(select(with_later_runs(sweep, history), only), history)
+    """It applies the rankings that are due to `history`."""
+    proposal = apply_due_rankings(sweep, history, only)
     searches = SearchTable(proposal, history, Standings(history, [], sweep.objective))
     stages = StageTable.of(proposal, history).waiting() if proposal.stages else []
     return WorkLeft(proposal, list(searches.unfinished()), stages)

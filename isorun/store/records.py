@@ -2,10 +2,11 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -90,6 +91,11 @@ class Record:
     parent: str | None = None
 
 
+class SearchName(NamedTuple):
+    label: str
+    experiment: str  # which tells apart versions that have one label
+
+
 class Results:
     """An output folder, read once. With a sweep, its runs; without, every run that the folder knows."""
 
@@ -110,10 +116,11 @@ class Results:
         self.planned = {run.id: run for run in sweep.runs} if sweep else {}
         self._plans = {run.plan.id: run.plan for run in self.runs}
         self._swept = _distinguishing_params(self._plans.values())
-        self._superseded = self.sweep_history.superseded.difference(self.planned or self.sweep_history.listed)
         self._rereads = rereads
         self._experiments = {run.id: run.experiment for run in sweep.runs} if sweep else {}
-        self._searched = {id: one.searched for one in self.sweep_history.settings.values() for id in one.runs}
+        self._searched = _searched_params(self.sweep_history)
+        self._in_file = set(self.planned or self.sweep_history.listed)
+        self._superseded = self.sweep_history.superseded - self._in_file
         self._experiment_keys = experiments_of(self.runs, self._experiments, self.sweep_history.listed)
         self._code = CodeComparison(output, self.sweep_history, self.runs)
 
@@ -207,15 +214,17 @@ class Results:
         ends = (attempt.end for attempt in self.sweep_history.runs[record.id].attempts) if record.attempts else ()
         return sum(end.metrics.objective.count for end in ends if end and end.metrics.objective)
 
-    def search_of(self, record: Record) -> str | None:
-        """The label of the search that proposed it."""
+    def search_of(self, record: Record) -> SearchName | None:
+        """The search that proposed it."""
         experiment = self._experiments.get(record.id)
         searched = experiment.searched if experiment else self._searched.get(record.id)
         if not searched:
             return None
-        swept = experiment.swept if experiment else self.sweep_history.runs[record.id].plan.swept
-        in_grid = only(record.params, (name for name in swept if name not in (*searched, "seed")))
-        return label(record.name, self.parent_params(record.id) | in_grid)
+        swept = experiment.swept if experiment else self._swept[record.name]
+        fixed = only(record.params, (name for name in swept if name not in (*searched, "seed")))
+        text = label(record.name, self.parent_params(record.id) | fixed)
+        text += "" if record.id in self._in_file else " (no longer in the file)"
+        return SearchName(text, self._experiment_keys[record.id])
 
     def _results_of(self, run: RunHistory, summaries: list[MetricSummary]) -> Iterator[AttemptResult]:
         """Without the values of the objective that a later attempt went back over."""
@@ -306,6 +315,14 @@ def _distinguishing_params(plans: Iterable[RunPlanned]) -> dict[str, tuple[str, 
         names = (name for name in other | plan.params if other.get(name) != plan.params.get(name))
         differing.setdefault(plan.name, {}).update(dict.fromkeys([*plan.swept, *names]))
     return {name: tuple(params) for name, params in differing.items()}
+
+
+def _searched_params(history: SweepHistory) -> dict[str, set[str]]:
+    """For each proposed run, the params that have been in its experiment's space at any time."""
+    by_experiment: dict[str, set[str]] = defaultdict(set)
+    for proposed in history.settings.values():
+        by_experiment[proposed.experiment].update(proposed.searched)
+    return {id: by_experiment[proposed.experiment] for proposed in history.settings.values() for id in proposed.runs}
 
 
 def has_diverged(record: Record) -> bool:

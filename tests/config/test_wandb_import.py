@@ -42,6 +42,8 @@ def convert(tmp_path):
         ("distribution: log_uniform, min: 0.001, max: 0.1", {"min": 1.001, "max": 1.10517, "log": True}, "exponents"),
         ("distribution: normal, mu: 1, sigma: 0.25", {"min": 0.5, "max": 1.5}, "not from a normal"),
         ("values: [yes, a], probabilities: [0.9, 0.1]", [True, "a"], "as likely"),
+        ("values: [['{run_dir}/a']]", [["{run_dir}/a"]], "{run_dir} is filled in"),
+        ("values: ['${workdir}', '{epoch}']", ["${workdir}", "{epoch}"], ""),
         ("values: [1], colour: red", [1], "`colour` in `x` has no equivalent"),
     ],
 )

@@ -1,9 +1,11 @@
 """Searches, through the real command."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import yaml
@@ -64,6 +66,16 @@ def test_the_table_ends_with_the_best_setting_and_that_runs_as_pasted(lab):
     lab.script(f"- name: tune\n  entry: script.py:fit\n{pasted}", "best.yaml")
     assert ids(json.loads(lab.isorun("plan", "best.yaml", "--format", "json").stdout)) == [best["id"]]
     assert yaml.safe_load(pasted) == {"params": best["params"]}
+
+
+def test_searches_that_shared_a_name_and_a_folder_each_have_their_own_best_setting(lab):
+    for version, width in (("a", 1), ("b", 1), ("c", 1), ("c", 2)):
+        write(lab, 2, version=version, params={"width": width})
+        lab.sweep()
+    write(lab, 3, LR | {"depth": [1, 2]}, version="c", params={"width": 2})  # the last one, continued
+    folder = Path(lab.sweep()[0]["dir"]).parent
+    titles = re.findall(r"# The best setting of (.*):", lab.isorun("results", str(folder)).stdout)
+    assert sorted(titles) == [*["tune width=1 (no longer in the file)"] * 3, "tune width=2"]
 
 
 def test_plan_describes_the_space_and_starts_nothing(lab):

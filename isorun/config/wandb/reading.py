@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from isorun.config.params import path_placeholders_in
 from isorun.config.problems import Problems, brief
 from isorun.config.tree import YamlNode
 
@@ -39,6 +40,8 @@ class Reading:
         if isinstance(value, float) and not math.isfinite(value):
             self.note(node, f"{node.text} is passed as the text {value}, since params are JSON data")
             return str(value)
+        for placeholder in path_placeholders_in(node.text):
+            self.note(node, f"{placeholder} is filled in with a folder's path, where W&B passed it as text")
         return value
 
     def number(self, keys: dict[str, YamlNode], name: str, owner: YamlNode, default: float | None = None) -> float:

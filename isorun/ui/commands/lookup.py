@@ -6,7 +6,7 @@ from pathlib import Path
 
 from isorun.config.load import load
 from isorun.config.problems import suggest
-from isorun.engine.work_left import work_left
+from isorun.engine.work_left import apply_due_rankings
 from isorun.model.errors import UsageError
 from isorun.model.history import RunHistory
 from isorun.model.plan import label
@@ -22,11 +22,11 @@ def open_results(target: str) -> Results:
     if folder := _output_folder(target):
         return Results(folder)
     sweep = load(target, check_code=False)
-    results = Results(sweep.output, sweep)
-    if results.live or not any(stage.after.top for stage in sweep.stages):
-        return results
-    work_left(sweep, results.sweep_history)  # after an edit, other runs may be the best
-    return Results(sweep.output, sweep, results.sweep_history)
+    if not any(stage.after.top for stage in sweep.stages) or lock.live_holder(sweep.output):
+        return Results(sweep.output, sweep)
+    history = journal.replay(sweep.output)
+    apply_due_rankings(sweep, history)
+    return Results(sweep.output, sweep, history)
 
 
 def open_running(target: str) -> Results:

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import click
 
@@ -69,7 +69,7 @@ def describe_stop(stop: EarlyStop) -> str:
 def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]:
     """Against runs of the same search, or else the same experiment, that went on to their end."""
 
-    def kind_of(record: Record) -> str:
+    def kind_of(record: Record) -> Hashable:
         return results.search_of(record) or record.name
 
     if not (stopped := [record for record in records if record.stopped]):
@@ -102,6 +102,7 @@ def best_settings(records: Sequence[Record], results: Results) -> Iterator[str]:
         some = f"{best.objective.averaged} of " if best.objective.averaged < len(best.all_seeds) else ""
         whose = f"over {some}{show_count(len(best.all_seeds), 'seed')}" if has_seeds else f"in run {first.id[:8]}"
         params = {name: value for name, value in first.used.items() if name != "seed" or not has_seeds}
-        title = f"# The best setting of {search}: {results.objective.metric} {short(best.objective.mean)} {whose}"
+        value = f"{results.objective.metric} {short(best.objective.mean)}"
+        title = f"# The best setting of {search.label}: {value} {whose}"
         yield "\n" + click.style(printable(title), bold=True)
         yield from map(printable, as_yaml({"params": params}).splitlines())
