@@ -1,6 +1,6 @@
 """How much training a search spends until it reaches a good model, on recorded learning curves, in simulated time.
 
-    python scripts/benchmarks/bench_search.py FOLDER [--seeds 0:5] [--methods isorun optuna ...] [--out FILE]
+    python scripts/benchmarks/bench_search.py FOLDER [--seeds 100:121] [--methods isorun optuna ...] [--out FILE]
     python scripts/benchmarks/bench_search.py --speed
 
 FOLDER holds a NAME.json.gz for each task, with:
@@ -267,7 +267,7 @@ def measure_stops() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--seeds", default="0:5")
+    parser.add_argument("--seeds", default="100:121")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--out", type=Path, default=Path("bench_search.jsonl"))
     parser.add_argument("--speed", action="store_true")
