@@ -11,6 +11,7 @@ from isorun.model.plan import EarlyStopRules
 class Leader(NamedTuple):
     id: str
     curve: Curve
+    full_length: int = 0  # the most reports that a finished rival has made
 
 
 class ReportFollower:
@@ -36,7 +37,8 @@ class ReportFollower:
             return EarlyStop("diverged", curve.count, curve.best)
         if rules.patience and curve.count - self._improved_at >= rules.patience:
             return EarlyStop("patience", curve.count, curve.best, improved_at=self._improved_at)
-        if rules.behind and leader:
+        # At what is probably its last report, a stop would save nothing, and lose the model that it is about to write.
+        if rules.behind and leader and curve.count != leader.full_length:
             report = min(math.ceil(curve.count / rules.behind), leader.curve.count)
             if (theirs := leader.curve.best_after(report)) is not None and curve.sign * theirs < curve.score:
                 return EarlyStop("behind", curve.count, curve.best, leader.id, report, theirs)

@@ -29,6 +29,7 @@ class Standings:
             str, tuple[Hashable, Hashable]
         ] = {}  # a run's id → whom it competes with, and its setting
         self._ended: dict[Hashable, list[tuple[float, str]]] = defaultdict(list)  # by the former, the best first
+        self._full_lengths: dict[Hashable, int] = defaultdict(int)  # by the same
         for run in (run for run in listed if run.experiment.early_stop):
             self.add(run)
 
@@ -37,8 +38,10 @@ class Standings:
         self._scores.pop(run.id, None)
         if run.experiment.early_stop:
             rivals, _ = self._rivalries[run.id] = _rivalry(run)
-            if self.score(run.id) not in (None, math.inf) and (score := self._curve(run.id).score) < math.inf:
-                bisect.insort(self._ended[rivals], (score, run.id))
+            if self.score(run.id) not in (None, math.inf) and (curve := self._curve(run.id)).score < math.inf:
+                bisect.insort(self._ended[rivals], (curve.score, run.id))
+                if (ended := self._history.runs[run.id]).status == "ok" and not ended.attempts[-1].early_stop:
+                    self._full_lengths[rivals] = max(self._full_lengths[rivals], curve.count)
         if self._best:
             self._best = min(self._best, self._as_candidate(run.id))
 
@@ -93,7 +96,7 @@ class Standings:
         curve = self._curve(best[1])
         if best[1] in running:
             curve.extend(running[best[1]].improvements, running[best[1]].count)
-        return Leader(best[1], curve)
+        return Leader(best[1], curve, self._full_lengths[rivals])
 
     def _as_candidate(self, id: str) -> tuple[float, str]:
         score = self.score(id) if id in self._history.runs and self._history.runs[id].status == "ok" else None

@@ -90,6 +90,7 @@ class Isorun:
         self._runs: list[tuple[Params, ReportFollower]] = []
         self._diverged: set[int] = set()
         self._taken: set[str] = set()
+        self._full_length = 0
 
     def propose(self) -> Params | None:
         trials = [Trial(setting, self._score(at)) for at, (setting, _) in enumerate(self._runs)]
@@ -101,9 +102,12 @@ class Isorun:
     def should_stop(self, number: int, value: float, *, is_last: bool) -> bool:
         rivals = ((self._score(at), at) for at in range(len(self._runs)) if at != number)
         best = min(((score, at) for score, at in rivals if score not in (None, math.inf)), default=None)
-        stop = self._runs[number][1].take(value, Leader("", self._runs[best[1]][1].curve) if best else None)
+        reports = self._runs[number][1]
+        stop = reports.take(value, Leader("", self._runs[best[1]][1].curve, self._full_length) if best else None)
         if math.isnan(value) and (stop or is_last):
             self._diverged.add(number)
+        elif is_last and not stop:
+            self._full_length = max(self._full_length, reports.curve.count)
         return bool(stop)
 
     def _score(self, number: int) -> float | None:

@@ -36,7 +36,7 @@ def test_a_setting_is_proposed_only_when_it_can_start():
 
 def test_under_parallel_1_it_waits_for_the_ending_and_ignores_what_came_after_a_stop():
     sim = started(SEARCH | STOPS, parallel=1)
-    sim.finish(next(iter(sim.alive)), 1, 1)
+    sim.finish(next(iter(sim.alive)), 1, 1, 1)
     sim.report(id := next(iter(sim.alive)), 5, 5, 0)
     sim.free_resources(id)
     sim.settle()
@@ -111,6 +111,20 @@ def test_seeds_of_one_setting_do_not_stop_each_other():
     assert sim.stops == [StopEarly(other, ask_trainer=False)]
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_run_is_not_stopped_at_the_report_with_which_finished_runs_ended(restarts):
+    sim = started({"early_stop": True, "grid": {"x": [1, 2]}}, gpus=(16,))
+    sim.report(first := next(iter(sim.alive)), 4, 3, 2, 1)
+    sim.end(first, "ok")
+    if restarts:
+        sim.restart(16)
+    sim.settle()
+    sim.report(id := next(iter(sim.alive)), 4, 4, 4, 4)
+    assert not sim.stops
+    sim.report(id, 4)
+    assert sim.stops == [StopEarly(id, ask_trainer=False)]
+
+
 def test_searches_at_different_points_of_a_grid_do_not_stop_each_other():
     sim = started(SEARCH | STOPS | {"grid": {"data": ["easy", "hard"]}})
     for id, loss in zip(list(sim.alive), (1, 5), strict=True):
@@ -121,7 +135,7 @@ def test_searches_at_different_points_of_a_grid_do_not_stop_each_other():
 @pytest.mark.parametrize(("how", "last", "leads"), [("ok", 1, True), ("failed", 1, False), ("ok", "NaN", False)])
 def test_only_a_sound_run_leads_and_it_still_does_after_a_kill(how, last, leads):
     sim = started(STOPS | {"grid": {"x": [1, 2]}}, gpus=(16,))
-    sim.report(id := next(iter(sim.alive)), 1, last)
+    sim.report(id := next(iter(sim.alive)), 1, 1, last)
     sim.end(id, how)
     sim.restart(16)
     sim.report(next(iter(sim.alive)), 5, 5)
