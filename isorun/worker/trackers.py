@@ -5,6 +5,7 @@ Each library works as before, and no error reaches the script.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
@@ -30,20 +31,21 @@ def follow_all(read_from_log: Collection[str]) -> Record:
     """
     owners: dict[str, str] = {}
 
-    def record(library: str, values: Mapping[str, Any]) -> None:
+    def record(source: str, values: Mapping[str, Any]) -> None:
         new = {name: value for name, value in _numbers_in(values).items() if name not in read_from_log}
         counts = {name: new.pop(name) for name in _COUNTERS if name in new}
-        new = {name: value for name, value in new.items() if owners.setdefault(name, library) == library}
+        new = {name: value for name, value in new.items() if owners.setdefault(name, source) == source}
         if new and is_first_rank():
             client.record(counts | new | _FROM_TRACKER)
 
     for library, wrap in (
-        ("wandb", _wrap_wandb),
+        ("wandb", _wrap_wandb_log),
+        ("wandb", _wrap_wandb_summary),
         ("mlflow", _wrap_mlflow),
         ("keras", _wrap_keras),
         ("tf_keras", _wrap_keras),
     ):
-        when_imported(library, functools.partial(_try, wrap, functools.partial(record, library)))
+        when_imported(library, functools.partial(_try, wrap, functools.partial(record, wrap.__name__)))
     return functools.partial(record, "")
 
 
@@ -60,20 +62,42 @@ def _try(wrap: Callable[[Any, Record], None], record: Record, module: Any) -> No
         wrap(module, record)
 
 
-def _wrap_wandb(wandb: Any, record: Record) -> None:
-    original_init = wandb.init
-
+def _wrap_wandb_log(wandb: Any, record: Record) -> None:
     def values_of(data: Mapping[str, Any], step: Any = None, *_: Any, **__: Any) -> Mapping[str, Any]:
         return {"step": step, **data}
+
+    def follow(run: Any) -> None:
+        if _MARK not in vars(run.log):
+            run.log = _recording(run.log, values_of, record)  # a disabled run does not use its class's
+        if run is wandb.run:
+            wandb.log = run.log
+
+    _after_wandb_init(wandb, follow)
+
+
+def _wrap_wandb_summary(wandb: Any, record: Record) -> None:
+    """Only a summary's final values count, as in W&B. They come last, so a name that was logged keeps its curve."""
+    latest: dict[str, Any] = {}
+
+    def follow(run: Any) -> None:
+        # A disabled run's summary is a plain dict, in which `log` leaves its own values too.
+        if not isinstance(run.summary, dict) and _MARK not in vars(run.summary.update):
+            # Assignments go through `update` too. A plain setattr would itself be one.
+            vars(run.summary)["update"] = _recording(run.summary.update, _numbers_in, latest.update)
+
+    _after_wandb_init(wandb, follow)
+    atexit.register(record, latest)
+
+
+def _after_wandb_init(wandb: Any, follow: Callable[[Any], None]) -> None:
+    """A second `init` may give `follow` the same run."""
+    original_init = wandb.init
 
     @functools.wraps(original_init)
     def init(*args: Any, **kwargs: Any) -> Any:
         run = original_init(*args, **kwargs)
         with contextlib.suppress(Exception):
-            if _MARK not in vars(run.log):  # a second `init` may return the same run
-                run.log = _recording(run.log, values_of, record)  # a disabled run does not use its class's
-            if run is wandb.run:
-                wandb.log = run.log
+            follow(run)
         return run
 
     wandb.init = init

@@ -28,6 +28,27 @@ print("printed", mlflow.get_run(run.info.run_id).data.metrics["own"])
     assert points(lab.sweep_offline()[0]) == [*rounds, {"last": 0.5}, {"printed": -20}]
 
 
+SUMMARY = """import wandb
+def fit():
+    with wandb.init(mode="offline") as run:
+        run.summary["loss"] = 0
+        for loss, share in ((3, 0.75), (2, 0.5)):
+            wandb.log({"loss": loss})
+            wandb.summary["acc"] = share
+        run.summary.update({"test": {"f1": 0.25}, "note": "text"})
+        run.summary.size = 7
+if __name__ == "__main__":
+    fit()
+"""
+
+
+def test_the_final_numbers_of_a_wandb_summary_count_unless_they_were_logged(lab):
+    lab.script(SUMMARY)
+    lab.write({"entry": "script.py:fit"}, {"command": "{python} script.py"}, objective={"metric": "acc", "goal": "max"})
+    logged = [{"loss": 3}, {"loss": 2}, {"acc": 0.5, "test.f1": 0.25, "size": 7}]
+    assert [(points(record), record["objective"]) for record in lab.sweep_offline()] == [(logged, 0.5)] * 2
+
+
 @pytest.mark.slow
 def test_each_epoch_of_keras_is_a_report(lab):
     lab.script("""import keras, numpy
