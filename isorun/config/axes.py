@@ -7,7 +7,7 @@ from typing import Any
 from isorun.config.problems import Problems, brief, listing, suggest
 from isorun.config.schema import AxisKeys
 from isorun.config.section import Section
-from isorun.config.tree import YamlNode
+from isorun.config.tree import YamlNode, bare
 from isorun.model.axis import Axis, Choice, Range, comparable, is_number
 from isorun.model.plan import as_text
 
@@ -59,6 +59,9 @@ def _read_axis(name: str, node: YamlNode, problems: Problems) -> Axis:
 
 def _read_choice(name: str, node: YamlNode, when: dict[str, list[Any]], problems: Problems) -> Choice:
     choices, seen = node.data(name, problems), set()
+    words = node.children[0].text.split()
+    if len(choices) == 1 and len(words) > 1 and all(is_number(bare(word, node.line).value) for word in words):
+        problems.add(node.line, f"`{name}` has one choice, which is text; put commas between its numbers")
     for choice in choices:
         if comparable(choice) in seen:
             problems.add(node.line, f"`{name}` lists {brief(as_text(choice))} twice; remove one")

@@ -72,6 +72,8 @@ def _as_mapping(root: YamlNode, problems: Problems) -> YamlNode:
         return YamlNode({"experiments": root}, root.line)
     if not isinstance(root.value, dict):
         problems.stop(root.line, "a sweep is a list of experiments, or a mapping with `experiments`; see `isorun init`")
+    if {"method", "parameters"} <= root.value.keys() and "experiments" not in root.value:
+        problems.stop(root.line, "this is a W&B sweep file; `isorun import FILE > exp.yaml` converts it")
     return root
 
 

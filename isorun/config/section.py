@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 import msgspec
 
 from isorun.config.problems import Problems, brief, listing, suggest
-from isorun.config.schema import ExperimentKeys, SweepKeys
+from isorun.config.schema import EarlyStopKeys, ExperimentKeys, SearchKeys, SweepKeys
 from isorun.config.tree import YamlNode
 
 T = TypeVar("T")
@@ -113,6 +113,11 @@ class Section:
             return "; it belongs in an experiment, or under `defaults`"
         if in_experiment and name in _keys(SweepKeys):
             return "; it belongs at the top of the file"
+        if self._keys in (_keys(SearchKeys), _keys(EarlyStopKeys)) and name in _keys(ExperimentKeys):
+            return "; it belongs in the experiment itself, one level up"
+        for key, schema in (("search", SearchKeys), ("early_stop", EarlyStopKeys)):
+            if in_experiment and name in _keys(schema) and name != "seed":  # which more likely means `seeds`
+                return f"; it belongs under `{key}`, or under `params` if it is the training's own"
         known = (
             "a training's own settings go under `params`" if in_experiment else f"the keys are {listing(self._keys)}"
         )

@@ -45,6 +45,7 @@ def convert(tmp_path):
         ("values: [['{run_dir}/a']]", [["{run_dir}/a"]], "{run_dir} is filled in"),
         ("values: ['${workdir}', '{epoch}']", ["${workdir}", "{epoch}"], ""),
         ("values: [1], colour: red", [1], "`colour` in `x` has no equivalent"),
+        ("distrbution: log_uniform_values, min: 1, max: 4", {"min": 1, "max": 4}, "did you mean `distribution`?"),
     ],
 )
 def test_a_distribution_keeps_its_values_or_says_what_differs(convert, written, axis, note):
@@ -84,6 +85,17 @@ def test_another_launcher_stays_a_command(convert):
     experiment, notes, _ = convert(START + PARAMS + command)
     assert experiment["command"] == ["torchrun", "--nproc", "2", "train.py", "${{envvar:DATA}}", "{flags}"]
     assert experiment["env"] == {"A": "1"} and "${envvar:DATA} is not filled in" in notes
+
+
+@pytest.mark.parametrize(("more", "name"), [("", "pkg.train"), ("name: mine", "mine")])
+def test_a_module_names_the_experiment_unless_the_file_does(convert, more, name):
+    assert convert(f"{START}{PARAMS}command: [python, -m, pkg.train, '${{args}}']\n{more}")[0]["name"] == name
+
+
+def test_a_wandb_file_that_is_swept_as_it_is_points_to_import(tmp_path):
+    (tmp_path / "wandb.yaml").write_text(START + PARAMS)
+    with pytest.raises(UsageError, match=r"^\S+:1: this is a W&B sweep file; `isorun import.*$"):
+        load(tmp_path / "wandb.yaml")
 
 
 @pytest.mark.parametrize(

@@ -79,10 +79,17 @@ def test_searches_that_shared_a_name_and_a_folder_each_have_their_own_best_setti
 
 
 def test_plan_describes_the_space_and_starts_nothing(lab):
-    write(lab, 5, LR | {"opt": ["adam", "sgd"], "m": {"min": 1, "max": 9, "step": 2, "when": {"opt": "sgd"}}})
+    write(lab, 5, LR | {"opt": ["adam", "sgd"], "m": {"min": 1, "max": 10, "step": 2, "when": {"opt": "sgd"}}})
     shown = lab.isorun("plan", "exp.yaml").stdout
     assert "m: a whole number from 1 to 9 in steps of 2, when opt is sgd" in shown and shown.count("for example") == 3
     assert not lab.output.exists() and f"lr={lab.sweep()[0]['params']['lr']} " in shown
+
+
+def test_plan_doubts_an_objective_that_is_nearly_the_name_of_a_pattern(lab):
+    experiment = {"command": "echo", "metrics": {"val_loss": r"loss (\S+)"}, "early_stop": True}
+    for metric, is_doubted in (("val_los", True), ("val_loss", False), ("reward", False)):
+        lab.write(experiment, objective={"metric": metric, "goal": "min"})
+        assert ("did you mean `val_loss`?" in lab.isorun("plan", "exp.yaml").stdout) == is_doubted
 
 
 def test_a_drained_search_says_that_work_remains_and_only_picks_it_by_name(lab):

@@ -46,7 +46,8 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
     ]
     if is_script:
         return {"entry": script} | ({} if spelled == ["{flags}"] else {"args": spelled}) | keys
-    return {"command": spelled} | keys
+    is_module = len(words) > 2 and words[0] in _INTERPRETERS and words[1] == "-m"
+    return ({"name": words[2]} if is_module else {}) | {"command": spelled} | keys
 
 
 def _spell(word: str, node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> Iterator[str]:
@@ -71,7 +72,8 @@ def _differences(values: dict[str, list[Any]], *, passes_flags: bool) -> Iterato
     """W&B spells each value as Python prints it."""
     for name, taken in values.items():
         if None in taken:
-            yield f"a null `{name}` is {'left out' if passes_flags else 'passed as null'}, and not passed as None"
+            how = "left out" if passes_flags else "passed as null"
+            yield f"on the command line, a null `{name}` is {how}, and not passed as None"
         if any(isinstance(value, list | dict) for value in taken):
             inner = ", and what varies inside it by a dotted name" * any(one.startswith(f"{name}.") for one in values)
             yield f"on the command line, `{name}` is not spelled as Python prints it, but as JSON{inner}"

@@ -1,13 +1,13 @@
 """Reads the parts of a W&B sweep file, and notes each thing that has no exact equivalent."""
 
 import math
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any
 
 import yaml
 
 from isorun.config.params import path_placeholders_in
-from isorun.config.problems import Problems, brief
+from isorun.config.problems import Problems, brief, suggest
 from isorun.config.tree import YamlNode
 
 
@@ -19,7 +19,7 @@ class Reading:
     def note(self, node: YamlNode, text: str) -> None:
         self.notes.append((node.line, text))
 
-    def keys(self, node: YamlNode | None, title: str, known: Container[str] | None = None) -> dict[str, YamlNode]:
+    def keys(self, node: YamlNode | None, title: str, known: Collection[str] | None = None) -> dict[str, YamlNode]:
         """Stray keys are only noted: many files that W&B runs have some."""
         if node is None or node.value is None:
             return {}
@@ -27,7 +27,7 @@ class Reading:
             self.problems.stop(node.line, f"{title} must be a mapping, not {node.describe()}")
         for name, child in node.value.items():
             if known is not None and name not in known and child.value is not None:
-                self.note(child, f"`{brief(name)}` in {title} has no equivalent, and is left out")
+                self.note(child, f"`{brief(name)}` in {title} has no equivalent, and is left out{suggest(name, known)}")
         return {name: child for name, child in node.value.items() if child.value is not None or name == "value"}
 
     def value(self, node: YamlNode) -> Any:

@@ -42,7 +42,8 @@ def import_sweep(file: str) -> ImportedSweep:
     values = {name: [value] for name, value in fixed.items()}
     values |= {name: axis if isinstance(axis, list) else [axis["min"], axis["max"]] for name, axis in varied.items()}
     metric = reading.keys(top.get("metric"), "`metric`", ("name", "goal", "target"))
-    experiment = {"name": top["name"].text if "name" in top else None, **command.convert(top, values, reading)}
+    experiment: Params = {"name": None, **command.convert(top, values, reading)}
+    experiment |= {"name": top["name"].text} if "name" in top else {}
     experiment |= {"wandb_config": True, "params": fixed or None}
     if method == "grid" or not varied:
         experiment["grid"] = varied or None

@@ -14,7 +14,7 @@ from isorun.model.units import show_count
 from isorun.store import journal, lock
 from isorun.ui import export
 from isorun.ui.commands.common import file_argument, format_option, only_option, print_message, print_rows
-from isorun.ui.terminal.searches import describe_early_stopping, describe_searches
+from isorun.ui.terminal.searches import describe_early_stopping, describe_searches, misspelt_objective
 from isorun.ui.text import printable
 
 
@@ -45,7 +45,9 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
         *(one for one in chosen.searches if not one.parent),
         *(one for stage in stages for one in stage.searches),
     ]
-    lines = [*describe_searches(searches), *describe_early_stopping(experiments_in(chosen.runs, searches))]
+    experiments = experiments_in(chosen.runs, searches)
+    lines = [*describe_searches(searches), *describe_early_stopping(experiments)]
+    lines += misspelt_objective(experiments, sweep.objective)
     lines += ["", *dict.fromkeys(_describe_stage(stage, waits=stage in waiting) for stage in stages)] if stages else []
     if lines:
         click.echo("\n".join(map(printable, lines)).removeprefix("" if rows else "\n"))

@@ -7,10 +7,11 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import click
 
+from isorun.config.problems import suggest
 from isorun.config.writer import as_yaml
 from isorun.model.axis import Axis, Choice
 from isorun.model.outcome import EarlyStop
-from isorun.model.plan import Experiment, Search, as_text, label
+from isorun.model.plan import Experiment, Objective, Search, as_text, label
 from isorun.model.units import show_count
 from isorun.policy.search_settings import count_left
 from isorun.sources.search.sampler import sample_settings
@@ -28,7 +29,8 @@ def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
         seeds = f", each with {show_count(len(search.seeds), 'seed')}" if search.seeds else ""
         points = f", for each of {len(others) + 1:,} points of its grid" if others else ""
         target = "" if search.target is None else f", or until a run reaches {short(search.target)}"
-        size = show_count(count_left(search, 0, ()), "setting")
+        count = count_left(search, 0, ())
+        size = show_count(count, "setting") + " (the whole space)" * (count < search.runs)
         yield from ("", f"{search.experiment.name}: {search.method} search of {size}{seeds}{points}{target}")
         yield from (f"  {axis.name}: {_describe_axis(axis)}" for axis in search.axes)
         for setting in sample_settings(search, _SAMPLES):
@@ -38,18 +40,26 @@ def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
 def describe_early_stopping(experiments: Sequence[Experiment]) -> Iterator[str]:
     for experiment in experiments:
         if rules := experiment.early_stop:
-            causes = ["diverges", *([f"is {short(rules.behind)} times behind the leader"] if rules.behind else [])]
+            how_far = "" if rules.behind == 1 else f"{short(rules.behind)} times "
+            causes = ["diverges", *([f"is {how_far}behind the leader"] if rules.behind else [])]
             causes += [f"has not improved for {show_count(rules.patience, 'report')}"] if rules.patience else []
-            when = f", after its first {show_count(rules.warmup, 'report')}" if rules.warmup else ""
+            when = f", from report {rules.warmup + 1:,} on" if rules.warmup else ""
             yield f"{experiment.name}: a run is stopped if it {', or '.join(causes)}{when}"
+
+
+def misspelt_objective(experiments: Sequence[Experiment], objective: Objective | None) -> Iterator[str]:
+    """Only a doubt, since the script may also report it in another way."""
+    for one in (one for one in experiments if one.searched or one.early_stop):
+        if objective and objective.metric not in one.patterns and (hint := suggest(objective.metric, one.patterns)):
+            yield f"{one.name}: `metrics` has no pattern for the objective `{objective.metric}`{hint}"
 
 
 def _describe_axis(axis: Axis) -> str:
     if isinstance(axis, Choice):
         text = "one of " + ", ".join(map(as_text, axis.choices))
     else:
-        is_whole = type(axis.low) is int
-        text = f"{'a whole' if is_whole else 'any'} number from {axis.low} to {axis.high}"
+        is_whole, highest = type(axis.low) is int, axis.value_at(1) if axis.step else axis.high
+        text = f"{'a whole' if is_whole else 'any'} number from {axis.low} to {highest}"
         text += f" in steps of {axis.step}" if axis.step and (axis.step != 1 or not is_whole) else ""
         text += ", on a log scale" * axis.log
     conditions = (f"{name} is {' or '.join(map(as_text, values))}" for name, values in axis.when.items())
