@@ -180,6 +180,10 @@ class Experiment(Struct, frozen=True, eq=False):
     searched: tuple[str, ...]  # the params in its search's space
     places: dict[str, str]  # key → file:line, for problems that only the machine can show
 
+    @property
+    def needs_objective(self) -> bool:
+        return bool(self.searched or self.early_stop)
+
 
 class Run(Struct, frozen=True):
     id: str

@@ -81,7 +81,7 @@ def review_target(state: SweepState, id: str) -> Actions:
 def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Actions:
     """A misspelt objective would otherwise show only in the morning, after a night of random, unstopped runs."""
     experiment, objective, logged = run.experiment, state.proposal.objective, ending.metrics.last
-    if objective and (experiment.searched or experiment.early_stop) and experiment not in state.objective_checked:
+    if objective and experiment.needs_objective and experiment not in state.objective_checked:
         has_value = number(logged.get(objective.metric)) is not None
         if has_value or ending.verdict.status == "ok":
             state.objective_checked.add(experiment)

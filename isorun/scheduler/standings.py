@@ -29,7 +29,7 @@ class Standings:
             str, tuple[Hashable, Hashable]
         ] = {}  # a run's id → whom it competes with, and its setting
         self._ended: dict[Hashable, list[tuple[float, str]]] = defaultdict(list)  # by the former, the best first
-        self._full_lengths: dict[Hashable, int] = defaultdict(int)  # by the same
+        self._full_lengths: dict[Hashable, int] = defaultdict(int)  # by rivals: the most reports of a full run
         for run in (run for run in listed if run.experiment.early_stop):
             self.add(run)
 

@@ -31,10 +31,10 @@ def follow_all(read_from_log: Collection[str]) -> Record:
     """
     owners: dict[str, str] = {}
 
-    def record(source: str, values: Mapping[str, Any]) -> None:
+    def record(owner: str, values: Mapping[str, Any]) -> None:
         new = {name: value for name, value in _numbers_in(values).items() if name not in read_from_log}
         counts = {name: new.pop(name) for name in _COUNTERS if name in new}
-        new = {name: value for name, value in new.items() if owners.setdefault(name, source) == source}
+        new = {name: value for name, value in new.items() if owners.setdefault(name, owner) == owner}
         if new and is_first_rank():
             client.record(counts | new | _FROM_TRACKER)
 

@@ -46,6 +46,7 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
     ]
     if is_script:
         return {"entry": script} | ({} if spelled == ["{flags}"] else {"args": spelled}) | keys
+    # The default name would be `python`, and cannot change, since it is part of a run's id.
     is_module = len(words) > 2 and words[0] in _INTERPRETERS and words[1] == "-m"
     return ({"name": words[2]} if is_module else {}) | {"command": spelled} | keys
 

@@ -48,8 +48,8 @@ def describe_early_stopping(experiments: Sequence[Experiment]) -> Iterator[str]:
 
 
 def misspelt_objective(experiments: Sequence[Experiment], objective: Objective | None) -> Iterator[str]:
-    """Only a doubt, since the script may also report it in another way."""
-    for one in (one for one in experiments if one.searched or one.early_stop):
+    """A hint and not an error, since the script may report the objective without a pattern."""
+    for one in (one for one in experiments if one.needs_objective):
         if objective and objective.metric not in one.patterns and (hint := suggest(objective.metric, one.patterns)):
             yield f"{one.name}: `metrics` has no pattern for the objective `{objective.metric}`{hint}"
 
