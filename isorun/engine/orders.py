@@ -109,7 +109,7 @@ class OrderBuilder:
             config_text=config_text,
             param_names=list(params),
             objective=plan.objective,
-            sends_reports=not plan.probe_steps and bool(experiment.early_stop or experiment.searched),
+            sends_reports=not plan.probe_steps and experiment.needs_objective,
             workdir=str(self._calls.workdir),
             launch=launch,
             entry=entry,
