@@ -20,6 +20,7 @@ from isorun.config.tree import YamlNode
 from isorun.model.plan import After, Experiment, Params, Run, Search, Stage, canonical
 
 MAX_RUNS = 200_000
+MAX_STAGES = 2000
 MAX_PARAMS_WEIGHT = 500_000_000
 
 
@@ -93,20 +94,30 @@ class _Reader:
             section.complain("exclude", "`exclude` drops every run of this experiment; narrow it")
 
     def add_stages(self, stage: stages.WrittenStage) -> None:
-        """One for each experiment of the name that it follows, since they may differ in their params and keys."""
+        """Adds one for each kind of experiment that it follows, since those may differ in their params and keys."""
         if stage.after.top and "objective" not in self._sweep:
             self._problems.add(stage.line, _needs_objective("top"))
-        for follows, parent in list(self.by_name.get(stage.after.name, ())):
-            defaults = stages.inherited_keys(parent.node) if stage.after.inherit else self.defaults
-            _, section, space = written = self.open(stage.node, defaults, parent.space, inherits=stage.after.inherit)
-            if not (experiment := self._read(written, stages.with_own_params(stage.after, section, space))):
-                continue
-            if experiment.name == follows.name:
-                self._problems.add(stage.line, f"this experiment is called `{follows.name}` too; give it a `name`")
-            searches = tuple(read_searches(space, experiment, 0)) if space.search else ()
-            points = () if space.search else tuple(space.combinations())
-            _check_stage(section, space, experiment, [*points, *(search.fixed for search in searches)])
-            self.stages.append(Stage(experiment, follows, points, searches, space.excludes))
+        alike: dict[str, list[tuple[Experiment, _Written]]] = {}
+        for follows, parent in self.by_name.get(stage.after.name, ()):
+            seen = stages.what_child_sees(stage, self.defaults, parent.node, parent.space)
+            alike.setdefault(seen, []).append((follows, parent))
+        if len(self.stages) + len(alike) > MAX_STAGES:
+            why = "a stage counts once for each experiment before it that differs in what it passes on"
+            self._problems.stop(stage.line, f"this makes over {MAX_STAGES:,} stages, since {why}; use fewer")
+        for parents in alike.values():
+            self._add_stage(stage, frozenset(follows for follows, _ in parents), parents[0][1])
+
+    def _add_stage(self, stage: stages.WrittenStage, follows: frozenset[Experiment], parent: _Written) -> None:
+        defaults = stages.inherited_keys(parent.node) if stage.after.inherit else self.defaults
+        _, section, space = written = self.open(stage.node, defaults, parent.space, inherits=stage.after.inherit)
+        if not (experiment := self._read(written, stages.with_own_params(stage.after, section, space))):
+            return
+        if experiment.name == stage.after.name:
+            self._problems.add(stage.line, f"this experiment is called `{experiment.name}` too; give it a `name`")
+        searches = tuple(read_searches(space, experiment, 0)) if space.search else ()
+        points = () if space.search else tuple(space.combinations())
+        _check_stage(section, space, experiment, [*points, *(search.fixed for search in searches)])
+        self.stages.append(Stage(experiment, follows, points, searches, space.excludes))
 
     def _read(self, written: _Written, after: After | None) -> Experiment | None:
         sweep, section = self._sweep, written.section

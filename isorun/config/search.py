@@ -10,7 +10,7 @@ from isorun.config.space import Space
 from isorun.config.tree import YamlNode
 from isorun.model.axis import Choice
 from isorun.model.plan import EarlyStopRules, Experiment, Params, Search, as_text
-from isorun.policy import search_settings
+from isorun.study import search_settings
 
 _USUAL_RULES = EarlyStopRules(behind=3, patience=None, min_delta=0, warmup=1)
 

@@ -13,7 +13,7 @@ from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import YamlNode
 from isorun.model.plan import After
-from isorun.policy.stages import PARENT_PLACEHOLDER, seen_from_child, texts_in
+from isorun.study.stages import PARENT_PLACEHOLDER, seen_from_child, texts_in
 
 # Params come from the parent's run, and the rest make or stop runs.
 _NOT_INHERITED = ("name", "after", "params", "grid", "cases", "search", "seeds", "exclude", "early_stop")
@@ -57,6 +57,23 @@ def in_order(stages: Sequence[WrittenStage], others: set[str], problems: Problem
         return []
 
 
+def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, space: Space) -> str:
+    """Returns a key that is the same for parents after which a stage reads the same.
+
+    Without it, each stage of two experiments would double the number of all later ones.
+    """
+    taken = inherited_keys(parent) if stage.after.inherit else defaults
+    keys = [stage.node.plain(), taken.plain()]
+    known = set(parent_placeholders_for(space))
+    used = {found[0][1:-1] for text in texts_in(keys) for found in PARENT_PLACEHOLDER.finditer(text)}
+    seen: list[object] = [taken.plain(), sorted(used & known)]
+    if stage.after.inherit:
+        seen += [space.names, sorted(space.in_every_run), space.is_seeded]
+    if any("batch" in own for own in keys):  # its sizes are checked against the values that it may get
+        seen += map(space.values, space.names)
+    return repr(seen)
+
+
 def inherited_keys(parent: YamlNode) -> YamlNode:
     kept = {key: node for key, node in parent.value.items() if key not in _NOT_INHERITED}
     return YamlNode({key: _for_child(node) if key in _TEMPLATES else node for key, node in kept.items()}, parent.line)
@@ -77,7 +94,12 @@ def with_own_params(after: After, section: Section, space: Space) -> After:
 
 
 def parent_placeholders(space: Space) -> Iterator[str]:
-    prefix, parent = "parent.", space.parent
+    return parent_placeholders_for(space.parent)
+
+
+def parent_placeholders_for(parent: Space | None) -> Iterator[str]:
+    """Yields the placeholders that a child of this experiment may use."""
+    prefix = "parent."
     while parent:
         yield from (prefix + name for name in ("dir", "id", *(f"params.{param}" for param in parent.names)))
         prefix, parent = f"{prefix}parent.", parent.parent

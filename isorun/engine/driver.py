@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import selectors
 import socket
 import threading
 import time
@@ -18,6 +19,7 @@ from isorun import disk
 from isorun.backends.backend import Backend
 from isorun.background import BackgroundThread
 from isorun.engine.orders import OrderBuilder
+from isorun.engine.rereader import Rereader
 from isorun.engine.status import StatusWriter
 from isorun.model.errors import LockLost, SweepError
 from isorun.model.messages import AttemptEnded, StartAttempt
@@ -29,7 +31,7 @@ from isorun.scheduler.events import Event
 from isorun.scheduler.scheduler import Scheduler
 from isorun.scheduler.snapshot import StatusSnapshot, take_snapshot
 from isorun.sources.source import RunSource
-from isorun.store import folder, stop_requests
+from isorun.store import aside, folder, requests
 from isorun.store.journal import Journal
 from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe, stop_signals_not_ignored
 
@@ -74,6 +76,8 @@ class Driver:
         self._to_prepare: list[actions.AttemptPlan] = []
         self._disk_results: deque[futures.Future[list[Event | None]]] = deque()
         self._disk_done, self._disk_done_sender = socket.socketpair()  # wakes the loop
+        self._disk_done_sender.setblocking(False)
+        self._rereader = Rereader(journal.folder, self._wake)
         self._warm_ups: dict[int, actions.WarmUp] = {}
         self._sends: list[actions.Send] = []
         self._after_commit: list[Callable[[], object]] = []
@@ -91,26 +95,47 @@ class Driver:
             raise self.state.shutdown.error
         return may_start
 
+    def apply(self, *new: Event) -> None:
+        """Has the scheduler take these before the loop runs, so that nothing starts yet."""
+        self._handle(new)
+        self._commit_and_act()
+
+    def wait_for_rereading(self) -> bool:
+        """Call it before `connect`. False if a signal, the time limit or an error came first."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._disk_done, selectors.EVENT_READ)
+            while self.state.rereading and self.turn():
+                if self.state.rereading and selector.select(_TURN_SECONDS):
+                    self._disk_done.recv(1024)
+        return not self.state.shutdown.has_begun
+
     def run(self, *sources: RunSource) -> None:
         """Until the sources' runs are done, or something stops the sweep."""
         assert self._backend
         self._sources, state = sources, self.state
         self.turn([])
-        while not (state.is_idle and (state.shutdown.has_begun or all(one.is_exhausted() for one in sources))):
-            due = (at - time.monotonic() for at in structs.astuple(state.shutdown.deadline) if at > state.now)
-            awaits_source = any(one.is_working for one in sources) and not state.shutdown.has_begun
-            longest = _SOURCE_SECONDS if awaits_source else _TURN_SECONDS
-            self.turn(self._backend.poll(max(0, min([longest, *due]))))
-        self._disk_jobs.append(self.orders.find_files_that_commands_wrote)
-        self._handle(self._take_disk_results(_LAST_DISK_SECONDS))
-        self._commit_and_act()
+        while True:
+            while not self._is_over():
+                due = (at - time.monotonic() for at in structs.astuple(state.shutdown.deadline) if at > state.now)
+                awaits_source = any(one.is_working for one in sources) and not state.shutdown.has_begun
+                longest = _SOURCE_SECONDS if awaits_source else _TURN_SECONDS
+                self.turn(self._backend.poll(max(0, min([longest, *due]))))
+            # Learning that a file is no code may change the ranking, and so give a stage other runs.
+            self._disk_jobs.append(self.orders.find_files_that_commands_wrote)
+            self.apply(*self._take_disk_results(_LAST_DISK_SECONDS))
+            if self._is_over():
+                return
+
+    def _is_over(self) -> bool:
+        state = self.state
+        return state.is_idle and (state.shutdown.has_begun or all(source.is_exhausted() for source in self._sources))
 
     def turn(self, new: Iterable[Event] = ()) -> bool:
         """True while runs may still start."""
-        self._handle([*self._take_signals(), *new])
+        self._handle([*self._take_signals(), *new, *self._rereader.take_events()])
         for source in () if self.state.shutdown.has_begun else self._sources:
             self._handle(source.poll())
-        self._handle(self._take_stop_requests())
+        self._handle(self._take_requests())
         self._handle([events.Tick(self._backend.wait_reasons() if self._backend else [])])
         self._handle(self._take_disk_results())
         while self._warm_ups and not self._disk_results:  # by now their entries' imports have been read
@@ -134,6 +159,7 @@ class Driver:
             self._backend.close()
         for source in self._sources:
             source.close()
+        self._rereader.close()
         self._disk_jobs.append(functools.partial(folder.remove_scratch, self.journal.folder / actions.PROBE_FOLDER))
         if self.orders.snapshot:
             self.orders.snapshot.remove_links()
@@ -160,8 +186,12 @@ class Driver:
             case actions.WarmUp():
                 self._warm_ups[action.node] = action
             case actions.ReadEnding():
-                objective = self.state.proposal.objective
-                self._disk_jobs.append(lambda: events.EndingRead(folder.read_ending(output, action.start, objective)))
+                read = functools.partial(folder.read_ending, output, action.start, action.metrics, self.state.objective)
+                self._disk_jobs.append(lambda: events.EndingRead(read()))
+            case actions.RereadRuns():
+                self._rereader.submit(action.runs)
+            case actions.MoveOutputAside():  # only before any run starts, so the loop may wait for it
+                self._after_commit.append(functools.partial(aside.finish_move, self.journal))
             case actions.RemoveProbeFiles():
                 self._disk_jobs.append(functools.partial(folder.remove_scratch, (output / action.run_dir).parent))
             case actions.MeasureRun():
@@ -216,20 +246,25 @@ class Driver:
             results += self._disk_results.popleft().result()
         return [event for event in results if event is not None]
 
-    def _wake(self, _: object) -> None:
+    def _wake(self, _: object = None) -> None:
         with contextlib.suppress(OSError):  # the sweep may have ended meanwhile
             self._disk_done_sender.send(b".")
 
     def _take_signals(self) -> list[Event]:
         return [events.SignalReceived(number) for number in self._signals.take() if number in STOP_SIGNALS]
 
-    def _take_stop_requests(self) -> Iterator[Event]:
+    def _take_requests(self) -> Iterator[Event]:
         if self.state.now < self._next_request_check:
             return
         self._next_request_check = self.state.now + _TURN_SECONDS
-        for path, request in stop_requests.pending(self.journal.folder, self.journal.lock.me).items():
-            yield events.CancelRun(request.run) if request.run else events.StopSweep(drain=request.what == "drain")
-            self._after_commit.append(functools.partial(stop_requests.acknowledge, path))
+        for path, request in requests.pending(self.journal.folder, self.journal.lock.me).items():
+            if request.run:
+                yield events.CancelRun(request.run)
+            elif request.what == "delete":
+                yield events.DeletionAsked(request.paths)
+            else:
+                yield events.StopSweep(drain=request.what == "drain")
+            self._after_commit.append(functools.partial(requests.acknowledge, path))
 
 
 def _measure(output: Path, run: actions.MeasureRun) -> Event | None:

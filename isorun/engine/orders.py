@@ -11,7 +11,6 @@ from msgspec import structs
 from isorun.config.imports import EntryImports, read_imports
 from isorun.config.params import as_file, as_wandb_config, nested
 from isorun.engine.invocation import InvocationBuilder
-from isorun.metrics.patterns import patterns_hash
 from isorun.model.messages import (
     ExpectRuns,
     HookSettings,
@@ -24,7 +23,7 @@ from isorun.model.messages import (
 )
 from isorun.model.notices import Message
 from isorun.model.outcome import Checkpoint, CodeInfo
-from isorun.model.plan import Experiment, Sweep
+from isorun.model.plan import Experiment, Sweep, patterns_hash
 from isorun.scheduler.actions import AttemptPlan, Send, WarmUp
 from isorun.scheduler.events import AttemptPrepared, Event, FilesWritten
 from isorun.store import checkpoints
@@ -73,7 +72,9 @@ class OrderBuilder:
                 checkpoint, detail = self._find_checkpoint(plan, number), details[plan.run.experiment]
                 order = self.order(structs.replace(plan, number=number), paths, checkpoint)
                 copy = None if order.problem else paths.config_file(plan.run.experiment.config_file)
-                yield AttemptPrepared(plan, order, time.time(), paths.log, paths.metrics, *detail, checkpoint, copy)
+                yield AttemptPrepared(
+                    plan, order, time.time(), paths.log, paths.metrics, *detail, checkpoint, copy, self._code.manifest
+                )
 
     def find_files_that_commands_wrote(self) -> FilesWritten | None:
         """At the sweep's end, on the same thread as `prepare`."""
@@ -113,7 +114,7 @@ class OrderBuilder:
             workdir=str(self._calls.workdir),
             launch=launch,
             entry=entry,
-            hooks=HookSettings(seed, plan.probe_steps, list(experiment.patterns)),
+            hooks=HookSettings(seed, plan.probe_steps),
             files=paths,
             limits=Limits(
                 timeout=experiment.timeout,

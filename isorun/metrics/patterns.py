@@ -1,13 +1,11 @@
 """Reads metrics out of a run's output, with the experiment's `metrics` patterns."""
 
 import contextlib
-import json
 import os
 import re
 import signal
 import threading
 import time
-import zlib
 from collections import deque
 from collections.abc import Iterator
 from types import FrameType
@@ -106,10 +104,6 @@ class PatternReader:
             if self._ticks > _TICKS_PER_LINE or spent > _SPARE_TICKS:
                 self._matching = None
                 raise _TooSlow
-
-
-def patterns_hash(patterns: dict[str, str]) -> str:
-    return f"{zlib.crc32(json.dumps(patterns, sort_keys=True).encode()):x}"
 
 
 def pattern_warnings(patterns: dict[str, str], progress: PatternProgress, *, is_complete: bool) -> list[AttemptWarning]:

@@ -9,7 +9,7 @@ import re
 
 from msgspec import Struct, field
 
-from isorun.model.metrics import MetricSummary
+from isorun.model.metrics import CurveSummary, MetricSummary
 from isorun.model.outcome import (
     AttemptWarning,
     Checkpoint,
@@ -23,7 +23,7 @@ from isorun.model.outcome import (
 )
 from isorun.model.plan import Objective, Params, Run, label, only
 
-FORMAT = 2
+FORMAT = 3
 
 
 class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="event"):
@@ -176,6 +176,27 @@ class LogReread(_Entry, frozen=True, tag="reread"):
     warnings: list[AttemptWarning]
 
 
+class CurveSummarized(_Entry, frozen=True, tag="curve"):
+    """A run's curve over all its attempts so far, in place of any earlier summary. From format 3."""
+
+    id: str
+    curve: CurveSummary
+
+
+class CodeRecorded(_Entry, frozen=True, tag="code"):
+    """The files of one version of the code, each with its hash. From format 3."""
+
+    fingerprint: str
+    files: dict[str, str]
+
+
+class FilesDeleted(_Entry, frozen=True, tag="deleted"):
+    """`isorun clean` is about to delete these from a run's folder. From format 3."""
+
+    id: str
+    paths: list[str]  # relative to that folder. A folder stands for all that it holds
+
+
 class RunOutputsFound(_Entry, frozen=True, tag="outputs"):
     """Files that look like code, but that runs write. Relative to the workdir. From format 2."""
 
@@ -228,6 +249,9 @@ Entry = (
     | EarlyStopDecided
     | AttemptConcluded
     | LogReread
+    | CurveSummarized
+    | CodeRecorded
+    | FilesDeleted
     | RunOutputsFound
     | RunCancelled
     | CancelRequested

@@ -9,8 +9,11 @@ from isorun.model.entries import (
     AttemptStarted,
     AttemptWarned,
     CancelRequested,
+    CodeRecorded,
+    CurveSummarized,
     EarlyStopDecided,
     Entry,
+    FilesDeleted,
     LogReread,
     OutputMoved,
     ProfileUpdated,
@@ -25,8 +28,11 @@ from isorun.model.entries import (
     SettingProposed,
     SettingsRanked,
 )
+from isorun.model.metrics import CurveSummary, MetricSummary
 from isorun.model.outcome import AttemptWarning, EarlyStop, MemoryProfile, MemorySettings, Status
 from isorun.model.plan import Objective, Run
+
+PATTERN_WARNINGS = ("unread_metrics", "slow_pattern")
 
 
 class AttemptHistory(Struct, gc=False):
@@ -36,6 +42,17 @@ class AttemptHistory(Struct, gc=False):
     cancel_requested: bool = False
     early_stop: EarlyStop | None = None  # as decided
     reread_with: str | None = None  # a hash of patterns
+    metrics_so_far: MetricSummary | None = None  # of an open attempt, as a reader of the results has found them
+
+    @property
+    def metrics(self) -> MetricSummary:
+        if self.end:
+            return self.end.metrics
+        return self.metrics_so_far or MetricSummary()
+
+    @property
+    def ran_to_end(self) -> bool:
+        return bool(self.end and self.end.verdict.status == "ok" and not self.end.stopped_early)
 
     @property
     def patterns_hash(self) -> str | None:
@@ -48,7 +65,7 @@ class AttemptHistory(Struct, gc=False):
     def end_after(self, reread: LogReread) -> AttemptConcluded:
         if not self.end:
             raise LookupError(reread.log)
-        kept = [warning for warning in self.end.warnings if warning.kind not in ("unread_metrics", "slow_pattern")]
+        kept = [warning for warning in self.end.warnings if warning.kind not in PATTERN_WARNINGS]
         return structs.replace(self.end, metrics=reread.metrics, warnings=kept + reread.warnings, log_is_read=True)
 
 
@@ -58,6 +75,8 @@ class RunHistory(Struct, gc=False):
     queued: RunRequeued | None = None
     cancelled: bool = False
     round_start: int = 0
+    curve: CurveSummary | None = None
+    deleted: tuple[str, ...] = ()  # from its folder by `isorun clean`, since its last attempt
 
     @property
     def status(self) -> Status:
@@ -98,14 +117,17 @@ class RunHistory(Struct, gc=False):
 class SweepHistory:
     def __init__(self) -> None:
         self.runs: dict[str, RunHistory] = {}
-        self.listed: list[str] = []
+        self.listed: dict[str, None] = {}  # ids, in order
         self.objective: Objective | None = None
-        self.settings: dict[str, SettingProposed] = {}  # in the order proposed
+        # By experiment and parent, and then by id in the order proposed.
+        self.proposals: dict[tuple[str, str | None], dict[str, SettingProposed]] = {}
+        self.code: dict[str, dict[str, str]] = {}  # fingerprint → path → hash
         self.rankings: dict[str, list[list[str]]] = {}
         self.superseded: set[str] = set()  # at some time; they may have been listed again since
         self.profiles: dict[str, MemoryProfile] = {}
         self.unfinished_move: tuple[str, list[RunHistory]] | None = None  # of a reset: where to, and the old runs
         self.run_outputs: set[str] = set()
+        self.has_deletions = False
         self.damaged_lines: list[int] = []
 
     def apply(self, entry: Entry) -> None:
@@ -114,12 +136,12 @@ class SweepHistory:
             case RunPlanned():
                 self.runs.setdefault(entry.id, RunHistory(entry)).plan = entry
             case RunsListed():
-                self.listed, self.objective = list(entry.ids), entry.objective
+                self.listed, self.objective = dict.fromkeys(entry.ids), entry.objective
             case SettingProposed():
-                self.settings[entry.id] = entry
-                self.listed += entry.runs
+                self.proposals.setdefault((entry.experiment, entry.parent), {})[entry.id] = entry
+                self.listed |= dict.fromkeys(entry.runs)
             case RunsAdded():
-                self.listed += entry.ids
+                self.listed |= dict.fromkeys(entry.ids)
             case SettingsRanked():
                 self.rankings[entry.name] = entry.best
             case RunsSuperseded():
@@ -132,6 +154,7 @@ class SweepHistory:
             case AttemptStarted():
                 run = self.runs[entry.id]
                 run.attempts.append(AttemptHistory(entry))
+                run.deleted = ()
                 run.queued = self.unfinished_move = None  # nothing starts before a move has finished
             case AttemptConcluded():
                 run = self.runs[entry.id]
@@ -139,13 +162,23 @@ class SweepHistory:
                     metrics = f"{entry.log.removesuffix('.log')}.metrics.jsonl"
                     run.attempts.append(AttemptHistory(structs.replace(start, log=entry.log, metrics=metrics)))
                 run.attempts[-1].end, run.queued = entry, None
+                run.curve = _curve_of_format_2(run, entry.metrics)
             case AttemptWarned():
                 self.runs[entry.id].attempts[-1].early_warnings += (entry.warning,)
             case EarlyStopDecided():
                 self.runs[entry.id].attempts[-1].early_stop = entry.stop
             case LogReread():
-                attempt = {one.start.log: one for one in self.runs[entry.id].attempts}[entry.log]
+                run = self.runs[entry.id]
+                attempt = {one.start.log: one for one in run.attempts}[entry.log]
                 attempt.end, attempt.reread_with = attempt.end_after(entry), entry.patterns_hash
+                run.curve = _curve_of_format_2(run, entry.metrics)
+            case CurveSummarized():
+                self.runs[entry.id].curve = entry.curve
+            case CodeRecorded():
+                self.code[entry.fingerprint] = entry.files
+            case FilesDeleted():
+                self.runs[entry.id].deleted += tuple(entry.paths)
+                self.has_deletions = True
             case RunOutputsFound():
                 self.run_outputs.update(entry.paths)
             case RunCancelled():
@@ -155,20 +188,32 @@ class SweepHistory:
             case ProfileUpdated():
                 self.profiles[entry.group] = entry.profile
             case RunsReset():
-                old = [self.runs[id] for id in entry.ids if id in self.runs]
-                self.runs |= {run.plan.id: RunHistory(run.plan) for run in old}
-                self.unfinished_move = None if entry.moved else (entry.aside, old)
-                for id in entry.settings:
-                    self.settings.pop(id, None)
+                self._reset(entry)
             case OutputMoved():
                 self.unfinished_move = None
+
+    def _reset(self, entry: RunsReset) -> None:
+        old = [self.runs[id] for id in entry.ids if id in self.runs]
+        self.runs |= {run.plan.id: RunHistory(run.plan) for run in old}
+        self.unfinished_move = None if entry.moved else (entry.aside, old)
+        forgotten = set(entry.settings)
+        for proposals in self.proposals.values():
+            for id in forgotten.intersection(proposals):
+                del proposals[id]
+
+    def of(self, run: Run) -> RunHistory:
+        """Returns a run's history, which is empty if the journal does not have it yet."""
+        return self.runs.get(run.id) or RunHistory(RunPlanned.of(run))
+
+    def all_proposals(self) -> Iterator[SettingProposed]:
+        return (proposed for proposals in self.proposals.values() for proposed in proposals.values())
 
     def entries_to_list(self, runs: Sequence[Run], objective: Objective | None) -> Iterator[Entry]:
         """What the journal lacks to list these runs."""
         for run in runs:
             if run.id not in self.runs or self.runs[run.id].plan.swept != run.experiment.swept:
                 yield RunPlanned.of(run)
-        if ((ids := [run.id for run in runs]), objective) != (self.listed, self.objective):
+        if ((ids := [run.id for run in runs]), objective) != (list(self.listed), self.objective):
             yield RunsListed(ids=ids, objective=objective)
 
     def descendants(self, ids: Iterable[str]) -> list[str]:
@@ -184,3 +229,8 @@ class SweepHistory:
         listed = dict.fromkeys(id for id in self.listed if id in self.runs)
         gone = (run for id, run in self.runs.items() if run.attempts and id not in listed)
         return [*(self.runs[id] for id in listed), *gone]
+
+
+def _curve_of_format_2(run: RunHistory, metrics: MetricSummary) -> CurveSummary | None:
+    """Format 2 summarized each attempt alone, which is the run's curve if there was only one."""
+    return metrics.objective if len(run.attempts) == 1 else None

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from isorun.model.metrics import MetricSummary
+from isorun.model.metrics import CurveSummary, MetricsFile, MetricSummary
 from isorun.model.outcome import AttemptWarning, PeakMemory
 from isorun.model.plan import DeviceId, Objective, StartMethod
 from isorun.model.timeline import MemorySample
@@ -106,7 +106,6 @@ class HookSettings(Struct, frozen=True):
 
     seed: int | None
     probe_steps: int | None
-    read_from_log: list[str]  # the metrics that patterns give
 
 
 class RunPaths(Struct, frozen=True):
@@ -150,6 +149,7 @@ class StartAttempt(Struct, frozen=True, tag=True):
     ranks: int | None
     patterns: dict[str, str]
     preload_spec: PreloadSpec | None
+    earlier_attempts: list[MetricsFile] = []  # whose curve this one continues
 
 
 class StopAttempt(Struct, frozen=True, tag=True):
@@ -226,10 +226,12 @@ class Progress(Struct, frozen=True, tag=True):
 
 
 class ObjectiveReported(Struct, frozen=True, tag=True):
-    """Unlike `Progress`, never dropped. Each value comes once, in order, and before the attempt's ending."""
+    """More of a run's curve. Unlike `Progress` it is never dropped, and it comes before the attempt's ending."""
 
     run_id: str
-    values: list[float | str]  # spelled as strict JSON
+    values: list[tuple[int, float | str]]  # each after the number of its report, and spelled as strict JSON
+    starts_anew: bool  # they replace all that came before, as when a resumed attempt has gone back
+    inherited: int  # how many of the curve's reports earlier attempts have made
 
 
 class MemoryContext(Struct, frozen=True):
@@ -289,7 +291,12 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     usage: PeakMemory = PeakMemory()
     memory_context: MemoryContext = MemoryContext()
     metrics: MetricSummary = field(default_factory=MetricSummary)
+    curve: CurveSummary | None = None
     warnings: list[AttemptWarning] = []
+
+    @property
+    def ran_to_end(self) -> bool:
+        return self.exit_code == 0 and not self.stop_reason and not self.trainer_was_asked
 
     @classmethod
     def never_started(cls, run_id: str) -> "AttemptEnded":

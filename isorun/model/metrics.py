@@ -1,26 +1,30 @@
 """Metrics as a file of JSON lines, and the summary of such a file."""
 
-import bisect
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from isorun.model.plan import Objective
-
-# The keys of a point that are no metrics.
+# A point is one line of a metrics file. These keys of it are no metrics. The worker side spells them out again.
 TIME = "_time"
-SOURCE = "_isorun_source"  # FROM_LOG or, for a progress bar's frame, OVERWRITTEN where a pattern found it; FROM_TRACKER
-NOTE = "_isorun_note"  # what a Trainer says of itself: "resumed_mid_epoch" or "trainer_resumed"
+SOURCE = "_isorun_source"  # what gave the point, unless the run logged it itself. study/names.py lists the sources
+NOTE = "_isorun_note"  # what a Trainer says of itself: "resumed", "resumed_mid_epoch" or "trainer_resumed"
+RANK = "_isorun_rank"  # which of several ranks logged it
+RANKS = "_isorun_ranks"  # how many ranks write to the run's log
+NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS})
 
-FROM_LOG, OVERWRITTEN, FROM_TRACKER = "log", "frame", "tracker"
+FROM_LOG = "log"  # a pattern found it
+OVERWRITTEN = "frame"  # a pattern found it in a frame of a progress bar that was then drawn over
+FROM_TENSORBOARD = "tensorboard"  # followed by a colon and the writer's folder
+
 COUNTERS = ("fold", "epoch", "step", "global_step", "iter", "iteration")  # the outermost loop first
 MAX_NAMES = 10_000
 
-Counts = dict[str, float]  # values of `COUNTERS`
+Point = dict[str, Any]
+Position = dict[str, float]  # values of `COUNTERS`
 
 _decode_flat = msgspec.json.Decoder(dict[str, int | float | str | bool | None]).decode
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -44,7 +48,7 @@ def from_strict(value: Any) -> Any:
     return _NOT_FINITE.get(value, value) if isinstance(value, str) else value
 
 
-def parse_point(line: bytes) -> dict[str, Any] | None:
+def parse_point(line: bytes) -> Point | None:
     """One line of a metrics file, with nested names joined by `/`. Any program may have written it."""
     try:
         return _decode_flat(line)
@@ -74,92 +78,43 @@ def number(value: Any) -> float | None:
     return _NOT_FINITE.get(value) if isinstance(value, str) else None
 
 
-def is_at_or_after(one: Counts, other: Counts) -> bool | None:
-    """None if they have no counter in common."""
-    shared = [name for name in COUNTERS if name in one and name in other]
-    return [one[name] for name in shared] >= [other[name] for name in shared] if shared else None
-
-
-def counts_in(point: dict[str, Any]) -> Counts:
+def counters_in(point: Point) -> Position:
     return {name: count for name in COUNTERS if name in point and type(count := point[name]) in (int, float)}
 
 
-class Curve:
-    """An objective's best finite value after each report. A report is one logged value, and the first is number 1."""
+class CurveSummary(Struct, frozen=True, omit_defaults=True):
+    """What the journal keeps of a run's curve, over all its attempts. Values are spelled as strict JSON."""
 
-    def __init__(self, sign: int) -> None:
-        self.sign, self.count = sign, 0
-        self.improvements: list[tuple[int, float]] = []  # a report, and its value
+    # What it was made for. When any of these has changed, the metrics files are read again.
+    metric: str | None = None
+    goal: str | None = None
+    attempts: int = 1
+    other_code: list[int] = []  # the indexes of attempts that ran other code than the last one
 
-    @property
-    def best(self) -> float | None:
-        return self.improvements[-1][1] if self.improvements else None
-
-    @property
-    def score(self) -> float:
-        """Lower is better, whatever the goal."""
-        return self.sign * self.improvements[-1][1] if self.improvements else math.inf
-
-    def best_after(self, report: int) -> float | None:
-        known = bisect.bisect_right(self.improvements, (report, math.inf))
-        return self.improvements[known - 1][1] if known else None
-
-    def add(self, value: float) -> None:
-        self.count += 1
-        self._offer(self.count, value)
-
-    def extend(self, improvements: Iterable[tuple[int, float]], count: int) -> None:
-        """By the first `count` reports of a later attempt."""
-        for report, value in improvements:
-            if report <= count:
-                self._offer(self.count + report, value)
-        self.count += count
-
-    def _offer(self, report: int, value: float) -> None:
-        if -math.inf < self.sign * value < self.score:
-            kept = self.improvements
-            if len(kept) > 1 and kept[-1][0] * 100 < kept[-2][0] * 101:
-                kept.pop()  # one for each 1% of the reports, so that a million of them leave about a thousand
-            kept.append((report, value))
-
-
-class ObjectiveSummary(Struct, frozen=True):
-    metric: str
-    goal: str
-    best: dict[str, Any] | None  # every metric's value where this one was best
-    first: Any
-    mean: Any
-    count: int
-    averaged: int  # how many of those are in `mean`
-    improvements: list[tuple[int, float]] = []  # of its `Curve`
-    first_at: Counts = {}  # at its first report, and at its last
-    last_at: Counts = {}
-    non_numbers: int = 0  # values that were logged under its name
+    first_attempt: int = 0  # the index of the last attempt that began the training anew
+    count: int = 0  # of reports
+    best: dict[str, Any] | None = None  # each metric's value at the position where the objective was best
+    elsewhere: list[str] = []  # metrics that have values only for other positions than that
+    mean: Any = None
+    improvements: list[tuple[int, float]] = []  # each report that set a new best, with its value
+    non_numbers: int = 0  # values under the objective's name that are no numbers
+    may_repeat: bool = False  # it joins several attempts, and nothing shows whether they overlap
 
 
 class MetricSummary(Struct, omit_defaults=True):
-    """Each metric's last, lowest and highest value, spelled as strict JSON."""
+    """Each metric's last, lowest and highest value in one attempt, spelled as strict JSON."""
 
     last: dict[str, Any] = {}
     low: dict[str, Any] = {}
     high: dict[str, Any] = {}
-    objective: ObjectiveSummary | None = None  # for the objective that the sweep had at the time
+    objective: CurveSummary | None = None  # only format 2 has it, and of this attempt alone
     digest: str | None = None  # of all its results, if another training could not match them by chance
     notes: list[str] = []
-    first_counts: Counts = {}
 
-    def is_for(self, objective: Objective | None) -> bool:
-        """Whether it holds all that there is to know of this objective."""
-        known = self.objective
-        return not (objective and self.last) or bool(
-            known and (known.metric, known.goal) == (objective.metric, objective.goal)
-        )
 
-    def widen(self, name: str, value: Any) -> None:
-        amount = number(value)
-        if amount is None or math.isnan(amount):
-            return
-        if amount <= float(self.low.get(name, math.inf)):
-            self.low[name] = value
-        if amount >= float(self.high.get(name, -math.inf)):
-            self.high[name] = value
+class MetricsFile(Struct, frozen=True):
+    """One attempt's part of a run's curve."""
+
+    path: str
+    ran_final_code: bool = True
+    ran_to_end: bool = False  # so its last round of metrics is whole

@@ -119,13 +119,26 @@ class ParentsChosen(Notice, frozen=True):
     stage: str
     follows: str
     top: int
-    settings: list[list[RunPlanned]]  # fewer than `top` if no more have finished
+    settings: list[RunPlanned]  # a run of each. Fewer than `top` if no more have finished
+    tied: list[RunPlanned]  # a run of each setting that is left out, although it equals the last one taken
 
 
 class StageSuperseded(Notice, frozen=True):
     stage: str
     follows: str
     runs: list[RunPlanned]
+
+
+class ParentCleaned(Notice, frozen=True):
+    """Runs of a stage cannot start, since they name files that `isorun clean` has deleted."""
+
+    stage: str
+    ancestor: RunPlanned
+
+
+class OutputMovedAside(Notice, frozen=True):
+    runs: int
+    to: str
 
 
 class ObjectiveMissing(Notice, frozen=True):

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import math
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -197,6 +198,10 @@ class Run(Struct, frozen=True):
         return cls(run_id(experiment.identity, params, parent), experiment, params, parent=parent)
 
     @property
+    def name(self) -> str:
+        return self.experiment.name
+
+    @property
     def parent_params(self) -> Params:
         return _parent_params(self.experiment, self.parent)
 
@@ -246,10 +251,10 @@ class Search(Struct, frozen=True, eq=False):
 
 
 class Stage(Struct, frozen=True, eq=False):
-    """An experiment with `after`, for one experiment of that name. Each parent gets these points, or these searches."""
+    """An experiment with `after`. Each parent from the experiments in `follows` gets these points or searches."""
 
     experiment: Experiment
-    follows: Experiment
+    follows: frozenset[Experiment]
     points: tuple[Params, ...]
     searches: tuple[Search, ...]
     excludes: tuple[Params, ...]
@@ -301,6 +306,10 @@ def run_id(identity: dict[str, Any], params: Params, parent: Run | None = None) 
 
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def patterns_hash(patterns: dict[str, str]) -> str:
+    return f"{zlib.crc32(json.dumps(patterns, sort_keys=True).encode()):x}"
 
 
 def as_text(value: Any) -> str:

@@ -57,7 +57,7 @@ class PendingEnding:
         # When the sweep goes, keepers kill their runs unasked, which looks like a failure.
         self._confirm(now, node_is_dying=node_was_signalled or (node_is_leaving and not self._seems_ok))
         self._is_released = self._is_released or self._check_release(now)
-        self._metrics.finish(skip_log=now >= self._give_up_at)
+        self._metrics.finish(skip_log=now >= self._give_up_at, ran_to_end=self._ended.ran_to_end)
         self._metrics.advance(now)
         is_unconfirmed, is_slow = self._confirm_at is not None, now >= self._since + _USUAL_SECONDS
         if self._is_released and self._metrics.result and not is_unconfirmed:
@@ -109,7 +109,7 @@ class PendingEnding:
         ended = self._save()
         if not self._has_freed:
             self._meter.refresh()  # the next run is placed by this, and the release check may be a second old
-        self._emit(structs.replace(ended, metrics=self._metrics.result.summary))
+        self._emit(structs.replace(ended, metrics=self._metrics.result.summary, curve=self._metrics.result.curve))
 
     def _with(self, warnings: list[AttemptWarning]) -> AttemptEnded:
         return structs.replace(self._ended, warnings=[*self._ended.warnings, *warnings])

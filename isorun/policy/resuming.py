@@ -7,7 +7,7 @@ from msgspec import structs
 
 from isorun.model.history import RunHistory
 from isorun.model.messages import AttemptEnded
-from isorun.model.metrics import counts_in
+from isorun.model.metrics import counters_in
 from isorun.model.outcome import Verdict
 from isorun.model.plan import ResumeConfig
 from isorun.policy.circuit_breaker import AT_ONCE_SECONDS
@@ -36,7 +36,7 @@ def review_failure(run: RunHistory, resume: ResumeConfig | None, ended: AttemptE
     is_cut_short = bool(_CUT_SHORT.search(f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}"))
     usual_names = {name for one in earlier if one.end for name in one.end.metrics.last}
     # A script may log a fact, such as the size of its model, before it loads the checkpoint.
-    if (logged := ended.metrics.last) and (not is_cut_short or counts_in(logged) or usual_names <= logged.keys()):
+    if (logged := ended.metrics.last) and (not is_cut_short or counters_in(logged) or usual_names <= logged.keys()):
         return verdict
     # Loading a large model takes a while, so the time decides only for a run that never logs anything.
     if not (is_cut_short or usual_names or (ended.seconds or 0) <= AT_ONCE_SECONDS):

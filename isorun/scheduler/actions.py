@@ -6,10 +6,12 @@ from msgspec import Struct
 
 from isorun.model.entries import AttemptStarted, Entry
 from isorun.model.messages import Gpu, ToNode
+from isorun.model.metrics import MetricsFile
 from isorun.model.notices import Notice
 from isorun.model.outcome import MemorySettings
 from isorun.model.plan import Objective, Params, Run
 from isorun.model.timeline import MemorySample
+from isorun.study.outdated import OutdatedRun
 
 PROBE_FOLDER = ".isorun-probes"  # it is deleted, so it has a name that no folder of the user's would
 
@@ -39,6 +41,17 @@ class ReadEnding(Struct, frozen=True):
     """Find out how an attempt ended that its node never reported."""
 
     start: AttemptStarted
+    metrics: list[MetricsFile]  # of all the run's attempts
+
+
+class RereadRuns(Struct, frozen=True):
+    """Read their logs or metrics files again, for other patterns or another objective."""
+
+    runs: list[OutdatedRun]
+
+
+class MoveOutputAside(Struct, frozen=True):
+    """Finish the move that the journal's last reset has begun."""
 
 
 class RemoveProbeFiles(Struct, frozen=True):
@@ -72,5 +85,17 @@ class WarmUp(Struct, frozen=True):
     plans: list[AttemptPlan]
 
 
-Action = Entry | Notice | PrepareAttempt | ReadEnding | RemoveProbeFiles | TidyAttemptFiles | MeasureRun | Send | WarmUp
+Action = (
+    Entry
+    | Notice
+    | PrepareAttempt
+    | ReadEnding
+    | RereadRuns
+    | MoveOutputAside
+    | RemoveProbeFiles
+    | TidyAttemptFiles
+    | MeasureRun
+    | Send
+    | WarmUp
+)
 Actions = Iterator[Action]

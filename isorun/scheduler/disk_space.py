@@ -42,11 +42,11 @@ def take_measurement(state: SweepState, measured: RunMeasured) -> Actions:
     disk, runs = state.disk, state.history.runs
     disk.sizes[measured.experiment].append(measured.size)
     usual = {experiment: statistics.fmean(sizes) for experiment, sizes in disk.sizes.items() if sizes}
-    to_come = [(one.search.experiment.identity_hash, one.runs_left) for one in state.open_searches()]
+    to_come = [(experiment.identity_hash, count) for experiment, count in state.runs_to_propose().items()]
     at_most = max(usual.values()) * (len(state.runs.states) + sum(count for _, count in to_come))
     if disk.has_warned or at_most <= measured.free:
         return
-    to_come += ((run.experiment.identity_hash, 1) for run in state.proposal.runs if runs[run.id].status == "pending")
+    to_come += ((run.experiment.identity_hash, 1) for run in state.selected if runs[run.id].status == "pending")
     known = [(usual[experiment], count) for experiment, count in to_come if experiment in usual]
     if (needed := round(sum(size * count for size, count in known))) > measured.free:
         disk.has_warned = True

@@ -4,26 +4,32 @@ from isorun.model.entries import EarlyStopDecided
 from isorun.model.history import AttemptHistory
 from isorun.model.messages import AttemptEnded, ObjectiveReported, StopEarly
 from isorun.model.outcome import Verdict
-from isorun.scheduler import searching
 from isorun.scheduler.actions import Actions, Send
 from isorun.scheduler.states import Finishing, Running
 from isorun.scheduler.sweep_state import SweepState
+from isorun.study.early_stop import ReportFollower
 
 
 def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
-    id, current, objective = reported.run_id, state.runs.states[reported.run_id], state.proposal.objective
+    id, current, objective = reported.run_id, state.runs.states[reported.run_id], state.objective
     if not isinstance(current, Running | Finishing) or state.history.runs[id].attempts[-1].early_stop:
         return
-    assignment, rules = current.assignment, current.assignment.run.experiment.early_stop
+    assignment, standings = current.assignment, state.agenda.standings
     if not objective or assignment.objective != objective:
         return  # the file has got another objective since it started
-    leader = state.standings.leader_for(id, state.running_curves()) if rules and rules.behind else None
-    stops = (assignment.reports.take(float(value), leader) for value in reported.values)
-    if stop := next(filter(None, stops), None):
-        yield EarlyStopDecided(id=id, stop=stop)
-        yield Send(assignment.node, StopEarly(id, ask_trainer=stop.rule == "patience"))
-    elif objective.at == "best":
-        yield from searching.check_target(state, id, assignment.reports.curve.score)
+    rules = assignment.run.experiment.early_stop
+    if reported.starts_anew or not assignment.reports:
+        assignment.reports = ReportFollower(rules, objective.sign, reported.inherited)
+    standings.running[id] = assignment.reports.curve
+    state.agenda.review(id)
+    leader = standings.leader_for(id) if rules and rules.behind else None
+    for report, value in reported.values:
+        if stop := assignment.reports.take(report, float(value), leader):
+            if stop.rule == "diverged":
+                standings.running[id] = None
+            yield EarlyStopDecided(id=id, stop=stop)
+            yield Send(assignment.node, StopEarly(id, ask_trainer=stop.rule == "patience"))
+            return
 
 
 def apply_decision(attempt: AttemptHistory, ended: AttemptEnded, verdict: Verdict) -> tuple[Verdict, bool]:

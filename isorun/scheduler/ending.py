@@ -5,22 +5,25 @@ from posixpath import relpath
 
 from msgspec import structs
 
-from isorun.model.entries import AttemptConcluded, AttemptWarned, RunOutputsFound, RunRequeued
+from isorun.model.entries import AttemptConcluded, AttemptWarned, CurveSummarized, RunOutputsFound, RunRequeued
 from isorun.model.messages import AttemptEnded, MemoryContext, Progress
 from isorun.model.notices import BatchSearchEnded, ProbeEnded, RunEnded, RunWarned
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomDetails, PeakMemory, Verdict
 from isorun.model.plan import Run
-from isorun.policy import allocator, oom_advice, oom_details, resuming, trust
+from isorun.policy import allocator, oom_advice, oom_details, resuming
 from isorun.policy.batch import sizes_of
 from isorun.policy.circuit_breaker import AT_ONCE_SECONDS
 from isorun.policy.recovery import PastAttempt, Retry, RetryOptions, next_step
 from isorun.policy.usage_errors import usage_hint
 from isorun.policy.verdict import booking_warnings, exit_warnings, judge
-from isorun.scheduler import disk_space, early_stopping, gpu_health, holding_back, searching
+from isorun.scheduler import disk_space, early_stopping, gpu_health, holding_back, rereading, searching
 from isorun.scheduler.actions import Action, Actions, ReadEnding, RemoveProbeFiles, TidyAttemptFiles
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Assignment, BackingOff, Done, Finishing, Lost, Probing, Running
 from isorun.scheduler.sweep_state import SweepState
+from isorun.study import doubts
+from isorun.study.code_versions import metrics_files
+from isorun.study.outdated import needs_summary
 
 _RECENT_LOG = 20_000  # a usage message can be long
 
@@ -60,7 +63,8 @@ def lose(state: SweepState, node: NodeState, id: str, neighbours: int) -> Action
     if isinstance(current, Running | Finishing):
         memory = MemoryContext(host_total=node.ready.host_total, neighbours=neighbours)
         state.runs.move(id, Lost(current.assignment, node.leaving, node.was_killed, memory))
-        yield ReadEnding(state.history.runs[id].attempts[-1].start)
+        run = state.history.runs[id]
+        yield ReadEnding(run.attempts[-1].start, metrics_files(state.history, run, state.sweep.output))
     else:
         yield from [RemoveProbeFiles(current.plan.run_dir)] if current.search else []
         state.requeue(id, current.search)
@@ -89,10 +93,8 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
         state.requeue(id, waits_for_empty_gpu_until=state.now + (retry.patience if retry else 0))
     else:
         state.runs.move(id, Done(status))
-        if run := state.proposed(id):
-            state.standings.add(run)
-            yield from searching.review_target(state, id)
     yield from _react_to_faults(state, assignment, ended, verdict)
+    yield from rereading.ask_if_outdated(state, id)
     if verdict.bad_checkpoint:  # it says nothing of the code or the GPU
         return
     if status == "failed" and seconds <= AT_ONCE_SECONDS:
@@ -192,6 +194,9 @@ def _conclude(
             stopped_early=stopped_early,
         )
     )
+    if ended.curve and needs_summary(history, state.objective):
+        yield CurveSummarized(id=ended.run_id, curve=ended.curve)
+    state.agenda.standings.running.pop(ended.run_id, None)
     yield from record_outputs(state, (relpath(path, state.sweep.workdir) for path in ended.files_written))
     if run:  # an edit since its start may have put the run in another group, of which this attempt says nothing
         yield from state.profiles.after_attempt(assignment.run if assignment else run, past, retry, ended)
@@ -204,7 +209,7 @@ def _conclude(
     if run and history.digest and not any(one.kind == "no_effect" for one in warnings):
         twin = state.first_with_digest.setdefault((run.experiment.identity_hash, history.digest), run.id)
         if twin != run.id:  # the results work this out again, for both runs
-            warnings = [*warnings, trust.no_effect(history.plan, state.history.runs[twin].plan)]
+            warnings = [*warnings, doubts.no_effect(history.plan, state.history.runs[twin].plan)]
     yield from (RunWarned(history.plan, one) for one in warnings if one.kind not in announced)
     return verdict, retry
 

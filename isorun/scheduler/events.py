@@ -2,12 +2,14 @@
 
 from msgspec import Struct
 
+from isorun.model.entries import Entry
 from isorun.model.errors import SweepError
 from isorun.model.messages import AttemptEnded, FromNode, NodeReady, StartAttempt
 from isorun.model.notices import EditIgnored, Message, WaitReason
 from isorun.model.outcome import Checkpoint, CodeInfo, MemoryProfile
-from isorun.model.plan import Experiment, Objective, Params, Run, Search, Stage
+from isorun.model.plan import Params, Run, Search, Sweep
 from isorun.scheduler.actions import AttemptPlan
+from isorun.study.outdated import OutdatedRun
 
 
 class Tick(Struct, frozen=True):
@@ -16,16 +18,40 @@ class Tick(Struct, frozen=True):
     backend_waits: list[WaitReason] = []
 
 
-class RunsProposed(Struct, frozen=True):
-    """From a source, in place of what it proposed before."""
+class StartOver(Struct, frozen=True):
+    """`--fresh`."""
 
-    runs: list[Run]  # to do in this order, unless the journal says that they have ended
-    listed: list[Run]  # those, and the ones that `--only` leaves out
-    objective: Objective | None = None
-    searches: list[Search] = []  # to carry on with
-    listed_searches: list[Search] = []
-    stages: list[Stage] = []
-    followed: frozenset[Experiment] = frozenset()  # those of the stages whose new runs are to be done
+    aside: str  # where the old output goes, relative to the output folder
+    folders: frozenset[str]  # all that the output folder holds
+
+
+class RunsProposed(Struct, frozen=True):
+    """A sweep file, in place of any earlier version of it."""
+
+    sweep: Sweep
+    only: tuple[str, ...] = ()
+    retry_failed: bool = False
+    start_over: StartOver | None = None
+
+
+class EntriesRecovered(Struct, frozen=True):
+    """What the journal of an earlier format lacks, as found in the output folder."""
+
+    entries: list[Entry]
+
+
+class RunsOutdated(Struct, frozen=True):
+    """Before a sweep begins, since what it has to do depends on their values."""
+
+    runs: list[OutdatedRun]
+
+
+class RunReread(Struct, frozen=True):
+    """The answer to `RereadRuns`, for one of them."""
+
+    run_id: str
+    attempts: int  # that it had when it was asked for
+    entries: list[Entry]
 
 
 class SettingSampled(Struct, frozen=True):
@@ -80,6 +106,7 @@ class AttemptPrepared(Struct, frozen=True):
     patterns_hash: str
     checkpoint: Checkpoint | None = None
     config_file: str | None = None
+    code_files: dict[str, str] = {}  # each with its hash
 
 
 class EndingRead(Struct, frozen=True):
@@ -108,6 +135,12 @@ class CancelRun(Struct, frozen=True):
     run_id: str
 
 
+class DeletionAsked(Struct, frozen=True):
+    """By `isorun clean`, which deletes only what the journal then says that it does."""
+
+    paths: dict[str, list[str]]  # by run id
+
+
 class StopSweep(Struct, frozen=True):
     drain: bool = False  # let the running runs finish
 
@@ -124,6 +157,9 @@ class Failed(Struct, frozen=True):
 Event = (
     Tick
     | RunsProposed
+    | EntriesRecovered
+    | RunsOutdated
+    | RunReread
     | SettingSampled
     | NodesPromised
     | NodeJoined
@@ -135,6 +171,7 @@ Event = (
     | FilesWritten
     | RunMeasured
     | CancelRun
+    | DeletionAsked
     | StopSweep
     | SignalReceived
     | Failed

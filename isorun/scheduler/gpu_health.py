@@ -144,5 +144,4 @@ def _try_again(state: SweepState, ids: Iterable[str], reason: str) -> Actions:
     """With all of their retries."""
     for id in [id for id in ids if _may_try_again(state, id)]:
         yield RunRequeued(id=id, reason=reason)
-        state.standings.forget(id)
         state.requeue(id)

@@ -21,7 +21,7 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
     breaker.code = _code_of(state, id)
     if len(streak.runs) < breaker.limits.get((breaker.code, streak.error), circuit_breaker.RUNS):
         return
-    ended = (run.id for run in state.proposal.listed if state.history.runs[run.id].has_ended)
+    ended = (id for id in state.agenda.runs if state.history.runs[id].has_ended)
     earlier = [one for one in _siblings(state, assignment, ended) if one not in streak.runs]
     statuses = [state.history.runs[one].status for one in earlier if _code_of(state, one) == breaker.code]
     succeeded = sum(status in ENDED_WELL for status in statuses)
@@ -39,10 +39,9 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
         held = [one for one in held if one not in spared]
     for one in reversed(held):
         state.runs.move(one, HeldBack())
-    searches = (
-        one for one in state.searches.unfinished() if one.search.experiment.identity_hash == experiment.identity_hash
-    )
-    if count := len(held) + sum(progress.runs_left for progress in searches):
+    unproposed = state.agenda.open_searches.runs_left.items()
+    to_propose = sum(runs for searched, runs in unproposed if searched.identity_hash == experiment.identity_hash)
+    if count := len(held) + to_propose:
         yield RunsHeldBack(experiment.name, count, len(streak.runs), verdict.error)
 
 

@@ -1,17 +1,13 @@
-"""Which runs are to be done: those that a source proposes, less those that are cancelled or held back."""
+"""Puts the agenda's runs in the queue: those of a new or edited file, and those that searches and stages then make."""
 
-from msgspec import structs
-
-from isorun.model.entries import CancelRequested, RunCancelled
+from isorun.model.entries import CancelRequested, FilesDeleted, RunCancelled, RunPlanned, RunsAdded, SettingsRanked
 from isorun.model.errors import SweepError
 from isorun.model.messages import StopAttempt
 from isorun.model.notices import EditApplied, EditIgnored, WaitingRunCancelled
-from isorun.model.plan import experiments_in
+from isorun.model.plan import Experiment, Run, Sweep
+from isorun.scheduler import rereading, running_again, stopping
 from isorun.scheduler.actions import Actions, Send
-from isorun.scheduler.events import RunsProposed
-from isorun.scheduler.search_progress import SearchTable
-from isorun.scheduler.stage_progress import StageTable
-from isorun.scheduler.standings import Standings
+from isorun.scheduler.events import DeletionAsked, RunsProposed
 from isorun.scheduler.states import (
     AwaitingBatchSize,
     AwaitingParents,
@@ -22,56 +18,55 @@ from isorun.scheduler.states import (
     Probing,
     Queued,
     Running,
+    RunState,
     Starting,
 )
 from isorun.scheduler.sweep_state import SweepState
+from isorun.study import cleaning
+from isorun.study.agenda import Agenda, News
+from isorun.study.selection import Selection
 
 
-def take_proposal(state: SweepState, proposal: RunsProposed, *, is_from_file: bool = True) -> Actions:
+def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
     """Waiting runs become the proposed ones, with their new settings. Running attempts carry on as they are."""
-    table, known = state.runs, state.history.runs
-    is_edit = is_from_file and bool(state.proposal.listed or state.proposal.searches)
-    due = [run for run in proposal.runs if run.id not in known or not known[run.id].has_ended]
-    proposal = structs.replace(proposal, runs=list(proposal.runs), listed=list(proposal.listed))  # both will grow
-    standings = Standings(state.history, proposal.listed, proposal.objective)
-    searches = SearchTable(proposal, state.history, standings)
-    if not is_from_file:
-        searches.keep_endings(state.searches)
-    stages = StageTable(proposal, state.history, standings, searches)
+    selection, is_edit = Selection(proposal.only), state.has_agenda
+    agenda = _new_agenda(state, proposal.sweep, selection)
     try:
-        if is_from_file:  # otherwise a stage has made the runs, and was among those that were waiting
-            to_come = (progress.search for progress in searches.unfinished())
-            state.requests = state.nodes.requests_for(experiments_in(due, to_come, stages.waiting()))
+        state.requests = state.nodes.requests_for(running_again.experiments_to_run(agenda, state.history, proposal))
     except SweepError as error:
         yield EditIgnored(str(error))
         return
-    yield from state.history.entries_to_list(proposal.listed, proposal.objective)
-    before = table.of_type(Queued, BackingOff, AwaitingBatchSize, HeldBack, AwaitingParents, Starting)
-    for id in reversed(before):  # the end of a queue is the cheap one to take from
-        table.move(id, None)
-    state.proposal, state.positions = proposal, {run.id: at for at, run in enumerate(proposal.runs)}
-    state.standings, state.searches, state.stages = standings, searches, stages
-    state.first_with_digest = {
-        (run.experiment.identity_hash, digest): run.id for run in proposal.listed if (digest := known[run.id].digest)
-    }
-    if is_from_file:
-        state.breakers.clear()  # the edit may be the fix
-    waiting = {run.id: run for run in due if isinstance(table.states.get(run.id), Done | None)}
-    for id, run in waiting.items():
-        if stages.holds(run.experiment):
-            table.move(id, AwaitingParents())
-        elif isinstance(earlier := before.get(id), BackingOff) or (isinstance(earlier, HeldBack) and not is_from_file):
-            table.move(id, earlier)
-        else:
-            state.requeue(id)
+    if proposal.retry_failed or proposal.start_over:
+        yield from running_again.requeue_or_reset(state, agenda, proposal)
+        agenda = _new_agenda(state, proposal.sweep, selection)
+    state.breakers.clear()  # the edit may be the fix
+    before = set(_waiting(state))
+    yield from _adopt(state, agenda, keeps_held_back=False)
+    yield from rereading.ask_for_all(state)
     if is_edit:
-        yield EditApplied(added=len(waiting.keys() - before.keys()), dropped=len(before.keys() - waiting.keys()))
+        after = set(_waiting(state))
+        yield EditApplied(added=len(after - before), dropped=len(before - after))
+
+
+def advance(state: SweepState) -> Actions:
+    """Call it after every event, so that a sweep never looks finished while a stage is due."""
+    while state.has_agenda:
+        agenda = state.agenda
+        news = agenda.advance()
+        if not (news or agenda.must_be_rebuilt):
+            break
+        yield from _take_news(state, news)
+        if agenda.must_be_rebuilt:
+            yield from _adopt(state, _new_agenda(state, agenda.sweep, agenda.selection), keeps_held_back=True)
+    for experiment in list(state.agenda.open_searches.runs_left):
+        yield from _require(state, experiment)
 
 
 def cancel(state: SweepState, id: str) -> Actions:
     history, current = state.history.runs.get(id), state.runs.states.get(id)
     if history is None or history.has_ended:
         return
+    state.cancelled.add(id)
     if history.status != "running":
         yield RunCancelled(id=id)
         yield WaitingRunCancelled(history.plan)
@@ -81,3 +76,81 @@ def cancel(state: SweepState, id: str) -> Actions:
         yield CancelRequested(id=id)
     if isinstance(current, Probing | Running | Finishing):
         yield Send(current.assignment.node, StopAttempt(id))
+
+
+def allow_deletion(state: SweepState, asked: DeletionAsked) -> Actions:
+    """`isorun clean` has read the file and the journal a moment ago, and this sweep may know better."""
+    if not state.has_agenda:  # it may be about to run ended runs again
+        return
+    needed = cleaning.needed_for_work(state.agenda, state.history)
+    for id, paths in asked.paths.items():
+        if id not in needed and id in state.history.runs and state.history.runs[id].has_ended:
+            yield FilesDeleted(id=id, paths=paths)
+
+
+def _new_agenda(state: SweepState, sweep: Sweep, selection: Selection) -> Agenda:
+    if sweep.objective != state.objective:  # attempts that are running go on reporting the old one
+        return Agenda(sweep, state.history, selection)
+    return Agenda(sweep, state.history, selection, state.agenda.standings.running)
+
+
+def _waiting(state: SweepState) -> dict[str, RunState]:
+    return state.runs.of_type(Queued, BackingOff, AwaitingBatchSize, HeldBack, AwaitingParents, Starting)
+
+
+def _adopt(state: SweepState, agenda: Agenda, *, keeps_held_back: bool) -> Actions:
+    listed, news = agenda.in_order(), agenda.advance()
+    state.agenda, state.has_agenda = agenda, True
+    yield from state.history.entries_to_list(listed, state.objective)
+    yield from _take_news(state, news)
+    before = _waiting(state)
+    for id in reversed(before):  # the end of a queue is the cheap one to take from
+        state.runs.move(id, None)
+    state.selected = list(filter(agenda.is_picked, listed))
+    state.positions = {run.id: at for at, run in enumerate(state.selected)}
+    digests = ((run, state.history.runs[run.id].digest) for run in listed)
+    state.first_with_digest = {(run.experiment.identity_hash, digest): run.id for run, digest in digests if digest}
+    for run in state.selected:
+        earlier = before.get(run.id)
+        stays = isinstance(earlier, BackingOff) or (isinstance(earlier, HeldBack) and keeps_held_back)
+        if stays and not agenda.holds(run):
+            state.runs.move(run.id, earlier)
+        elif not agenda.has_ended(run):
+            yield from _enqueue(state, run)
+
+
+def _take_news(state: SweepState, news: list[News]) -> Actions:
+    runs = [item for item in news if isinstance(item, Run)]
+    if unlisted := [run for run in runs if run.id not in state.history.listed]:
+        yield from map(RunPlanned.of, unlisted)
+        yield RunsAdded(ids=[run.id for run in unlisted])
+    yield from (item for item in news if not isinstance(item, Run))
+    # Ties go by the order of the list, which readers of the output folder take from the journal.
+    ranked = {item.name for item in news if isinstance(item, SettingsRanked)}
+    if ranked and any(choice.has_ties for choice in state.agenda.choices() if choice.name in ranked):
+        yield from state.history.entries_to_list(state.agenda.in_order(), state.objective)
+    for run in filter(state.agenda.is_picked, runs):
+        if run.id not in state.positions:
+            state.positions[run.id] = len(state.selected)
+            state.selected.append(run)
+        yield from _enqueue(state, run)
+
+
+def _enqueue(state: SweepState, run: Run) -> Actions:
+    current = state.runs.states.get(run.id)
+    if not isinstance(current, Done | AwaitingParents | None):  # an edit of the file has left it running
+        return
+    if not state.agenda.has_ended(run):
+        yield from _require(state, run.experiment)
+    if isinstance(current, AwaitingParents):
+        state.runs.move(run.id, None)
+    state.requeue(run.id)
+
+
+def _require(state: SweepState, experiment: Experiment) -> Actions:
+    """`--only` may pick a stage's run by its label, which nobody could know when the sweep began."""
+    if experiment not in state.requests and not state.shutdown.error:
+        try:
+            state.requests |= state.nodes.requests_for([experiment])
+        except SweepError as error:
+            yield from stopping.fail(state, error)

@@ -17,7 +17,7 @@ class RunTable:
         self.queue = RunQueue()
         self.done: Counter[str] = Counter()  # by status
         self.searches: set[SearchKey] = set()  # for a batch size, under way
-        self._nodes, self._newly_ok = nodes, list[str]()
+        self._nodes = nodes
         self._by_type: dict[type, dict[str, RunState]] = defaultdict(dict)
 
     def of_type(self, *types: type[State]) -> dict[str, State]:
@@ -26,10 +26,6 @@ class RunTable:
 
     def count(self, *types: type[RunState]) -> int:
         return sum(len(self._by_type[one]) for one in types)
-
-    def take_newly_ok(self) -> list[str]:
-        taken, self._newly_ok = self._newly_ok, []
-        return taken
 
     def move(self, id: str, new: RunState | None) -> None:
         old = self.states.get(id)
@@ -45,7 +41,6 @@ class RunTable:
             self.queue.add(state.request, state.turn)
         elif isinstance(state, Done):
             self.done += Counter([state.status])
-            self._newly_ok += [id] if state.status == "ok" else []
         elif isinstance(state, OnNode):
             (node := self._nodes[state.assignment.node]).runs[id] = state
             node.clear_cache()

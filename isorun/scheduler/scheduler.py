@@ -13,9 +13,9 @@ from isorun.scheduler import (
     early_stopping,
     ending,
     events,
-    following,
     gpu_health,
     planning,
+    rereading,
     searching,
     starting,
     stopping,
@@ -32,9 +32,10 @@ class Scheduler:
     def handle(self, event: events.Event, now: float) -> list[Action]:
         """`now` is on the monotonic clock."""
         self.state.now, actions = now, []
-        for action in itertools.chain(_react(self.state, event), following.advance(self.state)):
+        for action in itertools.chain(_react(self.state, event), planning.advance(self.state)):
             if isinstance(action, Entry):  # at once, so that the code which yielded it sees its effect
                 self.state.history.apply(action)
+                self.state.agenda.take(action)
             actions.append(action)
         return actions
 
@@ -51,6 +52,14 @@ def _react(state: SweepState, event: events.Event) -> Actions:
             yield from starting.start_what_fits(state, event.backend_waits)
         case events.RunsProposed():
             yield from planning.take_proposal(state, event)
+        case events.EntriesRecovered():
+            yield from event.entries
+        case events.RunsOutdated():
+            yield from rereading.ask(state, event.runs)
+        case events.RunReread():
+            yield from rereading.take_answer(state, event)
+        case events.DeletionAsked():
+            yield from planning.allow_deletion(state, event)
         case events.SettingSampled():
             yield from searching.take_setting(state, event)
         case events.CancelRun():

@@ -1,42 +1,47 @@
 """When a search should propose its next setting, and what becomes of that."""
 
-import functools
+import itertools
 
 from msgspec import structs
 
 from isorun.model.entries import AttemptConcluded, RunPlanned, SettingProposed
 from isorun.model.metrics import number
-from isorun.model.notices import ObjectiveMissing, SearchResumed
-from isorun.model.plan import Run, run_id
-from isorun.policy import placement, search_settings
+from isorun.model.notices import ObjectiveMissing
+from isorun.model.plan import Experiment, Run, run_id
+from isorun.policy import placement
 from isorun.policy.placement import ResourceRequest
+from isorun.scheduler import rereading
 from isorun.scheduler.actions import Actions
 from isorun.scheduler.events import SettingSampled
 from isorun.scheduler.nodes import NodeState
-from isorun.scheduler.search_progress import SearchProgress
 from isorun.scheduler.states import AwaitingBatchSize, Queued
 from isorun.scheduler.sweep_state import SweepState
+from isorun.study import search_settings
+from isorun.study.search_progress import SearchProgress
 
 
 def next_to_propose(state: SweepState) -> SearchProgress | None:
     """A setting is chosen only once it could start, so that the choice knows all that there is to know."""
-    if state.is_serial and not state.is_idle:
+    if state.rereading or (state.is_serial and not state.is_idle):
         return None
-    has_room = functools.cache(lambda request: _has_room(state, request))
-    ready = (one for one in state.open_searches() if has_room(_least_request(state, one)) and not _waits(state, one))
-    return min(ready, key=lambda progress: len(progress.settings), default=None)
+    ready: list[SearchProgress] = []
+    for experiment in state.runs_to_propose():
+        if _has_room(state, _least_request(state, experiment)):
+            in_turn = state.agenda.open_searches.in_turn(experiment)
+            ready += itertools.islice((progress for progress in in_turn if not _waits(state, progress)), 1)
+    return min(ready, key=lambda progress: (len(progress.settings), progress.number), default=None)
 
 
 def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
-    search, setting = sampled.search, sampled.setting
-    progress = state.searches.by_search.get(search)
+    search, setting, agenda = sampled.search, sampled.setting, state.agenda
+    progress = agenda.searches.get(search.key)
     if not (progress and progress.left):
         return  # the file was edited, or the target was reached, while the sampler worked
     if setting is None:
-        progress.left = 0
+        agenda.mark_as_used_up(progress)
     else:
         experiment, runs = search.experiment, search_settings.runs_of(search, setting)
-        yield SettingProposed(
+        proposed = SettingProposed(
             id=run_id(experiment.identity, setting, search.parent),
             experiment=experiment.identity_hash,
             params=setting,
@@ -44,43 +49,24 @@ def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
             runs=[run.id for run in runs],
             parent=search.parent.id if search.parent else None,
         )
-        state.searches.add(progress, setting, runs)
-        progress.left -= 1
+        yield proposed
         for run in runs:
             yield RunPlanned.of(run)
             if not state.profiles.is_known(run):
                 yield from state.profiles.update(run, sampled.profile)
-            state.add_run(run)
-            yield from check_target(state, run.id, state.standings.score(run.id))  # a grid may have run it before
-    if not progress.left and not progress.has_reached_target and len(progress.settings) < search.runs:
+        agenda.add_proposal(progress, proposed)
+        for run in runs:  # a grid may have run it before
+            yield from rereading.ask_if_outdated(state, run.id)
+    if not progress.left and (progress.at_target or len(progress.settings) < search.runs):
         yield progress.ending()
-
-
-def check_target(state: SweepState, id: str, score: float | None) -> Actions:
-    progress, objective = state.searches.by_run.get(id), state.proposal.objective
-    if progress and progress.left and objective and progress.reaches_target(score, objective.sign):
-        progress.left, progress.has_reached_target = 0, True
-        yield progress.ending()
-
-
-def review_target(state: SweepState, id: str) -> Actions:
-    """After a run has ended. One that reached the target and then crashed or diverged has not reached it."""
-    progress, objective = state.searches.by_run.get(id), state.proposal.objective
-    if not (progress and objective and progress.has_reached_target):
-        yield from check_target(state, id, state.standings.score(id) if progress else None)
-        return
-    running = state.running_curves() if objective.at == "best" else {}
-    ids = (run.id for _, runs in progress.settings for run in runs)
-    scores = (running[one].score if one in running else state.standings.score(one) for one in ids)
-    if not any(progress.reaches_target(score, objective.sign) for score in scores):
-        progress.has_reached_target = False
-        progress.left = search_settings.count_left(progress.search, len(progress.settings), state.searches.taken)
-        yield from [SearchResumed(progress.search.label)] if progress.left else []
 
 
 def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Actions:
     """A misspelt objective would otherwise show only in the morning, after a night of random, unstopped runs."""
-    experiment, objective, logged = run.experiment, state.proposal.objective, ending.metrics.last
+    experiment, objective = run.experiment, state.objective
+    logged = {
+        name: value for attempt in state.history.runs[run.id].attempts for name, value in attempt.metrics.last.items()
+    }
     if objective and experiment.needs_objective and experiment not in state.objective_checked:
         has_value = number(logged.get(objective.metric)) is not None
         if has_value or ending.verdict.status == "ok":
@@ -88,15 +74,13 @@ def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Ac
             yield from [] if has_value else [ObjectiveMissing(experiment.name, objective.metric, list(logged))]
 
 
-def _least_request(state: SweepState, progress: SearchProgress) -> ResourceRequest:
+def _least_request(state: SweepState, experiment: Experiment) -> ResourceRequest:
     """A run whose need is estimated may fit into any gap."""
-    experiment = progress.search.experiment
     request = state.requests[experiment]
     return structs.replace(request, booking=1) if experiment.gpu_memory == "auto" and request.gpus else request
 
 
 def _waits(state: SweepState, progress: SearchProgress) -> bool:
-    progress.unfinished = {id for id in progress.unfinished if not state.history.runs[id].has_ended}
     return any(isinstance(state.runs.states.get(id), Queued | AwaitingBatchSize) for id in progress.unfinished)
 
 

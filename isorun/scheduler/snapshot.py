@@ -46,7 +46,7 @@ class StatusSnapshot(Struct, frozen=True):
 
 
 def take_snapshot(state: SweepState) -> StatusSnapshot:
-    to_come = sum(progress.runs_left for progress in state.open_searches())
+    to_come = sum(state.runs_to_propose().values())
     table, waiting = state.runs, state.waiting + to_come
     rows = [_row(node, one, state.now) for node in state.nodes.by_id.values() for one in node.runs.values()]
     seconds_left = None
@@ -55,7 +55,7 @@ def take_snapshot(state: SweepState) -> StatusSnapshot:
         seconds_left = (waiting * usual + sum(max(0, usual - row.seconds) for row in rows)) / len(rows)
     nodes = [NodeRow(one.place_of([]).node, one.job, _slots(one), len(one.runs)) for one in state.nodes.usable]
     total, why = len(table.states) - table.count(HeldBack) + to_come, [reason.text for reason in state.wait_reasons]
-    later = list(dict.fromkeys(stage.experiment.name for stage in state.stages.waiting()))
+    later = list(dict.fromkeys(stage.experiment.name for stage in state.agenda.waiting_stages()))
     return StatusSnapshot(nodes, rows, dict(table.done), total, waiting, why, later, seconds_left, _best(state))
 
 
@@ -64,11 +64,7 @@ def _slots(node: NodeState) -> list[GpuSlot]:
 
 
 def _best(state: SweepState) -> BestRun | None:
-    if not (objective := state.proposal.objective):
-        return None
-    running = state.running_curves() if objective.at == "best" else {}
-    known = filter(None, [state.standings.best(), *((curve.score, id) for id, curve in running.items())])
-    if not (best := min(known, default=None)):
+    if not (objective := state.objective) or not (best := state.agenda.best_run()):
         return None
     return BestRun(state.history.runs[best[1]].plan.label, objective.metric, objective.sign * best[0])
 

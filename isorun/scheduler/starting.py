@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from isorun.model.entries import AttemptStarted
+from isorun.model.entries import AttemptStarted, CodeRecorded
 from isorun.model.history import RunHistory
 from isorun.model.messages import MAX_STANDBYS, Gpu, hardware_of
 from isorun.model.notices import RunStarted, Waiting, WaitReason
@@ -13,7 +13,6 @@ from isorun.model.plan import Params, Run, label
 from isorun.policy import multi_node, resource_requests
 from isorun.policy.batch import sizes_of
 from isorun.policy.batch_probing import BatchProbing
-from isorun.policy.early_stop import ReportFollower
 from isorun.policy.growth import GrowthMonitor
 from isorun.policy.placement import Placement, ResourceRequest
 from isorun.policy.resuming import skipped_checkpoints
@@ -23,6 +22,7 @@ from isorun.scheduler.memory import EMPTY_PROFILE
 from isorun.scheduler.nodes import NodeOffer, NodeState
 from isorun.scheduler.states import Assignment, AwaitingBatchSize, BackingOff, Probing, Queued, Running, Starting
 from isorun.scheduler.sweep_state import SweepState
+from isorun.study.code_versions import metrics_files
 
 
 def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actions:
@@ -51,6 +51,7 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
     if not isinstance(starting, Starting) or starting.plan is not plan:
         return  # it was cancelled, edited or stopped meanwhile
     node, history, sizes = state.nodes.by_id[starting.assignment.node], state.history.runs[run.id], sizes_of(run)
+    order = prepared.order
     if starting.search:
         state.runs.move(run.id, Probing(starting.assignment, plan, starting.search))
     else:
@@ -59,6 +60,8 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
             reason = "; ".join(filter(None, [reason, f"resuming from {prepared.checkpoint.path}"]))
         state.runs.move(run.id, Running(starting.assignment))
         state.worked_on.add(run.id)
+        if (fingerprint := prepared.code.fingerprint) and fingerprint not in state.history.code:
+            yield CodeRecorded(fingerprint=fingerprint, files=prepared.code_files)
         yield AttemptStarted(
             id=run.id,
             at=round(prepared.at, 3),
@@ -80,7 +83,8 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
             warnings=sizes.warnings(plan.settings.batch) if sizes and plan.settings.batch else [],
         )
         yield RunStarted(history.plan, node.place_of(plan.gpus), len(history.attempts), reason)
-    yield Send(node.id, prepared.order)
+        order = structs.replace(order, earlier_attempts=metrics_files(state.history, history, state.sweep.output)[:-1])
+    yield Send(node.id, order)
 
 
 def _offers(state: SweepState) -> dict[NodeState, NodeOffer]:
@@ -141,9 +145,7 @@ def _assign(state: SweepState, node: NodeState, placement: Placement) -> Actions
             return
         search = BatchProbing(run, key, hardware)
     growth = GrowthMonitor(run.experiment.host_memory or node.ready.host_total)
-    objective = state.proposal.objective
-    reports = ReportFollower(run.experiment.early_stop, objective.sign if objective else 1)
-    assignment = Assignment(run, node.id, placement.gpus, placement.request, state.now, growth, objective, reports)
+    assignment = Assignment(run, node.id, placement.gpus, placement.request, state.now, growth, state.objective)
     plan = _plan(state, run, search, node, placement.gpus)
     state.runs.move(run.id, Starting(assignment, plan, search))
     yield PrepareAttempt(plan)
@@ -166,7 +168,7 @@ def _plan(state: SweepState, run: Run, search: BatchProbing | None, node: NodeSt
     settings = state.profiles.next_settings(run, hardware_of(gpus))
     changes = sizes.changes(settings.batch) if sizes and settings.batch else {}
     changes = {name: value for name, value in changes.items() if value != run.params[name]}
-    number, objective, skipped = len(history.attempts) + 1, state.proposal.objective, skipped_checkpoints(history)
+    number, objective, skipped = len(history.attempts) + 1, state.objective, skipped_checkpoints(history)
     return AttemptPlan(run, history.plan.dir, number, gpus, settings, changes, threads, objective, None, skipped)
 
 
@@ -175,7 +177,7 @@ def _most_at_once(state: SweepState, node: NodeState) -> int:
     shares = sweep.per_gpu if any(experiment.gpu_memory for experiment in state.requests) else 1
     on_gpus = len(node.gpus) * shares // min(widths - {0}) if widths - {0} else 0
     room = on_gpus + ((sweep.parallel or 1) if 0 in widths else 0)
-    runs = len(state.proposal.listed) + sum(progress.runs_left for progress in state.searches.unfinished())
+    runs = len(state.agenda.runs) + state.agenda.open_searches.runs_left.total()
     return max(1, min(room, sweep.parallel or room, runs))
 
 
@@ -187,11 +189,9 @@ def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
         fitting = [line for one, line in lines.items() if line and one.gpus == len(gpus) and all(map(one.allows, gpus))]
         if isinstance(current, Starting | Probing) and current.search:
             yield current.plan
-        elif (
-            fitting and (run := state.proposal.runs[min(fitting).pop(0).position]).experiment.program.kind != "command"
-        ):
+        elif fitting and (run := state.selected[min(fitting).pop(0).position]).experiment.program.kind != "command":
             yield _plan(state, run, _queued(state, run).search, node, gpus)
-        elif not fitting and (progress := state.searches.by_run.get(assignment.run.id)) and progress.left:
+        elif not fitting and (progress := state.agenda.search_of.get(assignment.run.id)) and progress.left:
             yield _plan(state, assignment.run, None, node, gpus)  # the search's next run will start just like this one
 
 

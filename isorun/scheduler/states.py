@@ -9,11 +9,11 @@ from isorun.model.messages import Gpu, MemoryContext, Progress
 from isorun.model.outcome import Status
 from isorun.model.plan import Objective, Run
 from isorun.policy.batch_probing import BatchProbing, SearchKey
-from isorun.policy.early_stop import ReportFollower
 from isorun.policy.growth import GrowthMonitor
 from isorun.policy.placement import ResourceRequest
 from isorun.policy.run_queue import Turn
 from isorun.scheduler.actions import AttemptPlan
+from isorun.study.early_stop import ReportFollower
 
 
 class Assignment(Struct):
@@ -26,7 +26,7 @@ class Assignment(Struct):
     since: float
     growth: GrowthMonitor
     objective: Objective | None
-    reports: ReportFollower
+    reports: ReportFollower | None = None  # once its node has sent its curve
     progress: Progress | None = None
     has_started_well: bool = False  # it has run for too long to fail at once
 
@@ -61,7 +61,7 @@ class HeldBack(Struct, frozen=True):
 
 
 class AwaitingParents(Struct, frozen=True):
-    """Its parent was among the best, but more runs have since joined that experiment."""
+    """Its parent may not stay among the best, or has lost files that it needs."""
 
 
 class Starting(Struct, frozen=True):
@@ -120,5 +120,5 @@ TRANSITIONS: dict[type, set[type]] = {
     Running: {Finishing, Lost, Queued, BackingOff, Done, NoneType},
     Finishing: {Lost, Queued, BackingOff, Done, NoneType},
     Lost: {Queued, BackingOff, Done, NoneType},
-    Done: {Queued, AwaitingParents, Done},
+    Done: {Queued, Done, NoneType},
 }

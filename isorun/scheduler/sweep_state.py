@@ -2,28 +2,25 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+
+from msgspec import structs
 
 from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
-from isorun.model.metrics import Curve
 from isorun.model.notices import WaitReason
-from isorun.model.plan import Experiment, Run, Sweep
+from isorun.model.plan import Experiment, Objective, Run, Sweep
 from isorun.policy.batch_probing import BatchProbing
 from isorun.policy.circuit_breaker import CircuitBreaker
 from isorun.policy.deadline import Deadline
 from isorun.policy.feasibility import Requests
 from isorun.policy.placement import ResourceRequest
 from isorun.policy.run_queue import Turn
-from isorun.scheduler.events import RunsProposed
 from isorun.scheduler.memory import MemoryProfiles
 from isorun.scheduler.nodes import NodePool, NodeState
 from isorun.scheduler.run_table import RunTable
-from isorun.scheduler.search_progress import SearchProgress, SearchTable
-from isorun.scheduler.stage_progress import StageTable
-from isorun.scheduler.standings import Standings
 from isorun.scheduler.states import (
     AwaitingBatchSize,
+    AwaitingParents,
     BackingOff,
     Done,
     Finishing,
@@ -33,6 +30,7 @@ from isorun.scheduler.states import (
     Running,
     Starting,
 )
+from isorun.study.agenda import Agenda
 
 
 class Shutdown:
@@ -71,11 +69,12 @@ class SweepState:
         self.profiles = MemoryProfiles(history)
         self.shutdown = Shutdown(deadline)
         self.disk = DiskUse()
-        self.proposal = RunsProposed([], [])
-        self.standings = Standings(history, [], None)
-        self.searches = SearchTable(self.proposal, history, self.standings)
-        self.stages = StageTable(self.proposal, history, self.standings, self.searches)
-        self.positions: dict[str, int] = {}  # in `proposal.runs`
+        self.agenda = Agenda(structs.replace(sweep, runs=[], searches=[], stages=[]), history)
+        self.has_agenda = False  # until the file's runs have been proposed, that one is empty
+        self.selected: list[Run] = []  # the agenda's runs that `--only` picks, in the order in which to start them
+        self.positions: dict[str, int] = {}  # in `selected`
+        self.rereading: set[str] = set()  # the runs whose files are being read again
+        self.cancelled: set[str] = set()  # during this start
         self.requests: Requests = {}  # before any OOM has narrowed them
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
         self.first_with_digest: dict[tuple[str, str], str] = {}  # an experiment and logged values → a run's id
@@ -86,35 +85,32 @@ class SweepState:
         self.busy_seconds = 0.0
         self.ooms_that_killed_nodes = 0
 
-    def proposed(self, id: str) -> Run | None:
-        """With its latest settings. None if it has left the file."""
-        return self.proposal.runs[self.positions[id]] if id in self.positions else None
+    @property
+    def objective(self) -> Objective | None:
+        """As last edited."""
+        return self.agenda.sweep.objective
 
-    def add_run(self, run: Run, *, is_selected: bool = True) -> None:
-        """One that a search or a stage has just made."""
-        self.proposal.listed.append(run)
-        self.standings.add(run)
-        self.stages.add(run)
-        if not is_selected:
-            return
-        self.positions[run.id] = len(self.proposal.runs)
-        self.proposal.runs.append(run)
-        if run.id not in self.runs.states:  # otherwise an edit of the file has left it running
-            self.requeue(run.id)
+    def proposed(self, id: str) -> Run | None:
+        """Returns a selected run with its latest settings, or None if it has left the file."""
+        return self.selected[self.positions[id]] if id in self.positions else None
 
     def requeue(
         self, id: str, search: BatchProbing | None = None, waits_for_empty_gpu_until: float = -math.inf
     ) -> None:
-        """For a run between attempts. It joins the queue, unless it has ended or left the file."""
+        """For a run between attempts. It joins the queue, unless it has ended, has left the file or must wait."""
         if (history := self.history.runs[id]).has_ended:
             self.runs.move(id, Done(history.status))
-        elif run := self.proposed(id):
+        elif not (run := self.proposed(id)):
+            self.runs.move(id, None)
+        elif self.agenda.holds(run) or run.experiment not in self.requests:
+            if id in self.runs.states:
+                self.runs.move(id, None)
+            self.runs.move(id, AwaitingParents())
+        else:
             search = search if search and search.run is run else None  # an edit may have changed what fits
             # The plain request is cheap, and is narrowed when the run's turn comes.
             turn = Turn(history.failures if history.settings else 0, self.positions[id])
             self.runs.move(id, Queued(turn, self.requests[run.experiment], search, waits_for_empty_gpu_until))
-        else:
-            self.runs.move(id, None)
 
     @property
     def in_progress(self) -> int:
@@ -129,7 +125,7 @@ class SweepState:
         """Nothing runs, and nothing that has been proposed is going to."""
         if self.now >= self.shutdown.deadline.give_up:
             return True  # an attempt that may be alive stays open in the journal, for the next start to make sure
-        return not self.in_progress and (self.shutdown.has_begun or not self.waiting)
+        return not self.in_progress and (self.shutdown.has_begun or not (self.waiting or self.rereading))
 
     @property
     def is_serial(self) -> bool:
@@ -139,25 +135,15 @@ class SweepState:
 
     @property
     def has_runs_to_start(self) -> bool:
-        return bool(self.runs.queue) or any(self.open_searches())
+        return bool(self.runs.queue) or bool(self.runs_to_propose())
 
-    def open_searches(self) -> Iterator[SearchProgress]:
-        """Those that will propose more."""
-        for progress in self.searches.unfinished():
-            experiment = progress.search.experiment
-            if not (self.breakers[experiment.identity_hash].is_tripped or self.stages.holds(experiment)):
-                yield progress
-
-    def running_curves(self) -> dict[str, Curve]:
-        """Of the open attempts that have reported the objective, and have not diverged."""
-        curves = {}
-        for id, current in self.runs.of_type(Running, Finishing).items():
-            assert isinstance(current, Running | Finishing)
-            stop, assignment = self.history.runs[id].attempts[-1].early_stop, current.assignment
-            is_sound = assignment.objective == self.proposal.objective and not (stop and stop.rule == "diverged")
-            if is_sound and assignment.reports.curve.improvements:
-                curves[id] = assignment.reports.curve
-        return curves
+    def runs_to_propose(self) -> dict[Experiment, int]:
+        """Returns how many more runs the searches of each experiment will make, unless it is held back."""
+        return {
+            experiment: count
+            for experiment, count in self.agenda.open_searches.runs_left.items()
+            if experiment in self.requests and not self.breakers[experiment.identity_hash].is_tripped
+        }
 
     @property
     def is_stranded(self) -> bool:
@@ -165,12 +151,12 @@ class SweepState:
         return bool(self.runs.queue) and not self.in_progress and not any(map(self.has_use_for, self.nodes.usable))
 
     def has_use_for(self, node: NodeState) -> bool:
-        to_come = [self.requests[progress.search.experiment] for progress in self.open_searches()]
+        to_come = [self.requests[experiment] for experiment in self.runs_to_propose()]
         to_come += self._requests_of(BackingOff)
         return bool(node.runs) or any(map(node.could_run, [*self.runs.queue.requests(), *to_come]))
 
     def next_in_line(self, request: ResourceRequest) -> Run:
-        return self.proposal.runs[self.runs.queue.head(request).position]
+        return self.selected[self.runs.queue.head(request).position]
 
     def workload(self) -> Counter[ResourceRequest]:
         """Of every run that is running or has yet to."""
@@ -178,9 +164,9 @@ class SweepState:
         load.update(one.assignment.request for node in self.nodes.by_id.values() for one in node.runs.values())
         load.update(one.assignment.request for one in self.runs.of_type(Lost).values())
         load.update([*self._requests_of(AwaitingBatchSize), *self._requests_of(BackingOff)])
-        for progress in self.open_searches():
-            load[self.requests[progress.search.experiment]] += progress.runs_left
+        for experiment, count in self.runs_to_propose().items():
+            load[self.requests[experiment]] += count
         return load
 
     def _requests_of(self, kind: type[AwaitingBatchSize | BackingOff]) -> list[ResourceRequest]:
-        return [self.requests[self.proposal.runs[self.positions[id]].experiment] for id in self.runs.of_type(kind)]
+        return [self.requests[self.selected[self.positions[id]].experiment] for id in self.runs.of_type(kind)]

@@ -26,6 +26,7 @@ class BatchSearchSource(RunSource):
     def __init__(self, runs: list[Run], mode: FindMode | None, state: SweepState) -> None:
         requests, seen = state.nodes.requests_for(run.experiment for run in runs), set()
         self.searches: dict[str, BatchSearch] = {}
+        self._sweep = state.sweep
         self._unproposed: list[Run] = []
         for run in runs:
             experiment, request = run.experiment, requests[run.experiment]
@@ -44,7 +45,11 @@ class BatchSearchSource(RunSource):
 
     def poll(self) -> list[Event]:
         runs, self._unproposed = self._unproposed, []
-        return [RunsProposed(runs, runs)] if runs else []
+        return (
+            [RunsProposed(structs.replace(self._sweep, runs=runs, searches=[], stages=[], objective=None))]
+            if runs
+            else []
+        )
 
     def is_exhausted(self) -> bool:
         return not self._unproposed

@@ -8,22 +8,16 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from isorun.model.entries import EarlyStopDecided, Entry, OutputMoved, RunsListed, RunsReset
+from isorun.model.entries import CodeRecorded, CurveSummarized, EarlyStopDecided, Entry, OutputMoved, RunsListed
 from isorun.model.errors import FatalError, describe_os_error
-from isorun.model.history import RunHistory
+from isorun.model.history import RunHistory, SweepHistory
 from isorun.store.folder import LOGS, SNAPSHOTS
 from isorun.store.journal import Journal, write_journal
 
 
-def move_aside(journal: Journal, ids: list[str], settings: list[str]) -> Path:
-    """`settings` are proposals to forget."""
-    aside = f"aside/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-    journal.add(RunsReset(ids=ids, aside=aside, moved=False, settings=settings))
-    journal.commit()
-    finish_move(journal)
-    return journal.folder / aside
+def new_aside_folder() -> str:
+    return f"aside/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
 
 
 def finish_move(journal: Journal) -> None:
@@ -35,7 +29,7 @@ def finish_move(journal: Journal) -> None:
         (aside / LOGS).mkdir(parents=True, exist_ok=True)
         shutil.copymode(folder, aside)
         listed = RunsListed(ids=[run.plan.id for run in runs], objective=journal.history.objective)
-        write_journal(aside, [*_entries_of(runs), listed])
+        write_journal(aside, [*_code_of(runs, journal.history), *_entries_of(runs), listed])
         logs = os.listdir(folder / LOGS) if (folder / LOGS).is_dir() else []
         # A snapshot holds what runs wrote to relative paths, such as a checkpoint that the new ones would load.
         snapshots = [] if any(run.attempts for run in journal.history.runs.values()) else [SNAPSHOTS]
@@ -48,9 +42,16 @@ def finish_move(journal: Journal) -> None:
     journal.commit()
 
 
+def _code_of(runs: Sequence[RunHistory], history: SweepHistory) -> Iterator[CodeRecorded]:
+    used = {attempt.start.code.fingerprint for run in runs for attempt in run.attempts}
+    return (CodeRecorded(fingerprint=known, files=files) for known, files in history.code.items() if known in used)
+
+
 def _entries_of(runs: Sequence[RunHistory]) -> Iterator[Entry]:
     for run in runs:
         yield run.plan
         for attempt in run.attempts:
             decided = attempt.early_stop and EarlyStopDecided(id=run.plan.id, stop=attempt.early_stop)
             yield from filter(None, (attempt.start, decided, attempt.end))
+        if run.curve:
+            yield CurveSummarized(id=run.plan.id, curve=run.curve)

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from isorun.metrics.summarizer import read_points, summarize
+from isorun.metrics.files import read_points
 from isorun.model.entries import AttemptStarted
 from isorun.model.errors import FatalError
 from isorun.model.messages import AttemptEnded
+from isorun.model.metrics import MetricsFile
 from isorun.model.plan import ConfigFile, Experiment, Objective, PickledFunction
 from isorun.model.timeline import MemorySample
+from isorun.study.summary import RunMetrics
 
 LOGS, SNAPSHOTS = "logs", "snapshots"
 
@@ -73,13 +75,20 @@ def remove_scratch(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
-def read_ending(output: Path, start: AttemptStarted, objective: Objective | None) -> AttemptEnded:
-    """As its node saved it. If it saved none, the attempt was cut short."""
+def read_ending(
+    output: Path, start: AttemptStarted, files: Sequence[MetricsFile], objective: Objective | None
+) -> AttemptEnded:
+    """Returns the ending that a node saved. If it saved none, the attempt was cut short."""
     try:
         ended = msgspec.json.decode((output / AttemptPaths.beside(start.log).ending).read_bytes(), type=AttemptEnded)
     except (OSError, ValueError, msgspec.DecodeError):
         ended = AttemptEnded(run_id=start.id, stop_reason="stop", log_is_read=False)
-    return msgspec.structs.replace(ended, metrics=summarize(read_points(output / start.metrics), objective))
+    run = RunMetrics(objective, read_points)
+    for file in files:
+        run.read_attempt(file)
+    if ended.ran_to_end:
+        run.mark_as_run_to_end()
+    return msgspec.structs.replace(ended, metrics=run.attempts[-1].summary(), curve=run.summary())
 
 
 def tidy_attempt(output: Path, start: AttemptStarted, timeline: Sequence[MemorySample]) -> None:

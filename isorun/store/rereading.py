@@ -1,77 +1,137 @@
-"""Reads an ended attempt's log again, when its patterns have been corrected or the first reading was cut short."""
+"""Reads a run's logs and metrics files again, for corrected patterns, another objective or an attempt that is open.
+
+A sweep has this done in a process of its own, since a user's pattern may be slow. Other commands only read, and do it
+themselves.
+"""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-from isorun.metrics.patterns import PatternProgress, PatternReader, pattern_warnings, patterns_hash
-from isorun.metrics.summarizer import read_points, summarize
-from isorun.model.entries import LogReread
-from isorun.model.history import AttemptHistory, RunHistory
-from isorun.model.metrics import SOURCE, TIME, number, strict
-from isorun.model.plan import Objective
+import msgspec
+from msgspec import Struct, structs
+
+from isorun.metrics.files import read_points
+from isorun.metrics.patterns import PatternProgress, PatternReader, pattern_warnings
+from isorun.model.entries import CurveSummarized, Entry, LogReread
+from isorun.model.errors import describe_os_error
+from isorun.model.history import PATTERN_WARNINGS, AttemptHistory
+from isorun.model.metrics import FROM_LOG, NOT_METRICS, CurveSummary, MetricSummary, Point, strict
+from isorun.model.plan import patterns_hash
+from isorun.study import names
+from isorun.study.outdated import OutdatedRun, needs_rereading
+from isorun.study.summary import RunMetrics
+from isorun.worker import procs
 from isorun.worker.queue import encode
 
-Point = dict[str, Any]
+
+class Answer(Struct):
+    run_id: str
+    attempts: int
+    entries: list[Entry]
+    error: str | None = None
 
 
-def needs_rereading(output: Path, attempt: AttemptHistory, patterns: dict[str, str]) -> bool:
-    """Whether the attempt's saved metrics lack what these patterns find in its log."""
-    if not (patterns and attempt.end):
-        return False
-    if attempt.patterns_hash == patterns_hash(patterns) and attempt.end.log_is_read:
-        return False
-    if attempt.patterns_hash is None and all(number(attempt.end.metrics.last.get(one)) is not None for one in patterns):
-        return False  # format 1 did not record its patterns, and these seem to have worked
-    is_whole = all(warning.kind != "log_erased" for warning in attempt.end.warnings)
-    return is_whole and os.path.isfile(output / attempt.start.log)
+class RunFiles:
+    def __init__(self, output: Path, outdated: OutdatedRun) -> None:
+        self._output, self._outdated = output, outdated
+        self._run, self._patterns = outdated.run, outdated.patterns
+        self._attempts = {file.path: attempt for file, attempt in zip(outdated.files, self._run.attempts, strict=True)}
+        # By the path of their metrics file.
+        self._to_reread = {path for path, attempt in self._attempts.items() if needs_rereading(attempt, self._patterns)}
+        self._unsaved = {path for path in self._to_reread if (output / self._attempts[path].start.log).is_file()}
+        self._of_format_1 = {path for path, attempt in self._attempts.items() if attempt.patterns_hash is None}
+        self._progress: dict[str, PatternProgress] = {}
 
-
-class Rereading:
-    """The points that an attempt logged itself, and then those that the patterns find in its log."""
-
-    def __init__(
-        self,
-        output: Path,
-        run: RunHistory,
-        attempt: AttemptHistory,
-        patterns: dict[str, str],
-        between_slices: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._output, self._run, self._attempt, self._patterns = output, run, attempt, patterns
-        self._progress, self._between_slices = PatternProgress(), between_slices
-
-    def points(self) -> Iterator[Point]:
-        for point in read_points(self._output / self._attempt.start.metrics):
-            if SOURCE in point or self._attempt.patterns_hash is None:  # format 1 did not mark a pattern's points
+    def points(self, path: str) -> Iterator[Point]:
+        """Yields an attempt's points, with those that today's patterns find in place of the old patterns'."""
+        if path not in self._unsaved:
+            yield from read_points(path)
+            return
+        attempt = self._attempts[path]
+        is_format_1 = path in self._of_format_1
+        for point in read_points(path):
+            if names.source_of(point) == FROM_LOG or is_format_1:  # that did not mark them
                 point = {name: value for name, value in point.items() if name not in self._patterns}
-            if point.keys() - {TIME, SOURCE}:
-                yield point
-        with contextlib.suppress(OSError), (self._output / self._attempt.start.log).open("rb") as log:
-            reader = PatternReader(self._patterns, log.fileno(), self._progress)
-            while True:
+                if point.keys() <= NOT_METRICS:
+                    continue
+            yield point
+        self._progress[path] = PatternProgress()
+        with contextlib.suppress(OSError), (self._output / attempt.start.log).open("rb") as log:
+            reader = PatternReader(self._patterns, log.fileno(), self._progress[path])
+            yield from map(strict, reader.read(last=True))
+            while not reader.caught_up:
                 yield from map(strict, reader.read(last=True))
-                if reader.caught_up:
-                    return
-                self._between_slices()
 
-    def entry(self, objective: Objective | None, points: Iterable[Point] | None = None) -> LogReread:
-        metrics = summarize(self.points() if points is None else points, objective, self._run.plan.params)
-        ended_well = bool(self._attempt.end and self._attempt.end.exit_code == 0)
+    def history(self) -> Iterator[tuple[int, Point]]:
+        """Yields each attempt's number and points, without the values of a name that another source owns."""
+        for number, (path, attempt) in enumerate(zip(self._attempts, self.metrics().attempts, strict=True), 1):
+            yield from ((number, point) for point in attempt.owned(self.points(path)))
+
+    def save(self) -> None:
+        """Replaces the metrics files. If the journal never hears of that, doing it again gives the same."""
+        for path in sorted(self._unsaved):
+            partial = Path(path).with_suffix(".partial")
+            with partial.open("wb") as file:
+                file.writelines(encode(point) + b"\n" for point in self.points(path))
+            partial.replace(path)
+            self._unsaved.remove(path)
+
+    def metrics(self, curves: Collection[str] = ()) -> RunMetrics:
+        run = RunMetrics(self._outdated.objective, self.points, curves)
+        for file in self._outdated.files:
+            run.read_attempt(file, self._run.plan.params)
+        return run
+
+    def entries(self, run: RunMetrics) -> list[Entry]:
+        """Returns the entries that bring the journal up to date, given the result of `metrics`."""
+        found: list[Entry] = []
+        has_lost_points = False
+        for (path, attempt), read in zip(self._attempts.items(), run.attempts, strict=True):
+            has_lost_points |= bool(attempt.metrics.last) and not read.has_values and not os.path.exists(path)
+            if path in self._to_reread:
+                found.append(self._log_reread(path, attempt, read.summary(), run.matched_by_patterns()))
+        curve = self._without_points(run.summary()) if has_lost_points else run.summary()
+        return [*found, CurveSummarized(id=self._run.plan.id, curve=curve)]
+
+    def _log_reread(self, path: str, attempt: AttemptHistory, metrics: MetricSummary, matched: set[str]) -> LogReread:
+        assert attempt.end
+        if progress := self._progress.get(path):
+            progress.matched |= matched
+            warnings = pattern_warnings(self._patterns, progress, is_complete=attempt.end.exit_code == 0)
+        else:  # its log is gone
+            metrics = attempt.metrics
+            warnings = [warning for warning in attempt.end.warnings if warning.kind in PATTERN_WARNINGS]
         return LogReread(
             id=self._run.plan.id,
-            log=self._attempt.start.log,
+            log=attempt.start.log,
             patterns_hash=patterns_hash(self._patterns),
             metrics=metrics,
-            warnings=pattern_warnings(self._patterns, self._progress, is_complete=ended_well),
+            warnings=warnings,
         )
 
-    def save(self, objective: Objective | None) -> LogReread:
-        """Replaces the metrics file. If the journal never hears of that, doing it again gives the same."""
-        path = self._output / self._attempt.start.metrics
-        with (partial := path.with_suffix(".partial")).open("wb") as file:
-            file.writelines(encode(point) + b"\n" for point in self.points())
-        partial.replace(path)
-        return self.entry(objective, read_points(path))
+    def _without_points(self, curve: CurveSummary) -> CurveSummary:
+        """If metrics files have been deleted, each attempt's lowest and highest values are still in the journal."""
+        if not (objective := self._outdated.objective):
+            return curve
+        counted = [attempt.metrics for at, attempt in enumerate(self._run.attempts) if at not in curve.other_code]
+        extremes = [metrics.high if objective.goal == "max" else metrics.low for metrics in counted]
+        values = [extreme[objective.metric] for extreme in extremes if objective.metric in extreme]
+        best = min(values, key=lambda value: objective.sign * float(value), default=None)
+        return structs.replace(curve, best=None if best is None else {objective.metric: best}, mean=None, elsewhere=[])
+
+
+def main(output: str, sweep_pid: str) -> None:
+    """Takes a list of outdated runs on stdin, and prints an `Answer` for each."""
+    procs.die_with(int(sweep_pid))
+    for outdated in msgspec.json.decode(sys.stdin.buffer.read(), type=list[OutdatedRun]):
+        answer, files = Answer(outdated.run.plan.id, len(outdated.run.attempts), []), RunFiles(Path(output), outdated)
+        try:
+            files.save()
+            answer.entries = files.entries(files.metrics())
+        except OSError as error:
+            answer.error = describe_os_error(error)
+        sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer) + b"\n")
+        sys.stdout.buffer.flush()

@@ -10,7 +10,7 @@ from isorun.model.errors import UsageError
 from isorun.model.metrics import COUNTERS, number
 from isorun.model.plan import Objective, as_text
 from isorun.model.units import show_duration, show_size
-from isorun.store.records import Record, Results, shown_metrics
+from isorun.store.records import Record, Results
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, spread_of
 from isorun.ui.text import short, show_status
 
@@ -94,7 +94,7 @@ def _usual_keys(records: Sequence[Record], results: Results, *, is_grouped: bool
 def _known_columns(records: Sequence[Record], results: Results) -> dict[str, Column]:
     objective = results.objective
     params = {record.id: results.shown_params(record.id) | record.params for record in records}
-    metrics = {record.id: shown_metrics(record, objective) for record in records}
+    metrics = {record.id: results.shown_metrics(record) for record in records}
 
     def item_of(values: dict[str, dict[str, Any]], name: str) -> Callable[[Record], Any]:
         return lambda record: values[record.id].get(name)
@@ -114,7 +114,7 @@ def _known_columns(records: Sequence[Record], results: Results) -> dict[str, Col
     ]
     for name in dict.fromkeys(name for own in params.values() for name in own):
         columns.append(Column(f"params.{name}", name, item_of(params, name)))
-    for name in dict.fromkeys(name for own in metrics.values() for name in own):
+    for name in dict.fromkeys(name for record in records for name in record.metrics | metrics[record.id]):
         columns.append(Column(f"metrics.{name}", name, item_of(metrics, name), True, short))
     return {column.key: column for column in columns}
 

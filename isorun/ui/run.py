@@ -19,6 +19,7 @@ from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
 from isorun.policy.deadline import NOTIFY_SECONDS
 from isorun.store.records import Record, Results
+from isorun.study.agenda import Agenda
 from isorun.ui import export
 from isorun.ui.terminal.progress import Terminal
 
@@ -35,8 +36,12 @@ class SweepSummary(Struct, frozen=True):
 
     @property
     def selected(self) -> list[Record]:
-        ids = {run.id for run in self.outcome.selected}
-        return [record for record in self.records if record.id in ids]
+        return self.results.selected(self.records)
+
+    @property
+    def agenda(self) -> Agenda:
+        assert self.results.agenda
+        return self.results.agenda
 
     @property
     def news(self) -> list[Record]:
@@ -61,9 +66,18 @@ class SweepSummary(Struct, frozen=True):
             return self.outcome.error.exit_code
         if self.outcome.signal:
             return 128 + self.outcome.signal
-        if self.outcome.stopped_early and (self.outcome.has_unqueued_work or statuses & {"pending", "interrupted"}):
+        if self.outcome.stopped_early and (self.outcome.was_cut_short or self.agenda.has_work_left()):
             return os.EX_TEMPFAIL
-        return int(not statuses <= {*ENDED_WELL} or self.outcome.lacks_parents)
+        return int(
+            not statuses <= {*ENDED_WELL} or bool(self.agenda.stages_without_parents()) or self._lacks_cleaned_files
+        )
+
+    @property
+    def _lacks_cleaned_files(self) -> bool:
+        """Whether a search could not go on, since `isorun clean` has deleted what its parent made."""
+        return any(
+            progress.left and self.agenda.lacks_files(progress.search) for progress in self.agenda.picked_searches()
+        )
 
     @property
     def seconds_for_output(self) -> float | None:
@@ -80,9 +94,8 @@ def run_and_report(
     ends_at = time.monotonic() + (options.seconds or math.inf)
     outcome = run_sweep(plan, options, terminal)
     terminal.close_view()
-    results = Results(
-        plan.output, outcome.sweep, outcome.history, rereads=not (outcome.signal or outcome.stopped_early)
-    )
+    rereads = not (outcome.signal or outcome.stopped_early)
+    results = Results(plan.output, outcome.sweep, outcome.history, only=options.only, rereads=rereads)
     summary = SweepSummary(outcome, results, results.records(), ends_at)
     if print_summary:
         terminal.print(lambda: print_summary(summary))

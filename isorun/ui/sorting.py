@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 from isorun.config.problems import suggest
 from isorun.model.errors import UsageError
 from isorun.model.metrics import number
-from isorun.model.plan import Objective, as_text
-from isorun.store.records import Record, shown_metrics
+from isorun.model.plan import as_text
+from isorun.store.records import Record
 from isorun.store.seeds import SeedGroup, spread_of
 
 Row = TypeVar("Row")
@@ -20,15 +20,15 @@ class SortKey(NamedTuple):
     highest_first: bool
 
 
-def sort_key(records: Sequence[Record], key: str, objective: Objective | None) -> SortKey:
-    """A field, a metric or a param, after an optional `-`. With an `objective`, a metric counts as tables show it."""
+def sort_key(records: Sequence[Record], key: str, metrics_of: Callable[[Record], dict[str, Any]]) -> SortKey:
+    """A field, a metric or a param, after an optional `-`."""
     name, highest_first = key.removeprefix("-"), key.startswith("-")
     metrics = {metric for record in records for metric in record.metrics}
     params = {param for record in records for param in record.params}
     if name in _FIELDS:
         return SortKey(lambda record: getattr(record, name), highest_first)
     if (metric := name.removeprefix("metrics.")) in metrics:
-        return SortKey(lambda record: shown_metrics(record, objective).get(metric), highest_first)
+        return SortKey(lambda record: metrics_of(record).get(metric), highest_first)
     if (param := name.removeprefix("params.")) in params:
         return SortKey(lambda record: record.params.get(param), highest_first)
     hint = suggest(name, [*_FIELDS, *metrics, *params], f"give a metric, a param, or one of {', '.join(_FIELDS)}")

@@ -16,6 +16,9 @@ from typing import Any, NamedTuple
 from isorun.worker.queue import Writer, encode
 
 MAX_ITEMS = 1000
+# The keys of a point that are no metrics, as in model/metrics.py.
+SOURCE, NOTE, RANK, RANKS = "_isorun_source", "_isorun_note", "_isorun_rank", "_isorun_ranks"
+_MARKS = {SOURCE, RANK}
 
 _queue: Writer | None = None
 _metrics: _MetricsFile | None = None
@@ -49,16 +52,39 @@ def log(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
     """
     if _queue is None and "ISORUN_METRICS" not in os.environ:
         return
-    record(metrics or {}, more)
+    record(metrics or {}, more, from_this_rank())
     for callback in _after_log:
         callback()
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    distributed: Any = sys.modules.get("torch.distributed")
+    with contextlib.suppress(Exception):
+        if distributed and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+    with contextlib.suppress(ValueError):
+        rank = max(0, int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0))
+        return rank, max(rank + 1, int(os.environ.get("WORLD_SIZE") or 1))
+    return 0, 1
+
+
+def from_this_rank() -> dict[str, int]:
+    """Returns the mark by which the values that several ranks give for one step become one report."""
+    rank, world_size = rank_and_world_size()
+    return {RANK: rank} if world_size > 1 else {}
+
+
+def announce_ranks(world_size: int) -> None:
+    """Says how many ranks share the log, where each may print the same metrics."""
+    if world_size > 1:
+        record({RANKS: world_size})
 
 
 def record(*mappings: Mapping[str, Any]) -> None:
     point: dict[str, Any] = {}
     for values in mappings:
         _gather(values, "", point)
-    if not point:
+    if point.keys() <= _MARKS:
         return
     point["_time"] = round(time.time(), 3)
     global _metrics

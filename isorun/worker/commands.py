@@ -20,7 +20,7 @@ def start() -> None:
         _follow(**json.loads(os.environ[SETTINGS]))
 
 
-def _follow(seed: int | None, probe_steps: int | None, read_from_log: list[str]) -> None:
+def _follow(seed: int | None, probe_steps: int | None) -> None:
     """Most commands are neither seeded nor probes, and are spared those imports."""
     if seed is not None and not _is_helper():
         from isorun.worker import entry
@@ -35,8 +35,9 @@ def _follow(seed: int | None, probe_steps: int | None, read_from_log: list[str])
 
         probe.end_after(probe_steps, lambda kind: None, end_probe)
     else:
-        record = trackers.follow_all(read_from_log)
-        trainers.follow_transformers(record)
+        client.announce_ranks(client.rank_and_world_size()[1])
+        trackers.follow_all()
+        trainers.follow_transformers()
 
 
 def _is_helper() -> bool:

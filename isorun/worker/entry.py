@@ -112,15 +112,16 @@ def _call(function: Callable[..., Any], params: dict[str, Any], *, seeded: bool)
 
 
 def _record(result: Any) -> None:
+    marks = {client.SOURCE: "returned", **client.from_this_rank()}
     if isinstance(result, Mapping):
-        client.record(result)
+        client.record(result, marks)
     elif result is not None:
         try:
             value = client.plain(result)
         except TypeError:
             value = None
         if hasattr(result, "__float__") and not isinstance(value, (list, bool, type(None))):
-            client.record({"result": value})
+            client.record({"result": value}, marks)
         else:
             hint = "return a mapping of metrics, or a number"
             client.warn("dropped_value", f"the function returned a {type(result).__name__}, which was dropped; {hint}")

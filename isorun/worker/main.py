@@ -96,8 +96,9 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
         counters.report_end()
         queue.report("Probed")
 
-    trainers.follow_transformers(client.record)
-    trackers.follow_all(call["read_from_log"])
+    client.announce_ranks(client.rank_and_world_size()[1])
+    trainers.follow_transformers()
+    trackers.follow_all()
     last_written = project_files.follow_writes(call["output"], lambda path: queue.report("FileWritten", path=path))
     if call["frozen_roots"]:
         project_files.follow_reads(call["frozen_roots"])

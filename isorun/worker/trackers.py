@@ -8,53 +8,39 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import os
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from isorun.worker import client
 from isorun.worker.hooks import when_imported
 
-_FROM_TRACKER = {"_isorun_source": "tracker"}  # as in model/metrics.py
-_COUNTERS = ("step", "epoch")
+_COUNTERS = {"step", "epoch"}
 _TRAINERS = ("lightning.pytorch.", "pytorch_lightning.", "transformers.")  # their own hooks report these values already
 _MARK = "_isorun_follows"
 
 Record = Callable[[Mapping[str, Any]], None]
 
 
-def follow_all(read_from_log: Collection[str]) -> Record:
-    """A name belongs to a `metrics` pattern, or else to the first library that reports it.
-
-    Gives the way for one more library to report on these terms.
-    """
-    owners: dict[str, str] = {}
-
-    def record(owner: str, values: Mapping[str, Any]) -> None:
-        new = {name: value for name, value in _numbers_in(values).items() if name not in read_from_log}
-        counts = {name: new.pop(name) for name in _COUNTERS if name in new}
-        new = {name: value for name, value in new.items() if owners.setdefault(name, owner) == owner}
-        if new and is_first_rank():
-            client.record(counts | new | _FROM_TRACKER)
-
-    for library, wrap in (
-        ("wandb", _wrap_wandb_log),
-        ("wandb", _wrap_wandb_summary),
-        ("mlflow", _wrap_mlflow),
-        ("keras", _wrap_keras),
-        ("tf_keras", _wrap_keras),
+def follow_all() -> None:
+    for library, wrap, source in (
+        ("wandb", _wrap_wandb_log, "wandb"),
+        ("wandb", _wrap_wandb_summary, "summary"),
+        ("mlflow", _wrap_mlflow, "mlflow"),
+        ("keras", _wrap_keras, "keras"),
+        ("tf_keras", _wrap_keras, "keras"),
     ):
-        when_imported(library, functools.partial(_try, wrap, functools.partial(record, wrap.__name__)))
-    return functools.partial(record, "")
+        when_imported(library, functools.partial(_try, wrap, functools.partial(_record, source)))
 
 
 def is_first_rank() -> bool:
-    distributed: Any = sys.modules.get("torch.distributed")
-    with contextlib.suppress(Exception):
-        if distributed and distributed.is_initialized():
-            return bool(distributed.get_rank() == 0)
-    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) in ("0", "-1")
+    return client.rank_and_world_size()[0] == 0
+
+
+def _record(source: str, values: Mapping[str, Any]) -> None:
+    numbers = _numbers_in(values)
+    if numbers.keys() - _COUNTERS and is_first_rank():
+        client.record(numbers, {client.SOURCE: source})
 
 
 def _try(wrap: Callable[[Any, Record], None], record: Record, module: Any) -> None:
@@ -76,7 +62,7 @@ def _wrap_wandb_log(wandb: Any, record: Record) -> None:
 
 
 def _wrap_wandb_summary(wandb: Any, record: Record) -> None:
-    """Only a summary's final values count, as in W&B. They come last, so a name that was logged keeps its curve."""
+    """Only a summary's final values count, as in W&B."""
     latest: dict[str, Any] = {}
 
     def follow(run: Any) -> None:

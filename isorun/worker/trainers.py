@@ -8,14 +8,13 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from isorun.worker import client, saving
 from isorun.worker.hooks import when_imported
 
-_NOTE = "_isorun_note"  # as in model/metrics.py
+_FROM_TRAINER = {client.SOURCE: "trainer"}
 _STOP_FILE = "ISORUN_TRAINER_STOP"
 # As in pyproject.toml.
 ENTRY_POINTS = """\
@@ -26,11 +25,11 @@ isorun = isorun.worker.trainers:pytorch_lightning_callbacks
 """
 
 
-def follow_transformers(record: Callable[[dict[str, Any]], None]) -> None:
-    when_imported("transformers.trainer", lambda module: _wrap_trainer(module, record))
+def follow_transformers() -> None:
+    when_imported("transformers.trainer", _wrap_trainer)
 
 
-def _wrap_trainer(module: Any, record: Callable[[dict[str, Any]], None]) -> None:
+def _wrap_trainer(module: Any) -> None:
     with contextlib.suppress(Exception):
         original_log, original_train = module.Trainer.log, module.Trainer.train
 
@@ -41,7 +40,7 @@ def _wrap_trainer(module: Any, record: Callable[[dict[str, Any]], None]) -> None
             result = original_log(trainer, *args, **kwargs)
             with contextlib.suppress(Exception):
                 if trainer.is_world_process_zero():
-                    record(_with_true_loss(trainer.state.log_history[-1], trainer))
+                    client.record(_with_true_loss(trainer.state.log_history[-1], trainer), _FROM_TRAINER)
             return result
 
         @functools.wraps(original_train)
@@ -49,7 +48,7 @@ def _wrap_trainer(module: Any, record: Callable[[dict[str, Any]], None]) -> None
             with contextlib.suppress(Exception):
                 checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
                 if checkpoint and trainer.is_world_process_zero():
-                    client.record({_NOTE: "trainer_resumed"})
+                    client.record({client.NOTE: "trainer_resumed"})
             with contextlib.suppress(Exception):
                 if _listen_for_stop(is_first_rank=trainer.is_world_process_zero()):
                     trainer.remove_callback(stopper)
@@ -139,8 +138,8 @@ class _LightningMetrics:
     package: str
 
     def __init__(self) -> None:
-        self._sent: dict[str, Any] = {}
-        self._validated: set[str] = set()
+        self._sent: dict[str, Any] = {}  # each metric's tensor, as it was last sent
+        self._epoch_end: dict[str, int] | None = None  # the position of an epoch whose last metrics are still to come
         self._may_be_stopped = False
 
     def __reduce__(self) -> tuple[Any, ...]:  # ddp_spawn pickles the Trainer, and this class has no name to import
@@ -150,12 +149,13 @@ class _LightningMetrics:
         with contextlib.suppress(Exception):
             batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
             is_mid_epoch = batches["current"]["ready"] and not batches["is_last_batch"]
-            if is_mid_epoch and trainer.state.fn == "fit" and trainer.is_global_zero:
-                client.record({_NOTE: "resumed_mid_epoch"})
+            if trainer.state.fn == "fit" and trainer.is_global_zero:
+                client.record({client.NOTE: "resumed_mid_epoch" if is_mid_epoch else "resumed"})
 
     def on_train_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         with contextlib.suppress(Exception):
             self._may_be_stopped = _listen_for_stop(is_first_rank=trainer.is_global_zero)
+            client.announce_ranks(trainer.world_size)  # Lightning may have started them itself
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         # Reading a metric waits for the GPU, so it is done no more often than Lightning's own loggers do it.
@@ -166,16 +166,11 @@ class _LightningMetrics:
                 self._stop_if_asked(trainer)
 
     def on_train_epoch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        """The module's own hook of this name runs later, so what it logs is sent as the next epoch starts."""
         self._send(trainer)
         with contextlib.suppress(Exception):
+            self._epoch_end = _position_of(trainer)
             self._stop_if_asked(trainer)
-
-    def on_validation_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        """A validation metric that has not moved is a report all the same, and `patience` counts it."""
-        known = set(self._sent)
-        self._sent = {name: value for name, value in self._sent.items() if name not in self._validated}
-        self._send(trainer)
-        self._validated |= self._sent.keys() - known
 
     def _stop_if_asked(self, trainer: Any) -> None:
         if self._may_be_stopped and trainer.strategy.reduce_boolean_decision(_is_asked_to_stop(), all=False):
@@ -188,10 +183,26 @@ class _LightningMetrics:
             metrics = dict(trainer.callback_metrics)  # on every rank, since this may reduce across them
             if not trainer.is_global_zero:
                 return
-            # The Trainer keeps each metric's last value, which is not news at every step.
-            values = {name: client.plain(value) for name, value in metrics.items()}
-            if new := {name: value for name, value in values.items() if self._sent.get(name) != value}:
-                self._sent |= new
-                client.record({**new, "step": trainer.global_step, "epoch": trainer.current_epoch})
+            new = {name: value for name, value in metrics.items() if not _is_same_tensor(value, self._sent.get(name))}
+            self._sent |= new
+            position, self._epoch_end = self._epoch_end or _position_of(trainer), None
+            if new:
+                client.record(new, position, _FROM_TRAINER)
 
-    on_train_epoch_start = on_train_end = on_test_end = _send
+    on_train_epoch_start = on_train_end = on_validation_end = on_test_end = _send
+
+    def on_exception(self, trainer: Any, *_: Any, **__: Any) -> None:
+        """A stop at an epoch's end comes after its checkpoint, so no resumed attempt would report that epoch."""
+        if self._epoch_end and trainer.world_size == 1:  # other ranks may no longer take part in a reduction
+            self._send(trainer)
+
+
+def _position_of(trainer: Any) -> dict[str, int]:
+    return {"step": trainer.global_step, "epoch": trainer.current_epoch}
+
+
+def _is_same_tensor(value: Any, sent: Any) -> bool:
+    """The Trainer keeps each metric's last tensor. Logging it again makes a new one, even with the same value."""
+    if not (hasattr(value, "data_ptr") and hasattr(sent, "data_ptr")):
+        return value is sent
+    return bool(value.data_ptr() == sent.data_ptr())

@@ -37,11 +37,11 @@ from msgspec import structs
 import isorun
 from isorun.config.load import load
 from isorun.model.plan import Params, Search
-from isorun.policy.early_stop import Leader, ReportFollower
-from isorun.policy.search_settings import runs_of
 from isorun.sources.search import optuna_models, sampler
 from isorun.sources.search.model_process import ModelProcess
 from isorun.sources.search.question import Trial
+from isorun.study.early_stop import Leader, ReportFollower
+from isorun.study.search_settings import runs_of
 
 WORKERS, MOST_SPENT, RANDOM_TRAININGS = 4, 100, 100
 
@@ -103,7 +103,9 @@ class Isorun:
         rivals = ((self._score(at), at) for at in range(len(self._runs)) if at != number)
         best = min(((score, at) for score, at in rivals if score not in (None, math.inf)), default=None)
         reports = self._runs[number][1]
-        stop = reports.take(value, Leader("", self._runs[best[1]][1].curve, self._full_length) if best else None)
+        curve = self._runs[best[1]][1].curve if best else None
+        leader = Leader("", curve, curve.score, self._full_length) if curve else None
+        stop = reports.take(reports.curve.count + 1, value, leader)
         if math.isnan(value) and (stop or is_last):
             self._diverged.add(number)
         elif is_last and not stop:

@@ -13,7 +13,7 @@ from isorun.config.writer import as_yaml
 from isorun.model.axis import Range
 from isorun.model.errors import UsageError
 from isorun.model.plan import EarlyStopRules, FlagStyle
-from isorun.policy.search_settings import new_settings, runs_of
+from isorun.study.search_settings import new_settings, runs_of
 
 TOP = "objective: {metric: loss, goal: min}\nexperiments:\n- command: train {flags}\n"
 

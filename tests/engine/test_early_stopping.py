@@ -44,7 +44,7 @@ def test_a_stopped_run_gives_its_memory_back_and_says_where_and_against_which_ru
 
 def test_every_report_reaches_the_rule_once_although_its_reader_is_killed(lab):
     lab.script(
-        "import time, isorun, trainings\nfor step in range(20_000): isorun.log(loss=-step)\n"
+        "import time, trainings\nfor step in range(20_000): print('loss', -step)\n"
         "trainings.see(), trainings.wait_for_wake()\nfor step in range(30_000): print('loss 0')\ntime.sleep(600)"
     )
     keys = {"metrics": {"loss": r"loss (\S+)"}, "early_stop": {"patience": 25_000}}
@@ -55,6 +55,37 @@ def test_every_report_reaches_the_rule_once_although_its_reader_is_killed(lab):
     assert sweep.wait(60) == 0
     (record,) = lab.results()
     assert (record["status"], record["stopped"], record["stopped_at"]["report"]) == ("ok", "patience", 45_000)
+
+
+@pytest.mark.parametrize("report", ["isorun.log(loss=loss + rank / 100)", "print(f'loss {loss}\\n', end='')"])
+def test_what_two_ranks_report_for_one_epoch_counts_once(lab, report):
+    lab.script(f"""import os, time, isorun
+rank = int(os.environ["RANK"])
+for epoch, loss in enumerate([5, 4, 6, 6, 3, 6, 6, 6]):
+    {report}
+    open(f"{{epoch}}.{{rank}}", "w")
+    while not os.path.exists(f"{{epoch}}.{{1 - rank}}"): time.sleep(0.01)
+time.sleep(600)
+""")
+    keys = {"ranks": 2, "metrics": {"loss": r"loss (\S+)"}, "early_stop": {"patience": 3}}
+    lab.write({"entry": "script.py", **keys}, objective=LOWEST_LOSS)
+    assert lab.sweep()[0]["stopped_at"]["report"] == 8
+
+
+def test_a_resumed_run_is_stopped_at_the_report_at_which_an_unbroken_one_is(lab):
+    lab.script("""import time, isorun, trainings
+first = isorun.current().attempt == 1
+for epoch, loss in [(1, 2), (2, 3), (3, 0)] if first else [(3, 3), (4, 3)]:
+    isorun.log(epoch=epoch, loss=loss)
+trainings.see(), time.sleep(600)
+""")
+    lab.write({"entry": "script.py", "early_stop": {"patience": 3}}, objective=LOWEST_LOSS)
+    sweep = lab.start()
+    until(lab.seen)
+    sweep.kill()
+    until(lambda: not lab.survivors())
+    (record,) = lab.sweep()
+    assert (record["stopped_at"]["report"], record["objective"], record["warnings"]) == (4, 2, [])
 
 
 def test_a_decision_to_prune_survives_a_kill(lab):
@@ -78,6 +109,7 @@ class Flat(lightning.LightningModule):
         self.net = torch.nn.Linear(1, 1)
     def training_step(self, x): return self.net(x).sum()
     def validation_step(self, x): self.log("loss", 1.0)
+    def on_train_epoch_end(self): self.log("flat", 1.0)
     def test_step(self, x): self.log("tested", 1.0)
     def configure_optimizers(self): return torch.optim.SGD(self.parameters(), lr=0.1)
 data = torch.utils.data.DataLoader(torch.ones(8, 1), 2)
@@ -111,6 +143,9 @@ def test_under_patience_a_trainer_stops_by_itself_and_the_script_goes_on(lab, sc
     lab.write(experiment, objective={"metric": metric, "goal": "min"})
     (record,) = lab.sweep()
     assert (record["stopped"], record["stopped_at"]["report"], record["metrics"]["tested"]) == ("patience", 4, 1)
+    points = [point["metrics"] for point in lab.results("--history")[0]["history"]]
+    for name in ("loss", "flat") if script == LIGHTNING else ():
+        assert [point["epoch"] for point in points if name in point][:4] == [0, 1, 2, 3]
     assert (
         record["attempts"][0]["exit_code"] == 0 and not record["warnings"] and not list(lab.output.glob("logs/*.stop"))
     )

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shutil
 
 import pytest
 
@@ -77,11 +78,57 @@ def test_a_corrected_pattern_replaces_only_its_own_values(lab):
     lab.sweep()
     lab.write({"entry": "script.py", "metrics": {"loss": r"val loss (\S+)"}}, objective=LOWEST)
     before_any_sweep = lab.results("--history")
-    assert "read the metrics of 1 attempt" in lab.isorun("sweep", "exp.yaml").stderr
+    assert "read the metrics of 1 run" in lab.isorun("sweep", "exp.yaml").stderr
     (record,) = lab.results("--history", target=lab.output)
     assert [record] == before_any_sweep and (record["objective"], len(record["attempts"])) == (0.7, 1)
     assert [point["metrics"] for point in record["history"]] == [{"own": 1}, {"loss": 0.7}, {"loss": 0.8}]
     assert "read the metrics" not in lab.isorun("sweep", "exp.yaml").stderr
+
+
+def test_a_pattern_that_is_corrected_under_watch_decides_the_stage(lab):
+    lab.script(
+        "import sys, trainings\nx = int(sys.argv[1])\nprint('train', x, 'val', -x)\n"
+        "x == 3 and trainings.wait_for_wake()"
+    )
+    test = {"name": "test", "after": {"name": "tune", "top": 1}, "command": "true"}
+
+    def write(pattern):
+        tune = {
+            "name": "tune",
+            "entry": "script.py",
+            "args": "{x}",
+            "grid": {"x": [1, 5, 3]},
+            "metrics": {"loss": pattern},
+        }
+        lab.write(tune, test, objective=LOWEST)
+
+    write(r"train (\S+)")
+    sweep = lab.start("--watch")
+    until(lambda: lab.results()[2]["metrics"])
+    write(r"val (\S+)")
+    until(lambda: "the file has changed" in lab.console())
+    lab.wake()
+    assert sweep.wait(60) == 0
+    *tuned, tested = lab.results(target=lab.output)
+    assert [record["objective"] for record in tuned] == [-1, -5, -3] and tested["parent"] == tuned[1]["id"]
+
+
+def test_a_pattern_that_an_earlier_attempt_matched_is_not_unread(lab):
+    lab.script(
+        "import isorun\nfirst = isorun.current().attempt == 1\nprint('loss 0.25' if first else 'test 0.4')\nexit(first)"
+    )
+    lab.write({"entry": "script.py", "metrics": LOSS | {"test": r"test (\S+)"}}, objective=LOWEST)
+    lab.sweep(code=1)
+    assert [(record["objective"], record["warnings"]) for record in lab.sweep("--retry-failed")] == [(0.25, [])]
+
+
+def test_an_edited_objective_finds_its_best_value_although_the_metrics_files_are_gone(lab):
+    lab.script("import isorun\nfor acc in (61, 83, 72): isorun.log(loss=1, acc=acc)")
+    lab.write({"entry": "script.py"}, objective=LOWEST)
+    lab.sweep()
+    shutil.rmtree(lab.output / "logs")
+    lab.write({"entry": "script.py"}, objective={"metric": "acc", "goal": "max"})
+    assert lab.results()[0]["objective"] == lab.sweep()[0]["objective"] == 83
 
 
 def test_tables_show_the_other_metrics_at_the_best_point_also_after_the_objective_is_edited(lab):
@@ -92,17 +139,6 @@ def test_tables_show_the_other_metrics_at_the_best_point_also_after_the_objectiv
     assert (row["metrics.acc"], row["best.acc"]) == ("83", "72")
     lab.write({"entry": "script.py"}, objective={"metric": "acc", "goal": "max", "at": "mean"})
     assert [(one["objective"], one["best"]) for one in lab.results()] == [(72, {"loss": 2, "acc": 83})]
-
-
-def test_a_setting_with_a_diverged_seed_ranks_last_and_says_so(lab):
-    lab.script(
-        "import isorun\ndef fit(lr, seed):\n    isorun.log(loss=1 / lr + seed)\n"
-        "    if (lr, seed) == (10, 0): isorun.log(loss=float('nan'))"
-    )
-    lab.write({"entry": "script.py:fit", "grid": {"lr": [10, 1]}, "seeds": [0, 1]}, objective=LOWEST)
-    lab.sweep()
-    runs, means, *_ = lab.isorun("results", "exp.yaml").stdout.split("\n\n")
-    assert "lr=10 seed=0" in runs.splitlines()[-1] and means.splitlines()[-1].startswith("fit lr=10 (diverged)")
 
 
 def test_two_experiments_of_one_name_are_not_averaged(lab):
@@ -202,15 +238,3 @@ def test_lightning_resumed_in_mid_epoch_with_a_split_batch_is_warned(lab):
     batch = {"params": {"size": 8, "accum": 1}, "batch": {"param": "size", "accumulate": "accum"}}
     lab.write({"entry": "script.py:fit", "cwd": "{run_dir}", "grid": {"every": [6, 8]}, **batch})
     assert list(map(kinds, lab.sweep())) == [["batch_split", "inexact_resume"], ["batch_split"]]
-
-
-@pytest.mark.parametrize(("at", "expected"), [("best", 0.25), ("mean", 0.5)])
-def test_values_that_a_resumed_attempt_went_back_over_do_not_count(lab, at, expected):
-    lab.script(
-        "import isorun\nis_retry = isorun.current().attempt > 1\n"
-        "for epoch, loss in [(1, 0.25), (2, 0.5)] if is_retry else [(0, 0.75), (1, 0.3), (2, 0.01)]:\n"
-        "    isorun.log(epoch=epoch, loss=loss)\nassert is_retry"
-    )
-    lab.write({"entry": "script.py", "retries": 1}, objective={"metric": "loss", "goal": "min", "at": at})
-    (record,) = lab.sweep()
-    assert (record["objective"], record["best"]["epoch"], record["warnings"]) == (expected, 1, [])

@@ -1,4 +1,4 @@
-"""From printed text to the right number, and from points to their summary."""
+"""From printed text to the right number."""
 
 import re
 
@@ -8,11 +8,6 @@ from hypothesis import strategies as st
 
 from isorun.metrics.numbers import find_value
 from isorun.metrics.screen import Screen
-from isorun.metrics.summarizer import summarize
-from isorun.model.metrics import MAX_NAMES, OVERWRITTEN, SOURCE
-from isorun.model.plan import Objective
-
-LOSS = Objective("loss", "min")
 
 
 @pytest.mark.parametrize(
@@ -86,47 +81,3 @@ def lines_that_stay(data, chunk):
 )
 def test_only_what_stays_on_a_terminal_counts(data, lines, chunk):
     assert lines_that_stay(data, chunk) == lines
-
-
-def test_an_overwritten_frame_is_the_latest_value_but_not_the_best():
-    summary = summarize([{"loss": 0.5}, {"loss": 0.1, SOURCE: OVERWRITTEN}], LOSS)
-    assert (summary.last, summary.low, summary.objective.mean) == ({"loss": 0.1}, {"loss": 0.5}, 0.5)
-
-
-def test_the_objective_is_kept_past_the_limit_on_names():
-    summary = summarize([dict.fromkeys(map(str, range(MAX_NAMES + 5)), 1), {"loss": 0.5, "late": 1}], LOSS)
-    assert summary.last["loss"] == 0.5 and len(summary.last) == MAX_NAMES + 1
-
-
-@pytest.mark.parametrize("with_steps", [False, True])
-def test_the_best_point_has_its_own_rounds_values_however_they_were_logged(with_steps):
-    points = [
-        {name: value} | ({"step": step} if with_steps else {})
-        for step, loss in enumerate([0.9, 0.2, 0.5])
-        for name, value in [("train", 10 + step), ("loss", loss), ("acc", 20 + step)]
-    ]
-    best = summarize([*points, {"test": 1}], LOSS).objective.best
-    assert best == {"train": 11, "loss": 0.2, "acc": 21} | ({"step": 1} if with_steps else {})
-
-
-@pytest.mark.parametrize(
-    ("points", "could_be_chance"),
-    [
-        ([{"loss": 0.123456789}], False),
-        ([{"loss": value} for value in (0.9, 0.7, 0.6)], False),
-        ([{"loss": 0.25}], True),
-        ([{"accuracy": 350 / 360}], True),
-        ([{"step": step, "lr": 0.1 / step, "epoch": step / 7} for step in range(1, 9)], True),
-    ],
-)
-def test_only_values_that_cannot_agree_by_chance_get_a_digest(points, could_be_chance):
-    assert (summarize(points, None).digest is None) == could_be_chance
-
-
-def test_timings_and_echoed_params_do_not_tell_runs_apart():
-    def digest(loss, other):
-        return summarize(
-            [{"loss": loss, "dropout": other, "train_runtime": other, "dt": other}], None, ["dropout"]
-        ).digest
-
-    assert digest(1 / 3, 0.1) == digest(1 / 3, 0.2) != digest(1 / 7, 0.1)

@@ -1,14 +1,13 @@
 """Plays the driver and the nodes for a scheduler, with no process, clock, disk or GPU."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 
 import msgspec
 
 from isorun.config.load import load
-from isorun.metrics.summarizer import summarize
 from isorun.model import messages
-from isorun.model.entries import AttemptConcluded, AttemptStarted, Entry
+from isorun.model.entries import AttemptConcluded, AttemptStarted, CurveSummarized, Entry, OutputMoved
 from isorun.model.history import SweepHistory
 from isorun.model.messages import (
     AttemptEnded,
@@ -20,16 +19,21 @@ from isorun.model.messages import (
     StopAttempt,
     StopEarly,
 )
+from isorun.model.metrics import MetricsFile
 from isorun.model.notices import Notice, RunEnded
 from isorun.model.outcome import CodeInfo, PeakMemory
 from isorun.model.units import GIB
 from isorun.policy.deadline import Deadline
-from isorun.policy.stages import with_later_runs
 from isorun.scheduler import actions, events, searching, states
 from isorun.scheduler.scheduler import Scheduler
 from isorun.sources.search.question import Trial
 from isorun.sources.search.sampler import propose
-from isorun.sources.sweep_file import select
+from isorun.study.agenda import Agenda
+from isorun.study.code_versions import metrics_files
+from isorun.study.outdated import outdated_runs
+from isorun.study.ranking import Ranking
+from isorun.study.reporting import CurveReporter
+from isorun.study.summary import RunMetrics
 
 ENDINGS = {
     "ok": {"exit_code": 0, "finish": "returned", "usage": PeakMemory(gpu=3 * GIB, gpu_needed=3 * GIB, host=GIB)},
@@ -53,7 +57,8 @@ class Simulation:
     def __init__(self, sweep):
         self.sweep, self.now = sweep, 0.0
         self.journal, self.notices, self.to_measure = [], [], []
-        self.next_node, self.code = 0, CodeInfo()
+        self.next_node, self.code, self.code_files = 0, CodeInfo(), {}
+        self.files = defaultdict(list)  # the path of a metrics file → its points
         self.start()
 
     def start(self):
@@ -63,13 +68,21 @@ class Simulation:
         self.to_prepare, self.to_read, self.leases, self.stops = [], [], {}, []
         self.alive = {}  # run id → its node and plan, for every process tree on a node
         self.unreported = {}  # the same, once the tree is gone
-        self.reported = {}  # run id → the objective's values in its open attempt
+        self.readers, self.to_reread, self.only = {}, [], ()
 
-    def restart(self, *gib):
+    def restart(self, *gib, how="stopped", settle=True, **options):
+        """With the events of engine/session.py, in its order. `how` is how the attempts that were left open ended."""
         self.start()
+        history = self.state.history
+        listed = Agenda(self.sweep, history).runs
+        for id in [id for id, run in history.runs.items() if run.status == "running"]:
+            self.handle(events.EndingRead(self._ending_on_disk(id, how), listed.get(id)))
+        self.handle(events.RunsOutdated(list(outdated_runs(self.sweep, history))))
+        self.reread()
         self.join(*gib)
-        self.propose()
-        self.settle()
+        self.propose(**options)
+        if settle:
+            self.settle()
 
     def replay(self):
         history = SweepHistory()
@@ -97,6 +110,11 @@ class Simulation:
             self.to_measure.append(action)
         elif isinstance(action, actions.ReadEnding):
             self.to_read.append(action.start.id)
+        elif isinstance(action, actions.RereadRuns):
+            self.to_reread += [(one.run.plan.id, one.files, one.objective) for one in action.runs]
+        elif isinstance(action, actions.MoveOutputAside):
+            self.state.history.apply(OutputMoved())
+            self.journal.append(msgspec.json.encode(OutputMoved()))
         elif isinstance(action, actions.Send) and isinstance(action.order, LeaseGpus):
             self.leases[action.node] = action.order
         elif isinstance(action, actions.Send) and isinstance(action.order, StopAttempt | StopEarly):
@@ -104,7 +122,32 @@ class Simulation:
         elif isinstance(action, actions.Send):
             self._check_start(action.node, event.plan)
             self.alive[event.plan.run.id] = action.node, event.plan
-            self.reported[event.plan.run.id] = []
+            self._start_reader(action.order, event)
+
+    def _start_reader(self, order, prepared):
+        """As node/metrics/reader.py does."""
+        run = self._read(order.earlier_attempts, prepared.plan.objective)
+        path = f"{self.sweep.output}/{prepared.metrics}"
+        self.files[path] = []
+        run.begin_attempt(MetricsFile(path))
+        self.readers[order.run_id] = run, path, CurveReporter(order.run_id, len(order.earlier_attempts))
+
+    def _read(self, files, objective):
+        run = RunMetrics(objective, self.files.__getitem__)
+        for file in files:
+            run.read_attempt(file)
+        return run
+
+    def _ending_on_disk(self, id, how):
+        history = self.state.history
+        run = self._read(metrics_files(history, history.runs[id], self.sweep.output), self.sweep.objective)
+        return AttemptEnded(run_id=id, metrics=run.attempts[-1].summary(), curve=run.summary(), **ENDINGS[how])
+
+    def reread(self):
+        while self.to_reread:
+            id, files, objective = self.to_reread.pop(0)
+            entry = CurveSummarized(id=id, curve=self._read(files, objective).summary())
+            self.handle(events.RunReread(id, len(files), [entry]))
 
     def _check_entry(self, entry):
         if isinstance(entry, AttemptStarted | AttemptConcluded):
@@ -117,23 +160,30 @@ class Simulation:
         assert id not in self.alive and id not in self.unreported, "two attempts of one run"
         assert not self.state.shutdown.stopping_since < math.inf and not self.state.nodes.by_id[node].leaving
         assert self.state.proposed(id) is plan.run, "it has left the file, or has old settings"
+        assert not self.state.agenda.holds(plan.run), "its parent is not chosen, or has lost its files"
         assert plan.probe_steps or self.replay().runs[id].status == "running", "the journal comes first"
 
-    def propose(self, sweep=None):
-        self.sweep = sweep or self.sweep
-        return self.handle(select(with_later_runs(self.sweep, self.state.history), ()))
+    def propose(self, sweep=None, *, only=None, retry_failed=False, fresh=False):
+        self.sweep, self.only = sweep or self.sweep, self.only if only is None else tuple(only)
+        start_over = events.StartOver("aside/1", frozenset()) if fresh else None
+        return self.handle(events.RunsProposed(self.sweep, self.only, retry_failed, start_over))
 
     def sample(self):
         """The event for a search's next setting, if one is wanted."""
         if progress := searching.next_to_propose(self.state):
             trials = [Trial(setting, None) for setting, _ in progress.settings]
-            return events.SettingSampled(progress.search, propose(progress.search, trials, self.state.searches.taken))
+            return events.SettingSampled(progress.search, propose(progress.search, trials, self.state.agenda.runs))
         return None
 
     def report(self, id, *values):
-        node, _ = self.alive.get(id) or self.unreported[id]
-        self.reported[id] += values
-        self.handle(events.NodeReported(node, messages.ObjectiveReported(id, values)))
+        """Each value is a loss, or a whole point."""
+        node, plan = self.alive.get(id) or self.unreported[id]
+        run, path, reporter = self.readers[id]
+        for value in values:
+            self.files[path].append(point := value if isinstance(value, dict) else {"loss": value})
+            run.attempts[-1].add(point)
+        for news in reporter.news(run.curve(plan.objective.metric)) if plan.objective else ():
+            self.handle(events.NodeReported(node, news))
 
     def finish(self, id, *values):
         self.report(id, *values)
@@ -161,8 +211,12 @@ class Simulation:
 
     def prepare(self):
         plan = self.to_prepare.pop(0)
-        order = StartAttempt(plan.run.id, plan.number, *[None] * (len(StartAttempt.__struct_fields__) - 2))
-        self.handle(events.AttemptPrepared(plan, order, 1e9 + self.now, "log", "metrics", self.code, None, ""))
+        order = StartAttempt(plan.run.id, plan.number, *[None] * (len(StartAttempt.__struct_fields__) - 3))
+        log, metrics = (f"{plan.run_dir}.{plan.number}.{kind}" for kind in ("log", "metrics.jsonl"))
+        at = 1e9 + self.now
+        self.handle(
+            events.AttemptPrepared(plan, order, at, log, metrics, self.code, None, "", code_files=self.code_files)
+        )
 
     def free_resources(self, id):
         node, _ = self.unreported[id] = self.alive.pop(id)
@@ -172,14 +226,18 @@ class Simulation:
         node, plan = self.alive.pop(id, None) or self.unreported.pop(id)
         context = messages.MemoryContext(gpu_total=plan.gpus[0].total if plan.gpus else None, gpu_others=0)
         facts = {"hardware": messages.hardware_of(plan.gpus), "memory_context": context, **ENDINGS[how], **more}
-        facts["metrics"] = summarize(({"loss": value} for value in self.reported[id]), plan.objective)
+        run, _, _ = self.readers[id]
+        if how == "ok":
+            run.mark_as_run_to_end()
+        facts |= {"metrics": run.attempts[-1].summary(), "curve": run.summary()}
         self.handle(events.NodeReported(node, AttemptEnded(run_id=id, seconds=seconds, **facts)))
 
     def read_ending(self, how):
-        self.handle(events.EndingRead(AttemptEnded(run_id=self.to_read.pop(0), **ENDINGS[how])))
+        self.handle(events.EndingRead(self._ending_on_disk(self.to_read.pop(0), how)))
 
     def settle(self):
         """Starts everything that can start."""
+        self.reread()
         self.handle(events.Tick())
         while self.leases or self.to_prepare or (sampled := self.sample()):
             if self.leases:
@@ -196,6 +254,30 @@ class Simulation:
         return [self.state.history.runs[run.id].status for run in self.sweep.runs]
 
 
+def check_against_a_reader(sim):
+    """The agenda that the scheduler has kept up to date is the one that the journal gives, and follows the ranking."""
+    if sim.state.rereading:
+        return
+    history, kept = sim.replay(), sim.state.agenda
+    fresh = Agenda(sim.sweep, history, kept.selection, dict(kept.standings.running))
+    assert [run.id for run in fresh.in_order()] == [run.id for run in kept.in_order()]
+    assert not [news for news in fresh.advance() if isinstance(news, Entry)], "the journal lacks a choice"
+    assert fresh.open_searches.runs_left == kept.open_searches.runs_left
+    assert (fresh.waiting_stages(), fresh.best_run()) == (kept.waiting_stages(), kept.best_run())
+    for stage in (stage for stage in sim.sweep.stages if stage.after.top and not kept.waits(stage)):
+        # In the journal's order, as for an output folder without its file.
+        runs = [
+            run for run in history.all_runs() if run.plan.id in history.listed and run.plan.name == stage.after.name
+        ]
+        rows = [row for row in Ranking(history, sim.sweep.objective).of_settings(runs) if row.rank][: stage.after.top]
+        best = {
+            run.plan.id for row in rows for run in row.finished if kept.runs[run.plan.id].experiment in stage.follows
+        }
+        made = [*kept.runs.values(), *(progress.search for progress in kept.searches.values())]
+        parents = {child.parent.id for child in made if child.experiment is stage.experiment}
+        assert (parents <= best and bool(parents) == bool(best)) if stage.after.once_per_setting else parents == best
+
+
 def validate(state):
     """The invariants, which hold after every event."""
     table, history = state.runs, state.history
@@ -208,9 +290,9 @@ def validate(state):
         elif not is_open and not isinstance(current, states.Probing):
             assert state.proposed(id) and not history.runs[id].has_ended
     assert all(id in table.states or history.runs[id].has_ended for id in state.positions), "a run was forgotten"
-    assert len({run.id for run in state.proposal.listed}) == len(state.proposal.listed), "a setting was repeated"
-    assert not state.positions or set(history.listed) == {run.id for run in state.proposal.listed}
-    assert all(len(one.settings) + one.left <= one.search.runs for one in state.searches.unfinished())
+    assert len({run.id for run in state.selected}) == len(state.selected), "a setting was repeated"
+    assert not state.has_agenda or history.listed.keys() == state.agenda.runs.keys()
+    assert all(len(one.settings) + one.left <= one.search.runs for one in state.agenda.searches.values() if one.left)
     for node in state.nodes.by_id.values():
         assert len(node.machine.running) <= (state.sweep.parallel or math.inf)
         for gpu in node.gpus:

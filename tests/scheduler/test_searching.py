@@ -21,17 +21,21 @@ def started(experiment, gpus=(16, 16), **top):
     return sim
 
 
+def proposed(sim):
+    return len(list(sim.state.history.all_proposals()))
+
+
 def changed(**keys):
     return {"search": SEARCH["search"] | keys}
 
 
 def test_a_setting_is_proposed_only_when_it_can_start():
     sim = started(SEARCH)
-    assert len(sim.state.history.settings) == len(sim.alive) == 2
+    assert proposed(sim) == len(sim.alive) == 2
     assert take_snapshot(sim.state).total == 20 and nodes_needed(sim.state.workload(), NodeShape(2, None, 4)) == 10
     sim.end(next(iter(sim.alive)), "ok")
     sim.settle()
-    assert len(sim.state.history.settings) == 3 and not sim.state.runs.queue
+    assert proposed(sim) == 3 and not sim.state.runs.queue
 
 
 def test_under_parallel_1_it_waits_for_the_ending_and_ignores_what_came_after_a_stop():
@@ -42,7 +46,7 @@ def test_under_parallel_1_it_waits_for_the_ending_and_ignores_what_came_after_a_
     sim.settle()
     assert not sim.alive
     sim.end(id, "stopped early")
-    assert (sim.state.standings.score(id), sim.state.standings.score_when_stopped(id)) == (0, 5)
+    assert [sim.state.agenda.standings.score(id, when_stopped=then) for then in (False, True)] == [0, 5]
 
 
 @pytest.mark.parametrize(("at", "settings"), [("best", 2), ("last", 3)])
@@ -52,9 +56,9 @@ def test_the_target_ends_a_search_for_good(at, settings):
     sim.report(one, 0.5)
     sim.finish(other, 0.9)
     sim.finish(one)
-    assert len(sim.state.history.settings) == settings and SearchEnded("train", "target", settings) in sim.notices
+    assert proposed(sim) == settings and SearchEnded("train", "target", settings) in sim.notices
     sim.propose()
-    assert not any(sim.state.open_searches())
+    assert not sim.state.runs_to_propose()
 
 
 def test_broken_code_does_not_use_up_a_search():
@@ -62,7 +66,7 @@ def test_broken_code_does_not_use_up_a_search():
     while sim.alive:
         sim.end(next(iter(sim.alive)), "failed")
         sim.settle()
-    assert len(sim.state.history.settings) == 4 and RunsHeldBack("train", 16, 4, "ValueError: a bug") in sim.notices
+    assert proposed(sim) == 4 and RunsHeldBack("train", 16, 4, "ValueError: a bug") in sim.notices
 
 
 def test_a_search_goes_on_beside_held_runs_once_its_code_has_shown_another_ending():
@@ -100,7 +104,7 @@ def test_a_search_keeps_its_runs_while_only_its_space_changes(edited, kept):
     sim.finish(next(iter(sim.alive)), 1)
     sim.end(next(iter(sim.alive)), "stopped")
     sim.propose(sweep_of({"params": {"fixed": 1}} | edited))
-    assert len(sim.state.proposal.listed) == kept
+    assert len(sim.state.agenda.in_order()) == kept
 
 
 def test_seeds_of_one_setting_do_not_stop_each_other():
@@ -164,9 +168,9 @@ def test_a_run_counts_as_stopped_only_if_that_is_what_ended_it(rules, how, statu
 @pytest.mark.parametrize(("values", "how"), [((0.1,), "failed"), ((0.1, "NaN"), "stopped early")])
 def test_a_run_that_reaches_the_target_and_then_ends_badly_does_not_end_the_search(values, how):
     sim = started(changed(target=0.5) | STOPS, gpus=(16,))
-    for value in values:
-        sim.report(id := next(iter(sim.alive)), value)
-    assert not any(sim.state.open_searches())
+    sim.report(id := next(iter(sim.alive)), values[0])
+    assert not sim.state.runs_to_propose()
+    sim.report(id, *values[1:])
     sim.end(id, how)
     sim.settle()
-    assert len(sim.state.history.settings) == 2 and any(sim.state.open_searches())
+    assert proposed(sim) == 2 and sim.state.runs_to_propose()

@@ -4,8 +4,8 @@ import pytest
 
 from isorun.model.errors import UsageError
 from isorun.model.notices import ParentsChosen, StageSuperseded
-from isorun.policy.stages import with_later_runs
 from isorun.scheduler import events
+from isorun.study.agenda import Agenda
 
 from simulation import Simulation, sweep_of
 
@@ -27,8 +27,8 @@ def finish_all(sim, loss=lambda run: abs(run.params.get("x", 0) - 5) + run.param
 
 
 def labels(sim, name):
-    runs = with_later_runs(sim.sweep, sim.replay()).runs
-    assert {run.id for run in runs} == {run.id for run in sim.state.proposal.listed}
+    runs = Agenda(sim.sweep, sim.replay()).in_order()
+    assert [run.id for run in runs] == [run.id for run in sim.state.agenda.in_order()]
     return [run.label for run in runs if run.experiment.name == name]
 
 
@@ -85,7 +85,7 @@ def test_placeholders_reach_back_through_inherited_params():
         "params": {"n": "{parent.parent.params.n}", "o": {"b": 2}},
     }
     finish_all(sim := begin(again, tune, prepare))
-    assert [run.params for run in sim.state.proposal.listed[1:]] == [
+    assert [run.params for run in sim.state.agenda.in_order()[1:]] == [
         {"data": "{parent.dir}/data", "out": "{run_dir}", "o": {"a": 1}},
         {"data": "{parent.parent.dir}/data", "out": "{run_dir}", "o": {"a": 1, "b": 2}, "n": 3},
     ]
@@ -105,11 +105,6 @@ def test_kills_change_nothing_of_what_is_run(seed):
         shown = plan.run.shown_params
         sim.finish(id, abs(shown.get("x", 0) - 5) + shown["d"])
         if draws.random() < 0.2:
-            left_open = list(sim.alive)
-            sim.start()
-            for id in left_open:
-                sim.to_read.append(id)
-                sim.read_ending("stopped")
             sim.restart(16, 16, 16)
     assert [len(labels(sim, name)) for name in ("tune", "each", "confirm")] == [12, 6, 4]
     assert labels(sim, "test") == ["test d=0 x=4 seed=1", "test d=0 x=4 seed=2"]

@@ -1,18 +1,19 @@
 """Any order of events keeps the scheduler's invariants, and every run still comes to an end."""
 
+import itertools
 import signal
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from isorun.model.messages import AttemptEnded, Progress
+from isorun.model.messages import Progress
+from isorun.model.outcome import CodeInfo
 from isorun.model.timeline import MemorySample
-from isorun.policy.stages import with_later_runs
 from isorun.scheduler import events, states
 from isorun.scheduler.snapshot import take_snapshot
 
-from simulation import ENDINGS, Simulation, sweep_of
+from simulation import ENDINGS, Simulation, check_against_a_reader, sweep_of
 
 SPLITS = {"params": {"b": 8, "accum": 1}, "batch": {"param": "b", "accumulate": "accum"}}
 EXPERIMENTS = {
@@ -27,20 +28,35 @@ EXPERIMENTS = {
     "searched": {"search": {"runs": 4, "target": 0, "space": {"n": {"min": 1, "max": 9}}}, "early_stop": True},
     "used up": {"search": {"runs": 9, "space": {"n": [1, 2]}}, "seeds": [0, 1], "gpu_memory": "auto"},
 }
-FILES = st.dictionaries(st.sampled_from(list(EXPERIMENTS)), st.integers(0, 2), min_size=1, max_size=3)
+# Each follows the file's first experiment, or the stage before it.
+STAGES = {
+    "each": {"after": {}, "params": {"model": "{parent.dir}/model.pt"}},
+    "best": {"after": {"top": 1}, "params": {"model": "{parent.dir}/model.pt"}},
+    "confirm": {"after": {"top": 2, "inherit": True}, "seeds": [5, 6]},
+    "refine": {"after": {"top": 1}, "search": {"runs": 2, "space": {"m": [1, 2, 3]}}},
+}
+FILES = st.tuples(
+    st.dictionaries(st.sampled_from(list(EXPERIMENTS)), st.integers(0, 2), min_size=1, max_size=3),
+    st.lists(st.sampled_from(list(STAGES)), max_size=2, unique=True),
+    st.sampled_from([{}, {"goal": "max"}, {"at": "last"}]),
+)
+STARTS = st.sampled_from([{}, {}, {"retry_failed": True}, {"fresh": True}, {"fresh": True, "only": ["*=1*"]}])
 NODES = st.sampled_from([(16, 16), (16, 40), (16, 16, 16)])
 HOW = st.sampled_from(["ok", "failed", "odd", *ENDINGS])
 
 
-def sweep_from(retries_by_name, parallel=None):
-    experiments = (EXPERIMENTS[name] | {"name": name, "retries": count} for name, count in retries_by_name.items())
-    return sweep_of(*experiments, parallel=parallel)
+def sweep_from(file, parallel=None):
+    retries_by_name, stages, objective = file
+    experiments = [EXPERIMENTS[name] | {"name": name, "retries": count} for name, count in retries_by_name.items()]
+    for follows, name in itertools.pairwise([experiments[0]["name"], *stages]):
+        experiments.append(STAGES[name] | {"name": name, "after": STAGES[name]["after"] | {"name": follows}})
+    return sweep_of(*experiments, parallel=parallel, objective={"metric": "loss", "goal": "min"} | objective)
 
 
 class SchedulerMachine(RuleBasedStateMachine):
     @initialize(file=FILES, gpus=NODES, parallel=st.none() | st.integers(1, 3))
     def begin(self, file, gpus, parallel):
-        self.parallel = parallel
+        self.file, self.parallel = file, parallel
         self.sim = Simulation(sweep_from(file, parallel))
         self.sim.join(*gpus)
         self.sim.propose()
@@ -81,14 +97,12 @@ class SchedulerMachine(RuleBasedStateMachine):
     def report_the_objective(self, data, values):
         self.sim.report(self._pick(data, self.sim.alive | self.sim.unreported), *values)
 
-    @precondition(lambda self: self.sim.state.searches.by_search)
+    @precondition(lambda self: self.sim.state.agenda.searches)
     @rule(then=st.sampled_from(["nothing", "an edit", "an ending"]))
     def sample_while_something_happens(self, then):
         sampled = self.sim.sample()
         if then == "an edit":
-            self.sim.propose(
-                sweep_from({search.experiment.name: 0 for search in self.sim.sweep.searches}, self.parallel)
-            )
+            self.edit_the_file(self.file)
         elif then == "an ending" and self.sim.alive:
             self.sim.end(next(iter(self.sim.alive)), "failed")
         self.sim.handle(sampled or events.Tick())
@@ -103,7 +117,9 @@ class SchedulerMachine(RuleBasedStateMachine):
     def end_attempts(self, data, how, times, then_tick):
         for _ in range(times):
             if among := self.sim.alive | self.sim.unreported:
-                self.sim.end(self._pick(data, among), how)
+                id = self._pick(data, among)
+                self.sim.report(id, *data.draw(st.lists(st.sampled_from([1, 2, 3]), max_size=1)))
+                self.sim.end(id, how)
                 self.sim.settle() if times > 1 else then_tick and self.tick(0)
 
     @precondition(lambda self: self.sim.to_read)
@@ -139,7 +155,26 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @rule(file=FILES)
     def edit_the_file(self, file):
+        self.file = file
         self.sim.propose(sweep_from(file, self.parallel))
+
+    @rule(version=st.sampled_from("ab"))
+    def edit_the_code(self, version):
+        self.sim.code, self.sim.code_files = CodeInfo(fingerprint=version), {"model.py": version}
+
+    @precondition(lambda self: self.sim.to_reread)
+    @rule()
+    def reread(self):
+        self.sim.reread()
+
+    @precondition(lambda self: self.sim.state.history.runs)
+    @rule(data=st.data())
+    def clean(self, data):
+        self.sim.handle(events.DeletionAsked({self._pick(data, self.sim.state.history.runs): ["model.pt"]}))
+
+    @invariant()
+    def the_scheduler_and_any_reader_agree(self):
+        check_against_a_reader(self.sim)
 
     @rule(stop=st.sampled_from([events.StopSweep(drain=True), events.SignalReceived(signal.SIGTERM)]), how=HOW)
     def stop_and_start_again(self, stop, how):
@@ -148,17 +183,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         for _ in range(2):
             self.tick(100)
         assert self.sim.state.is_idle or stop == events.StopSweep(drain=True)
-        self.kill_and_start_again(how)
+        self.kill_and_start_again(how, {})
 
-    @rule(how=HOW)
-    def kill_and_start_again(self, how):
-        sim = self.sim
-        sim.start()
-        runs = {run.id: run for run in with_later_runs(sim.sweep, sim.state.history).runs}
-        for id in [id for id, run in sim.state.history.runs.items() if run.status == "running"]:
-            sim.handle(events.EndingRead(AttemptEnded(run_id=id, **ENDINGS[how]), runs.get(id)))
-        sim.join(16, 16)
-        sim.propose()
+    @rule(how=HOW, options=STARTS)
+    def kill_and_start_again(self, how, options):
+        self.sim.restart(16, 16, how=how, settle=False, **options)
 
     def teardown(self):
         if not (sim := getattr(self, "sim", None)):
@@ -171,8 +200,10 @@ class SchedulerMachine(RuleBasedStateMachine):
                 sim.join(16, 16)
                 continue
             sim.read_ending("ok") if sim.to_read else sim.end(next(iter(sim.alive | sim.unreported)), "ok")
-        assert all(isinstance(one, states.Done | states.HeldBack) for one in sim.state.runs.states.values())
-        assert not any(sim.state.open_searches())
+        for id, current in sim.state.runs.states.items():
+            assert isinstance(current, states.Done | states.HeldBack) or sim.state.agenda.holds(sim.state.proposed(id))
+        assert not sim.state.runs_to_propose()
+        check_against_a_reader(sim)
         assert sim.replay().runs == sim.state.history.runs and sim.replay().profiles == sim.state.history.profiles
 
 

@@ -9,11 +9,11 @@ import pytest
 from isorun.config.load import load
 from isorun.model.outcome import MemoryProfile
 from isorun.model.units import GIB, MIB
-from isorun.policy.search_settings import runs_of
 from isorun.sources.search import optuna_models
 from isorun.sources.search.memory import MeasuredRun, estimate_need, first_profile
 from isorun.sources.search.question import Trial
 from isorun.sources.search.sampler import propose
+from isorun.study.search_settings import runs_of
 
 LR = {"lr": {"min": 1e-6, "max": 1.0, "log": True}}
 

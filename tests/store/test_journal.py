@@ -82,8 +82,8 @@ def test_a_torn_line_is_repaired_and_a_damaged_one_is_named(lab):
     with open(lab.output / "journal.jsonl", "ab") as journal:
         journal.write(b'\0\0\xff\n{"event":"sta')
     lab.write(looks(1, 2))
-    assert statuses(lab.sweep()) == ["ok", "ok"] and "journal.jsonl:6: this line is damaged" in lab.said
-    assert replay(lab.output).damaged_lines == [6]
+    assert statuses(lab.sweep()) == ["ok", "ok"] and "journal.jsonl:7: this line is damaged" in lab.said
+    assert replay(lab.output).damaged_lines == [7]
 
 
 @pytest.mark.parametrize("line, says", [('{"event":"header","format":99}', "upgrade isorun"), ("hi", "not an isorun")])
@@ -170,17 +170,32 @@ def test_folders_of_every_format_open_whole_with_the_same_ids(lab, fixture):
     assert contains(lab.sweep(code=1), [{"id": one["id"], "attempts": one["attempts"]} for one in expected])
 
 
-def test_a_folder_of_format_1_is_upgraded_by_its_first_new_entry_and_no_sooner(lab):
+def test_a_folder_of_format_1_is_upgraded_by_a_sweep_and_not_by_reading_it(lab):
     shutil.copytree(ROOT / "tests/formats/v1", lab.dir, dirs_exist_ok=True)
     journal = lab.dir / "out/journal.jsonl"
-    released, before = journal.read_text(), lab.sweep(code=1)
+    released, before = journal.read_text(), lab.results()
     assert journal.read_text() == released
     after = lab.sweep("--retry-failed", code=1)
-    assert journal.read_text().startswith(released.replace('"format":1', '"format":2'))
+    assert journal.read_text().startswith(released.replace('"format":1', '"format":3'))
     assert [len(one["attempts"]) for one in after] == [1, 1, 4, 2, 2]
     assert [one["attempts"][: len(old["attempts"])] for one, old in zip(after, before, strict=True)] == [
         old["attempts"] for old in before
     ]
+
+
+def test_a_folder_of_format_2_continues_with_its_search_and_stages(lab):
+    shutil.copytree(ROOT / "tests/formats/v2", lab.dir, dirs_exist_ok=True)
+    before = {record["id"]: record["attempts"] for record in lab.results()}
+    lab.file.write_text(
+        lab.file.read_text()
+        .replace("x: [3, 2]", "x: [3, 2, 4]")
+        .replace("[1, 9]", "[1, 9, 8]")
+        .replace("runs: 2", "runs: 3")
+    )
+    after = lab.sweep(code=1)
+    assert {record["id"]: record["attempts"] for record in after if record["id"] in before} == before
+    new = [(record["name"], record["params"]["x"], record["status"]) for record in after if record["id"] not in before]
+    assert new == [("search", 8, "pruned"), ("tune", 4, "ok"), ("tune", 4, "ok")]
 
 
 @pytest.mark.parametrize("header", [b"\0" * 29 + b"\n", b'\xef\xbb\xbf{"event":"header","format":2}\n', b""])
@@ -191,7 +206,7 @@ def test_a_damaged_or_missing_header_does_not_lock_the_folder(lab, header):
     journal.write_bytes(header + journal.read_bytes().partition(b"\n")[2])
     lab.write(looks(1, 2))
     assert statuses(lab.sweep()) == ["ok", "ok"] and len(lab.seen()) == 2
-    assert journal.read_bytes().startswith(b'{"event":"header","format":2}\n')
+    assert journal.read_bytes().startswith(b'{"event":"header","format":3}\n')
 
 
 @pytest.mark.parametrize("entry", ["planned", "started"])

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from lab import kinds, statuses, until
+
 LOSS = {"metric": "loss", "goal": "min"}
 # By its best values x=1 wins, and by its last ones x=2.
 CURVES = """
@@ -58,23 +60,54 @@ def test_each_stage_has_its_own_table_and_follows_an_edit_of_the_goal(lab):
     assert "give its output folder" in lab.isorun("show", lab.file, rows[0]["id"][:6], code=2).stderr
 
 
-@pytest.mark.parametrize("fault", ["raise ValueError", "return"])
-def test_a_lucky_seed_does_not_beat_a_whole_setting(lab, fault):
-    script = """import isorun
-def fit(x, seed):
-    (isorun.current().dir / "model.pt").touch()
-    if (x, seed) == (2, 0): FAULT
-    return {"loss": {1: [3, 3, 3], 2: [1, 5, 5 if "FAULT" != "return" else 0]}[x][seed] + seed / 64}
-"""
-    lab.script(script.replace("FAULT", fault))
-    lab.write(TUNE, TEST, objective=LOSS, parallel=2)
-    lab.sweep(code=int(fault != "return"))
-    if fault != "return":
-        lab.script(script.replace("FAULT", "pass"))
-        lab.sweep("--retry-failed")
-    assert [row["params.x"] for row in lab.results("--group", "--top", 1)] == [1, 1]
+def test_a_tie_and_a_value_from_another_position_show_as_what_they_are(lab):
+    lab.script("""import isorun
+def fit(x):
+    for step, loss in enumerate([3, min(x, 2) // 2, 3]):
+        isorun.log(step=step, loss=loss, **({} if step == 1 else {"acc": 70 + step}))
+    return {"tested": 55}
+""")
+    lab.write(
+        {"name": "tune", "entry": "script.py:fit", "grid": {"x": [0, 1, 2]}}, TEST | {"command": "true"}, objective=LOSS
+    )
+    table = squeezed(lab.isorun("sweep", lab.file).stdout)
+    assert [row.split()[0] for row in table.splitlines()[1:4]] == ["1", "1", "3"]
+    assert "takes tune x=0, which is listed first, and leaves out tune x=1" in table
+    row = lab.results("--columns", "acc,tested", "--only", "tune")[0]
+    assert (row["metrics.acc"], row["metrics.tested"]) == (None, 55)
+
+
+def test_a_stage_that_needs_cleaned_files_says_how_to_make_them_again(lab):
+    lab.script(CURVES + "    import trainings; x == 3 and trainings.wait_for_wake()\n")
+    tune = TUNE | {"grid": {"x": [1, 2, 3]}, "seeds": [0]}
+    lab.write(tune, objective=LOSS)
+    sweep = lab.start()
+    until(lambda: statuses(lab.results()) == ["ok", "ok", "running"] and all(models(lab)))
     lab.printed("clean", "--keep", 1, "--yes")
-    assert models(lab) == [True] * 3 + [False] * 3
+    lab.wake()
+    assert sweep.wait(60) == 0 and models(lab) == [True, False, True]
+    lab.write(tune, TEST | {"after": {"name": "tune", "top": 2}}, objective=LOSS)
+    _, cleaned, _, first, second = lab.sweep(code=1)
+    assert (first["status"], second["status"], kinds(second)) == ("ok", "pending", ["parent_cleaned"])
+    assert f"--fresh --only {cleaned['id'][:8]}" in lab.said
+    lab.sweep("--fresh", "--only", cleaned["id"][:8])
+    assert set(statuses(lab.sweep())) == {"ok"}
+
+
+def test_only_picks_the_same_runs_for_a_file_its_folder_and_the_plan(lab):
+    lab.script("def fit(model, lr): return {'loss': lr}")
+    search = {"runs": 2, "method": "random", "space": {"lr": {"min": 0.1, "max": 0.9}}}
+    lab.write(
+        {"name": "tune", "entry": "script.py:fit", "grid": {"model": ["a", "b"]}, "search": search}, objective=LOSS
+    )
+    lab.sweep()
+    only = ["--only", "tune model=a"]
+    lists = [
+        lab.results(*only),
+        lab.results(*only, target=lab.output),
+        json.loads(lab.printed("plan", *only, "--format", "json")),
+    ]
+    assert [[run["params"]["model"] for run in runs] for runs in lists] == [["a", "a"]] * 3
 
 
 def test_clean_keeps_all_seeds_of_the_best_its_ancestors_and_what_the_file_names(lab):

@@ -2,10 +2,6 @@
 
 import pytest
 
-from isorun.metrics.summarizer import summarize
-from isorun.model.metrics import FROM_TRACKER, SOURCE
-from isorun.model.plan import Objective
-
 
 def points(record):
     return [point["metrics"] for point in record["history"]]
@@ -60,15 +56,6 @@ print(history["val_loss"], file=open("seen.jsonl", "w"), flush=True)
     lab.write({"entry": "script.py"}, env={"KERAS_BACKEND": "torch", "KERAS_HOME": str(lab.dir)})
     logged = [(point["epoch"], point["step"], point["val_loss"]) for point in points(lab.sweep_offline()[0])]
     assert logged == list(zip([0, 1], [2, 4], lab.seen()[0], strict=True))
-
-
-def test_a_metric_that_the_run_logs_itself_is_not_taken_from_a_tracker():
-    logged = [
-        point for share in (0.5, 0.75) for point in ({"acc": 100 * share, "x": 1, SOURCE: FROM_TRACKER}, {"acc": share})
-    ]
-    summary = summarize(logged, Objective("acc", "max"))
-    assert (summary.high["acc"], summary.objective.best["acc"], summary.objective.count) == (0.75, 0.75, 2)
-    assert summary.last == {"acc": 0.75, "x": 1}
 
 
 def test_fire_is_caught_reading_false_as_text(lab):

@@ -4,21 +4,20 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Container
 from typing import Any
 
 from msgspec import Struct, field
 
 from isorun.metrics.patterns import PatternProgress, PatternReader
-from isorun.metrics.summarizer import Summarizer
 from isorun.model.lines import LineBuffer
 from isorun.model.messages import RunPaths
-from isorun.model.metrics import FROM_TRACKER, NOTE, SOURCE, TIME, MetricSummary, number, parse_point, strict
+from isorun.model.metrics import FROM_LOG, NOT_METRICS, TIME, number, parse_point, strict
 from isorun.node.metrics.tensorboard import TensorBoardProgress, TensorBoardReader
+from isorun.study import names
+from isorun.study.attempt_metrics import AttemptMetrics
 from isorun.worker import queue
 
 _CHUNK = 256 << 10
-_LATEST = 12
 _RECHECKED = 4096
 _POINTS_OF_LIFE = 3
 
@@ -31,10 +30,9 @@ class Bookmark(Struct):
 
 
 class MetricsCollector:
-    def __init__(self, paths: RunPaths, patterns: dict[str, str], summarizer: Summarizer, bookmark: Bookmark) -> None:
-        self._summarizer = summarizer
+    def __init__(self, paths: RunPaths, patterns: dict[str, str], attempt: AttemptMetrics, bookmark: Bookmark) -> None:
+        self._attempt = attempt
         self._own_times: deque[Any] = deque(maxlen=_POINTS_OF_LIFE)
-        self.latest: dict[str, Any] = {}
         self.points = self.bad_lines = 0
         self._path, self._offset, self._last_read, self._buffer = paths.metrics, 0, b"", LineBuffer()
         self._log, self._metrics = os.open(paths.log, os.O_RDONLY), self._open()
@@ -46,7 +44,7 @@ class MetricsCollector:
         if not (is_done := self._read_own_file()) or only_own_file:
             return is_done
         found = [{TIME: round(time.time(), 3)} | point for point in self._patterns.read(last=last)]
-        found += self._tensorboard.read(self._logged_names, last=last)
+        found += self._tensorboard.read(last=last)
         data = b"".join(queue.encode(strict(point)) + b"\n" for point in found)
         while data:
             data = data[os.write(self._metrics, data) :]
@@ -58,15 +56,10 @@ class MetricsCollector:
         printed_at = os.fstat(self._log).st_mtime
         return sum((number(at) or 0) > printed_at for at in self._own_times) == _POINTS_OF_LIFE
 
-    def close(self) -> MetricSummary:
+    def close(self) -> None:
         self._take(self._buffer.flush())
         os.close(self._log)
         os.close(self._metrics)
-        return self._summarizer.finish()
-
-    def _logged_names(self) -> Container[str]:
-        self._read_own_file()
-        return self._summarizer.names
 
     def _open(self) -> int:
         return os.open(self._path, os.O_RDWR | os.O_APPEND)
@@ -93,10 +86,10 @@ class MetricsCollector:
         if (point := parse_point(line)) is None:
             self.bad_lines += bool(line.strip())
             return
+        self._attempt.add(point)
+        if point.keys() <= NOT_METRICS:
+            return
         self.points += 1
-        self._summarizer.add(point)
-        if point.get(SOURCE) in (None, FROM_TRACKER):
+        source = names.source_of(point)
+        if source != FROM_LOG and not names.is_tensorboard(source):
             self._own_times.append(point.get(TIME))
-        for name, value in point.items():
-            if name not in (TIME, SOURCE, NOTE) and (name in self.latest or len(self.latest) < _LATEST):
-                self.latest[name] = value

@@ -6,24 +6,31 @@ For the same reason, it is also the one that looks for a full disk after a failu
 import math
 import select
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 
-from isorun.metrics.summarizer import Summarizer
-from isorun.model.messages import FullDisk, RunPaths
-from isorun.model.metrics import MetricSummary
+from isorun.metrics.files import read_points
+from isorun.model.messages import FullDisk, ObjectiveReported, RunPaths
+from isorun.model.metrics import CurveSummary, MetricsFile, MetricSummary, Point
 from isorun.model.plan import Objective
 from isorun.node.full_disk import DiskSuspicion, find_full_disk
 from isorun.node.metrics.collector import Bookmark, MetricsCollector
 from isorun.node.streams import MessageReader, MessageWriter
+from isorun.study.reporting import CurveReporter
+from isorun.study.summary import RunMetrics
 
 _POLL_SECONDS, _POLL_SECONDS_FOR_REPORTS = 0.1, 0.015
 _SECONDS_AFTER_NODE = 2.0  # if the node dies, the lines that are already in the log still become metrics
+_LATEST = 12
+_POINTS_BETWEEN_SIGNS_OF_LIFE = 5000
 
 
 class Follow(Struct, tag=True):
+    run_id: str
     paths: RunPaths
+    earlier_attempts: list[MetricsFile]
     patterns: dict[str, str]
     objective: Objective | None
     sends_reports: bool
@@ -35,7 +42,12 @@ class Finish(Struct, tag=True):
     """The attempt has ended: read what is left."""
 
     skip_log: bool
+    ran_to_end: bool
     disk_suspicion: DiskSuspicion | None
+
+
+class Busy(Struct, tag=True):
+    """It is going through a long metrics file."""
 
 
 class Update(Struct, tag=True):
@@ -44,15 +56,9 @@ class Update(Struct, tag=True):
     bookmark: Bookmark
 
 
-class Reports(Struct, tag=True):
-    """New values of the objective. A reader that replaces another begins again from the first."""
-
-    earlier: int  # how many came before these
-    values: list[float | str]
-
-
 class Finished(Struct, tag=True):
     summary: MetricSummary
+    curve: CurveSummary | None
     points: int = 0
     bad_lines: int = 0
     bookmark: Bookmark | None = None
@@ -62,7 +68,7 @@ class Finished(Struct, tag=True):
 
 
 ToReader = Follow | Finish
-FromReader = Update | Reports | Finished
+FromReader = Update | Busy | ObjectiveReported | Finished
 
 
 class MetricsReader:
@@ -78,38 +84,62 @@ class MetricsReader:
                 self._follow(order)
 
     def _follow(self, order: Follow) -> None:
-        reports, bookmark = Reports(0, []), order.bookmark
-        on_report = reports.values.append if order.sends_reports else None
-        summarizer = Summarizer(order.objective, set(order.param_names), on_report)
-        collector = MetricsCollector(order.paths, order.patterns, summarizer, bookmark)
-        reported, leave_at = (0, bookmark.patterns.lines), math.inf
+        bookmark, run = order.bookmark, RunMetrics(order.objective, self._read_points)
+        for file in order.earlier_attempts:
+            run.read_attempt(file)
+        bookmark.patterns.matched |= run.matched_by_patterns()
+        attempt = run.begin_attempt(MetricsFile(order.paths.metrics), set(order.param_names))
+        collector = MetricsCollector(order.paths, order.patterns, attempt, bookmark)
+        reporter = CurveReporter(order.run_id, len(order.earlier_attempts))
+        points_reported = None
+        updated_at, leave_at = (0, bookmark.patterns.lines), math.inf
         while time.monotonic() < leave_at:
+            finishes = [later for later in self._orders if isinstance(later, Finish)]
             last = bool(self._orders) or self._inbox.closed
-            skip_log = any(isinstance(one, Finish) and one.skip_log for one in self._orders)
+            skip_log = any(finish.skip_log for finish in finishes)
             caught_up = collector.read(last=last, only_own_file=skip_log)
+            if order.sends_reports and order.objective and collector.points != points_reported:
+                points_reported = collector.points
+                for news in reporter.news(run.curve(order.objective.metric)):
+                    self._outbox.send(news)
             if caught_up and last:
-                outlived, summary = collector.outlived_its_log, collector.close()
-                self._send_reports(reports)
-                suspicions = (one.disk_suspicion for one in self._orders if isinstance(one, Finish))
-                full_disk = next(map(find_full_disk, filter(None, suspicions)), None)
-                self._outbox.send(
-                    Finished(summary, collector.points, collector.bad_lines, bookmark, skip_log, outlived, full_disk)
-                )
+                self._finish(run, collector, bookmark, finishes)
                 return
-            self._send_reports(reports)
             progress = (collector.points, bookmark.patterns.lines)
-            if (progress != reported or not caught_up) and not self._outbox.backlog:  # also a sign of life
-                self._outbox.send(Update(collector.latest, collector.points, bookmark))
-                reported = progress
+            if (progress != updated_at or not caught_up) and not self._outbox.backlog:  # also a sign of life
+                self._outbox.send(Update(attempt.latest(_LATEST), collector.points, bookmark))
+                updated_at = progress
             self._wait(0 if not caught_up else _POLL_SECONDS_FOR_REPORTS if order.sends_reports else _POLL_SECONDS)
             if self._inbox.closed:
                 leave_at = min(leave_at, time.monotonic() + _SECONDS_AFTER_NODE)
 
-    def _send_reports(self, reports: Reports) -> None:
-        if reports.values:
-            self._outbox.send(reports)
-            reports.earlier += len(reports.values)
-            reports.values.clear()
+    def _finish(self, run: RunMetrics, collector: MetricsCollector, bookmark: Bookmark, finishes: list[Finish]) -> None:
+        outlived_its_log = collector.outlived_its_log
+        collector.close()
+        if not finishes:  # the node is gone
+            return
+        if finishes[-1].ran_to_end:
+            run.mark_as_run_to_end()
+        suspicions = (finish.disk_suspicion for finish in finishes if finish.disk_suspicion)
+        self._outbox.send(
+            Finished(
+                summary=run.attempts[-1].summary(),
+                curve=run.summary(),
+                points=collector.points,
+                bad_lines=collector.bad_lines,
+                bookmark=bookmark,
+                skipped_log=any(finish.skip_log for finish in finishes),
+                outlived_its_log=outlived_its_log,
+                full_disk=next(map(find_full_disk, suspicions), None),
+            )
+        )
+
+    def _read_points(self, path: str) -> Iterator[Point]:
+        """The node takes a reader that is silent for long to be stuck."""
+        for count, point in enumerate(read_points(path), 1):
+            if count % _POINTS_BETWEEN_SIGNS_OF_LIFE == 0:
+                self._outbox.send(Busy())
+            yield point
 
     def _wait(self, seconds: float | None) -> None:
         poll = select.poll()

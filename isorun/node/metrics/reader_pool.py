@@ -12,9 +12,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from isorun.metrics.files import read_points
 from isorun.metrics.patterns import pattern_warnings
-from isorun.metrics.summarizer import read_points, summarize
 from isorun.model.messages import ObjectiveReported, StartAttempt
+from isorun.model.metrics import MetricsFile
 from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_count
 from isorun.node.full_disk import DiskSuspicion
@@ -22,6 +23,7 @@ from isorun.node.metrics import reader
 from isorun.node.metrics.collector import Bookmark
 from isorun.node.process.orphans import OrphanReaper
 from isorun.node.streams import MessageReader, MessageWriter
+from isorun.study.summary import RunMetrics
 from isorun.worker import procs
 
 _MOST_READERS_PER_ATTEMPT = 6
@@ -104,13 +106,14 @@ class MetricsFeed:
         self.disk_suspicion: DiskSuspicion | None = None  # for the reader to look into as it finishes
         self._order, self._pool, self._emit = order, pool, emit
         self._finish: reader.Finish | None = None
-        self._readers_used = self._reports_sent = 0
+        self._readers_used = 0
         self._last_heard = math.inf
         self._process = self._start_reader()
 
-    def finish(self, *, skip_log: bool = False) -> None:
+    def finish(self, *, skip_log: bool, ran_to_end: bool) -> None:
         if not self.result and not (self._finish and self._finish.skip_log == skip_log):
-            self._finish, self._last_heard = reader.Finish(skip_log, self.disk_suspicion), time.monotonic()
+            self._finish = reader.Finish(skip_log, ran_to_end, self.disk_suspicion)
+            self._last_heard = time.monotonic()
             if self._process.is_alive:
                 self._process.outbox.send(self._finish)
 
@@ -121,7 +124,7 @@ class MetricsFeed:
         if self._finish and now > self._last_heard + patience:
             self._process.kill()
             self.disk_suspicion = None  # it may have hung on one of those paths
-            self._finish = reader.Finish(self._finish.skip_log, None)
+            self._finish = reader.Finish(self._finish.skip_log, self._finish.ran_to_end, None)
         if self._process.is_alive:
             self._process.outbox.flush()
         elif self._readers_used < _MOST_READERS_PER_ATTEMPT:
@@ -129,8 +132,10 @@ class MetricsFeed:
                 self._process = self._start_reader()
         elif self._finish:
             # The loop waits for this once, rather than lose the results.
-            summary = summarize(read_points(self._order.files.metrics), self._order.objective)
-            self.result = reader.Finished(summary, self.points, skipped_log=True)
+            attempt = RunMetrics(self._order.objective, read_points).read_attempt(
+                MetricsFile(self._order.files.metrics)
+            )
+            self.result = reader.Finished(attempt.summary(), None, self.points, skipped_log=True)
 
     def abandon(self) -> None:
         self._process.kill()
@@ -163,7 +168,14 @@ class MetricsFeed:
         process.on_message, self._last_heard = self._take, time.monotonic()
         process.outbox.send(
             reader.Follow(
-                order.files, order.patterns, order.objective, order.sends_reports, order.param_names, self.bookmark
+                order.run_id,
+                order.files,
+                order.earlier_attempts,
+                order.patterns,
+                order.objective,
+                order.sends_reports,
+                order.param_names,
+                self.bookmark,
             )
         )
         if self._finish:
@@ -172,10 +184,10 @@ class MetricsFeed:
 
     def _take(self, message: reader.FromReader) -> None:
         self._last_heard = time.monotonic()
-        if isinstance(message, reader.Reports):
-            if new := message.values[self._reports_sent - message.earlier :]:
-                self._reports_sent += len(new)
-                self._emit(ObjectiveReported(self._order.run_id, new))
+        if isinstance(message, reader.Busy):
+            return
+        if isinstance(message, ObjectiveReported):
+            self._emit(message)
             return
         self.points, self.bookmark = message.points, message.bookmark or self.bookmark
         if isinstance(message, reader.Update):

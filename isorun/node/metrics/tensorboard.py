@@ -6,12 +6,12 @@ import itertools
 import os
 import struct
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from msgspec import Struct
 
-from isorun.model.metrics import TIME
+from isorun.model.metrics import FROM_TENSORBOARD, SOURCE, TIME
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0  # between searches for new files
 _MOST_FOLDERS = 2000
@@ -23,7 +23,6 @@ _HEADER, _FOOTER = struct.Struct("<QI"), 4
 
 class TensorBoardProgress(Struct):
     offsets: dict[str, int] = {}
-    writers: dict[str, str] = {}  # for each tag, the folder that used it first
     reader_missing: bool = False
 
 
@@ -31,27 +30,21 @@ class TensorBoardReader:
     def __init__(self, run_dir: str, started_at: float, progress: TensorBoardProgress) -> None:
         """`started_at` is on the file system's clock. Files that have not changed since are earlier attempts'."""
         self.caught_up = True
-        self._run_dir, self._progress, self._offsets, self._writers = (
-            run_dir,
-            progress,
-            progress.offsets,
-            progress.writers,
-        )
+        self._run_dir, self._progress, self._offsets = run_dir, progress, progress.offsets
         for path in self._search():
             if (status := os.stat(path)).st_mtime <= started_at:
                 self._offsets.setdefault(path, status.st_size)
         self._pause, self._next_search = _SHORTEST_PAUSE, time.monotonic() + _SHORTEST_PAUSE
 
-    def read(self, logged_names: Callable[[], Container[str]], *, last: bool) -> list[dict[str, Any]]:
-        """A name that the run also reports itself is left out, since it is more precise there."""
+    def read(self, *, last: bool) -> list[dict[str, Any]]:
+        """Returns a point for each new event that holds a scalar."""
         if last or time.monotonic() > self._next_search:
             self._pause = min(self._pause * 1.25, _LONGEST_PAUSE)
             self._next_search = time.monotonic() + self._pause
             self._offsets.update(dict.fromkeys(self._search(), 0) | self._offsets)
         events = list(itertools.islice(self._new_events(), _MOST_EVENTS))
         self.caught_up = len(events) < _MOST_EVENTS
-        logged = logged_names() if events else ()  # only now, or an event could be newer than the names
-        return [point for folder, event in events if (point := self._point(folder, event, logged))]
+        return [point for folder, event in events if (point := _point(folder, event))]
 
     def _search(self) -> list[str]:
         folders = itertools.islice(os.walk(self._run_dir), _MOST_FOLDERS)
@@ -67,10 +60,11 @@ class TensorBoardReader:
             self._progress.reader_missing = True
             return
         for path in self._offsets:
+            folder = os.path.relpath(os.path.dirname(path), self._run_dir)
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 for record in self._records(path, file):
                     with contextlib.suppress(Exception):  # a damaged record
-                        yield os.path.dirname(path), event_type.FromString(record)
+                        yield folder, event_type.FromString(record)
 
     def _records(self, path: str, file: BinaryIO) -> Iterator[bytes]:
         size = os.fstat(file.fileno()).st_size
@@ -82,16 +76,14 @@ class TensorBoardReader:
             self._offsets[path] = end
             yield file.read(length) if length < _LARGEST_SCALAR_EVENT else b""
 
-    def _point(self, folder: str, event: Any, logged: Container[str]) -> dict[str, Any]:
-        point = {}
-        for value in event.summary.value:
-            number = _scalar(value)
-            if number is None or value.tag == "hp_metric" or (value.tag in logged and value.tag not in self._writers):
-                continue
-            # Writers for training and validation often use the same tag.
-            is_first = self._writers.setdefault(value.tag, folder) == folder
-            point[value.tag if is_first else f"{os.path.basename(folder)}/{value.tag}"] = number
-        return point | {"step": event.step, TIME: round(event.wall_time, 3)} if point else {}
+
+def _point(folder: str, event: Any) -> dict[str, Any]:
+    # Lightning writes a placeholder of -1 under this tag.
+    scalars = {value.tag: _scalar(value) for value in event.summary.value if value.tag != "hp_metric"}
+    point: dict[str, Any] = {tag: number for tag, number in scalars.items() if number is not None}
+    if not point:
+        return {}
+    return point | {"step": event.step, TIME: round(event.wall_time, 3), SOURCE: f"{FROM_TENSORBOARD}:{folder}"}
 
 
 def _scalar(value: Any) -> float | None:

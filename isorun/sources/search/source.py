@@ -1,22 +1,22 @@
 """Asks the sampler for a setting whenever a search has room for one."""
 
-import statistics
+from collections.abc import Container
 from concurrent.futures import Future
 
 from isorun.background import BackgroundThread
-from isorun.model.metrics import Curve
 from isorun.model.notices import Message
 from isorun.model.outcome import MemoryProfile
 from isorun.model.plan import Run, Search
 from isorun.scheduler import searching
 from isorun.scheduler.events import Event, SettingSampled
 from isorun.scheduler.memory import EMPTY_PROFILE
-from isorun.scheduler.search_progress import SearchProgress
 from isorun.scheduler.sweep_state import SweepState
 from isorun.sources.search import memory, sampler
 from isorun.sources.search.model_process import ModelProcess, SamplerFailed
 from isorun.sources.search.question import Trial
 from isorun.sources.source import RunSource
+from isorun.study.search_progress import SearchProgress
+from isorun.study.summary import mean_of
 
 _MOST_MEASURED = 200
 _MOST_FAILURES = 3  # of the models in a row. Random settings are better than none
@@ -36,11 +36,14 @@ class SearchSource(RunSource):
                 return []
             sampled, self._sampling = self._sampling, None
             return sampled.result()
-        progress = searching.next_to_propose(state) if state.searches.by_search else None
+        progress = searching.next_to_propose(state) if state.agenda.searches else None
         self.is_working = progress is not None
         if progress:
             self._thread = self._thread or BackgroundThread("search")
-            search, trials, taken = progress.search, self._trials(progress), frozenset(state.searches.taken)
+            search, trials = progress.search, self._trials(progress)
+            taken = (
+                state.agenda.runs
+            )  # the thread only looks ids up in it, and a copy would cost as much as there are runs
             measured = self._measured(progress)
             self._sampling = self._thread.submit(lambda: self._sample(search, trials, taken, measured))
             if search.method == "bayes" and len(trials) + progress.left > sampler.RANDOM_TRIALS:
@@ -48,7 +51,7 @@ class SearchSource(RunSource):
         return []
 
     def is_exhausted(self) -> bool:
-        return not self._sampling and not any(self._state.open_searches())
+        return not self._sampling and not self._state.runs_to_propose()
 
     def close(self) -> None:
         if self._thread:
@@ -60,7 +63,7 @@ class SearchSource(RunSource):
             self._models.start()
 
     def _sample(
-        self, search: Search, trials: list[Trial], taken: frozenset[str], measured: list[memory.MeasuredRun]
+        self, search: Search, trials: list[Trial], taken: Container[str], measured: list[memory.MeasuredRun]
     ) -> list[Event]:
         events: list[Event] = []
         while True:
@@ -77,15 +80,14 @@ class SearchSource(RunSource):
         return [*events, SettingSampled(search, setting, profile)]
 
     def _trials(self, progress: SearchProgress) -> list[Trial]:
-        running = self._state.running_curves()
-        return [Trial(setting, self._score(runs, running)) for setting, runs in progress.settings]
+        return [Trial(setting, self._score(runs)) for setting, runs in progress.settings]
 
-    def _score(self, runs: list[Run], running: dict[str, Curve]) -> float | None:
-        """The mean over its seeds. A running one counts with its best value so far."""
-        standings = self._state.standings
-        score_of = standings.score_when_stopped if self._state.is_serial else standings.score
-        scores = (running[run.id].score if run.id in running else score_of(run.id) for run in runs)
-        return statistics.fmean(known) if (known := [score for score in scores if score is not None]) else None
+    def _score(self, runs: list[Run]) -> float | None:
+        """Returns the mean over a setting's seeds. One that has not ended counts with its best value so far."""
+        state = self._state
+        scores = (state.agenda.standings.score(run.id, when_stopped=state.is_serial) for run in runs)
+        known = [score for score in scores if score is not None]
+        return mean_of(known) if known else None
 
     def _measured(self, progress: SearchProgress) -> list[memory.MeasuredRun]:
         state, experiment, found = self._state, progress.search.experiment, []

@@ -37,11 +37,6 @@ class CodeArchive:
         self._write_once(f"{(fingerprint := hash_of(text))}.json", text, 0o666)
         return fingerprint
 
-    def differences(self, one: str, other: str, left_out: Container[str]) -> list[str]:
-        """A file that only one version has does not count: code that uses it has changed too."""
-        ours, theirs = self.manifest(one), self.manifest(other)
-        return sorted(path for path, hash in ours.items() if theirs.get(path, hash) != hash and path not in left_out)
-
     def diff(self, fingerprint: str, workdir: Path, left_out: Container[str]) -> Iterator[str]:
         """From that version to the files as they are now, as a unified diff's lines."""
         for path, hash in sorted(self.manifest(fingerprint).items()):

@@ -43,7 +43,7 @@ class CodeInspector:
         self._add_experiments(set(experiments_in(sweep.runs, sweep.searches, sweep.stages)))
         self._scanners: list[ProjectScanner] = []
         self._files: dict[str, _KnownFile] = {}
-        self._manifest: Manifest = {}
+        self.manifest: Manifest = {}  # of the last fingerprint
         self._fingerprint: str | None = None
         self._last_seen: tuple[Files, set[str]] | None = None  # all that the manifest follows from
         self._scans, self._new = 0, set[str]()
@@ -76,12 +76,12 @@ class CodeInspector:
         self._scans += 1
         outputs = self._run_outputs.union(self.files_that_commands_write(_REWRITES_OF_AN_OUTPUT))
         if self._fingerprint and (found, outputs) == self._last_seen:
-            return self._fingerprint, self._manifest
+            return self._fingerprint, self.manifest
         self._last_seen = (found, outputs) if all(state.is_settled for state in found.values()) else None
         files = (self._read(path, state) for path, state in found.items())
         manifest = {file.name: file.hash for file in files if file.hash and file.name not in outputs}
-        if manifest != self._manifest or not self._fingerprint:
-            self._manifest, self._fingerprint = manifest, self._archive.add_manifest(manifest)
+        if manifest != self.manifest or not self._fingerprint:
+            self.manifest, self._fingerprint = manifest, self._archive.add_manifest(manifest)
         return self._fingerprint, manifest
 
     def inspect(self, experiments: set[Experiment]) -> dict[Experiment, CodeInfo]:

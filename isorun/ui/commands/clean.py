@@ -1,7 +1,6 @@
 """`isorun clean`."""
 
 import contextlib
-import os
 import sys
 from pathlib import Path
 
@@ -10,13 +9,15 @@ import click
 from isorun.config.load import load
 from isorun.config.problems import Problems
 from isorun.config.reader import read_tree
-from isorun.engine.work_left import work_left
+from isorun.model.entries import FilesDeleted
 from isorun.model.errors import AlreadyRunning, UsageError, describe_os_error
-from isorun.model.plan import Sweep, canonical
+from isorun.model.plan import canonical
 from isorun.model.units import show_count, show_size
-from isorun.store import cleaning, journal
-from isorun.store.lock import Lock
+from isorun.store import cleaning, journal, lock, requests
+from isorun.store.cleaning import Deletable
+from isorun.store.journal import Journal
 from isorun.store.records import Results
+from isorun.study.cleaning import awaited_names
 from isorun.ui.commands.common import file_argument, output_option, print_message, print_rows
 from isorun.ui.run import with_overrides
 from isorun.ui.terminal.tables import run_label
@@ -35,12 +36,19 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
     sweep = with_overrides(load(file, check_code=False), output=output)
     if keep and not sweep.objective:
         raise UsageError(f"{file}: without an `objective` no run is the best; add one, or pass --keep 0")
+    sweep_text = canonical(read_tree(Path(file), Problems(file)).plain())
     with contextlib.ExitStack() as held:
-        # With the lock, no --retry-failed can start meanwhile. A sweep that has it runs no ended run again.
+        # With the lock, no --retry-failed can start meanwhile. A sweep that has it is asked instead.
+        own_journal = None
         with contextlib.suppress(AlreadyRunning):
             if yes and (sweep.output / journal.NAME).exists():
-                held.callback(Lock(sweep.output).release)
-        found, results = _find(file, sweep, keep, [glob.rstrip("/") for glob in files])
+                own_journal = held.enter_context(contextlib.closing(Journal(sweep.output)))
+        results = Results(sweep.output, sweep)
+        if results.agenda and (awaited := awaited_names(results.agenda)):
+            print_message(f"The runs of {', '.join(sorted(awaited))} stay, since a later stage may need them.")
+        found = list(cleaning.find_deletable(results, keep, [glob.rstrip("/") for glob in files], sweep_text))
+        if yes and found:
+            found = _record(found, own_journal) if own_journal else _have_sweep_record(found, results)
         rows = [[one.record.id[:8], run_label(one.record, results), show_size(one.size), _names(one)] for one in found]
         if rows:
             print_rows(lambda: [["id", "run", "size", "files"], *rows])
@@ -54,24 +62,29 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
     )
 
 
-def _find(file: str, sweep: Sweep, keep: int, globs: list[str]) -> tuple[list[cleaning.Deletable], Results]:
-    """With the stages that the next start would add."""
-    history = journal.replay(sweep.output)
-    left, awaited = work_left(sweep, history), set[str]()
-    searching = {progress.search.experiment for progress in left.searches}
-    for stage in reversed(left.proposal.stages):  # their runs may reach any of their ancestors
-        if stage in left.stages or stage.experiment.name in awaited or stage.experiment in searching:
-            awaited.add(stage.after.name)
-    if awaited:
-        print_message(f"The runs of {', '.join(sorted(awaited))} stay, since a later stage may need them.")
-    results = Results(sweep.output, sweep, history)
-    sweep_text = canonical(read_tree(Path(file), Problems(file)).plain())
-    return list(cleaning.find_deletable(results, keep, globs, awaited, sweep_text)), results
+def _record(found: list[Deletable], own_journal: Journal) -> list[Deletable]:
+    """The journal comes first, so that no stage ever takes a half-deleted folder for a whole one."""
+    for deletable in found:
+        own_journal.add(FilesDeleted(id=deletable.record.id, paths=deletable.outermost))
+    own_journal.commit()
+    return found
 
 
-def _names(one: cleaning.Deletable) -> str:
-    paths = set(one.paths)
-    top = [path[len(one.record.dir) + 1 :] for path in one.paths if os.path.dirname(path) not in paths]
+def _have_sweep_record(found: list[Deletable], results: Results) -> list[Deletable]:
+    """Returns those that the running sweep has agreed to, by writing them to the journal."""
+    paths = {deletable.record.id: deletable.outermost for deletable in found}
+    if holder := lock.live_holder(results.output):
+        requests.send(results.output, requests.Request(holder, "delete", paths=paths))
+    runs = journal.replay(results.output).runs
+    agreed = [one for one in found if set(paths[one.record.id]) <= set(runs[one.record.id].deleted)]
+    if len(agreed) < len(found):
+        kept = show_count(len(found) - len(agreed), "run")
+        print_message(f"The files of {kept} stay, since the running sweep may need them. Try again when it has ended.")
+    return agreed
+
+
+def _names(deletable: Deletable) -> str:
+    top = deletable.outermost
     return ", ".join(top[:_MOST_NAMES]) + (f" and {len(top) - _MOST_NAMES:,} more" if len(top) > _MOST_NAMES else "")
 
 

@@ -16,6 +16,7 @@ from isorun.node.foreground import run_in_foreground
 from isorun.node.gpu.tracker import NodeGpus
 from isorun.policy.feasibility import gpus_of
 from isorun.store.records import Results
+from isorun.study import doubts
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import devices_option, file_argument, output_option, print_message, run_argument
 from isorun.ui.run import with_overrides
@@ -32,6 +33,10 @@ def debug(file: str, run: str, devices: str | None, output: str | None) -> None:
     results = Results(sweep.output, sweep)
     chosen = lookup.find_run(results, run)
     planned, gpus = results.planned[chosen.plan.id], NodeGpus(describe_host())
+    if results.agenda and (cleaned := results.agenda.cleaned_ancestor(planned)):
+        raise UsageError(
+            f"run {planned.id[:8]} cannot start, since {doubts.parent_cleaned(results.by_id[cleaned].plan).text}"
+        )
     taken = _take_gpus(gpus, sweep, planned.experiment, is_chosen=devices is not None)
     where = f"GPU {','.join(str(gpus.by_uuid[uuid].gpu.index) for uuid in taken)}" if taken else "the CPU"
     print_message(f"Running {chosen.plan.id[:8]} {chosen.plan.label} on {where}, in a folder that is then deleted.")

@@ -6,27 +6,30 @@ from pathlib import Path
 
 from isorun.config.load import load
 from isorun.config.problems import suggest
-from isorun.engine.work_left import apply_due_rankings
 from isorun.model.errors import UsageError
 from isorun.model.history import RunHistory
 from isorun.model.plan import label
-from isorun.sources.sweep_file import glob_matches
+from isorun.sources.sweep_file import check_selection, no_match
 from isorun.store import journal, lock
 from isorun.store.recent import recent_sweeps
-from isorun.store.records import Record, Results
+from isorun.store.records import Results
 from isorun.ui.text import near_path
 
 
-def open_results(target: str) -> Results:
-    """`target` is a sweep file or an output folder."""
+def open_results(target: str, only: Sequence[str] = ()) -> Results:
+    """`target` is a sweep file or an output folder. Raises UsageError for a glob of `only` that picks nothing."""
     if folder := _output_folder(target):
-        return Results(folder)
+        results = Results(folder, only=only)
+        plans = [run.plan for run in results.runs]
+        searches = set(filter(None, map(results.search_label, results.by_id))) if only else ()
+        if (glob := results.selection.first_unmatched(plans, searches)) is not None:
+            raise no_match(glob, {plan.name for plan in plans})
+        return results
     sweep = load(target, check_code=False)
-    if not any(stage.after.top for stage in sweep.stages) or lock.live_holder(sweep.output):
-        return Results(sweep.output, sweep)
-    history = journal.replay(sweep.output)
-    apply_due_rankings(sweep, history)
-    return Results(sweep.output, sweep, history)
+    results = Results(sweep.output, sweep, only=only)
+    assert results.agenda
+    check_selection(results.agenda)
+    return results
 
 
 def open_running(target: str) -> Results:
@@ -60,17 +63,6 @@ def _output_folder(target: str) -> Path | None:
         hint = f"did you mean {below[0]}?" if below else "give a sweep file, or the output folder of one"
         raise UsageError(f"{target}: there is no {journal.NAME} in this folder; {hint}")
     return folder.resolve()
-
-
-def matching(results: Results, globs: Sequence[str]) -> list[Record]:
-    """As `--only` selects them for a sweep. All of them, for no glob."""
-    records, ids = results.records(), set[str]()
-    for glob in globs:
-        plans = (run.plan for run in results.runs)
-        if not (found := {one.id for one in plans if glob_matches(glob, one.name, one.label, id=one.id)}):
-            raise UsageError(f"--only {glob} matches no run so far{suggest(glob, {record.name for record in records})}")
-        ids |= found
-    return [record for record in records if record.id in ids] if globs else records
 
 
 def find_run(results: Results, wanted: str, *, prefer_started: bool = True) -> RunHistory:

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 import click
 
 from isorun.config.load import load
-from isorun.engine.work_left import work_left
 from isorun.model.history import SweepHistory
 from isorun.model.plan import Run, Stage, experiments_in, label
 from isorun.model.units import show_count
+from isorun.sources.sweep_file import check_selection
 from isorun.store import journal, lock
+from isorun.store.reading import SweepReader
+from isorun.study.selection import Selection
 from isorun.ui import export
 from isorun.ui.commands.common import file_argument, format_option, only_option, print_message, print_rows
 from isorun.ui.terminal.searches import describe_early_stopping, describe_searches, misspelt_objective
@@ -26,8 +28,10 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
     """Check FILE, and list what is done and what would run."""
     sweep = load(file)
     history, is_live = journal.replay(sweep.output), bool(lock.live_holder(sweep.output))
-    chosen, unfinished, waiting = work_left(sweep, history, only)
-    runs = [(run, _status(run, history, is_live=is_live)) for run in chosen.runs]
+    agenda = SweepReader(sweep.output, history, sweep).agenda(Selection(only))
+    check_selection(agenda)
+    picked = agenda.picked_runs()
+    runs = [(run, _status(run, history, is_live=is_live)) for run in picked]
     if form == "json":
         items = (
             {"id": run.id, "name": run.experiment.name, "params": run.params, "status": status} for run, status in runs
@@ -40,20 +44,22 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
     ]
     if rows:
         print_rows(lambda: [["id", "name", "status", "params"], *rows])
-    stages = [stage for stage in chosen.stages if stage.experiment in chosen.followed]
+    stages = agenda.picked_stages()
     searches = [
-        *(one for one in chosen.searches if not one.parent),
+        *filter(agenda.selection.picks_search, sweep.searches),
         *(one for stage in stages for one in stage.searches),
     ]
-    experiments = experiments_in(chosen.runs, searches)
+    experiments = experiments_in(picked, searches)
     lines = [*describe_searches(searches), *describe_early_stopping(experiments)]
     lines += misspelt_objective(experiments, sweep.objective)
-    lines += ["", *dict.fromkeys(_describe_stage(stage, waits=stage in waiting) for stage in stages)] if stages else []
+    lines += (
+        ["", *dict.fromkeys(_describe_stage(stage, waits=agenda.waits(stage)) for stage in stages)] if stages else []
+    )
     if lines:
         click.echo("\n".join(map(printable, lines)).removeprefix("" if rows else "\n"))
-    total = show_count(len(runs), "run") + " so far" * bool(searches or waiting)
+    total = show_count(len(runs), "run") + " so far" * bool(searches or agenda.waiting_stages())
     counts = list(_counts(Counter(status for _, status in runs)))
-    if counts and (more := sum(progress.runs_left for progress in unfinished)):
+    if counts and (more := sum(progress.runs_left for progress in agenda.picked_searches())):
         counts.append(f"{more:,} for searches to propose")
     print_message(": ".join(filter(None, [total, ", ".join(counts)])))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from isorun.model.errors import UsageError
-from isorun.store.records import Record, Results, ranked
+from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup, by_seed
 from isorun.ui import export, sorting
 from isorun.ui.commands import lookup
@@ -51,24 +51,25 @@ def results(
     has_own_columns = bool(names or group or form in ("markdown", "latex"))
     if history and has_own_columns:
         raise UsageError("--history has a row for each value; use it without --columns, --group, markdown and latex")
-    found = lookup.open_results(target)
+    found = lookup.open_results(target, only)
     for line in found.sweep_history.damaged_lines[:5]:
         print_message(f"line {line} of the journal is damaged and was skipped")
-    records = lookup.matching(found, only)
+    records = found.selected(found.records())
     if group:
         settings = [by_seed(own, found) for own in by_stage(records, found)]
-        key = sorting.sort_key(records, sort, found.objective) if sort else None
+        key = sorting.sort_key(records, sort, found.shown_metrics) if sort else None
         stages = [(sorting.sort_groups(own, key) if key else own)[:top] for own in settings]
         print_stages(stages, found, form, names, is_grouped=True)
         return
     is_table = has_own_columns or (form == "table" and not history)
     if sort:  # programs get each metric's last value, and so sort by that
-        records = sorting.sort_records(records, sorting.sort_key(records, sort, found.objective if is_table else None))
+        metrics_of = found.shown_metrics if is_table else lambda record: record.metrics
+        records = sorting.sort_records(records, sorting.sort_key(records, sort, metrics_of))
     elif top or is_table:  # programs otherwise get the file's order
-        records = ranked(records, found.objective)
+        records = found.ranked(records)
     best = [record for own in by_stage(records, found) for record in own[:top]] if top else records
     if has_own_columns:
-        stages = [[SeedGroup([record], found.objective) for record in own] for own in by_stage(best, found)]
+        stages = [[SeedGroup([record]) for record in own] for own in by_stage(best, found)]
         print_stages(stages, found, form, names, is_grouped=False)
     elif form == "json":
         export.write_json(map(export.as_json, best), sys.stdout, found if history else None)

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec import structs
 
 from isorun.config.load import load
 from isorun.engine.status import read_status
-from isorun.engine.work_left import work_left
 from isorun.model.errors import UsageError
 from isorun.model.units import show_duration
 from isorun.store import lock
 from isorun.store.journal import JournalReader
+from isorun.store.reading import SweepReader
 from isorun.store.recent import recent_sweeps
 from isorun.ui import export
 from isorun.ui.commands import lookup
@@ -40,7 +41,7 @@ class _WatchedSweep:
         before = lock.live_holder(self._output)
         self._history = history = self._journal.update()
         self.holder = before or lock.live_holder(self._output)
-        statuses = (history.runs[id].status for id in dict.fromkeys(history.listed) if id in history.runs)
+        statuses = (history.runs[id].status for id in history.listed if id in history.runs)
         self.counts = Counter("interrupted" if one == "running" and not self.holder else one for one in statuses)
 
     def as_json(self) -> dict[str, Any]:
@@ -85,11 +86,10 @@ class _WatchedSweep:
         if not self._file:
             return False
         try:
-            left = work_left(load(self._file, check_code=False), self._history)
+            sweep = structs.replace(load(self._file, check_code=False), output=self._output)
         except UsageError:  # it is being edited
             return False
-        known = (self._history.runs.get(run.id) for run in left.proposal.runs)
-        return bool(left.searches or left.stages) or not all(run and run.has_ended for run in known)
+        return SweepReader(self._output, self._history, sweep).agenda().has_work_left()
 
 
 @click.command()

@@ -7,7 +7,7 @@ import click
 from isorun.model.entries import CancelRequested, RunCancelled
 from isorun.model.errors import UsageError
 from isorun.model.history import RunHistory
-from isorun.store import lock, stop_requests
+from isorun.store import lock, requests
 from isorun.store.journal import Journal
 from isorun.store.records import Results
 from isorun.ui.commands import lookup
@@ -34,15 +34,10 @@ def _stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
     if run:
         if holder and run.plan.id not in results.sweep_history.runs:
             raise UsageError(f"the running sweep does not know run {run.plan.id[:8]}; take it out of the file instead")
-        if not (
-            holder and stop_requests.send(results.output, stop_requests.StopRequest(holder, "cancel", run.plan.id))
-        ):
+        if not (holder and requests.send(results.output, requests.Request(holder, "cancel", run.plan.id))):
             _cancel_without_sweep(results, run)
         return f"Cancelled run {run.plan.id[:8]}. --retry-failed would run it again."
-    if not (
-        holder
-        and stop_requests.send(results.output, stop_requests.StopRequest(holder, "drain" if drain else "interrupt"))
-    ):
+    if not (holder and requests.send(results.output, requests.Request(holder, "drain" if drain else "interrupt"))):
         return "No sweep is running."
     return "The sweep will end when its running runs have." if drain else "The sweep is stopping its runs."
 

@@ -15,14 +15,16 @@ from isorun.config.load import load
 from isorun.engine.find_batch import find_batches
 from isorun.engine.session import SweepOptions
 from isorun.model.errors import AlreadyRunning, SweepError
+from isorun.model.history import SweepHistory
 from isorun.model.notices import Message
 from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import FindMode
-from isorun.policy.search_settings import runs_of
 from isorun.sources.search.sampler import sample_settings
-from isorun.sources.sweep_file import WatchedFile, select, version_of
-from isorun.store.records import ranked
+from isorun.sources.sweep_file import WatchedFile, check_selection, version_of
 from isorun.store.seeds import by_seed
+from isorun.study.agenda import Agenda
+from isorun.study.search_settings import runs_of
+from isorun.study.selection import Selection
 from isorun.ui import export
 from isorun.ui.commands.common import (
     devices_option,
@@ -110,13 +112,13 @@ def _exit_after_output(terminal: Terminal, seconds: float | None, code: int) -> 
 def _print_summary(summary: SweepSummary, form: str) -> None:
     results = summary.results
     if form == "table":
-        print_table(ranked(summary.selected, results.objective), results, most=_ROWS_AFTER_SWEEP)
+        print_table(results.ranked(summary.selected), results, most=_ROWS_AFTER_SWEEP)
     else:
         stages = [by_seed(own, results)[:_SETTINGS_AFTER_SWEEP] for own in tables.by_stage(summary.selected, results)]
         print_stages(stages, results, form, is_grouped=True)
     if summary.exit_code > 1:
         print_message("Stopped. The same command continues from here.")
-    elif any(record.status not in ENDED_WELL for record in summary.selected):
+    elif any(record.status not in (*ENDED_WELL, "pending") for record in summary.selected):
         print_message("Add --retry-failed to try the runs that did not end well again.")
 
 
@@ -134,8 +136,11 @@ def _print_news(summary: SweepSummary) -> None:
 def find_batch(file: str, mode: FindMode | None, only: tuple[str, ...], devices: str | None, form: str) -> None:
     """Find the largest batch that fits, for each group of runs in FILE that need the same memory."""
     plan = with_overrides(load(file), devices)
-    chosen = select(plan, only)
-    runs = [*chosen.runs, *(run for one in chosen.searches for run in runs_of(one, sample_settings(one, 1)[0])[:1])]
+    agenda = Agenda(plan, SweepHistory(), Selection(only))
+    check_selection(agenda)
+    runs = agenda.picked_runs()
+    for search in (progress.search for progress in agenda.picked_searches()):
+        runs += runs_of(search, sample_settings(search, 1)[0])[:1]
     with Terminal() as terminal:
         searches, stopped_by = find_batches(plan, runs, mode, terminal)
         terminal.close_view()

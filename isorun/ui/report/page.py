@@ -2,24 +2,25 @@
 
 import itertools
 import json
+import math
 import os
 import re
 import time
-from collections import defaultdict
-from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
 import msgspec
 from plotly.offline import get_plotlyjs
 
-from isorun.model.metrics import COUNTERS, number, strict
+from isorun.model.metrics import COUNTERS, strict
 from isorun.model.output import without_colour
 from isorun.model.plan import without_seed
 from isorun.model.timeline import MemorySample
 from isorun.store import folder
-from isorun.store.records import Record, Results, shown_metrics
+from isorun.store.records import Record, Results
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, by_seed
+from isorun.study.curve import Curve
+from isorun.study.summary import RunMetrics
 from isorun.ui.columns import metric_names
 from isorun.ui.terminal import tables
 from isorun.ui.terminal.searches import describe_stop
@@ -50,7 +51,11 @@ def render(results: Results, title: str) -> str:
         "opens_at": next((record.name for record in records if is_staged and record.objective is not None), None),
         "metrics": (columns := [name for name in columns if name not in COUNTERS]),
         "curves": curves,
-        "groups": [_group(group, results, columns) for group in by_seed(records, results)],
+        "groups": [
+            _group(group, results, columns)
+            for own in tables.by_stage(records, results)
+            for group in by_seed(own, results)
+        ],
         "runs": {record.id: _run(record, results, curves, per_curve, len(records)) for record in records},
     }
     files = resources.files(__package__)
@@ -69,10 +74,11 @@ def _group(group: SeedGroup, results: Results, columns: list[str]) -> dict[str, 
     return {
         "label": tables.group_label(group, results),
         "name": first.name,
+        "rank": group.rank,
         "params": without_seed(results.shown_params(first.id)),
         "ids": [record.id for record in group.records],
         "objective": _as_list(group.objective),
-        "metrics": {name: spread for name in columns if (spread := _as_list(group.metric(name)))},
+        "metrics": {name: spread for name in columns if (spread := _as_list(group.metric(name, results)))},
     }
 
 
@@ -111,12 +117,12 @@ def _run(record: Record, results: Results, names: list[str], per_curve: int, run
             for name in ("status", "oom", "stopped", "error", "seconds", "objective", "parent")
         },
         "params": record.used,
-        "metrics": dict(itertools.islice(shown_metrics(record, results.objective).items(), _MOST_METRICS)),
+        "metrics": dict(itertools.islice(results.shown_metrics(record).items(), _MOST_METRICS)),
         "why_stopped": describe_stop(stop) if stop else None,
         "peak": record.peak_gpu_bytes or record.peak_host_bytes,
         "warnings": msgspec.to_builtins(record.warnings),
         "attempts": attempts,
-        "curves": _curves(results.history(record.id), names, per_curve),
+        "curves": _curves(results.metrics_of(record.id, names), names, per_curve),
         "log": os.path.relpath(record.attempts[-1].log, results.output) if record.attempts else None,
         "tail": _tail(record.attempts[-1].log) if record.error else None,
     }
@@ -130,41 +136,24 @@ def _timeline(path: os.PathLike[str]) -> list[MemorySample]:
         return []
 
 
-class _Curve:
-    """Keeps every nth point, doubling n as it fills, and always the last."""
-
-    def __init__(self, most: int) -> None:
-        self.count = self._attempt = 0
-        self._most, self._stride = most, 1
-        self._kept: list[tuple[float, float]] = []
-        self._last: tuple[float, float] | None = None
-
-    def add(self, x: float, y: float, attempt: int) -> None:
-        if attempt != self._attempt:  # one that went back to a checkpoint replaces what came after it
-            self._kept, self._attempt = [point for point in self._kept if point[0] < x], attempt
-        self._last = x, y
-        if self.count % self._stride == 0:
-            self._kept.append(self._last)
-            if len(self._kept) > self._most:
-                self._kept, self._stride = self._kept[::2], self._stride * 2
-        self.count += 1
-
-    def columns(self) -> list[list[float]]:
-        points = self._kept if self._last is None or self._kept[-1:] == [self._last] else [*self._kept, self._last]
-        return [[x for x, _ in points], [float(f"{y:.5g}") for _, y in points]]
+def _curves(metrics: RunMetrics, names: list[str], most: int) -> dict[str, list[list[float]]]:
+    columns = {name: _columns(metrics.curve(name), most) for name in names}
+    return {name: [xs, ys] for name, (xs, ys) in columns.items() if xs}
 
 
-def _curves(history: Iterable[dict[str, Any]], names: list[str], most: int) -> dict[str, list[list[float]]]:
-    """Against the run's latest `step`, or else its `epoch`, or else the count of values."""
-    curves: dict[str, _Curve] = defaultdict(lambda: _Curve(most))
-    step = epoch = None
-    for attempt, point in ((entry["attempt"], entry["metrics"]) for entry in history):
-        step, epoch = number(point.get("step", step)), number(point.get("epoch", epoch))
-        x = epoch if step is None else step
-        for name in names:
-            if (value := number(point.get(name))) is not None:
-                curves[name].add(curves[name].count if x is None else x, value, attempt)
-    return {name: curve.columns() for name, curve in curves.items()}
+def _columns(curve: Curve, most: int) -> list[list[float]]:
+    """Returns every nth value and the last, against their `step`, or else their `epoch`, or else their count."""
+    values = list(curve.values())
+    kept = values[:: math.ceil(len(values) / most) or 1]
+    if values and kept[-1] is not values[-1]:
+        kept.append(values[-1])
+    positions = [value.piece.series.position(value.at) for value in kept]
+    xs: list[float] = [value.report for value in kept]
+    for counter in ("epoch", "step"):
+        if any(counter in position for position in positions):
+            counts = [position.get(counter, 0) for position in positions]
+            xs = counts if counts == sorted(counts) else xs  # a step may begin anew in each epoch
+    return [xs, [float(f"{value.value:.5g}") for value in kept]]
 
 
 def _tail(log: str) -> str:

@@ -22,7 +22,7 @@ function matches(setting, words) {
 
 function columnsFor(shown) {
   const columns = [
-    { name: "#", value: (one) => one.at, text: (one) => (one.objective ? one.rank : "") },
+    { name: "#", value: (one) => one.at, text: (one) => one.rank ?? "" },
     { name: "id", value: (one) => one.ids[0], text: (one) => one.ids[0].slice(0, 8) + (one.ids.length > 1 ? ` +${one.ids.length - 1}` : ""), style: "text id" },
     { name: "name", value: (one) => one.name, style: "text" },
     ...paramsOf(shown).map((name) => ({ name, value: (one) => own(one.params, name), style: "param" })),

@@ -6,7 +6,6 @@ let nextDrawing;
 function refresh() {
   const name = byId("experiment").selectedIndex > 0 ? byId("experiment").value : null;
   const ofExperiment = settings.filter((setting) => name === null || setting.name === name);
-  ofExperiment.forEach((setting, at) => (setting.rank = at + 1));
   const words = byId("filter").value.replace(/\s*(<=|>=|!=|<|>|=)\s*/g, "$1").split(/\s+/).filter(Boolean);
   shown = ofExperiment.filter((setting) => matches(setting, words));
   shown.forEach((setting, at) => (setting.ticked = at < 4));

@@ -10,17 +10,20 @@ import click
 from isorun.config.problems import suggest
 from isorun.config.writer import as_yaml
 from isorun.model.axis import Axis, Choice
+from isorun.model.entries import RunPlanned
+from isorun.model.notices import ParentsChosen
 from isorun.model.outcome import EarlyStop
-from isorun.model.plan import Experiment, Objective, Search, as_text, label
+from isorun.model.plan import Experiment, Objective, Search, as_text, label, only, without_seed
 from isorun.model.units import show_count
-from isorun.policy.search_settings import count_left
 from isorun.sources.search.sampler import sample_settings
-from isorun.store.records import Record, Results, has_diverged
+from isorun.store.records import Record, Results
 from isorun.store.seeds import by_seed
+from isorun.study.search_settings import count_left
 from isorun.ui.text import printable, short
 
 _SAMPLES = 3
 _MOST_SEARCHES = 10
+_MOST_NAMED = 5
 
 
 def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
@@ -76,6 +79,21 @@ def describe_stop(stop: EarlyStop) -> str:
     return f"it had {short(stop.best) or 'no value'} after {show_count(stop.report, 'report')}, and {theirs}"
 
 
+def describe_settings(runs: Sequence[RunPlanned]) -> str:
+    """Names the settings of which these are one seed each."""
+    labels = [label(run.name, without_seed(run.parent_params | only(run.params, run.swept))) for run in runs]
+    more = f"; and {len(labels) - _MOST_NAMED:,} more" if len(labels) > _MOST_NAMED else ""
+    return "; ".join(labels[:_MOST_NAMED]) + more
+
+
+def describe_tie(chosen: ParentsChosen) -> str:
+    taken, left_out = describe_settings(chosen.settings[-1:]), describe_settings(chosen.tied)
+    return (
+        f"`top: {chosen.top}` of `{chosen.stage}` cuts through a tie: it takes {taken}, which is listed first, "
+        f"and leaves out {left_out}. Raise `top`, or add seeds"
+    )
+
+
 def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]:
     """Against runs of the same search, or else the same experiment, that went on to their end."""
 
@@ -105,7 +123,7 @@ def best_settings(records: Sequence[Record], results: Results) -> Iterator[str]:
             by_search[search].append(record)
     for search, own in list(by_search.items())[:_MOST_SEARCHES]:
         best = by_seed(own, results)[0]
-        if not (results.objective and best.objective) or any(map(has_diverged, best.finished)):
+        if not (results.objective and best.objective) or any(results.has_diverged(record) for record in best.finished):
             continue
         first = best.finished[0]
         has_seeds = len(best.all_seeds) > 1

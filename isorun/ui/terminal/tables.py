@@ -10,10 +10,10 @@ from rich.cells import cell_len
 from isorun.config.problems import listing, suggest
 from isorun.model.plan import Objective, label, without_seed
 from isorun.model.units import show_count, show_duration, show_size
-from isorun.store.records import Record, Results, ranked, shown_metrics
+from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup, by_seed
 from isorun.ui.columns import MOST_METRICS, Table, metric_names, show_value
-from isorun.ui.terminal.searches import best_settings, training_saved
+from isorun.ui.terminal.searches import best_settings, describe_tie, training_saved
 from isorun.ui.text import near_path, printable, short, show_status
 
 _ROWS_OF_A_STAGE = 10
@@ -58,12 +58,12 @@ def results_table(
 
 def by_stage(records: Sequence[Record], results: Results) -> list[Sequence[Record]]:
     """Stages are not ranked against each other. Without them, it is all one table."""
-    if not any(record.parent for record in records):
+    if not results.has_stages:
         return [records]
     by_name: dict[str, list[Record]] = {run.plan.name: [] for run in results.runs}
     for record in records:
         by_name[record.name].append(record)
-    return [own for own in by_name.values() if own]
+    return [own for own in by_name.values() if own] or [records]
 
 
 def chosen_columns(table: Table) -> Iterator[str]:
@@ -76,6 +76,7 @@ def chosen_columns(table: Table) -> Iterator[str]:
 def failures_and_warnings(records: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
     yield from _failures([record for record in records if record.error], results, most)
     yield from _warnings(records, most)
+    yield from _ties(records, results)
 
 
 def run_label(record: Record, results: Results) -> str:
@@ -93,7 +94,7 @@ def group_label(group: SeedGroup, results: Results) -> str:
 
 
 def _runs(records: Sequence[Record], results: Results, most: int | None, also: str) -> Iterator[str]:
-    columns = _columns(shown := records[:most], results, also)
+    columns = _columns(shown := records[:most], results.ranks(records), results, also)
     right = [at for at, name in enumerate(columns) if name not in ("id", "run", "status", "warnings")]
     header, *rows = aligned(lambda: [[name.strip() for name in columns], *zip(*columns.values(), strict=True)], right)
     yield click.style("  ".join(header).rstrip(), bold=True)
@@ -119,7 +120,7 @@ def _seed_groups(records: Sequence[Record], results: Results, most: int | None) 
         ["mean ± deviation over seeds", "ok", *([f"{objective.at} {objective.metric}"] if objective else []), *names]
     ]
     for group in groups:
-        spreads = [*([group.objective] if objective else []), *map(group.metric, names)]
+        spreads = [*([group.objective] if objective else []), *(group.metric(name, results) for name in names)]
         kinds = ", ".join(dict.fromkeys(one.kind for record in group.finished for one in record.warnings))
         title = group_label(group, results) + (f" ({kinds})" if kinds else "")
         rows.append([title, f"{len(group.finished)}/{len(group.all_seeds)}", *map(show_value, spreads)])
@@ -127,12 +128,12 @@ def _seed_groups(records: Sequence[Record], results: Results, most: int | None) 
     yield from ("", click.style(first, bold=True), *rest)
 
 
-def _columns(records: Sequence[Record], results: Results, also: str) -> dict[str, list[str]]:
+def _columns(
+    records: Sequence[Record], ranks: Mapping[str, int | None], results: Results, also: str
+) -> dict[str, list[str]]:
     objective = results.objective
-    competing = (record for record in records if record.status == "ok" and record.objective is not None)
-    ranks = {record.id: rank for rank, record in enumerate(ranked(competing, objective), 1)}
     columns = {
-        "#": [str(ranks.get(record.id, "")) for record in records],
+        "#": [str(ranks[record.id] or "") for record in records],
         "id": [record.id[:8] for record in records],
         "run": [run_label(record, results) for record in records],
         "status": [show_status(record.status, record.oom or record.stopped) for record in records],
@@ -141,7 +142,7 @@ def _columns(records: Sequence[Record], results: Results, also: str) -> dict[str
         columns[f"{objective.at} {objective.metric}"] = [short(record.objective) for record in records]
     others = metric_names(records, objective)
     others = [also, *others] if also in others else others
-    values = [shown_metrics(record, objective) for record in records]
+    values = [results.shown_metrics(record) for record in records]
     for name in others[:MOST_METRICS]:  # the space keeps a metric called `status` apart from that column
         columns[f"{name} "] = [short(shown.get(name)) for shown in values]
     columns |= {
@@ -172,6 +173,14 @@ def _warnings(records: Sequence[Record], most: int | None) -> Iterator[str]:
     for text, ids in list(runs.items())[:most]:
         whose = ", ".join(ids) if len(ids) <= 3 else show_count(len(ids), "run")
         yield click.style(printable(f"{text} ({whose})"), fg="yellow")
+
+
+def _ties(records: Sequence[Record], results: Results) -> Iterator[str]:
+    names = {record.name for record in records}
+    for choice in results.agenda.choices() if results.agenda else ():
+        for chosen in choice.notices():
+            if chosen.tied and not names.isdisjoint([chosen.stage, chosen.follows]):
+                yield "\n" + click.style(printable(describe_tie(chosen)), fg="yellow")
 
 
 def batch_search_rows(batch_searches: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:

@@ -1,6 +1,5 @@
 """Puts a sweep's notices into words."""
 
-import re
 import signal
 from collections.abc import Iterator
 
@@ -10,7 +9,8 @@ from isorun.model.entries import RunPlanned
 from isorun.model.notices import Level, Notice, Place
 from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_count, show_duration, show_size
-from isorun.ui.terminal.searches import describe_stop
+from isorun.study import doubts
+from isorun.ui.terminal.searches import describe_settings, describe_stop, describe_tie
 from isorun.ui.text import show_status
 
 _LEVELS: dict[str, Level] = {"ok": "good", "pruned": "plain", "interrupted": "warning", "cancelled": "warning"}
@@ -64,11 +64,16 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
             yield f"`{stage}` has nothing to run, since no run of `{follows}` has finished with an objective", "alert"
         case notices.ParentsChosen(stage, follows, top, settings):
             only_so_many = f" (only {len(settings)} of {top}, as no more have finished)" if len(settings) < top else ""
-            labels = "; ".join(re.sub(r" seed=\S+", "", runs[0].label) for runs in settings[:_MOST_NAMED])
             yield (
-                f"`{stage}` takes the best of `{follows}`{only_so_many}: {labels}",
+                f"`{stage}` takes the best of `{follows}`{only_so_many}: {describe_settings(settings)}",
                 "warning" if only_so_many else "plain",
             )
+            if notice.tied:
+                yield describe_tie(notice), "warning"
+        case notices.ParentCleaned(stage, ancestor):
+            yield f"a run of `{stage}` cannot start, since {doubts.parent_cleaned(ancestor).text}", "alert"
+        case notices.OutputMovedAside(runs, to):
+            yield f"moved the output of {show_count(runs, 'run')} to {to}", "plain"
         case notices.StageSuperseded(stage, follows, runs):
             ids = ", ".join(run.id[:8] for run in runs[:_MOST_NAMED]) + ", ..." * (len(runs) > _MOST_NAMED)
             kept = "`isorun results` on the output folder still lists them"

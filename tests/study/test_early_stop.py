@@ -7,24 +7,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isorun.model.metrics import Curve
 from isorun.model.outcome import EarlyStop
 from isorun.model.plan import EarlyStopRules
-from isorun.policy.early_stop import Leader, ReportFollower
+from isorun.study.curve import BestSoFar
+from isorun.study.early_stop import Leader, ReportFollower
 
 NAN, INF = math.nan, math.inf
 
 
 def curve_of(values, sign=1):
-    curve = Curve(sign)
-    for value in values:
-        curve.add(sign * value)
+    curve = BestSoFar(sign)
+    for report, value in enumerate(values, 1):
+        curve.add(report, sign * value)
     return curve
 
 
-def stop(values, leader=None, sign=1, behind=None, patience=None, min_delta=0, warmup=1):
-    follower = ReportFollower(EarlyStopRules(behind, patience, min_delta, warmup), sign)
-    stops = (follower.take(sign * value, leader and Leader("leader", curve_of(leader, sign))) for value in values)
+def stop(values, leader=None, sign=1, behind=None, patience=None, min_delta=0, warmup=1, inherited=0, ranks_with=None):
+    follower = ReportFollower(EarlyStopRules(behind, patience, min_delta, warmup), sign, inherited)
+    leading = leader and Leader("leader", curve_of(leader, sign), ranks_with or curve_of(leader, sign).score)
+    stops = (follower.take(report, sign * value, leading) for report, value in enumerate(values, 1))
     return next(filter(None, stops), None)
 
 
@@ -67,3 +68,19 @@ def test_a_long_curve_stays_small_and_is_never_too_good():
     curve = curve_of(-at for at in range(1, 200_001))
     assert len(curve.improvements) < 1000 and curve.best == -200_000
     assert all(-report <= curve.best_after(report) <= -0.98 * report for report in range(1, 200_000, 997))
+
+
+def test_a_leader_stops_no_run_that_has_already_beaten_the_value_by_which_it_ranks():
+    assert stop([5, 4.5], [1, 9], behind=1).report == 2
+    assert stop([5, 4.5], [1, 9], behind=1, ranks_with=9) is None
+
+
+def test_reports_of_earlier_attempts_count_but_are_not_held_against_a_later_leader():
+    assert stop([9, 9, 2], [3, 2, 2], behind=3, inherited=2) is None
+    assert stop([9, 9, 9], [3, 2, 2], behind=3, inherited=2).report == 3
+    assert stop([1, 2, 2, 2], patience=3, inherited=3).report == 4
+
+
+def test_a_stop_that_an_interruption_forestalled_comes_with_the_next_report():
+    assert stop([1, 2, 2], patience=2, inherited=3) is None
+    assert stop([1, 2, 2, 0], patience=2, inherited=3) == stop([1, 2, 2, 0], patience=2)

@@ -1,4 +1,4 @@
-"""How `isorun stop` reaches a running sweep: through files, which also works from another host."""
+"""How `isorun stop` and `isorun clean` reach a running sweep: through files, which also works from another host."""
 
 import contextlib
 import os
@@ -16,13 +16,14 @@ FOLDER = "requests"
 _PATIENCE_SECONDS = 120  # NFS may take a minute to show a new file
 
 
-class StopRequest(msgspec.Struct, frozen=True):
+class Request(msgspec.Struct, frozen=True):
     to: lock.LockHolder  # so that a later sweep does not obey it
-    what: Literal["interrupt", "drain", "cancel"]
-    run: str | None = None
+    what: Literal["interrupt", "drain", "cancel", "delete"]
+    run: str | None = None  # to cancel
+    paths: dict[str, list[str]] = {}  # to delete, by run id
 
 
-def send(output: Path, request: StopRequest) -> bool:
+def send(output: Path, request: Request) -> bool:
     """Waits until the sweep has acknowledged it. False if the sweep ended first."""
     path = output / FOLDER / f"{uuid.uuid4().hex}.json"
     try:
@@ -43,12 +44,12 @@ def send(output: Path, request: StopRequest) -> bool:
     return True
 
 
-def pending(output: Path, me: lock.LockHolder) -> dict[Path, StopRequest]:
+def pending(output: Path, me: lock.LockHolder) -> dict[Path, Request]:
     requests = {}
     with contextlib.suppress(OSError):
         for path in (output / FOLDER / name for name in os.listdir(output / FOLDER) if name.endswith(".json")):
             with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-                if (request := msgspec.json.decode(path.read_bytes(), type=StopRequest)).to == me:
+                if (request := msgspec.json.decode(path.read_bytes(), type=Request)).to == me:
                     requests[path] = request
     return requests
 

@@ -6,12 +6,10 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 
-from msgspec import structs
-
 from isorun.model.axis import Axis, comparable
 from isorun.model.entries import SettingProposed
 from isorun.model.history import SweepHistory
-from isorun.model.plan import Experiment, Params, Run, Search, Sweep, canonical
+from isorun.model.plan import Experiment, Params, Run, Search, canonical
 
 _MOST_EXCLUDED = 100_000  # in a row, after which a space is taken to hold no more
 
@@ -114,9 +112,10 @@ def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> di
         return next(filter(None, (table.get(fixed_part(proposed.params, varying)) for varying, table in tables)), None)
 
     owned: dict[Search, list[SettingProposed]] = {search: [] for search in searches}
-    for proposed in history.settings.values():
-        if (owner := owner_of(proposed)) and (not _waits(proposed, history) or _is_inside(owner, proposed.params)):
-            owned[owner].append(proposed)
+    for identity in list(by_identity):
+        for proposed in history.proposals.get(identity, {}).values():
+            if (owner := owner_of(proposed)) and (not _waits(proposed, history) or _is_inside(owner, proposed.params)):
+                owned[owner].append(proposed)
     return owned
 
 
@@ -128,20 +127,3 @@ def _is_inside(search: Search, setting: Params) -> bool:
     active = [axis for axis in search.axes if axis.applies_to(setting)]
     given = {axis.name: setting[axis.name] for axis in active if axis.name in setting and setting[axis.name] in axis}
     return len(given) == len(active) and canonical(search.fixed | given) == canonical(setting)
-
-
-def with_proposed_runs(sweep: Sweep, history: SweepHistory) -> Sweep:
-    """Each searched experiment's runs stand at its place in the file, in the order proposed."""
-    if not sweep.searches:
-        return sweep
-    in_file = [run for run in sweep.runs if not run.experiment.searched]
-    listed, order = {run.id for run in in_file}, {id: at for at, id in enumerate(history.settings)}
-    owned, runs, copied = proposals_by_search(sweep.searches, history), list[Run](), 0
-    for _, group in itertools.groupby(sweep.searches, key=lambda search: search.experiment):
-        siblings = list(group)
-        runs, copied = runs + in_file[copied : siblings[0].listed_after], siblings[0].listed_after
-        proposals = sorted(
-            ((one, search) for search in siblings for one in owned[search]), key=lambda it: order[it[0].id]
-        )
-        runs += (run for one, search in proposals for run in runs_of(search, one.params) if run.id not in listed)
-    return structs.replace(sweep, runs=runs + in_file[copied:])

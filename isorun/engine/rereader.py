@@ -1,0 +1,77 @@
+"""The sweep's end of the processes in store/rereading.py."""
+
+import contextlib
+import os
+import queue
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from isorun import boot
+from isorun.background import BackgroundThread
+from isorun.model.errors import FatalError
+from isorun.scheduler.events import Event, Failed, RunReread
+from isorun.store.rereading import Answer
+from isorun.study.outdated import OutdatedRun
+
+
+class Rereader:
+    def __init__(self, output: Path, on_answer: Callable[[], None]) -> None:
+        """`on_answer` is called on another thread."""
+        self._command = [sys.executable, boot.__file__, "isorun.store.rereading", str(output), str(os.getpid())]
+        self._on_answer = on_answer
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._thread: BackgroundThread | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_closed = False
+
+    def submit(self, runs: list[OutdatedRun]) -> None:
+        question = msgspec.json.encode(runs)  # now, since their histories go on changing
+        self._thread = self._thread or BackgroundThread("reread")
+        self._thread.submit(lambda: self._work(question, len(runs)))
+
+    def take_events(self) -> Iterator[Event]:
+        while not self._events.empty():
+            yield self._events.get()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._process:
+            self._process.kill()
+        if self._thread:
+            self._thread.close()
+
+    def _work(self, question: bytes, count: int) -> None:
+        error: str | None = "the process that read them died"
+        try:
+            for answer in self._answers(question):
+                if answer.error:
+                    error = answer.error
+                    break
+                count -= 1
+                self._tell(RunReread(answer.run_id, answer.attempts, answer.entries))
+        except OSError as raised:
+            error = raised.strerror
+        if count:
+            self._tell(Failed(FatalError(f"the metrics of earlier runs could not be read again: {error}")))
+
+    def _answers(self, question: bytes) -> Iterator[Answer]:
+        if self._is_closed:
+            return
+        with subprocess.Popen(
+            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        ) as process:
+            self._process = process
+            assert process.stdin and process.stdout
+            process.stdin.write(question)
+            process.stdin.close()
+            for line in process.stdout:
+                with contextlib.suppress(msgspec.DecodeError):  # what a start-up hook has printed
+                    yield msgspec.json.decode(line, type=Answer)
+
+    def _tell(self, event: Event) -> None:
+        self._events.put(event)
+        self._on_answer()

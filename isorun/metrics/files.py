@@ -1,0 +1,15 @@
+"""Reads metrics files."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from isorun.model.metrics import Point, parse_point
+
+
+def read_points(path: str | os.PathLike[str]) -> Iterator[Point]:
+    """Yields each line that is a JSON object. A file that is gone has none."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        for point in map(parse_point, file):
+            if point is not None:
+                yield point

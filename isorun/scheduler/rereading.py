@@ -1,0 +1,36 @@
+"""Has runs' files read again once the journal's summary of them no longer fits the sweep file."""
+
+from isorun.scheduler.actions import Actions, RereadRuns
+from isorun.scheduler.events import RunReread
+from isorun.scheduler.sweep_state import SweepState
+from isorun.study.outdated import OutdatedRun, outdated_runs
+
+
+def ask_for_all(state: SweepState) -> Actions:
+    yield from ask(state, list(outdated_runs(state.agenda.sweep, state.history)))
+
+
+def ask_if_outdated(state: SweepState, id: str) -> Actions:
+    """For a run whose attempt has just ended. That may have begun under another version of the file."""
+    run = state.agenda.runs.get(id)
+    if run and state.agenda.is_outdated(run):
+        history, patterns = state.history, run.experiment.patterns
+        yield from ask(
+            state, [OutdatedRun.of(history, history.runs[id], patterns, state.objective, state.sweep.output)]
+        )
+
+
+def ask(state: SweepState, runs: list[OutdatedRun]) -> Actions:
+    new = [outdated for outdated in runs if outdated.run.plan.id not in state.rereading]
+    if new and not state.shutdown.has_begun:
+        state.rereading.update(outdated.run.plan.id for outdated in new)
+        yield RereadRuns(new)
+
+
+def take_answer(state: SweepState, reread: RunReread) -> Actions:
+    state.rereading.discard(reread.run_id)
+    if len(state.history.runs[reread.run_id].attempts) == reread.attempts:
+        yield from reread.entries
+    if state.has_agenda and not state.rereading:
+        yield from ask_for_all(state)  # the file may have been edited again
+        state.agenda.must_be_rebuilt = True

@@ -1,0 +1,64 @@
+"""`--retry-failed` and `--fresh`: what a start has to run, and how ended runs come to run again."""
+
+from isorun.model.entries import RunPlanned, RunRequeued, RunsReset
+from isorun.model.history import SweepHistory
+from isorun.model.notices import OutputMovedAside
+from isorun.model.outcome import ENDED_WELL
+from isorun.model.plan import Experiment, Run, experiments_in
+from isorun.scheduler.actions import Actions, MoveOutputAside
+from isorun.scheduler.events import RunsProposed, StartOver
+from isorun.scheduler.memory import EMPTY_PROFILE
+from isorun.scheduler.sweep_state import SweepState
+from isorun.study.agenda import Agenda
+from isorun.study.search_settings import proposals_by_search
+
+
+def experiments_to_run(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> list[Experiment]:
+    """Returns those of which this start may run something, and for which it therefore needs nodes."""
+    due = _due_runs(agenda, history, proposal)
+    searches = [progress.search for progress in agenda.picked_searches() if progress.left or proposal.start_over]
+    if not (due or searches):
+        return []
+    reopens_stages = proposal.start_over or any(map(agenda.has_ended, due))
+    return experiments_in(due, searches, agenda.picked_stages() if reopens_stages else agenda.waiting_stages())
+
+
+def requeue_or_reset(state: SweepState, agenda: Agenda, proposal: RunsProposed) -> Actions:
+    """A run that has been cancelled since this start began stays cancelled."""
+    due = [run for run in _due_runs(agenda, state.history, proposal) if run.id not in state.cancelled]
+    anew = due if proposal.start_over else list(filter(agenda.has_ended, due))
+    for run in anew:  # what was learnt may be what went wrong
+        yield from state.profiles.update(run, EMPTY_PROFILE)
+    if proposal.start_over:
+        yield from _reset(state, agenda, anew, proposal.start_over)
+    for run in filter(agenda.has_ended, anew):
+        yield RunRequeued(id=run.id, reason="asked for again")
+
+
+def _due_runs(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> list[Run]:
+    def is_due(run: Run) -> bool:
+        if proposal.start_over or not agenda.has_ended(run):
+            return True
+        return proposal.retry_failed and history.runs[run.id].status not in ENDED_WELL
+
+    return [run for run in agenda.runs.values() if is_due(run) and agenda.is_picked(run)]
+
+
+def _reset(state: SweepState, agenda: Agenda, runs: list[Run], start_over: StartOver) -> Actions:
+    history, ids = state.history, []
+    for run in runs:
+        known = history.of(run)
+        if known.attempts or known.plan.dir in start_over.folders:
+            ids.append(run.id)
+            if run.id not in history.runs:
+                yield RunPlanned.of(run)
+    # What followed a run was made from its old output.
+    ids += (id for id in history.descendants(ids) if history.runs[id].attempts)
+    owned = proposals_by_search([progress.search for progress in agenda.picked_searches()], history)
+    settings = dict.fromkeys(proposed.id for proposals in owned.values() for proposed in proposals)
+    parents = set(ids)
+    settings |= dict.fromkeys(proposed.id for proposed in history.all_proposals() if proposed.parent in parents)
+    if ids or settings:
+        yield RunsReset(ids=ids, aside=start_over.aside, moved=False, settings=list(settings))
+        yield MoveOutputAside()
+        yield OutputMovedAside(len(ids), f"{state.sweep.output}/{start_over.aside}")

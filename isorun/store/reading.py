@@ -1,0 +1,52 @@
+"""A sweep as the commands that only read see it: the journal, with all that the next start would add to it first."""
+
+from pathlib import Path
+
+from isorun.model.history import RunHistory, SweepHistory
+from isorun.model.plan import Objective, Sweep
+from isorun.store.old_formats import missing_entries
+from isorun.store.rereading import RunFiles
+from isorun.study.agenda import Agenda
+from isorun.study.outdated import OutdatedRun, is_outdated, outdated_runs
+from isorun.study.selection import Selection
+
+
+class SweepReader:
+    """It adds to the history that it is given, and writes nothing."""
+
+    def __init__(self, output: Path, history: SweepHistory, sweep: Sweep | None, *, rereads_logs: bool = True) -> None:
+        self._output, self._history, self._sweep, self._rereads_logs = output, history, sweep, rereads_logs
+        self._objective: Objective | None = sweep.objective if sweep else history.objective
+        self._files: dict[str, RunFiles] = {}  # of the runs that have been read again
+        for entry in missing_entries(output, history, sweep):
+            history.apply(entry)
+
+    def agenda(self, selection: Selection | None = None) -> Agenda:
+        assert self._sweep
+        sweep = self._sweep
+        searches = [*sweep.searches, *(search for stage in sweep.stages for search in stage.searches)]
+        if any(stage.after.top for stage in sweep.stages) or any(search.target is not None for search in searches):
+            for outdated in list(outdated_runs(sweep, self._history)):
+                self.bring_up_to_date(outdated.run, outdated.patterns)
+        return Agenda(sweep, self._history, selection)
+
+    def bring_up_to_date(self, run: RunHistory, patterns: dict[str, str]) -> None:
+        """Reads a run's files if an attempt is open, or if the patterns or the objective have been edited."""
+        if not run.attempts or run.plan.id in self._files:
+            return
+        patterns = patterns if self._rereads_logs else {}
+        is_open = not run.attempts[-1].end
+        if not is_open and not is_outdated(self._history, run, patterns, self._objective):
+            return
+        files = self._files[run.plan.id] = self._files_of(run, patterns)
+        metrics = files.metrics()
+        for entry in files.entries(metrics):
+            self._history.apply(entry)
+        if is_open:
+            run.attempts[-1].metrics_so_far = metrics.attempts[-1].summary()
+
+    def files(self, run: RunHistory) -> RunFiles:
+        return self._files.get(run.plan.id) or self._files_of(run, {})
+
+    def _files_of(self, run: RunHistory, patterns: dict[str, str]) -> RunFiles:
+        return RunFiles(self._output, OutdatedRun.of(self._history, run, patterns, self._objective, self._output))

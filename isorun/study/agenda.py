@@ -1,0 +1,402 @@
+"""The runs that exist, and what searches and stages still owe. It all follows from the sweep file and the journal.
+
+The scheduler keeps one agenda up to date as entries are written. Any other command makes one and reads it.
+"""
+
+import functools
+import heapq
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+from isorun.model import entries
+from isorun.model.entries import Entry, SettingProposed
+from isorun.model.history import SweepHistory
+from isorun.model.notices import Notice, ParentCleaned, SearchResumed
+from isorun.model.plan import Experiment, Params, Run, Search, Stage, Sweep, experiments_in
+from isorun.study import search_settings, stages
+from isorun.study.choice import Choice, parents_in
+from isorun.study.outdated import is_outdated
+from isorun.study.search_progress import OpenSearches, SearchProgress
+from isorun.study.selection import Selection
+from isorun.study.standings import RunningCurves, Standings
+
+Order = tuple[int, ...]  # sorts runs as the file lists them, and a stage's by their parents
+News = Entry | Notice | Run  # a run is one that has joined the agenda, or that no longer has to wait
+
+
+class _Followed:
+    """The experiments of one name, which stages follow. It is complete once none of its results can change."""
+
+    def __init__(self, name: str, turn: int) -> None:
+        self.name, self.turn = name, turn  # it comes after all that it follows itself
+        self.stages: list[Stage] = []
+        self.runs: list[Run] = []
+        self.unsettled: set[str] = set()  # runs that have not ended, or whose metrics must be read again
+        self.searching: set[SearchProgress] = set()
+        self.waits_for: set[str] = set()  # names that are not complete, and whose runs may yet give it more
+        self.newly_ok: list[Run] = []
+        self.held: list[Run | SearchProgress] = []  # made for an earlier choice of its best
+        self.has_earlier_choice = False
+        self.is_complete = False
+        self.choice: Choice | None = None
+
+
+class Agenda:
+    def __init__(
+        self,
+        sweep: Sweep,
+        history: SweepHistory,
+        selection: Selection | None = None,
+        running: RunningCurves | None = None,
+    ) -> None:
+        """It changes neither `sweep` nor `history`."""
+        self.sweep, self.selection, self._history = sweep, selection or Selection(), history
+        self.runs: dict[str, Run] = {}
+        self.searches: dict[Hashable, SearchProgress] = {}  # by their key
+        self.search_of: dict[str, SearchProgress] = {}  # by run id
+        self.open_searches = OpenSearches()
+        self.standings = Standings(history, sweep.objective, running or {})
+        self.must_be_rebuilt = False  # after a rare change that would take runs away
+        self._is_new = True  # while this method runs
+        self._order: dict[str, Order] = {}
+        self._order_of_search: dict[SearchProgress, Order] = {}
+        self._parents_taken: set[tuple[Stage, str]] = set()
+        self._changed: dict[str, None] = {}
+        self._unranked: set[str] = set()  # runs that have changed since `best_run` was last called
+        self._contenders: dict[str, dict[str, None]] = defaultdict(dict)  # for the best run, by stage
+        self._news: list[News] = []
+        self._superseded: set[str] = set()
+        self._cleaned_told: set[tuple[str, str]] = set()
+        self._turn_of = {stage: turn for turn, stage in enumerate(sweep.stages, 1)}
+        self._followed = _followed_names(sweep.stages)
+        self._due = sorted((followed.turn, name) for name, followed in self._followed.items())  # a heap
+
+        for at, run in enumerate(sweep.runs):
+            self._add_run(run, (0, 2 * at + 1))
+        by_experiment: dict[Experiment, list[Search]] = defaultdict(list)
+        for search in sweep.searches:
+            by_experiment[search.experiment].append(search)
+        orders = {one: (0, 2 * own[0].listed_after, at) for at, (one, own) in enumerate(by_experiment.items())}
+        self._add_searches(sweep.searches, orders)
+        self._advance_stages()
+        self._is_new = False
+
+    def in_order(self) -> list[Run]:
+        return self._sorted(self.runs.values())
+
+    def is_picked(self, run: Run) -> bool:
+        """Whether `--only` selects it."""
+        if not self.selection.globs:
+            return True
+        progress = self.search_of.get(run.id)
+        return self.selection.picks_run(run, progress.search.label if progress else None)
+
+    def picked_runs(self) -> list[Run]:
+        return list(filter(self.is_picked, self.in_order()))
+
+    def picked_searches(self) -> list[SearchProgress]:
+        return [progress for progress in self.searches.values() if self.selection.picks_search(progress.search)]
+
+    def picked_stages(self) -> list[Stage]:
+        return [stage for stage in self.sweep.stages if self.selection.picks_name(stage.experiment.name)]
+
+    def waits(self, stage: Stage) -> bool:
+        """Whether it may still get more parents."""
+        return not self._followed[stage.after.name].is_complete
+
+    def waiting_stages(self) -> list[Stage]:
+        return list(filter(self.waits, self.picked_stages()))
+
+    def choices(self) -> list[Choice]:
+        return [followed.choice for followed in self._followed.values() if followed.choice]
+
+    def stages_without_parents(self) -> list[Stage]:
+        """Returns the selected stages whose `top` has found no finished run with an objective."""
+        empty = {choice.name for choice in self.choices() if not choice.rows}
+        return [stage for stage in self.picked_stages() if stage.after.top and stage.after.name in empty]
+
+    def has_work_left(self) -> bool:
+        if self.waiting_stages() or any(progress.left for progress in self.picked_searches()):
+            return True
+        return any(self.is_picked(run) and not self.has_ended(run) for run in self.runs.values())
+
+    def has_ended(self, run: Run) -> bool:
+        known = self._history.runs.get(run.id)
+        return bool(known and known.has_ended)
+
+    def best_run(self) -> tuple[float, str] | None:
+        """Returns the best run's score and id. With stages, it is that of the last one that has a value."""
+        for id in self._unranked:
+            self._contenders[self.runs[id].name if self.sweep.stages else ""][id] = None
+        self._unranked.clear()
+        for name in reversed(self._table_names):
+            contenders = sorted(self._contenders[name], key=self._order.__getitem__)
+            # A run that has ended behind another that has will never be the best, so the next call is quick.
+            ended = [id for id in contenders if self._history.runs[id].has_ended]
+            best_ended = self.standings.best_of(ended)
+            for id in ended:
+                if not best_ended or id != best_ended[1]:
+                    del self._contenders[name][id]
+            if best := self.standings.best_of(contenders):
+                return best
+        return None
+
+    def holds(self, run: Run) -> bool:
+        """Whether a run must not start, since its parent may not stay among the best, or has lost its files."""
+        return self._awaits_choice(run.experiment) or self.cleaned_ancestor(run) is not None
+
+    def cleaned_ancestor(self, run: Run) -> str | None:
+        return stages.cleaned_ancestor(run.experiment, run.params, run.parent, self._history)
+
+    def lacks_files(self, search: Search) -> bool:
+        return stages.cleaned_ancestor(search.experiment, search.fixed, search.parent, self._history) is not None
+
+    def is_outdated(self, run: Run) -> bool:
+        known = self._history.runs.get(run.id)
+        return bool(known and is_outdated(self._history, known, run.experiment.patterns, self.sweep.objective))
+
+    def take(self, entry: Entry) -> None:
+        """Call it with each entry, once the history has it. `advance` then draws the consequences."""
+        match entry:
+            case entries.AttemptStarted() | entries.AttemptConcluded() | entries.RunRequeued() | entries.RunCancelled():
+                self.review(entry.id)
+            case entries.CurveSummarized() | entries.LogReread():
+                self.review(entry.id)
+            case entries.FilesDeleted():
+                self.must_be_rebuilt = True
+            case entries.RunOutputsFound():  # seeds that seemed to have run other code may have run the same
+                hashes = ({files.get(path) for files in self._history.code.values()} - {None} for path in entry.paths)
+                self.must_be_rebuilt |= any(len(versions) > 1 for versions in hashes)
+
+    def review(self, id: str) -> None:
+        """Notes that a run's state or its curve has changed."""
+        self.standings.ranking.forget(id)
+        if id in self.runs:
+            self._changed[id] = None
+
+    def add_proposal(self, progress: SearchProgress, proposed: SettingProposed) -> None:
+        progress.untried -= 1
+        number = len(self._history.proposals[proposed.experiment, proposed.parent])
+        self._add_setting(progress, proposed.params, number)
+        self._update_search(progress)
+
+    def mark_as_used_up(self, progress: SearchProgress) -> None:
+        progress.untried = 0
+        self._update_search(progress)
+
+    def advance(self) -> list[News]:
+        """Returns what follows from the changes since it was last called. The caller applies the entries."""
+        changed, self._changed = self._changed, {}
+        for id in changed:
+            run, progress = self.runs[id], self.search_of.get(id)
+            was_at_target = bool(progress and progress.at_target)
+            self._update_run(run)
+            if progress and was_at_target != bool(progress.at_target):
+                self._update_search(progress)
+                if progress.untried:
+                    self._news.append(progress.ending() if progress.at_target else SearchResumed(progress.search.label))
+        if not self.must_be_rebuilt:
+            self._advance_stages()
+        news, self._news = self._news, []
+        return news
+
+    def _add_run(self, run: Run, order: Order) -> None:
+        if run.id in self.runs:  # a search has proposed what a grid lists
+            return
+        self.runs[run.id] = run
+        self._order[run.id] = order
+        if not self._is_new:
+            self._news.append(run)
+        if followed := self._followed.get(run.name):
+            followed.runs.append(run)
+            followed.unsettled.add(run.id)
+        if run.parent and not self.has_ended(run):
+            self._note_why_held(run, run.experiment, run.params, run.parent)
+        self._update_run(run)
+
+    def _update_run(self, run: Run) -> None:
+        self.standings.update(run)
+        if (known := self._history.runs.get(run.id)) and known.attempts:
+            self._unranked.add(run.id)
+        if progress := self.search_of.get(run.id):
+            self._update_in_search(run, progress)
+        if not (followed := self._followed.get(run.name)):
+            return
+        is_settled = self.has_ended(run) and not self.is_outdated(run)
+        if not is_settled and run.id not in followed.unsettled:  # it is tried again, as after a faulty GPU
+            followed.unsettled.add(run.id)
+            self.must_be_rebuilt |= followed.is_complete
+        elif run.id in followed.unsettled:
+            if is_settled:
+                followed.unsettled.remove(run.id)
+            if self.has_ended(run) and self._history.runs[run.id].status == "ok":
+                followed.newly_ok.append(run)
+            self._look_at(followed)
+
+    def _update_in_search(self, run: Run, progress: SearchProgress) -> None:
+        if self.has_ended(run):
+            progress.unfinished.discard(run.id)
+        else:
+            progress.unfinished.add(run.id)
+        if (target := progress.search.target) is None:
+            return
+        if self.standings.assured_score(run.id) <= self.standings.ranking.score(target):
+            progress.at_target.add(run.id)
+        else:
+            progress.at_target.discard(run.id)
+
+    def _add_searches(self, searches: Sequence[Search], orders: Mapping[Experiment, Order]) -> None:
+        owned = search_settings.proposals_by_search(searches, self._history)
+        numbers: dict[str, int] = {}
+        for key in {(proposed.experiment, proposed.parent) for own in owned.values() for proposed in own}:
+            numbers |= {id: number for number, id in enumerate(self._history.proposals[key], 1)}
+        for search in searches:
+            progress = self.searches[search.key] = SearchProgress(search, len(self.searches))
+            self._order_of_search[progress] = orders[search.experiment]
+            for proposed in owned[search]:
+                self._add_setting(progress, proposed.params, numbers[proposed.id])
+            progress.untried = search_settings.count_left(search, len(progress.settings), self.runs)
+            if search.parent and progress.left:
+                self._note_why_held(progress, search.experiment, search.fixed, search.parent)
+            self._update_search(progress)
+
+    def _add_setting(self, progress: SearchProgress, setting: Params, number: int) -> None:
+        runs = search_settings.runs_of(progress.search, setting)
+        if runs:
+            progress.settings.append((setting, runs))
+        for seed_number, run in enumerate(runs):
+            self.search_of[run.id] = progress
+            self._add_run(run, (*self._order_of_search[progress], number, seed_number))
+            self._update_in_search(run, progress)
+
+    def _update_search(self, progress: SearchProgress) -> None:
+        search = progress.search
+        is_held = self._awaits_choice(search.experiment) or self.lacks_files(search)
+        self.open_searches.update(progress, may_propose=not is_held and self.selection.picks_search(search))
+        if followed := self._followed.get(search.experiment.name):
+            if progress.left:
+                followed.searching.add(progress)
+            else:
+                followed.searching.discard(progress)
+                self._look_at(followed)
+
+    def _awaits_choice(self, experiment: Experiment) -> bool:
+        after = experiment.after
+        return bool(after and after.top and not self._followed[after.name].is_complete)
+
+    def _note_why_held(self, work: Run | SearchProgress, experiment: Experiment, params: Params, parent: Run) -> None:
+        if self._awaits_choice(experiment):
+            self._followed[parent.name].held.append(work)
+            return
+        ancestor = stages.cleaned_ancestor(experiment, params, parent, self._history)
+        if ancestor and (experiment.name, ancestor) not in self._cleaned_told:
+            self._cleaned_told.add((experiment.name, ancestor))
+            self._news.append(ParentCleaned(experiment.name, self._history.runs[ancestor].plan))
+
+    def _look_at(self, followed: _Followed) -> None:
+        if followed.newly_ok or not followed.unsettled:
+            heapq.heappush(self._due, (followed.turn, followed.name))
+
+    def _advance_stages(self) -> None:
+        """Earlier stages go first, so that each name is looked at with all the runs that it can have by now."""
+        while self._due and not self.must_be_rebuilt:
+            _, name = heapq.heappop(self._due)
+            if self._due and self._due[0][1] == name:
+                continue
+            followed = self._followed[name]
+            finished, followed.newly_ok = followed.newly_ok, []
+            for stage in followed.stages:
+                if not stage.after.top:
+                    self._follow(stage, [(run, self._order[run.id]) for run in self._sorted(finished)])
+            if followed.is_complete:
+                continue
+            if not (followed.unsettled or followed.searching or followed.waits_for):
+                self._complete(followed)
+            elif self._is_new:  # what was made for the last choice stays listed until there is another
+                self._follow_best(followed, self._history.rankings.get(name, []))
+
+    def _complete(self, followed: _Followed) -> None:
+        followed.is_complete = True
+        if with_top := [stage for stage in followed.stages if stage.after.top]:
+            runs = (self._history.runs[run.id] for run in self._sorted(followed.runs))
+            rows = [row for row in self.standings.ranking.of_settings(runs) if row.rank]
+            followed.choice = Choice(followed.name, rows, with_top)
+            changes = followed.choice.changes(self._history, self._superseded)
+            self._news += changes
+            if changes and followed.has_earlier_choice:
+                self.must_be_rebuilt = True
+                return
+            self._release(followed)
+            self._follow_best(followed, followed.choice.best)
+        for stage in followed.stages:
+            if later := self._followed.get(stage.experiment.name):
+                later.waits_for.discard(followed.name)
+                self._look_at(later)
+
+    def _release(self, followed: _Followed) -> None:
+        held, followed.held = followed.held, []
+        for work in held:
+            if isinstance(work, Run):
+                assert work.parent
+                self._note_why_held(work, work.experiment, work.params, work.parent)
+                self._news.append(work)
+            else:
+                assert work.search.parent
+                self._note_why_held(work, work.search.experiment, work.search.fixed, work.search.parent)
+                self._update_search(work)
+
+    def _follow_best(self, followed: _Followed, best: list[list[str]]) -> None:
+        for stage in followed.stages:
+            if stage.after.top:
+                listed = ((self.runs.get(id), place) for place, id in enumerate(parents_in(best, stage)))
+                parents = [
+                    (run, (place,)) for run, place in listed if run and self._history.runs[run.id].status == "ok"
+                ]
+                followed.has_earlier_choice |= bool(parents) and not followed.is_complete
+                self._follow(stage, parents)
+
+    def _follow(self, stage: Stage, parents: Sequence[tuple[Run, Order]]) -> None:
+        """Makes a stage's runs and searches for these parents, each of which comes with its place among them all."""
+        experiment, taken = stage.experiment, [pair for pair in parents if pair[0].experiment in stage.follows]
+        if stage.after.once_per_setting:
+            # A seed that has been followed stays the parent, even if an earlier seed finishes later.
+            taken.sort(key=lambda pair: (experiment.identity_hash, pair[0].id) not in self._earlier_parents)
+        for parent, place in taken:
+            plan = self._history.runs[parent.id].plan
+            key = stage, self.standings.ranking.setting_of(plan) if stage.after.once_per_setting else parent.id
+            if key in self._parents_taken:
+                continue
+            self._parents_taken.add(key)
+            order = (self._turn_of[stage], *place)
+            for at, run in enumerate(stages.runs_after(stage, parent)):
+                self._add_run(run, (*order, at))
+            if stage.searches:
+                self._add_searches(stages.searches_after(stage, parent), {experiment: order})
+
+    @functools.cached_property
+    def _table_names(self) -> list[str]:
+        """Stages are not ranked against each other. Without them, it is all one table."""
+        sweep = self.sweep
+        experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)
+        return list(dict.fromkeys(experiment.name for experiment in experiments)) if sweep.stages else [""]
+
+    @functools.cached_property
+    def _earlier_parents(self) -> set[tuple[str | None, str | None]]:
+        """The pairs of a stage's identity and a parent for which the journal has runs."""
+        return {(run.plan.experiment, run.plan.parent) for run in self._history.runs.values() if run.plan.parent}
+
+    def _sorted(self, runs: Iterable[Run]) -> list[Run]:
+        return sorted(runs, key=lambda run: self._order[run.id])
+
+
+def _followed_names(all_stages: Sequence[Stage]) -> dict[str, _Followed]:
+    """The file's reader has put each stage after all those whose name it follows."""
+    followed: dict[str, _Followed] = {}
+    for stage in all_stages:
+        if stage.after.name not in followed:
+            followed[stage.after.name] = _Followed(stage.after.name, len(followed))
+        followed[stage.after.name].stages.append(stage)
+    for stage in all_stages:
+        if stage.experiment.name in followed:
+            followed[stage.experiment.name].waits_for.add(stage.after.name)
+    return followed

@@ -1,0 +1,281 @@
+"""Takes in one attempt's points, and tells each metric's values from the source that owns its name."""
+
+import hashlib
+import itertools
+import math
+import re
+from array import array
+from collections.abc import Collection, Container, Iterable, Iterator
+from typing import Any
+
+from isorun.model.metrics import (
+    COUNTERS,
+    FROM_LOG,
+    MAX_NAMES,
+    NOT_METRICS,
+    NOTE,
+    OVERWRITTEN,
+    RANK,
+    RANKS,
+    SOURCE,
+    TIME,
+    MetricSummary,
+    Point,
+    Position,
+    counters_in,
+    number,
+)
+from isorun.study import names
+from isorun.study.names import Origin
+from isorun.study.series import Place, Series, gone_back
+
+# These say nothing of whether two runs trained alike: they follow the clock, the machine or a schedule.
+_NOT_A_RESULT = re.compile(
+    r"(?i)(^|[^a-z])(dt|eta|ms|s|sec(ond)?s?|min(ute)?s?|hours?|lr|mfu|fps|[kmg]i?b|vram|ram|steps?|epochs?|iters?)([^a-z]|$)"
+    r"|time|elapsed|duration|speed|throughput|latency|mem|flo(p|s)|learning.rate|_per_"
+)
+# Shares of a small data set take few values, so different trainings often agree on them.
+_COARSE = re.compile(r"(?i)acc|f1|precision|recall|err|rate|auc|top|match|(^|[^a-z])(em|iou|wer|cer)([^a-z]|$)")
+_ENOUGH_VALUES, _ENOUGH_COARSE_VALUES, _ENOUGH_DIGITS = 3, 5, 6
+_OUTER_COUNTERS = ("fold", "epoch")
+
+
+def rank_of(point: Point) -> int | None:
+    rank = point.get(RANK)
+    return rank if type(rank) is int else None
+
+
+class AttemptMetrics:
+    def __init__(self, curves: Collection[str] = (), params: Container[str] = ()) -> None:
+        """Every value is kept for the metrics in `curves`. A metric that echoes one of `params` is no result."""
+        self.notes: list[str] = []
+        self._curves, self._params = curves, params
+        self._streams: dict[tuple[str, int | None], _Stream] = {}  # by source and rank
+        self._series: dict[Origin, Series] = {}
+        self._rows = 0
+        self._ranks = 1
+
+    def add(self, point: Point) -> None:
+        row = self._rows
+        self._rows += 1
+        if isinstance(note := point.get(NOTE), str) and note not in self.notes:
+            self.notes.append(note)
+        if type(ranks := point.get(RANKS)) is int:
+            self._ranks = max(self._ranks, ranks)
+        source, rank = names.source_of(point), rank_of(point)
+        stream = self._streams.get((source, rank)) or self._streams.setdefault((source, rank), _Stream())
+        if counters := counters_in(point):
+            stream.move_to(counters)
+        is_overwritten = point.get(SOURCE) == OVERWRITTEN
+        for tag, value in point.items():
+            if tag in NOT_METRICS or not (tally := stream.tallies.get(tag) or self._new_tally(stream, source, tag)):
+                continue
+            tally.add(value, is_overwritten=is_overwritten)
+            if tally.series is not None and not is_overwritten:
+                printers = self._ranks if source == FROM_LOG else 1
+                tally.series.add(value, Place(row, stream.position, stream.laps, "fold" in counters, rank, printers))
+
+    def series_of(self, name: str) -> list[Series]:
+        """Returns a metric's curve, followed by any final results that better sources gave for it."""
+        tags: dict[str, list[str]] = {}
+        for origin in self._series:
+            tags.setdefault(origin.source, []).append(origin.tag)
+        origins = names.origins_by_name(tags).get(name, [])
+        owner = names.origin_of_curve({origin: len(self._series[origin]) for origin in origins})
+        if not owner:
+            return []
+        finals = [self._series[origin] for origin in reversed(origins[: origins.index(owner)])]
+        return [self._series[owner], *filter(None, finals)]
+
+    def origin_of(self, series: Series) -> Origin:
+        return next(origin for origin, known in self._series.items() if known is series)
+
+    def origins(self) -> dict[str, list[Origin]]:
+        """Returns, for each metric, the source of its last value and of its curve, and any between those two."""
+        found = {}
+        for name, origins in self._all_origins().items():
+            owner = names.origin_of_curve({origin: self._tally(origin).count for origin in origins})
+            found[name] = origins[: origins.index(owner) + 1] if owner else origins[:1]
+        return found
+
+    def owned(self, points: Iterable[Point]) -> Iterator[Point]:
+        """Yields what counts of this attempt's points, under each metric's name. Of the marks, only `TIME` stays."""
+        names_of = {origin: name for name, origins in self.origins().items() for origin in origins}
+        previous: Point = {}
+        for point in points:
+            source = names.source_of(point)
+            values = {}
+            for tag, value in point.items():
+                if name := names_of.get(Origin(source, tag)):
+                    values[name] = value
+                # A value keeps its own position, and a name that is past the limit has no owner.
+                elif tag in COUNTERS or (tag not in NOT_METRICS and not self._has_tally(source, tag)):
+                    values[tag] = value
+            has_lost_its_metrics = values.keys() <= {*COUNTERS} and point.keys() - NOT_METRICS - {*COUNTERS}
+            is_copy = values == previous and bool(counters_in(values))  # as when each rank prints it
+            if values and not has_lost_its_metrics and not is_copy:
+                previous = values
+                yield values | {TIME: point.get(TIME)}
+
+    def varying(self) -> set[str]:
+        """Returns the metrics that have taken more than one value."""
+        return {name for name, origins in self.origins().items() if self._tally(origins[-1]).varies}
+
+    def names_from(self, source: str) -> set[str]:
+        return {
+            tag for (its_source, _), stream in self._streams.items() if its_source == source for tag in stream.tallies
+        }
+
+    @property
+    def has_values(self) -> bool:
+        return any(stream.tallies for stream in self._streams.values())
+
+    @property
+    def cyclic(self) -> set[str]:
+        """The counters that have begun anew within this attempt, and so do not tell how far it has come."""
+        return {name for stream in self._streams.values() for name in stream.cyclic}
+
+    def first_position(self) -> Position:
+        """Returns the first value of each counter, from the best source that has it."""
+        first: Position = {}
+        for stream in reversed(self._streams_in_order()):
+            first |= stream.first_position
+        return first
+
+    def rounds(self, counter: str) -> "array[float]":
+        """Returns each value that `fold` or `epoch` has taken, from the best source that has it."""
+        found = (stream.rounds[counter] for stream in self._streams_in_order() if counter in stream.rounds)
+        return next(found, array("d"))
+
+    def latest(self, most: int) -> dict[str, Any]:
+        """Returns the last values of the first few metrics."""
+        first_few = itertools.islice(self._all_origins(most).items(), most)
+        return {name: self._tally(origins[0]).last for name, origins in first_few}
+
+    def summary(self) -> MetricSummary:
+        summary = MetricSummary(notes=list(self.notes))
+        results = {}
+        for name, origins in self.origins().items():
+            if len(summary.last) >= MAX_NAMES and name not in COUNTERS and name not in self._curves:
+                continue
+            tallies = list(map(self._tally, origins))
+            summary.last[name] = tallies[0].last
+            if numbers := [tally for tally in tallies if tally.low is not None]:
+                summary.low[name] = min((tally.low for tally in numbers), key=float)
+                summary.high[name] = max((tally.high for tally in numbers), key=float)
+            if (fingerprint := tallies[-1].fingerprint) and fingerprint.hash:
+                results[name] = fingerprint
+        if any(fingerprint.is_distinctive for fingerprint in results.values()):
+            hashed = str([(name, results[name].hash) for name in sorted(results)])
+            summary.digest = hashlib.sha256(hashed.encode(errors="replace")).hexdigest()[:12]
+        return summary
+
+    def _all_origins(self, most_per_source: int | None = None) -> dict[str, list[Origin]]:
+        tags: dict[str, dict[str, None]] = {}
+        for (source, _), stream in self._streams.items():
+            tags.setdefault(source, {}).update(dict.fromkeys(itertools.islice(stream.tallies, most_per_source)))
+        origins = names.origins_by_name(tags)
+        # A tracker whose metrics all come from a better source adds nothing, not even its own count of steps.
+        useful = {names.OWN, names.RETURNED, FROM_LOG}
+        useful.update(found[0].source for name, found in origins.items() if name not in COUNTERS)
+        for name in origins.keys() & COUNTERS:
+            origins[name] = [origin for origin in origins[name] if origin.source in useful]
+        return {name: found for name, found in origins.items() if found}
+
+    def _has_tally(self, source: str, tag: str) -> bool:
+        return any(its_source == source and tag in stream.tallies for (its_source, _), stream in self._streams.items())
+
+    def _tally(self, origin: Origin) -> "_Tally":
+        """Of several ranks that give a metric, the lowest speaks for all."""
+        ranks = [
+            rank
+            for (source, rank), stream in self._streams.items()
+            if source == origin.source and origin.tag in stream.tallies
+        ]
+        return self._streams[origin.source, min(ranks, key=lambda rank: rank or 0)].tallies[origin.tag]
+
+    def _streams_in_order(self) -> list["_Stream"]:
+        keys = sorted(self._streams, key=lambda key: (names.precedence(key[0]), key[1] or 0))
+        return [self._streams[key] for key in keys]
+
+    def _new_tally(self, stream: "_Stream", source: str, tag: str) -> "_Tally | None":
+        """Returns None past the limit on names."""
+        is_curve = any(names.may_be_called(name, source, tag) for name in self._curves)
+        if len(stream.tallies) >= MAX_NAMES and not is_curve and tag not in COUNTERS:
+            return None
+        series = self._series.setdefault(Origin(source, tag), Series()) if is_curve else None
+        is_result = tag not in self._params and not _NOT_A_RESULT.search(tag)
+        fingerprint = _Fingerprint(is_coarse=bool(_COARSE.search(tag))) if is_result else None
+        stream.tallies[tag] = _Tally(series, fingerprint)
+        return stream.tallies[tag]
+
+
+class _Stream:
+    """The points of one source and rank. Only within a stream is their order that in which they were made."""
+
+    def __init__(self) -> None:
+        self.tallies: dict[str, _Tally] = {}
+        self.position: Position = {}  # replaced and never changed, so that others may keep it
+        self.first_position: Position = {}
+        self.rounds: dict[str, array[float]] = {}
+        self.cyclic: set[str] = set()
+        self.laps = 0
+
+    def move_to(self, counters: Position) -> None:
+        before = self.position
+        self.position = before | counters
+        if fallen := gone_back(before, self.position):
+            self.cyclic.update(fallen)
+            self.laps += 1
+        if len(self.position) > len(before):
+            self.first_position = counters | self.first_position
+        for name in _OUTER_COUNTERS:
+            if name in counters and counters[name] != before.get(name):
+                self.rounds.setdefault(name, array("d")).append(counters[name])
+
+
+class _Tally:
+    """What is kept of every metric, however many values it has."""
+
+    __slots__ = ("_highest", "_lowest", "count", "fingerprint", "high", "last", "low", "series", "varies")
+
+    def __init__(self, series: Series | None, fingerprint: "_Fingerprint | None") -> None:
+        self.series, self.fingerprint = series, fingerprint
+        self.count = 0
+        self.varies = False
+        self.last: Any = None
+        self.low: Any = None
+        self.high: Any = None
+        self._lowest, self._highest = math.inf, -math.inf
+
+    def add(self, value: Any, *, is_overwritten: bool) -> None:
+        self.varies = self.varies or (self.last is not None and value != self.last)
+        self.last = value
+        if is_overwritten:  # a progress bar's running mean is no value that the model ever had
+            return
+        self.count += 1
+        if (amount := number(value)) is None:
+            return
+        if amount <= self._lowest:
+            self._lowest, self.low = amount, value
+        if amount >= self._highest:
+            self._highest, self.high = amount, value
+        if self.fingerprint and type(value) is float:
+            self.fingerprint.add(value)
+
+
+class _Fingerprint:
+    """A hash of one metric's values, and whether another training could give the same ones by chance."""
+
+    def __init__(self, *, is_coarse: bool) -> None:
+        self.hash, self.is_distinctive = 0, False
+        self._is_coarse = is_coarse
+        self._seen: set[float] = set()
+
+    def add(self, value: float) -> None:
+        self.hash = hash((self.hash, value))  # unlike that of text, the same in every process
+        if not self.is_distinctive and not value.is_integer():
+            self._seen.add(value)
+            is_precise = not self._is_coarse and value != float(f"{value:.{_ENOUGH_DIGITS - 1}g}")
+            enough = _ENOUGH_COARSE_VALUES if self._is_coarse else _ENOUGH_VALUES
+            self.is_distinctive = is_precise or len(self._seen) >= enough

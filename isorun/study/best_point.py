@@ -1,0 +1,193 @@
+"""Finds the other metrics' values for the position at which the objective was best. What is unsure is left out.
+
+A metric that was given with counters is matched by those. Without counters, only the order of one stream's points can
+tell. The reports cut that stream into gaps: gap 0 comes before the first report, and gap n after the nth.
+"""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from isorun.model.metrics import COUNTERS, NOT_METRICS, OVERWRITTEN, SOURCE, Point, Position, counters_in
+from isorun.study import names
+from isorun.study.attempt_metrics import AttemptMetrics, rank_of
+from isorun.study.curve import Value
+from isorun.study.names import Origin
+
+_MISSING: Any = object()
+
+
+class BestPoint(NamedTuple):
+    values: dict[str, Any]
+    elsewhere: set[str]  # metrics whose values belong to other positions
+
+
+class _Sightings:
+    """Where one metric has been seen, in relation to the objective's reports."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.with_reports = False  # in a point that holds the objective too
+        self.same_number = _MISSING  # its nth value, where the best report is the nth
+        # By order, in the objective's own stream.
+        self.first_gap: int | None = None
+        self.last_gap: int | None = None
+        self.inner_gaps = 0  # how many of those between two reports it was in
+        self.varies_in_a_gap = False
+        self.last_value = _MISSING
+        self.before = _MISSING  # its last value in the gap before the best report
+        self.after = _MISSING  # its first in the gap after it
+        # By counters.
+        self.furthest: Position = {}
+        self.same_position = _MISSING
+
+
+def find_best_point(
+    read: Callable[[], Iterable[Point]], attempt: AttemptMetrics, best: Value, *, ran_to_end: bool
+) -> BestPoint:
+    """`read` gives the points that `attempt` was made from. Only if it `ran_to_end` is its last gap whole."""
+    series = best.piece.series
+    source = attempt.origin_of(series).source
+    point = next(itertools.islice(read(), series.rows[best.at], None), {})
+    origins = attempt.origins()
+    in_point = {
+        name: point[origin.tag]
+        for name, found in origins.items()
+        for origin in found
+        if origin.source == source and origin.tag in point
+    }
+    if len(in_point) == len(origins):
+        return BestPoint(in_point, set())
+    finder = _Finder(attempt, best, ran_to_end=ran_to_end)
+    finder.look_through(read())
+    values, elsewhere = finder.result()
+    return BestPoint(values | in_point, elsewhere - in_point.keys())
+
+
+class _Finder:
+    def __init__(self, attempt: AttemptMetrics, best: Value, *, ran_to_end: bool) -> None:
+        self._series, self._ran_to_end = best.piece.series, ran_to_end
+        self._objective = attempt.origin_of(self._series)
+        self._row, self._report = self._series.rows[best.at], self._series.reports[best.at]
+        self._position = self._series.position(best.at)
+        self._varying = attempt.varying()
+        self._origins = {name: found[-1] for name, found in attempt.origins().items()}
+        self._origins |= {name: Origin(self._objective.source, name) for name in self._position}
+        self._seen = {origin: _Sightings() for origin in self._origins.values()}
+
+    def look_through(self, points: Iterable[Point]) -> None:
+        # A point with nothing but counters is a heading, such as `Epoch 3`, and holds for those that follow it.
+        headings: dict[tuple[str, int | None], Position] = {}
+        for row, point in enumerate(points):
+            source, counters = names.source_of(point), counters_in(point)
+            stream = source, rank_of(point)
+            if len(point.keys() - NOT_METRICS) == len(counters):
+                headings[stream] = headings.get(stream, {}) | counters
+            if point.get(SOURCE) == OVERWRITTEN:
+                continue
+            position = headings.get(stream, {}) | counters
+            for tag, value in point.items():
+                if sightings := self._seen.get(Origin(source, tag)):
+                    self._note(sightings, value, position, row, point, is_own_stream=source == self._objective.source)
+
+    def _note(
+        self, seen: _Sightings, value: Any, position: Position, row: int, point: Point, *, is_own_stream: bool
+    ) -> None:
+        seen.count += 1
+        if seen.count == self._report:
+            seen.same_number = value
+        for name, count in position.items():
+            seen.furthest[name] = max(count, seen.furthest.get(name, count))
+        shared = position.keys() & self._position.keys()
+        if shared and all(position[name] == self._position[name] for name in shared):
+            is_nearer = not is_own_stream or row <= self._row or seen.same_position is _MISSING
+            seen.same_position = value if is_nearer else seen.same_position
+        if not is_own_stream:
+            return
+        if self._objective.tag in point:
+            seen.with_reports = True
+        else:
+            self._note_gap(seen, value, self._series.reports_before(bisect.bisect_left(self._series.rows, row)))
+
+    def _note_gap(self, seen: _Sightings, value: Any, gap: int) -> None:
+        if gap == self._report - 1:
+            seen.before = value
+        elif gap == self._report and seen.after is _MISSING:
+            seen.after = value
+        if gap == seen.last_gap:
+            seen.varies_in_a_gap |= value != seen.last_value
+        elif 0 < gap < self._series.count:
+            seen.inner_gaps += 1
+        if seen.first_gap is None:
+            seen.first_gap = gap
+        seen.last_gap, seen.last_value = gap, value
+
+    def result(self) -> BestPoint:
+        is_sure = not self._counters_may_follow_reports()
+        values, elsewhere = {}, set()
+        for name, origin in self._origins.items():
+            seen = self._seen[origin]
+            if is_sure and name in self._position:
+                value = _plain(self._position[name])
+            elif is_sure and self._counters_tell(seen):
+                value = seen.same_position
+            elif origin.source == self._objective.source:
+                value = self._by_order(seen)
+            else:
+                value = seen.same_number if seen.count == self._series.count else _MISSING
+            if value is not _MISSING:
+                values[name] = value
+            elif self._belongs_to_other_positions(name, seen):
+                elsewhere.add(name)
+        return BestPoint(values, elsewhere)
+
+    def _counters_may_follow_reports(self) -> bool:
+        """Whether the script may print a round's counter after its report, as in `val 0.3` and then `Epoch 1 done`."""
+        reports = self._series.count
+        everywhere = (seen for seen in self._seen.values() if self._is_in_every_inner_gap(seen))
+        if any((seen.first_gap, seen.last_gap) == (1, reports - 1) for seen in everywhere):
+            return False  # the first report came before any training, which explains why it has no counter
+        counters = (seen for origin, seen in self._seen.items() if origin.tag in COUNTERS)
+        return any(self._follows_each_report(seen) and not seen.varies_in_a_gap for seen in counters)
+
+    def _counters_tell(self, seen: _Sightings) -> bool:
+        """Whether the counters that a metric shares with the objective pick out the best report, and no other."""
+        shared = seen.furthest.keys() & self._position.keys()
+        if not shared or shared & self._series.cyclic:
+            return False
+        # One `step` may count batches and another epochs.
+        last = self._series.position(len(self._series) - 1)
+        for name in shared - {"fold", "epoch"}:
+            low, high = sorted([seen.furthest[name], last.get(name, 0)])
+            if high > 2 * low + 2:
+                return False
+        neighbours = (report for report in (self._report - 1, self._report + 1) if 1 <= report <= self._series.count)
+        positions = (self._series.position(self._series.index_of_report(report)) for report in neighbours)
+        return all(any(position.get(name) != self._position[name] for name in shared) for position in positions)
+
+    def _by_order(self, seen: _Sightings) -> Any:
+        """Returns the neighbouring value, for a metric that comes before every report or after every one."""
+        reports = self._series.count
+        follows_all_but_first = (seen.first_gap, seen.last_gap, seen.inner_gaps) == (2, reports, reports - 2)
+        if self._follows_each_report(seen) or follows_all_but_first:  # the first may have come before training
+            # The last gap of an attempt that was cut short may hold the start of a round that has no report.
+            return seen.after if self._ran_to_end else _MISSING
+        return seen.before if self._is_in_every_inner_gap(seen) else _MISSING
+
+    def _is_in_every_inner_gap(self, seen: _Sightings) -> bool:
+        return seen.inner_gaps == self._series.count - 1
+
+    def _follows_each_report(self, seen: _Sightings) -> bool:
+        return self._is_in_every_inner_gap(seen) and seen.first_gap == 1 and seen.last_gap == self._series.count
+
+    def _belongs_to_other_positions(self, name: str, seen: _Sightings) -> bool:
+        """A constant, or a score from before or after the training, belongs to the whole run."""
+        if not seen.with_reports and (seen.last_gap == 0 or seen.first_gap == self._series.count):
+            return False
+        is_single_amid_reports = seen.count == 1 and (seen.with_reports or bool(seen.inner_gaps))
+        return name in self._varying or is_single_amid_reports
+
+
+def _plain(count: float) -> float:
+    return int(count) if count.is_integer() else count

@@ -1,0 +1,70 @@
+"""What a stage's `top` takes from the ranking, and what has to be said when that changes."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from isorun.model.entries import Entry, RunsSuperseded, SettingsRanked
+from isorun.model.history import SweepHistory
+from isorun.model.notices import Notice, ParentsChosen, StageSuperseded
+from isorun.model.plan import Stage
+from isorun.study.ranking import RankedSetting
+
+
+class Choice(NamedTuple):
+    """The ranking of an experiment that has ended, for the stages that follow its best settings."""
+
+    name: str
+    rows: list[RankedSetting]  # those that have a rank
+    stages: Sequence[Stage]
+
+    @property
+    def best(self) -> list[list[str]]:
+        """The finished runs of as many settings as any of the stages takes."""
+        most = max(stage.after.top or 0 for stage in self.stages)
+        return [[run.plan.id for run in row.finished] for row in self.rows[:most]]
+
+    @property
+    def has_ties(self) -> bool:
+        return len({row.rank for row in self.rows}) < len(self.rows)
+
+    def notices(self) -> Iterator[ParentsChosen]:
+        for name, top in dict.fromkeys((stage.experiment.name, stage.after.top or 0) for stage in self.stages):
+            taken = self.rows[:top]
+            tied = [row for row in self.rows[top:] if row.rank == taken[-1].rank]
+            plans = [[row.finished[0].plan for row in rows] for rows in (taken, tied)]
+            yield ParentsChosen(name, self.name, top, *plans)
+
+    def changes(self, history: SweepHistory, known_superseded: set[str]) -> list[Entry | Notice]:
+        """Returns what the journal lacks to have this choice, and what the user must be told.
+
+        It adds to `known_superseded`, since a new choice for one stage often brings one for the next.
+        """
+        before = history.rankings.get(self.name)
+        if self.best == before:
+            return []
+        news: list[Entry | Notice] = [SettingsRanked(name=self.name, best=self.best), *self.notices()]
+        superseded: dict[str, list[str]] = {}
+        for id in self._superseded(history, before) if before else ():
+            if id not in known_superseded:
+                known_superseded.add(id)
+                superseded.setdefault(history.runs[id].plan.name, []).append(id)
+        for stage_name, ids in superseded.items():
+            plans = [history.runs[id].plan for id in ids]
+            news += [RunsSuperseded(ids=ids), StageSuperseded(stage_name, self.name, plans)]
+        return news
+
+    def _superseded(self, history: SweepHistory, before: list[list[str]]) -> list[str]:
+        """Returns the runs that have been started for a parent which is no longer taken, and their descendants."""
+        dropped = set()
+        for stage in self.stages:
+            parents = set(parents_in(before, stage)) - set(parents_in(self.best, stage))
+            dropped |= {(stage.experiment.identity_hash, parent) for parent in parents}
+        if not dropped:
+            return []
+        children = [id for id, run in history.runs.items() if (run.plan.experiment, run.plan.parent) in dropped]
+        listed = history.listed
+        return [id for id in [*children, *history.descendants(children)] if id in listed and history.runs[id].attempts]
+
+
+def parents_in(best: list[list[str]], stage: Stage) -> list[str]:
+    return [id for setting in best[: stage.after.top] for id in setting]

@@ -1,0 +1,86 @@
+"""Which runs' files may still be needed, and so are not for `isorun clean` to delete."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from isorun.model.history import RunHistory, SweepHistory
+from isorun.model.outcome import ENDED_WELL
+from isorun.model.plan import Experiment, Run
+from isorun.study.agenda import Agenda
+from isorun.study.ranking import RankedSetting, Ranking
+
+
+def needed_for_work(agenda: Agenda, history: SweepHistory) -> set[str]:
+    """Returns the runs whose files a run that has yet to finish may read, be that its own or an ancestor's."""
+    awaited = awaited_names(agenda)
+    needed = [run for run in agenda.runs.values() if run.name in awaited or not agenda.has_ended(run)]
+    for run in agenda.runs.values():
+        if run.parent and history.of(run).status not in ENDED_WELL:
+            needed.append(run.parent)
+    needed += (
+        progress.search.parent for progress in agenda.searches.values() if progress.left and progress.search.parent
+    )
+    # An edit may have taken a run out of the file while it runs.
+    running = {id for id, run in history.runs.items() if run.status == "running"}
+    return _with_ancestors(running | {run.id for run in needed}, history)
+
+
+def awaited_names(agenda: Agenda) -> set[str]:
+    """Returns the names of the experiments from which a stage has yet to take its parents."""
+    return {stage.after.name for stage in agenda.sweep.stages if agenda.waits(stage)}
+
+
+def among_the_best(agenda: Agenda, ranking: Ranking, history: SweepHistory, keep: int) -> set[str]:
+    """Returns the runs that are or may yet be among their experiment's `keep` best settings, and their ancestors."""
+    if not keep:
+        return set()
+    by_experiment: dict[Experiment, list[Run]] = defaultdict(list)
+    for run in agenda.in_order():
+        by_experiment[run.experiment].append(run)
+    best: set[str] = set()
+    unranked: set[str] = set()
+    for runs in by_experiment.values():
+        rows = ranking.of_settings(map(history.of, runs))
+        best.update(run.plan.id for run in _possibly_best(rows, keep, ranking))
+        unranked.update(run.plan.id for run in _without_objective(rows))
+    return _with_ancestors(best, history) | unranked
+
+
+def _possibly_best(rows: list[RankedSetting], keep: int, ranking: Ranking) -> Iterator[RunHistory]:
+    """A setting with a seed still to come may rise or fall, so it stays and takes none of the places."""
+    places: dict[str, RankedSetting] = {}
+    for row in rows:
+        setting = row.all_seeds[0].plan.id
+        if not all(run.has_ended for run in row.all_seeds):
+            yield from row.all_seeds
+        elif len(places) < keep or setting in places:
+            places.setdefault(setting, row)
+            yield from row.all_seeds
+        elif _could_rise_above(row, list(places.values())[-1], ranking):
+            yield from row.all_seeds
+
+
+def _could_rise_above(row: RankedSetting, last_kept: RankedSetting, ranking: Ranking) -> bool:
+    """Whether it is behind the last one kept only for seeds that `--retry-failed` may finish."""
+    if row.rank is None or row.mean is None or last_kept.mean is None:
+        return False
+    has_failed_seed = any(run.status not in ENDED_WELL for run in row.all_seeds)
+    return has_failed_seed and ranking.score(row.mean) < ranking.score(last_kept.mean)
+
+
+def _without_objective(rows: list[RankedSetting]) -> Iterator[RunHistory]:
+    """A setting that finishes without the objective, as when it prepares data, is not worse than any other."""
+    with_value = {row.all_seeds[0].plan.id for row in rows if row.mean is not None}
+    for row in rows:
+        if row.all_seeds[0].plan.id not in with_value:
+            yield from row.finished
+
+
+def _with_ancestors(ids: Iterable[str], history: SweepHistory) -> set[str]:
+    found: set[str] = set()
+    for id in ids:
+        ancestor: str | None = id
+        while ancestor and ancestor not in found:
+            found.add(ancestor)
+            ancestor = history.runs[ancestor].plan.parent if ancestor in history.runs else None
+    return found

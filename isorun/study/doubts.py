@@ -1,0 +1,115 @@
+"""The warnings for numbers that may not be what they seem."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from isorun.model.entries import RunPlanned
+from isorun.model.history import AttemptHistory, RunHistory
+from isorun.model.metrics import number
+from isorun.model.outcome import AttemptWarning, Checkpoint
+from isorun.model.plan import Objective, as_text
+from isorun.model.units import show_count
+from isorun.study.outcome import Outcome, counted_attempts
+
+SUPERSEDED = AttemptWarning("superseded", "its parent is no longer among the best; use the stage's newer runs")
+
+
+def about_curve(run: RunHistory, outcome: Outcome, objective: Objective | None) -> Iterator[AttemptWarning]:
+    curve = outcome.curve
+    if outcome.diverged:
+        yield _diverged(run, outcome, outcome.diverged)
+    yield from _inexact_resume(run.attempts[curve.first_attempt :], objective)
+    is_mean = objective is not None and objective.at == "mean"
+    if restarted := _restarted(run, outcome, objective):
+        yield restarted
+    elif is_mean and curve.may_repeat:
+        text = "several attempts are in its mean, and may have logged the same folds; log `fold` too, or pass --fresh"
+        yield AttemptWarning("restarted", text)
+    if is_mean and curve.count and curve.non_numbers:
+        text = f"some values of `{curve.metric}` are not numbers, and its mean lacks them; see its log"
+        yield AttemptWarning("no_objective", text)
+
+
+def about_batch(run: RunHistory) -> list[AttemptWarning]:
+    """Returns the warnings for a batch that OOM recovery has split or changed."""
+    warnings = list(run.attempts[-1].start.warnings) if run.attempts else []
+    for count, attempt in enumerate(run.attempts[:-1], 1):
+        # An attempt that got somewhere may have left a checkpoint, and the later ones built on that.
+        if attempt.metrics.last or not attempt.end or attempt.end.verdict.status == "interrupted":
+            for warning in attempt.start.warnings:
+                if warning.kind == "batch_changed" and all(known.kind != warning.kind for known in warnings):
+                    warnings.append(AttemptWarning(warning.kind, f"attempt {count} {warning.text}"))
+    return warnings
+
+
+def _diverged(run: RunHistory, outcome: Outcome, name: str) -> AttemptWarning:
+    logged = (attempt.metrics.last for attempt in reversed(counted_attempts(run, outcome.curve)))
+    value = next((last[name] for last in logged if name in last), None)
+    if math.isfinite(number(value) or 0):
+        return AttemptWarning("diverged", f"a value of `{name}` is not finite, and so neither is its mean; see its log")
+    fix = "lower the learning rate, clip the gradients, or use bf16 in place of fp16"
+    return AttemptWarning("diverged", f"`{name}` ended as {value}, so it ranks below healthy runs; {fix}")
+
+
+def _restarted(run: RunHistory, outcome: Outcome, objective: Objective | None) -> AttemptWarning | None:
+    """Returns a warning if starting over cost the run a checkpoint or some of its objective's values."""
+    first = outcome.curve.first_attempt
+    lost = [run.attempts[at] for at in range(first) if at not in outcome.curve.other_code]
+    if not lost:
+        return None
+    held = run.attempts[first].start.checkpoint
+    if not held and not any(objective and objective.metric in attempt.metrics.last for attempt in lost):
+        return None
+    fix = _cure_for_restart(held, run.attempts[first - 1].start.checkpoint)
+    return AttemptWarning("restarted", f"a later attempt started over, so the earlier values do not count; {fix}")
+
+
+def _cure_for_restart(checkpoint: Checkpoint | None, before: Checkpoint | None) -> str:
+    if not checkpoint and before and before.is_passed:
+        return f"{before.path} could not be loaded, so keep more than one checkpoint"
+    if not checkpoint:
+        return "save checkpoints in {run_dir}, and load them or set `resume`"
+    if checkpoint.is_passed:
+        return f"it was told to resume from {checkpoint.path}, so check that the program obeys the `args` of `resume`"
+    return f"its folder held {checkpoint.path}, so set `resume`, with a `from` that matches such files"
+
+
+def _inexact_resume(attempts: Sequence[AttemptHistory], objective: Objective | None) -> Iterator[AttemptWarning]:
+    for at, attempt in enumerate(attempts):
+        had_other_batch = any(earlier.start.changes != attempt.start.changes for earlier in attempts[:at])
+        if "resumed_mid_epoch" in attempt.metrics.notes and had_other_batch:
+            why = "Lightning resumed in mid-epoch by its count of batches, but at another batch size"
+            fix = "save checkpoints only at an epoch's end, or pass --fresh with the smaller batch"
+            yield AttemptWarning("inexact_resume", f"{why}, so it took another number of steps; {fix}")
+            return
+    if objective and objective.metric == "train_loss" and attempts and "trainer_resumed" in attempts[-1].metrics.notes:
+        why = "the Trainer's `train_loss` sums only the steps since it resumed, and so is too low"
+        yield AttemptWarning("inexact_resume", f"{why}; rank by `eval_loss` or `loss`")
+
+
+def parent_cleaned(ancestor: RunPlanned) -> AttemptWarning:
+    fix = f"make them again with `isorun sweep --fresh --only {ancestor.id[:8]}`, and then sweep as usual"
+    return AttemptWarning("parent_cleaned", f"it needs files of {ancestor.label} that `isorun clean` deleted; {fix}")
+
+
+def missing_objective(objective: Objective, logged: Any) -> AttemptWarning:
+    if logged is None:
+        text = f"it logged no `{objective.metric}`, as other runs did, and is not ranked; see its log"
+    else:
+        shown, fix = as_text(logged)[:40], "log one number, or narrow the pattern"
+        text = f"`{objective.metric}` is {shown!r}, not a number, so it is not ranked; {fix}"
+    return AttemptWarning("no_objective", text)
+
+
+def no_effect(run: RunPlanned, twin: RunPlanned) -> AttemptWarning:
+    """For two runs of one experiment that logged identical values."""
+    names = sorted(name for name in run.params | twin.params if run.params.get(name) != twin.params.get(name))
+    fix = "check that the program sets no seed of its own" if names == ["seed"] else "check that the program uses that"
+    differ = " and ".join(f"`{name}`" for name in names) or "their parent"
+    return AttemptWarning("no_effect", f"runs of `{run.name}` that differ in {differ} logged identical values; {fix}")
+
+
+def code_changed(files: Sequence[str], *, between: str, fix: str) -> AttemptWarning:
+    named = ", ".join(files[:5]) + (f" and {show_count(len(files) - 5, 'more file')}" if len(files) > 5 else "")
+    return AttemptWarning("code_changed", f"{named} changed {between}; {fix}")

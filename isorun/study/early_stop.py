@@ -1,0 +1,60 @@
+"""Whether a run is worth finishing, judged after each report of its objective."""
+
+import math
+from typing import NamedTuple
+
+from isorun.model.outcome import EarlyStop
+from isorun.model.plan import EarlyStopRules
+from isorun.study.curve import BestSoFar
+
+
+class Leader(NamedTuple):
+    id: str
+    curve: BestSoFar
+    score: float  # by which it ranks. Under `at: last` or `mean` that is worse than its best value
+    full_length: int = 0  # the most reports that a finished rival has made
+
+
+class ReportFollower:
+    """Follows a run's curve from its first report, whichever attempt made that."""
+
+    def __init__(self, rules: EarlyStopRules | None, sign: int, inherited: int = 0) -> None:
+        """The first `inherited` reports are of earlier attempts, and were held against the leader of their time."""
+        self.curve = BestSoFar(sign)
+        self.inherited = inherited
+        self._rules = rules
+        self._to_beat, self._improved_at = math.inf, 0  # for `patience`
+        self._overdue: EarlyStop | None = None
+
+    def take(self, report: int, value: float, leader: Leader | None) -> EarlyStop | None:
+        """Returns the decision to stop, if any. `leader` is the best run of another setting."""
+        curve, rules = self.curve, self._rules
+        is_new_report = report > curve.count
+        curve.add(report, value)
+        if rules is None:
+            return None
+        if math.isfinite(value) and curve.sign * value < self._to_beat:
+            self._to_beat, self._improved_at = curve.sign * value - rules.min_delta, report
+        if not is_new_report:
+            return None
+        if report > self.inherited:
+            return self._overdue or self._judge(rules, value, leader)
+        # A stop that an interruption forestalled waits for a new report, which shows where the run has resumed.
+        self._overdue = self._overdue or self._judge(rules, value, None)
+        return None
+
+    def _judge(self, rules: EarlyStopRules, value: float, leader: Leader | None) -> EarlyStop | None:
+        curve = self.curve
+        if curve.count <= rules.warmup:
+            return None
+        # Some scripts report infinity until they first have a value.
+        if math.isnan(value) or (math.isinf(value) and curve.best is not None):
+            return EarlyStop("diverged", curve.count, curve.best)
+        if rules.patience and curve.count - self._improved_at >= rules.patience:
+            return EarlyStop("patience", curve.count, curve.best, improved_at=self._improved_at)
+        # At what is probably its last report, a stop would save nothing, and lose the model that it is about to write.
+        if rules.behind and leader and leader.score < curve.score and curve.count != leader.full_length:
+            report = min(math.ceil(curve.count / rules.behind), leader.curve.count)
+            if (theirs := leader.curve.best_after(report)) is not None and curve.sign * theirs < curve.score:
+                return EarlyStop("behind", curve.count, curve.best, leader.id, report, theirs)
+        return None

@@ -1,0 +1,81 @@
+"""The one rule that gives each metric its name and its source. It depends on what was logged, never on when."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from isorun.model.metrics import COUNTERS, FROM_LOG, FROM_TENSORBOARD, OVERWRITTEN, SOURCE, Point
+
+OWN = "own"  # `isorun.log`, or a line that any program appends to the metrics file
+RETURNED = "returned"
+# A name that several sources give is taken from the first of these. Format 2 called every tracker "tracker".
+_SOURCES = (RETURNED, OWN, "trainer", FROM_LOG, "tracker", "wandb", "mlflow", "keras", FROM_TENSORBOARD, "summary")
+_HELD_OUT = re.compile(r"(?i)(^|[^a-z])(val|test|eval|dev)")
+
+
+class Origin(NamedTuple):
+    source: str
+    tag: str  # what that source calls the metric
+
+
+def source_of(point: Point) -> str:
+    source = point.get(SOURCE)
+    if source == OVERWRITTEN:
+        return FROM_LOG
+    if isinstance(source, str) and (source in _SOURCES or is_tensorboard(source)):
+        return source
+    return OWN
+
+
+def is_tensorboard(source: str) -> bool:
+    return source.startswith(FROM_TENSORBOARD + ":")
+
+
+def precedence(source: str) -> tuple[int, bool, int, bool, str]:
+    """Returns a key that sorts sources, the preferred first. Of TensorBoard's writers, that is the training's."""
+    kind, _, folder = source.partition(":")
+    last_folder = folder.rpartition("/")[2]
+    depth = folder.count("/") + (folder != ".")
+    return _SOURCES.index(kind), bool(_HELD_OUT.search(last_folder)), depth, "train" not in last_folder.lower(), folder
+
+
+def origins_by_name(tags_by_source: Mapping[str, Iterable[str]]) -> dict[str, list[Origin]]:
+    """Returns, for each metric's name, the sources that give it, the preferred first."""
+    origins: dict[str, list[Origin]] = {}
+    taken_by_writers: set[str] = set()
+    for source in sorted(tags_by_source, key=precedence):
+        for tag in tags_by_source[source]:
+            name = tag
+            if is_tensorboard(source) and tag not in COUNTERS:
+                name = _unused_name(source, tag, taken_by_writers)
+                taken_by_writers.add(name)
+            origins.setdefault(name, []).append(Origin(source, tag))
+    return origins
+
+
+def may_be_called(name: str, source: str, tag: str) -> bool:
+    """Whether a source's tag may end up with this name, once all sources are known."""
+    return tag == name or (is_tensorboard(source) and name.endswith(f"/{tag}"))
+
+
+def origin_of_curve(counts: Mapping[Origin, int]) -> Origin | None:
+    """Picks the source of a metric's curve, given how many values each source has, the preferred source first.
+
+    A returned value, or one that is logged a single time, is a final result and does not displace a whole curve.
+    """
+    candidates = [origin for origin, count in counts.items() if count]
+    if len(candidates) > 1:
+        candidates = [origin for origin in candidates if origin.source != RETURNED]
+    # While two sources report in turn, one is always a value ahead. So two values are not yet a whole curve.
+    if any(counts[origin] > 2 for origin in candidates):
+        candidates = [origin for origin in candidates if counts[origin] > 1]
+    return candidates[0] if candidates else None
+
+
+def _unused_name(source: str, tag: str, taken: set[str]) -> str:
+    """Writers for training and validation often use the same tag, so all but the first get their folder's name."""
+    folder = source.partition(":")[2]
+    for name in (tag, f"{folder.rpartition('/')[2]}/{tag}"):
+        if name not in taken:
+            return name
+    return f"{folder}/{tag}"

@@ -1,0 +1,57 @@
+"""A run's value, and whether it is sound."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+from isorun.model.history import AttemptHistory, RunHistory
+from isorun.model.metrics import CurveSummary, number
+from isorun.model.plan import Objective
+
+_SHOWS_DIVERGENCE = re.compile(r"(?i)(^|[^a-z])loss(_epoch|_step)?$|^loss/|grad(ient)?.?norm$")
+
+
+class Outcome(NamedTuple):
+    curve: CurveSummary
+    value: float | None  # the objective, as `at` takes it from the curve
+    diverged: str | None  # the metric that shows it, if it has
+
+    @property
+    def is_sound(self) -> bool:
+        return self.value is not None and math.isfinite(self.value) and not self.diverged
+
+
+def outcome_of(run: RunHistory, objective: Objective | None) -> Outcome:
+    """Returns what the journal says of a run. It has no value while its summary is for another objective."""
+    curve = run.curve if run.curve and is_for(run.curve, objective) else CurveSummary()
+    last: dict[str, Any] = {}
+    for attempt in counted_attempts(run, curve):
+        last |= attempt.metrics.last
+    diverged = next((name for name, value in last.items() if _shows_divergence(name, value, objective)), None)
+    if not objective or curve.metric is None:
+        return Outcome(curve, None, diverged)
+    # A curve of nothing but NaN, or of a progress bar's frames, has neither a best value nor a mean.
+    value = last.get(objective.metric)
+    if objective.at == "best" and curve.best:
+        value = curve.best[objective.metric]
+    elif objective.at == "mean" and curve.mean is not None:
+        value = curve.mean
+        if not math.isfinite(float(value)):
+            diverged = diverged or objective.metric
+    return Outcome(curve, number(value), diverged)
+
+
+def counted_attempts(run: RunHistory, curve: CurveSummary) -> list[AttemptHistory]:
+    """Returns the attempts that led to the run's final model."""
+    since_restart = range(curve.first_attempt, len(run.attempts))
+    return [run.attempts[at] for at in since_restart if at not in curve.other_code]
+
+
+def is_for(curve: CurveSummary, objective: Objective | None) -> bool:
+    return objective is None or (curve.metric, curve.goal) == (objective.metric, objective.goal)
+
+
+def _shows_divergence(name: str, value: Any, objective: Objective | None) -> bool:
+    if not isinstance(value, str) or math.isfinite(number(value) or 0):
+        return False
+    return bool(_SHOWS_DIVERGENCE.search(name) or (objective and name == objective.metric))

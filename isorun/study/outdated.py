@@ -1,0 +1,75 @@
+"""Which runs' files must be read again, as after an edit of the objective or of a pattern."""
+
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from msgspec import Struct
+
+from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
+from isorun.model.metrics import MetricsFile, number
+from isorun.model.plan import Objective, Sweep, experiments_in, patterns_hash
+from isorun.study.code_versions import metrics_files, other_code
+from isorun.study.outcome import is_for
+
+
+class OutdatedRun(Struct, frozen=True):
+    """All that it takes to read a run's files again."""
+
+    run: RunHistory
+    patterns: dict[str, str]
+    objective: Objective | None
+    files: list[MetricsFile]
+
+    @classmethod
+    def of(
+        cls,
+        history: SweepHistory,
+        run: RunHistory,
+        patterns: dict[str, str],
+        objective: Objective | None,
+        output: PurePath,
+    ) -> "OutdatedRun":
+        return cls(run, patterns, objective, metrics_files(history, run, output))
+
+
+def outdated_runs(sweep: Sweep, history: SweepHistory) -> Iterator[OutdatedRun]:
+    """Yields those of the file's experiments, listed or not: which runs a stage has may depend on the answers."""
+    by_id = {run.id: run.experiment for run in sweep.runs}
+    by_identity = {experiment.identity_hash: experiment for experiment in experiments_in(sweep.searches, sweep.stages)}
+    for id, run in history.runs.items():
+        experiment = by_id.get(id) or by_identity.get(run.plan.experiment or "")
+        if experiment and is_outdated(history, run, experiment.patterns, sweep.objective):
+            yield OutdatedRun.of(history, run, experiment.patterns, sweep.objective, sweep.output)
+
+
+def is_outdated(history: SweepHistory, run: RunHistory, patterns: dict[str, str], objective: Objective | None) -> bool:
+    """Whether the files of a run must be read again before the journal tells its outcome."""
+    if not run.attempts or not run.attempts[-1].end:
+        return False
+    if patterns and any(needs_rereading(attempt, patterns) for attempt in run.attempts):
+        return True
+    if not needs_summary(run, objective):
+        return False
+    curve = run.curve
+    if not curve or not is_for(curve, objective):
+        return True
+    return (curve.attempts, curve.other_code) != (len(run.attempts), other_code(history, run))
+
+
+def needs_summary(run: RunHistory, objective: Objective | None) -> bool:
+    """Whether there is anything to say of a run's curve: it has the objective, or it may have started over."""
+    logged = [attempt.metrics.last for attempt in run.attempts if attempt.metrics.last]
+    if len(run.attempts) > 1:
+        return bool(logged)
+    return bool(objective and logged and objective.metric in logged[0])
+
+
+def needs_rereading(attempt: AttemptHistory, patterns: dict[str, str]) -> bool:
+    """Whether an ended attempt's metrics lack what these patterns would find in its log."""
+    if not (patterns and attempt.end):
+        return False
+    if attempt.patterns_hash == patterns_hash(patterns) and attempt.end.log_is_read:
+        return False
+    if attempt.patterns_hash is None and all(number(attempt.metrics.last.get(name)) is not None for name in patterns):
+        return False  # format 1 did not record its patterns, and these seem to have worked
+    return all(warning.kind != "log_erased" for warning in attempt.end.warnings)

@@ -1,0 +1,36 @@
+"""Turns a curve that is still growing into the messages from which the scheduler follows it."""
+
+import itertools
+from collections.abc import Iterator
+
+from isorun.model.messages import ObjectiveReported
+from isorun.model.metrics import strict
+from isorun.study.curve import Curve, Piece
+
+_MOST_AT_ONCE = 20_000
+
+
+class CurveReporter:
+    def __init__(self, run_id: str, attempt: int) -> None:
+        """`attempt` is the index of the one that is running."""
+        self._run_id, self._attempt = run_id, attempt
+        self._sent: list[Piece] | None = None
+
+    def news(self, curve: Curve) -> Iterator[ObjectiveReported]:
+        """Yields what has been added to the curve, or all of it if an earlier part has changed."""
+        sent, self._sent = self._sent, curve.pieces
+        starts_anew = sent is None or not _has_only_grown(sent, curve.pieces)
+        known = 0 if starts_anew or not sent else sum(piece.stop - piece.start for piece in sent)
+        inherited = sum(piece.reports for piece in curve.pieces if piece.attempt != self._attempt)
+        values = ((reported.report, strict(reported.value)) for reported in curve.values(skipped=known))
+        while (batch := list(itertools.islice(values, _MOST_AT_ONCE))) or starts_anew:
+            yield ObjectiveReported(self._run_id, batch, starts_anew, inherited)
+            starts_anew = False
+
+
+def _has_only_grown(before: list[Piece], now: list[Piece]) -> bool:
+    if now[: len(before)] == before:
+        return True
+    if len(now) != len(before) or now[-1].stop < before[-1].stop:
+        return False
+    return [*now[:-1], now[-1]._replace(stop=before[-1].stop)] == before

@@ -1,0 +1,56 @@
+"""`--only`: the one rule by which every command picks runs."""
+
+import fnmatch
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from isorun.model.plan import Search
+
+_SHORTEST_ID = 4
+
+
+class Labelled(Protocol):
+    """A run, as the sweep file or the journal has it."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def label(self) -> str: ...
+
+
+class Selection:
+    """A glob picks a run by its experiment's name, its label, the start of its id, or the label of its search.
+
+    It makes no difference whether the run existed when the command began. With no glob, everything is picked.
+    """
+
+    def __init__(self, globs: Sequence[str] = ()) -> None:
+        self.globs = tuple(globs)
+
+    def picks_run(self, run: Labelled, search_label: str | None) -> bool:
+        if not self.globs or self.picks_name(run.name) or any(_starts_id(glob, run.id) for glob in self.globs):
+            return True
+        return self.picks_name(run.label) or (search_label is not None and self.picks_name(search_label))
+
+    def picks_search(self, search: Search) -> bool:
+        return self.picks_name(search.experiment.name) or self.picks_name(search.label)
+
+    def picks_name(self, name: str) -> bool:
+        return not self.globs or any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self.globs)
+
+    def first_unmatched(self, runs: Sequence[Labelled], names: Iterable[str]) -> str | None:
+        """Returns a glob that picks none of these runs, nor any of `names`, which are those of searches and stages."""
+        names = list(names)
+        for glob in self.globs:
+            alone = Selection([glob])
+            if not any(map(alone.picks_name, names)) and not any(alone.picks_run(run, None) for run in runs):
+                return glob
+        return None
+
+
+def _starts_id(glob: str, id: str) -> bool:
+    return len(glob) >= _SHORTEST_ID and id.startswith(glob.removesuffix("*"))

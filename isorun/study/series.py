@@ -1,0 +1,158 @@
+"""The values that one source gave for one metric in one attempt, and which of them begin a new report."""
+
+import bisect
+import math
+from array import array
+from collections import Counter
+from collections.abc import Collection, Hashable
+from typing import Any, NamedTuple
+
+from isorun.model.metrics import COUNTERS, Position, number
+
+_REMEMBERED = 1000  # positions. No rank lags further behind the others
+_HAS_FOLD, _NO_NUMBER = 1, 2
+
+
+class Place(NamedTuple):
+    """Where in an attempt a value was given."""
+
+    row: int  # the index of its point in the metrics file
+    position: Position  # the latest value of each counter
+    laps: int  # how often its source's counters have gone back so far
+    has_fold: bool  # in that very point
+    rank: int | None  # None unless one of several ranks is known to have logged it
+    ranks: int  # how many unnamed ranks may each have given it
+
+
+def compare(first: Position, second: Position, ignored: Collection[str] = ()) -> int | None:
+    """Returns -1, 0 or 1 as `first` comes before, at or after `second`. None if they share no counter."""
+    shared = [name for name in COUNTERS if name in first and name in second and name not in ignored]
+    if not shared:
+        return None
+    ours = [first[name] for name in shared]
+    theirs = [second[name] for name in shared]
+    return (ours > theirs) - (ours < theirs)
+
+
+def gone_back(before: Position, now: Position) -> list[str]:
+    """Returns the counters that have fallen although no outer one has risen."""
+    fallen = []
+    for name in COUNTERS:
+        if name in before and name in now:
+            if now[name] > before[name]:
+                break
+            if now[name] < before[name]:
+                fallen.append(name)
+    return fallen
+
+
+class Series:
+    """It keeps arrays, since a run may log millions of values. A copy of a value that it already has is left out."""
+
+    def __init__(self) -> None:
+        self.values = array("d")
+        self.rows = array("I")
+        self.reports = array("I")  # for each value, how many reports there have been up to and with it
+        self.cyclic: set[str] = set()  # counters that begin anew, such as a step within an epoch that is not logged
+        self._counters: dict[str, array[float]] = {}  # NaN where a counter was not known yet
+        self._flags = bytearray()
+        self._last_place: Place | None = None  # of the last report
+        self._last_value: Any = None
+        self._laps = self._equal_in_a_row = 0
+        self._visits: dict[Hashable, Counter[int | None]] = {}  # position → how many values each rank gave there
+        self._seen: dict[Hashable, None] = {}  # recent pairs of a position and a value
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def count(self) -> int:
+        return self.reports_before(len(self))
+
+    def reports_before(self, index: int) -> int:
+        return self.reports[index - 1] if index else 0
+
+    def index_of_report(self, report: int) -> int:
+        """Returns the index of that report's first value, or the length if there are fewer reports."""
+        return bisect.bisect_left(self.reports, report)
+
+    def position(self, index: int) -> Position:
+        return {name: column[index] for name, column in self._counters.items() if not math.isnan(column[index])}
+
+    def is_number(self, index: int) -> bool:
+        return not self._flags[index] & _NO_NUMBER
+
+    def has_fold(self, index: int) -> bool:
+        return bool(self._flags[index] & _HAS_FOLD)
+
+    def add(self, logged: Any, place: Place) -> None:
+        value = number(logged)
+        if value is None:
+            self._append(math.nan, place, is_report=False, flags=_NO_NUMBER)
+            return
+        is_report = self._is_first_at_its_position(logged, place)
+        if self._is_copy(logged, place, is_report=is_report):
+            return
+        if is_report:
+            if self._last_place:
+                self.cyclic.update(gone_back(self._last_place.position, place.position))
+            self._last_place = place
+        self._last_value = logged
+        self._append(value, place, is_report=is_report, flags=_HAS_FOLD if place.has_fold else 0)
+
+    def _is_first_at_its_position(self, logged: Any, place: Place) -> bool:
+        """Of the values that several ranks give for one position, only the first begins a report."""
+        if place.rank is None and place.ranks == 1:
+            return True
+        if place.rank is None and not place.position:  # only their being equal shows that lines belong together
+            self._equal_in_a_row = self._equal_in_a_row + 1 if logged == self._last_value else 0
+            return self._equal_in_a_row % place.ranks == 0
+        visits = self._visits.setdefault(tuple(place.position.values()), Counter())
+        _forget_oldest(self._visits)
+        most = max(visits.values(), default=0)
+        visits[place.rank] += 1
+        if place.rank is None:
+            return most % place.ranks == 0
+        return visits[place.rank] > most
+
+    def _is_copy(self, logged: Any, place: Place, *, is_report: bool) -> bool:
+        """Whether the same value has already been given for the same position."""
+        position, last = place.position, self._last_place
+        has_lapped = place.laps != self._laps
+        self._laps = place.laps
+        if not position:
+            return False
+        has_outer_counter = "epoch" in position or "fold" in position
+        was_seen = False
+        if has_outer_counter or place.rank is not None or place.ranks > 1:
+            key = (*position.values(), logged)
+            was_seen = key in self._seen
+            self._seen[key] = None
+            _forget_oldest(self._seen)
+        if not is_report:
+            return was_seen
+        if not last:
+            return False
+        if position != last.position:  # a process that lags behind repeats what the others have said
+            return was_seen and has_outer_counter and place.rank is None and compare(position, last.position) == -1
+        if has_lapped and not has_outer_counter:  # the same step of the next epoch
+            self.cyclic.update(position)
+            return False
+        return bool(logged == self._last_value)
+
+    def _append(self, value: float, place: Place, *, is_report: bool, flags: int) -> None:
+        for name in place.position:
+            if name not in self._counters:
+                self._counters[name] = array("d", [math.nan]) * len(self)
+        for name, column in self._counters.items():
+            column.append(place.position.get(name, math.nan))
+        self.reports.append(self.count + is_report)
+        self.values.append(value)
+        self.rows.append(place.row)
+        self._flags.append(flags)
+
+
+def _forget_oldest(recent: dict[Hashable, Any]) -> None:
+    if len(recent) > 2 * _REMEMBERED:
+        for key in list(recent)[:_REMEMBERED]:
+            del recent[key]

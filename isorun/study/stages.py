@@ -1,0 +1,98 @@
+"""What a stage makes of a parent: its runs and searches, their params, and the parent's files that they name."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import structs
+
+from isorun.model.history import SweepHistory
+from isorun.model.plan import Experiment, Params, Run, Search, Stage, as_text, map_texts
+from isorun.study.search_settings import is_allowed
+
+# `{parent.parent.dir}` is the folder of the parent's parent.
+PARENT_PLACEHOLDER = re.compile(r"(?<![${])\{((?:parent\.)+)([^{}]*)\}")
+_PLAIN_PATH = re.compile(r"(?:/\.?(?=/))*/([\w./-]*)")
+
+
+def runs_after(stage: Stage, parent: Run) -> list[Run]:
+    points = (_params_after(stage, parent, point) for point in stage.points)
+    return [
+        Run.of(stage.experiment, one, parent) for one in points if is_allowed(stage.experiment, stage.excludes, one)
+    ]
+
+
+def searches_after(stage: Stage, parent: Run) -> list[Search]:
+    return [
+        structs.replace(one, fixed=_params_after(stage, parent, one.fixed), parent=parent) for one in stage.searches
+    ]
+
+
+def cleaned_ancestor(experiment: Experiment, params: Params, parent: Run | None, history: SweepHistory) -> str | None:
+    """Returns the id of an ancestor from which `isorun clean` has deleted files that these params or keys name."""
+    if not (parent and history.has_deletions):
+        return None
+    for ancestor, path in _ancestors_paths(experiment, params, parent):
+        deleted = history.runs[ancestor.id].deleted
+        if any(path.startswith(gone) or gone.startswith(path) for gone in deleted):
+            return ancestor.id
+    return None
+
+
+def _ancestors_paths(experiment: Experiment, params: Params, parent: Run) -> Iterator[tuple[Run, str]]:
+    """Yields each ancestor whose folder is named, with the start of the path in it as far as that is plain text."""
+    resume = [list(experiment.resume.args), experiment.resume.params] if experiment.resume else []
+    written = [params, list(experiment.program.words), experiment.cwd, experiment.env, resume]
+    for text in texts_in(map_texts(written, lambda text: _with_parent_params(text, parent))):
+        for placeholder in PARENT_PLACEHOLDER.finditer(text):
+            ancestor = parent
+            for _ in range(placeholder[1].count(".") - 1):
+                ancestor = ancestor.parent or ancestor
+            # A program that is given the id may find the folder by it.
+            path = _PLAIN_PATH.match(text, placeholder.end()) if placeholder[2] == "dir" else None
+            yield ancestor, path[1] if path else ""
+
+
+def _params_after(stage: Stage, parent: Run, own: Params) -> Params:
+    own = dict(map_texts(own, lambda text: _with_parent_params(text, parent)))
+    if not stage.after.inherit:
+        return own
+    kept = {name: value for name, value in parent.params.items() if name != "seed" or not stage.after.once_per_setting}
+    return dict(_merged(map_texts(kept, seen_from_child), own))
+
+
+def seen_from_child(text: str) -> str:
+    """What a run calls its parent is its child's `parent.parent`."""
+    return PARENT_PLACEHOLDER.sub(lambda one: f"{{parent.{one[0][1:]}", text)
+
+
+def _with_parent_params(text: str, parent: Run) -> Any:
+    """Folders and ids stay placeholders, so that a run's id does not depend on where the output lies."""
+
+    def value_of(placeholder: re.Match[str]) -> Any:
+        if not placeholder[2].startswith("params."):
+            return placeholder[0]
+        return ancestor_params(parent, placeholder[1].count(".")).get(placeholder[2].removeprefix("params."))
+
+    if whole := PARENT_PLACEHOLDER.fullmatch(text):
+        return value_of(whole)
+    return PARENT_PLACEHOLDER.sub(lambda one: as_text(value_of(one)), text)
+
+
+def ancestor_params(parent: Run, generations: int) -> Params:
+    """With their placeholders as the child of `parent` would write them."""
+    params = parent.params if generations == 1 or not parent.parent else ancestor_params(parent.parent, generations - 1)
+    return dict(map_texts(params, lambda text: seen_from_child(text).replace("{run_dir}", "{parent.dir}")))
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from texts_in(item)
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {name: _merged(base.get(name), value) for name, value in over.items()}

@@ -1,0 +1,124 @@
+"""The ranking while a sweep runs: who leads, and what searches learn from runs that may not have ended yet."""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+from isorun.model.history import RunHistory, SweepHistory
+from isorun.model.plan import Objective, Run, canonical
+from isorun.study.curve import BestSoFar
+from isorun.study.early_stop import Leader
+from isorun.study.ranking import Ranking
+
+# A run that a timeout has ended got as far as it was allowed to, and its values hold.
+_HAS_TRUE_VALUES = ("ok", "pruned", "timeout")
+
+RunningCurves = dict[str, BestSoFar | None]  # by run id, as nodes report them. None for one that has diverged
+
+
+class Standings:
+    """A score is an objective turned so that lower is better."""
+
+    def __init__(self, history: SweepHistory, objective: Objective | None, running: RunningCurves) -> None:
+        self.ranking = Ranking(history, objective)
+        self.running = running
+        self._history, self._objective = history, objective
+        self._rivals: dict[str, Hashable] = {}  # a run's id → the group in which it competes
+        self._finished: dict[Hashable, list[tuple[float, int, str]]] = defaultdict(list)  # by group, the best first
+        self._unfinished: dict[Hashable, dict[str, None]] = defaultdict(dict)  # by group: those that have begun
+        self._full_lengths: dict[Hashable, int] = defaultdict(int)  # by group: the most reports of a full run
+
+    def update(self, run: Run) -> None:
+        """Call it for each new run, and whenever the journal has news of one."""
+        self.ranking.forget(run.id)
+        known = self._history.runs.get(run.id)
+        if not (run.experiment.early_stop and known and known.attempts):
+            return
+        group = self._rivals.get(run.id) or self._rivals.setdefault(run.id, _group_of_rivals(run))
+        if not known.has_ended:
+            self._unfinished[group][run.id] = None
+            return
+        self._unfinished[group].pop(run.id, None)
+        # Any other run ranks below each one that finishes, and so may stop none.
+        outcome = self.ranking.outcome(known)
+        if known.status == "ok" and outcome.is_sound and outcome.curve.improvements:
+            finished = self._finished[group]
+            bisect.insort(finished, (self._score_of_ended(known), len(finished), run.id))
+            if not known.attempts[-1].early_stop:
+                self._full_lengths[group] = max(self._full_lengths[group], outcome.curve.count)
+
+    def score(self, id: str, *, when_stopped: bool = False) -> float | None:
+        """Returns what a search learns from a run, which is infinity if it failed or diverged, and None if nothing.
+
+        `when_stopped` leaves out what it logged between the report that stopped it and the signal, which is chance.
+        """
+        run = self._history.runs.get(id)
+        if not (self._objective and run) or run.status == "cancelled":
+            return None
+        if not run.has_ended:
+            curve = self._curve_so_far(run)
+            return curve.score if curve else None
+        stop = run.attempts[-1].early_stop
+        if when_stopped and stop and self._objective.at == "best":
+            return math.inf if stop.rule == "diverged" or stop.best is None else self.ranking.score(stop.best)
+        return self._score_of_ended(run)
+
+    def assured_score(self, id: str) -> float:
+        """Returns the score that a run has, or that it will at least have unless it goes wrong. Otherwise infinity."""
+        run = self._history.runs.get(id)
+        if not (self._objective and run) or not (run.has_ended or self._objective.at == "best"):
+            return math.inf
+        score = self.score(id)
+        return math.inf if score is None else score
+
+    def best_of(self, ids: Iterable[str]) -> tuple[float, str] | None:
+        """Returns the score and id of the run that would rank first if those that have not ended did so now."""
+        runs = filter(None, map(self._history.runs.get, ids))
+        scores = (
+            (self.assured_score(run.plan.id), run.plan.id) for run in runs if run.status == "ok" or not run.has_ended
+        )
+        best = min(scores, key=lambda pair: pair[0], default=None)
+        return best if best and best[0] < math.inf else None
+
+    def leader_for(self, id: str) -> Leader | None:
+        """Returns the best run of another setting among those that this one competes with."""
+        if id not in self._rivals:
+            return None
+        group, runs = self._rivals[id], self._history.runs
+        setting = self.ranking.setting_of(runs[id].plan)
+
+        def is_rival(other: str) -> bool:
+            return self.ranking.setting_of(runs[other].plan) != setting
+
+        best_finished = next(([other] for _, _, other in self._finished[group] if is_rival(other)), [])
+        if not (best := self.best_of([*best_finished, *filter(is_rival, self._unfinished[group])])):
+            return None
+        curve = self._curve_so_far(runs[best[1]])
+        return Leader(best[1], curve, best[0], self._full_lengths[group]) if curve else None
+
+    def _score_of_ended(self, run: RunHistory) -> float:
+        outcome = self.ranking.outcome(run)
+        if outcome.value is None or not outcome.is_sound or run.status not in _HAS_TRUE_VALUES:
+            return math.inf
+        return self.ranking.score(outcome.value)
+
+    def _curve_so_far(self, run: RunHistory) -> BestSoFar | None:
+        """Returns None if it has no finite value, or has diverged. Between attempts it is the journal's curve."""
+        assert self._objective
+        if run.plan.id in self.running:
+            curve = self.running[run.plan.id]
+        else:
+            outcome = self.ranking.outcome(run)
+            summary = outcome.curve
+            curve = None if outcome.diverged else BestSoFar(self._objective.sign, summary.improvements, summary.count)
+        return curve if curve and curve.improvements else None
+
+
+def _group_of_rivals(run: Run) -> Hashable:
+    """The runs of an experiment compete. With a search, only those of the same parent and point of its grid."""
+    experiment = run.experiment
+    if not experiment.searched:
+        return experiment
+    in_grid = [run.params.get(name) for name in experiment.swept if name not in (*experiment.searched, "seed")]
+    return experiment, canonical(in_grid), run.parent.id if run.parent else None

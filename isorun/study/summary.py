@@ -1,0 +1,121 @@
+"""Reduces a run's curve to the summary that the journal keeps, and that all rankings go by."""
+
+import functools
+import itertools
+import math
+import statistics
+from array import array
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from isorun.model.metrics import FROM_LOG, CurveSummary, MetricsFile, Point, number, strict
+from isorun.model.plan import Objective
+from isorun.study.attempt_metrics import AttemptMetrics
+from isorun.study.best_point import find_best_point
+from isorun.study.curve import BestSoFar, Curve, Value
+
+ReadPoints = Callable[[str], Iterable[Point]]  # given the path of a metrics file
+
+
+class RunMetrics:
+    """The metrics of a run's attempts. Those of the last one may still grow."""
+
+    def __init__(self, objective: Objective | None, read: ReadPoints, more_curves: Collection[str] = ()) -> None:
+        self.attempts: list[AttemptMetrics] = []
+        self._files: list[MetricsFile] = []
+        self._objective, self._read = objective, read
+        self._curves = {*more_curves, objective.metric} if objective else more_curves
+
+    def begin_attempt(self, file: MetricsFile, params: Container[str] = ()) -> AttemptMetrics:
+        """Returns the next attempt, to which the caller adds the file's points as they come."""
+        self._files.append(file)
+        self.attempts.append(AttemptMetrics(self._curves, params))
+        return self.attempts[-1]
+
+    def read_attempt(self, file: MetricsFile, params: Container[str] = ()) -> AttemptMetrics:
+        attempt = self.begin_attempt(file, params)
+        for point in self._read(file.path):
+            attempt.add(point)
+        return attempt
+
+    def mark_as_run_to_end(self) -> None:
+        self._files[-1] = structs.replace(self._files[-1], ran_to_end=True)
+
+    def matched_by_patterns(self) -> set[str]:
+        """Returns the metrics that a pattern has found in some attempt that counts."""
+        counted = (attempt for at, attempt in enumerate(self.attempts) if at not in self._other_code)
+        return {name for attempt in counted for name in attempt.names_from(FROM_LOG)}
+
+    @property
+    def _other_code(self) -> list[int]:
+        return [at for at, file in enumerate(self._files) if not file.ran_final_code]
+
+    def curve(self, name: str | None) -> Curve:
+        return Curve(self.attempts, name, self._other_code)
+
+    def summary(self) -> CurveSummary:
+        objective = self._objective
+        curve = self.curve(objective.metric if objective else None)
+        known = CurveSummary(
+            metric=objective.metric if objective else None,
+            goal=objective.goal if objective else None,
+            attempts=len(self._files),
+            other_code=self._other_code,
+            first_attempt=curve.first_attempt,
+        )
+        if not objective:
+            return known
+        so_far, best = BestSoFar(objective.sign), None
+        for reported in itertools.chain(curve.values(), curve.final_values()):
+            so_far.add(reported.report, reported.value)
+            if not math.isnan(reported.value) and (not best or objective.sign * (reported.value - best.value) < 0):
+                best = reported
+        values, elsewhere = self._beside(best, curve, objective.metric) if best else (None, [])
+        return structs.replace(
+            known,
+            count=curve.count,
+            best=values,
+            elsewhere=elsewhere,
+            mean=strict(_mean(curve)),
+            improvements=so_far.improvements,
+            non_numbers=self._non_numbers(curve),
+            may_repeat=curve.may_repeat,
+        )
+
+    def _beside(self, best: Value, curve: Curve, metric: str) -> tuple[dict[str, Any], list[str]]:
+        """Returns the values at the best position, and the metrics that have none there."""
+        at = best.piece.attempt
+        file = self._files[at]
+        read = functools.partial(self._read, file.path)
+        values, elsewhere = find_best_point(read, self.attempts[at], best, ran_to_end=file.ran_to_end)
+        if number(values.get(metric)) != best.value:  # the file has been rewritten since it was first read
+            values, elsewhere = {metric: strict(best.value)}, self.attempts[at].varying()
+        for other in range(curve.first_attempt, len(self.attempts)):
+            if other != at:
+                elsewhere |= self.attempts[other].varying()
+        return values, sorted(elsewhere - values.keys())
+
+    def _non_numbers(self, curve: Curve) -> int:
+        other_code = self._other_code
+        pieces = (piece for piece in curve.pieces if piece.attempt not in other_code)
+        return sum(not piece.series.is_number(at) for piece in pieces for at in range(piece.start, piece.stop))
+
+
+def _mean(curve: Curve) -> float | None:
+    """Beside values with a `fold`, one without is a summary of those, and is left out."""
+    by_fold, others = array("d"), array("d")
+    for reported in curve.values():
+        (by_fold if reported.piece.series.has_fold(reported.at) else others).append(reported.value)
+    if not (values := by_fold or others):
+        return None
+    return mean_of(values)
+
+
+def mean_of(values: Sequence[float]) -> float:
+    """Returns the mean, which is NaN or infinite if a value is."""
+    try:
+        return statistics.fmean(values)
+    except (ValueError, OverflowError):  # opposite infinities, or a sum past the largest float
+        return sum(values) / len(values)
