@@ -25,7 +25,7 @@ from isorun.model.errors import LockLost, SweepError
 from isorun.model.messages import AttemptEnded, StartAttempt
 from isorun.model.notices import Notice
 from isorun.model.plan import Sweep
-from isorun.policy.deadline import Deadline
+from isorun.policy.endings.deadline import Deadline
 from isorun.scheduler import actions, events
 from isorun.scheduler.events import Event
 from isorun.scheduler.scheduler import Scheduler

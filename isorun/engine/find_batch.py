@@ -10,7 +10,7 @@ from isorun.backends.local import LocalBackend
 from isorun.engine.driver import Reporter, open_driver
 from isorun.model.errors import UsageError
 from isorun.model.plan import FindMode, Run, Sweep
-from isorun.policy.deadline import Deadline
+from isorun.policy.endings.deadline import Deadline
 from isorun.sources.batch_searches import BatchSearch, BatchSearchSource
 
 

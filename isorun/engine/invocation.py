@@ -16,7 +16,7 @@ from isorun.model.entries import RunPlanned
 from isorun.model.messages import ProcessSpec, PythonEntry, RunPaths
 from isorun.model.outcome import Checkpoint
 from isorun.model.plan import Experiment, Params, Program, Run, Sweep, as_text
-from isorun.policy import allocator
+from isorun.policy.memory import allocator
 from isorun.scheduler.actions import AttemptPlan
 from isorun.store.code.snapshot import Snapshot
 from isorun.store.folder import function_path

@@ -18,9 +18,9 @@ from isorun.model.notices import Message
 from isorun.model.plan import Experiment, Run, Search, Sweep, experiments_in
 from isorun.model.units import show_count, show_size
 from isorun.node.process.orphans import kill_marked
-from isorun.policy.deadline import plan_deadline
-from isorun.policy.feasibility import Requests
-from isorun.policy.placement import why_out_of_use
+from isorun.policy.endings.deadline import plan_deadline
+from isorun.policy.placement.feasibility import Requests
+from isorun.policy.placement.fitting import why_out_of_use
 from isorun.scheduler.actions import PROBE_FOLDER
 from isorun.scheduler.events import EndingRead, EntriesRecovered, RunsOutdated, RunsProposed, StartOver
 from isorun.scheduler.nodes import NodePool

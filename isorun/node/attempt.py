@@ -23,8 +23,8 @@ from isorun.node.memory.shared import SharedSegments
 from isorun.node.metrics.reader_pool import MetricsFeed, ReaderPool
 from isorun.node.process import reports
 from isorun.node.process.ranks import NodeResources, RankGroup
-from isorun.policy.allocator import may_expand
-from isorun.policy.verdict import confirmation_delay, judge
+from isorun.policy.endings.verdict import confirmation_delay, judge
+from isorun.policy.memory.allocator import may_expand
 
 _FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.1, 1.0
 _CAP_POLL = 0.1

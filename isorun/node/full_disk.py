@@ -15,8 +15,8 @@ from msgspec import Struct
 from isorun import disk
 from isorun.model.messages import AttemptEnded, FullDisk, StartAttempt
 from isorun.model.units import GIB
-from isorun.policy.machine_faults import find_disk_error
-from isorun.policy.verdict import disk_error
+from isorun.policy.endings.machine_faults import find_disk_error
+from isorun.policy.endings.verdict import disk_error
 
 _FULL = 64 << 10
 _LOW, _LOW_SHARE = GIB, 0.05

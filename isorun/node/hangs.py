@@ -13,7 +13,7 @@ from isorun.node import stack_dump
 from isorun.node.files import AttemptFiles
 from isorun.node.memory.host import TreeMemory
 from isorun.node.process.ranks import RankGroup
-from isorun.policy.silence import Silence
+from isorun.policy.endings.silence import Silence
 
 _IDLE_SHARE = 0.05  # of a core, for each rank. Libraries' watchdog threads use a little even in a deadlock
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import psutil
 
 from isorun.node.files import AttemptFiles
-from isorun.policy import stacks
+from isorun.policy.endings import stacks
 from isorun.worker import procs
 from isorun.worker.stacks import ALL_THREADS, MAIN_THREAD
 

@@ -10,12 +10,13 @@ from isorun.model.messages import AttemptEnded, MemoryContext, Progress
 from isorun.model.notices import BatchSearchEnded, ProbeEnded, RunEnded, RunWarned
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomDetails, PeakMemory, Verdict
 from isorun.model.plan import Run
-from isorun.policy import allocator, oom_advice, oom_details, resuming
-from isorun.policy.batch import sizes_of
-from isorun.policy.circuit_breaker import AT_ONCE_SECONDS
-from isorun.policy.recovery import PastAttempt, Retry, RetryOptions, next_step
-from isorun.policy.usage_errors import usage_hint
-from isorun.policy.verdict import booking_warnings, exit_warnings, judge
+from isorun.policy.endings import resuming
+from isorun.policy.endings.circuit_breaker import AT_ONCE_SECONDS
+from isorun.policy.endings.usage_errors import usage_hint
+from isorun.policy.endings.verdict import booking_warnings, exit_warnings, judge
+from isorun.policy.memory import allocator, oom_advice, oom_details
+from isorun.policy.memory.batch import sizes_of
+from isorun.policy.memory.recovery import PastAttempt, Retry, RetryOptions, next_step
 from isorun.scheduler import disk_space, early_stopping, gpu_health, holding_back, rereading, searching
 from isorun.scheduler.actions import Action, Actions, ReadEnding, RemoveProbeFiles, TidyAttemptFiles
 from isorun.scheduler.nodes import NodeState

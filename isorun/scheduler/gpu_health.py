@@ -12,8 +12,9 @@ from isorun.model.entries import RunRequeued
 from isorun.model.messages import AttemptEnded, Gpu
 from isorun.model.notices import GpuRestored, GpuRetired
 from isorun.model.outcome import Verdict
-from isorun.policy import circuit_breaker, placement
-from isorun.policy.machine_faults import could_be_the_gpus_fault
+from isorun.policy.endings import circuit_breaker
+from isorun.policy.endings.machine_faults import could_be_the_gpus_fault
+from isorun.policy.placement import fitting
 from isorun.scheduler.actions import Actions
 from isorun.scheduler.nodes import GpuHealth
 from isorun.scheduler.states import Assignment, BackingOff, Done, Queued
@@ -114,14 +115,14 @@ def _likely_faulty_gpus(state: SweepState, assignment: Assignment) -> list[Gpu]:
 
 
 def _run_to_check(state: SweepState, ids: Iterable[str]) -> str | None:
-    def is_idle_and_sound(slot: placement.GpuSlot) -> bool:
+    def is_idle_and_sound(slot: fitting.GpuSlot) -> bool:
         return slot.status.state == "ready" and not slot.runs and not state.nodes.health[slot.gpu.uuid].is_failing
 
     untried = (id for id in ids if id not in state.nodes.checked_runs and _may_try_again(state, id))
     if not (run := next(map(state.proposed, untried), None)):
         return None
     request, machines = state.requests[run.experiment], (node.machine for node in state.nodes.usable)
-    return run.id if any(placement.has_gpus_for(request, one, is_idle_and_sound) for one in machines) else None
+    return run.id if any(fitting.has_gpus_for(request, one, is_idle_and_sound) for one in machines) else None
 
 
 def _end_pauses(state: SweepState, id: str) -> list[GpuHealth]:

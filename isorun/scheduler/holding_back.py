@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from isorun.model.axis import comparable
 from isorun.model.notices import RunsHeldBack, RunsReleased
 from isorun.model.outcome import ENDED_WELL, Verdict
-from isorun.policy import circuit_breaker
+from isorun.policy.endings import circuit_breaker
 from isorun.scheduler.actions import Actions
 from isorun.scheduler.states import Assignment, AwaitingBatchSize, HeldBack, Queued, Starting
 from isorun.scheduler.sweep_state import SweepState

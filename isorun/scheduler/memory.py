@@ -9,10 +9,10 @@ from isorun.model.history import SweepHistory
 from isorun.model.messages import AttemptEnded
 from isorun.model.outcome import ENDED_WELL, BatchSearchResult, MemoryProfile, MemorySettings
 from isorun.model.plan import Experiment, Run
-from isorun.policy import memory_profiles
-from isorun.policy.batch import sizes_of
-from isorun.policy.batch_probing import SearchKey
-from isorun.policy.recovery import PastAttempt, Retry
+from isorun.policy.memory import memory_profiles
+from isorun.policy.memory.batch import sizes_of
+from isorun.policy.memory.batch_probing import SearchKey
+from isorun.policy.memory.recovery import PastAttempt, Retry
 
 EMPTY_PROFILE = MemoryProfile()
 

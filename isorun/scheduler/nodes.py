@@ -9,9 +9,9 @@ from msgspec import Struct, structs
 from isorun.model.messages import Gpu, GpuStatus, GpuStatuses, LeaseGpus
 from isorun.model.notices import Place, WaitReason
 from isorun.model.plan import Experiment, Sweep
-from isorun.policy import feasibility, placement
-from isorun.policy.circuit_breaker import FailureStreak
-from isorun.policy.placement import GpuSlot, Machine, Placement, ResourceRequest
+from isorun.policy.endings.circuit_breaker import FailureStreak
+from isorun.policy.placement import feasibility, fitting
+from isorun.policy.placement.fitting import GpuSlot, Machine, Placement, ResourceRequest
 from isorun.scheduler.events import NodeJoined
 from isorun.scheduler.states import Assignment, Finishing, OnNode
 
@@ -106,27 +106,27 @@ class NodeState:
 
     def offer(self, waiting: Sequence[ResourceRequest], elsewhere: frozenset[ResourceRequest]) -> NodeOffer:
         if not self._offer or (self._offer.waiting, self._offer.waiting_elsewhere) != (waiting, elsewhere):
-            chosen = placement.place(waiting, self.machine, elsewhere)
+            chosen = fitting.place(waiting, self.machine, elsewhere)
             here = [request for request in waiting if request not in elsewhere]
-            wanted = chosen.gpus if chosen else placement.gpus_being_gathered(here, self.machine)
+            wanted = chosen.gpus if chosen else fitting.gpus_being_gathered(here, self.machine)
             in_use = (slot.gpu for slot in self.machine.slots if slot.runs)
             self._offer = NodeOffer(waiting, elsewhere, chosen, sorted({gpu.uuid for gpu in (*wanted, *in_use)}))
         return self._offer
 
     def runs_ahead(self, request: ResourceRequest) -> float:
         if request not in self._runs_ahead:
-            self._runs_ahead[request] = placement.runs_ahead(request, self.machine)
+            self._runs_ahead[request] = fitting.runs_ahead(request, self.machine)
         return self._runs_ahead[request]
 
     def why_runs_wait(self, offer: NodeOffer) -> list[WaitReason]:
         if offer.why_not is None:
             blocked = [] if offer.placement else offer.waiting  # with a placement, only its lease is on the way
-            found = ((request, why) for request in blocked for why in placement.explain(request, self.machine))
+            found = ((request, why) for request in blocked for why in fitting.explain(request, self.machine))
             offer.why_not = [why for request, why in found if why.broken or self.could_run(request)]
         return offer.why_not
 
     def could_run(self, request: ResourceRequest) -> bool:
-        return placement.has_gpus_for(request, self.machine)
+        return fitting.has_gpus_for(request, self.machine)
 
     def _slots(self) -> list[GpuSlot]:
         booked: dict[Gpu, list[float]] = {gpu: [] for gpu in self.gpus}
@@ -163,12 +163,12 @@ class NodePool:
             node.clear_cache()
 
     def why_stranded(self) -> str:
-        found = ((node, why) for node in self.usable for why in placement.why_out_of_use(node.machine))
+        found = ((node, why) for node in self.usable for why in fitting.why_out_of_use(node.machine))
         reasons = [f"{node.name}'s {why}" if node.is_remote else why for node, why in found]
         return f"no GPU is left for the waiting runs: {', '.join(reasons[:8]) or 'theirs are gone'}. Check `nvidia-smi`"
 
     def gpu_sizes(self, request: ResourceRequest) -> list[int]:
-        return sorted({size for node in self.usable for size in placement.gpu_sizes(request, node.machine)})
+        return sorted({size for node in self.usable for size in fitting.gpu_sizes(request, node.machine)})
 
     def requests_for(self, experiments: Iterable[Experiment]) -> feasibility.Requests:
         nodes = [node.ready for node in self.usable]

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from typing import TypeVar
 
-from isorun.policy.batch_probing import SearchKey
-from isorun.policy.run_queue import RunQueue
+from isorun.policy.memory.batch_probing import SearchKey
+from isorun.policy.placement.run_queue import RunQueue
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import TRANSITIONS, Done, MaySearch, OnNode, Queued, RunState
 

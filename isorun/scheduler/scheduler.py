@@ -7,7 +7,7 @@ from isorun.model.history import SweepHistory
 from isorun.model.messages import AttemptEnded, GpuStatuses, NodeWarning, ObjectiveReported, Progress, ResourcesFreed
 from isorun.model.notices import EditIgnored, Message
 from isorun.model.plan import Sweep
-from isorun.policy.deadline import Deadline
+from isorun.policy.endings.deadline import Deadline
 from isorun.scheduler import (
     disk_space,
     early_stopping,

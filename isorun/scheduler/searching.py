@@ -8,8 +8,8 @@ from isorun.model.entries import AttemptConcluded, RunPlanned, SettingProposed
 from isorun.model.metrics import number
 from isorun.model.notices import ObjectiveMissing
 from isorun.model.plan import Experiment, Run, run_id
-from isorun.policy import placement
-from isorun.policy.placement import ResourceRequest
+from isorun.policy.placement import fitting
+from isorun.policy.placement.fitting import ResourceRequest
 from isorun.scheduler import rereading
 from isorun.scheduler.actions import Actions
 from isorun.scheduler.events import SettingSampled
@@ -89,7 +89,7 @@ def _has_room(state: SweepState, request: ResourceRequest) -> bool:
     # Only a run in the queue brings in a node, or has the sweep say what keeps it from an idle GPU.
     if not waiting and (not nodes or any(_stands_idle(node, request) for node in nodes)):
         return True
-    offers = (placement.place([*waiting, request], node.machine) for node in nodes)
+    offers = (fitting.place([*waiting, request], node.machine) for node in nodes)
     return request not in waiting and any(offer and offer.request == request for offer in offers)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from isorun.model.notices import Place
-from isorun.policy.placement import GpuSlot
+from isorun.policy.placement.fitting import GpuSlot
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import HeldBack, OnNode, Probing
 from isorun.scheduler.sweep_state import SweepState

@@ -10,12 +10,12 @@ from isorun.model.messages import MAX_STANDBYS, Gpu, hardware_of
 from isorun.model.notices import RunStarted, Waiting, WaitReason
 from isorun.model.outcome import MemorySettings
 from isorun.model.plan import Params, Run, label
-from isorun.policy import multi_node, resource_requests
-from isorun.policy.batch import sizes_of
-from isorun.policy.batch_probing import BatchProbing
-from isorun.policy.growth import GrowthMonitor
-from isorun.policy.placement import Placement, ResourceRequest
-from isorun.policy.resuming import skipped_checkpoints
+from isorun.policy.endings.resuming import skipped_checkpoints
+from isorun.policy.memory.batch import sizes_of
+from isorun.policy.memory.batch_probing import BatchProbing
+from isorun.policy.memory.growth import GrowthMonitor
+from isorun.policy.placement import multi_node, resource_requests
+from isorun.policy.placement.fitting import Placement, ResourceRequest
 from isorun.scheduler.actions import PROBE_FOLDER, Actions, AttemptPlan, PrepareAttempt, Send, WarmUp
 from isorun.scheduler.events import AttemptPrepared
 from isorun.scheduler.memory import EMPTY_PROFILE

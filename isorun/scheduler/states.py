@@ -8,10 +8,10 @@ from msgspec import Struct
 from isorun.model.messages import Gpu, MemoryContext, Progress
 from isorun.model.outcome import Status
 from isorun.model.plan import Objective, Run
-from isorun.policy.batch_probing import BatchProbing, SearchKey
-from isorun.policy.growth import GrowthMonitor
-from isorun.policy.placement import ResourceRequest
-from isorun.policy.run_queue import Turn
+from isorun.policy.memory.batch_probing import BatchProbing, SearchKey
+from isorun.policy.memory.growth import GrowthMonitor
+from isorun.policy.placement.fitting import ResourceRequest
+from isorun.policy.placement.run_queue import Turn
 from isorun.scheduler.actions import AttemptPlan
 from isorun.study.early_stop import ReportFollower
 

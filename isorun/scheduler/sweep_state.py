@@ -9,12 +9,12 @@ from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
 from isorun.model.notices import WaitReason
 from isorun.model.plan import Experiment, Objective, Run, Sweep
-from isorun.policy.batch_probing import BatchProbing
-from isorun.policy.circuit_breaker import CircuitBreaker
-from isorun.policy.deadline import Deadline
-from isorun.policy.feasibility import Requests
-from isorun.policy.placement import ResourceRequest
-from isorun.policy.run_queue import Turn
+from isorun.policy.endings.circuit_breaker import CircuitBreaker
+from isorun.policy.endings.deadline import Deadline
+from isorun.policy.memory.batch_probing import BatchProbing
+from isorun.policy.placement.feasibility import Requests
+from isorun.policy.placement.fitting import ResourceRequest
+from isorun.policy.placement.run_queue import Turn
 from isorun.scheduler.memory import MemoryProfiles
 from isorun.scheduler.nodes import NodePool, NodeState
 from isorun.scheduler.run_table import RunTable

@@ -10,7 +10,7 @@ from isorun.model.messages import Gpu, hardware_of
 from isorun.model.notices import BatchSearchEnded, Notice
 from isorun.model.outcome import BatchSearchResult
 from isorun.model.plan import DeviceId, FindMode, Run
-from isorun.policy.placement import ResourceRequest
+from isorun.policy.placement.fitting import ResourceRequest
 from isorun.scheduler.events import Event, RunsProposed
 from isorun.scheduler.sweep_state import SweepState
 from isorun.sources.source import RunSource

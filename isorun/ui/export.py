@@ -9,7 +9,7 @@ import msgspec
 
 from isorun.model.metrics import strict
 from isorun.model.plan import as_text
-from isorun.policy.memory_profiles import memory_params
+from isorun.policy.memory.memory_profiles import memory_params
 from isorun.sources.batch_searches import BatchSearch
 from isorun.store.records import Record, Results
 from isorun.store.seeds import MeanAndDeviation

@@ -17,7 +17,7 @@ from isorun.model.errors import UsageError
 from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
-from isorun.policy.deadline import NOTIFY_SECONDS
+from isorun.policy.endings.deadline import NOTIFY_SECONDS
 from isorun.store.records import Record, Results
 from isorun.study.agenda import Agenda
 from isorun.ui import export

@@ -11,7 +11,7 @@ import yaml
 
 from isorun.config.placeholders import Placeholders
 from isorun.model.plan import FlagStyle
-from isorun.policy.usage_errors import usage_hint
+from isorun.policy.endings.usage_errors import usage_hint
 
 from lab import ROOT
 

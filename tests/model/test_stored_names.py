@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from isorun.config.load import load
 from isorun.model.entries import Entry
-from isorun.policy.memory_profiles import group_id
+from isorun.policy.memory.memory_profiles import group_id
 
 from lab import ROOT
 

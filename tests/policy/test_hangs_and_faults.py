@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isorun.model.messages import AttemptEnded
-from isorun.policy import stacks
-from isorun.policy.silence import Silence
-from isorun.policy.verdict import disk_error, judge, place_of_oom
+from isorun.policy.endings import stacks
+from isorun.policy.endings.silence import Silence
+from isorun.policy.endings.verdict import disk_error, judge, place_of_oom
 
 SITE = "/p/.venv/lib/python3.11/site-packages"
 

@@ -12,11 +12,11 @@ from isorun.model.outcome import MemorySettings, OomDetails, ProbeResult, Verdic
 from isorun.model.plan import BatchConfig
 from isorun.model.timeline import MAX_POINTS, MemorySample, MemoryTimeline
 from isorun.model.units import GIB, MIB
-from isorun.policy.batch import BatchSizes
-from isorun.policy.batch_search import MAX_FIT_PROBES, BatchSizeSearch
-from isorun.policy.growth import find_growth
-from isorun.policy.oom_details import measure
-from isorun.policy.recovery import PastAttempt, RetryOptions, next_step
+from isorun.policy.memory.batch import BatchSizes
+from isorun.policy.memory.batch_search import MAX_FIT_PROBES, BatchSizeSearch
+from isorun.policy.memory.growth import find_growth
+from isorun.policy.memory.oom_details import measure
+from isorun.policy.memory.recovery import PastAttempt, RetryOptions, next_step
 
 CARD = 16 * GIB
 

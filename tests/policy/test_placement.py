@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from isorun.model.messages import Gpu, GpuStatus
 from isorun.model.plan import MemoryAmount
-from isorun.policy.multi_node import NodeShape, best_offers, nodes_needed, waiting_elsewhere
-from isorun.policy.placement import GpuSlot, Machine, ResourceRequest, explain, place, runs_ahead
-from isorun.policy.run_queue import RunQueue
+from isorun.policy.placement.fitting import GpuSlot, Machine, ResourceRequest, explain, place, runs_ahead
+from isorun.policy.placement.multi_node import NodeShape, best_offers, nodes_needed, waiting_elsewhere
+from isorun.policy.placement.run_queue import RunQueue
 
 GPUS = [Gpu(index, f"GPU-{index}", "card", total) for index, total in enumerate([100, 100, 160, 240])]
 ALL = (0, 1, 2, 3)

@@ -1,6 +1,6 @@
 import pytest
 
-from isorun.policy.usage_errors import usage_hint
+from isorun.policy.endings.usage_errors import usage_hint
 
 
 @pytest.mark.parametrize(

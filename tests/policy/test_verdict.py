@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isorun.model.messages import AttemptEnded
-from isorun.policy.verdict import confirmation_delay, judge
+from isorun.policy.endings.verdict import confirmation_delay, judge
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB."
 LAUNCHER = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n=====\ntrain.py FAILED"

@@ -23,7 +23,7 @@ from isorun.model.metrics import MetricsFile
 from isorun.model.notices import Notice, RunEnded
 from isorun.model.outcome import CodeInfo, PeakMemory
 from isorun.model.units import GIB
-from isorun.policy.deadline import Deadline
+from isorun.policy.endings.deadline import Deadline
 from isorun.scheduler import actions, events, searching, states
 from isorun.scheduler.scheduler import Scheduler
 from isorun.sources.search.question import Trial

@@ -4,7 +4,7 @@ import pytest
 
 from isorun.model.messages import StopEarly
 from isorun.model.notices import ObjectiveMissing, RunsHeldBack, SearchEnded
-from isorun.policy.multi_node import NodeShape, nodes_needed
+from isorun.policy.placement.multi_node import NodeShape, nodes_needed
 from isorun.scheduler.snapshot import take_snapshot
 
 from simulation import Simulation, sweep_of

@@ -11,7 +11,7 @@ from isorun.backends.slurm.srun import SrunConnection
 from isorun.model.messages import FromNode, Heartbeat, JobGranted, NodeFault, NodeGone, NodeReady, NodeSignalled
 from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
-from isorun.policy.deadline import Deadline, plan_deadline
+from isorun.policy.endings.deadline import Deadline, plan_deadline
 from isorun.scheduler.events import Event, NodeLeaving, NodeReported
 
 _LAUNCH_SECONDS = 900.0  # Slurm may have to boot the node, and run its prolog

@@ -16,9 +16,9 @@ from isorun.model.messages import NodeReady
 from isorun.model.notices import Message, WaitReason
 from isorun.model.plan import Experiment, SlurmConfig, Sweep
 from isorun.model.units import show_count, show_duration, show_size
-from isorun.policy.feasibility import gpus_of
-from isorun.policy.multi_node import NodeShape, nodes_needed
-from isorun.policy.placement import is_usable
+from isorun.policy.placement.feasibility import gpus_of
+from isorun.policy.placement.fitting import is_usable
+from isorun.policy.placement.multi_node import NodeShape, nodes_needed
 from isorun.scheduler.events import NodesPromised
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.sweep_state import SweepState

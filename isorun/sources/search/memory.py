@@ -8,8 +8,8 @@ from isorun.model.axis import comparable, is_number
 from isorun.model.history import AttemptHistory
 from isorun.model.outcome import ENDED_WELL, MemoryProfile
 from isorun.model.plan import Experiment, Params
-from isorun.policy.memory_profiles import booking_for, memory_params
-from isorun.policy.recovery import is_crowded
+from isorun.policy.memory.memory_profiles import booking_for, memory_params
+from isorun.policy.memory.recovery import is_crowded
 
 _LEAST_ERROR = 0.05  # of a logarithm, so about 5%
 _STANDARD_ERRORS = 2.0

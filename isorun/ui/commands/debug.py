@@ -14,7 +14,7 @@ from isorun.model.units import show_count
 from isorun.node.files import RunCannotStart
 from isorun.node.foreground import run_in_foreground
 from isorun.node.gpu.tracker import NodeGpus
-from isorun.policy.feasibility import gpus_of
+from isorun.policy.placement.feasibility import gpus_of
 from isorun.store.records import Results
 from isorun.study import doubts
 from isorun.ui.commands import lookup

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from isorun.model.notices import Level
 from isorun.model.units import show_count, show_duration, show_size
-from isorun.policy.placement import GpuSlot
+from isorun.policy.placement.fitting import GpuSlot
 from isorun.scheduler.snapshot import NodeRow, RunningRow, StatusSnapshot
 from isorun.ui.terminal.wording import describe_place
 from isorun.ui.text import printable, short

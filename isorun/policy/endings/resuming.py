@@ -10,7 +10,7 @@ from isorun.model.messages import AttemptEnded
 from isorun.model.metrics import counters_in
 from isorun.model.outcome import Verdict
 from isorun.model.plan import ResumeConfig
-from isorun.policy.circuit_breaker import AT_ONCE_SECONDS
+from isorun.policy.endings.circuit_breaker import AT_ONCE_SECONDS
 
 _MOST_SKIPPED = 3  # in a row, since the cause may lie elsewhere
 _CUT_SHORT = re.compile(

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from isorun.model.outcome import ProbeResult
 from isorun.model.plan import FindMode
-from isorun.policy.batch import at_most
+from isorun.policy.memory.batch import at_most
 
 MAX_FIT_PROBES = 12
 

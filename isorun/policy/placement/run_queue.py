@@ -3,7 +3,7 @@
 import bisect
 from typing import NamedTuple
 
-from isorun.policy.placement import ResourceRequest
+from isorun.policy.placement.fitting import ResourceRequest
 
 
 class Turn(NamedTuple):

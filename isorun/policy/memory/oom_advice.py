@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from isorun.model.outcome import OomDetails
 from isorun.model.units import show_count, show_size
-from isorun.policy.recovery import PastAttempt, RetryOptions, is_crowded
+from isorun.policy.memory.recovery import PastAttempt, RetryOptions, is_crowded
 
 _MEMORY = {"gpu": "GPU memory", "host": "host memory", "shm": "shared memory"}
 _LIGHTER_MODEL = ("mixed precision", "activation checkpointing", "a smaller model")

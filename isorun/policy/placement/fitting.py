@@ -9,7 +9,7 @@ from isorun.model.messages import Gpu, GpuStatus
 from isorun.model.notices import WaitReason
 from isorun.model.plan import DeviceId, MemoryAmount
 from isorun.model.units import show_count, show_size
-from isorun.policy.recovery import crowd_threshold
+from isorun.policy.memory.recovery import crowd_threshold
 
 _OUT_OF_USE = {"lost": "no longer answers", "faulty": "is faulty", "prohibited": "is in Prohibited compute mode"}
 

@@ -8,7 +8,7 @@ from isorun.model.errors import FatalError, UsageError
 from isorun.model.messages import Gpu, NodeReady
 from isorun.model.plan import Experiment, Sweep
 from isorun.model.units import show_count, show_size
-from isorun.policy.placement import ResourceRequest
+from isorun.policy.placement.fitting import ResourceRequest
 
 Requests = dict[Experiment, ResourceRequest]
 

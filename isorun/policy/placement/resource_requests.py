@@ -7,7 +7,7 @@ from msgspec import structs
 
 from isorun.model.outcome import MemoryProfile, MemorySettings
 from isorun.model.plan import MemoryAmount
-from isorun.policy.placement import GpuSlot, Machine, ResourceRequest, has_gpus_for, is_usable
+from isorun.policy.placement.fitting import GpuSlot, Machine, ResourceRequest, has_gpus_for, is_usable
 
 _NEARLY_WHOLE = 0.8
 

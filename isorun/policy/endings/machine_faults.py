@@ -2,7 +2,7 @@
 
 import re
 
-from isorun.policy.oom_rules import line_at
+from isorun.policy.endings.oom_rules import line_at
 
 _NO_SPACE = re.compile(
     r"No space left on device|(?i:disk quota exceeded|quota exceeded.*\b122\b)|\b(ENOSPC|EDQUOT|StorageFull)\b"

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from isorun.policy.placement import Placement, ResourceRequest
+from isorun.policy.placement.fitting import Placement, ResourceRequest
 
 AnyNode = TypeVar("AnyNode")
 

@@ -5,9 +5,9 @@ from msgspec import structs
 from isorun.model.messages import AttemptEnded
 from isorun.model.outcome import BatchSearchResult, ProbeResult, Verdict
 from isorun.model.plan import Params, Run
-from isorun.policy.batch import BatchSizes
-from isorun.policy.batch_search import BatchSizeSearch
-from isorun.policy.recovery import others_have_grown
+from isorun.policy.memory.batch import BatchSizes
+from isorun.policy.memory.batch_search import BatchSizeSearch
+from isorun.policy.memory.recovery import others_have_grown
 
 SearchKey = tuple[str, str]  # a memory group, and the search's name in its profile
 

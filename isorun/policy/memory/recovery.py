@@ -6,8 +6,8 @@ from msgspec import Struct, structs
 
 from isorun.model.outcome import MemorySettings, OomDetails, Verdict
 from isorun.model.units import MIB, show_size
-from isorun.policy import allocator
-from isorun.policy.batch import BatchSizes
+from isorun.policy.memory import allocator
+from isorun.policy.memory.batch import BatchSizes
 
 MAX_OOMS = 8
 

@@ -7,10 +7,10 @@ from isorun.model.messages import AttemptEnded
 from isorun.model.outcome import AttemptWarning, Verdict
 from isorun.model.output import is_secondary_error
 from isorun.model.units import show_duration, show_size
-from isorun.policy import stacks
-from isorun.policy.crash_log import FatalPart, fatal_part
-from isorun.policy.machine_faults import find_disk_error, find_gpu_error
-from isorun.policy.oom_rules import FULL_GPU, ON_A_FULL_GPU, find_oom, line_at
+from isorun.policy.endings import stacks
+from isorun.policy.endings.crash_log import FatalPart, fatal_part
+from isorun.policy.endings.machine_faults import find_disk_error, find_gpu_error
+from isorun.policy.endings.oom_rules import FULL_GPU, ON_A_FULL_GPU, find_oom, line_at
 
 _MAX_ERROR = 600
 _RECENT_LOG = 8000

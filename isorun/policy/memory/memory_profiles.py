@@ -11,8 +11,8 @@ from msgspec import structs
 from isorun.model.outcome import ENDED_WELL, MemoryProfile, MemorySettings
 from isorun.model.plan import Experiment, Params, Run
 from isorun.model.units import MIB
-from isorun.policy.batch import BatchSizes
-from isorun.policy.recovery import PastAttempt, Retry, is_crowded
+from isorun.policy.memory.batch import BatchSizes
+from isorun.policy.memory.recovery import PastAttempt, Retry, is_crowded
 
 _BOOKING_MARGIN = 1.15
 _BOOKING_STEP = 128 * MIB

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from isorun.model.messages import AttemptEnded
 from isorun.model.outcome import OomDetails, Verdict
-from isorun.policy.verdict import place_of_oom
+from isorun.policy.endings.verdict import place_of_oom
 
 _SIZE = r"([\d,]+(?:\.\d+)?) ?(bytes|[KMGTPE]i?B)"
 _REQUEST = re.compile(rf"(?i)(?:allocate|allocating|allocation of|buffer of size) {_SIZE}")

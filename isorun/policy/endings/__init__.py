@@ -1,0 +1,1 @@
+"""When an attempt must end, and what its ending means."""

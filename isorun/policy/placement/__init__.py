@@ -1,0 +1,1 @@
+"""Where and when a waiting run may start."""
