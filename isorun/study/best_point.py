@@ -60,7 +60,7 @@ def find_best_point(
     if len(in_point) == len(origins):
         return BestPoint(in_point, set())
     finder = _Finder(attempt, best, ran_to_end=ran_to_end)
-    finder.look_through(read())
+    finder.look_through(read(), point.keys() | NOT_METRICS)
     values, elsewhere = finder.result()
     return BestPoint(values | in_point, elsewhere - in_point.keys())
 
@@ -76,11 +76,15 @@ class _Finder:
         self._origins |= {name: Origin(self._objective.source, name) for name in self._position}
         self._seen = {origin: _Sightings() for origin in self._origins.values()}
 
-    def look_through(self, points: Iterable[Point]) -> None:
+    def look_through(self, points: Iterable[Point], like_the_best: set[str]) -> None:
+        """`like_the_best` has the keys of the best report's own point. A report with no others tells nothing more."""
         # A point with nothing but counters is a heading, such as `Epoch 3`, and holds for those that follow it.
         headings: dict[tuple[str, int | None], Position] = {}
         for row, point in enumerate(points):
-            source, counters = names.source_of(point), counters_in(point)
+            source = names.source_of(point)
+            if source == self._objective.source and self._objective.tag in point and point.keys() <= like_the_best:
+                continue
+            counters = counters_in(point)
             stream = source, rank_of(point)
             if len(point.keys() - NOT_METRICS) == len(counters):
                 headings[stream] = headings.get(stream, {}) | counters

@@ -57,27 +57,37 @@ def log(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         callback()
 
 
-def rank_and_world_size() -> tuple[int, int]:
+def rank() -> int:
+    if group := _process_group():
+        return int(group.get_rank())
+    return _number_in("RANK" if "RANK" in os.environ else "LOCAL_RANK")
+
+
+def world_size() -> int:
+    group = _process_group()
+    return int(group.get_world_size()) if group else _number_in("WORLD_SIZE") or 1
+
+
+def _process_group() -> Any:
+    """Returns `torch.distributed` if the training uses it."""
     distributed: Any = sys.modules.get("torch.distributed")
-    with contextlib.suppress(Exception):
-        if distributed and distributed.is_initialized():
-            return distributed.get_rank(), distributed.get_world_size()
-    with contextlib.suppress(ValueError):
-        rank = max(0, int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0))
-        return rank, max(rank + 1, int(os.environ.get("WORLD_SIZE") or 1))
-    return 0, 1
+    return distributed if hasattr(distributed, "is_initialized") and distributed.is_initialized() else None
+
+
+def _number_in(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
 
 
 def from_this_rank() -> dict[str, int]:
     """Returns the mark by which the values that several ranks give for one step become one report."""
-    rank, world_size = rank_and_world_size()
-    return {RANK: rank} if world_size > 1 else {}
+    return {RANK: rank()} if world_size() > 1 else {}
 
 
-def announce_ranks(world_size: int) -> None:
+def announce_ranks() -> None:
     """Says how many ranks share the log, where each may print the same metrics."""
-    if world_size > 1:
-        record({RANKS: world_size})
+    if (ranks := world_size()) > 1:
+        record({RANKS: ranks})
 
 
 def record(*mappings: Mapping[str, Any]) -> None:

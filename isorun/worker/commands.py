@@ -30,12 +30,12 @@ def _follow(seed: int | None, probe_steps: int | None) -> None:
         from isorun.worker import probe
 
         def end_probe() -> None:
-            for _ in range(probe_steps if trackers.is_first_rank() else 0):  # the node counts a command's lines
+            for _ in range(probe_steps if client.rank() == 0 else 0):  # the node counts a command's lines
                 client.record({"probed": True})
 
         probe.end_after(probe_steps, lambda kind: None, end_probe)
     else:
-        client.announce_ranks(client.rank_and_world_size()[1])
+        client.announce_ranks()
         trackers.follow_all()
         trainers.follow_transformers()
 

@@ -96,7 +96,7 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
         counters.report_end()
         queue.report("Probed")
 
-    client.announce_ranks(client.rank_and_world_size()[1])
+    client.announce_ranks()
     trainers.follow_transformers()
     trackers.follow_all()
     last_written = project_files.follow_writes(call["output"], lambda path: queue.report("FileWritten", path=path))

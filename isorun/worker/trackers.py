@@ -33,13 +33,9 @@ def follow_all() -> None:
         when_imported(library, functools.partial(_try, wrap, functools.partial(_record, source)))
 
 
-def is_first_rank() -> bool:
-    return client.rank_and_world_size()[0] == 0
-
-
 def _record(source: str, values: Mapping[str, Any]) -> None:
     numbers = _numbers_in(values)
-    if numbers.keys() - _COUNTERS and is_first_rank():
+    if numbers.keys() - _COUNTERS and client.rank() == 0:
         client.record(numbers, {client.SOURCE: source})
 
 

@@ -155,7 +155,7 @@ class _LightningMetrics:
     def on_train_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         with contextlib.suppress(Exception):
             self._may_be_stopped = _listen_for_stop(is_first_rank=trainer.is_global_zero)
-            client.announce_ranks(trainer.world_size)  # Lightning may have started them itself
+            client.announce_ranks()  # Lightning may have started them itself
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         # Reading a metric waits for the GPU, so it is done no more often than Lightning's own loggers do it.
