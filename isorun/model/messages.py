@@ -149,7 +149,7 @@ class StartAttempt(Struct, frozen=True, tag=True):
     ranks: int | None
     patterns: dict[str, str]
     preload_spec: PreloadSpec | None
-    earlier_attempts: list[MetricsFile] = []  # whose curve this one continues
+    curve_files: list[MetricsFile] = []  # of the run's attempts, with this one's last. A probe has none
 
 
 class StopAttempt(Struct, frozen=True, tag=True):

@@ -21,6 +21,7 @@ OVERWRITTEN = "frame"  # a pattern found it in a frame of a progress bar that wa
 FROM_TENSORBOARD = "tensorboard"  # followed by a colon and the writer's folder
 
 COUNTERS = ("fold", "epoch", "step", "global_step", "iter", "iteration")  # the outermost loop first
+OUTER_COUNTERS = COUNTERS[:2]
 MAX_NAMES = 10_000
 
 Point = dict[str, Any]
@@ -118,3 +119,4 @@ class MetricsFile(Struct, frozen=True):
     path: str
     ran_final_code: bool = True
     ran_to_end: bool = False  # so its last round of metrics is whole
+    changes: dict[str, Any] = {}  # to its params, by OOM recovery

@@ -121,6 +121,7 @@ class ParentsChosen(Notice, frozen=True):
     top: int
     settings: list[RunPlanned]  # a run of each. Fewer than `top` if no more have finished
     tied: list[RunPlanned]  # a run of each setting that is left out, although it equals the last one taken
+    passed_over: list[RunPlanned]  # and of each that has a better mean, but not a whole one
 
 
 class StageSuperseded(Notice, frozen=True):

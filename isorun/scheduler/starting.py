@@ -83,7 +83,7 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
             warnings=sizes.warnings(plan.settings.batch) if sizes and plan.settings.batch else [],
         )
         yield RunStarted(history.plan, node.place_of(plan.gpus), len(history.attempts), reason)
-        order = structs.replace(order, earlier_attempts=metrics_files(state.history, history, state.sweep.output)[:-1])
+        order = structs.replace(order, curve_files=metrics_files(state.history, history, state.sweep.output))
     yield Send(node.id, order)
 
 

@@ -78,7 +78,10 @@ def check_selection(agenda: Agenda) -> None:
     sweep = agenda.sweep
     names = {experiment.name for experiment in experiments_in(sweep.runs, sweep.searches, sweep.stages)}
     labels = (progress.search.label for progress in agenda.searches.values())
-    if (glob := agenda.selection.first_unmatched(list(agenda.runs.values()), [*names, *labels])) is not None:
+    # The labels of a stage's runs are not known before its parents are.
+    waiting = tuple(stage.experiment.name + end for stage in sweep.stages if agenda.waits(stage) for end in " *")
+    checked = Selection([glob for glob in agenda.selection.globs if not glob.startswith(waiting)])
+    if (glob := checked.first_unmatched(list(agenda.runs.values()), [*names, *labels])) is not None:
         raise no_match(glob, names)
 
 

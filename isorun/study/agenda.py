@@ -320,7 +320,9 @@ class Agenda:
         if with_top := [stage for stage in followed.stages if stage.after.top]:
             runs = (self._history.runs[run.id] for run in self._sorted(followed.runs))
             rows = [row for row in self.standings.ranking.of_settings(runs) if row.rank]
-            followed.choice = Choice(followed.name, rows, with_top)
+            followed.choice = Choice(
+                followed.name, rows, with_top, self.sweep.objective.sign if self.sweep.objective else 1
+            )
             changes = followed.choice.changes(self._history, self._superseded)
             self._news += changes
             if changes and followed.has_earlier_choice:

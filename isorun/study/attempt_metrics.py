@@ -14,6 +14,7 @@ from isorun.model.metrics import (
     MAX_NAMES,
     NOT_METRICS,
     NOTE,
+    OUTER_COUNTERS,
     OVERWRITTEN,
     RANK,
     RANKS,
@@ -37,7 +38,6 @@ _NOT_A_RESULT = re.compile(
 # Shares of a small data set take few values, so different trainings often agree on them.
 _COARSE = re.compile(r"(?i)acc|f1|precision|recall|err|rate|auc|top|match|(^|[^a-z])(em|iou|wer|cer)([^a-z]|$)")
 _ENOUGH_VALUES, _ENOUGH_COARSE_VALUES, _ENOUGH_DIGITS = 3, 5, 6
-_OUTER_COUNTERS = ("fold", "epoch")
 
 
 def rank_of(point: Point) -> int | None:
@@ -73,7 +73,7 @@ class AttemptMetrics:
             tally.add(value, is_overwritten=is_overwritten)
             if tally.series is not None and not is_overwritten:
                 printers = self._ranks if source == FROM_LOG else 1
-                tally.series.add(value, Place(row, stream.position, stream.laps, "fold" in counters, rank, printers))
+                tally.series.add(value, Place(row, stream.position, stream.laps, counters, rank, printers))
 
     def series_of(self, name: str) -> list[Series]:
         """Returns a metric's curve, followed by any final results that better sources gave for it."""
@@ -229,7 +229,7 @@ class _Stream:
             self.laps += 1
         if len(self.position) > len(before):
             self.first_position = counters | self.first_position
-        for name in _OUTER_COUNTERS:
+        for name in OUTER_COUNTERS:
             if name in counters and counters[name] != before.get(name):
                 self.rounds.setdefault(name, array("d")).append(counters[name])
 

@@ -9,7 +9,16 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from isorun.model.metrics import COUNTERS, NOT_METRICS, OVERWRITTEN, SOURCE, Point, Position, counters_in
+from isorun.model.metrics import (
+    COUNTERS,
+    NOT_METRICS,
+    OUTER_COUNTERS,
+    OVERWRITTEN,
+    SOURCE,
+    Point,
+    Position,
+    counters_in,
+)
 from isorun.study import names
 from isorun.study.attempt_metrics import AttemptMetrics, rank_of
 from isorun.study.curve import Value
@@ -39,6 +48,7 @@ class _Sightings:
         self.before = _MISSING  # its last value in the gap before the best report
         self.after = _MISSING  # its first in the gap after it
         # By counters.
+        self.first: Position = {}
         self.furthest: Position = {}
         self.same_position = _MISSING
 
@@ -59,14 +69,15 @@ def find_best_point(
     }
     if len(in_point) == len(origins):
         return BestPoint(in_point, set())
-    finder = _Finder(attempt, best, ran_to_end=ran_to_end)
-    finder.look_through(read(), point.keys() | NOT_METRICS)
+    finder = _Finder(attempt, best, point, ran_to_end=ran_to_end)
+    finder.look_through(read())
     values, elsewhere = finder.result()
     return BestPoint(values | in_point, elsewhere - in_point.keys())
 
 
 class _Finder:
-    def __init__(self, attempt: AttemptMetrics, best: Value, *, ran_to_end: bool) -> None:
+    def __init__(self, attempt: AttemptMetrics, best: Value, point: Point, *, ran_to_end: bool) -> None:
+        self._keys_of_best = point.keys() | NOT_METRICS
         self._series, self._ran_to_end = best.piece.series, ran_to_end
         self._objective = attempt.origin_of(self._series)
         self._row, self._report = self._series.rows[best.at], self._series.reports[best.at]
@@ -76,14 +87,13 @@ class _Finder:
         self._origins |= {name: Origin(self._objective.source, name) for name in self._position}
         self._seen = {origin: _Sightings() for origin in self._origins.values()}
 
-    def look_through(self, points: Iterable[Point], like_the_best: set[str]) -> None:
-        """`like_the_best` has the keys of the best report's own point. A report with no others tells nothing more."""
+    def look_through(self, points: Iterable[Point]) -> None:
         # A point with nothing but counters is a heading, such as `Epoch 3`, and holds for those that follow it.
         headings: dict[tuple[str, int | None], Position] = {}
         for row, point in enumerate(points):
             source = names.source_of(point)
-            if source == self._objective.source and self._objective.tag in point and point.keys() <= like_the_best:
-                continue
+            if source == self._objective.source and self._objective.tag in point and point.keys() <= self._keys_of_best:
+                continue  # another report, with no metric that is still to be found
             counters = counters_in(point)
             stream = source, rank_of(point)
             if len(point.keys() - NOT_METRICS) == len(counters):
@@ -102,6 +112,7 @@ class _Finder:
         if seen.count == self._report:
             seen.same_number = value
         for name, count in position.items():
+            seen.first.setdefault(name, count)
             seen.furthest[name] = max(count, seen.furthest.get(name, count))
         shared = position.keys() & self._position.keys()
         if shared and all(position[name] == self._position[name] for name in shared):
@@ -135,7 +146,8 @@ class _Finder:
             if is_sure and name in self._position:
                 value = _plain(self._position[name])
             elif is_sure and self._counters_tell(seen):
-                value = seen.same_position
+                is_shifted = origin.source != self._objective.source and self._may_count_from_another_number(seen)
+                value = _MISSING if is_shifted else seen.same_position
             elif origin.source == self._objective.source:
                 value = self._by_order(seen)
             else:
@@ -152,7 +164,8 @@ class _Finder:
         everywhere = (seen for seen in self._seen.values() if self._is_in_every_inner_gap(seen))
         if any((seen.first_gap, seen.last_gap) == (1, reports - 1) for seen in everywhere):
             return False  # the first report came before any training, which explains why it has no counter
-        counters = (seen for origin, seen in self._seen.items() if origin.tag in COUNTERS)
+        lacking = {*COUNTERS} - self._keys_of_best
+        counters = (seen for origin, seen in self._seen.items() if origin.tag in lacking)
         return any(self._follows_each_report(seen) and not seen.varies_in_a_gap for seen in counters)
 
     def _counters_tell(self, seen: _Sightings) -> bool:
@@ -162,13 +175,20 @@ class _Finder:
             return False
         # One `step` may count batches and another epochs.
         last = self._series.position(len(self._series) - 1)
-        for name in shared - {"fold", "epoch"}:
+        for name in shared.difference(OUTER_COUNTERS):
             low, high = sorted([seen.furthest[name], last.get(name, 0)])
             if high > 2 * low + 2:
                 return False
         neighbours = (report for report in (self._report - 1, self._report + 1) if 1 <= report <= self._series.count)
         positions = (self._series.position(self._series.index_of_report(report)) for report in neighbours)
         return all(any(position.get(name) != self._position[name] for name in shared) for position in positions)
+
+    def _may_count_from_another_number(self, seen: _Sightings) -> bool:
+        """Whether a counter both begins and ends one away from the objective's, as when `epoch + 1` is printed."""
+        first, last = self._series.position(0), self._series.position(len(self._series) - 1)
+        shared = seen.first.keys() & first.keys()
+        shifts = ((seen.first[name] - first[name], seen.furthest[name] - last[name]) for name in shared)
+        return any(shift in ((1, 1), (-1, -1)) for shift in shifts)
 
     def _by_order(self, seen: _Sightings) -> Any:
         """Returns the neighbouring value, for a metric that comes before every report or after every one."""
@@ -177,6 +197,8 @@ class _Finder:
         if self._follows_each_report(seen) or follows_all_but_first:  # the first may have come before training
             # The last gap of an attempt that was cut short may hold the start of a round that has no report.
             return seen.after if self._ran_to_end else _MISSING
+        if (seen.first_gap, seen.last_gap) == (0, reports) and not seen.varies_in_a_gap:
+            return _MISSING  # either its first value or its last has no report
         return seen.before if self._is_in_every_inner_gap(seen) else _MISSING
 
     def _is_in_every_inner_gap(self, seen: _Sightings) -> bool:

@@ -16,6 +16,7 @@ class Choice(NamedTuple):
     name: str
     rows: list[RankedSetting]  # those that have a rank
     stages: Sequence[Stage]
+    sign: int  # of the objective
 
     @property
     def best(self) -> list[list[str]]:
@@ -31,7 +32,8 @@ class Choice(NamedTuple):
         for name, top in dict.fromkeys((stage.experiment.name, stage.after.top or 0) for stage in self.stages):
             taken = self.rows[:top]
             tied = [row for row in self.rows[top:] if row.rank == taken[-1].rank]
-            plans = [[row.finished[0].plan for row in rows] for rows in (taken, tied)]
+            passed_over = [row for row in self.rows[top:] if self._is_passed_over(row, taken[-1])]
+            plans = [[row.finished[0].plan for row in rows] for rows in (taken, tied, passed_over)]
             yield ParentsChosen(name, self.name, top, *plans)
 
     def changes(self, history: SweepHistory, known_superseded: set[str]) -> list[Entry | Notice]:
@@ -52,6 +54,10 @@ class Choice(NamedTuple):
             plans = [history.runs[id].plan for id in ids]
             news += [RunsSuperseded(ids=ids), StageSuperseded(stage_name, self.name, plans)]
         return news
+
+    def _is_passed_over(self, row: RankedSetting, other: RankedSetting) -> bool:
+        assert row.mean is not None and other.mean is not None
+        return row.rank != other.rank and self.sign * row.mean < self.sign * other.mean
 
     def _superseded(self, history: SweepHistory, before: list[list[str]]) -> list[str]:
         """Returns the runs that have been started for a parent which is no longer taken, and their descendants."""

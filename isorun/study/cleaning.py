@@ -8,6 +8,7 @@ from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import Experiment, Run
 from isorun.study.agenda import Agenda
 from isorun.study.ranking import RankedSetting, Ranking
+from isorun.study.summary import mean_of
 
 
 def needed_for_work(agenda: Agenda, history: SweepHistory) -> set[str]:
@@ -61,11 +62,12 @@ def _possibly_best(rows: list[RankedSetting], keep: int, ranking: Ranking) -> It
 
 
 def _could_rise_above(row: RankedSetting, last_kept: RankedSetting, ranking: Ranking) -> bool:
-    """Whether it is behind the last one kept only for seeds that `--retry-failed` may finish."""
-    if row.rank is None or row.mean is None or last_kept.mean is None:
+    """Whether its values are better, and it is behind only for seeds that failed or that ran other code."""
+    if len(row.runs) == len(row.all_seeds) and all(run.status in ENDED_WELL for run in row.all_seeds):
         return False
-    has_failed_seed = any(run.status not in ENDED_WELL for run in row.all_seeds)
-    return has_failed_seed and ranking.score(row.mean) < ranking.score(last_kept.mean)
+    outcomes = (outcome for outcome in map(ranking.outcome, row.all_seeds) if outcome.is_sound)
+    values = [outcome.value for outcome in outcomes if outcome.value is not None]
+    return bool(values) and (last_kept.mean is None or ranking.score(mean_of(values)) < ranking.score(last_kept.mean))
 
 
 def _without_objective(rows: list[RankedSetting]) -> Iterator[RunHistory]:

@@ -38,6 +38,6 @@ def metrics_files(history: SweepHistory, run: RunHistory, output: PurePath) -> l
     """Returns all that the run's curve is made from."""
     outdated = other_code(history, run)
     return [
-        MetricsFile(f"{output}/{attempt.start.metrics}", at not in outdated, attempt.ran_to_end)
+        MetricsFile(f"{output}/{attempt.start.metrics}", at not in outdated, attempt.ran_to_end, attempt.start.changes)
         for at, attempt in enumerate(run.attempts)
     ]

@@ -89,7 +89,7 @@ def _inexact_resume(attempts: Sequence[AttemptHistory], objective: Objective | N
 
 
 def parent_cleaned(ancestor: RunPlanned) -> AttemptWarning:
-    fix = f"make them again with `isorun sweep --fresh --only {ancestor.id[:8]}`, and then sweep as usual"
+    fix = f"to make them again, sweep once with --fresh --only {ancestor.id[:8]}"
     return AttemptWarning("parent_cleaned", f"it needs files of {ancestor.label} that `isorun clean` deleted; {fix}")
 
 

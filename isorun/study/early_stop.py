@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from isorun.model.outcome import EarlyStop
 from isorun.model.plan import EarlyStopRules
-from isorun.study.curve import BestSoFar
+from isorun.study.best_so_far import BestSoFar
 
 
 class Leader(NamedTuple):

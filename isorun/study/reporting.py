@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from isorun.model.messages import ObjectiveReported
 from isorun.model.metrics import strict
-from isorun.study.curve import Curve, Piece
+from isorun.study.curve import Curve
+from isorun.study.overlap import Piece
 
 _MOST_AT_ONCE = 20_000
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
-from isorun.model.metrics import COUNTERS, Position, number
+from isorun.model.metrics import COUNTERS, OUTER_COUNTERS, Position, number
 
 _REMEMBERED = 1000  # positions. No rank lags further behind the others
 _HAS_FOLD, _NO_NUMBER = 1, 2
@@ -19,7 +19,7 @@ class Place(NamedTuple):
     row: int  # the index of its point in the metrics file
     position: Position  # the latest value of each counter
     laps: int  # how often its source's counters have gone back so far
-    has_fold: bool  # in that very point
+    own_counters: Collection[str]  # those that its very point holds
     rank: int | None  # None unless one of several ranks is known to have logged it
     ranks: int  # how many unnamed ranks may each have given it
 
@@ -54,6 +54,7 @@ class Series:
         self.rows = array("I")
         self.reports = array("I")  # for each value, how many reports there have been up to and with it
         self.cyclic: set[str] = set()  # counters that begin anew, such as a step within an epoch that is not logged
+        self.restarting: set[str] = set()  # those, and any that begin anew with an outer one
         self._counters: dict[str, array[float]] = {}  # NaN where a counter was not known yet
         self._flags = bytearray()
         self._last_place: Place | None = None  # of the last report
@@ -95,13 +96,21 @@ class Series:
             return
         if is_report:
             if self._last_place:
-                self.cyclic.update(gone_back(self._last_place.position, place.position))
+                self._note_counters_that_fall(self._last_place.position, place.position)
             self._last_place = place
         self._last_value = logged
-        self._append(value, place, is_report=is_report, flags=_HAS_FOLD if place.has_fold else 0)
+        self._append(value, place, is_report=is_report, flags=_HAS_FOLD if "fold" in place.own_counters else 0)
+
+    def _note_counters_that_fall(self, before: Position, now: Position) -> None:
+        if fallen := [name for name, count in before.items() if now.get(name, count) < count]:
+            self.restarting.update(fallen)
+            self.cyclic.update(gone_back(before, now))
 
     def _is_first_at_its_position(self, logged: Any, place: Place) -> bool:
         """Of the values that several ranks give for one position, only the first begins a report."""
+        last = self._last_place
+        if last and last.own_counters and not place.own_counters and place.position == last.position:
+            return False  # a line such as `best loss 0.3`, after one that named its epoch
         if place.rank is None and place.ranks == 1:
             return True
         if place.rank is None and not place.position:  # only their being equal shows that lines belong together
@@ -122,7 +131,7 @@ class Series:
         self._laps = place.laps
         if not position:
             return False
-        has_outer_counter = "epoch" in position or "fold" in position
+        has_outer_counter = not position.keys().isdisjoint(OUTER_COUNTERS)
         was_seen = False
         if has_outer_counter or place.rank is not None or place.ranks > 1:
             key = (*position.values(), logged)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 
 from isorun.model.history import RunHistory, SweepHistory
 from isorun.model.plan import Objective, Run, canonical
-from isorun.study.curve import BestSoFar
+from isorun.study.best_so_far import BestSoFar
 from isorun.study.early_stop import Leader
 from isorun.study.ranking import Ranking
 

@@ -14,7 +14,8 @@ from isorun.model.metrics import FROM_LOG, CurveSummary, MetricsFile, Point, num
 from isorun.model.plan import Objective
 from isorun.study.attempt_metrics import AttemptMetrics
 from isorun.study.best_point import find_best_point
-from isorun.study.curve import BestSoFar, Curve, Value
+from isorun.study.best_so_far import BestSoFar
+from isorun.study.curve import Curve, Value
 
 ReadPoints = Callable[[str], Iterable[Point]]  # given the path of a metrics file
 
@@ -53,7 +54,7 @@ class RunMetrics:
         return [at for at, file in enumerate(self._files) if not file.ran_final_code]
 
     def curve(self, name: str | None) -> Curve:
-        return Curve(self.attempts, name, self._other_code)
+        return Curve(self.attempts, self._files, name)
 
     def summary(self) -> CurveSummary:
         objective = self._objective

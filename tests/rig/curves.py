@@ -18,15 +18,20 @@ def given_by(source, points):
     return [point | {SOURCE: source} for point in points]
 
 
-def read(*attempts, objective=LOSS, other_code=(), ran_to_end=True, params=()):
+def read(*attempts, objective=LOSS, other_code=(), ran_to_end=True, params=(), changes=None):
     run = RunMetrics(objective, lambda path: attempts[int(path)])
     for at in range(len(attempts)):
-        run.read_attempt(MetricsFile(str(at), at not in other_code, ran_to_end and at == len(attempts) - 1), params)
+        run.read_attempt(
+            MetricsFile(
+                str(at), at not in other_code, ran_to_end and at == len(attempts) - 1, changes[at] if changes else {}
+            ),
+            params,
+        )
     return run
 
 
 def history_of(*attempts, objective=LOSS, changes=None, **options):
-    metrics = read(*attempts, objective=objective, **options)
+    metrics = read(*attempts, objective=objective, changes=changes, **options)
     run = RunHistory(RunPlanned(id="a", name="a", params={}, swept=(), dir="a"), curve=metrics.summary())
     for attempt, own_changes in zip(metrics.attempts, changes or [{}] * len(attempts), strict=True):
         facts = {"at": 0, "reason": "", "node": "", "gpus": [], "log": "", "metrics": "", "code_file": None}

@@ -126,11 +126,11 @@ class Simulation:
 
     def _start_reader(self, order, prepared):
         """As node/metrics/reader.py does."""
-        run = self._read(order.earlier_attempts, prepared.plan.objective)
+        run = self._read(order.curve_files[:-1], prepared.plan.objective)
         path = f"{self.sweep.output}/{prepared.metrics}"
         self.files[path] = []
         run.begin_attempt(MetricsFile(path))
-        self.readers[order.run_id] = run, path, CurveReporter(order.run_id, len(order.earlier_attempts))
+        self.readers[order.run_id] = run, path, CurveReporter(order.run_id, len(order.curve_files[:-1]))
 
     def _read(self, files, objective):
         run = RunMetrics(objective, self.files.__getitem__)

@@ -272,3 +272,18 @@ def test_a_running_sweep_does_not_let_clean_delete_what_it_needs():
     assert [entry.id for entry in sim.handle(events.DeletionAsked({first: ["model.pt"], second: ["model.pt"]}))] == [
         second
     ]
+
+
+def test_a_better_setting_that_timed_out_or_ran_other_code_is_kept_and_named():
+    sim = Simulation(sweep_of({"name": "tune", "grid": {"x": [1, 2, 3]}, "seeds": [0, 1]}, TEST))
+    sim.code, sim.code_files = CodeInfo(fingerprint="old"), {"model.py": "1"}
+    sim.restart(16)
+    sim.code, sim.code_files = CodeInfo(fingerprint="new"), {"model.py": "2"}
+    finish(sim, [0.1], [0.1], [0.8], [0.8])
+    for _ in range(2):
+        sim.report(running(sim), 0.2)
+        sim.end(running(sim), "timeout")
+        sim.settle()
+    finish(sim, [], [])
+    (chosen,) = (notice for notice in sim.notices if isinstance(notice, ParentsChosen))
+    assert {plan.params["x"] for plan in chosen.passed_over} == {1} and len(kept(sim, 1)) == 8

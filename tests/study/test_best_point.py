@@ -70,3 +70,14 @@ def test_a_step_that_counts_batches_is_not_one_that_counts_epochs():
 def test_what_only_a_later_attempt_logs_again_and_again_is_elsewhere():
     later = [{"step": step, "loss": 0.5, "acc": step} for step in (2, 3)]
     assert best(curve(0.9, 0.2), [*later, {"test": 1}]) == ({"step": 1, "loss": 0.2}, ["acc"])
+
+
+@pytest.mark.parametrize("layout", ["epoch+loss epoch+acc", "epoch loss epoch+acc"])
+def test_counters_also_tell_in_an_attempt_that_was_cut_short(layout):
+    assert best(lines(layout), ran_to_end=False) == ({"epoch": 2, "loss": 0.2, "acc": 22}, [])
+
+
+def test_a_value_that_may_be_a_round_off_is_left_out():
+    from_one = given_by("log", ({"epoch": point["epoch"] + 1, "acc": point["acc"]} for point in lines("epoch+acc")))
+    assert best(lines("epoch+loss") + from_one) == ({"epoch": 2, "loss": 0.2}, ["acc"])
+    assert best([{"acc": 0}, *lines("loss acc")]) == ({"loss": 0.2}, ["acc"])

@@ -113,6 +113,10 @@ def test_a_restart_that_counts_more_steps_for_a_smaller_batch_is_still_one():
         return [{"step": at * steps, "loss": loss} for at, loss in enumerate(losses)]
 
     assert result(every(100, 0.9, 0.1, 0.5), every(200, 0.9, 0.6, 0.5)) == (0.5, ["restarted"])
+    attempts = (
+        [{"epoch": at, "step": (at + 1) * steps, "loss": loss}] for at, steps, loss in [(0, 100, 0.1), (0, 200, 0.5)]
+    )
+    assert result(*attempts, changes=[{}, {"batch": 4}]) == (0.5, ["restarted"])
 
 
 def test_epochs_that_another_source_counts_show_what_was_redone():
@@ -181,3 +185,31 @@ def test_what_is_sent_while_a_curve_grows_adds_up_to_that_curve(attempts):
         for news in reporter.news(run.curve("loss")):
             heard = news.values if news.starts_anew else heard + news.values
         assert heard == [(value.report, value.value) for value in run.curve("loss").values()]
+
+
+LOSSES = [0.9, 0.7, 0.5, 0.4, 0.45, 0.46, 0.47, 0.48, 0.49, 0.5, 0.51, 0.52]
+COUNTINGS = {
+    "a second phase": lambda at: [{"epoch": at % 6, "step": at * 10}],
+    "several reports an epoch": lambda at: [{"epoch": at // 4}],
+    "a step that begins anew": lambda at: [{"step": at % 6 * 100}],
+    "a heading only as an epoch begins": lambda at: [{"epoch": at // 6}] * (at % 6 == 0) + [{"step": at % 6 * 100}],
+    "one step throughout": lambda at: [{"step": 0}],
+}
+
+
+@pytest.mark.parametrize("resumed_at", range(1, 12))
+@pytest.mark.parametrize("counting", COUNTINGS)
+def test_a_clean_resume_loses_no_value_however_the_script_counts(counting, resumed_at):
+    def attempt(reports):
+        counted = ((COUNTINGS[counting](at), LOSSES[at]) for at in reports)
+        return [point for (*headings, own), loss in counted for point in [*headings, own | {"loss": loss}]]
+
+    attempts = attempt(range(resumed_at)), attempt(range(resumed_at, 12))
+    assert (reports(*attempts), result(*attempts)) == (list(enumerate(LOSSES, 1)), (0.4, []))
+
+
+@pytest.mark.parametrize("redone_from", [0, 4, 5])
+def test_an_epoch_with_several_reports_is_replaced_as_far_as_it_is_redone(redone_from):
+    before = [{"epoch": at // 4, "loss": 0.01 if at >= redone_from else LOSSES[at]} for at in range(7)]
+    after = [{"epoch": at // 4, "loss": LOSSES[at]} for at in range(redone_from, 12)]
+    assert reports(before, after) == list(enumerate(LOSSES, 1))

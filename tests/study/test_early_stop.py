@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from isorun.model.outcome import EarlyStop
 from isorun.model.plan import EarlyStopRules
-from isorun.study.curve import BestSoFar
+from isorun.study.best_so_far import BestSoFar
 from isorun.study.early_stop import Leader, ReportFollower
 
 NAN, INF = math.nan, math.inf

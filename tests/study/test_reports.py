@@ -108,3 +108,7 @@ def test_timings_and_echoed_params_do_not_tell_runs_apart():
         return read([point], params=["dropout"]).attempts[0].summary().digest
 
     assert digest(1 / 3, 0.1) == digest(1 / 3, 0.2) != digest(1 / 7, 0.1)
+
+
+def test_a_line_that_repeats_the_best_value_so_far_is_no_report():
+    assert count([point for report in curve(3, 1, 2, 2, counter="epoch") for point in (report, {"loss": 1})]) == 4

@@ -30,7 +30,7 @@ _POINTS_BETWEEN_SIGNS_OF_LIFE = 5000
 class Follow(Struct, tag=True):
     run_id: str
     paths: RunPaths
-    earlier_attempts: list[MetricsFile]
+    curve_files: list[MetricsFile]
     patterns: dict[str, str]
     objective: Objective | None
     sends_reports: bool
@@ -85,12 +85,13 @@ class MetricsReader:
 
     def _follow(self, order: Follow) -> None:
         bookmark, run = order.bookmark, RunMetrics(order.objective, self._read_points)
-        for file in order.earlier_attempts:
+        *earlier, own = order.curve_files or [MetricsFile(order.paths.metrics)]
+        for file in earlier:
             run.read_attempt(file)
         bookmark.patterns.matched |= run.matched_by_patterns()
-        attempt = run.begin_attempt(MetricsFile(order.paths.metrics), set(order.param_names))
+        attempt = run.begin_attempt(own, set(order.param_names))
         collector = MetricsCollector(order.paths, order.patterns, attempt, bookmark)
-        reporter = CurveReporter(order.run_id, len(order.earlier_attempts))
+        reporter = CurveReporter(order.run_id, len(earlier))
         points_reported = None
         updated_at, leave_at = (0, bookmark.patterns.lines), math.inf
         while time.monotonic() < leave_at:

@@ -170,7 +170,7 @@ class MetricsFeed:
             reader.Follow(
                 order.run_id,
                 order.files,
-                order.earlier_attempts,
+                order.curve_files,
                 order.patterns,
                 order.objective,
                 order.sends_reports,

@@ -81,17 +81,21 @@ def describe_stop(stop: EarlyStop) -> str:
 
 def describe_settings(runs: Sequence[RunPlanned]) -> str:
     """Names the settings of which these are one seed each."""
-    labels = [label(run.name, without_seed(run.parent_params | only(run.params, run.swept))) for run in runs]
+    shown = (label(run.name, without_seed(run.parent_params | only(run.params, run.swept))) for run in runs)
+    labels = list(dict.fromkeys(shown))
     more = f"; and {len(labels) - _MOST_NAMED:,} more" if len(labels) > _MOST_NAMED else ""
     return "; ".join(labels[:_MOST_NAMED]) + more
 
 
-def describe_tie(chosen: ParentsChosen) -> str:
-    taken, left_out = describe_settings(chosen.settings[-1:]), describe_settings(chosen.tied)
-    return (
-        f"`top: {chosen.top}` of `{chosen.stage}` cuts through a tie: it takes {taken}, which is listed first, "
-        f"and leaves out {left_out}. Raise `top`, or add seeds"
-    )
+def doubts_about_choice(chosen: ParentsChosen) -> Iterator[str]:
+    top = f"`top: {chosen.top}` of `{chosen.stage}`"
+    if chosen.tied:
+        taken, left_out = describe_settings(chosen.settings[-1:]), describe_settings(chosen.tied)
+        fix = "Raise `top`, or add seeds"
+        yield f"{top} cuts through a tie: it takes {taken}, which is listed first, and leaves out {left_out}. {fix}"
+    if chosen.passed_over:
+        why = "a seed diverged, did not finish or ran other code"
+        yield f"{top} passes over a better mean, in which {why}: {describe_settings(chosen.passed_over)}"
 
 
 def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]:

@@ -13,7 +13,7 @@ from isorun.model.units import show_count, show_duration, show_size
 from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup, by_seed
 from isorun.ui.columns import MOST_METRICS, Table, metric_names, show_value
-from isorun.ui.terminal.searches import best_settings, describe_tie, training_saved
+from isorun.ui.terminal.searches import best_settings, doubts_about_choice, training_saved
 from isorun.ui.text import near_path, printable, short, show_status
 
 _ROWS_OF_A_STAGE = 10
@@ -76,7 +76,7 @@ def chosen_columns(table: Table) -> Iterator[str]:
 def failures_and_warnings(records: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
     yield from _failures([record for record in records if record.error], results, most)
     yield from _warnings(records, most)
-    yield from _ties(records, results)
+    yield from _doubts_about_choices(records, results)
 
 
 def run_label(record: Record, results: Results) -> str:
@@ -175,12 +175,12 @@ def _warnings(records: Sequence[Record], most: int | None) -> Iterator[str]:
         yield click.style(printable(f"{text} ({whose})"), fg="yellow")
 
 
-def _ties(records: Sequence[Record], results: Results) -> Iterator[str]:
+def _doubts_about_choices(records: Sequence[Record], results: Results) -> Iterator[str]:
     names = {record.name for record in records}
     for choice in results.agenda.choices() if results.agenda else ():
         for chosen in choice.notices():
-            if chosen.tied and not names.isdisjoint([chosen.stage, chosen.follows]):
-                yield "\n" + click.style(printable(describe_tie(chosen)), fg="yellow")
+            if not names.isdisjoint([chosen.stage, chosen.follows]):
+                yield from ("\n" + click.style(printable(text), fg="yellow") for text in doubts_about_choice(chosen))
 
 
 def batch_search_rows(batch_searches: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:

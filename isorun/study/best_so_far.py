@@ -1,0 +1,36 @@
+"""The part of a curve that early stopping compares."""
+
+import bisect
+import math
+from collections.abc import Sequence
+
+
+class BestSoFar:
+    """The best finite value of the objective after each report, in bounded space."""
+
+    def __init__(self, sign: int, improvements: Sequence[tuple[int, float]] = (), count: int = 0) -> None:
+        self.sign, self.count = sign, count
+        self.improvements = list(improvements)  # a report, and its value
+
+    @property
+    def best(self) -> float | None:
+        return self.improvements[-1][1] if self.improvements else None
+
+    @property
+    def score(self) -> float:
+        """Lower is better, whatever the goal."""
+        return self.sign * self.improvements[-1][1] if self.improvements else math.inf
+
+    def best_after(self, report: int) -> float | None:
+        known = bisect.bisect_right(self.improvements, (report, math.inf))
+        return self.improvements[known - 1][1] if known else None
+
+    def add(self, report: int, value: float) -> None:
+        self.count = report
+        if not -math.inf < self.sign * value < self.score:
+            return
+        kept = self.improvements
+        # One is kept for each 1% of the reports, so that a million of them leave about a thousand.
+        if kept and (kept[-1][0] == report or (len(kept) > 1 and kept[-1][0] * 100 < kept[-2][0] * 101)):
+            kept.pop()
+        kept.append((report, value))
