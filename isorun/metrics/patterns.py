@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from isorun.metrics.numbers import find_value
 from isorun.metrics.screen import Screen, ScreenLine
-from isorun.model.metrics import FROM_LOG, OVERWRITTEN, SOURCE
+from isorun.model.metrics import FROM_LOG, LINE, OVERWRITTEN, SOURCE
 from isorun.model.outcome import AttemptWarning
 
 _CHUNK = 256 << 10
@@ -56,7 +56,8 @@ class PatternReader:
         with self._counting_ticks() if self._lines else contextlib.nullcontext():
             while self._lines and time.monotonic() < pause_at:
                 if point := self._match((line := self._lines.popleft()).text):
-                    points.append(point | {SOURCE: OVERWRITTEN if line.is_overwritten else FROM_LOG})
+                    source = OVERWRITTEN if line.is_overwritten else FROM_LOG
+                    points.append(point | {SOURCE: source, LINE: self._progress.lines})
                 self._progress.lines += not line.is_overwritten
         self.caught_up = not has_more and not self._lines
         return points

@@ -14,7 +14,8 @@ SOURCE = "_isorun_source"  # what gave the point, unless the run logged it itsel
 NOTE = "_isorun_note"  # what a Trainer says of itself: "resumed", "resumed_mid_epoch" or "trainer_resumed"
 RANK = "_isorun_rank"  # which of several ranks logged it
 RANKS = "_isorun_ranks"  # how many ranks write to the run's log
-NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS})
+LINE = "_isorun_line"  # of the log, in which a pattern found it
+NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS, LINE})
 
 FROM_LOG = "log"  # a pattern found it
 OVERWRITTEN = "frame"  # a pattern found it in a frame of a progress bar that was then drawn over

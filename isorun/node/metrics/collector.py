@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from isorun.metrics.patterns import PatternProgress, PatternReader
 from isorun.model.lines import LineBuffer
 from isorun.model.messages import RunPaths
-from isorun.model.metrics import FROM_LOG, NOT_METRICS, TIME, number, parse_point, strict
+from isorun.model.metrics import FROM_LOG, LINE, NOT_METRICS, SOURCE, TIME, number, parse_point, strict
 from isorun.node.metrics.tensorboard import TensorBoardProgress, TensorBoardReader
 from isorun.study import names
 from isorun.study.attempt_metrics import AttemptMetrics
@@ -33,7 +33,7 @@ class MetricsCollector:
     def __init__(self, paths: RunPaths, patterns: dict[str, str], attempt: AttemptMetrics, bookmark: Bookmark) -> None:
         self._attempt = attempt
         self._own_times: deque[Any] = deque(maxlen=_POINTS_OF_LIFE)
-        self.points = self.bad_lines = 0
+        self.points = self.bad_lines = self._next_line = 0
         self._path, self._offset, self._last_read, self._buffer = paths.metrics, 0, b"", LineBuffer()
         self._log, self._metrics = os.open(paths.log, os.O_RDONLY), self._open()
         self._patterns = PatternReader(patterns, self._log, bookmark.patterns)
@@ -43,7 +43,9 @@ class MetricsCollector:
         """Takes in a bounded piece of what is new. True once there is nothing more."""
         if not (is_done := self._read_own_file()) or only_own_file:
             return is_done
-        found = [{TIME: round(time.time(), 3)} | point for point in self._patterns.read(last=last)]
+        # A reader that was killed may have saved more than its bookmark says.
+        matched = [point for point in self._patterns.read(last=last) if point[LINE] >= self._next_line]
+        found = [{TIME: round(time.time(), 3)} | point for point in matched]
         found += self._tensorboard.read(last=last)
         data = b"".join(queue.encode(strict(point)) + b"\n" for point in found)
         while data:
@@ -90,6 +92,8 @@ class MetricsCollector:
         if point.keys() <= NOT_METRICS:
             return
         self.points += 1
+        if point.get(SOURCE) == FROM_LOG and type(line_number := point.get(LINE)) is int:
+            self._next_line = line_number + 1
         source = names.source_of(point)
         if source != FROM_LOG and not names.is_tensorboard(source):
             self._own_times.append(point.get(TIME))
