@@ -26,6 +26,7 @@ class EntryImports(NamedTuple):
     leading: tuple[str, ...] = ()
     # It may set a variable or the import path before a later library loads, which then must not load earlier.
     steers_the_rest: bool = False
+    sources: tuple[Path, ...] = ()  # that were read to find this out
 
 
 def read_imports(file: Path, function: str, folders: Sequence[Path]) -> EntryImports:
@@ -33,7 +34,8 @@ def read_imports(file: Path, function: str, folders: Sequence[Path]) -> EntryImp
     reader = _LeadingImports([folder for folder in folders if not is_installed(str(folder))])
     if file.is_relative_to(folders[0]) and not is_installed(str(file)):
         reader.follow_entry(file, function)
-    return EntryImports(tuple(dict.fromkeys(reader.found + reader.loaded_by_optimizers())), _steers_imports(file))
+    leading = tuple(dict.fromkeys(reader.found + reader.loaded_by_optimizers()))
+    return EntryImports(leading, _steers_imports(file), (file, *reader.sources))
 
 
 class _LeadingImports:
@@ -42,7 +44,7 @@ class _LeadingImports:
     def __init__(self, folders: list[Path]) -> None:
         self.found: list[str] = []
         self._folders = folders
-        self._sources: dict[Path, ast.Module] = {}
+        self.sources: dict[Path, ast.Module] = {}
 
     def follow_entry(self, file: Path, function: str) -> None:
         top = self._folders[0]
@@ -50,28 +52,28 @@ class _LeadingImports:
             Path.is_file, (top / above / "__init__.py" for above in file.relative_to(top).parents[-2::-1])
         )
         if all(map(self._follow_file, packages)) and self._follow_file(file, is_main=not function):
-            named = [one for one in self._sources[file].body if getattr(one, "name", None) == function]
+            named = [one for one in self.sources[file].body if getattr(one, "name", None) == function]
             if named and isinstance(called := named[-1], ast.FunctionDef) and not called.decorator_list:
                 self._follow(called.body, file)
 
     def loaded_by_optimizers(self) -> list[str]:
         """torch imports its compiler with the first optimizer. That can be early only if no code sets a variable."""
-        nodes = [(file, node) for file, source in self._sources.items() for node in ast.walk(source)]
+        nodes = [(file, node) for file, source in self.sources.items() for node in ast.walk(source)]
         packages = set(map(package_of, self.found))
         if "torch" not in packages or any(_writes_a_variable(node) for _, node in nodes):
             return []
         imported = [one for file, node in nodes if _is_import(node) for one in self._resolve(node, file)]
-        if not all(one in self._sources if isinstance(one, Path) else package_of(one) in packages for one in imported):
+        if not all(one in self.sources if isinstance(one, Path) else package_of(one) in packages for one in imported):
             return []
         names = {getattr(node, "attr", getattr(node, "id", None)) for _, node in nodes}
         return ["torch._dynamo"] if "optim" in names or any("torch.optim" in one for one in self.found) else []
 
     def _follow_file(self, file: Path, *, is_main: bool = False) -> bool:
-        if file in self._sources:
+        if file in self.sources:
             return True
-        if len(self._sources) >= _MOST_FILES or not (source := parse_source(file)):
+        if len(self.sources) >= _MOST_FILES or not (source := parse_source(file)):
             return False
-        self._sources[file] = source
+        self.sources[file] = source
         return self._follow(source.body, file, is_main=is_main)
 
     def _follow(self, statements: Sequence[ast.stmt], file: Path, *, is_main: bool = False) -> bool:

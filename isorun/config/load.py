@@ -58,6 +58,7 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
         slurm=read_slurm(top),
         node_timeout=top.parsed_or_default("node_timeout", values.node_timeout),
         snapshot=top.get("snapshot"),
+        ignore_changes=tuple(top.get("ignore_changes") or ()),
         runs=runs,
         searches=searches,
         stages=stages,

@@ -307,8 +307,12 @@ class SweepKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     ] = "auto"
     snapshot: Annotated[
         bool | None,
-        key("true or false", "Runs use a copy of the code from when the sweep started, so it can be edited."),
+        key("true or false", "Runs get the code as it was when the sweep started, so it can be edited."),
     ] = False
+    ignore_changes: Annotated[
+        list[Annotated[str, Meta(min_length=1)]] | None,
+        key("a list of packages and files, such as [tqdm, utils/logging.py]", "Changes of these are harmless."),
+    ] = None
     per_gpu: Annotated[Positive | None, key(_POSITIVE, "Most runs that share one GPU.")] = 4
     notify: Annotated[
         Words | None, key(_WORDS, "Run once when a sweep that did work ends, with the results JSON on its stdin.")

@@ -67,7 +67,7 @@ class Driver:
     def __init__(self, scheduler: Scheduler, journal: Journal, signals: SignalPipe, reporter: Reporter) -> None:
         self.state, self.journal, self.reporter = scheduler.state, journal, reporter
         self._scheduler, self._signals = scheduler, signals
-        self.orders = OrderBuilder(self.state.sweep, self.state.history.run_outputs)
+        self.orders = OrderBuilder(self.state.sweep)
         self._backend: Backend | None = None
         self._sources: Sequence[RunSource] = ()
         self._disk = BackgroundThread("disk")
@@ -114,17 +114,11 @@ class Driver:
         assert self._backend
         self._sources, state = sources, self.state
         self.turn([])
-        while True:
-            while not self._is_over():
-                due = (at - time.monotonic() for at in structs.astuple(state.shutdown.deadline) if at > state.now)
-                awaits_source = any(one.is_working for one in sources) and not state.shutdown.has_begun
-                longest = _SOURCE_SECONDS if awaits_source else _TURN_SECONDS
-                self.turn(self._backend.poll(max(0, min([longest, *due]))))
-            # Learning that a file is no code may change the ranking, and so give a stage other runs.
-            self._disk_jobs.append(self.orders.find_files_that_commands_wrote)
-            self.apply(*self._take_disk_results(_LAST_DISK_SECONDS))
-            if self._is_over():
-                return
+        while not self._is_over():
+            due = (at - time.monotonic() for at in structs.astuple(state.shutdown.deadline) if at > state.now)
+            awaits_source = any(source.is_working for source in sources) and not state.shutdown.has_begun
+            longest = _SOURCE_SECONDS if awaits_source else _TURN_SECONDS
+            self.turn(self._backend.poll(max(0, min([longest, *due]))))
 
     def _is_over(self) -> bool:
         state = self.state
@@ -161,8 +155,7 @@ class Driver:
             source.close()
         self._rereader.close()
         self._disk_jobs.append(functools.partial(folder.remove_scratch, self.journal.folder / actions.PROBE_FOLDER))
-        if self.orders.snapshot:
-            self.orders.snapshot.remove_links()
+        self._disk_jobs.append(self.orders.remove_snapshot)
         self._take_disk_results(_LAST_DISK_SECONDS)
         self._disk.close()
         self._status.close()

@@ -9,16 +9,14 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from isorun.config import config_file
 from isorun.config.params import with_paths
 from isorun.config.placeholders import Placeholders
 from isorun.model.entries import RunPlanned
 from isorun.model.messages import ProcessSpec, PythonEntry, RunPaths
 from isorun.model.outcome import Checkpoint
-from isorun.model.plan import Experiment, Params, Program, Run, Sweep, as_text
+from isorun.model.plan import Params, Program, Run, Sweep, as_text
 from isorun.policy.memory import allocator
 from isorun.scheduler.actions import AttemptPlan
-from isorun.store.code.snapshot import Snapshot
 from isorun.store.folder import function_path
 
 _THREADS = "OMP_NUM_THREADS"
@@ -31,9 +29,8 @@ class Invocation(NamedTuple):
 
 
 class InvocationBuilder:
-    def __init__(self, sweep: Sweep, snapshot: Snapshot | None = None) -> None:
-        self.workdir = snapshot.workdir if snapshot else sweep.workdir
-        self._sweep, self._snapshot = sweep, snapshot
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
 
     def build(self, plan: AttemptPlan, paths: RunPaths, checkpoint: Checkpoint | None) -> Invocation:
         sweep, experiment = self._sweep, plan.run.experiment
@@ -44,26 +41,16 @@ class InvocationBuilder:
             more_words = resuming.words(experiment.resume.args)
             params = placeholders.params | with_paths(experiment.resume.params, found)
             placeholders = structs.replace(placeholders, params=params)
-        cwd = self.frozen(os.path.normpath(os.path.join(sweep.workdir, placeholders.text(experiment.cwd))))
+        cwd = os.path.normpath(os.path.join(sweep.workdir, placeholders.text(experiment.cwd)))
         env, words = self._variables(plan, placeholders, cwd), placeholders.words(experiment.program.words) + more_words
         is_command = experiment.program.kind == "command"
         command = self._command(experiment.program, words, cwd) if is_command else None
         launch = ProcessSpec(command, cwd, env, [gpu.uuid for gpu in plan.gpus], experiment.python)
         return Invocation(placeholders.params, launch, None if is_command else self._python_entry(plan, words))
 
-    def config_text(self, experiment: Experiment, params: Params) -> str:
-        """Of its copy of `config_file`. Raises ValueError if the base has been spoilt since the sweep was read."""
-        if not (config := experiment.config_file):
-            return ""
-        return config_file.with_params(structs.replace(config, path=Path(self.frozen(str(config.path)))), params)
-
-    def frozen(self, path: str) -> str:
-        """A relative path needs no change, since the run starts inside the snapshot."""
-        return self._snapshot.locate(path) if self._snapshot and os.path.isabs(path) else path
-
     def _placeholders(self, plan: AttemptPlan, paths: RunPaths) -> Placeholders:
         run, experiment = plan.run, plan.run.experiment
-        folders = {"run_dir": paths.run_dir, "workdir": str(self.workdir)}
+        folders = {"run_dir": paths.run_dir, "workdir": str(self._sweep.workdir)}
         ancestors = self._ancestors(run, folders)
         params = with_paths(run.params | plan.changes, folders | ancestors)
         yielding = {"run_id": run.id, "experiment": experiment.name, "attempt": str(plan.number), **ancestors}
@@ -91,10 +78,8 @@ class InvocationBuilder:
         experiment = plan.run.experiment
         env = self._sweep.env | {name: placeholders.text(value) for name, value in experiment.env.items()}
         inherited = ChainMap(env, os.environ)
-        if self._snapshot and inherited.get("PYTHONPATH"):
-            env["PYTHONPATH"] = os.pathsep.join(map(self.frozen, inherited["PYTHONPATH"].split(os.pathsep)))
-        if (module := experiment.program.module) and _is_in_workdir_only(module, cwd, self.workdir):
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.workdir), inherited.get("PYTHONPATH")]))
+        if (module := experiment.program.module) and _is_in_workdir_only(module, cwd, self._sweep.workdir):
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self._sweep.workdir), inherited.get("PYTHONPATH")]))
         if experiment.python:  # so that `torchrun` and a shell script's `python` are that environment's
             env["PATH"] = os.pathsep.join([os.path.dirname(experiment.python), inherited.get("PATH", os.defpath)])
         if plan.threads and _THREADS not in inherited:  # each process would otherwise start a thread for every core
@@ -104,9 +89,7 @@ class InvocationBuilder:
     def _command(self, program: Program, words: list[str], cwd: str) -> list[str]:
         """The program and its script are still found when the run starts in a folder of its own."""
         files = {word for word in program.words[:1] if os.sep in word} | {program.script}
-        return [self.frozen(_locate(word, cwd, self._sweep.workdir)) if word in files else word for word in words] or [
-            ""
-        ]
+        return [_locate(word, cwd, self._sweep.workdir) if word in files else word for word in words] or [""]
 
     def _python_entry(self, plan: AttemptPlan, args: list[str]) -> PythonEntry:
         sweep, program = self._sweep, plan.run.experiment.program
@@ -114,15 +97,13 @@ class InvocationBuilder:
             target = str(sweep.output / function_path(program.pickled))
         else:
             is_file = program.target.endswith(".py")
-            target = self.frozen(_joined(sweep.workdir, program.target)) if is_file else program.target
+            target = _joined(sweep.workdir, program.target) if is_file else program.target
         return PythonEntry(
             target=target,
             function=program.function,
             args=args,
-            workdir=str(self.workdir),
-            import_path=[self.frozen(os.path.abspath(folder)) for folder in sys.path] if program.pickled else [],
-            output=str(sweep.output),
-            frozen_roots=self._snapshot.copies if self._snapshot else {},
+            workdir=str(self._sweep.workdir),
+            import_path=list(map(os.path.abspath, sys.path)) if program.pickled else [],
         )
 
 

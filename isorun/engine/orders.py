@@ -1,16 +1,22 @@
 """Spells out everything that a node needs to know to start an attempt."""
 
+import contextlib
+import functools
 import os
 import time
-from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from msgspec import structs
 
-from isorun.config.imports import EntryImports, read_imports
+from isorun.config import config_file
+from isorun.config.imports import EntryImports
 from isorun.config.params import as_file, as_wandb_config, nested
+from isorun.engine.imports_cache import ImportsCache
 from isorun.engine.invocation import InvocationBuilder
+from isorun.files import displacing
+from isorun.model.errors import describe_os_error
+from isorun.model.file_use import FileSettings, attempt_name
 from isorun.model.messages import (
     ExpectRuns,
     HookSettings,
@@ -21,67 +27,104 @@ from isorun.model.messages import (
     StartAttempt,
     UpcomingRun,
 )
-from isorun.model.notices import Message
-from isorun.model.outcome import Checkpoint, CodeInfo
-from isorun.model.plan import Experiment, Sweep, patterns_hash
+from isorun.model.outcome import Checkpoint
+from isorun.model.plan import Experiment, Params, Sweep, patterns_hash
 from isorun.scheduler.actions import AttemptPlan, Send, WarmUp
-from isorun.scheduler.events import AttemptPrepared, Event, FilesWritten
+from isorun.scheduler.events import AttemptPrepared, Event
 from isorun.store import checkpoints
+from isorun.store.code import project
 from isorun.store.code.inspector import CodeInspector
 from isorun.store.code.snapshot import Snapshot
-from isorun.store.folder import AttemptPaths, unused_attempt_paths
+from isorun.store.folder import LEDGERS, AttemptPaths, unused_attempt_paths
 
 
 class OrderBuilder:
-    def __init__(self, sweep: Sweep, run_outputs: set[str]) -> None:
-        self.snapshot: Snapshot | None = None
-        self._sweep, self._calls = sweep, InvocationBuilder(sweep)
-        self._code = CodeInspector(sweep, run_outputs)
-        self._imports: dict[tuple[Path | None, str], tuple[str | None, EntryImports]] = {}  # each with a fingerprint
-        self._has_prepared = False
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep, self._calls, self._code = sweep, InvocationBuilder(sweep), CodeInspector(sweep)
+        self._imports = ImportsCache(sweep)
         self._expected: dict[int, list[UpcomingRun]] = {}
 
-    def take_snapshot(self) -> Snapshot:
-        self.snapshot = Snapshot(self._sweep, self._code)
-        self._calls = InvocationBuilder(self._sweep, self.snapshot)
-        return self.snapshot
+    @functools.cached_property
+    def _roots(self) -> list[Path]:
+        return project.roots_of(self._sweep)
+
+    def take_snapshot(self, run_outputs: Container[str]) -> Snapshot:
+        self._code.snapshot = Snapshot(self._sweep, self._roots, run_outputs)
+        return self._code.snapshot
+
+    def remove_snapshot(self) -> None:
+        if self._code.snapshot:
+            self._code.snapshot.remove()
 
     def prepare(self, plans: list[AttemptPlan]) -> Iterator[Event]:
         """It reads the disk and asks git, so it is not for the loop's own thread."""
-        output, experiments = self._sweep.output, {plan.run.experiment for plan in plans if not plan.probe_steps}
-        if self.snapshot or not experiments:
-            code = {one: self.snapshot.describe(one) for one in experiments if self.snapshot}
-        else:
-            code = self._code.inspect(experiments)
-        if experiments and not self._has_prepared:
-            self._has_prepared, fix = True, "set `workdir` to the project's own folder"
-            for scanner in (scanner for scanner in self._code.scanners if scanner.is_too_large):
-                yield Message(f"{scanner.root} is too large for all of its code to be tracked; {fix}", "alert")
-        for one in {plan.run.experiment for plan in plans}:
-            self._read_imports(one, code[one].fingerprint if one in code else None)
-        details = {
-            one: (code[one], os.path.relpath(one.code, output) if one.code else None, patterns_hash(one.patterns))
-            for one in experiments
-        }
-        for plan in plans:
-            if plan.probe_steps:
-                paths = AttemptPaths.beside(f"{plan.run_dir}.log")
-                yield AttemptPrepared(plan, self.order(plan, paths), 0, paths.log, paths.metrics, CodeInfo(), None, "")
-            else:
-                number, paths = unused_attempt_paths(output, plan.run_dir, plan.number)
-                checkpoint, detail = self._find_checkpoint(plan, number), details[plan.run.experiment]
-                order = self.order(structs.replace(plan, number=number), paths, checkpoint)
-                copy = None if order.problem else paths.config_file(plan.run.experiment.config_file)
-                yield AttemptPrepared(
-                    plan, order, time.time(), paths.log, paths.metrics, *detail, checkpoint, copy, self._code.manifest
-                )
+        if plans:
+            with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+                self._code.archive.create()
+        for experiment in {plan.run.experiment for plan in plans}:
+            self._imports.refresh(experiment, self._code.snapshot)
+        yield from map(self._prepare, plans)
 
-    def find_files_that_commands_wrote(self) -> FilesWritten | None:
-        """At the sweep's end, on the same thread as `prepare`."""
-        if self.snapshot or not self._has_prepared or not self._code.has_commands:
-            return None
-        self._code.fingerprint()
-        return FilesWritten(self._code.files_that_commands_write())
+    def _prepare(self, plan: AttemptPlan) -> AttemptPrepared:
+        output, experiment, at = self._sweep.output, plan.run.experiment, round(time.time(), 3)
+        if plan.probe_steps:
+            number, paths = plan.number, AttemptPaths.beside(f"{plan.run_dir}.log")
+        else:
+            number, paths = unused_attempt_paths(output, plan.run_dir, plan.number)
+        watch = self._watch_settings(plan, paths, at)
+        problem = self._clear_the_way(plan, watch)
+        checkpoint = self._find_checkpoint(plan, number)
+        order = self.order(structs.replace(plan, number=number), paths, checkpoint)
+        launch, snapshot = order.launch, self._code.snapshot
+        code = self._code.inspect(experiment, launch.command or [], launch.cwd, plan.files.used_before)
+        if snapshot and launch.command:
+            launch = structs.replace(launch, command=snapshot.command_for(launch.command, launch.cwd))
+        order = structs.replace(
+            order, problem=order.problem or problem, launch=launch, watch=watch, known_code=code.known
+        )
+        return AttemptPrepared(
+            plan=plan,
+            order=order,
+            at=at,
+            log=paths.log,
+            metrics=paths.metrics,
+            code=code.info,
+            code_file=os.path.relpath(experiment.code, output) if experiment.code else None,
+            patterns_hash=patterns_hash(experiment.patterns),
+            checkpoint=checkpoint,
+            config_file=None if order.problem else paths.config_file(experiment.config_file),
+            code_files=code.files,
+        )
+
+    def _watch_settings(self, plan: AttemptPlan, paths: AttemptPaths, at: float) -> FileSettings:
+        output, snapshot = self._sweep.output, self._code.snapshot
+        return FileSettings(
+            log=f"{output}/{paths.files}",
+            ledgers=f"{output}/{LEDGERS}",
+            archive=str(self._code.archive.files),
+            snapshot=snapshot.folder if snapshot else None,
+            workdir=str(self._sweep.workdir),
+            roots=list(map(str, self._roots)),
+            output=str(output),
+            run_dir=f"{output}/{plan.run_dir}",
+            umask=self._code.umask,
+            run=plan.run.id,
+            experiment=plan.run.experiment.identity_hash,
+            attempt=attempt_name(plan.run.id, at),
+            earlier_attempts=plan.files.earlier_attempts,
+            ancestors=plan.files.ancestors,
+        )
+
+    def _clear_the_way(self, plan: AttemptPlan, watch: FileSettings) -> str | None:
+        """Moves aside what the attempt must not begin from. Returns why it cannot start, if that fails."""
+        try:
+            if plan.files.follows_discarded:
+                displacing.displace_run_folder(self._sweep.output, plan.run_dir, plan.number - 1)
+            if plan.files.inherited:
+                displacing.displace_others_files(watch, plan.files.inherited)
+        except OSError as error:
+            return f"another run's file could not be moved out of its way: {describe_os_error(error)}"
+        return None
 
     def warm_up(self, action: WarmUp) -> list[Send]:
         """Only for entries of which a run has been prepared."""
@@ -97,7 +140,7 @@ class OrderBuilder:
         experiment, paths = plan.run.experiment, self._paths(plan, relative)
         params, launch, entry = self._calls.build(plan, paths, checkpoint)
         try:
-            config_text, problem = self._calls.config_text(experiment, params), None
+            config_text, problem = self._config_text(experiment, params), None
         except ValueError as error:
             config_text, problem = "", f"`config_file`: {error}"
         seed = plan.run.params["seed"] if experiment.seeded else None
@@ -111,7 +154,7 @@ class OrderBuilder:
             param_names=list(params),
             objective=plan.objective,
             sends_reports=not plan.probe_steps and experiment.needs_objective,
-            workdir=str(self._calls.workdir),
+            workdir=str(self._sweep.workdir),
             launch=launch,
             entry=entry,
             hooks=HookSettings(seed, plan.probe_steps),
@@ -129,11 +172,17 @@ class OrderBuilder:
             preload_spec=self._preload_spec(experiment, entry) if entry else None,
         )
 
+    def _config_text(self, experiment: Experiment, params: Params) -> str:
+        """Returns its copy of `config_file`. Raises ValueError if the base has been spoilt since the sweep was read."""
+        if not (config := experiment.config_file):
+            return ""
+        return config_file.with_params(structs.replace(config, path=self._code.as_runs_get(config.path)), params)
+
     def _paths(self, plan: AttemptPlan, relative: AttemptPaths) -> RunPaths:
         """A path that is absolute, as a scratch folder's is, stays as it is."""
         output, experiment = str(self._sweep.output), plan.run.experiment
         has_patience = not plan.probe_steps and experiment.early_stop and experiment.early_stop.patience
-        config_file = relative.config_file(experiment.config_file)
+        config_copy = relative.config_file(experiment.config_file)
         return RunPaths(
             run_dir=os.path.join(output, plan.run_dir),
             log=os.path.join(output, relative.log),
@@ -142,7 +191,7 @@ class OrderBuilder:
             ending=os.path.join(output, relative.ending),
             wandb_config=os.path.join(output, relative.wandb_config) if experiment.sets_wandb_config else None,
             trainer_stop=os.path.join(output, relative.trainer_stop) if has_patience else None,
-            config_file=config_file and os.path.join(output, config_file),
+            config_file=config_copy and os.path.join(output, config_copy),
         )
 
     def _find_checkpoint(self, plan: AttemptPlan, number: int) -> Checkpoint | None:
@@ -152,23 +201,12 @@ class OrderBuilder:
         matching = resume and checkpoints.newest_matching(run_dir, resume.pattern, plan.skipped_checkpoints)
         return matching or (None if plan.skipped_checkpoints else checkpoints.newest_by_name(run_dir))
 
-    def _read_imports(self, experiment: Experiment, fingerprint: str | None) -> None:
-        """Anew whenever the code has changed."""
-        program, known = experiment.program, self._imports.get(key := (experiment.code, experiment.program.function))
-        if experiment.code and program.kind != "command" and (not known or fingerprint not in (None, known[0])):
-            frozen, workdir = self._calls.frozen, self._calls.workdir
-            file = Path(frozen(str(experiment.code))).resolve()
-            import_path = ChainMap(experiment.env, self._sweep.env, os.environ).get("PYTHONPATH", "")
-            others = (frozen(one.replace("{workdir}", ".")) for one in import_path.split(os.pathsep) if one)
-            folders = [file.parent if program.target.endswith(".py") else workdir, *map(workdir.joinpath, others)]
-            self._imports[key] = fingerprint, read_imports(file, program.function, folders)
-
     def _preload_spec(self, experiment: Experiment, entry: PythonEntry) -> PreloadSpec | None:
-        known = self._imports.get((experiment.code, entry.function))
+        known = self._imports.of(experiment)
         if experiment.ranks or (experiment.code and not known):  # libraries read a rank's variables as they load
             return None
         name, listed = ":".join(filter(None, [entry.target, entry.function])), self._sweep.preload
-        leading, steers_the_rest = known[1] if known else EntryImports()
+        leading, steers_the_rest, _ = known or EntryImports()
         return PreloadSpec(
             name, leading if listed is None else (), () if steers_the_rest else listed, self._sweep.start
         )

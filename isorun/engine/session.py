@@ -15,7 +15,7 @@ from isorun.engine.driver import Driver, Reporter, open_driver
 from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
 from isorun.model.notices import Message
-from isorun.model.plan import Experiment, Run, Search, Sweep, experiments_in
+from isorun.model.plan import Experiment, Sweep, experiments_in
 from isorun.model.units import show_count, show_size
 from isorun.node.process.orphans import kill_marked
 from isorun.policy.endings.deadline import plan_deadline
@@ -28,7 +28,9 @@ from isorun.scheduler.running_again import experiments_to_run
 from isorun.sources.search.source import SearchSource
 from isorun.sources.source import RunSource
 from isorun.sources.sweep_file import SweepFileSource, WatchedFile, check_selection
-from isorun.store import aside, folder, old_formats, recent
+from isorun.store import aside, folder, old_formats, recent, reserved_names
+from isorun.store.code import old_snapshots
+from isorun.store.code.snapshot import MOST_FILES
 from isorun.store.journal import NAME, replay
 from isorun.store.reading import SweepReader
 from isorun.study.agenda import Agenda
@@ -61,6 +63,7 @@ class SweepOutcome(Struct, frozen=True):
 
 def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepOutcome:
     grace = max((experiment.grace for experiment in _selected_experiments(sweep, options)), default=0)
+    reserved_names.check(sweep)
     now, seconds = time.monotonic(), min(options.seconds or math.inf, slurm_job.seconds_left())
     with (
         open_driver(sweep, plan_deadline(now, seconds, grace, notifies=bool(sweep.notify)), reporter) as driver,
@@ -116,7 +119,9 @@ def _recover(driver: Driver, options: SweepOptions) -> bool:
         report(Message(f"killed what an earlier start had left running: {killed} in all", "alert"))
     aside.finish_move(driver.journal)
     folder.remove_scratch(sweep.output / PROBE_FOLDER)
+    folder.remove_scratch(sweep.output / folder.SNAPSHOT)
     driver.apply(EntriesRecovered(old_formats.missing_entries(sweep.output, history, sweep)))
+    old_snapshots.make_private(sweep.output, history)
     listed = Agenda(sweep, history).runs if left_open else {}
     endings = []
     for run in left_open:
@@ -162,8 +167,10 @@ def _begin(driver: Driver, options: SweepOptions) -> bool:
     report(Message(f"{_describe_work(agenda, len(todo), len(state.selected))}; output in {sweep.output}"))
     for warning in _warnings_at_start(state.nodes, requests):
         report(Message(warning, "warning"))
-    if sweep.snapshot:
-        _take_snapshot(driver, todo, [progress.search for progress in agenda.picked_searches() if progress.left])
+    for message in old_snapshots.move_written_files(sweep, state.history):
+        report(message)
+    if sweep.snapshot and driver.orders.take_snapshot(state.history.run_outputs).is_partial:
+        report(Message(f"the snapshot keeps only {MOST_FILES:,} code files; edits of the rest reach runs", "alert"))
     return True
 
 
@@ -184,27 +191,6 @@ def _describe_work(agenda: Agenda, todo: int, selected: int) -> str:
     if stages := agenda.waiting_stages():
         text += f", then {listing(dict.fromkeys(stage.experiment.name for stage in stages))}"
     return text
-
-
-def _take_snapshot(driver: Driver, runs: list[Run], searches: list[Search]) -> None:
-    snapshot, report = driver.orders.take_snapshot(), driver.reporter.report
-    report(Message(f"runs use a snapshot of the code, and new files at relative paths land there: {snapshot.workdir}"))
-    # An entry reports what it really imported and read.
-    if not (commands := [one for one in experiments_in(runs, searches) if one.program.kind == "command"]):
-        return
-    for project in snapshot.editable_installs():
-        fix = "to use the snapshot, put the folder that holds the package in `env`, as in PYTHONPATH: src"
-        report(
-            Message(f"{project} is an editable install, so commands that import it bypass the snapshot; {fix}", "alert")
-        )
-    params = [*(run.params for run in runs if run.experiment in commands), *(search.fixed for search in searches)]
-    texts = {value for one in params for value in one.values() if isinstance(value, str)}
-    texts.update(word for one in commands for word in one.program.words[1:] if word != one.program.script)
-    for path in snapshot.originals_named(texts)[:5]:
-        fix = "make that path relative, or begin it with {workdir}"
-        report(
-            Message(f"commands that reach {path} by this path bypass the snapshot, and see its edits; {fix}", "alert")
-        )
 
 
 def _warnings_at_start(nodes: NodePool, requests: Requests) -> Iterator[str]:

@@ -6,6 +6,7 @@ Every path is relative to the journal's folder, and every time is in seconds sin
 """
 
 import re
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -46,6 +47,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     experiment: str | None = None  # a hash of what else its id depends on
     parent: str | None = None
     parent_params: Params = {}  # those that tell the parent apart
+    version: Any = None  # from format 3
 
     @classmethod
     def of(cls, run: Run) -> "RunPlanned":
@@ -60,6 +62,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
             experiment=run.experiment.identity_hash,
             parent=run.parent.id if run.parent else None,
             parent_params=run.parent_params,
+            version=run.version,
         )
 
     @property
@@ -164,6 +167,9 @@ class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
     log: str | None = None  # tells which attempt it is, should the line of its start be damaged
     log_is_read: bool = True  # to its end, by the patterns
     stopped_early: bool = False  # as decided before. From format 2
+    # These are from format 3.
+    code: str | None = None  # the fingerprint of the files that it used
+    packages: str | None = None  # and of its packages
 
 
 class LogReread(_Entry, frozen=True, tag="reread"):
@@ -188,6 +194,34 @@ class CodeRecorded(_Entry, frozen=True, tag="code"):
 
     fingerprint: str
     files: dict[str, str]
+
+
+class PackagesRecorded(_Entry, frozen=True, tag="packages"):
+    """The versions of Python and of the packages that some attempt imported. From format 3."""
+
+    fingerprint: str
+    environment: str  # tells one installation of Python from another
+    versions: dict[str, str]
+
+
+class ChangesIgnored(_Entry, frozen=True, tag="ignored"):
+    """The sweep file's `ignore_changes`, whenever that changes. From format 3."""
+
+    names: list[str]
+
+
+class FileShared(_Entry, frozen=True, tag="shared"):
+    """Runs replace each other's file outside their folders. From format 3."""
+
+    family: str  # of its path
+    experiments: list[str]  # whose runs must take turns for that
+    is_inherited: bool = False  # a run that finds another's there begins from it
+
+
+class SharingEnded(_Entry, frozen=True, tag="unshared"):
+    """A run of this experiment has finished without writing such a file. From format 3."""
+
+    experiment: str
 
 
 class FilesDeleted(_Entry, frozen=True, tag="deleted"):
@@ -251,6 +285,10 @@ Entry = (
     | LogReread
     | CurveSummarized
     | CodeRecorded
+    | PackagesRecorded
+    | ChangesIgnored
+    | FileShared
+    | SharingEnded
     | FilesDeleted
     | RunOutputsFound
     | RunCancelled

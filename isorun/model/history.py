@@ -1,6 +1,7 @@
 """The journal, replayed. The scheduler and the results both read it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -9,13 +10,16 @@ from isorun.model.entries import (
     AttemptStarted,
     AttemptWarned,
     CancelRequested,
+    ChangesIgnored,
     CodeRecorded,
     CurveSummarized,
     EarlyStopDecided,
     Entry,
     FilesDeleted,
+    FileShared,
     LogReread,
     OutputMoved,
+    PackagesRecorded,
     ProfileUpdated,
     RunCancelled,
     RunOutputsFound,
@@ -27,6 +31,7 @@ from isorun.model.entries import (
     RunsSuperseded,
     SettingProposed,
     SettingsRanked,
+    SharingEnded,
 )
 from isorun.model.metrics import CurveSummary, MetricSummary
 from isorun.model.outcome import AttemptWarning, EarlyStop, MemoryProfile, MemorySettings, Status
@@ -49,6 +54,11 @@ class AttemptHistory(Struct, gc=False):
         if self.end:
             return self.end.metrics
         return self.metrics_so_far or MetricSummary()
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Of the code that it used, or while it is open, of what it is expected to."""
+        return (self.end and self.end.code) or self.start.code.fingerprint
 
     @property
     def ran_to_end(self) -> bool:
@@ -93,6 +103,19 @@ class RunHistory(Struct, gc=False):
         return self.attempts[self.round_start :]
 
     @property
+    def discarded(self) -> int:
+        """How many of its first attempts count for nothing, since the last of them read another run's file."""
+        for count in range(len(self.attempts), 0, -1):
+            if (end := self.attempts[count - 1].end) and end.verdict.is_discarded:
+                return count
+        return 0
+
+    @property
+    def last_metrics(self) -> dict[str, Any]:
+        attempts = self.attempts[self.discarded :]
+        return {name: value for attempt in attempts for name, value in attempt.metrics.last.items()}
+
+    @property
     def failures(self) -> int:
         """Of this round's attempts, those that `retries` is for."""
         return sum(bool(one.end and one.end.verdict.uses_a_retry) for one in self.round)
@@ -122,6 +145,10 @@ class SweepHistory:
         # By experiment and parent, and then by id in the order proposed.
         self.proposals: dict[tuple[str, str | None], dict[str, SettingProposed]] = {}
         self.code: dict[str, dict[str, str]] = {}  # fingerprint → path → hash
+        self.packages: dict[str, PackagesRecorded] = {}  # by fingerprint
+        self.ignored_changes: list[str] = []
+        self.shared_files: set[str] = set()  # the families of all that runs have been seen to share
+        self.taking_turns: dict[str, dict[str, bool]] = {}  # experiment → family → whether it is inherited
         self.rankings: dict[str, list[list[str]]] = {}
         self.superseded: set[str] = set()  # at some time; they may have been listed again since
         self.profiles: dict[str, MemoryProfile] = {}
@@ -176,6 +203,17 @@ class SweepHistory:
                 self.runs[entry.id].curve = entry.curve
             case CodeRecorded():
                 self.code[entry.fingerprint] = entry.files
+            case PackagesRecorded():
+                self.packages[entry.fingerprint] = entry
+            case ChangesIgnored():
+                self.ignored_changes = entry.names
+            case FileShared():
+                self.shared_files.add(entry.family)
+                for experiment in entry.experiments:
+                    families = self.taking_turns.setdefault(experiment, {})
+                    families[entry.family] = entry.is_inherited or families.get(entry.family, False)
+            case SharingEnded():
+                self.taking_turns.pop(entry.experiment, None)
             case FilesDeleted():
                 self.runs[entry.id].deleted += tuple(entry.paths)
                 self.has_deletions = True
@@ -208,10 +246,18 @@ class SweepHistory:
     def all_proposals(self) -> Iterator[SettingProposed]:
         return (proposed for proposals in self.proposals.values() for proposed in proposals.values())
 
+    def entries_to_record(self, fingerprint: str | None, files: dict[str, str]) -> list[Entry]:
+        is_new = fingerprint not in self.code
+        return [CodeRecorded(fingerprint=fingerprint, files=files)] if fingerprint and is_new else []
+
+    def entries_to_ignore(self, names: Sequence[str]) -> list[Entry]:
+        return [ChangesIgnored(names=list(names))] if list(names) != self.ignored_changes else []
+
     def entries_to_list(self, runs: Sequence[Run], objective: Objective | None) -> Iterator[Entry]:
         """What the journal lacks to list these runs."""
         for run in runs:
-            if run.id not in self.runs or self.runs[run.id].plan.swept != run.experiment.swept:
+            known = self.runs.get(run.id)
+            if not known or (known.plan.swept, known.plan.version) != (run.experiment.swept, run.version):
                 yield RunPlanned.of(run)
         if ((ids := [run.id for run in runs]), objective) != (list(self.listed), self.objective):
             yield RunsListed(ids=ids, objective=objective)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from isorun.model.file_use import FileSettings, FileUse, KnownCode
 from isorun.model.metrics import CurveSummary, MetricsFile, MetricSummary
 from isorun.model.outcome import AttemptWarning, PeakMemory
 from isorun.model.plan import DeviceId, Objective, StartMethod
@@ -97,8 +98,6 @@ class PythonEntry(Struct, frozen=True):
     args: list[str]
     workdir: str
     import_path: list[str]  # the caller's, for a pickled function
-    output: str  # the sweep's folder
-    frozen_roots: dict[str, str]  # each folder that a snapshot has copied, and its copy
 
 
 class HookSettings(Struct, frozen=True):
@@ -140,7 +139,7 @@ class StartAttempt(Struct, frozen=True, tag=True):
     param_names: list[str]
     objective: Objective | None
     sends_reports: bool  # each value of the objective
-    workdir: str  # or its snapshot
+    workdir: str
     launch: ProcessSpec
     entry: PythonEntry | None
     hooks: HookSettings
@@ -149,6 +148,8 @@ class StartAttempt(Struct, frozen=True, tag=True):
     ranks: int | None
     patterns: dict[str, str]
     preload_spec: PreloadSpec | None
+    watch: FileSettings | None = None
+    known_code: KnownCode = KnownCode()
     curve_files: list[MetricsFile] = []  # of the run's attempts, with this one's last. A probe has none
 
 
@@ -282,7 +283,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     kernel_oom_kill: bool = False
     full_disk: FullDisk | None = None
     log_is_read: bool = True  # to its end, by the patterns
-    files_written: list[str] = []  # that look like code
+    file_use: FileUse = FileUse()
     probe_saw: list[str] = []  # which kinds of step it took at all
     gpu_lost: bool = False
     suspect_gpus: list[str] = []  # should its error be the hardware's. Empty if any of its GPUs could be the one

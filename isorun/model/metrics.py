@@ -121,3 +121,4 @@ class MetricsFile(Struct, frozen=True):
     ran_final_code: bool = True
     ran_to_end: bool = False  # so its last round of metrics is whole
     changes: dict[str, Any] = {}  # to its params, by OOM recovery
+    is_discarded: bool = False

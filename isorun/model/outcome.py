@@ -24,7 +24,7 @@ class CodeInfo(Struct, frozen=True, omit_defaults=True):
     commit: str | None = None
     dirty: bool | None = None
     entry_hash: str | None = None
-    fingerprint: str | None = None  # of all the project's code and config files
+    fingerprint: str | None = None  # of the files that it was expected to use. Up to format 2, of all the project's
     is_snapshot: bool = False
 
 
@@ -37,10 +37,11 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     disk_full: bool = False
     node_killed: bool = False
     bad_checkpoint: bool = False  # it failed as it resumed, and the next attempt gets an earlier one, or none
+    is_discarded: bool = False  # it read another run's file, so nothing that it made counts. From format 3
 
     @property
     def uses_a_retry(self) -> bool:
-        return self.status in ("failed", "timeout") and not self.bad_checkpoint
+        return self.status in ("failed", "timeout") and not self.bad_checkpoint and not self.is_discarded
 
 
 class Checkpoint(Struct, frozen=True, omit_defaults=True):

@@ -202,6 +202,10 @@ class Run(Struct, frozen=True):
         return self.experiment.name
 
     @property
+    def version(self) -> Any:
+        return self.experiment.identity.get("version")
+
+    @property
     def parent_params(self) -> Params:
         return _parent_params(self.experiment, self.parent)
 
@@ -294,6 +298,7 @@ class Sweep(Struct, frozen=True):
     slurm: SlurmConfig | None
     node_timeout: float
     snapshot: bool
+    ignore_changes: tuple[str, ...]
     runs: list[Run]
     searches: list[Search]
     stages: list[Stage]  # each after those that it follows
@@ -302,7 +307,11 @@ class Sweep(Struct, frozen=True):
 
 def run_id(identity: dict[str, Any], params: Params, parent: Run | None = None) -> str:
     identity = identity | {"parent": parent.id} if parent else identity
-    return hashlib.sha256(canonical([identity, params]).encode()).hexdigest()[:12]
+    return hash_of_values(identity, params)
+
+
+def hash_of_values(*values: Any) -> str:
+    return hashlib.sha256(canonical(values).encode()).hexdigest()[:12]
 
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
@@ -320,6 +329,11 @@ def as_text(value: Any) -> str:
 def label(name: str, params: Params, shown: Iterable[str] | None = None) -> str:
     keys = (key for key in (params if shown is None else shown) if params.get(key) is not None)
     return " ".join([name, *(f"{key}={as_text(params[key])}" for key in keys)])
+
+
+def version_key(params: Params) -> str:
+    """Returns what a label calls the experiment's `version`, which a param may be called too."""
+    return "experiment.version" if "version" in params else "version"
 
 
 def only(params: Params, names: Iterable[str]) -> Params:

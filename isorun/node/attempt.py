@@ -51,7 +51,6 @@ class AttemptSupervisor:
         self._stop_reason: StopReason | None = None
         self._warnings: list[AttemptWarning] = []
         self._steps_seen: list[str] = []
-        self._files_written: list[str] = []
         self._ignored_params: list[str] = []
         self._deadline = math.inf  # of `timeout` while the code runs, then of `exit_timeout`
         self._kill_at = self._give_up_at = self._first_failure = math.inf
@@ -239,8 +238,6 @@ class AttemptSupervisor:
                     self._warnings.append(warning)
             case reports.MetricsNotSaved():
                 self._fail_node(f"a run's metrics cannot be written: {report.error}")
-            case reports.FileWritten():
-                self._files_written.append(report.path)
             case reports.FlagsIgnored() if rank == 0:
                 self._ignored_params = report.params
             case reports.HostPeak():
@@ -297,7 +294,6 @@ class AttemptSupervisor:
             stack_summary=self._hangs.stack_summary if self._has_timed_out else "",
             start_error=cause.tree.start_error,
             log_tail=log_tail if exit_code != 0 or "Traceback" in log_tail[-_RECENT_LOG:] else "",
-            files_written=self._files_written,
             kernel_oom_kill=exit_code != 0 and meter.kernel_killed_something,
             suspect_gpus=self._suspect_gpus() if exit_code != 0 else [],
             probe_saw=self._steps_seen,

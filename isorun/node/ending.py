@@ -57,7 +57,7 @@ class PendingEnding:
         # When the sweep goes, keepers kill their runs unasked, which looks like a failure.
         self._confirm(now, node_is_dying=node_was_signalled or (node_is_leaving and not self._seems_ok))
         self._is_released = self._is_released or self._check_release(now)
-        self._metrics.finish(skip_log=now >= self._give_up_at, ran_to_end=self._ended.ran_to_end)
+        self._metrics.finish(self._ended, skip_log=now >= self._give_up_at)
         self._metrics.advance(now)
         is_unconfirmed, is_slow = self._confirm_at is not None, now >= self._since + _USUAL_SECONDS
         if self._is_released and self._metrics.result and not is_unconfirmed:
@@ -109,7 +109,8 @@ class PendingEnding:
         ended = self._save()
         if not self._has_freed:
             self._meter.refresh()  # the next run is placed by this, and the release check may be a second old
-        self._emit(structs.replace(ended, metrics=self._metrics.result.summary, curve=self._metrics.result.curve))
+        read = self._metrics.result
+        self._emit(structs.replace(ended, metrics=read.summary, curve=read.curve))
 
     def _with(self, warnings: list[AttemptWarning]) -> AttemptEnded:
         return structs.replace(self._ended, warnings=[*self._ended.warnings, *warnings])
@@ -120,6 +121,8 @@ class PendingEnding:
         ended = self._with(metrics.warnings(ended_well=ended_well) + metrics.warnings_if_unfinished())
         survived = ended_well and metrics.result and metrics.result.outlived_its_log  # whatever its log ends with
         ended = structs.replace(ended, log_is_read=metrics.log_is_read, log_tail="" if survived else ended.log_tail)
+        if metrics.result:  # judging its files again later would see what other runs have done since
+            ended = structs.replace(ended, file_use=metrics.result.file_use)
         if metrics.result and metrics.result.full_disk:
             ended = structs.replace(ended, full_disk=metrics.result.full_disk)
         with contextlib.suppress(OSError):  # the journal's own write reports a full disk

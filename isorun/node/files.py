@@ -5,6 +5,7 @@ import errno
 import os
 from pathlib import Path
 
+from isorun.files.use import begin_log
 from isorun.model.errors import describe_os_error
 from isorun.model.messages import StartAttempt
 from isorun.model.outcome import AttemptWarning
@@ -38,9 +39,12 @@ class AttemptFiles:
         try:
             Path(paths.params).write_text(order.params_json, encoding="utf-8")
             Path(paths.metrics).write_bytes(b"")
+            if order.watch:
+                begin_log(order.watch, order.known_code)
             if paths.wandb_config:
                 Path(paths.wandb_config).write_text(order.wandb_config_json, encoding="utf-8")
             if paths.config_file and not order.problem:
+                Path(paths.config_file).touch(mode=0o600)  # the base may hold a token
                 Path(paths.config_file).write_text(order.config_text, encoding="utf-8")
             is_inside = order.launch.cwd.startswith(paths.run_dir + os.sep)
             os.makedirs(order.launch.cwd if is_inside else paths.run_dir, exist_ok=True)

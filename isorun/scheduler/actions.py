@@ -16,6 +16,16 @@ from isorun.study.outdated import OutdatedRun
 PROBE_FOLDER = ".isorun-probes"  # it is deleted, so it has a name that no folder of the user's would
 
 
+class FilePlan(Struct, frozen=True):
+    """What the journal knows about the files that an attempt will meet."""
+
+    used_before: list[str] = []  # the code of the run's earlier attempts
+    earlier_attempts: list[str] = []  # each as `attempt_name` gives it
+    ancestors: list[str] = []  # the attempts of its parent, and so on
+    follows_discarded: bool = False
+    inherited: list[str] = []  # families of files from which it would begin, if another run had left one
+
+
 class AttemptPlan(Struct, frozen=True):
     """What sets one attempt or probe of a run apart."""
 
@@ -29,6 +39,7 @@ class AttemptPlan(Struct, frozen=True):
     objective: Objective | None
     probe_steps: int | None = None
     skipped_checkpoints: list[tuple[str, int]] = []
+    files: FilePlan = FilePlan()
 
 
 class PrepareAttempt(Struct, frozen=True):

@@ -1,15 +1,23 @@
 """From a node's reports to the journal: follows each attempt, judges its ending once, and decides what follows."""
 
-from collections.abc import Generator, Iterable
-from posixpath import relpath
+from collections.abc import Generator
 
 from msgspec import structs
 
-from isorun.model.entries import AttemptConcluded, AttemptWarned, CurveSummarized, RunOutputsFound, RunRequeued
+from isorun.model.entries import (
+    AttemptConcluded,
+    AttemptWarned,
+    CurveSummarized,
+    PackagesRecorded,
+    RunOutputsFound,
+    RunRequeued,
+)
+from isorun.model.file_use import FileUse
+from isorun.model.history import SweepHistory
 from isorun.model.messages import AttemptEnded, MemoryContext, Progress
 from isorun.model.notices import BatchSearchEnded, ProbeEnded, RunEnded, RunWarned
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomDetails, PeakMemory, Verdict
-from isorun.model.plan import Run
+from isorun.model.plan import Run, hash_of_values
 from isorun.policy.endings import resuming
 from isorun.policy.endings.circuit_breaker import AT_ONCE_SECONDS
 from isorun.policy.endings.usage_errors import usage_hint
@@ -17,7 +25,7 @@ from isorun.policy.endings.verdict import booking_warnings, exit_warnings, judge
 from isorun.policy.memory import allocator, oom_advice, oom_details
 from isorun.policy.memory.batch import sizes_of
 from isorun.policy.memory.recovery import PastAttempt, Retry, RetryOptions, next_step
-from isorun.scheduler import disk_space, early_stopping, gpu_health, holding_back, rereading, searching
+from isorun.scheduler import disk_space, early_stopping, gpu_health, holding_back, rereading, searching, sharing
 from isorun.scheduler.actions import Action, Actions, ReadEnding, RemoveProbeFiles, TidyAttemptFiles
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Assignment, BackingOff, Done, Finishing, Lost, Probing, Running
@@ -96,7 +104,7 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
         state.runs.move(id, Done(status))
     yield from _react_to_faults(state, assignment, ended, verdict)
     yield from rereading.ask_if_outdated(state, id)
-    if verdict.bad_checkpoint:  # it says nothing of the code or the GPU
+    if verdict.bad_checkpoint or verdict.is_discarded:  # it says nothing of the code or the GPU
         return
     if status == "failed" and seconds <= AT_ONCE_SECONDS:
         yield from gpu_health.after_quick_failure(state, assignment, verdict)
@@ -163,7 +171,10 @@ def _conclude(
         hint = usage_hint(history.plan.params, style, f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}")
         verdict = structs.replace(verdict, error=f"{verdict.error}{hint}")
         verdict = resuming.review_failure(history, run.experiment.resume if run else None, ended, verdict)
-    warnings = [*ended.warnings, *exit_warnings(ended)]
+    files = sharing.review(state.history, history, ended.file_use, verdict)
+    verdict = files.verdict
+    stopped_early = stopped_early and not verdict.is_discarded
+    warnings = [*ended.warnings, *exit_warnings(ended), *files.warnings]
     warnings += booking_warnings(run.experiment.gpu_memory if run else None, ended.usage.gpu)
     early = [one for one in attempt.early_warnings if one.kind != "stalled" or verdict.status == "interrupted"]
     growth = assignment.growth.final_warnings() if assignment else early
@@ -178,6 +189,8 @@ def _conclude(
         error = oom_advice.describe_oom(last, oom) if retry else oom_advice.describe_final_oom(past, oom, options)
         verdict = structs.replace(verdict, error=error)
 
+    yield from files.entries
+    packages = yield from _record_code(state.history, ended.file_use)
     yield (
         entry := AttemptConcluded(
             id=ended.run_id,
@@ -193,12 +206,13 @@ def _conclude(
             log=attempt.start.log,
             log_is_read=ended.log_is_read,
             stopped_early=stopped_early,
+            code=ended.file_use.fingerprint,
+            packages=packages,
         )
     )
     if ended.curve and needs_summary(history, state.objective):
         yield CurveSummarized(id=ended.run_id, curve=ended.curve)
     state.agenda.standings.running.pop(ended.run_id, None)
-    yield from record_outputs(state, (relpath(path, state.sweep.workdir) for path in ended.files_written))
     if run:  # an edit since its start may have put the run in another group, of which this attempt says nothing
         yield from state.profiles.after_attempt(assignment.run if assignment else run, past, retry, ended)
     if retry:
@@ -215,9 +229,17 @@ def _conclude(
     return verdict, retry
 
 
-def record_outputs(state: SweepState, paths: Iterable[str]) -> Actions:
-    if new := sorted(set(paths) - state.history.run_outputs):
+def _record_code(history: SweepHistory, use: FileUse) -> Generator[Action, None, str | None]:
+    """Yields what the journal lacks of an attempt's code and packages. Returns the fingerprint of the packages."""
+    yield from history.entries_to_record(use.fingerprint, use.code)
+    if new := sorted(set(use.outputs) - history.run_outputs):
         yield RunOutputsFound(paths=new)
+    if not use.environment:
+        return None
+    fingerprint = hash_of_values(use.environment, use.packages)
+    if fingerprint not in history.packages:
+        yield PackagesRecorded(fingerprint=fingerprint, environment=use.environment, versions=use.packages)
+    return fingerprint
 
 
 def _measure_oom(ended: AttemptEnded, verdict: Verdict, warnings: list[AttemptWarning]) -> OomDetails | None:

@@ -116,12 +116,6 @@ class EndingRead(Struct, frozen=True):
     run: Run | None = None  # of such an earlier attempt, unless it has left the file
 
 
-class FilesWritten(Struct, frozen=True):
-    """By runs, although they look like code. Relative to the workdir."""
-
-    paths: list[str]
-
-
 class RunMeasured(Struct, frozen=True):
     """The answer to `MeasureRun`, in bytes."""
 
@@ -168,7 +162,6 @@ Event = (
     | NodeLost
     | AttemptPrepared
     | EndingRead
-    | FilesWritten
     | RunMeasured
     | CancelRun
     | DeletionAsked

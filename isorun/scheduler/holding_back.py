@@ -87,4 +87,4 @@ def _siblings(state: SweepState, assignment: Assignment, ids: Iterable[str]) -> 
 
 def _code_of(state: SweepState, id: str) -> str | None:
     attempts = state.history.runs[id].attempts
-    return attempts[-1].start.code.fingerprint if attempts else None
+    return attempts[-1].fingerprint if attempts else None

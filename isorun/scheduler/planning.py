@@ -30,6 +30,7 @@ from isorun.study.selection import Selection
 def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
     """Waiting runs become the proposed ones, with their new settings. Running attempts carry on as they are."""
     selection, is_edit = Selection(proposal.only), state.has_agenda
+    yield from state.history.entries_to_ignore(proposal.sweep.ignore_changes)
     agenda = _new_agenda(state, proposal.sweep, selection)
     try:
         state.requests = state.nodes.requests_for(running_again.experiments_to_run(agenda, state.history, proposal))

@@ -81,8 +81,6 @@ def _react(state: SweepState, event: events.Event) -> Actions:
             yield from ending.end(state, event.ended)
         case events.EndingRead():
             yield from ending.end_earlier_attempt(state, event.ended, event.run)
-        case events.FilesWritten():
-            yield from ending.record_outputs(state, event.paths)
         case events.RunMeasured():
             yield from disk_space.take_measurement(state, event)
         case events.StopSweep():

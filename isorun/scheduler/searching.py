@@ -10,7 +10,7 @@ from isorun.model.notices import ObjectiveMissing
 from isorun.model.plan import Experiment, Run, run_id
 from isorun.policy.placement import fitting
 from isorun.policy.placement.fitting import ResourceRequest
-from isorun.scheduler import rereading
+from isorun.scheduler import rereading, sharing
 from isorun.scheduler.actions import Actions
 from isorun.scheduler.events import SettingSampled
 from isorun.scheduler.nodes import NodeState
@@ -64,9 +64,7 @@ def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
 def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Actions:
     """A misspelt objective would otherwise show only in the morning, after a night of random, unstopped runs."""
     experiment, objective = run.experiment, state.objective
-    logged = {
-        name: value for attempt in state.history.runs[run.id].attempts for name, value in attempt.metrics.last.items()
-    }
+    logged = state.history.runs[run.id].last_metrics
     if objective and experiment.needs_objective and experiment not in state.objective_checked:
         has_value = number(logged.get(objective.metric)) is not None
         if has_value or ending.verdict.status == "ok":
@@ -85,7 +83,8 @@ def _waits(state: SweepState, progress: SearchProgress) -> bool:
 
 
 def _has_room(state: SweepState, request: ResourceRequest) -> bool:
-    waiting, nodes = state.runs.queue.requests(), state.nodes.usable
+    waiting, _ = sharing.whose_turn(state, state.runs.queue.requests())
+    nodes = state.nodes.usable
     # Only a run in the queue brings in a node, or has the sweep say what keeps it from an idle GPU.
     if not waiting and (not nodes or any(_stands_idle(node, request) for node in nodes)):
         return True

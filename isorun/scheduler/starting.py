@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from isorun.model.entries import AttemptStarted, CodeRecorded
+from isorun.model.entries import AttemptStarted
 from isorun.model.history import RunHistory
 from isorun.model.messages import MAX_STANDBYS, Gpu, hardware_of
 from isorun.model.notices import RunStarted, Waiting, WaitReason
@@ -16,6 +16,7 @@ from isorun.policy.memory.batch_probing import BatchProbing
 from isorun.policy.memory.growth import GrowthMonitor
 from isorun.policy.placement import multi_node, resource_requests
 from isorun.policy.placement.fitting import Placement, ResourceRequest
+from isorun.scheduler import sharing
 from isorun.scheduler.actions import PROBE_FOLDER, Actions, AttemptPlan, PrepareAttempt, Send, WarmUp
 from isorun.scheduler.events import AttemptPrepared
 from isorun.scheduler.memory import EMPTY_PROFILE
@@ -27,6 +28,7 @@ from isorun.study.code_versions import metrics_files
 
 def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actions:
     offers: dict[NodeState, NodeOffer] = {}
+    turn_waits: list[WaitReason] = []
     if not state.shutdown.has_begun:
         for id, awaiting in state.runs.of_type(AwaitingBatchSize).items():
             if awaiting.key not in state.runs.searches:
@@ -35,14 +37,18 @@ def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actio
             if state.now >= backing_off.until:
                 state.requeue(id)
         used: dict[NodeState, None] = {}
-        while best := _best_leased(offers := _offers(state), state.now):
+        while state.nodes.usable:
+            waiting, turn_waits = sharing.whose_turn(state, _current_requests(state))
+            offers = _offers(state, waiting)
+            if not (best := _best_leased(offers, state.now)):
+                break
             used[best[0]] = None
             yield from _assign(state, *best)
         yield from (WarmUp(node.id, list(_likely_next(state, node))) for node in used)
     for node, offer in offers.items():
         if lease := node.leases.ask_for(offer.to_lease, state.now):
             yield Send(node.id, lease)  # the node's answer leads to another tick
-    yield from _announce_waits(state, [*backend_waits, *_wait_reasons(offers)])
+    yield from _announce_waits(state, [*backend_waits, *turn_waits, *_wait_reasons(offers)])
 
 
 def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
@@ -60,8 +66,7 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
             reason = "; ".join(filter(None, [reason, f"resuming from {prepared.checkpoint.path}"]))
         state.runs.move(run.id, Running(starting.assignment))
         state.worked_on.add(run.id)
-        if (fingerprint := prepared.code.fingerprint) and fingerprint not in state.history.code:
-            yield CodeRecorded(fingerprint=fingerprint, files=prepared.code_files)
+        yield from state.history.entries_to_record(prepared.code.fingerprint, prepared.code_files)
         yield AttemptStarted(
             id=run.id,
             at=round(prepared.at, 3),
@@ -87,10 +92,8 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
     yield Send(node.id, order)
 
 
-def _offers(state: SweepState) -> dict[NodeState, NodeOffer]:
-    if not (nodes := state.nodes.usable):
-        return {}
-    waiting = _current_requests(state)
+def _offers(state: SweepState, waiting: list[ResourceRequest]) -> dict[NodeState, NodeOffer]:
+    nodes = state.nodes.usable
     elsewhere = multi_node.waiting_elsewhere(state.runs.queue.counts(), nodes, lambda one, node: node.runs_ahead(one))
     return {node: node.offer(waiting, elsewhere.get(node, frozenset())) for node in nodes}
 
@@ -125,6 +128,8 @@ def _queued(state: SweepState, run: Run) -> Queued:
 def _request_now(state: SweepState, run: Run, queued: Queued) -> ResourceRequest:
     request, profile = state.requests[run.experiment], state.profiles.of(run)
     settings = state.history.runs[run.id].settings
+    if line := sharing.line_of(state.history, run):
+        request = structs.replace(request, line=line)
     if profile is EMPTY_PROFILE and not settings and not queued.search:
         return request  # the usual case, which needs no look at the nodes
     machines = [node.machine for node in state.nodes.usable]
@@ -161,15 +166,18 @@ def _needs_search(state: SweepState, run: Run, gpus: list[Gpu]) -> bool:
 def _plan(state: SweepState, run: Run, search: BatchProbing | None, node: NodeState, gpus: list[Gpu]) -> AttemptPlan:
     sharers = _most_at_once(state, node) * (run.experiment.ranks or 1)
     threads = max(1, node.ready.cores // sharers) if sharers > 1 else None
+    history, sizes = state.history.runs[run.id], sizes_of(run)
+    files = sharing.plan_files(state.history, history, is_probe=bool(search))
     if search:
         settings, folder = MemorySettings(expandable=state.profiles.of(run).expandable), f"{PROBE_FOLDER}/{run.id}/run"
-        return AttemptPlan(run, folder, 1, gpus, settings, search.next_changes(), threads, None, search.steps)
-    history, sizes = state.history.runs[run.id], sizes_of(run)
+        return AttemptPlan(
+            run, folder, 1, gpus, settings, search.next_changes(), threads, None, search.steps, [], files
+        )
     settings = state.profiles.next_settings(run, hardware_of(gpus))
     changes = sizes.changes(settings.batch) if sizes and settings.batch else {}
     changes = {name: value for name, value in changes.items() if value != run.params[name]}
     number, objective, skipped = len(history.attempts) + 1, state.objective, skipped_checkpoints(history)
-    return AttemptPlan(run, history.plan.dir, number, gpus, settings, changes, threads, objective, None, skipped)
+    return AttemptPlan(run, history.plan.dir, number, gpus, settings, changes, threads, objective, None, skipped, files)
 
 
 def _most_at_once(state: SweepState, node: NodeState) -> int:

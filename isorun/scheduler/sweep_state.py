@@ -165,8 +165,8 @@ class SweepState:
         load.update(one.assignment.request for one in self.runs.of_type(Lost).values())
         load.update([*self._requests_of(AwaitingBatchSize), *self._requests_of(BackingOff)])
         for experiment, count in self.runs_to_propose().items():
-            load[self.requests[experiment]] += count
-        return load
+            load[self.requests[experiment]] += 1 if experiment.identity_hash in self.history.taking_turns else count
+        return Counter({request: 1 if request.line else count for request, count in load.items()})
 
     def _requests_of(self, kind: type[AwaitingBatchSize | BackingOff]) -> list[ResourceRequest]:
         return [self.requests[self.selected[self.positions[id]].experiment] for id in self.runs.of_type(kind)]

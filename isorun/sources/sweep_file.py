@@ -50,11 +50,16 @@ class SweepFileSource(RunSource):
         return not self._loading and version_of(self._watched.path) == self._watched.version
 
     def _take_edit(self, loaded: Future[Sweep]) -> Event:
-        """An edit changes the experiments and the objective. The other keys stay as they were."""
+        """An edit changes the experiments, the objective and `ignore_changes`. The other keys stay as they were."""
         try:
             new = loaded.result()
             edited = structs.replace(
-                self._sweep, runs=new.runs, searches=new.searches, stages=new.stages, objective=new.objective
+                self._sweep,
+                runs=new.runs,
+                searches=new.searches,
+                stages=new.stages,
+                objective=new.objective,
+                ignore_changes=new.ignore_changes,
             )
             if self._only:
                 check_selection(Agenda(edited, self._history, Selection(self._only)))

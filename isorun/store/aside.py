@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from isorun.model.entries import CodeRecorded, CurveSummarized, EarlyStopDecided, Entry, OutputMoved, RunsListed
 from isorun.model.errors import FatalError, describe_os_error
 from isorun.model.history import RunHistory, SweepHistory
-from isorun.store.folder import LOGS, SNAPSHOTS
+from isorun.store.folder import LOGS
 from isorun.store.journal import Journal, write_journal
 
 
@@ -31,9 +31,7 @@ def finish_move(journal: Journal) -> None:
         listed = RunsListed(ids=[run.plan.id for run in runs], objective=journal.history.objective)
         write_journal(aside, [*_code_of(runs, journal.history), *_entries_of(runs), listed])
         logs = os.listdir(folder / LOGS) if (folder / LOGS).is_dir() else []
-        # A snapshot holds what runs wrote to relative paths, such as a checkpoint that the new ones would load.
-        snapshots = [] if any(run.attempts for run in journal.history.runs.values()) else [SNAPSHOTS]
-        for path in [*dirs, *snapshots, *(f"{LOGS}/{file}" for file in logs if file.partition(".")[0] in dirs)]:
+        for path in [*dirs, *(f"{LOGS}/{file}" for file in logs if file.partition(".")[0] in dirs)]:
             if os.path.lexists(folder / path) and not os.path.lexists(aside / path):
                 os.rename(folder / path, aside / path)
     except OSError as error:
@@ -42,9 +40,12 @@ def finish_move(journal: Journal) -> None:
     journal.commit()
 
 
-def _code_of(runs: Sequence[RunHistory], history: SweepHistory) -> Iterator[CodeRecorded]:
-    used = {attempt.start.code.fingerprint for run in runs for attempt in run.attempts}
-    return (CodeRecorded(fingerprint=known, files=files) for known, files in history.code.items() if known in used)
+def _code_of(runs: Sequence[RunHistory], history: SweepHistory) -> Iterator[Entry]:
+    attempts = [attempt for run in runs for attempt in run.attempts]
+    code, packages = {one.fingerprint for one in attempts}, {one.end.packages for one in attempts if one.end}
+    yield from (entry for known, entry in history.packages.items() if known in packages)
+    yield from (CodeRecorded(fingerprint=known, files=files) for known, files in history.code.items() if known in code)
+    yield from SweepHistory().entries_to_ignore(history.ignored_changes)
 
 
 def _entries_of(runs: Sequence[RunHistory]) -> Iterator[Entry]:

@@ -1,50 +1,92 @@
 """The warnings that come from comparing runs: other code, or identical values."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 from isorun.config.code import file_hash
-from isorun.model.entries import AttemptStarted
-from isorun.model.history import RunHistory, SweepHistory
+from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.outcome import ENDED_WELL, AttemptWarning
-from isorun.model.plan import Experiment
-from isorun.study import doubts
-from isorun.study.code_versions import changed_files, changed_project_files
+from isorun.model.plan import Experiment, canonical
+from isorun.study import code_versions, doubts
+from isorun.study.code_versions import changed_packages, files_of, packages_of
+
+_RESUMED = "it may have resumed from the old code's checkpoint, so pass --fresh --only ID to run it anew"
+_RUN_AGAIN = "run it again with --fresh --only ID"
 
 
 class CodeComparison:
+    """Sets each run against the files and packages that the latest runs of its `version` used."""
+
     def __init__(self, output: Path, history: SweepHistory, runs: Sequence[RunHistory]) -> None:
         self._output, self._history = output, history
         self._hash_now = functools.cache(file_hash)
-        self._differences: dict[str | None, list[str]] = {}  # from the newest version, by fingerprint
-        finished = (
-            run.attempts[-1].start
-            for run in runs
-            if run.status in ENDED_WELL and run.attempts[-1].start.code.fingerprint
-        )
-        self._newest = max(finished, key=lambda start: start.at, default=None)
+        self._differences: dict[Hashable, list[str]] = {}
+        self._latest: dict[Hashable, dict[str, str]] = defaultdict(dict)  # hashes or versions, by what shares them
+        self._latest_version: dict[str, str] = {}  # by name
+        finished = (run for run in runs if run.status in ENDED_WELL)
+        merged: dict[Hashable, str | None] = {}  # what each of `_latest` has taken in last
+        for run in sorted(finished, key=lambda run: run.attempts[-1].start.at):
+            last, version = run.attempts[-1], _version_of(run)
+            self._latest_version[run.plan.name] = version
+            if merged.get(version) != last.fingerprint:
+                merged[version] = last.fingerprint
+                self._latest[version] |= files_of(history, last)
+            for key in self._sharing_packages(run):
+                if last.end and merged.get(key) != last.end.packages:
+                    merged[key] = last.end.packages
+                    self._latest[key] |= packages_of(history, last)
 
-    def warning(self, run: RunHistory, experiment: Experiment | None) -> AttemptWarning | None:
-        """At most one, the most telling first."""
-        *earlier, last = (attempt.start for attempt in run.attempts)
-        if files := sorted({file for one in earlier for file in changed_files(self._history, one, last)}):
-            fix = "it may have resumed from the old code's checkpoint; pass --fresh --only ID to run it anew"
-            return doubts.code_changed(files, between="between this run's attempts", fix=fix)
-        if run.status in ENDED_WELL and (files := self._changed_for_later_runs(last)):
-            fix = "run it again with --fresh --only ID"
-            fix += "" if last.code.is_snapshot else ", and set `snapshot: true` to edit while runs wait"
-            if all(file.endswith(".json") for file in files):
-                fix += ". If runs write such files, have git ignore them, or write them under {run_dir}"
-            return doubts.code_changed(files, between="between this run and later ones", fix=fix)
+    def warnings(self, run: RunHistory, experiment: Experiment | None) -> list[AttemptWarning]:
+        """Returns at most one of each kind."""
+        if not run.attempts:
+            return []
+        return list(filter(None, [self._about_files(run, experiment), self._about_packages(run)]))
+
+    def _about_files(self, run: RunHistory, experiment: Experiment | None) -> AttemptWarning | None:
+        history, last, version = self._history, run.attempts[-1], _version_of(run)
+        earlier = run.attempts[run.discarded : -1]
+        if files := sorted({file for other in earlier for file in code_versions.changed_files(history, other, last)}):
+            return doubts.changed("code_changed", files, between="between this run's attempts", fix=_RESUMED)
+        key = version, last.fingerprint
+        if key not in self._differences:
+            self._differences[key] = code_versions.differing_files(
+                history, files_of(history, last), self._latest[version]
+            )
+        if run.status in ENDED_WELL and (files := self._differences[key]):
+            fix = _RUN_AGAIN
+            if not last.start.code.is_snapshot:
+                fix += ", and set `snapshot: true` to edit while runs wait"
+            return doubts.changed("code_changed", files, between="between this run and later ones", fix=fix)
+        if self._latest_version.get(run.plan.name, version) != version:  # today's files belong to that version
+            return None
         return self._changed_since(last, experiment)
 
-    def _changed_for_later_runs(self, start: AttemptStarted) -> list[str]:
-        if self._newest and start.code.fingerprint not in self._differences:
-            self._differences[start.code.fingerprint] = changed_project_files(self._history, start, self._newest)
-        return self._differences.get(start.code.fingerprint, [])
+    def _about_packages(self, run: RunHistory) -> AttemptWarning | None:
+        history, kind = self._history, "environment_changed"
+        ours = packages_of(history, run.attempts[-1])
+        for earlier in run.attempts[run.discarded : -1]:
+            if names := changed_packages(history, packages_of(history, earlier), ours):
+                return doubts.changed(kind, names, between="between this run's attempts", fix=_RESUMED)
+        end = run.attempts[-1].end
+        if not end or run.status not in ENDED_WELL:
+            return None
+        for key in self._sharing_packages(run):
+            if (key, end.packages) not in self._differences:
+                self._differences[key, end.packages] = changed_packages(history, ours, self._latest[key])
+            if names := self._differences[key, end.packages]:
+                return doubts.changed(kind, names, between="between this run and later ones", fix=_RUN_AGAIN)
+        return None
 
-    def _changed_since(self, start: AttemptStarted, experiment: Experiment | None) -> AttemptWarning | None:
+    def _sharing_packages(self, run: RunHistory) -> list[Hashable]:
+        """Experiments that each have their own `python` are meant to differ in their packages."""
+        end = run.attempts[-1].end
+        recorded = self._history.packages.get(end.packages or "") if end else None
+        return [("experiment", run.plan.experiment), (_version_of(run), recorded.environment)] if recorded else []
+
+    def _changed_since(self, attempt: AttemptHistory, experiment: Experiment | None) -> AttemptWarning | None:
+        start = attempt.start
         if not start.code.entry_hash:
             return None
         if experiment and (sent := experiment.program.pickled) and sent.code_hash != start.code.entry_hash:
@@ -56,8 +98,14 @@ class CodeComparison:
         file = experiment.code if experiment and experiment.code and is_same_file else self._output / start.code_file
         if self._hash_now(file) in (None, start.code.entry_hash):
             return None
+        if code_versions.is_entry_ignored(self._history, start.code_file):
+            return None
         hint = "to run it again, change `version` or pass --fresh"
         return AttemptWarning("code_changed", f"{file.name} has changed since this ran; {hint}")
+
+
+def _version_of(run: RunHistory) -> str:
+    return "" if run.plan.version is None else canonical(run.plan.version)
 
 
 def identical_runs(runs: Sequence[RunHistory]) -> Iterator[tuple[str, AttemptWarning]]:

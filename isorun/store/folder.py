@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from isorun.files.use import read_log
 from isorun.metrics.files import read_points
 from isorun.model.entries import AttemptStarted
 from isorun.model.errors import FatalError
@@ -19,7 +20,9 @@ from isorun.model.plan import ConfigFile, Experiment, Objective, PickledFunction
 from isorun.model.timeline import MemorySample
 from isorun.study.summary import RunMetrics
 
-LOGS, SNAPSHOTS = "logs", "snapshots"
+LOGS = "logs"
+# These are deleted at times, so they have names that no folder of the user's would.
+LEDGERS, SNAPSHOT = ".isorun-written", ".isorun-snapshot"
 
 
 class AttemptPaths(NamedTuple):
@@ -32,6 +35,7 @@ class AttemptPaths(NamedTuple):
     ending: str
     wandb_config: str
     trainer_stop: str
+    files: str
 
     @classmethod
     def of(cls, run_dir: str, number: int) -> "AttemptPaths":
@@ -40,7 +44,7 @@ class AttemptPaths(NamedTuple):
     @classmethod
     def beside(cls, log: str) -> "AttemptPaths":
         stem = log.removesuffix(".log")
-        suffixes = ("metrics.jsonl", "params.json", "memory.json", "ending.json", "wandb.yaml", "stop")
+        suffixes = ("metrics.jsonl", "params.json", "memory.json", "ending.json", "wandb.yaml", "stop", "files")
         return cls(log, *(f"{stem}.{suffix}" for suffix in suffixes))
 
     def config_file(self, base: ConfigFile | None) -> str | None:
@@ -83,6 +87,9 @@ def read_ending(
         ended = msgspec.json.decode((output / AttemptPaths.beside(start.log).ending).read_bytes(), type=AttemptEnded)
     except (OSError, ValueError, msgspec.DecodeError):
         ended = AttemptEnded(run_id=start.id, stop_reason="stop", log_is_read=False)
+    if not ended.file_use.fingerprint:
+        log = f"{output}/{AttemptPaths.beside(start.log).files}"
+        ended = msgspec.structs.replace(ended, file_use=read_log(log, has_failed=bool(ended.exit_code)))
     run = RunMetrics(objective, read_points)
     for file in files:
         run.read_attempt(file)
@@ -93,8 +100,9 @@ def read_ending(
 
 def tidy_attempt(output: Path, start: AttemptStarted, timeline: Sequence[MemorySample]) -> None:
     paths = AttemptPaths.beside(start.log)
-    with contextlib.suppress(OSError):
-        os.unlink(f"{output}/{paths.ending}")
+    for path in (paths.ending, paths.files):
+        with contextlib.suppress(OSError):
+            os.unlink(f"{output}/{path}")
     if timeline:
         with contextlib.suppress(OSError):  # the journal's own write reports a full disk
             (output / paths.memory).write_bytes(msgspec.json.encode(timeline))

@@ -1,14 +1,14 @@
-"""What journals of formats 1 and 2 lack, and where in their folders it is found."""
+"""What a journal may lack before its runs can be compared, above all one of format 1 or 2."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import structs
 
+from isorun.files.archive import CodeArchive
 from isorun.model.entries import CodeRecorded, Entry, RunPlanned
 from isorun.model.history import SweepHistory
 from isorun.model.plan import Sweep
-from isorun.store.code.archive import CodeArchive
 
 
 def missing_entries(output: Path, history: SweepHistory, sweep: Sweep | None) -> list[Entry]:
@@ -20,13 +20,16 @@ def missing_entries(output: Path, history: SweepHistory, sweep: Sweep | None) ->
         for fingerprint in fingerprints
         if fingerprint and fingerprint not in history.code
     )
-    return [*code, *(_plans_from_file(history, sweep) if sweep else _guessed_plans(history))]
+    if not sweep:
+        return [*code, *_guessed_plans(history)]
+    return [*code, *_plans_from_file(history, sweep), *history.entries_to_ignore(sweep.ignore_changes)]
 
 
 def _plans_from_file(history: SweepHistory, sweep: Sweep) -> Iterator[RunPlanned]:
-    """Format 1 did not record a run's experiment."""
+    """Format 1 did not record a run's experiment, nor format 2 its version."""
     for run in sweep.runs:
-        if run.id in history.runs and not history.runs[run.id].plan.experiment:
+        known = history.runs.get(run.id)
+        if known and (not known.plan.experiment or known.plan.version != run.version):
             yield RunPlanned.of(run)
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +11,12 @@ from isorun.model.entries import AttemptConcluded, RunPlanned, SettingProposed
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import TIME, from_strict
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomKind, Status, StopRule, Verdict
-from isorun.model.plan import Params, Sweep, label, only
+from isorun.model.plan import Params, Sweep, label, only, version_key
 from isorun.store import journal, lock
 from isorun.store.comparison import CodeComparison, identical_runs
 from isorun.store.reading import SweepReader
 from isorun.study import doubts
+from isorun.study.code_versions import packages_of
 from isorun.study.outcome import Outcome
 from isorun.study.ranking import Ranking
 from isorun.study.selection import Selection
@@ -61,6 +62,7 @@ class Attempt:
     ended: float | None
     resumed_from: str | None = None
     config_file: str | None = None
+    packages: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,7 @@ class Record:
     stopped: StopRule | None = None
     stopped_at: StopPoint | None = None
     parent: str | None = None
+    version: Any = None
 
 
 class SearchName(NamedTuple):
@@ -124,6 +127,7 @@ class Results:
         self.by_id = {run.plan.id: run for run in self.runs}
         self._positions = {id: at for at, id in enumerate(self.by_id)}
         self._swept = _distinguishing_params(run.plan for run in self.runs)
+        self._versioned = _names_with_several_versions(run.plan for run in self.runs)
         self._proposals = {id: proposed for proposed in self.sweep_history.all_proposals() for id in proposed.runs}
         self._searched = _searched_params(self.sweep_history.all_proposals())
         self._in_file = self.planned or self.sweep_history.listed
@@ -153,15 +157,14 @@ class Results:
         ends = [self._end_of(run, attempt) for attempt in run.attempts]
         attempts = [self._attempt(run, attempt, end) for attempt, end in zip(run.attempts, ends, strict=True)]
         verdict = Verdict(run.status) if run.status in ("pending", "cancelled") else ends[-1].verdict
-        last = {name: value for attempt in run.attempts for name, value in attempt.metrics.last.items()}
         spans = [attempt.ended - attempt.started for attempt in attempts if attempt.ended]
-        code_changed = self._code.warning(run, planned.experiment if planned else None) if attempts else None
         warnings = [
             *doubts.about_batch(run),
-            *_latest_of_each_kind(ends),
+            *_latest_of_each_kind(ends, run.discarded),
             *doubts.about_curve(run, outcome, self.objective),
+            *self._code.warnings(run, planned.experiment if planned else None),
+            *filter(None, [self._doubt_about_parent(run)]),
         ]
-        warnings += filter(None, [code_changed, self._doubt_about_parent(run)])
         stop = run.attempts[-1].stopped_by if run.status in ENDED_WELL else None
         return Record(
             id=run.plan.id,
@@ -172,7 +175,7 @@ class Results:
             error=verdict.error,
             params=run.plan.params,
             used=attempts[-1].params if attempts else run.plan.params,
-            metrics=from_strict(last),
+            metrics=from_strict(run.last_metrics),
             objective=outcome.value,
             seconds=round(sum(spans), 3) if spans else None,
             peak_gpu_bytes=_highest(end.usage.gpu for end in ends),
@@ -185,6 +188,7 @@ class Results:
             if stop
             else None,
             parent=run.plan.parent,
+            version=run.plan.version,
         )
 
     def history(self, id: str) -> Iterator[dict[str, Any]]:
@@ -222,7 +226,7 @@ class Results:
     def shown_params(self, id: str) -> Params:
         """Those that tell a run apart from the others of its name, its parent's among them."""
         plan = self.by_id[id].plan
-        return plan.parent_params | only(plan.params, self._swept[plan.name])
+        return self._shown_versions(plan) | plan.parent_params | only(plan.params, self._swept[plan.name])
 
     def parent_params(self, id: str) -> Params:
         """Those that tell its parent apart."""
@@ -257,6 +261,16 @@ class Results:
             fixed = (name for name in self._swept[record.name] if name not in {*self._searched[experiment], "seed"})
             text = label(record.name, self.parent_params(record.id) | only(record.params, fixed))
         return SearchName(text if record.id in self._in_file else f"{text} (no longer in the file)", experiment)
+
+    def _shown_versions(self, plan: RunPlanned) -> Params:
+        """Returns its `version` and its ancestors', each if runs of that name have several."""
+        shown: Params = {}
+        ancestor, prefix = self.by_id.get(plan.id) if self._versioned else None, ""
+        while ancestor:
+            if ancestor.plan.name in self._versioned:
+                shown[prefix + version_key(ancestor.plan.params)] = ancestor.plan.version
+            ancestor, prefix = self.by_id.get(ancestor.plan.parent or ""), f"parent.{prefix}"
+        return shown
 
     def _outcome(self, run: RunHistory) -> Outcome:
         planned = self.planned.get(run.plan.id)
@@ -294,11 +308,12 @@ class Results:
             exit_code=end.exit_code,
             released=end.released,
             log=f"{self.output}/{start.log}",
-            code=CodeVersion(start.code.commit, start.code.dirty, start.code.entry_hash, start.code.fingerprint),
+            code=CodeVersion(start.code.commit, start.code.dirty, start.code.entry_hash, attempt.fingerprint),
             started=start.at,
             ended=end.at,
             resumed_from=f"{self.output}/{run.plan.dir}/{given.path}" if given and given.is_passed else None,
             config_file=start.config_file and f"{self.output}/{start.config_file}",
+            packages=packages_of(self.sweep_history, attempt),
         )
 
     def _missing_objectives(self, records: dict[str, Record]) -> Iterator[tuple[str, AttemptWarning]]:
@@ -311,12 +326,13 @@ class Results:
                     yield id, doubts.missing_objective(self.objective, logged)
 
 
-def _latest_of_each_kind(ends: list[AttemptConcluded]) -> Iterator[AttemptWarning]:
-    """A later attempt's warnings replace earlier ones of the same kind."""
+def _latest_of_each_kind(ends: list[AttemptConcluded], discarded: int) -> Iterator[AttemptWarning]:
+    """A later attempt's warnings replace earlier ones of the same kind. Of a discarded one, only the reason stays."""
     by_kind: dict[str, list[AttemptWarning]] = {}
-    for end in ends:
+    for at, end in enumerate(ends):
         for kind in dict.fromkeys(warning.kind for warning in end.warnings):
-            by_kind[kind] = [warning for warning in end.warnings if warning.kind == kind]
+            if at >= discarded or (kind == "shared_file" and kind not in by_kind):
+                by_kind[kind] = [warning for warning in end.warnings if warning.kind == kind]
     return itertools.chain(*by_kind.values())
 
 
@@ -329,6 +345,11 @@ def _distinguishing_params(plans: Iterable[RunPlanned]) -> dict[str, tuple[str, 
         names = (name for name in other | plan.params if other.get(name) != plan.params.get(name))
         differing.setdefault(plan.name, {}).update(dict.fromkeys([*plan.swept, *names]))
     return {name: tuple(params) for name, params in differing.items()}
+
+
+def _names_with_several_versions(plans: Iterable[RunPlanned]) -> set[str]:
+    first: dict[str, Any] = {}
+    return {plan.name for plan in plans if first.setdefault(plan.name, plan.version) != plan.version}
 
 
 def _searched_params(proposals: Iterable[SettingProposed]) -> dict[str, set[str]]:

@@ -40,7 +40,9 @@ class RunFiles:
         self._run, self._patterns = outdated.run, outdated.patterns
         self._attempts = {file.path: attempt for file, attempt in zip(outdated.files, self._run.attempts, strict=True)}
         # By the path of their metrics file.
+        self._discarded = {file.path for file in outdated.files if file.is_discarded}
         self._to_reread = {path for path, attempt in self._attempts.items() if needs_rereading(attempt, self._patterns)}
+        self._to_reread -= self._discarded
         self._unsaved = {path for path in self._to_reread if (output / self._attempts[path].start.log).is_file()}
         self._of_format_1 = {path for path, attempt in self._attempts.items() if attempt.patterns_hash is None}
         self._progress: dict[str, PatternProgress] = {}
@@ -68,7 +70,8 @@ class RunFiles:
     def history(self) -> Iterator[tuple[int, Point]]:
         """Yields each attempt's number and points, without the values of a name that another source owns."""
         for number, (path, attempt) in enumerate(zip(self._attempts, self.metrics().attempts, strict=True), 1):
-            yield from ((number, point) for point in attempt.owned(self.points(path)))
+            if path not in self._discarded:
+                yield from ((number, point) for point in attempt.owned(self.points(path)))
 
     def save(self) -> None:
         """Replaces the metrics files. If the journal never hears of that, doing it again gives the same."""
@@ -116,7 +119,10 @@ class RunFiles:
         """If metrics files have been deleted, each attempt's lowest and highest values are still in the journal."""
         if not (objective := self._outdated.objective):
             return curve
-        counted = [attempt.metrics for at, attempt in enumerate(self._run.attempts) if at not in curve.other_code]
+        attempts = self._run.attempts
+        counted = [
+            attempts[at].metrics for at in range(self._run.discarded, len(attempts)) if at not in curve.other_code
+        ]
         extremes = [metrics.high if objective.goal == "max" else metrics.low for metrics in counted]
         values = [extreme[objective.metric] for extreme in extremes if objective.metric in extreme]
         best = min(values, key=lambda value: objective.sign * float(value), default=None)

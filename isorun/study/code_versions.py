@@ -1,43 +1,96 @@
-"""Whether two attempts ran the same code."""
+"""Whether two attempts ran the same code, which takes in the versions of the packages that they imported."""
 
+import fnmatch
+import posixpath
+import re
+from collections.abc import Mapping
 from pathlib import PurePath
 
-from isorun.model.entries import AttemptStarted
-from isorun.model.history import RunHistory, SweepHistory
+from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import MetricsFile
 
 
-def changed_files(history: SweepHistory, first: AttemptStarted, second: AttemptStarted) -> list[str]:
+def is_same_code(history: SweepHistory, first: AttemptHistory, second: AttemptHistory) -> bool:
+    if changed_files(history, first, second):
+        return False
+    return not changed_packages(history, packages_of(history, first), packages_of(history, second))
+
+
+def changed_files(history: SweepHistory, first: AttemptHistory, second: AttemptHistory) -> list[str]:
     """Returns the files that differ between two attempts of one experiment."""
-    if files := changed_project_files(history, first, second):
+    if files := differing_files(history, files_of(history, first), files_of(history, second)):
         return files
-    hashes = {first.code.entry_hash, second.code.entry_hash}
-    if len(hashes) == 1 or None in hashes:
+    hashes, entry = {first.start.code.entry_hash, second.start.code.entry_hash}, first.start.code_file
+    if len(hashes) == 1 or None in hashes or (entry and is_entry_ignored(history, entry)):
         return []
-    return [PurePath(first.code_file).name if first.code_file else "the function"]
+    return [PurePath(entry).name if entry else "the function"]
 
 
-def changed_project_files(history: SweepHistory, first: AttemptStarted, second: AttemptStarted) -> list[str]:
+def differing_files(history: SweepHistory, ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
     """A file that only one of the two versions has does not count, since code that uses it has changed too."""
-    if first.code.fingerprint == second.code.fingerprint:
+    if ours is theirs:
         return []
-    ours = history.code.get(first.code.fingerprint or "", {})
-    theirs = history.code.get(second.code.fingerprint or "", {})
-    return sorted(
-        path for path, _ in ours.items() - theirs.items() if path in theirs and path not in history.run_outputs
-    )
+    differing = (path for path, hash in ours.items() if theirs.get(path, hash) != hash)
+    return sorted(path for path in differing if path not in history.run_outputs and not _is_ignored(history, path))
+
+
+def changed_packages(history: SweepHistory, ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    """Returns each package that both have, but in other versions, as in `torch (2.4.0 to 2.5.1)`."""
+    if ours is theirs:
+        return []
+    ignored = list(map(package_name, history.ignored_changes))
+    return [
+        f"{name} ({version} to {theirs[name]})"
+        for name, version in sorted(ours.items())
+        if theirs.get(name, version) != version and not any(fnmatch.fnmatchcase(name, glob) for glob in ignored)
+    ]
+
+
+def files_of(history: SweepHistory, attempt: AttemptHistory) -> dict[str, str]:
+    """Returns the hash of each file that it used."""
+    return history.code.get(attempt.fingerprint or "", {})
+
+
+def packages_of(history: SweepHistory, attempt: AttemptHistory) -> dict[str, str]:
+    """Returns the version of each package that it imported, once it has ended."""
+    recorded = history.packages.get(attempt.end.packages or "") if attempt.end else None
+    return recorded.versions if recorded else {}
+
+
+def package_name(name: str) -> str:
+    """Returns the one spelling of those that pip takes for the same package."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def is_entry_ignored(history: SweepHistory, code_file: str) -> bool:
+    """The journal has an entry's path from the output folder, so only its end can be compared."""
+    parts = code_file.split("/")
+    return any(_is_ignored(history, "/".join(parts[at:])) for at in range(len(parts)))
 
 
 def other_code(history: SweepHistory, run: RunHistory) -> list[int]:
     """Returns the indexes of the attempts that ran other code than the run's last one."""
-    earlier = enumerate(run.attempts[:-1])
-    return [at for at, attempt in earlier if changed_files(history, attempt.start, run.attempts[-1].start)]
+    earlier = range(run.discarded, len(run.attempts) - 1)
+    return [at for at in earlier if not is_same_code(history, run.attempts[at], run.attempts[-1])]
 
 
 def metrics_files(history: SweepHistory, run: RunHistory, output: PurePath) -> list[MetricsFile]:
     """Returns all that the run's curve is made from."""
-    outdated = other_code(history, run)
+    outdated, discarded = other_code(history, run), run.discarded
     return [
-        MetricsFile(f"{output}/{attempt.start.metrics}", at not in outdated, attempt.ran_to_end, attempt.start.changes)
+        MetricsFile(
+            path=f"{output}/{attempt.start.metrics}",
+            ran_final_code=at not in outdated,
+            ran_to_end=attempt.ran_to_end,
+            is_discarded=at < discarded,
+            changes=attempt.start.changes,
+        )
         for at, attempt in enumerate(run.attempts)
     ]
+
+
+def _is_ignored(history: SweepHistory, path: str) -> bool:
+    for name in map(posixpath.normpath, history.ignored_changes):
+        if path == name or path.startswith(f"{name}/") or fnmatch.fnmatchcase(path, name):
+            return True
+    return False

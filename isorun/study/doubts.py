@@ -9,7 +9,6 @@ from isorun.model.history import AttemptHistory, RunHistory
 from isorun.model.metrics import number
 from isorun.model.outcome import AttemptWarning, Checkpoint
 from isorun.model.plan import Objective, as_text
-from isorun.model.units import show_count
 from isorun.study.outcome import Outcome, counted_attempts
 
 SUPERSEDED = AttemptWarning("superseded", "its parent is no longer among the best; use the stage's newer runs")
@@ -19,7 +18,7 @@ def about_curve(run: RunHistory, outcome: Outcome, objective: Objective | None) 
     curve = outcome.curve
     if outcome.diverged:
         yield _diverged(run, outcome, outcome.diverged)
-    yield from _inexact_resume(run.attempts[curve.first_attempt :], objective)
+    yield from _inexact_resume(run.attempts[max(curve.first_attempt, run.discarded) :], objective)
     is_mean = objective is not None and objective.at == "mean"
     if restarted := _restarted(run, outcome, objective):
         yield restarted
@@ -34,7 +33,7 @@ def about_curve(run: RunHistory, outcome: Outcome, objective: Objective | None) 
 def about_batch(run: RunHistory) -> list[AttemptWarning]:
     """Returns the warnings for a batch that OOM recovery has split or changed."""
     warnings = list(run.attempts[-1].start.warnings) if run.attempts else []
-    for count, attempt in enumerate(run.attempts[:-1], 1):
+    for count, attempt in enumerate(run.attempts[run.discarded : -1], run.discarded + 1):
         # An attempt that got somewhere may have left a checkpoint, and the later ones built on that.
         if attempt.metrics.last or not attempt.end or attempt.end.verdict.status == "interrupted":
             for warning in attempt.start.warnings:
@@ -55,7 +54,7 @@ def _diverged(run: RunHistory, outcome: Outcome, name: str) -> AttemptWarning:
 def _restarted(run: RunHistory, outcome: Outcome, objective: Objective | None) -> AttemptWarning | None:
     """Returns a warning if starting over cost the run a checkpoint or some of its objective's values."""
     first = outcome.curve.first_attempt
-    lost = [run.attempts[at] for at in range(first) if at not in outcome.curve.other_code]
+    lost = [run.attempts[at] for at in range(run.discarded, first) if at not in outcome.curve.other_code]
     if not lost:
         return None
     held = run.attempts[first].start.checkpoint
@@ -110,6 +109,7 @@ def no_effect(run: RunPlanned, twin: RunPlanned) -> AttemptWarning:
     return AttemptWarning("no_effect", f"runs of `{run.name}` that differ in {differ} logged identical values; {fix}")
 
 
-def code_changed(files: Sequence[str], *, between: str, fix: str) -> AttemptWarning:
-    named = ", ".join(files[:5]) + (f" and {show_count(len(files) - 5, 'more file')}" if len(files) > 5 else "")
-    return AttemptWarning("code_changed", f"{named} changed {between}; {fix}")
+def changed(kind: str, names: Sequence[str], *, between: str, fix: str) -> AttemptWarning:
+    """For files or packages. `kind` is `code_changed` or `environment_changed`."""
+    named = ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+    return AttemptWarning(kind, f"{named} changed {between}; {fix}. If that is harmless, list it in `ignore_changes`")

@@ -43,7 +43,7 @@ def outcome_of(run: RunHistory, objective: Objective | None) -> Outcome:
 
 def counted_attempts(run: RunHistory, curve: CurveSummary) -> list[AttemptHistory]:
     """Returns the attempts that led to the run's final model."""
-    since_restart = range(curve.first_attempt, len(run.attempts))
+    since_restart = range(max(curve.first_attempt, run.discarded), len(run.attempts))
     return [run.attempts[at] for at in since_restart if at not in curve.other_code]
 
 

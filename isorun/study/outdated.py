@@ -46,7 +46,7 @@ def is_outdated(history: SweepHistory, run: RunHistory, patterns: dict[str, str]
     """Whether the files of a run must be read again before the journal tells its outcome."""
     if not run.attempts or not run.attempts[-1].end:
         return False
-    if patterns and any(needs_rereading(attempt, patterns) for attempt in run.attempts):
+    if patterns and any(needs_rereading(attempt, patterns) for attempt in run.attempts[run.discarded :]):
         return True
     if not needs_summary(run, objective):
         return False
@@ -58,7 +58,7 @@ def is_outdated(history: SweepHistory, run: RunHistory, patterns: dict[str, str]
 
 def needs_summary(run: RunHistory, objective: Objective | None) -> bool:
     """Whether there is anything to say of a run's curve: it has the objective, or it may have started over."""
-    logged = [attempt.metrics.last for attempt in run.attempts if attempt.metrics.last]
+    logged = [attempt.metrics.last for attempt in run.attempts[run.discarded :] if attempt.metrics.last]
     if len(run.attempts) > 1:
         return bool(logged)
     return bool(objective and logged and objective.metric in logged[0])

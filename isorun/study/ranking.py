@@ -10,7 +10,7 @@ from isorun.model.history import RunHistory, SweepHistory
 from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import Objective, Params, canonical, without_seed
 from isorun.study import doubts
-from isorun.study.code_versions import changed_files
+from isorun.study.code_versions import is_same_code
 from isorun.study.outcome import Outcome, outcome_of
 from isorun.study.summary import mean_of
 
@@ -124,11 +124,10 @@ class Ranking:
         version_of: dict[str, int] = {}
         ended_well = (run for run in seeds if run.status in ENDED_WELL)
         for run in sorted(ended_well, key=lambda run: run.attempts[-1].start.at, reverse=True):
-            start = run.attempts[-1].start
             alike = (
                 at
                 for at, other in enumerate(versions)
-                if not changed_files(self._history, start, other.attempts[-1].start)
+                if is_same_code(self._history, run.attempts[-1], other.attempts[-1])
             )
             version_of[run.plan.id] = next(alike, len(versions))
             if version_of[run.plan.id] == len(versions):

@@ -2,9 +2,9 @@
 
 import fnmatch
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
-from isorun.model.plan import Search
+from isorun.model.plan import Params, Search, label, version_key
 
 _SHORTEST_ID = 4
 
@@ -21,6 +21,12 @@ class Labelled(Protocol):
     @property
     def label(self) -> str: ...
 
+    @property
+    def params(self) -> Params: ...
+
+    @property
+    def version(self) -> Any: ...
+
 
 class Selection:
     """A glob picks a run by its experiment's name, its label, the start of its id, or the label of its search.
@@ -34,6 +40,10 @@ class Selection:
     def picks_run(self, run: Labelled, search_label: str | None) -> bool:
         if not self.globs or self.picks_name(run.name) or any(_starts_id(glob, run.id) for glob in self.globs):
             return True
+        if run.version is not None:  # tables show it after the name, where it tells runs apart
+            versioned = label(run.name, {version_key(run.params): run.version})
+            if self.picks_name(versioned) or self.picks_name(versioned + run.label.removeprefix(run.name)):
+                return True
         return self.picks_name(run.label) or (search_label is not None and self.picks_name(search_label))
 
     def picks_search(self, search: Search) -> bool:

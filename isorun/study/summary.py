@@ -37,8 +37,9 @@ class RunMetrics:
 
     def read_attempt(self, file: MetricsFile, params: Container[str] = ()) -> AttemptMetrics:
         attempt = self.begin_attempt(file, params)
-        for point in self._read(file.path):
-            attempt.add(point)
+        if not file.is_discarded:
+            for point in self._read(file.path):
+                attempt.add(point)
         return attempt
 
     def mark_as_run_to_end(self) -> None:

@@ -68,6 +68,7 @@ def write_csv(records: Sequence[Record], results: Results, out: TextIO) -> None:
     header += (f"best.{name}" for name in best)
     occasional = ["stopped"] * any(record.stopped for record in records)
     occasional += ["parent"] * any(record.parent for record in records)
+    occasional += ["version"] * any(record.version is not None for record in records)
     of_parents = {record.id: results.parent_params(record.id) for record in records if record.parent}
     parent_params = dict.fromkeys(name for own in of_parents.values() for name in own)
     header += [*occasional, *(f"parent.{name.removeprefix('parent.')}" for name in parent_params)]

@@ -52,7 +52,7 @@ class SweepSummary(Struct, frozen=True):
             record for record in ended if record.status in ENDED_WELL and record.id not in self.outcome.worked_on
         ]
         # Had an earlier run been free of such a warning, an earlier start would have told it of the others.
-        for kind in ("code_changed", "no_objective") if ours else ():
+        for kind in ("code_changed", "environment_changed", "no_objective") if ours else ():
             if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):
                 ours += (
                     dataclasses.replace(one, warnings=[it for it in one.warnings if it.kind == kind]) for one in earlier

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from isorun.worker.appending import AppendingFile
 from isorun.worker.queue import Writer, encode
 
 MAX_ITEMS = 1000
@@ -21,7 +22,7 @@ SOURCE, NOTE, RANK, RANKS = "_isorun_source", "_isorun_note", "_isorun_rank", "_
 _MARKS = {SOURCE, RANK}
 
 _queue: Writer | None = None
-_metrics: _MetricsFile | None = None
+_metrics: AppendingFile | None = None
 _dropped: set[str] = set()
 _after_log: list[Callable[[], None]] = []
 
@@ -99,7 +100,7 @@ def record(*mappings: Mapping[str, Any]) -> None:
     point["_time"] = round(time.time(), 3)
     global _metrics
     try:
-        _metrics = _metrics or _MetricsFile(os.environ.get("ISORUN_METRICS", os.devnull))
+        _metrics = _metrics or AppendingFile(os.environ.get("ISORUN_METRICS", os.devnull))
         _metrics.append(encode(point) + b"\n")
     except OSError as error:
         if _queue and error.errno in (errno.ENOSPC, errno.EDQUOT):  # the next run would fare no better
@@ -112,7 +113,7 @@ def connect(queue: Writer) -> None:
     global _queue, _metrics
     _queue = queue
     with contextlib.suppress(OSError):  # then each `log` tries again, and warns
-        _metrics = _MetricsFile(os.environ["ISORUN_METRICS"])
+        _metrics = AppendingFile(os.environ["ISORUN_METRICS"])
 
 
 def after_each_log(callback: Callable[[], None]) -> None:
@@ -155,30 +156,3 @@ def _gather(values: Mapping[Any, Any], prefix: str, point: dict[str, Any]) -> No
             elif name not in _dropped:
                 _dropped.add(name)
                 warn("dropped_value", f"the metric {name} is a {type(value).__name__}, not plain data, and was dropped")
-
-
-class _MetricsFile:
-    """Written directly, so that it depends on no other process. It stays open, as closing is slow on NFS."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._open()
-
-    def append(self, line: bytes) -> None:
-        if not self._is_same(os.fstat, self._fd):  # the training has closed every descriptor
-            self._open()
-        elif not self._is_same(os.stat, self._path):  # replaced by a copy; if it is gone, the reader still has this one
-            with contextlib.suppress(OSError):
-                self._open()
-        while line:
-            line = line[os.write(self._fd, line) :]
-
-    def _open(self) -> None:
-        self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-        self._identity = os.fstat(self._fd)
-
-    def _is_same(self, stat: Callable[[Any], os.stat_result], file: int | str) -> bool:
-        try:
-            return os.path.samestat(stat(file), self._identity)
-        except OSError:
-            return False

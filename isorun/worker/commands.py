@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from isorun.worker import client, trackers, trainers
+from isorun.worker.files import watch
 
 SETTINGS = "ISORUN_COMMAND"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "startup")
@@ -16,8 +17,20 @@ STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "star
 
 def start() -> None:
     sys.meta_path.append(_EntryPoints())
+    watch.start()
     if SETTINGS in os.environ and "ISORUN_METRICS" in os.environ:
         _follow(**json.loads(os.environ[SETTINGS]))
+
+
+def with_startup_folder(python_path: str | None) -> str:
+    """Returns a PYTHONPATH under which each Python calls `start`."""
+    others = (folder for folder in python_path.split(os.pathsep) if folder != STARTUP_FOLDER) if python_path else ()
+    return os.pathsep.join([STARTUP_FOLDER, *others])
+
+
+def follow_children() -> None:
+    """An entry's spawned ranks and workers import the project's code, and save files, as the entry itself does."""
+    os.environ["PYTHONPATH"] = with_startup_folder(os.environ.get("PYTHONPATH"))
 
 
 def _follow(seed: int | None, probe_steps: int | None) -> None:

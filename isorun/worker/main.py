@@ -14,9 +14,10 @@ from multiprocessing.connection import Connection
 from types import FrameType, TracebackType
 from typing import Any
 
-from isorun.worker import arguments, client, entry, preload, probe, project_files, stacks, trackers, trainers
+from isorun.worker import arguments, client, commands, entry, preload, probe, stacks, trackers, trainers
 from isorun.worker.counters import MemoryCounters
 from isorun.worker.fast_exit import FastExit
+from isorun.worker.files import watch
 from isorun.worker.import_watch import ImportWatch
 from isorun.worker.queue import Writer
 from isorun.worker.signal_pipe import SignalPipe
@@ -46,11 +47,13 @@ def main(queue_fd: str, orders_fd: str) -> None:
             queue.report("Declined", why=why)
             return
         _apply_run_settings(**order["run_settings"])
+    commands.follow_children()
     if order["watch"]:
         ImportWatch(
             order["watch"]["modules"] or (), lambda module, safe: queue.report("Imported", module=module, safe=safe)
         )
     client.connect(queue)
+    watch.start()
     if fast_exit:
         fast_exit.note_own_files()
     pid = os.getpid()
@@ -83,12 +86,12 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
     def finish(how: str, error: BaseException | None = None) -> None:
         if os.getpid() == pid:  # a fork of the training may come back through here too
             counters.report_end()
-            if call["frozen_roots"]:
-                project_files.check_imports(list(call["frozen_roots"]), call["output"])
             how = "terminated" if error is None and was_told_to_stop() else how
             chain = list(_chain(error))
             exceptions, tracebacks = list(map(_describe, chain)), list(map(_frames_of, chain))
-            queue.report("Finished", how=how, exceptions=exceptions, tracebacks=tracebacks, written=last_written())
+            queue.report(
+                "Finished", how=how, exceptions=exceptions, tracebacks=tracebacks, written=watch.last_written()
+            )
             if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, _stop_waiting_for_threads)
 
@@ -99,9 +102,6 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
     client.announce_ranks()
     trainers.follow_transformers()
     trackers.follow_all()
-    last_written = project_files.follow_writes(call["output"], lambda path: queue.report("FileWritten", path=path))
-    if call["frozen_roots"]:
-        project_files.follow_reads(call["frozen_roots"])
     arguments.follow_fire(call["args"])
     arguments.follow_argparse(call["args"], call["seed"], lambda names: queue.report("FlagsIgnored", params=names))
     if call["probe_steps"]:

@@ -120,9 +120,9 @@ def measure(runs: int = 100_000, seconds: float = 0) -> None:
     decisions: list[float] = []
     offers, assign, began = starting._offers, starting._assign, [0.0]
 
-    def begin(state: Any) -> object:
+    def begin(*args: Any) -> object:
         began[0] = time.perf_counter()
-        return offers(state)
+        return offers(*args)
 
     def finish(*args: Any) -> object:
         actions = list(assign(*args))

@@ -7,6 +7,7 @@ The second runs as if on 4 GPUs. Name parts to run only those: dispatch, code, g
 """
 
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -19,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy
 import psutil
 
 from isorun.config.load import load
@@ -38,6 +40,25 @@ def fit(points):
     for step in range(points):
         isorun.log(loss=1 / (step + 1), step=step)
     return {"microseconds": (time.perf_counter() - began) / points * 1e6}
+"""
+READER = """
+import glob, io, time, numpy, torch
+
+def fit(n):
+    paths, model = sorted(glob.glob("images/*/*.npy")), torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU())
+    optimizer, reading = torch.optim.SGD(model.parameters(), lr=0.01), 0.0
+    began = time.perf_counter()
+    for first in range(0, len(paths), 100):
+        before = time.perf_counter()
+        contents = [open(path, "rb").read() for path in paths[first : first + 100]]
+        reading += time.perf_counter() - before
+        batch = torch.from_numpy(numpy.stack([numpy.load(io.BytesIO(image)) for image in contents])) / 255
+        optimizer.zero_grad(), model(batch).mean().backward(), optimizer.step()
+    return {"seconds": time.perf_counter() - began, "reading": reading}
+
+if __name__ == "__main__":
+    import json
+    print(json.dumps(fit(0)))
 """
 CURVES = """
 import random, isorun
@@ -100,6 +121,26 @@ def code() -> None:
         each = statistics.median(after - before for before, after in itertools.pairwise(starts))
         print(f"snapshot: {snapshot}: first start after {starts[0] - began:.1f} s, then {each * 1000:.0f} ms each")
     os.chdir("..")
+
+
+def files() -> None:
+    """What watching files costs a small training that reads 100,000 images, each from a file of its own."""
+    numpy.save(image := io.BytesIO(), numpy.zeros((3, 32, 32), numpy.uint8))
+    for number in range(100_000):
+        (path := Path(f"images/{number % 100}/{number}.npy")).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(image.getvalue())
+    Path("reader.py").write_text(READER)
+    times: dict[str, list[dict[str, float]]] = {"by hand": [], "under isorun": [], "with a snapshot": []}
+    for number in range(7):
+        times["by hand"].append(json.loads(subprocess.check_output([sys.executable, "reader.py"])))
+        for how in ("under isorun", "with a snapshot"):
+            runs, output = {"entry": "reader.py:fit", "params": {"n": 0}}, f"{how} {number}"
+            FILE.write_text(json.dumps({"output": output, "snapshot": "snapshot" in how, "experiments": [runs]}))
+            seconds(*ISORUN, "sweep", FILE)
+            times[how] += (run.last_metrics for run in replay(Path(output)).runs.values())
+    for how, runs_times in times.items():
+        whole, reading = (min(run[part] for run in runs_times) for part in ("seconds", "reading"))
+        print(f"{how}: {whole:.2f} s, of which {reading:.2f} s to open and read the files")
 
 
 def growth() -> None:
@@ -189,7 +230,7 @@ def _our_processes(sweep: psutil.Process) -> list[psutil.Process]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (dispatch, code, growth, waiting, logging, report)}
+    parts = {part.__name__: part for part in (dispatch, code, files, growth, waiting, logging, report)}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for name in sys.argv[1:] or parts:

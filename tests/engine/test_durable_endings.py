@@ -61,7 +61,7 @@ def test_an_acknowledged_cancel_survives_a_kill(lab):
     assert statuses(lab.results()) == statuses(lab.sweep(code=1)) == ["cancelled"] and len(lab.seen()) == 1
 
 
-@pytest.mark.parametrize("renames", range(7))
+@pytest.mark.parametrize("renames", range(6))
 def test_fresh_is_safe_at_any_moment_of_death(lab, renames):
     lab.write({"entry": "trainings.py:fail_until", "params": {"attempt": 1}})
     (old,) = lab.sweep()

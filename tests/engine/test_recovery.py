@@ -207,6 +207,7 @@ def test_a_sweep_on_two_cards_searches_once_even_across_a_restart(lab):
     assert probes == sum(one["probing"] for one in lab.seen()) <= 5
     assert [(record["used"]["batch_size"], record["used"]["grad_accum"]) for record in records] == [(120, 5)] * 3
     assert sorted(path.name for path in lab.output.iterdir() if "train-" not in path.name) == [
+        ".isorun-written",
         "code",
         "journal.jsonl",
         "lock",

@@ -71,7 +71,7 @@ def test_printing_or_logging_is_a_sign_of_life(lab):
 
 
 def test_a_stall_is_told_at_once_under_quiet_and_forgotten_if_the_run_goes_on(lab):
-    lab.script("import isorun.policy.silence as silence\nsilence.STALL_SECONDS = 2", "short/sitecustomize.py")
+    lab.script("import isorun.policy.endings.silence as silence\nsilence.STALL_SECONDS = 2", "short/sitecustomize.py")
     lab.env["PYTHONPATH"] = str(lab.dir / "short")
     lab.script("import os, time\nwhile not os.path.exists('wake'): time.sleep(0.1)\n")
     lab.write({"entry": "script.py"})

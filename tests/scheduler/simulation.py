@@ -8,6 +8,7 @@ import msgspec
 from isorun.config.load import load
 from isorun.model import messages
 from isorun.model.entries import AttemptConcluded, AttemptStarted, CurveSummarized, Entry, OutputMoved
+from isorun.model.file_use import Clash, FileUse
 from isorun.model.history import SweepHistory
 from isorun.model.messages import (
     AttemptEnded,
@@ -46,6 +47,8 @@ ENDINGS = {
     "stopped": {"exit_code": -15, "stop_reason": "stop"},
     "stopped early": {"exit_code": -15, "stop_reason": "early_stop"},
 }
+for kind in ("replaced", "inherited", "lost"):
+    ENDINGS[kind] = ENDINGS["ok"] | {"file_use": FileUse(clashes=[Clash(kind, "model.pt", None)])}
 
 
 def sweep_of(*experiments, **top):
@@ -161,6 +164,11 @@ class Simulation:
         assert not self.state.shutdown.stopping_since < math.inf and not self.state.nodes.by_id[node].leaving
         assert self.state.proposed(id) is plan.run, "it has left the file, or has old settings"
         assert not self.state.agenda.holds(plan.run), "its parent is not chosen, or has lost its files"
+        turns = self.state.history.taking_turns
+        if plan.run.experiment.identity_hash in turns:  # one that got its place before the clash may still start
+            placed = self.state.runs.states[id].assignment
+            others = [self.state.runs.states[other].assignment for other in self.alive | self.unreported]
+            assert not placed.request.line or not any(other.request.line == placed.request.line for other in others)
         assert plan.probe_steps or self.replay().runs[id].status == "running", "the journal comes first"
 
     def propose(self, sweep=None, *, only=None, retry_failed=False, fresh=False):
@@ -211,7 +219,8 @@ class Simulation:
 
     def prepare(self):
         plan = self.to_prepare.pop(0)
-        order = StartAttempt(plan.run.id, plan.number, *[None] * (len(StartAttempt.__struct_fields__) - 3))
+        required = sum(field.required for field in msgspec.structs.fields(StartAttempt))
+        order = StartAttempt(plan.run.id, plan.number, *[None] * (required - 2))
         log, metrics = (f"{plan.run_dir}.{plan.number}.{kind}" for kind in ("log", "metrics.jsonl"))
         at = 1e9 + self.now
         self.handle(

@@ -79,11 +79,12 @@ def test_a_journal_cut_at_any_byte_replays(lab, tmp_path):
 def test_a_torn_line_is_repaired_and_a_damaged_one_is_named(lab):
     lab.write(looks(1))
     lab.sweep()
+    line = len((lab.output / "journal.jsonl").read_bytes().splitlines()) + 1
     with open(lab.output / "journal.jsonl", "ab") as journal:
         journal.write(b'\0\0\xff\n{"event":"sta')
     lab.write(looks(1, 2))
-    assert statuses(lab.sweep()) == ["ok", "ok"] and "journal.jsonl:7: this line is damaged" in lab.said
-    assert replay(lab.output).damaged_lines == [7]
+    assert statuses(lab.sweep()) == ["ok", "ok"] and f"journal.jsonl:{line}: this line is damaged" in lab.said
+    assert replay(lab.output).damaged_lines == [line]
 
 
 @pytest.mark.parametrize("line, says", [('{"event":"header","format":99}', "upgrade isorun"), ("hi", "not an isorun")])

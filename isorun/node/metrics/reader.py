@@ -1,17 +1,20 @@
 """A process that reads one attempt's metrics at a time, so that no slow pattern or disk holds up the node.
 
-For the same reason, it is also the one that looks for a full disk after a failure.
+For the same reason, it is also the one that reads the attempt's log of files, and looks for a full disk.
 """
 
 import math
 import select
 import time
 from collections.abc import Iterator
+from concurrent import futures
 from typing import Any
 
 from msgspec import Struct
 
+from isorun.files.use import read_log
 from isorun.metrics.files import read_points
+from isorun.model.file_use import FileUse
 from isorun.model.messages import FullDisk, ObjectiveReported, RunPaths
 from isorun.model.metrics import CurveSummary, MetricsFile, MetricSummary, Point
 from isorun.model.plan import Objective
@@ -31,6 +34,7 @@ class Follow(Struct, tag=True):
     run_id: str
     paths: RunPaths
     curve_files: list[MetricsFile]
+    files_log: str | None
     patterns: dict[str, str]
     objective: Objective | None
     sends_reports: bool
@@ -43,11 +47,12 @@ class Finish(Struct, tag=True):
 
     skip_log: bool
     ran_to_end: bool
+    has_failed: bool
     disk_suspicion: DiskSuspicion | None
 
 
 class Busy(Struct, tag=True):
-    """It is going through a long metrics file."""
+    """It is going through a long file."""
 
 
 class Update(Struct, tag=True):
@@ -59,6 +64,7 @@ class Update(Struct, tag=True):
 class Finished(Struct, tag=True):
     summary: MetricSummary
     curve: CurveSummary | None
+    file_use: FileUse
     points: int = 0
     bad_lines: int = 0
     bookmark: Bookmark | None = None
@@ -104,7 +110,7 @@ class MetricsReader:
                 for news in reporter.news(run.curve(order.objective.metric)):
                     self._outbox.send(news)
             if caught_up and last:
-                self._finish(run, collector, bookmark, finishes)
+                self._finish(order, run, collector, finishes)
                 return
             progress = (collector.points, bookmark.patterns.lines)
             if (progress != updated_at or not caught_up) and not self._outbox.backlog:  # also a sign of life
@@ -114,7 +120,7 @@ class MetricsReader:
             if self._inbox.closed:
                 leave_at = min(leave_at, time.monotonic() + _SECONDS_AFTER_NODE)
 
-    def _finish(self, run: RunMetrics, collector: MetricsCollector, bookmark: Bookmark, finishes: list[Finish]) -> None:
+    def _finish(self, order: Follow, run: RunMetrics, collector: MetricsCollector, finishes: list[Finish]) -> None:
         outlived_its_log = collector.outlived_its_log
         collector.close()
         if not finishes:  # the node is gone
@@ -126,14 +132,25 @@ class MetricsReader:
             Finished(
                 summary=run.attempts[-1].summary(),
                 curve=run.summary(),
+                file_use=self._read_file_use(order.files_log, has_failed=finishes[-1].has_failed),
                 points=collector.points,
                 bad_lines=collector.bad_lines,
-                bookmark=bookmark,
+                bookmark=order.bookmark,
                 skipped_log=any(finish.skip_log for finish in finishes),
                 outlived_its_log=outlived_its_log,
                 full_disk=next(map(find_full_disk, suspicions), None),
             )
         )
+
+    def _read_file_use(self, log: str | None, *, has_failed: bool) -> FileUse:
+        """Comparing checkpoints of many GB takes a while."""
+        if not log:
+            return FileUse()
+        with futures.ThreadPoolExecutor(1) as thread:
+            reading = thread.submit(read_log, log, has_failed=has_failed)
+            while not futures.wait([reading], _POLL_SECONDS).done:
+                self._outbox.send(Busy())
+        return reading.result()
 
     def _read_points(self, path: str) -> Iterator[Point]:
         """The node takes a reader that is silent for long to be stuck."""

@@ -12,9 +12,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from msgspec import structs
+
+from isorun.files.use import read_log
 from isorun.metrics.files import read_points
 from isorun.metrics.patterns import pattern_warnings
-from isorun.model.messages import ObjectiveReported, StartAttempt
+from isorun.model.file_use import FileUse
+from isorun.model.messages import AttemptEnded, ObjectiveReported, StartAttempt
 from isorun.model.metrics import MetricsFile
 from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_count
@@ -110,9 +114,9 @@ class MetricsFeed:
         self._last_heard = math.inf
         self._process = self._start_reader()
 
-    def finish(self, *, skip_log: bool, ran_to_end: bool) -> None:
+    def finish(self, ended: AttemptEnded, *, skip_log: bool) -> None:
         if not self.result and not (self._finish and self._finish.skip_log == skip_log):
-            self._finish = reader.Finish(skip_log, ran_to_end, self.disk_suspicion)
+            self._finish = reader.Finish(skip_log, ended.ran_to_end, ended.exit_code != 0, self.disk_suspicion)
             self._last_heard = time.monotonic()
             if self._process.is_alive:
                 self._process.outbox.send(self._finish)
@@ -124,7 +128,7 @@ class MetricsFeed:
         if self._finish and now > self._last_heard + patience:
             self._process.kill()
             self.disk_suspicion = None  # it may have hung on one of those paths
-            self._finish = reader.Finish(self._finish.skip_log, self._finish.ran_to_end, None)
+            self._finish = structs.replace(self._finish, disk_suspicion=None)
         if self._process.is_alive:
             self._process.outbox.flush()
         elif self._readers_used < _MOST_READERS_PER_ATTEMPT:
@@ -135,7 +139,9 @@ class MetricsFeed:
             attempt = RunMetrics(self._order.objective, read_points).read_attempt(
                 MetricsFile(self._order.files.metrics)
             )
-            self.result = reader.Finished(attempt.summary(), None, self.points, skipped_log=True)
+            watch = self._order.watch
+            file_use = read_log(watch.log, has_failed=self._finish.has_failed) if watch else FileUse()
+            self.result = reader.Finished(attempt.summary(), None, file_use, self.points, skipped_log=True)
 
     def abandon(self) -> None:
         self._process.kill()
@@ -171,6 +177,7 @@ class MetricsFeed:
                 order.run_id,
                 order.files,
                 order.curve_files,
+                order.watch.log if order.watch else None,
                 order.patterns,
                 order.objective,
                 order.sends_reports,

@@ -6,6 +6,7 @@ import msgspec
 
 from isorun.model.messages import ProcessSpec, StartAttempt
 from isorun.worker import commands
+from isorun.worker.files import watch
 
 SWEEP_MARK = "ISORUN_SWEEP_DIR"
 
@@ -13,9 +14,10 @@ SWEEP_MARK = "ISORUN_SWEEP_DIR"
 def base_environment(launch: ProcessSpec) -> dict[str, str]:
     # Unbuffered, or a kill takes the last lines of the log with it.
     env = {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": launch.cwd, **launch.env}
-    env.pop(commands.SETTINGS, None)  # those of a run that this sweep is itself part of
+    for name in (commands.SETTINGS, watch.SETTINGS):  # those of a run that this sweep is itself part of
+        env.pop(name, None)
     if launch.command or launch.python:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [commands.STARTUP_FOLDER, env.get("PYTHONPATH")]))
+        env["PYTHONPATH"] = commands.with_startup_folder(env.get("PYTHONPATH"))
     return env
 
 
@@ -39,6 +41,7 @@ def attempt_variables(order: StartAttempt) -> dict[str, str]:
     optional = {
         "ISORUN_TRAINER_STOP": order.files.trainer_stop,
         "WANDB_SWEEP_PARAM_PATH": order.files.wandb_config,
+        watch.SETTINGS: msgspec.json.encode(order.watch).decode() if order.watch else None,
         commands.SETTINGS: None if order.entry else msgspec.json.encode(order.hooks).decode(),
     }
     return {name: value for name, value in optional.items() if value} | {

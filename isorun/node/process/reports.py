@@ -71,10 +71,6 @@ class MetricsNotSaved(Struct, tag=True):
     error: str
 
 
-class FileWritten(Struct, tag=True):
-    path: str
-
-
 class FlagsIgnored(Struct, tag=True):
     params: list[str]
 
@@ -103,7 +99,6 @@ FromWorker = (
     | Probed
     | WorkerWarning
     | MetricsNotSaved
-    | FileWritten
     | FlagsIgnored
     | HostPeak
     | TorchMemory

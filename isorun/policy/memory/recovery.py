@@ -62,6 +62,8 @@ def others_have_grown(others: int | None, others_at_start: int | None, gpu_size:
 def next_step(history: Sequence[PastAttempt], options: RetryOptions) -> Retry | None:
     """`history` holds the run's attempts since the user last asked for it, the newest last."""
     last = history[-1]
+    if last.verdict.is_discarded:  # not the run's fault, so it uses up no retry
+        return Retry(last.settings, last.verdict.error or "") if last.verdict.status == "interrupted" else None
     if any(attempt.refused_to_expand for attempt in history):
         history = [attempt for attempt in history if not attempt.refused_to_expand]
         options = structs.replace(options, may_expand=False)

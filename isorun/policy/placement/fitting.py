@@ -25,6 +25,7 @@ class ResourceRequest(Struct, frozen=True):
     own_machine: bool = False
     gpu_size: int = 0  # at least
     gpu_kind: str | None = None
+    line: str | None = None  # sets apart those that take turns at a file
 
     def allows(self, gpu: Gpu) -> bool:
         return (

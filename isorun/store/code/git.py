@@ -27,6 +27,14 @@ def ignored(repository: Path, paths: Iterable[str]) -> set[str]:
     return set(_ask(repository, "check-ignore", "-z", "--stdin", stdin="\0".join(paths)).split("\0")) - {""}
 
 
+def listed(repository: Path) -> list[str]:
+    """Returns what git tracks, and what lies beside that. A folder with nothing tracked stands for its files."""
+    tracked_and_new = _ask(repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--directory")
+    ignored_ones = _ask(repository, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    ignored_files = (path for path in ignored_ones.split("\0") if not path.endswith("/"))  # such as a local.yaml
+    return [path for path in [*tracked_and_new.split("\0"), *ignored_files] if path]
+
+
 def _ask(folder: Path, *words: str, stdin: str = "") -> str:
     command = ["git", "--no-optional-locks", *words]
     try:

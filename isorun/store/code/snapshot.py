@@ -1,130 +1,79 @@
-"""`snapshot: true`: a frozen copy of the project's code, in which everything else is a link to the original."""
+"""`snapshot: true`: keeps a private copy of the project's code for as long as the sweep runs.
 
-import contextlib
-import importlib.metadata
+worker/files/snapshot.py serves a file from it once the original has been edited.
+"""
+
 import itertools
-import json
 import os
 import re
-import sys
-import urllib.parse
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Container
 from pathlib import Path
 
-from isorun.config.code import entry_hash
 from isorun.model.errors import FatalError, describe_os_error
-from isorun.model.outcome import CodeInfo
-from isorun.model.plan import Experiment, Sweep
-from isorun.store.code import git
-from isorun.store.code.archive import CodeArchive, hash_of
-from isorun.store.code.inspector import CodeInspector
-from isorun.store.folder import SNAPSHOTS
-from isorun.worker.project_files import SOURCE_SUFFIXES
+from isorun.model.plan import Sweep, experiments_in
+from isorun.store.code import git, project
+from isorun.store.folder import SNAPSHOT, remove_scratch
+from isorun.worker.files import kinds
+from isorun.worker.files.snapshot import edited_copy
 
-_LEVELS_ABOVE = 2  # are linked too, so that `../data` is still found
-_MOST_LINKS_ABOVE = 1000
+MOST_FILES = 20_000
+_SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 class Snapshot:
-    """Starts with the same code share one copy. Its links last only as long as the sweep, so that `scp -r` is safe."""
-
-    def __init__(self, sweep: Sweep, inspector: CodeInspector) -> None:
-        self.fingerprint, manifest = inspector.fingerprint()
-        self.roots = [scanner.root for scanner in inspector.scanners]
-        common = Path(os.path.commonpath(self.roots))
-        self._top = [common, *common.parents][: _LEVELS_ABOVE + 1][-1]
-        self._folder = sweep.output / SNAPSHOTS / self.fingerprint
-        self._output, self._git_state = sweep.output, git.commit_and_dirty(sweep.workdir)
-        self._links: list[Path] = []
-        self.workdir = self._copy_of(sweep.workdir)
-        self.copies = {str(root): str(self._copy_of(root)) for root in self.roots}
-        self._texts: list[str] = []  # of the files that name the project by its absolute path
-        files = {Path(os.path.normpath(sweep.workdir / name)): hash for name, hash in manifest.items()}
-        self._files = files
-        below = {folder for path in [*files, sweep.workdir / "x"] for folder in path.parents}
+    def __init__(self, sweep: Sweep, roots: list[Path], run_outputs: Container[str]) -> None:
+        """`run_outputs` are the files that runs are known to write, relative to the workdir."""
+        self.folder = str(sweep.output / SNAPSHOT)
+        self.git_state = git.commit_and_dirty(sweep.workdir)
+        experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)
+        named = [project.own_code(experiment, sweep.workdir) for experiment in experiments]
+        named += (experiment.config_file.path for experiment in experiments if experiment.config_file)
+        found = list(itertools.islice(itertools.chain(*map(project.files_to_keep, roots)), MOST_FILES + 1))
+        self.is_partial = len(found) > MOST_FILES
         try:
-            for folder in sorted(one for one in below if one.is_relative_to(self._top)):
-                self._mirror(folder, files, below, CodeArchive(sweep.output))
+            self.remove()
+            os.mkdir(self.folder, 0o700)
+            for path in dict.fromkeys(map(project.in_real_folder, filter(None, [*named, *found]))):
+                if os.path.relpath(path, sweep.workdir) not in run_outputs and not path.is_relative_to(sweep.output):
+                    self._keep(path)
         except OSError as error:
-            self.remove_links()
+            self.remove()
             raise FatalError(f"the snapshot could not be made: {describe_os_error(error)}") from None
 
-    def locate(self, path: str) -> str:
-        """Where the snapshot has this absolute path, or else the path itself."""
-        original = Path(os.path.normpath(path))
-        is_inside = any(original.is_relative_to(root) for root in self.roots) and not original.is_relative_to(
-            self._output
-        )
-        return str(copy) if is_inside and (copy := self._copy_of(original)).exists() else path
+    def locate(self, path: Path) -> Path:
+        """Returns the path from which to read a file, or a folder of code, as runs get it."""
+        copy = Path(self.folder + str(project.in_real_folder(path)))
+        return copy if copy.exists() else path
 
-    def describe(self, experiment: Experiment) -> CodeInfo:
-        frozen_entry = Path(self.locate(str(experiment.code))) if experiment.code else None
-        return CodeInfo(
-            *self._git_state, entry_hash(experiment.program, frozen_entry), self.fingerprint, is_snapshot=True
-        )
+    def command_for(self, words: list[str], cwd: str) -> list[str]:
+        """Returns a command in which a shell script that has been edited runs as it was, and under its own name."""
+        has_shell = os.path.basename(words[0]) in _SHELLS and len(words) > 1
+        script = words[1] if has_shell else words[0]
+        if os.sep not in script and not has_shell:
+            return words
+        if not (copy := edited_copy(self.folder, os.path.join(cwd, script))):
+            return words
+        text = Path(copy).read_bytes()
+        first_line = text.partition(b"\n")[0].decode(errors="replace")
+        shell = words[:1] if has_shell else first_line.removeprefix("#!").split()
+        if not any(os.path.basename(word) in _SHELLS for word in shell):
+            return words
+        # Scripts find their folder by this variable, which is empty under -c.
+        to_run = f"{copy}.run"
+        kinds.save_once(to_run, re.sub(rb"\$\{BASH_SOURCE(\[0\])?|\$BASH_SOURCE\b", _as_first_word, text))
+        return [*shell, "-c", f'eval "$(cat {shlex.quote(to_run)})"', *words[has_shell:]]
 
-    def editable_installs(self) -> list[Path]:
-        """The project's own folders that Python imports from wherever it runs."""
-        folders = {Path(folder) for folder in [*sys.path[1:], *_editable_projects()] if "site-packages" not in folder}
-        ours = (folder for folder in folders if any(map(folder.is_relative_to, self.roots)))
-        own_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        return sorted(one for one in ours if str(one) not in own_path and not one.is_relative_to(sys.base_prefix))
+    def remove(self) -> None:
+        remove_scratch(Path(self.folder))
 
-    def originals_named(self, texts: Iterable[str]) -> list[Path]:
-        """The project's own code and config files, or folders of code, that these texts or its files give in full."""
-        starts = "|".join(re.escape(f"{root}/") for root in self.roots)
-        named = {
-            Path(path) for text in [*texts, *self._texts] for path in re.findall(rf"(?:{starts})[^\s'\",:]+", text)
-        }
-        frozen = {*self._files, *(file.parent for file in self._files if file.name.endswith(SOURCE_SUFFIXES))}
-        return sorted(named & frozen)
-
-    def remove_links(self) -> None:
-        for link in filter(Path.is_symlink, self._links):  # a run may have put a file of its own in a link's place
-            with contextlib.suppress(OSError):
-                link.unlink()
-
-    def _copy_of(self, original: Path) -> Path:
-        return self._folder / original.relative_to(self._top)
-
-    def _mirror(self, folder: Path, files: dict[Path, str], folders: set[Path], archive: CodeArchive) -> None:
-        if (mirror := self._copy_of(folder)).is_symlink():
-            mirror.unlink()  # left by a start that was killed; writing through it would change the project
-        mirror.mkdir(parents=True, exist_ok=True)
-        is_above = not any(map(folder.is_relative_to, self.roots))
-        for original in itertools.islice(_entries_of(folder), _MOST_LINKS_ABOVE if is_above else None):
-            copy = mirror / original.name
-            if original in folders or original.name in ("__pycache__", ".git"):  # git would take the links for edits
-                continue
-            if copy.is_symlink():
-                copy.unlink()
-            if original in files:
-                contents = original.read_bytes()
-                if any(os.fsencode(root) in contents for root in self.roots):
-                    self._texts.append(contents.decode(errors="replace"))
-                is_unchanged = hash_of(contents) == files[original]  # since the fingerprint, a moment ago
-                _freeze(copy, contents if is_unchanged else archive.file(files[original]), original.stat().st_mode)
-            elif not copy.exists():
-                copy.symlink_to(original)
-                self._links.append(copy)
+    def _keep(self, path: Path) -> None:
+        if (contents := kinds.read_code(str(path))) is not None:
+            copy = Path(self.folder + str(path))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.touch(mode=0o600)
+            copy.write_bytes(contents)
 
 
-def _freeze(copy: Path, contents: bytes, mode: int) -> None:
-    """A copy that an earlier start made is kept, unless a run has written to it."""
-    if not (copy.exists() and copy.read_bytes() == contents):
-        copy.unlink(missing_ok=True)
-        copy.write_bytes(contents)
-    copy.chmod(mode)
-
-
-def _entries_of(folder: Path) -> Iterator[Path]:
-    with contextlib.suppress(PermissionError), os.scandir(folder) as entries:  # as for a cluster's /home
-        yield from (Path(entry.path) for entry in entries)
-
-
-def _editable_projects() -> Iterator[str]:
-    for package in importlib.metadata.distributions():
-        with contextlib.suppress(ValueError, KeyError):
-            origin = json.loads(package.read_text("direct_url.json") or "{}")
-            if origin["dir_info"]["editable"] and package.name != "isorun":
-                yield urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path)
+def _as_first_word(variable: re.Match[bytes]) -> bytes:
+    return b"${0" if variable[0].startswith(b"${") else b"$0"

@@ -99,6 +99,8 @@ def report(target: str, out: Path | None) -> None:
     path = out or found.output / "report.html"
     if path.suffix not in (".html", ".htm") and os.path.isfile(path):
         raise UsageError(f"--out: {path} would be overwritten; name a file that ends in .html")
+    if not out and os.path.isfile(path) and b"<title>isorun</title>" not in path.read_bytes():
+        raise UsageError(f"{path} is not isorun's, and would be overwritten; name another file with --out")
     page = render(found, found.output.name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from isorun.model.history import RunHistory
 from isorun.model.metrics import strict
 from isorun.model.plan import as_text
 from isorun.model.units import show_duration, show_size
-from isorun.store.code.archive import CodeArchive
+from isorun.store.code.used import difference_from_today, used_files
 from isorun.store.records import Attempt, Record, Results
 from isorun.ui import export
 from isorun.ui.commands import lookup
@@ -100,6 +100,7 @@ def _summary(record: Record, run: RunHistory, results: Results) -> Iterator[str]
         "objective": f"{short(record.objective)}, its {objective.at} {objective.metric}"
         if objective and record.objective is not None
         else None,
+        "version": None if record.version is None else as_text(record.version),
         "parent": f"{parent.plan.id[:8]} {parent.plan.label}" if parent else record.parent,
         "time": show_duration(record.seconds) if record.seconds else None,
         "GPU peak": show_size(record.peak_gpu_bytes) if record.peak_gpu_bytes else None,
@@ -138,8 +139,10 @@ def _attempt(at: int, attempt: Attempt, run: RunHistory) -> Iterator[str]:
 
 
 def _code_difference(run: RunHistory, results: Results) -> Iterator[str]:
-    fingerprint = run.attempts[-1].start.code.fingerprint if run.attempts else None
-    if fingerprint and results.sweep:
-        lines = CodeArchive(results.output).diff(fingerprint, results.sweep.workdir, results.sweep_history.run_outputs)
-        yield from (line.expandtabs() for line in itertools.islice(lines, _MOST_DIFF_LINES))
-        yield from ["... and more"] if next(lines, None) is not None else []
+    if not (sweep := results.sweep):
+        return
+    files = used_files(results.output, results.sweep_history, run, sweep.workdir)
+    lines = (line for file in files for line in difference_from_today(file, sweep.workdir))
+    yield from (line.expandtabs() for line in itertools.islice(lines, _MOST_DIFF_LINES))
+    if next(lines, None) is not None:
+        yield "... and more"

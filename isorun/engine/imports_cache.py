@@ -1,0 +1,38 @@
+"""Remembers what each entry imports first, for as long as its sources stay the same."""
+
+import os
+from collections import ChainMap
+from pathlib import Path
+
+from isorun.config.imports import EntryImports, read_imports
+from isorun.model.plan import Experiment, Sweep
+from isorun.store.code.snapshot import Snapshot
+from isorun.worker.files.ledger import state_of
+
+
+class ImportsCache:
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._imports: dict[tuple[Path | None, str], EntryImports] = {}
+        self._states: dict[tuple[Path | None, str], object] = {}  # of the sources
+
+    def of(self, experiment: Experiment) -> EntryImports | None:
+        return self._imports.get((experiment.code, experiment.program.function))
+
+    def refresh(self, experiment: Experiment, snapshot: Snapshot | None) -> None:
+        program, known = experiment.program, self.of(experiment)
+        key = experiment.code, program.function
+        if not experiment.code or program.kind == "command" or (known and self._states[key] == _states_of(known)):
+            return
+        file, workdir = experiment.code.resolve(), self._sweep.workdir
+        import_path = ChainMap(experiment.env, self._sweep.env, os.environ).get("PYTHONPATH", "")
+        folders = [file.parent if program.target.endswith(".py") else workdir]
+        folders += (workdir / folder.replace("{workdir}", ".") for folder in import_path.split(os.pathsep) if folder)
+        if snapshot:
+            file, folders = snapshot.locate(file), list(map(snapshot.locate, folders))
+        self._imports[key] = read_imports(file, program.function, folders)
+        self._states[key] = _states_of(self._imports[key])
+
+
+def _states_of(imports: EntryImports) -> object:
+    return [state_of(str(source)) for source in imports.sources]

@@ -1,0 +1,54 @@
+"""Keeps the code that runs have used in the output folder, where only its owner can read it.
+
+`code/<fingerprint>.json` maps each file's path, relative to the workdir, to its hash. `code/files/<hash>` is the file,
+unless that was private.
+"""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from isorun.worker.files import kinds
+
+FOLDER = "code"
+Manifest = dict[str, str]
+
+
+def current_umask() -> int:
+    """Call it before any thread starts to write files."""
+    os.umask(umask := os.umask(0o077))
+    return umask
+
+
+class CodeArchive:
+    def __init__(self, output: Path) -> None:
+        self._folder = output / FOLDER
+        self.files = self._folder / "files"
+
+    def create(self) -> None:
+        for folder in (self._folder, self.files):  # never the output folder, which may have been removed
+            folder.mkdir(mode=0o700, exist_ok=True)
+
+    def add_file(self, path: str, contents: bytes, workdir: Path, umask: int) -> str:
+        name = kinds.hash_of(contents)
+        if not kinds.is_private(path, str(workdir), umask):
+            kinds.save_once(f"{self.files}/{name}", contents)
+        return name
+
+    def file(self, hash: str) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return (self.files / hash).read_bytes()
+        return None
+
+    def add_manifest(self, manifest: Manifest) -> str:
+        text = json.dumps(manifest, sort_keys=True, indent=0).encode()
+        fingerprint = kinds.hash_of(text)
+        kinds.save_once(f"{self._folder}/{fingerprint}.json", text)
+        return fingerprint
+
+    def manifest(self, fingerprint: str) -> Manifest:
+        try:
+            return dict(json.loads((self._folder / f"{fingerprint}.json").read_bytes()))
+        except (OSError, ValueError):
+            return {}

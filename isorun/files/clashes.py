@@ -1,0 +1,138 @@
+"""Judges, from a file's ledger, whether an attempt read what another run had put there."""
+
+import itertools
+from typing import Any
+
+from isorun.model.file_use import Clash, ClashKind, FileSettings, Overwrite
+from isorun.worker.files import contents, ledger
+from isorun.worker.files.ledger import Ledger, Line
+
+Event = dict[str, Any]  # a line of an attempt's log of files, as worker/files/watch.py writes it
+
+_OPENING_SECONDS, _READING_SECONDS = 0.005, 60.0
+_KEPT_SHARE = 0.9  # of a table's words. Saving it again may round a few numbers
+
+
+class SharedFile:
+    """One attempt's dealings with one file outside its folder."""
+
+    def __init__(self, settings: FileSettings, path: str, shown_as: str) -> None:
+        self.reads: list[Event] = []
+        self.rewrite: Event | None = None  # it replaced the file after reading it
+        self.was_written = False
+        self._settings, self._path, self._shown_as = settings, path, shown_as
+        self._ledger = Ledger.of(settings.ledgers, path)
+        self._me = settings.attempt
+        self._own = {self._me, *settings.earlier_attempts}
+
+    def judge(self, *, has_failed: bool) -> Clash | Overwrite | None:
+        lines = self._ledger.lines(only_latest=not self.reads)
+        if self._is_extended_in_turn(lines):
+            return None
+        for read in self.reads:
+            if clash := self._judge_read(read, lines, has_failed=has_failed):
+                return clash
+        return self._overwrite(lines)
+
+    def close(self) -> None:
+        """Notes how the attempt left the file, so that a later change by the user is not taken for the run's."""
+        if not self.was_written:
+            return
+        write = ledger.last_write(self._ledger.lines(only_latest=True))
+        if write and write["by"] == self._me:
+            if state := ledger.state_of(self._path):
+                self._ledger.append({"by": self._me, "left": state})
+            else:  # such as a temporary file
+                self._ledger.delete()
+
+    def _judge_read(self, read: Event, lines: list[Line], *, has_failed: bool) -> Clash | None:
+        writes = [line for line in lines[: read["lines"]] if "at" in line]
+        if not writes:
+            return None
+        if writes[-1]["by"] == self._me:
+            later = (line for line in lines[read["lines"] :] if "at" in line and line["by"] != self._me)
+            return self._judge_own_read(read, writes, next(later, None), has_failed=has_failed)
+        ours = self._own.union(self._settings.ancestors)
+        if writes[-1]["by"] in ours:
+            return None
+        last_of_ours = max((at for at, write in enumerate(writes) if write["by"] in ours), default=None)
+        if last_of_ours is None:
+            return self._judge_foreign_read(read, writes)
+        return self._judge_replacement(read, writes[last_of_ours], writes[last_of_ours + 1], writes[-1])
+
+    def _judge_own_read(self, read: Event, writes: list[Line], later: Line | None, *, has_failed: bool) -> Clash | None:
+        """The ledger says that the file was its own. Another run may still have been writing at the same moment."""
+        if read["is_changed"] and not later:
+            return Clash("replaced", self._shown_as, None, is_proven=False)
+        # A file that is replaced in the middle of a read usually fails to load.
+        read_until = read["at"] + (_READING_SECONDS if has_failed else _OPENING_SECONDS)
+        if later and later["at"] < read_until and self._has_changed_it(later):
+            return Clash("replaced", self._shown_as, later["run"], is_proven=False)
+        own = writes[-1]
+        other = next((write for write in reversed(writes) if write["by"] != self._me), None)
+        if not (other and own["follows_at_once"]):
+            return None
+        if any(contents.is_same(write["digest"], read["digest"]) for write in (own, other)):
+            return None
+        found = own["replaced"]
+        was_whole = found and read["digest"] and found[0] >= read["digest"][0] and found != other["replaced"]
+        if was_whole:
+            return None
+        return Clash("replaced", self._shown_as, other["run"], is_proven=False, unless_ended_by=own["at"])
+
+    def _has_changed_it(self, write: Line) -> bool:
+        return not contents.is_same(write["replaced"], write["digest"] or contents.digest(self._path))
+
+    def _judge_replacement(self, read: Event, ours: Line, following: Line, newest: Line) -> Clash | None:
+        """This run or an ancestor wrote the file, and it has read the version of another."""
+        expected = ours["digest"] or following["replaced"]
+        if contents.is_same(expected, read["digest"]):
+            return None
+        is_own_attempt = ours["by"] == self._me
+        if not expected and not is_own_attempt and not newest["is_weights"]:
+            return None  # a cache that was deleted and built again
+        kind: ClashKind = "replaced" if is_own_attempt else "inherited" if ours["by"] in self._own else "lost"
+        was_cut_short = following["follows_at_once"] and expected and read["digest"] and expected[0] < read["digest"][0]
+        return Clash(kind, self._shown_as, newest["run"], is_proven=bool(expected) and not was_cut_short)
+
+    def _judge_foreign_read(self, read: Event, writes: list[Line]) -> Clash | None:
+        """Reading what another run made is fine for a cache, but not for the state of a training."""
+        newest = writes[-1]
+        if self.rewrite:
+            is_state = not contents.is_same(self.rewrite["replaced"], contents.digest(self._path))
+        else:
+            # Each run of the experiment saves its own there, and this one just has not done so.
+            versions = (write["replaced"] for write in writes if write["replaced"] and not write["follows_at_once"])
+            differs = any(not contents.is_same(version, read["digest"]) for version in versions)
+            is_state = newest["experiment"] == self._settings.experiment and (newest["is_weights"] or differs)
+        if not is_state:
+            return None
+        kind: ClashKind = "lost" if any(write["replaced_original"] for write in writes) else "inherited"
+        return Clash(kind, self._shown_as, newest["run"])
+
+    def _is_extended_in_turn(self, lines: list[Line]) -> bool:
+        """Whether it is a file of results, which each run reads and writes back with more."""
+        if any("extended" in line for line in lines):
+            return True
+        if not self.rewrite or self.rewrite["words"] is None or not self.rewrite["replaced"]:
+            return False
+        before, now, state = self.rewrite["words"], contents.words_in(self._path), ledger.state_of(self._path)
+        if now is None or not state or state[0] <= self.rewrite["replaced"][0]:
+            return False
+        if len(now.intersection(before)) < _KEPT_SHARE * len(before):
+            return False
+        self._ledger.append({"by": self._me, "extended": True})
+        return True
+
+    def _overwrite(self, lines: list[Line]) -> Overwrite | None:
+        writes = [line for line in lines if "at" in line]
+        for other, own in itertools.pairwise(writes):
+            if own["by"] != self._me or other["by"] in self._own or not own["replaced"] or not own["replaced"][0]:
+                continue
+            is_read_back = any(read["at"] > own["at"] for read in self.reads)
+            is_of_value = is_read_back or writes[-1]["is_weights"]
+            now = contents.digest(self._path) if is_of_value else None
+            was_cut_short = own["follows_at_once"] and now and own["replaced"][0] < now[0]
+            if now and not was_cut_short and not contents.is_same(own["replaced"], now):
+                return Overwrite(self._shown_as, other["run"], is_read_back)
+        return None

@@ -1,0 +1,55 @@
+"""Moves files out of a run's way, into `displaced/` in the output folder. Nothing is deleted."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from isorun.model.file_use import FileSettings, family_of
+from isorun.worker.files import kinds, ledger
+from isorun.worker.files.ledger import Ledger
+
+FOLDER = "displaced"
+
+
+def displace_run_folder(output: Path, run_dir: str, attempt: int) -> None:
+    """What a discarded attempt saved may come from another run's weights, so the next must not resume from it."""
+    if os.path.lexists(output / run_dir):
+        (output / FOLDER).mkdir(mode=0o700, exist_ok=True)
+        os.rename(output / run_dir, _unused(output / FOLDER / f"{run_dir}.{attempt}"))
+
+
+def displace_others_files(settings: FileSettings, families: Collection[str]) -> None:
+    """Takes away what other runs have left at such paths, and the rest of each checkpoint's folder with it."""
+    folders = {os.path.dirname(family) for family in families}
+    folders = {folder for folder in folders if kinds.looks_like_checkpoint(os.path.basename(folder))}
+    ours = {*settings.earlier_attempts, *settings.ancestors}
+    for location in Path(settings.ledgers).glob("*"):
+        book = Ledger(str(location))
+        lines = book.lines(only_latest=True)
+        if not (write := ledger.last_write(lines)) or write["by"] in ours:
+            continue
+        path = write["path"]
+        relative = os.path.relpath(path, settings.workdir)
+        family, state = family_of(relative), ledger.state_of(path)
+        if family not in families and os.path.dirname(family) not in folders:
+            continue
+        if state and not ledger.was_changed_since(lines, state):
+            (Path(settings.output) / FOLDER).mkdir(mode=0o700, exist_ok=True)
+            parts = [part for part in Path(relative).parts if part != ".."]
+            target = Path(settings.output, FOLDER, write["run"], *parts)
+            if os.path.lexists(target):  # from an earlier attempt
+                target.rename(_unused(target))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+            book.delete()
+            if os.path.dirname(family) in folders and "#" in os.path.basename(os.path.dirname(family)):
+                with contextlib.suppress(OSError):  # a script may take an empty checkpoint-500 for a checkpoint
+                    os.rmdir(os.path.dirname(path))
+
+
+def _unused(path: Path) -> Path:
+    while os.path.lexists(path):
+        path = path.with_name(f"{path.name}_")
+    return path

@@ -1,0 +1,121 @@
+"""An attempt's log of files: the node begins it, each Python of the attempt adds to it, and here it is read."""
+
+import contextlib
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from isorun.files import packages
+from isorun.files.archive import CodeArchive
+from isorun.files.clashes import Event, SharedFile
+from isorun.model.file_use import Clash, FileSettings, FileUse, KnownCode, Overwrite, family_of
+from isorun.worker.files import kinds
+
+_CONFIGS_BEFORE_DATA = 10  # a training reads its configs before it reads a data set of files with their suffix
+
+
+def begin_log(settings: FileSettings, known: KnownCode) -> None:
+    """With the settings in it, the log can be read although its node is gone."""
+    CodeArchive(Path(settings.output)).create()
+    Path(settings.ledgers).mkdir(mode=0o700, exist_ok=True)
+    Path(settings.log).write_bytes(msgspec.json.encode({"settings": settings, "known": known}) + b"\n")
+
+
+def read_log(log: str, *, has_failed: bool) -> FileUse:
+    """Call it once the attempt's processes are gone."""
+    events = list(_events_in(log))
+    if not events or "settings" not in events[0]:
+        return FileUse()
+    settings = msgspec.convert(events[0]["settings"], FileSettings)
+
+    def shown(path: str) -> str:
+        return os.fsencode(os.path.relpath(path, settings.workdir)).decode(errors="replace")
+
+    shared = _shared_files(events, settings, shown)
+    findings = []
+    for file in shared.values():
+        with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+            findings.append(file.judge(has_failed=has_failed))
+            file.close()
+    written = {path for path, file in shared.items() if file.was_written}
+    code = {shown(path): hash for path, hash in _code(events, settings).items() if path not in written}
+    first_python = next((event for event in events if "python" in event), None)
+    return FileUse(
+        fingerprint=CodeArchive(Path(settings.output)).add_manifest(code),
+        code=code,
+        environment=kinds.hash_of(os.fsencode(first_python["prefix"])) if first_python else None,
+        packages=_packages(events),
+        outputs=sorted(shown(path) for path in written if _could_pass_for_code(path, settings)),
+        written=sorted({family_of(shown(path)) for path in written}),
+        clashes=[finding for finding in findings if isinstance(finding, Clash)],
+        overwrites=[finding for finding in findings if isinstance(finding, Overwrite)],
+    )
+
+
+def _events_in(log: str) -> Iterator[Event]:
+    with contextlib.suppress(OSError), open(log, "rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):  # cut off by a kill
+                yield json.loads(line)
+
+
+def _shared_files(events: list[Event], settings: FileSettings, shown: Callable[[str], str]) -> dict[str, SharedFile]:
+    files: dict[str, SharedFile] = {}
+    for event in events:
+        if path := event.get("read") or event.get("wrote") or event.get("rewrote"):
+            file = files.get(path) or files.setdefault(path, SharedFile(settings, path, shown(path)))
+            if "read" in event:
+                file.reads.append(event)
+            elif "wrote" in event:
+                file.was_written = True
+            else:
+                file.rewrite = file.rewrite or event
+    return files
+
+
+def _code(events: list[Event], settings: FileSettings) -> dict[str, str]:
+    """Returns each file's hash as it was first used, by its absolute path."""
+    data_suffixes = tuple(event["data_suffix"] for event in events if "data_suffix" in event)
+    used: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for event in events:
+        if (path := event.get("code")) and path not in used:
+            suffix = os.path.splitext(path)[1]
+            counts[suffix] += 1
+            if suffix not in data_suffixes or suffix == ".py" or counts[suffix] <= _CONFIGS_BEFORE_DATA:
+                used[path] = event["hash"]
+    known = msgspec.convert(events[0]["known"], KnownCode)
+    used = known.certain | used
+    for path, hash in known.mentioned.items():
+        if path not in used and not _was_rewritten_by_command(path, hash, settings):
+            used[path] = hash
+    return used
+
+
+def _was_rewritten_by_command(path: str, hash: str, settings: FileSettings) -> bool:
+    """Other programs than Python are known only by what they leave. If so, later runs get the file as it is now."""
+    if not path.endswith(kinds.CONFIG_SUFFIXES) or kinds.hash_of(kinds.read_code(path) or b"") == hash:
+        return False
+    if settings.snapshot:
+        with contextlib.suppress(OSError):
+            os.unlink(settings.snapshot + path)
+    return True
+
+
+def _could_pass_for_code(path: str, settings: FileSettings) -> bool:
+    is_in_project = any(Path(path).is_relative_to(root) for root in settings.roots)
+    return is_in_project and path.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES) and os.path.exists(path)
+
+
+def _packages(events: list[Event]) -> dict[str, str]:
+    """A command may start several Pythons. Where they differ, the last one's count, as a launcher comes first."""
+    modules = {event["module"] for event in events if "module" in event}
+    pythons = {event["prefix"]: event for event in events if "python" in event}
+    found: dict[str, str] = {}
+    for event in pythons.values():
+        found |= {"python": event["python"], **packages.versions_of(modules, event["installed"])}
+    return found

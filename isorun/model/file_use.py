@@ -1,0 +1,76 @@
+"""What an attempt did with files outside its own folder. Paths are relative to the workdir."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+ClashKind = Literal[
+    "replaced",  # it saved a file, and read it back after another run had replaced it
+    "inherited",  # it began from a file that another run had left
+    "lost",  # what it should have read, a parent's file or the user's own, has been overwritten for good
+]
+
+
+class FileSettings(Struct, frozen=True):
+    """What each Python of an attempt needs in order to log that. These paths are absolute."""
+
+    log: str
+    ledgers: str
+    archive: str
+    snapshot: str | None
+    workdir: str
+    roots: list[str]  # of the project
+    output: str
+    run_dir: str
+    umask: int
+    run: str
+    experiment: str
+    # Attempts, each as `attempt_name` gives it.
+    attempt: str
+    earlier_attempts: list[str]  # whose files are its own
+    ancestors: list[str]
+
+
+class KnownCode(Struct, frozen=True):
+    """The files that an attempt uses although no Python may open them, by absolute path and each with its hash."""
+
+    certain: dict[str, str] = {}  # its entry or script, and its `config_file`
+    mentioned: dict[str, str] = {}  # by its command or a shell script, which may read them or write them
+
+
+class Clash(Struct, frozen=True, omit_defaults=True):
+    kind: ClashKind
+    path: str
+    other_run: str | None  # None if it was no run of this sweep
+    is_proven: bool = True  # that the other run's version differs
+    unless_ended_by: float | None = None  # the other run may have been writing at this time, if it was still alive
+
+
+class Overwrite(Struct, frozen=True, omit_defaults=True):
+    """It replaced another run's checkpoint, with no harm to its own result."""
+
+    path: str
+    other_run: str
+    is_read_back: bool  # so it would be harmed if another run did the same meanwhile
+
+
+class FileUse(Struct, frozen=True, omit_defaults=True):
+    fingerprint: str | None = None  # of `code`
+    code: dict[str, str] = {}  # path → hash
+    environment: str | None = None  # tells one installation of Python from another
+    packages: dict[str, str] = {}  # name → version
+    outputs: list[str] = []  # that it wrote, although they look like code
+    written: list[str] = []  # each as `family_of` gives it
+    clashes: list[Clash] = []
+    overwrites: list[Overwrite] = []
+
+
+def attempt_name(run_id: str, started_at: float) -> str:
+    """After `--fresh` a run has the same id and numbers, but its old files are no longer its own."""
+    return f"{run_id}@{started_at:.3f}"
+
+
+def family_of(path: str) -> str:
+    """Returns what paths have in common that differ only in a date, a step or another number."""
+    return re.sub(r"\d+", "#", path)

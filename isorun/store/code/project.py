@@ -1,0 +1,92 @@
+"""Where a sweep's project lies, and which of its files a snapshot keeps ahead, in case a run uses them."""
+
+import contextlib
+import itertools
+import os
+import sysconfig
+from collections import Counter, deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from isorun.model.plan import Experiment, Sweep, experiments_in
+from isorun.store.code import git
+from isorun.store.journal import NAME as JOURNAL
+from isorun.worker.files.kinds import CONFIG_SUFFIXES, LARGEST_SOURCE, SERVED_SUFFIXES, SOURCE_SUFFIXES
+
+_MOST_ENTRIES, _MOST_IN_A_FOLDER = 200_000, 2000
+_DATA_SET = 100  # files of one kind or subfolders, in a folder that has no Python
+_TOOL_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns", "lightning_logs", "multirun"}
+# A folder that holds one of these is an environment, or the output of isorun or Hydra.
+_MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", JOURNAL, ".hydra")
+
+
+def roots_of(sweep: Sweep) -> list[Path]:
+    """Returns the git repository that holds the workdir, or else the workdir, and the same for each entry elsewhere."""
+    entries = filter(
+        None, (own_code(one, sweep.workdir) for one in experiments_in(sweep.runs, sweep.searches, sweep.stages))
+    )
+    folders = {sweep.workdir, *(_top_package(entry.parent) for entry in entries)}
+    roots = {git.repository_of(folder) or folder for folder in folders if folder.is_dir()}
+    return [root for root in sorted(roots) if roots.isdisjoint(root.parents)]
+
+
+def own_code(experiment: Experiment, workdir: Path) -> Path | None:
+    """Returns an experiment's entry or script, unless that is an installed module or a program such as Python."""
+    if not (entry := experiment.code):
+        return None
+    if {"site-packages", "dist-packages"} & {*entry.parts} or entry.is_relative_to(sysconfig.get_path("stdlib")):
+        return None
+    is_script = entry.is_relative_to(workdir) and entry.is_file() and entry.stat().st_size <= LARGEST_SOURCE
+    is_own = entry.name.endswith(SOURCE_SUFFIXES) or (is_script and not entry.is_symlink())
+    return in_real_folder(entry) if is_own else None
+
+
+def in_real_folder(path: Path) -> Path:
+    """Returns a file's path as workers name it."""
+    return path.parent.resolve() / path.name
+
+
+def files_to_keep(root: Path) -> Iterator[Path]:
+    """Yields its Python and config files. An edit of one that is missed gets through, and is still noticed."""
+    listed = git.listed(root) if os.path.lexists(root / ".git") else []
+    paths = [root / path for path in listed] or [root]
+    files = [path for path in paths if path.name.endswith(SERVED_SUFFIXES)]
+    # A submodule, a linked package and a new folder are each one line to git.
+    folders = [path for path in paths if not path.suffix and _may_hold_code(path, root)] if listed else [root]
+    files += _walk(folders, root)
+    configs = Counter((path.parent, path.suffix) for path in files if path.suffix in CONFIG_SUFFIXES)
+    for path in files:
+        if path.suffix != ".json" or configs[path.parent, path.suffix] <= _DATA_SET:
+            yield path
+
+
+def _walk(folders: list[Path], root: Path) -> Iterator[Path]:
+    """Goes through the upper folders first, where code usually is, and not into data."""
+    waiting, seen = deque(folders), 0
+    while waiting and seen < _MOST_ENTRIES:
+        folder = waiting.popleft()
+        with contextlib.suppress(OSError), os.scandir(folder) as listing:
+            entries = list(itertools.islice(listing, _MOST_IN_A_FOLDER))
+            seen += len(entries)
+            yield from (Path(entry.path) for entry in entries if entry.name.endswith(SERVED_SUFFIXES))
+            subfolders = [Path(entry.path) for entry in entries if entry.is_dir()]
+            if len(subfolders) <= _DATA_SET or any(entry.name.endswith(".py") for entry in entries):
+                waiting += (path for path in subfolders if _may_hold_code(path, root))
+
+
+def _may_hold_code(folder: Path, root: Path) -> bool:
+    if folder.name in _TOOL_FOLDERS or folder.name.startswith(".") or not folder.is_dir():
+        return False
+    if any(os.path.lexists(folder / mark) for mark in _MARKS_OF_NO_CODE):
+        return False
+    if not folder.is_symlink():
+        return True
+    # A linked package is code. Any other link is most likely data, or leads to what is listed anyway.
+    target = folder.resolve()
+    is_apart = not target.is_relative_to(root) and not folder.parent.resolve().is_relative_to(target)
+    return is_apart and os.path.exists(target / "__init__.py")
+
+
+def _top_package(folder: Path) -> Path:
+    """Returns the folder that a package is imported from, or else the folder itself."""
+    return next(one for one in (folder, *folder.parents) if not (one / "__init__.py").exists())

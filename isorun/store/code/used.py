@@ -1,0 +1,39 @@
+"""The files that a run used, as they were. A private one is only named."""
+
+import difflib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from isorun.files.archive import CodeArchive, current_umask
+from isorun.model.history import RunHistory, SweepHistory
+from isorun.study.code_versions import files_of
+from isorun.worker.files import kinds
+
+
+class UsedFile(NamedTuple):
+    path: str  # relative to the workdir
+    hash: str
+    contents: bytes | None  # None if it is private now, or has no copy since it was then
+
+
+def used_files(output: Path, history: SweepHistory, run: RunHistory, workdir: Path | None) -> Iterator[UsedFile]:
+    """Yields those of its last attempt."""
+    archive, umask = CodeArchive(output), current_umask()
+    for path, hash in sorted(files_of(history, run.attempts[-1]).items()) if run.attempts else ():
+        if path not in history.run_outputs:
+            is_hidden = workdir and kinds.is_private(os.path.normpath(workdir / path), str(workdir), umask)
+            yield UsedFile(path, hash, None if is_hidden else archive.file(hash))
+
+
+def difference_from_today(file: UsedFile, workdir: Path) -> Iterator[str]:
+    """Yields the lines of a unified diff."""
+    now = kinds.read_code(str(workdir / file.path))
+    if now is None or kinds.hash_of(now) == file.hash:
+        return
+    if file.contents is None:
+        yield f"{file.path} has changed. It is or was private, so its lines are not shown."
+        return
+    old, new = (contents.decode(errors="replace").splitlines() for contents in (file.contents, now))
+    yield from difflib.unified_diff(old, new, f"{file.path} (as it ran)", file.path, n=2, lineterm="")

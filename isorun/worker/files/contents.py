@@ -1,0 +1,71 @@
+"""Tells whether two versions of a file are the same, and whether one only extends the other."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import zlib
+
+_LARGEST_TABLE = 4 << 20
+_SAMPLED_WORDS = 200
+
+
+def digest(path: str) -> list[int | str] | None:
+    """Returns a file's size and a hash of what it holds, or None if it is no plain file."""
+    try:
+        if not stat.S_ISREG((status := os.stat(path)).st_mode):
+            return None
+        return [status.st_size, _hash_of_archive(path) or _hash_of_bytes(path)]
+    except OSError:
+        return None
+
+
+def is_same(first: list[int | str] | None, second: list[int | str] | None) -> bool:
+    return bool(first and second and first[1] == second[1])
+
+
+def words_in(path: str) -> set[int] | None:
+    """Returns a hash of each word and number in a small file, such as a table of results. None for a large one."""
+    with contextlib.suppress(OSError, ValueError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        if len(contents := file.read(_LARGEST_TABLE + 1) or b"") > _LARGEST_TABLE:
+            return None
+        if contents.startswith(b"\x80"):  # a pickle, whose values are listed and never loaded
+            import pickletools
+
+            values = (value for code, value, _ in pickletools.genops(contents) if code.name != "FRAME")
+            return {zlib.crc32(ascii(value).encode()) for value in values}
+        return set(map(zlib.crc32, re.findall(rb"[\w.+-]+", contents)))
+    return None
+
+
+def sample_of_words(path: str) -> list[int] | None:
+    words = words_in(path)
+    return None if words is None else sorted(words)[:_SAMPLED_WORDS]
+
+
+def _hash_of_archive(path: str) -> str | None:
+    """torch and NumPy save ZIP archives, which list a checksum of each part, beside names and times that vary."""
+    with open(os.open(path, os.O_RDONLY), "rb") as file:
+        if file.read(4) != b"PK\x03\x04":
+            return None
+        import zipfile
+
+        try:
+            parts = [part for part in zipfile.ZipFile(file).infolist() if "serialization_id" not in part.filename]
+        except (zipfile.BadZipFile, ValueError):
+            return None
+    if not all(part.CRC or not part.file_size for part in parts):  # torch can be told to leave them out
+        return None
+    listed = [(part.filename.partition("/")[2] or part.filename, part.CRC, part.file_size) for part in parts]
+    return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
+
+
+def _hash_of_bytes(path: str) -> str:
+    hashed = hashlib.sha256()
+    with open(os.open(path, os.O_RDONLY), "rb") as file:
+        while chunk := file.read(1 << 20):
+            hashed.update(chunk)
+    return hashed.hexdigest()[:16]

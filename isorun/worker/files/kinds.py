@@ -1,0 +1,74 @@
+"""What kind of file a path is, and how a code file is named and kept. The sweep goes by the same rules."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+
+# fmt: off
+SOURCE_SUFFIXES = (
+    ".py", ".pyx", ".pxd", ".sh", ".bash", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".rs", ".jl", ".R", ".lua",
+)
+# fmt: on
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
+SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)  # what Python itself reads, and so can be given from a snapshot
+LARGEST_SOURCE, LARGEST_CONFIG = 4 << 20, 256 << 10
+
+_MARKS_OF_A_SWEEP_FILE = (rb"""(?m)\bexperiments["']?\s*:|^- |^\[""", rb"""\b(entry|command)["']?\s*:""")
+_CHECKPOINT_NAME = r"(?i)ckpt|checkpoint|model|weights|optim|state|snapshot|last|best|epoch|\.(safetensors|pth)$"
+
+
+def hash_of(contents: bytes) -> str:
+    """Returns a file's name in the archive, which is the same whichever line endings a checkout has."""
+    return hashlib.sha256(contents.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def read_code(path: str) -> bytes | None:
+    """Returns a code or config file's contents. None if it is gone, too large to be one, or a sweep file."""
+    largest = LARGEST_CONFIG if path.endswith(CONFIG_SUFFIXES) else LARGEST_SOURCE
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > largest:
+            return None
+        with open(os.open(path, os.O_RDONLY), "rb") as file:  # by its descriptor, so that no snapshot stands in
+            contents = file.read()
+    except OSError:
+        return None
+    # A sweep file's `env` is where tokens go.
+    if path.endswith((".yaml", ".yml", ".json")) and all(re.search(mark, contents) for mark in _MARKS_OF_A_SWEEP_FILE):
+        return None
+    return contents
+
+
+def is_private(path: str, top: str, umask: int) -> bool:
+    """Whether the user has kept a file, or a folder between it and `top`, from others who could read a new file."""
+    with contextlib.suppress(OSError):
+        if ~os.stat(path).st_mode & 0o044 & ~umask:
+            return True
+        folder = os.path.dirname(os.path.realpath(path))
+        while not os.path.join(top, "").startswith(os.path.join(folder, "")):
+            if ~os.stat(folder).st_mode & 0o011 & ~umask:
+                return True
+            folder = os.path.dirname(folder)
+    return False
+
+
+def save_once(path: str, contents: bytes) -> None:
+    """Writes a copy that only its owner can read, unless it is there already."""
+    if os.path.exists(path):
+        return
+    partial = f"{path}.{os.getpid()}.partial"
+    with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(contents)
+            os.replace(partial, path)
+        except OSError:
+            os.unlink(partial)
+
+
+def looks_like_checkpoint(name: str) -> bool:
+    return bool(re.search(_CHECKPOINT_NAME, name))

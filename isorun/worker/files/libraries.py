@@ -1,0 +1,69 @@
+"""Tells the files of Python and of installed packages from the user's, and notes which packages a process imports."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_ISORUN = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_CACHE_FOLDERS = ("/__pycache__/", "/.cache/", "/torchinductor_", "/wandb/", "/mlruns/", "/.git/", "-packages/")
+
+
+class Libraries:
+    def __init__(self, roots: list[str], log: Callable[[dict[str, Any]], None]) -> None:
+        """`roots` are the folders of the user's project."""
+        self._log, self._roots = log, tuple(os.path.join(root, "") for root in roots)
+        self._modules: set[str] = set()
+        installed = _installed_packages(self._roots)
+        self._sites = tuple(os.path.join(folder, "") for folder in installed)
+        own = [os.path.dirname(os.__file__), _ISORUN, f"{sys.prefix}/bin", "/dev", "/proc", "/sys"]
+        self.folders = (*self._sites, *(os.path.join(folder, "") for folder in own))
+        self._caches = tuple(os.path.join(os.environ[name], "") for name in _CACHE_VARIABLES if os.environ.get(name))
+        self._hidden_in_home = os.path.expanduser("~/.")
+        log({"python": ".".join(map(str, sys.version_info[:3])), "prefix": sys.prefix, "installed": installed})
+        for name in list(sys.modules):  # a warm worker has imported some already
+            self.note_import(name)
+
+    def note_import(self, module: str) -> None:
+        name = module.partition(".")[0]
+        if name not in self._modules:
+            self._modules.add(name)
+            # Start-up hooks of installers have such names, and are in every process.
+            if name not in getattr(sys, "stdlib_module_names", ()) and not name.startswith("_"):
+                self._log({"module": name})
+
+    def note_read(self, path: str) -> None:
+        """`importlib.import_module` raises no audit event, but it does open the package's files."""
+        if path.endswith((".py", ".pyc")):
+            for site in self._sites:
+                if path.startswith(site):
+                    self.note_import(path[len(site) :].removeprefix("__pycache__/").partition("/")[0])
+
+    def is_cache(self, path: str) -> bool:
+        """Whether a real path is one that libraries manage, and share safely."""
+        for root in self._roots:
+            if path.startswith(root):  # the project itself may lie anywhere
+                inside = path[len(root) - 1 :]
+                return path.startswith(self._caches) or _is_in_cache_folder(inside)
+        return path.startswith((*self.folders, *self._caches, self._hidden_in_home)) or _is_in_cache_folder(path)
+
+
+def _is_in_cache_folder(path: str) -> bool:
+    return path.endswith(".lock") or any(folder in path for folder in _CACHE_FOLDERS)
+
+
+def _installed_packages(roots: tuple[str, ...]) -> dict[str, list[str]]:
+    """Returns the metadata folders in each folder of packages. Their names hold the versions, as they are just now."""
+    found = {}
+    for folder in sys.path:
+        is_site = folder.endswith(("site-packages", "dist-packages"))
+        if is_site or (os.path.isabs(folder) and not os.path.join(folder, "").startswith(roots)):
+            with contextlib.suppress(OSError):
+                names = [name for name in os.listdir(folder) if name.endswith((".dist-info", ".egg-info"))]
+                if is_site or any(name.endswith(".dist-info") for name in names):
+                    found[folder] = names
+    return found

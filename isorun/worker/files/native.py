@@ -1,0 +1,100 @@
+"""Follows the calls by which torch, safetensors and h5py open files in compiled code, where no audit hook sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from isorun.worker.hooks import when_imported
+
+if TYPE_CHECKING:
+    from isorun.worker.files.watch import Watch
+
+
+def follow(watch: Watch) -> None:
+    for library, wrap in (("torch", _wrap_torch), ("safetensors", _wrap_safetensors), ("h5py", _wrap_h5py)):
+        when_imported(library, functools.partial(_try, wrap, watch))
+
+
+def _try(wrap: Callable[[Any, Watch], None], watch: Watch, module: Any) -> None:
+    with contextlib.suppress(Exception):
+        wrap(module, watch)
+
+
+def _wrap_torch(torch: Any, watch: Watch) -> None:
+    """Each is set under both of its names, so that it can still be pickled. `torch.load` opens through Python."""
+    torch.save = torch.serialization.save = _saving(torch.save, "f", watch)
+    torch.jit.save = torch.jit._serialization.save = _saving(torch.jit.save, "f", watch)
+    torch.jit.load = torch.jit._serialization.load = _loading(torch.jit.load, "f", watch)
+
+
+def _wrap_safetensors(safetensors: Any, watch: Watch) -> None:
+    real_open = safetensors.safe_open
+
+    class SafeOpenType(type):
+        __call__ = staticmethod(_loading(real_open, "filename", watch))
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, real_open)
+
+    replacements = {
+        "serialize_file": _saving(safetensors.serialize_file, "filename", watch),
+        "safe_open": SafeOpenType("safe_open", (), {"__module__": "safetensors", "__doc__": real_open.__doc__}),
+    }
+    originals = {name: getattr(safetensors, name) for name in replacements}
+    # In a warm worker, other modules have imported these names already.
+    for module in list(sys.modules.values()):
+        names = object.__getattribute__(module, "__dict__") if isinstance(module, type(sys)) else {}
+        for name, original in originals.items():
+            if names.get(name) is original:
+                names[name] = replacements[name]
+
+
+def _wrap_h5py(h5py: Any, watch: Watch) -> None:
+    original = h5py.File.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, name: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> None:
+        if mode in ("w", "w-", "x"):
+            _tell(watch.replacing, name)
+        elif mode == "r":
+            _tell(watch.reading, name)
+        original(self, name, mode, *args, **kwargs)
+
+    h5py.File.__init__ = __init__
+
+
+def _saving(original: Any, keyword: str, watch: Watch) -> Any:
+    """Wraps a function whose second argument is where it saves."""
+
+    @functools.wraps(original)
+    def save(*args: Any, **kwargs: Any) -> Any:
+        target = args[1] if len(args) > 1 else kwargs.get(keyword)
+        watch.saving()
+        _tell(watch.replacing, target)
+        _tell(watch.replacing, getattr(target, "name", None))  # an open file, which only now is known to hold weights
+        result = original(*args, **kwargs)
+        watch.saving()
+        _tell(watch.saved, target)
+        return result
+
+    return save
+
+
+def _loading(original: Any, keyword: str, watch: Watch) -> Any:
+    @functools.wraps(original, updated=())
+    def load(*args: Any, **kwargs: Any) -> Any:
+        _tell(watch.reading, args[0] if args else kwargs.get(keyword))
+        return original(*args, **kwargs)
+
+    return load
+
+
+def _tell(note: Callable[[str], None], target: Any) -> None:
+    if isinstance(target, (str, bytes, os.PathLike)):
+        with contextlib.suppress(Exception):
+            note(os.fsdecode(target))

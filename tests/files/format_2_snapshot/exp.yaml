@@ -1,0 +1,6 @@
+snapshot: true
+experiments:
+  - entry: job.py:prepare
+  - entry: job.py:fit
+    after: prepare
+    grid: {n: [1]}
