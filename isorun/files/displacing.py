@@ -15,7 +15,7 @@ FOLDER = "displaced"
 
 def displace_run_folder(output: Path, run_dir: str, attempt: int) -> None:
     """What a discarded attempt saved may come from another run's weights, so the next must not resume from it."""
-    if os.path.lexists(output / run_dir):
+    if (output / run_dir).is_dir() and any((output / run_dir).iterdir()):
         (output / FOLDER).mkdir(mode=0o700, exist_ok=True)
         os.rename(output / run_dir, _unused(output / FOLDER / f"{run_dir}.{attempt}"))
 

@@ -15,7 +15,7 @@ from isorun.scheduler.states import Lost
 from isorun.scheduler.sweep_state import SweepState
 
 _MOST_REPEATS = 3
-_CURE = 'save it under {run_dir}, or set `cwd: "{run_dir}"`'
+_CURE = 'save that file under {run_dir}, or set `cwd: "{run_dir}"`'
 
 
 class Review(NamedTuple):

@@ -3,7 +3,7 @@
 # isorun results exp.yaml    ranks them
 
 objective: {metric: val_loss, goal: min}
-snapshot: true                # runs use a copy of the code, so you can keep editing
+snapshot: true                # runs get the code as it is at the start, so you can keep editing
 
 experiments:
   - name: next-letter

@@ -3,7 +3,7 @@
     python scripts/benchmarks/bench_scale.py
     python tests/rig/fake_gpu.py --gpus 16,16,16,16 -- python scripts/benchmarks/bench_scale.py waiting
 
-The second runs as if on 4 GPUs. Name parts to run only those: dispatch, code, growth, waiting, logging, report.
+The second runs as if on 4 GPUs. Name parts to run only those: dispatch, code, files, growth, waiting, logging, report.
 """
 
 import contextlib

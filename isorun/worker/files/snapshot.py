@@ -90,6 +90,8 @@ class _Open:
         return getattr, (_Builtins(), "open")
 
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if type(file) is str and not file.endswith(SERVED_SUFFIXES):  # this is all that a data file costs
+            return _real_open(file, mode, *args, **kwargs)
         name = file if type(file) is str else os.fspath(file) if isinstance(file, os.PathLike) else None
         is_served = type(name) is str and name.endswith(SERVED_SUFFIXES) and mode in ("r", "rb", "rt")
         if not (is_served and "opener" not in kwargs and (copy := edited_copy(self._folder, name))):
