@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+from isorun.sources.search.optuna_models import Dimension, Question, answer
+
 from lab import ISORUN, statuses
 
 TRAINING = """
@@ -38,3 +40,10 @@ def test_a_mistake_is_explained(lab):
 def test_a_function_from_python(lab):
     code = "import isorun; print(isorun.sweep([{'entry': lambda: {'x': 7}}], quiet=True)[0].metrics)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=lab.dir, env=lab.env, text=True) == "{'x': 7}\n"
+
+
+def test_without_a_gaussian_process_a_search_still_learns(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    points = [[at / 30] for at in range(30)]
+    question = Question("gp", [Dimension(None)], points, [abs(x - 0.8) for (x,) in points], 0)
+    assert abs(answer(question)[0] - 0.8) < 0.15

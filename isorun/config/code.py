@@ -1,9 +1,11 @@
 """Finds an experiment's code on disk, and checks it without running any of it."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
 import sys
 import warnings
@@ -168,6 +170,13 @@ def parse_source(file: Path) -> ast.Module | None:
             return ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return None  # the run will fail with Python's own error
+
+
+def imports_hydra(code: Path | None) -> bool:
+    with contextlib.suppress(OSError):
+        if code and code.suffix == ".py":
+            return bool(re.search(rb"(?m)^\s*(import|from) hydra\b", code.read_bytes()))
+    return False
 
 
 def entry_hash(program: Program, code: Path | None) -> str | None:

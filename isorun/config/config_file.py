@@ -4,7 +4,10 @@ It is edited as PyYAML's nodes and not as data. So all that no param sets keeps 
 script's own loader reads it as it did before.
 """
 
+import itertools
 import json
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,11 +20,15 @@ from isorun.config.params import as_file
 from isorun.config.problems import brief, suggest
 from isorun.config.section import Section
 from isorun.config.space import Space
+from isorun.config.tree import bare
 from isorun.config.writer import as_node
 from isorun.model.plan import ConfigFile, Params
+from isorun.worker.files.kinds import CONFIG_SUFFIXES
 
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
+_STANDARD = "tag:yaml.org,2002:"
+_INCLUDE = re.compile(r"(?i)base|extend|includ|inherit|import|parent|default")
 _DEEPEST_SUGGESTED = 8
 
 
@@ -44,12 +51,36 @@ def check_paths(section: Section, space: Space, config: ConfigFile, resume_param
             section.problems.add(space.line_of(name), str(error))
 
 
-def with_params(config: ConfigFile, params: Params) -> str:
-    """The text of the copy. Raises ValueError if the base cannot be read, or lacks a path."""
-    root = _with_params(_read(config.path), params, config)
+def with_params(config: ConfigFile, params: Params, read_from: Path | None = None) -> str:
+    """Returns the text of the copy. Raises ValueError if the base cannot be read, or lacks a path."""
+    root = _with_params(_read(read_from or config.path), params, config)
+    _anchor_includes(root, config.path.parent, set(), is_include=False)
     if _is_json(config.path):
         return as_file(SafeConstructor().construct_document(root))
-    return str(yaml.serialize(root, allow_unicode=True, width=1 << 30))
+    lines = (read_from or config.path).read_text(encoding="utf-8-sig", errors="replace").splitlines(keepends=True)
+    header = itertools.takewhile(lambda line: line.isspace() or line.startswith("#"), lines)  # as Hydra's `# @package`
+    return "".join(line for line in header if line.endswith("\n")) + str(
+        yaml.serialize(root, allow_unicode=True, width=1 << 30)
+    )
+
+
+def _anchor_includes(node: yaml.Node, folder: Path, seen: set[int], *, is_include: bool) -> None:
+    """The copy lies in another folder, so the configs that it builds on get their whole paths."""
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    if isinstance(node, yaml.MappingNode):
+        for key, item in node.value:
+            _anchor_includes(item, folder, seen, is_include=bool(_INCLUDE.search(str(key.value))))
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _anchor_includes(item, folder, seen, is_include=is_include)
+    elif (is_include or _INCLUDE.search(node.tag)) and _is_config(os.path.join(folder, node.value)):
+        node.value = os.path.abspath(folder / node.value)
+
+
+def _is_config(path: str) -> bool:
+    return path.endswith((".py", *CONFIG_SUFFIXES)) and os.path.isfile(path)
 
 
 def _is_json(path: Path) -> bool:
@@ -111,7 +142,11 @@ def _with_item(node: yaml.Node, path: str, value: Any, *, may_add: bool) -> yaml
     key, _, rest = (path, "", "") if path in items else path.partition(".")
     if key not in items and not (may_add and isinstance(node, yaml.MappingNode)):
         return None
-    new = _with_item(items.get(key) or as_node({}), rest, value, may_add=may_add) if rest else as_node(value)
+    new = (
+        _with_item(items.get(key) or as_node({}), rest, value, may_add=may_add)
+        if rest
+        else _in_place_of(items.get(key), value)
+    )
     if new is None:
         return None
     if isinstance(node, yaml.SequenceNode):
@@ -119,6 +154,22 @@ def _with_item(node: yaml.Node, path: str, value: Any, *, may_add: bool) -> yaml
     pairs = [(name, new if name.value == key else item) for name, item in node.value]
     is_own = any(name.value == key for name, _ in pairs)
     return yaml.MappingNode(node.tag, pairs if is_own else [*pairs, (as_node(key), new)])
+
+
+def _in_place_of(old: yaml.Node | None, value: Any) -> yaml.Node:
+    """Keeps a tag such as `!path` or `!!python/tuple`, unless it stood alone, as `!PLACEHOLDER` does."""
+    new = as_node(value)
+    if not old or type(old) is not type(new) or old.value == "" or value is None:
+        return new
+    is_own_tag = not old.tag.startswith(_STANDARD) or old.tag.startswith(f"{_STANDARD}python/")
+    # A number in place of `!ref <lr>` is meant as it is.
+    if is_own_tag and (isinstance(value, str) or not isinstance(new, yaml.ScalarNode) or _is_number(old.value)):
+        new.tag = old.tag
+    return new
+
+
+def _is_number(text: str) -> bool:
+    return type(bare(text, 0).value) in (int, float)
 
 
 def _items(node: yaml.Node) -> dict[str, yaml.Node]:

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from isorun.config import values
 from isorun.config.batch import read_batch, read_memory_by
-from isorun.config.code import CodeChecker, entry_hash, locate
+from isorun.config.code import CodeChecker, entry_hash, imports_hydra, locate
 from isorun.config.config_file import read_config_file
 from isorun.config.interpreter import read_python
 from isorun.config.placeholders import escape
@@ -55,6 +55,7 @@ def read_experiment(
         program=on_disk,
         code=(code := locate(on_disk, workdir, python)),
         entry_hash=entry_hash(on_disk, code),
+        uses_hydra="{overrides}" in program.words or imports_hydra(code),
         cwd=cwd,
         env=env,
         seeded=space.is_seeded,

@@ -9,7 +9,7 @@ from isorun.model.plan import Params, as_text, map_texts
 
 _ALWAYS_FILLED = ("run_dir", "workdir")
 # `${workdir}` is Hydra's and `{{workdir}}` is Jinja's.
-_PATH = re.compile(r"(?<![${])\{(run_dir|workdir|checkpoint|(?:parent\.)+(?:dir|id))\}")
+FILLED_PATH = re.compile(r"(?<![${])\{(run_dir|workdir|checkpoint|(?:parent\.)+(?:dir|id))\}")
 # In JSON: a string, or a number such as 1e-05, which YAML 1.1 reads as text.
 _STRING_OR_BARE_EXPONENT = re.compile(r'"(?:\\.|[^"\\])*"|(?<![\d.])(\d+)(e[-+]\d+)')
 _ESCAPED_PAIR = re.compile(r"\\\\|(\\ud[89ab]..\\ud[c-f]..)")
@@ -23,11 +23,11 @@ def with_paths(params: Params, paths: Mapping[str, str]) -> Params:
 
 def path_placeholders_in(text: str) -> list[str]:
     """Those that are filled in for any run."""
-    return [found[0] for found in _PATH.finditer(text) if found[1] in _ALWAYS_FILLED]
+    return [found[0] for found in FILLED_PATH.finditer(text) if found[1] in _ALWAYS_FILLED]
 
 
 def _filled(value: Any, paths: Mapping[str, str]) -> Any:
-    return map_texts(value, lambda text: _PATH.sub(lambda name: paths.get(name[1], name[0]), text))
+    return map_texts(value, lambda text: FILLED_PATH.sub(lambda name: paths.get(name[1], name[0]), text))
 
 
 def mapping_of(name: str, params: Mapping[str, Any]) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
+from isorun.config.params import nested
 from isorun.model.plan import FlagStyle, Params, as_text
 
 MANY_WORDS = ("flags", "overrides")
@@ -14,6 +15,9 @@ UNLESS_A_PARAM = ("run_id", "experiment", "attempt")  # files that are older tha
 
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _PLAIN_FOR_HYDRA = re.compile(r"[\w./@+-]+", re.ASCII)
+_OVERRIDE = re.compile(r"(\+{0,2}\w[\w./@-]*=)(.+)", re.DOTALL)
+_UNQUOTED_FOR_HYDRA = re.compile(r"([\w/:+.$%*@?| -]|\\.|\$\{[^}]*\})*", re.ASCII)
+_HYDRAS_OWN_GRAMMAR = re.compile(r"""[\[{'"]|\w+\(.*\)$""")  # a list, a mapping, quoted text or a function
 _TYPED_BY_HYDRA = re.compile(r"[-+]?([0-9.][0-9_.e+-]*|inf|nan)|true|false|null", re.IGNORECASE)
 
 
@@ -36,6 +40,7 @@ class Placeholders(Struct, frozen=True):
     switches: frozenset[str]
     style: FlagStyle
     built_in: Mapping[str, str]
+    uses_hydra: bool = False
 
     def text(self, template: str) -> str:
         return _PIECE.sub(lambda piece: piece[0][0] if piece[1] is None else self._value(piece[1]), template)
@@ -45,23 +50,46 @@ class Placeholders(Struct, frozen=True):
 
     def _value(self, name: str) -> str:
         """A param that only some parents have is null for the others."""
-        return self.built_in[name] if name in self.built_in else as_text(self.params.get(name))
+        if name in self.built_in:
+            return self.built_in[name]
+        return str(self._param(name)) if self.style.values == "python" else as_text(self._param(name))
+
+    def _param(self, name: str) -> object:
+        """A mapping comes with what dotted names set inside it."""
+        value = self.params.get(name)
+        return nested(self.params).get(name, value) if isinstance(value, dict) else value
 
     def _words(self, template: str) -> list[str]:
+        is_python = self.style.values == "python"
+        if template == "{overrides}" and is_python:
+            return [f"{name}={value}" for name, value in nested(self.params).items()]
         if template == "{overrides}":
             return [f"{name}={_override(value)}" for name, value in self.params.items()]
         if template == "{flags}":
-            return [flag for name in self.params for flag in self._flag(name)]
+            return [flag for name in (nested(self.params) if is_python else self.params) for flag in self._flag(name)]
         if template[1:-1] in self.switches and template[0] + template[-1] == "{}":
             return self._flag(template[1:-1])
+        override = _OVERRIDE.fullmatch(template)
+        if override and not is_python and (self.uses_hydra or template.startswith("+")):
+            return [self.text(override[1]) + self._for_hydra(override[2])]
         return [self.text(template)]
 
+    def _for_hydra(self, template: str) -> str:
+        """Quotes a value only if Hydra would refuse it, since a param may be written in Hydra's own grammar."""
+        name = template[1:-1]
+        if template == f"{{{name}}}" and name not in self.built_in and isinstance(self.params.get(name), dict | list):
+            return _override(self._param(name))
+        text = self.text(template)
+        needs_no_quotes = _UNQUOTED_FOR_HYDRA.fullmatch(text) or _HYDRAS_OWN_GRAMMAR.match(text)
+        return text if needs_no_quotes or not list(names_in(template)) else _override(text)
+
     def _flag(self, name: str) -> list[str]:
-        value, style = self.params.get(name), self.style
+        style = self.style
+        value = self._param(name) if style.values == "python" else self.params.get(name)
         spelled = name.replace("_", "-") if style.dashes else name
         if name in self.switches or (isinstance(value, bool) and style.booleans == "switch"):
             return [f"--{spelled}"] if value else []
-        if value is None:
+        if value is None and style.values == "json":
             return []
         if isinstance(value, bool) and style.booleans == "negated":
             group, dot, last = spelled.rpartition(".")  # tyro negates the last part
@@ -76,7 +104,8 @@ class Placeholders(Struct, frozen=True):
         return [word for text in texts for word in (f"--{spelled}", text)]
 
     def _word(self, value: object) -> str:
-        return str(value) if isinstance(value, bool) and self.style.booleans == "python" else as_text(value)
+        is_python = self.style.values == "python" or (isinstance(value, bool) and self.style.booleans == "python")
+        return str(value) if is_python else as_text(value)
 
 
 def _override(value: object) -> str:

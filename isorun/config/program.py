@@ -6,13 +6,14 @@ import shlex
 from pathlib import PurePath
 
 from isorun.config import function
+from isorun.config.params import mapping_of
 from isorun.config.placeholders import ALL_PARAMS, BUILT_IN, MANY_WORDS, UNLESS_A_PARAM, names_in
 from isorun.config.problems import brief, listing, suggest
 from isorun.config.schema import ResumeKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.stages import parent_placeholders
-from isorun.model.plan import Experiment, Program, ResumeConfig
+from isorun.model.plan import Experiment, Params, Program, ResumeConfig
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+(?:\.\w+)*)")
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
@@ -147,7 +148,10 @@ def _check_nothing_is_lost(
         section.complain(
             "resume", f"the `params` of `resume` need `{{flags}}` in `{words_key}`; add that, or use `args`"
         )
-    if lost := [name for name in space.swept if name not in used]:
+    mappings: Params = {
+        name: {} for name in used & set(space.names) if all(isinstance(value, dict) for value in space.values(name))
+    }
+    if lost := [name for name in space.swept if name not in used and not mapping_of(name, mappings)]:
         section.complain(
             words_key,
             f"no placeholder passes {listing(lost)} to the program, so its runs would be one training under "

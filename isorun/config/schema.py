@@ -74,6 +74,10 @@ class FlagKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         Literal["json", "words", "commas", "repeated"] | None,
         key("json, words, commas or repeated", "--x=[1,2], --x 1 2, --x=1,2, or --x=1 --x=2."),
     ] = "json"
+    values: Annotated[
+        Literal["json", "python"] | None,
+        key("json or python", "python passes null, lists and whole mappings as Python prints them, as W&B does."),
+    ] = "json"
     dashes: Annotated[bool | None, key("true or false", "--batch-size for the param batch_size.")] = False
     separator: Annotated[Literal["=", " "] | None, key('"=" or " "', "Between a flag and its value.")] = "="
 

@@ -12,8 +12,8 @@ from isorun.config.schema import AfterKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import YamlNode
-from isorun.model.plan import After
-from isorun.study.stages import PARENT_PLACEHOLDER, seen_from_child, texts_in
+from isorun.model.plan import After, texts_in
+from isorun.study.stages import PARENT_PLACEHOLDER, seen_from_child
 
 # Params come from the parent's run, and the rest make or stop runs.
 _NOT_INHERITED = ("name", "after", "params", "grid", "cases", "search", "seeds", "exclude", "early_stop")

@@ -61,7 +61,7 @@ class InvocationBuilder:
             "params_file": paths.params,
             "python": experiment.python or sys.executable,
         }
-        return Placeholders(params, experiment.switches, experiment.flags, built_in)
+        return Placeholders(params, experiment.switches, experiment.flags, built_in, experiment.uses_hydra)
 
     def _ancestors(self, run: Run, folders: dict[str, str]) -> dict[str, str]:
         """What `{parent.dir}` and its kin stand for."""

@@ -176,7 +176,7 @@ class OrderBuilder:
         """Returns its copy of `config_file`. Raises ValueError if the base has been spoilt since the sweep was read."""
         if not (config := experiment.config_file):
             return ""
-        return config_file.with_params(structs.replace(config, path=self._code.as_runs_get(config.path)), params)
+        return config_file.with_params(config, params, self._code.as_runs_get(config.path))
 
     def _paths(self, plan: AttemptPlan, relative: AttemptPaths) -> RunPaths:
         """A path that is absolute, as a scratch folder's is, stays as it is."""

@@ -224,6 +224,7 @@ class Progress(Struct, frozen=True, tag=True):
     metrics: dict[str, Any]  # a few of the latest
     memory: MemorySample
     warnings: list[AttemptWarning] = []
+    points: int = 0  # logged so far
 
 
 class ObjectiveReported(Struct, frozen=True, tag=True):
@@ -272,7 +273,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     hardware: str = "CPU"
     may_expand: bool = False  # the user's allocator settings leave expandable segments open
     stop_reason: StopReason | None = None
-    trainer_was_asked: bool = False  # to stop early
+    trainer_has_stopped: bool = False  # early, as it was asked to
     finish: Finish | None = None  # as the worker reported it
     exceptions: list[str] = []  # "Type: message", from the one raised last back to its first cause
     tracebacks: list[str] = []  # the frames of each
@@ -297,7 +298,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
 
     @property
     def ran_to_end(self) -> bool:
-        return self.exit_code == 0 and not self.stop_reason and not self.trainer_was_asked
+        return self.exit_code == 0 and not self.stop_reason and not self.trainer_has_stopped
 
     @classmethod
     def never_started(cls, run_id: str) -> "AttemptEnded":

@@ -15,7 +15,8 @@ NOTE = "_isorun_note"  # what a Trainer says of itself: "resumed", "resumed_mid_
 RANK = "_isorun_rank"  # which of several ranks logged it
 RANKS = "_isorun_ranks"  # how many ranks write to the run's log
 LINE = "_isorun_line"  # of the log, in which a pattern found it
-NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS, LINE})
+EVENTS_FILE = "_isorun_events"  # the path of a TensorBoard file that the run writes
+NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS, LINE, EVENTS_FILE})
 
 FROM_LOG = "log"  # a pattern found it
 OVERWRITTEN = "frame"  # a pattern found it in a frame of a progress bar that was then drawn over

@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,6 +47,7 @@ class FlagStyle(Struct, frozen=True):
     lists: Literal["json", "words", "commas", "repeated"] = "json"
     dashes: bool = False
     separator: Literal["=", " "] = "="
+    values: Literal["json", "python"] = "json"
 
 
 class MemoryAmount(Struct, frozen=True):
@@ -157,6 +158,7 @@ class Experiment(Struct, frozen=True, eq=False):
     env: dict[str, str]
     switches: frozenset[str]
     flags: FlagStyle
+    uses_hydra: bool
     sets_wandb_config: bool
     config_file: ConfigFile | None
     resume: ResumeConfig | None
@@ -351,6 +353,15 @@ def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(value, list):
         return [map_texts(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yields those at any depth of a param."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
 
 
 def experiments_in(*groups: Iterable[Run | Search | Stage]) -> list[Experiment]:

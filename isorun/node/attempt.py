@@ -56,7 +56,7 @@ class AttemptSupervisor:
         self._kill_at = self._give_up_at = self._first_failure = math.inf
         self._next_sample = self._born + _FASTEST_SAMPLE
         self._next_cap_poll = self._next_sample if self._limits.host_memory else math.inf
-        self._terminated = self._has_short_waits = self._trainer_was_asked = self._has_timed_out = False
+        self._terminated = self._has_short_waits = self._has_timed_out = False
         self._exited_at: float | None = None
 
         self._trackers = trackers = [node.gpus.by_uuid[uuid] for uuid in order.launch.gpus]
@@ -89,8 +89,7 @@ class AttemptSupervisor:
     def stop_early(self, *, ask_trainer: bool) -> None:
         if self._ranks.has_exited or any(member.finished for member in self._ranks.members):
             return  # it has ended by itself, and may be writing its last files
-        self._trainer_was_asked = ask_trainer and self._files.ask_trainer_to_stop()
-        if not self._trainer_was_asked:
+        if not (ask_trainer and self._files.ask_trainer_to_stop()):
             self.stop("early_stop")
 
     def cut_waits_short(self) -> None:
@@ -209,7 +208,7 @@ class AttemptSupervisor:
             memory = self._meter.point(now - self._born)
             warnings = self._metrics.warnings() + self._warnings + self._hangs.warnings()
             warnings += self._flag_warnings() if now > self._born + _PATIENCE_WITH_FLAGS or self._metrics.points else []
-            self._emit(Progress(self._order.run_id, self._metrics.latest, memory, warnings))
+            self._emit(Progress(self._order.run_id, self._metrics.latest, memory, warnings, self._metrics.points))
             if not self._order.entry and self._metrics.points >= (self._order.hooks.probe_steps or math.inf):
                 self._take_report(0, reports.Probed())  # a command has no other way to say so
         elif now >= self._next_cap_poll:
@@ -286,7 +285,7 @@ class AttemptSupervisor:
             hardware=hardware_of(self._gpus),
             may_expand=may_expand(ChainMap(order.launch.env, os.environ)),
             stop_reason=self._stop_reason,
-            trainer_was_asked=self._trainer_was_asked,
+            trainer_has_stopped=self._files.has_trainer_stopped(),
             finish=cause.finished.how if cause.finished else None,
             exceptions=cause.finished.exceptions if cause.finished else [],
             tracebacks=cause.finished.tracebacks if cause.finished else [],

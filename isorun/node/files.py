@@ -9,6 +9,8 @@ from isorun.files.use import begin_log
 from isorun.model.errors import describe_os_error
 from isorun.model.messages import StartAttempt
 from isorun.model.outcome import AttemptWarning
+from isorun.node.truncation import TruncationMark
+from isorun.worker.trainers import HAS_STOPPED
 
 LOG_TAIL_BYTES = 256 << 10
 
@@ -36,6 +38,7 @@ class AttemptFiles:
         self._log_start = b""
         os.makedirs(os.path.dirname(paths.log), exist_ok=True)
         self.log = os.open(paths.log, os.O_CREAT | os.O_APPEND | os.O_RDWR | os.O_TRUNC, 0o666)
+        self._mark = TruncationMark(self.log)
         try:
             Path(paths.params).write_text(order.params_json, encoding="utf-8")
             Path(paths.metrics).write_bytes(b"")
@@ -80,7 +83,7 @@ class AttemptFiles:
 
     def warnings(self) -> list[AttemptWarning]:
         self.check_log()
-        if self._was_erased:
+        if self._mark.was_truncated() or self._was_erased:
             return [
                 AttemptWarning("log_erased", "the run emptied its own log; write `>&2` in place of `> /dev/stderr`")
             ]
@@ -92,6 +95,11 @@ class AttemptFiles:
         """False if no Trainer has made the file."""
         with contextlib.suppress(OSError), open(self._paths.trainer_stop or "", "r+b") as file:
             return bool(file.write(b"stop"))
+        return False
+
+    def has_trainer_stopped(self) -> bool:
+        with contextlib.suppress(OSError):
+            return HAS_STOPPED in Path(self._paths.trainer_stop or "").read_bytes()
         return False
 
     def close(self) -> None:

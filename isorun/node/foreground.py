@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import msgspec
@@ -13,6 +12,7 @@ from isorun import boot
 from isorun.model.messages import StartAttempt
 from isorun.node.files import AttemptFiles
 from isorun.node.process.environment import attempt_variables, base_environment, rank_variables
+from isorun.node.process.interpreter import Interpreter
 from isorun.node.process.ports import PortAllocator
 from isorun.worker import procs
 from isorun.worker.signal_pipe import stop_signals_not_ignored
@@ -53,10 +53,11 @@ def run_in_foreground(order: StartAttempt, pinning: dict[str, str]) -> int:
 
 
 def _command(order: StartAttempt) -> list[str]:
+    python = Interpreter.of(order.launch)
     if order.launch.command:
-        return order.launch.command
+        return [*python.activation, *order.launch.command]
     call = msgspec.json.encode(msgspec.to_builtins(order.entry) | msgspec.to_builtins(order.hooks)).decode()
-    return [order.launch.python or sys.executable, boot.__file__, "isorun.worker.foreground", call]
+    return [*python.activation, python.path, boot.__file__, "isorun.worker.foreground", call]
 
 
 def _kill_children() -> None:

@@ -36,7 +36,7 @@ def apply_decision(attempt: AttemptHistory, ended: AttemptEnded, verdict: Verdic
     """The attempt's verdict, and whether early stopping is what ended it."""
     if not attempt.early_stop:
         return verdict, False
-    was_stopped = verdict.status == "ok" and (ended.stop_reason == "early_stop" or ended.trainer_was_asked)
+    was_stopped = verdict.status == "ok" and (ended.stop_reason == "early_stop" or ended.trainer_has_stopped)
     if attempt.early_stop.rule == "patience":  # if it was interrupted instead, it may not have saved its model yet
         return verdict, was_stopped
     return (Verdict("pruned"), True) if was_stopped or verdict.status == "interrupted" else (verdict, False)

@@ -80,7 +80,7 @@ class AttemptMetrics:
         tags: dict[str, list[str]] = {}
         for origin in self._series:
             tags.setdefault(origin.source, []).append(origin.tag)
-        origins = names.origins_by_name(tags).get(name, [])
+        origins = names.origins_by_name(tags, [name]).get(name, [])
         owner = names.origin_of_curve({origin: len(self._series[origin]) for origin in origins})
         if not owner:
             return []
@@ -174,7 +174,7 @@ class AttemptMetrics:
         tags: dict[str, dict[str, None]] = {}
         for (source, _), stream in self._streams.items():
             tags.setdefault(source, {}).update(dict.fromkeys(itertools.islice(stream.tallies, most_per_source)))
-        origins = names.origins_by_name(tags)
+        origins = names.origins_by_name(tags, self._curves)
         # A tracker whose metrics all come from a better source adds nothing, not even its own count of steps.
         useful = {names.OWN, names.RETURNED, FROM_LOG}
         useful.update(found[0].source for name, found in origins.items() if name not in COUNTERS)

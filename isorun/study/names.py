@@ -1,7 +1,7 @@
 """The one rule that gives each metric its name and its source. It depends on what was logged, never on when."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from isorun.model.metrics import COUNTERS, FROM_LOG, FROM_TENSORBOARD, OVERWRITTEN, SOURCE, Point
@@ -9,7 +9,20 @@ from isorun.model.metrics import COUNTERS, FROM_LOG, FROM_TENSORBOARD, OVERWRITT
 OWN = "own"  # `isorun.log`, or a line that any program appends to the metrics file
 RETURNED = "returned"
 # A name that several sources give is taken from the first of these. Format 2 called every tracker "tracker".
-_SOURCES = (RETURNED, OWN, "trainer", FROM_LOG, "tracker", "wandb", "mlflow", "keras", FROM_TENSORBOARD, "summary")
+_SOURCES = (
+    RETURNED,
+    OWN,
+    "trainer",
+    FROM_LOG,
+    "logger",
+    "tracker",
+    "wandb",
+    "mlflow",
+    "keras",
+    FROM_TENSORBOARD,
+    "summary",
+)
+_GROUPS = ("eval", "test", "train")
 _HELD_OUT = re.compile(r"(?i)(^|[^a-z])(val|test|eval|dev)")
 
 
@@ -39,8 +52,11 @@ def precedence(source: str) -> tuple[int, bool, int, bool, str]:
     return _SOURCES.index(kind), bool(_HELD_OUT.search(last_folder)), depth, "train" not in last_folder.lower(), folder
 
 
-def origins_by_name(tags_by_source: Mapping[str, Iterable[str]]) -> dict[str, list[Origin]]:
-    """Returns, for each metric's name, the sources that give it, the preferred first."""
+def origins_by_name(tags_by_source: Mapping[str, Iterable[str]], wanted: Iterable[str] = ()) -> dict[str, list[Origin]]:
+    """Returns, for each metric's name, the sources that give it, the preferred first.
+
+    A metric that W&B would show under one of the `wanted` names gets that name, unless another has it.
+    """
     origins: dict[str, list[Origin]] = {}
     taken_by_writers: set[str] = set()
     for source in sorted(tags_by_source, key=precedence):
@@ -50,11 +66,23 @@ def origins_by_name(tags_by_source: Mapping[str, Iterable[str]]) -> dict[str, li
                 name = _unused_name(source, tag, taken_by_writers)
                 taken_by_writers.add(name)
             origins.setdefault(name, []).append(Origin(source, tag))
+    for name in wanted:
+        if name not in origins and (own := _called_otherwise(name, origins)):
+            origins[name] = origins.pop(own)
     return origins
+
+
+def find_name(name: str, logged: Collection[str]) -> str | None:
+    """Returns the name under which a run may have a metric. It is spelt otherwise if the objective was."""
+    if name in logged:
+        return name
+    return next((other for other in logged if _trainers_name(other) == _trainers_name(name)), None)
 
 
 def may_be_called(name: str, source: str, tag: str) -> bool:
     """Whether a source's tag may end up with this name, once all sources are known."""
+    if source == "trainer":
+        return tag in (name, _trainers_name(name))
     return tag == name or (is_tensorboard(source) and name.endswith(f"/{tag}"))
 
 
@@ -70,6 +98,23 @@ def origin_of_curve(counts: Mapping[Origin, int]) -> Origin | None:
     if any(counts[origin] > 2 for origin in candidates):
         candidates = [origin for origin in candidates if counts[origin] > 1]
     return candidates[0] if candidates else None
+
+
+def _trainers_name(name: str) -> str:
+    """The transformers Trainer gives W&B its `eval_loss` as `eval/loss`, and its `loss` as `train/loss`."""
+    group, _, rest = name.partition("/")
+    if group not in _GROUPS or not rest:
+        return name
+    return rest if group == "train" else f"{group}_{rest}"
+
+
+def _called_otherwise(name: str, origins: Mapping[str, list[Origin]]) -> str | None:
+    if any(origin.source == "trainer" for origin in origins.get(_trainers_name(name), ())):
+        return _trainers_name(name)
+    # With `sync_tensorboard`, W&B puts the folder before the tags of every writer, the training's too.
+    folder, _, tag = name.partition("/")
+    writers = (origin.source for origin in origins.get(tag, ())[:1] if is_tensorboard(origin.source))
+    return tag if any(re.split("[:/]", source)[-1] == folder for source in writers) else None
 
 
 def _unused_name(source: str, tag: str, taken: set[str]) -> str:

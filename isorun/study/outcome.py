@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from isorun.model.history import AttemptHistory, RunHistory
 from isorun.model.metrics import CurveSummary, number
 from isorun.model.plan import Objective
+from isorun.study.names import find_name
 
 _SHOWS_DIVERGENCE = re.compile(r"(?i)(^|[^a-z])loss(_epoch|_step)?$|^loss/|grad(ient)?.?norm$")
 
@@ -31,7 +32,7 @@ def outcome_of(run: RunHistory, objective: Objective | None) -> Outcome:
     if not objective or curve.metric is None:
         return Outcome(curve, None, diverged)
     # A curve of nothing but NaN, or of a progress bar's frames, has neither a best value nor a mean.
-    value = last.get(objective.metric)
+    value = last.get(find_name(objective.metric, last) or objective.metric)
     if objective.at == "best" and curve.best:
         value = curve.best[objective.metric]
     elif objective.at == "mean" and curve.mean is not None:

@@ -9,6 +9,7 @@ from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import MetricsFile, number
 from isorun.model.plan import Objective, Sweep, experiments_in, patterns_hash
 from isorun.study.code_versions import metrics_files, other_code
+from isorun.study.names import find_name
 from isorun.study.outcome import is_for
 
 
@@ -61,7 +62,7 @@ def needs_summary(run: RunHistory, objective: Objective | None) -> bool:
     logged = [attempt.metrics.last for attempt in run.attempts[run.discarded :] if attempt.metrics.last]
     if len(run.attempts) > 1:
         return bool(logged)
-    return bool(objective and logged and objective.metric in logged[0])
+    return bool(objective and logged and find_name(objective.metric, logged[0]))
 
 
 def needs_rereading(attempt: AttemptHistory, patterns: dict[str, str]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from isorun.model.history import SweepHistory
-from isorun.model.plan import Experiment, Params, Run, Search, Stage, as_text, map_texts
+from isorun.model.plan import Experiment, Params, Run, Search, Stage, as_text, map_texts, texts_in
 from isorun.study.search_settings import is_allowed
 
 # `{parent.parent.dir}` is the folder of the parent's parent.
@@ -83,13 +83,6 @@ def ancestor_params(parent: Run, generations: int) -> Params:
     """With their placeholders as the child of `parent` would write them."""
     params = parent.params if generations == 1 or not parent.parent else ancestor_params(parent.parent, generations - 1)
     return dict(map_texts(params, lambda text: seen_from_child(text).replace("{run_dir}", "{parent.dir}")))
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from texts_in(item)
 
 
 def _merged(base: Any, over: Any) -> Any:

@@ -19,6 +19,7 @@ from isorun.worker.queue import Writer, encode
 MAX_ITEMS = 1000
 # The keys of a point that are no metrics, as in model/metrics.py.
 SOURCE, NOTE, RANK, RANKS = "_isorun_source", "_isorun_note", "_isorun_rank", "_isorun_ranks"
+EVENTS_FILE = "_isorun_events"
 _MARKS = {SOURCE, RANK}
 
 _queue: Writer | None = None

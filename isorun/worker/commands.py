@@ -28,17 +28,21 @@ def with_startup_folder(python_path: str | None) -> str:
     return os.pathsep.join([STARTUP_FOLDER, *others])
 
 
-def follow_children() -> None:
-    """An entry's spawned ranks and workers import the project's code, and save files, as the entry itself does."""
+def follow_children(seed: int | None) -> None:
+    """The Pythons that an entry starts, such as its spawned ranks, are followed as a command's are."""
+    from isorun.worker import seeding
+
+    seeding.mark_as_program()
+    os.environ[SETTINGS] = json.dumps({"seed": seed, "probe_steps": None})
     os.environ["PYTHONPATH"] = with_startup_folder(os.environ.get("PYTHONPATH"))
 
 
 def _follow(seed: int | None, probe_steps: int | None) -> None:
     """Most commands are neither seeded nor probes, and are spared those imports."""
-    if seed is not None and not _is_helper():
-        from isorun.worker import entry
+    if seed is not None:
+        from isorun.worker import seeding
 
-        entry.seed_generators(seed)
+        seeding.seed_if_program(seed)
     if probe_steps:
         from isorun.worker import probe
 
@@ -53,22 +57,22 @@ def _follow(seed: int | None, probe_steps: int | None) -> None:
         trainers.follow_transformers()
 
 
-def _is_helper() -> bool:
-    """A pool's worker, or a one-liner that picks a port. With one seed, they would all draw the same numbers."""
-    from isorun.worker import procs
-
-    is_the_command = os.getppid() == os.getsid(0)  # the keeper leads the session
-    return (sys.argv[:1] == ["-c"] and not is_the_command) or "loky.backend" in procs.command_line(os.getpid())
-
-
 class _EntryPoints:
-    """Lightning finds isorun's callback through a package's entry points. Here isorun may not be installed."""
+    """Lightning finds isorun's callback through a package's entry points. Here isorun may not be installed.
+
+    Only Lightning is told of this package, so that `pip freeze` and the trackers do not list it.
+    """
 
     def find_spec(self, *_: object) -> None:
         return None
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
+        import traceback
         from importlib import metadata
+
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        if not any(name.endswith("_external_callbacks") for name in callers):
+            return
 
         class Isorun(metadata.Distribution):
             def read_text(self, filename: str) -> str | None:

@@ -9,7 +9,6 @@ import importlib.util
 import inspect
 import json
 import os
-import random
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -17,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from isorun.worker import client
-from isorun.worker.hooks import when_imported
+from isorun.worker.seeding import seed_generators
 
 CALL = "ISORUN_CALL"
 
@@ -88,13 +87,6 @@ def _import_file(path: str) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def seed_generators(seed: int | None) -> None:
-    if seed is not None:
-        random.seed(seed)
-        when_imported("numpy.random", lambda module: module.seed(seed))
-        when_imported("torch", lambda module: module.manual_seed(seed))
 
 
 def _call(function: Callable[..., Any], params: dict[str, Any], *, seeded: bool) -> Any:

@@ -2,8 +2,10 @@
 
 import json
 
-from isorun.worker import entry
+from isorun.worker import commands, entry
 
 
 def main(call: str) -> None:
-    entry.run(json.loads(call))
+    settings = json.loads(call)
+    commands.follow_children(settings["seed"])
+    entry.run(settings)

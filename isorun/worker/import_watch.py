@@ -10,8 +10,8 @@ from types import ModuleType
 
 from isorun.worker import hooks, preload
 
-# Seeding functions set these for their child processes. No library reads them as it loads.
-_SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "PYTHONHASHSEED")
+# Seeding functions and the start of CUDA set these. No library reads them as it loads.
+_HARMLESS_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "PYTHONHASHSEED", "CUDA_MODULE_LOADING")
 
 
 class ImportWatch:
@@ -24,7 +24,7 @@ class ImportWatch:
         """With `listed`, it watches just those."""
         self._listed, self._report = listed, report
         self._folders = tuple(os.path.join(folder, "") for folder in sys.path if folder)
-        self._environment = _variables()
+        self._environment = variables()
         self._untouched = True
         self._logging_is_set_up = False
         self._draws = random.getstate()
@@ -36,14 +36,14 @@ class ImportWatch:
         return not self._depth and (name in self._listed if self._listed else preload.is_known(name))
 
     def _before(self) -> None:
-        self._untouched &= _variables() == self._environment
+        self._untouched &= variables() == self._environment
         self._logging_is_set_up = bool("logging" in sys.modules and sys.modules["logging"].root.handlers)
         self._draws = random.getstate()
         self._depth += 1
 
     def _after(self, name: str, module: ModuleType | None) -> None:
         self._depth -= 1
-        self._environment = _variables()  # what a library sets, it would set ahead of time too
+        self._environment = variables()  # what a library sets, it would set ahead of time too
         random.setstate(self._draws)  # Lightning draws a number as it loads, which a warm run would not see
         if module:
             # A copy beside the script is the user's code, and not what a standby would find.
@@ -53,6 +53,7 @@ class ImportWatch:
             self._report(name, self._untouched and installed and not sees_logging)
 
 
-def _variables() -> dict[str, str]:
-    variables = os.environ.items()
-    return {name: value for name, value in variables if not name.startswith("ISORUN_") and name not in _SEED_VARIABLES}
+def variables() -> dict[str, str]:
+    """Returns those that a library may read as it loads."""
+    items = os.environ.items()
+    return {name: value for name, value in items if not name.startswith("ISORUN_") and name not in _HARMLESS_VARIABLES}

@@ -25,8 +25,18 @@ from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe
 
 # A helper that ends when its owner does gets a moment to do so, and is no straggler.
 _SETTLE_SECONDS = 0.2
-# These remove the shared memory and semaphores that the others leave behind, so they go last.
-_CLEANUP_HELPERS = ("multiprocessing.resource_tracker", "externals.loky.backend.resource_tracker", "torch_shm_manager")
+# Libraries start these, and they end by themselves. Some first remove shared memory or save logs, so they go last.
+_CLEANUP_HELPERS = (
+    "multiprocessing.resource_tracker",
+    "multiprocessing.forkserver",
+    "externals.loky.backend",
+    "torch_shm_manager",
+    "torch/_inductor/compile_worker",
+    "/wandb/bin/",
+    "wandb-core",
+    "wandb-service",
+    "-m wandb service",
+)
 _CLEANUP_SECONDS = 4.0  # torch_shm_manager waits 2 s for new clients first
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "tcsh")
 _FILTERS = ("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "gzip", "tr", "tail", "perl")

@@ -14,7 +14,19 @@ from multiprocessing.connection import Connection
 from types import FrameType, TracebackType
 from typing import Any
 
-from isorun.worker import arguments, client, commands, entry, preload, probe, stacks, trackers, trainers
+from isorun.worker import (
+    arguments,
+    client,
+    commands,
+    entry,
+    preload,
+    preload_guard,
+    probe,
+    procs,
+    stacks,
+    trackers,
+    trainers,
+)
 from isorun.worker.counters import MemoryCounters
 from isorun.worker.fast_exit import FastExit
 from isorun.worker.files import watch
@@ -47,7 +59,7 @@ def main(queue_fd: str, orders_fd: str) -> None:
             queue.report("Declined", why=why)
             return
         _apply_run_settings(**order["run_settings"])
-    commands.follow_children()
+    commands.follow_children(order["hooks"]["seed"])
     if order["watch"]:
         ImportWatch(
             order["watch"]["modules"] or (), lambda module, safe: queue.report("Imported", module=module, safe=safe)
@@ -58,7 +70,7 @@ def main(queue_fd: str, orders_fd: str) -> None:
         fast_exit.note_own_files()
     pid = os.getpid()
     try:
-        _work(order["entry"] | order["hooks"], queue)
+        _work(order["entry"] | order["hooks"], queue, is_warm=bool(order["run_settings"]))
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise
@@ -78,7 +90,7 @@ def _apply_run_settings(cwd: str, env: dict[str, str], log: str) -> None:
         os.dup2(file.fileno(), 2)
 
 
-def _work(call: dict[str, Any], queue: Writer) -> None:
+def _work(call: dict[str, Any], queue: Writer, *, is_warm: bool) -> None:
     counters, pid, was_told_to_stop = MemoryCounters(queue), os.getpid(), _listen_for_signals()
     if os.environ.get("CUDA_VISIBLE_DEVICES"):
         counters.follow_torch()
@@ -92,7 +104,7 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
             queue.report(
                 "Finished", how=how, exceptions=exceptions, tracebacks=tracebacks, written=watch.last_written()
             )
-            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not procs.catches(pid, signal.SIGTERM):
                 signal.signal(signal.SIGTERM, _stop_waiting_for_threads)
 
     def end_probe() -> None:
@@ -106,6 +118,8 @@ def _work(call: dict[str, Any], queue: Writer) -> None:
     arguments.follow_argparse(call["args"], call["seed"], lambda names: queue.report("FlagsIgnored", params=names))
     if call["probe_steps"]:
         probe.end_after(call["probe_steps"], lambda kind: queue.report("Stepped", kind=kind), end_probe)
+    if is_warm:
+        preload_guard.install(lambda module: queue.report("LoadedTooEarly", module=module))
     queue.report("Began")
     try:
         entry.run(call)

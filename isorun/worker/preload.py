@@ -33,7 +33,14 @@ _GENERATORS: dict[str, Callable[[Any], object]] = {
     "torch": lambda module: module.get_rng_state().tolist(),
 }
 
+
+class Step(NamedTuple):
+    module: str
+    brought: frozenset[str]  # all the modules that importing it loaded
+
+
 _loaded: list[str] = []
+steps: list[Step] = []  # the imports that loaded anything, in order
 _last_states: dict[str, object] = {}  # of the global generators
 _installed: list[tuple[str, int]] = []
 
@@ -68,8 +75,11 @@ def load(
             when_imported(name, _note_state)
     for module in [*_installed_prefix(leading), *modules]:
         _loaded.append(module)
+        before = set(sys.modules)
         if problem := _import(module) or (check(module) if check else None):
             return problem
+        if brought := frozenset(sys.modules) - before:
+            steps.append(Step(module, brought))
         gc.freeze()  # the collector then skips all this, at exit above all
     return None
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _MARK = "_isorun_holds_sigterm"
+_MORE_THAN_A_SIGACTION = 512  # bytes
 
 
 def protect(owner: type, *methods: str) -> None:
@@ -28,15 +29,21 @@ def _holding_sigterm(original: Any) -> Any:
 
 @contextlib.contextmanager
 def _sigterm_held() -> Iterator[None]:
+    import ctypes
+
     handler, held = signal.getsignal(signal.SIGTERM), list[int]()
-    # Only the main thread may set handlers, and one that C code has set could not be put back.
+    # Only the main thread may set handlers, and one that was set before Python began could not be put back.
     if handler is None or threading.current_thread() is not threading.main_thread():
         yield
         return
+    # Python does not know of a handler that C code has set, so the kernel's record is saved too.
+    libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(_MORE_THAN_A_SIGACTION)
+    libc.sigaction(signal.SIGTERM, None, action)
     signal.signal(signal.SIGTERM, lambda number, _: held.append(number))
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, handler)
+        libc.sigaction(signal.SIGTERM, action, None)
         if held:
             signal.raise_signal(signal.SIGTERM)

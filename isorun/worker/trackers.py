@@ -1,4 +1,4 @@
-"""Takes the numbers that a script gives to W&B and MLflow, and those of Keras's `fit`.
+"""Takes the numbers that a script gives to W&B, MLflow, Fabric and Lightning's loggers, and those of Keras's `fit`.
 
 Each library works as before, and no error reaches the script.
 """
@@ -16,7 +16,8 @@ from isorun.worker import client
 from isorun.worker.hooks import when_imported
 
 _COUNTERS = {"step", "epoch"}
-_TRAINERS = ("lightning.pytorch.", "pytorch_lightning.", "transformers.")  # their own hooks report these values already
+# What these pass on has been taken already, by their own hooks.
+_LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "transformers.", "mlflow.")
 _MARK = "_isorun_follows"
 
 Record = Callable[[Mapping[str, Any]], None]
@@ -27,6 +28,8 @@ def follow_all() -> None:
         ("wandb", _wrap_wandb_log, "wandb"),
         ("wandb", _wrap_wandb_summary, "summary"),
         ("mlflow", _wrap_mlflow, "mlflow"),
+        ("lightning.fabric", _wrap_fabric, "logger"),
+        ("lightning_fabric", _wrap_fabric, "logger"),
         ("keras", _wrap_keras, "keras"),
         ("tf_keras", _wrap_keras, "keras"),
     ):
@@ -45,16 +48,31 @@ def _try(wrap: Callable[[Any, Record], None], record: Record, module: Any) -> No
 
 
 def _wrap_wandb_log(wandb: Any, record: Record) -> None:
-    def values_of(data: Mapping[str, Any], step: Any = None, *_: Any, **__: Any) -> Mapping[str, Any]:
-        return {"step": step, **data}
+    uncommitted: dict[str, Any] = {}
+
+    def values_of(
+        data: Mapping[str, Any], step: Any = None, commit: Any = None, *_: Any, **__: Any
+    ) -> Mapping[str, Any]:
+        """With `commit=False`, values wait for the rest of their row, which may have the epoch."""
+        uncommitted.update(_numbers_in(data))
+        if commit is False and step is None:
+            return {}
+        row = {"step": step, **uncommitted}
+        uncommitted.clear()
+        return row
 
     def follow(run: Any) -> None:
-        if _MARK not in vars(run.log):
-            run.log = _recording(run.log, values_of, record)  # a disabled run does not use its class's
+        if _MARK in vars(run.log):
+            return
+        if "log" in vars(run):  # a disabled run of older versions does not use its class's
+            run.log = _recording(run.log, values_of, record)
+        else:  # on the class, so that `wandb.log` stays a method, which can be pickled
+            type(run).log = _recording(type(run).log, lambda _, *args, **kwargs: values_of(*args, **kwargs), record)
         if run is wandb.run:
             wandb.log = run.log
 
     _after_wandb_init(wandb, follow)
+    atexit.register(record, uncommitted)
 
 
 def _wrap_wandb_summary(wandb: Any, record: Record) -> None:
@@ -82,7 +100,7 @@ def _after_wandb_init(wandb: Any, follow: Callable[[Any], None]) -> None:
             follow(run)
         return run
 
-    wandb.init = init
+    _replace(wandb, "init", init)
 
 
 def _wrap_mlflow(mlflow: Any, record: Record) -> None:
@@ -92,8 +110,40 @@ def _wrap_mlflow(mlflow: Any, record: Record) -> None:
     def of_several(metrics: Mapping[str, Any], step: Any = None, *_: Any, **__: Any) -> Mapping[str, Any]:
         return {"step": step, **metrics}
 
-    mlflow.log_metric = _recording(mlflow.log_metric, of_one, record)
-    mlflow.log_metrics = _recording(mlflow.log_metrics, of_several, record)
+    def of_client(
+        client: Any, run_id: str, key: str, value: Any, timestamp: Any = None, step: Any = None, *_: Any, **__: Any
+    ) -> Mapping[str, Any]:
+        return {"step": step, key: value}
+
+    _replace(mlflow, "log_metric", _recording(mlflow.log_metric, of_one, record))
+    _replace(mlflow, "log_metrics", _recording(mlflow.log_metrics, of_several, record))
+    mlflow.tracking.MlflowClient.log_metric = _recording(mlflow.tracking.MlflowClient.log_metric, of_client, record)
+
+
+def _wrap_fabric(fabric: Any, record: Record) -> None:
+    """Lightning's loggers all derive from Fabric's. Fabric itself may have no logger."""
+
+    def of_several(owner: Any, metrics: Mapping[str, Any], step: Any = None, *_: Any, **__: Any) -> Mapping[str, Any]:
+        return {"step": step, **metrics}
+
+    def of_one(owner: Any, name: str, value: Any, step: Any = None) -> Mapping[str, Any]:
+        return {"step": step, name: value}
+
+    def follow(logger: Any) -> None:
+        if "log_metrics" in vars(logger) and _MARK not in vars(logger.log_metrics):
+            logger.log_metrics = _recording(logger.log_metrics, of_several, record)
+        for kind in logger.__subclasses__():
+            follow(kind)
+
+    def follow_new(logger: Any, /, **keywords: Any) -> None:
+        super(base, logger).__init_subclass__(**keywords)
+        with contextlib.suppress(Exception):
+            follow(logger)
+
+    fabric.Fabric.log = _recording(fabric.Fabric.log, of_one, record)
+    fabric.Fabric.log_dict = _recording(fabric.Fabric.log_dict, of_several, record)
+    follow(base := fabric.loggers.Logger)
+    base.__init_subclass__ = classmethod(follow_new)
 
 
 def _wrap_keras(keras: Any, record: Record) -> None:
@@ -112,7 +162,7 @@ def _recording(original: Any, values_of: Callable[..., Mapping[str, Any]], recor
     @functools.wraps(original)
     def log(*args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(Exception):
-            if not _is_called_by_a_trainer():
+            if not sys._getframe(1).f_globals.get("__name__", "").startswith(_LIBRARIES):
                 record(values_of(*args, **kwargs))
         return original(*args, **kwargs)
 
@@ -120,8 +170,10 @@ def _recording(original: Any, values_of: Callable[..., Mapping[str, Any]], recor
     return log
 
 
-def _is_called_by_a_trainer() -> bool:
-    return bool(sys._getframe(2).f_globals.get("__name__", "").startswith(_TRAINERS))
+def _replace(module: Any, name: str, replacement: Any) -> None:
+    """Sets it also in the module that defines it, where pickle looks for it."""
+    setattr(module, name, replacement)
+    setattr(sys.modules[replacement.__module__], replacement.__name__, replacement)
 
 
 def _numbers_in(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -16,6 +16,7 @@ from isorun.worker.hooks import when_imported
 
 _FROM_TRAINER = {client.SOURCE: "trainer"}
 _STOP_FILE = "ISORUN_TRAINER_STOP"
+HAS_STOPPED = b"\nstopped"
 # As in pyproject.toml.
 ENTRY_POINTS = """\
 [lightning.pytorch.callbacks_factory]
@@ -50,7 +51,9 @@ def _wrap_trainer(module: Any) -> None:
                 if checkpoint and trainer.is_world_process_zero():
                     client.record({client.NOTE: "trainer_resumed"})
             with contextlib.suppress(Exception):
-                if _listen_for_stop(is_first_rank=trainer.is_world_process_zero()):
+                # Ranks must agree on the step at which to stop, and accelerate 0.21 has no call for that.
+                can_be_asked = trainer.accelerator.num_processes == 1 or hasattr(trainer.accelerator, "check_trigger")
+                if can_be_asked and _listen_for_stop(is_first_rank=trainer.is_world_process_zero()):
                     trainer.remove_callback(stopper)
                     trainer.add_callback(stopper(trainer.accelerator))
             return original_train(trainer, *args, **kwargs)
@@ -73,6 +76,12 @@ def _is_asked_to_stop() -> bool:
     return False
 
 
+def _confirm_stop() -> None:
+    """Without this, the run is shown as having run to its end."""
+    with contextlib.suppress(OSError), open(os.environ[_STOP_FILE], "ab") as file:
+        file.write(HAS_STOPPED)
+
+
 class _TrainerStopper:
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
@@ -83,10 +92,14 @@ class _TrainerStopper:
 
     def _check(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         with contextlib.suppress(Exception):
-            if is_asked := _is_asked_to_stop():
-                self._accelerator.set_trigger()
-            if (is_asked or self._accelerator.num_processes > 1) and self._accelerator.check_trigger():
+            is_asked = _is_asked_to_stop()
+            if self._accelerator.num_processes > 1:
+                if is_asked:
+                    self._accelerator.set_trigger()
+                is_asked = self._accelerator.check_trigger()
+            if is_asked and not control.should_training_stop:  # otherwise it is ending by itself
                 control.should_training_stop = True
+                _confirm_stop()
 
     on_epoch_end = on_evaluate = _check
 
@@ -140,7 +153,7 @@ class _LightningMetrics:
     def __init__(self) -> None:
         self._sent: dict[str, Any] = {}  # each metric's tensor, as it was last sent
         self._epoch_end: dict[str, int] | None = None  # the position of an epoch whose last metrics are still to come
-        self._may_be_stopped = False
+        self._may_be_stopped = self._has_asked = False
 
     def __reduce__(self) -> tuple[Any, ...]:  # ddp_spawn pickles the Trainer, and this class has no name to import
         return _make_callback, (self.package,)
@@ -174,7 +187,15 @@ class _LightningMetrics:
 
     def _stop_if_asked(self, trainer: Any) -> None:
         if self._may_be_stopped and trainer.strategy.reduce_boolean_decision(_is_asked_to_stop(), all=False):
+            self._has_asked |= not trainer.should_stop
             trainer.should_stop = True
+
+    def on_train_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._send(trainer)
+        with contextlib.suppress(Exception):  # under `min_epochs` it may have gone on to its end
+            has_epochs_left = not 0 <= trainer.max_epochs <= trainer.current_epoch or not trainer.is_last_batch
+            if self._has_asked and has_epochs_left and not 0 <= trainer.max_steps <= trainer.global_step:
+                _confirm_stop()
 
     def _send(self, trainer: Any, *_: Any, **__: Any) -> None:
         with contextlib.suppress(Exception):
@@ -189,7 +210,7 @@ class _LightningMetrics:
             if new:
                 client.record(new, position, _FROM_TRAINER)
 
-    on_train_epoch_start = on_train_end = on_validation_end = on_test_end = _send
+    on_train_epoch_start = on_validation_end = on_test_end = _send
 
     def on_exception(self, trainer: Any, *_: Any, **__: Any) -> None:
         """A stop at an epoch's end comes after its checkpoint, so no resumed attempt would report that epoch."""

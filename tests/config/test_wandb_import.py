@@ -1,5 +1,7 @@
 """`isorun import`. The expected values follow W&B's own sampling code and agent."""
 
+import json
+
 import pytest
 
 from isorun.config.load import load
@@ -65,19 +67,39 @@ def test_a_grid_counts_as_wandb_does(convert):
         ("args", ["--amp=False", "--opt=sgd", "--lr=0.5"]),
         ("args_no_equals", ["--amp", "False", "--opt", "sgd", "--lr", "0.5"]),
         ("args_no_boolean_flags", ["--opt=sgd", "--lr=0.5"]),
-        ("args_no_hyphens", ["amp=false", "opt=sgd", "lr=0.5"]),
-        ("args_override_hydra", ["++amp=false", "++opt=sgd", "++lr=0.5"]),
+        ("args_no_hyphens", ["amp=False", "opt=sgd", "lr=0.5"]),
+        ("args_override_hydra", ["++amp=False", "++opt=sgd", "++lr=0.5"]),
         ("args_json", ['{"amp": false, "opt": "sgd", "lr": 0.5 }']),
         ("args_json_file", ["params.json"]),
     ],
 )
 def test_each_macro_gives_the_words_that_the_agent_would(convert, macro, words):
     command = f"command: ['${{env}}', python3, '${{program}}', '{{x}}', '${{{macro}}}']"
-    _, notes, sweep = convert(START.replace("random", "grid") + PARAMS + command)
+    _, _, sweep = convert(START.replace("random", "grid") + PARAMS + command)
     (run,), paths = sweep.runs, {"params_file": "params.json"}
     placeholders = Placeholders(run.params, frozenset(), run.experiment.flags, paths)
     assert placeholders.words(run.experiment.program.words) == ["{x}", *words]
-    assert ("not as True or False" in notes) == any("=false" in word for word in words)
+
+
+@pytest.mark.parametrize("macro", ["args", "args_no_equals", "args_no_hyphens", "args_append_hydra", "args_json"])
+def test_nested_and_null_values_are_the_very_words_of_wandbs_own_code(convert, macro):
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+
+    params = "parameters: {opt: {parameters: {amp: {value: true}, kind: {values: [sgd]}}}, "
+    params += "dims: {value: [a, 2]}, p: {value: null}}"
+    command = f"command: [python, '${{program}}', '${{{macro}}}']"
+    _, notes, sweep = convert(f"{START.replace('random', 'grid')}{params}\n{command}")
+    (run,), given = sweep.runs, {"opt": {"amp": True, "kind": "sgd"}, "dims": ["a", 2], "p": None}
+    words = Placeholders(run.params, frozenset(), run.experiment.flags, {}).words(run.experiment.program.words)
+    theirs = create_sweep_command_args({"args": {name: {"value": value} for name, value in given.items()}})[macro]
+    assert json.loads(words[0]) == given if macro == "args_json" else words == theirs
+    assert not notes
+
+
+@pytest.mark.parametrize(("name", "at"), [("val.acc.max", "best"), ("val.acc.last", "last"), ("val.acc", "best")])
+def test_a_summarys_name_becomes_the_metric_that_is_logged(convert, name, at):
+    *_, sweep = convert(f"program: train.py\nmethod: grid\nmetric: {{name: {name}, goal: maximize}}\n{PARAMS}")
+    assert (sweep.objective.metric, sweep.objective.goal, sweep.objective.at) == ("val.acc", "max", at)
 
 
 def test_another_launcher_stays_a_command(convert):
@@ -138,7 +160,7 @@ def test_a_script_gets_its_params_from_wandb_config_and_reports_through_wandb_lo
     nested = "optim: {parameters: {lr: {values: [0.5, 0.25]}, beta: {value: 0.75}}}"
     lab.script(f"{START}parameters: {{{nested}, width: {{value: 3}}}}", "wandb.yaml")
     imported = lab.isorun("import", "wandb.yaml")
-    assert "# Differs: on the command line, `optim`" in imported.stdout and "wandb.yaml:1: on the" in imported.stderr
+    assert "# Differs" not in imported.stdout and not imported.stderr
     lab.file.write_text(imported.stdout)
     records = sorted(lab.sweep_offline(), key=lambda record: record["objective"])
     seen = {"step": 20, "seen.width": 3, "seen.beta": 0.75, "seen.unswept": 1}

@@ -174,12 +174,15 @@ def test_every_mode_stops_at_the_ends(mode):
     assert search(mode, linear(147, 0.1), allowed=sizes(480, 1).allowed).best == 120
 
 
-def warnings_for(sample, seconds=600, since=0):
+def warnings_for(sample, seconds=600, logged_at=range(0, 600, 2)):
     """Every text that a run with these samples would ever be warned with."""
     timeline, texts = MemoryTimeline(), {}
     for tick in range(1, seconds * 2):
         timeline.add(MemorySample(tick / 2, **{name: int(size) for name, size in sample(tick / 2).items()}))
-        texts |= {note.kind: note.text for note in find_growth(timeline.samples, since, CARD, CARD)}
+        texts |= {
+            note.kind: note.text
+            for note in find_growth(timeline.samples, [at for at in logged_at if at <= tick / 2], CARD, CARD)
+        }
     return texts
 
 
@@ -218,7 +221,15 @@ def test_warm_up_validation_and_noise_raise_no_warning(seed):
         }
 
     assert warnings_for(sample) == {}
-    assert warnings_for(lambda t: {"host_floor": min(t, 50) * 100 * MIB}, since=None) == {}
+
+
+@pytest.mark.parametrize("logged_at", [[], [0, *range(300, 600, 2)], [0, 5, *range(300, 600, 60)]])
+def test_loading_data_before_the_training_is_no_leak_unless_it_will_not_fit(logged_at):
+    def loading(mib_a_second):
+        return lambda t: dict.fromkeys(["host", "host_floor", "gpu"], min(t, 300) * mib_a_second * MIB)
+
+    assert warnings_for(loading(20), logged_at=logged_at) == {}
+    assert warnings_for(loading(50), logged_at=logged_at).keys() == {"host_growth", "gpu_growth"}
 
 
 @given(st.lists(st.integers(0, 99), min_size=1, max_size=30), st.integers(1, 60))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from isorun.config.params import mapping_of
 from isorun.config.placeholders import escape
 from isorun.config.tree import YamlNode, string
 from isorun.config.wandb.reading import Reading
@@ -37,6 +38,11 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
         del words[0]
     for word in words:
         keys |= {"flags": _FLAG_STYLES[word]} if word in _FLAG_STYLES else {}
+    # W&B spells each value as Python prints it. For plain numbers and text, that is how isorun does.
+    kinds = {type(value) for taken in values.values() for value in taken}
+    has_flags, has_overrides = (any(word in macros for word in words) for macros in (_FLAG_STYLES, _HYDRA_PREFIXES))
+    if (kinds & {list, dict, type(None)} and (has_flags or has_overrides)) or (bool in kinds and has_overrides):
+        keys["flags"] = keys.get("flags", {}) | {"values": "python"}
     script = next((word for word in words[:3] if word not in (*_INTERPRETERS, "-u")), "")
     is_script = script.endswith(".py")
     spelled = [
@@ -52,13 +58,10 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
 
 
 def _spell(word: str, node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> Iterator[str]:
-    if word in _FLAG_STYLES or word in _HYDRA_PREFIXES:
-        for text in _differences(values, passes_flags=word in _FLAG_STYLES):
-            reading.note(node, text)
     if word in _FLAG_STYLES:
         yield "{flags}"
     elif prefix := _HYDRA_PREFIXES.get(word):
-        yield from (f"{prefix}{name}={{{name}}}" for name in values)
+        yield from (f"{prefix}{name}={{{name}}}" for name in _outermost(values))
     elif word in _HYDRA_PREFIXES:
         yield "{overrides}"
     elif word == "${args_json}":
@@ -69,28 +72,22 @@ def _spell(word: str, node: YamlNode, values: dict[str, list[Any]], reading: Rea
         yield {"${args_json_file}": "{params_file}", "${interpreter}": "{python}"}.get(word) or escape(word)
 
 
-def _differences(values: dict[str, list[Any]], *, passes_flags: bool) -> Iterator[str]:
-    """W&B spells each value as Python prints it."""
-    for name, taken in values.items():
-        if None in taken:
-            how = "left out" if passes_flags else "passed as null"
-            yield f"on the command line, a null `{name}` is {how}, and not passed as None"
-        if any(isinstance(value, list | dict) for value in taken):
-            inner = ", and what varies inside it by a dotted name" * any(one.startswith(f"{name}.") for one in values)
-            yield f"on the command line, `{name}` is not spelled as Python prints it, but as JSON{inner}"
-        if not passes_flags and any(isinstance(value, bool) for value in taken):
-            yield f"`{name}` is passed as true or false, and not as True or False"
+def _outermost(values: dict[str, list[Any]]) -> list[str]:
+    """Returns the params that are not inside a nested one."""
+    firsts = {name: taken[0] for name, taken in values.items()}
+    return [name for name in values if not mapping_of(name, firsts)]
 
 
 def _json_template(node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> str:
     """A placeholder gives text as it is, and everything else as JSON."""
     items = []
-    for name, taken in values.items():
+    for name in _outermost(values):
+        taken = values[name]
         texts = [value for value in taken if isinstance(value, str)]
         is_plain = len(texts) in (0, len(taken)) and all(
             json.dumps(text, ensure_ascii=False)[1:-1] == text for text in texts
         )
-        if not is_plain or any(other.startswith(f"{name}.") for other in values):
+        if not is_plain:
             reading.note(
                 node, f"`{name}` may come out wrong in the JSON argument; have the script read {{params_file}}"
             )

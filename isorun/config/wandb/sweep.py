@@ -16,6 +16,7 @@ _KEYS = ("program", "command", "method", "metric", "parameters", "early_terminat
 _VARIABLES = {"project": "WANDB_PROJECT", "entity": "WANDB_ENTITY"}
 _METHODS = ("grid", "random", "bayes")
 _GOALS = {"minimize": "min", "maximize": "max"}
+_SUMMARIES = {"max": "best", "min": "best", "best": "best", "last": "last", "mean": "mean"}
 _USUAL_RUNS = 50
 
 
@@ -70,7 +71,14 @@ def _objective(root: YamlNode, metric: dict[str, YamlNode], reading: Reading, *,
     if "name" not in metric and is_needed:
         reading.note(root, "it names no `metric`, and isorun needs an `objective`; put yours in place of `loss`")
     name = metric["name"].text if "name" in metric else "loss" if is_needed else None
-    return {"metric": name, "goal": _GOALS[goal]} if name else None
+    if not name:
+        return None
+    logged, _, summary = name.rpartition(".")  # as `define_metric(summary=...)` names it
+    if not logged or summary not in _SUMMARIES:
+        return {"metric": name, "goal": _GOALS[goal]}
+    if summary in _GOALS.values() and summary != _GOALS[goal]:
+        reading.note(metric["name"], f"runs are ranked by the best `{logged}`, and not by its worst; check `goal`")
+    return {"metric": logged, "goal": _GOALS[goal], "at": _SUMMARIES[summary]}
 
 
 def _search(top: dict[str, YamlNode], metric: dict[str, YamlNode], method: str, reading: Reading) -> Params:

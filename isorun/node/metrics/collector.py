@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from isorun.metrics.patterns import PatternProgress, PatternReader
 from isorun.model.lines import LineBuffer
 from isorun.model.messages import RunPaths
-from isorun.model.metrics import FROM_LOG, LINE, NOT_METRICS, SOURCE, TIME, number, parse_point, strict
+from isorun.model.metrics import EVENTS_FILE, FROM_LOG, LINE, NOT_METRICS, SOURCE, TIME, number, parse_point, strict
 from isorun.node.metrics.tensorboard import TensorBoardProgress, TensorBoardReader
 from isorun.study import names
 from isorun.study.attempt_metrics import AttemptMetrics
@@ -89,6 +89,8 @@ class MetricsCollector:
             self.bad_lines += bool(line.strip())
             return
         self._attempt.add(point)
+        if isinstance(path := point.get(EVENTS_FILE), str):
+            self._tensorboard.add_file(path)
         if point.keys() <= NOT_METRICS:
             return
         self.points += 1

@@ -157,9 +157,6 @@ class MetricsFeed:
         if self.result and self.result.bad_lines:
             text = f"skipped {show_count(self.result.bad_lines, 'line')} of ISORUN_METRICS: no JSON object"
             warnings.append(AttemptWarning("dropped_value", text))
-        if self.bookmark.tensorboard.reader_missing and self.result and not self.points:
-            text = "it wrote TensorBoard files; `pip install tensorboard` to read them"
-            warnings.append(AttemptWarning("unread_metrics", text))
         return warnings
 
     def warnings_if_unfinished(self) -> list[AttemptWarning]:

@@ -1,7 +1,6 @@
-"""Reads the scalars that a run writes to TensorBoard under its folder."""
+"""Reads the scalars that a run writes to TensorBoard."""
 
 import contextlib
-import importlib
 import itertools
 import os
 import struct
@@ -11,6 +10,7 @@ from typing import Any, BinaryIO
 
 from msgspec import Struct
 
+from isorun.metrics.events import Event, parse_event
 from isorun.model.metrics import FROM_TENSORBOARD, SOURCE, TIME
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0  # between searches for new files
@@ -23,14 +23,13 @@ _HEADER, _FOOTER = struct.Struct("<QI"), 4
 
 class TensorBoardProgress(Struct):
     offsets: dict[str, int] = {}
-    reader_missing: bool = False
 
 
 class TensorBoardReader:
     def __init__(self, run_dir: str, started_at: float, progress: TensorBoardProgress) -> None:
         """`started_at` is on the file system's clock. Files that have not changed since are earlier attempts'."""
         self.caught_up = True
-        self._run_dir, self._progress, self._offsets = run_dir, progress, progress.offsets
+        self._run_dir, self._offsets = os.path.realpath(run_dir), progress.offsets
         for path in self._search():
             if (status := os.stat(path)).st_mtime <= started_at:
                 self._offsets.setdefault(path, status.st_size)
@@ -44,27 +43,24 @@ class TensorBoardReader:
             self._offsets.update(dict.fromkeys(self._search(), 0) | self._offsets)
         events = list(itertools.islice(self._new_events(), _MOST_EVENTS))
         self.caught_up = len(events) < _MOST_EVENTS
-        return [point for folder, event in events if (point := _point(folder, event))]
+        return [point for folder, event in events if event and (point := _point(folder, event))]
+
+    def add_file(self, path: str) -> None:
+        """For one that the run says it writes, wherever that is."""
+        self._offsets.setdefault(path, 0)
 
     def _search(self) -> list[str]:
+        """Finds those of other programs than Python. W&B links to the files that it syncs."""
         folders = itertools.islice(os.walk(self._run_dir), _MOST_FOLDERS)
         paths = (os.path.join(folder, name) for folder, _, names in folders for name in names if ".tfevents." in name)
-        return sorted(filter(os.path.isfile, paths))
+        return sorted(path for path in paths if os.path.isfile(path) and not os.path.islink(path))
 
-    def _new_events(self) -> Iterator[tuple[str, Any]]:
-        if not self._offsets or self._progress.reader_missing:
-            return
-        try:
-            event_type = importlib.import_module("tensorboard.compat.proto.event_pb2").Event
-        except Exception:
-            self._progress.reader_missing = True
-            return
+    def _new_events(self) -> Iterator[tuple[str, Event | None]]:
         for path in self._offsets:
             folder = os.path.relpath(os.path.dirname(path), self._run_dir)
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 for record in self._records(path, file):
-                    with contextlib.suppress(Exception):  # a damaged record
-                        yield folder, event_type.FromString(record)
+                    yield folder, parse_event(record)
 
     def _records(self, path: str, file: BinaryIO) -> Iterator[bytes]:
         size = os.fstat(file.fileno()).st_size
@@ -77,21 +73,9 @@ class TensorBoardReader:
             yield file.read(length) if length < _LARGEST_SCALAR_EVENT else b""
 
 
-def _point(folder: str, event: Any) -> dict[str, Any]:
+def _point(folder: str, event: Event) -> dict[str, Any]:
     # Lightning writes a placeholder of -1 under this tag.
-    scalars = {value.tag: _scalar(value) for value in event.summary.value if value.tag != "hp_metric"}
-    point: dict[str, Any] = {tag: number for tag, number in scalars.items() if number is not None}
-    if not point:
+    scalars = {tag: number for tag, number in event.scalars.items() if tag != "hp_metric"}
+    if not scalars:
         return {}
-    return point | {"step": event.step, TIME: round(event.wall_time, 3), SOURCE: f"{FROM_TENSORBOARD}:{folder}"}
-
-
-def _scalar(value: Any) -> float | None:
-    if value.HasField("simple_value"):
-        return float(value.simple_value)
-    tensor = value.tensor
-    if tensor.tensor_shape.dim:
-        return None
-    if len(tensor.tensor_content) == 4 and tensor.dtype == 1:  # DT_FLOAT
-        return float(struct.unpack("<f", tensor.tensor_content)[0])
-    return next(itertools.chain(tensor.float_val, tensor.double_val), None)
+    return {**scalars, "step": event.step, TIME: round(event.time, 3), SOURCE: f"{FROM_TENSORBOARD}:{folder}"}

@@ -7,6 +7,7 @@ import msgspec
 from isorun.model.messages import ProcessSpec, StartAttempt
 from isorun.worker import commands
 from isorun.worker.files import watch
+from isorun.worker.seeding import SEEDED_AS
 
 SWEEP_MARK = "ISORUN_SWEEP_DIR"
 
@@ -14,7 +15,7 @@ SWEEP_MARK = "ISORUN_SWEEP_DIR"
 def base_environment(launch: ProcessSpec) -> dict[str, str]:
     # Unbuffered, or a kill takes the last lines of the log with it.
     env = {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": launch.cwd, **launch.env}
-    for name in (commands.SETTINGS, watch.SETTINGS):  # those of a run that this sweep is itself part of
+    for name in (commands.SETTINGS, watch.SETTINGS, SEEDED_AS):  # those of a run that this sweep is itself part of
         env.pop(name, None)
     if launch.command or launch.python:
         env["PYTHONPATH"] = commands.with_startup_folder(env.get("PYTHONPATH"))

@@ -34,6 +34,11 @@ class ImportHistory:
     def note_import(self, module: str, *, is_safe: bool) -> None:
         self._safe[module] = is_safe and self._safe.get(module, True)
 
+    def note_too_early(self, module: str) -> None:
+        if module in self.leading:
+            del self.leading[self.leading.index(module) :]
+        self._safe[module.partition(":")[0]] = False
+
     def note_problem(self, problem: reports.Declined) -> str | None:
         """Gives up as little as it can. Returns how the runs start from now on, if that is news for the user."""
         module, is_listed = problem.module or "", self._spec.modules is not None and problem.module not in self.leading

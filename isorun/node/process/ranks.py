@@ -14,6 +14,7 @@ from isorun.node.files import AttemptFiles
 from isorun.node.gpu.tracker import NodeGpus
 from isorun.node.process import reports
 from isorun.node.process.environment import attempt_variables, base_environment, rank_variables
+from isorun.node.process.interpreter import Interpreter
 from isorun.node.process.orphans import OrphanReaper
 from isorun.node.process.ports import PortAllocator
 from isorun.node.process.tree import ProcessTree, TreeContext, exec_keeper
@@ -98,6 +99,8 @@ class RankGroup:
     def review(self) -> None:
         for rank, member in enumerate(self.members):
             member.tree.outbox.flush()
+            if member.tree.exit:
+                member.tree.drain()
             if member.warming_since is not None and not self._stopping and self._warm_start_failed(member):
                 self.members[rank] = self._start(rank, warm=False)
                 member.tree.close()
@@ -135,7 +138,7 @@ class RankGroup:
         member = Rank(tree, time.monotonic()) if tree else None
         if member is None:
             env = base_environment(launch) | node.gpus.pin(launch.gpus) | own
-            start_keeper = exec_keeper(launch.command, launch.python, launch.cwd, env, self._files.log)
+            start_keeper = exec_keeper(launch.command, Interpreter.of(launch), launch.cwd, env, self._files.log)
             member = Rank(ProcessTree(start_keeper, node.trees), None)
         node.orphans.mark_as_ours(member.tree.keeper)
         member.tree.on_keeper = node.orphans.mark_as_ours
@@ -153,6 +156,8 @@ class RankGroup:
             if member.warming_since is not None and self._order.preload_spec:
                 self._node.pool.count_start(self._order.preload_spec, has_worked=True)
             member.warming_since = None
+        elif isinstance(report, reports.LoadedTooEarly):
+            member.warming_since = time.monotonic()
         elif isinstance(report, reports.Finished):
             member.finished = report
             if self._went_wrong(member) and not self._stopping:
@@ -171,8 +176,6 @@ class RankGroup:
         return member.warming_since is not None
 
     def _went_wrong(self, member: Rank) -> bool:
-        if member.tree.exit:
-            member.tree.drain()
         if member.finished:
             return bool(member.finished.exceptions) or member.finished.how == "terminated"
         if member.tree.exit is None or (self._stopping and _exit_code(member) == -signal.SIGTERM):

@@ -43,6 +43,12 @@ class Imported(Struct, tag=True):
     safe: bool  # importing it before the run began would have come to the same
 
 
+class LoadedTooEarly(Struct, tag=True):
+    """A warm worker has given its run up, since by its own import this module would have loaded differently."""
+
+    module: str
+
+
 class Began(Struct, tag=True):
     pass
 
@@ -93,6 +99,7 @@ class GpusSeen(Struct, tag=True):
 FromWorker = (
     Declined
     | Imported
+    | LoadedTooEarly
     | Began
     | Finished
     | Stepped

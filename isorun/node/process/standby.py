@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ from msgspec import Struct
 from isorun import boot
 from isorun.model.messages import PreloadSpec
 from isorun.node.process import reports
+from isorun.node.process.interpreter import Interpreter
 from isorun.node.process.tree import KeeperFds, ProcessTree, TreeContext, exec_keeper
 
 
@@ -21,7 +21,7 @@ class WorkerKey(Struct, frozen=True):
     """All that is fixed when the interpreter starts. A run takes only a worker whose key equals its own."""
 
     preload_spec: PreloadSpec
-    python: str | None
+    python: Interpreter
     folder: str
     env: frozenset[tuple[str, str]]
 
@@ -66,7 +66,8 @@ class ForkServer:
         self._requests.setblocking(False)
         with theirs, tempfile.TemporaryFile() as output:
             command = [
-                key.python or sys.executable,
+                *key.python.activation,
+                key.python.path,
                 boot.__file__,
                 "isorun.worker.fork_server",
                 str(theirs.fileno()),

@@ -7,7 +7,6 @@ import os
 import selectors
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
@@ -15,6 +14,7 @@ import msgspec
 
 from isorun import boot
 from isorun.node.process import reports
+from isorun.node.process.interpreter import Interpreter
 from isorun.node.streams import LineReader, MessageReader, MessageWriter
 from isorun.worker import keeper, procs, queue
 
@@ -128,18 +128,18 @@ class ProcessTree:
         stream.close()
 
 
-def exec_keeper(command: list[str] | None, python: str | None, cwd: str, env: dict[str, str], log: int) -> StartKeeper:
+def exec_keeper(command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int) -> StartKeeper:
     """The worker will be a newly started program. With no `command`, that is a Python that waits for orders."""
 
-    return lambda fds: os.fork() or _become_keeper(fds, command, python or sys.executable, cwd, env, log)
+    return lambda fds: os.fork() or _become_keeper(fds, command, python, cwd, env, log)
 
 
 def _become_keeper(
-    fds: KeeperFds, command: list[str] | None, python: str, cwd: str, env: dict[str, str], log: int
+    fds: KeeperFds, command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int
 ) -> NoReturn:
     """Runs in a fork of the node, which is small and starts in a millisecond."""
     worker_fds = [] if command else [fds.queue, fds.orders]
-    command = command or [python, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
+    command = command or [python.path, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
     control = socket.socket(fileno=fds.control)
     try:
         gc.disable()  # collecting the node's files would close descriptors that now mean something else
@@ -152,7 +152,8 @@ def _become_keeper(
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.chdir(cwd)
-        os.execvpe(command[0], command, env)
+        words = [*python.activation, *command]
+        os.execvpe(words[0], words, env)
     except BaseException as error:
         reason = getattr(error, "strerror", None) or error
         where = f" in {cwd}" if getattr(error, "filename", None) == cwd else ""

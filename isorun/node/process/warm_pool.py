@@ -12,6 +12,7 @@ from isorun.node.memory import host
 from isorun.node.process import reports
 from isorun.node.process.environment import SWEEP_MARK, base_environment
 from isorun.node.process.import_history import ImportHistory
+from isorun.node.process.interpreter import Interpreter
 from isorun.node.process.orphans import OrphanReaper
 from isorun.node.process.standby import ForkServer, StandbyWorker, WorkerKey
 from isorun.node.process.tree import ProcessTree, TreeContext
@@ -44,6 +45,8 @@ class WarmPool:
         known = self._known(preload_spec)
         if isinstance(report, reports.Imported):
             known.note_import(report.module, is_safe=report.safe)
+        elif isinstance(report, reports.LoadedTooEarly):
+            known.note_too_early(report.module)
         elif isinstance(report, reports.Finished):
             known.has_run = True
         elif isinstance(report, reports.Declined):
@@ -126,7 +129,7 @@ class WarmPool:
             )
             folder = os.environ[SWEEP_MARK] if all(map(os.path.isabs, paths)) else folder
         return (
-            WorkerKey(preload_spec, launch.python, folder, frozenset((env | {"PWD": folder}).items()))
+            WorkerKey(preload_spec, Interpreter.of(launch), folder, frozenset((env | {"PWD": folder}).items()))
             if os.path.isdir(folder)
             else None
         )

@@ -1,5 +1,6 @@
 """Spots memory that keeps climbing, and tells a leak from peaks that ratchet up."""
 
+import bisect
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -28,19 +29,21 @@ class GrowthMonitor:
     def __init__(self, host_room: int) -> None:
         self.timeline = MemoryTimeline()
         self._host_room = host_room
-        self._training_since: float | None = None
+        self._logged_at: list[float] = []
+        self._points = 0
         self._next_check = 0.0
         self._seen: dict[str, tuple[float, AttemptWarning]] = {}
 
     def add(self, progress: Progress, gpu_room: int | None) -> list[AttemptWarning]:
         now = progress.memory.seconds
         self.timeline.add(progress.memory)
-        if progress.metrics and self._training_since is None:
-            self._training_since = now
+        if progress.points > self._points and (not self._logged_at or now > self._logged_at[-1] * 1.01):
+            self._logged_at.append(now)
+        self._points = progress.points
         if now < self._next_check:
             return []
         self._next_check = now * 1.01 + 0.5
-        warnings = find_growth(self.timeline.samples, self._training_since, gpu_room, self._host_room)
+        warnings = find_growth(self.timeline.samples, self._logged_at, gpu_room, self._host_room)
         self._seen |= {warning.kind: (now, warning) for warning in warnings}
         return warnings
 
@@ -50,19 +53,32 @@ class GrowthMonitor:
 
 
 def find_growth(
-    samples: Sequence[MemorySample], training_since: float | None, gpu_room: int | None, host_room: int | None
+    samples: Sequence[MemorySample], logged_at: Sequence[float], gpu_room: int | None, host_room: int | None
 ) -> list[AttemptWarning]:
-    """`training_since` is when the run first logged a metric. Only the later part of its time is judged."""
+    """`logged_at` are times at which the run logged a metric. Only the later part of its time since is judged."""
     now = samples[-1].seconds if samples else 0
-    span = now - (_SILENT_WARM_UP if training_since is None else training_since)
+    span = now - (logged_at[0] if logged_at else _SILENT_WARM_UP)
     if span < _SHORTEST_TRAINING:
         return []
     # The shorter window catches growth that begins late.
     windows = [span / 2, *([span / 6] if span / 6 >= _SHORTEST_RECENT_WINDOW else [])]
-    gpu = next(filter(None, (_on_gpu(samples, window, gpu_room) for window in windows)), None)
-    rate = max(_steady_climb(samples, "host_floor", window) for window in windows)
+    # A run that logs nothing meanwhile may be loading its data, which matters only if that will not fit.
+    in_training = [window for window in windows if _logs_throughout(logged_at, now, window)]
+    on_gpu = windows if _is_half_full(samples[-1].gpu or samples[-1].reserved, gpu_room) else in_training
+    on_host = windows if _is_half_full(samples[-1].host, host_room) else in_training
+    gpu = next(filter(None, (_on_gpu(samples, window, gpu_room) for window in on_gpu)), None)
+    rate = max((_steady_climb(samples, "host_floor", window) for window in on_host), default=0)
     host = _warning("host", rate, samples[-1].host, host_room, _HOST) if rate else None
     return [note for note in (gpu, host) if note]
+
+
+def _logs_throughout(logged_at: Sequence[float], now: float, window: float) -> bool:
+    start, middle = bisect.bisect(logged_at, now - window), bisect.bisect(logged_at, now - window / 2)
+    return start < middle < len(logged_at)
+
+
+def _is_half_full(held: int | None, room: int | None) -> bool:
+    return bool(held and room and held > room / 2)
 
 
 def _on_gpu(samples: Sequence[MemorySample], window: float, room: int | None) -> AttemptWarning | None:

@@ -32,6 +32,14 @@ Answer = list[float] | str  # a point, or an error
 
 
 def answer(question: Question) -> list[float]:
+    """The Gaussian process needs Optuna 3.6, torch and more, which an old environment may lack."""
+    if question.model == "gp":
+        with contextlib.suppress(Exception):
+            return _ask_optuna(question)
+    return _ask_optuna(msgspec.structs.replace(question, model="tpe"))
+
+
+def _ask_optuna(question: Question) -> list[float]:
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -54,10 +62,12 @@ def answer(question: Question) -> list[float]:
 def _distribution(dimension: Dimension) -> Any:
     from optuna import distributions
 
+    # Optuna 2, which Hydra's sweeper needs, has the second names.
+    known = vars(distributions)
     if dimension.size is None:
-        return distributions.FloatDistribution(0, 1)
+        return (known.get("FloatDistribution") or known["UniformDistribution"])(0, 1)
     if dimension.is_ordered:
-        return distributions.IntDistribution(0, dimension.size - 1)
+        return (known.get("IntDistribution") or known["IntUniformDistribution"])(0, dimension.size - 1)
     return distributions.CategoricalDistribution(range(dimension.size))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import click
 
 from isorun.config.load import load
+from isorun.config.near_placeholders import near_placeholders
 from isorun.model.history import SweepHistory
 from isorun.model.plan import Run, Stage, experiments_in, label
 from isorun.model.units import show_count
@@ -32,6 +33,8 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
     check_selection(agenda)
     picked = agenda.picked_runs()
     runs = [(run, _status(run, history, is_live=is_live)) for run in picked]
+    for note in near_placeholders(sweep):
+        print_message(note)
     if form == "json":
         items = (
             {"id": run.id, "name": run.experiment.name, "params": run.params, "status": status} for run, status in runs

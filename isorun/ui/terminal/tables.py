@@ -195,6 +195,8 @@ def objective_hint(records: Sequence[Record], objective: Objective | None) -> st
     logged = dict.fromkeys(name for record in records if record.status == "ok" for name in record.metrics)
     if not objective or objective.metric in logged or not any(record.status == "ok" for record in records):
         return None
+    if any(record.objective is not None for record in records):  # under its other spelling
+        return None
     ways = "give `metrics` a pattern that matches what is printed, call isorun.log, or return it from the function"
     known = f"they logged {listing(list(logged)[:10])}" if logged else ways
     return f"no run logged the objective `{objective.metric}`{suggest(objective.metric, logged, known)}"

@@ -1,4 +1,4 @@
-"""Follows the calls by which torch, safetensors and h5py open files in compiled code, where no audit hook sees it."""
+"""Follows the calls by which libraries open files in compiled code, where no audit hook sees it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 
 
 def follow(watch: Watch) -> None:
-    for library, wrap in (("torch", _wrap_torch), ("safetensors", _wrap_safetensors), ("h5py", _wrap_h5py)):
+    for library, wrap in (
+        ("torch", _wrap_torch),
+        ("safetensors", _wrap_safetensors),
+        ("h5py", _wrap_h5py),
+        ("tensorflow", _wrap_tensorflow),
+    ):
         when_imported(library, functools.partial(_try, wrap, watch))
 
 
@@ -66,6 +71,29 @@ def _wrap_h5py(h5py: Any, watch: Watch) -> None:
         original(self, name, mode, *args, **kwargs)
 
     h5py.File.__init__ = __init__
+
+
+def _wrap_tensorflow(tensorflow: Any, watch: Watch) -> None:
+    """Where TensorFlow is installed, torch's SummaryWriter writes through it too."""
+    real_open, real_create = tensorflow.io.gfile.GFile.__init__, tensorflow.summary.create_file_writer
+
+    @functools.wraps(real_open)
+    def __init__(self: Any, name: Any, mode: str = "r") -> None:
+        if "r" not in mode and ".tfevents." in str(name):
+            _tell(watch.writing_events, name)
+        real_open(self, name, mode)
+
+    @functools.wraps(real_create)
+    def create_file_writer(logdir: Any, *args: Any, **kwargs: Any) -> Any:
+        writer = real_create(logdir, *args, **kwargs)
+        with contextlib.suppress(Exception):
+            for entry in os.scandir(logdir):
+                if ".tfevents." in entry.name and f".{os.getpid()}." in entry.name:
+                    watch.writing_events(entry.path)
+        return writer
+
+    tensorflow.io.gfile.GFile.__init__ = __init__
+    tensorflow.summary.create_file_writer = create_file_writer
 
 
 def _saving(original: Any, keyword: str, watch: Watch) -> Any:

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from isorun.worker import client
 from isorun.worker.appending import AppendingFile
 from isorun.worker.files import contents, kinds, ledger, native, snapshot
 from isorun.worker.files.ledger import Ledger
@@ -87,6 +88,7 @@ class Watch:
         self._code: set[str] = set()
         self._read_originals: set[str] = set()  # files that it has read as no run had written them
         self._written: set[str] = set()
+        self._events_files: set[str] = set()
         self._last_read: dict[str, object] = {}
         self._saved_at = 0.0
 
@@ -141,11 +143,22 @@ class Watch:
             if is_ours_to_note and (path := os.path.realpath(name)) in self._written:
                 self._ledger(path).append({"by": self._me, "left": ledger.state_of(path)})
 
+    def writing_events(self, name: str) -> None:
+        """Has the node read a TensorBoard file. Its name has the process id, so it is this run's alone."""
+        if (path := os.path.realpath(name)) not in self._events_files:
+            self._events_files.add(path)
+            client.record({client.EVENTS_FILE: path})
+
     def _opened_to_write(self, name: str, flags: int) -> None:
-        if flags & (os.O_TRUNC | os.O_EXCL):
+        if ".tfevents." in name:
+            self.writing_events(name)
+        elif flags & (os.O_TRUNC | os.O_EXCL):
             self.replacing(name)
-            return
-        self.latest.appendleft(name)  # runs may share a file that they append to, or that a database updates
+        else:  # runs may share a file that they append to, or that a database updates
+            self._appending(name)
+
+    def _appending(self, name: str) -> None:
+        self.latest.appendleft(name)
         if name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES):
             with self._exclusively() as is_ours_to_note:
                 if is_ours_to_note:

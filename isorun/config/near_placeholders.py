@@ -1,0 +1,61 @@
+"""Finds text that looks like a placeholder, but reaches the program as it is. It may be meant so, as in a prompt."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from isorun.config.params import FILLED_PATH
+from isorun.config.placeholders import BUILT_IN, UNLESS_A_PARAM
+from isorun.config.problems import brief
+from isorun.model.plan import Experiment, Params, Sweep, texts_in
+
+# `${name}` is Hydra's and `{{name}}` is Jinja's.
+_BRACED = re.compile(r"(?<![${])\{ ?([\w.-]+) ?\}")
+_PATHS = ("run_dir", "workdir", "parent.dir")
+
+
+def near_placeholders(sweep: Sweep) -> list[str]:
+    """Returns a line for each."""
+    notes = dict.fromkeys(_about_sweep_env(sweep))
+    seen: set[tuple[Experiment, str]] = set()
+    for experiment, params in _all_params(sweep):
+        for name, value in params.items():
+            for text in texts_in(value):
+                if "{" in text and (experiment, text) not in seen:
+                    seen.add((experiment, text))
+                    notes |= dict.fromkeys(_about_param(experiment, params, name, text))
+    return list(notes)
+
+
+def _all_params(sweep: Sweep) -> Iterator[tuple[Experiment, Params]]:
+    yield from ((run.experiment, run.params) for run in sweep.runs)
+    yield from ((stage.experiment, point) for stage in sweep.stages for point in stage.points)
+    for search in [*sweep.searches, *(search for stage in sweep.stages for search in stage.searches)]:
+        choices: dict[str, Any] = {axis.name: list(getattr(axis, "choices", ())) for axis in search.axes}
+        yield search.experiment, search.fixed | choices
+
+
+def _about_param(experiment: Experiment, params: Params, name: str, text: str) -> Iterator[str]:
+    for found in _BRACED.finditer(text):
+        word = found[1]
+        if FILLED_PATH.fullmatch(found[0]) or (experiment.after and word.startswith("parent.")):
+            continue
+        if word not in _PATHS and word in (*params, *BUILT_IN, *UNLESS_A_PARAM):
+            fix = "only paths are filled in a param, so put that text in `args` or `command`"
+        elif close := _closest(word, _PATHS):
+            fix = f"did you mean `{{{close}}}`?"
+        else:
+            continue
+        yield f"{experiment.name}: `{brief(name)}` passes `{found[0]}` as text; {fix}"
+
+
+def _about_sweep_env(sweep: Sweep) -> Iterator[str]:
+    for name, value in sweep.env.items():
+        for found in _BRACED.finditer(value):
+            if _closest(found[1], (*BUILT_IN, *UNLESS_A_PARAM)):
+                yield f"`env`: {name} passes `{found[0]}` as text; placeholders are filled in an experiment's own `env`"
+
+
+def _closest(word: str, names: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), list(names), n=1, cutoff=0.75)), None)

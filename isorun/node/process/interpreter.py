@@ -1,0 +1,32 @@
+"""An experiment's Python, and the words that start a program in its environment."""
+
+import functools
+import json
+import os
+import sys
+from typing import NamedTuple
+
+from isorun.model.messages import ProcessSpec
+from isorun.worker import activate
+
+_PINNING = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+
+class Interpreter(NamedTuple):
+    path: str
+    activation: tuple[str, ...]  # goes before a command
+
+    @classmethod
+    def of(cls, launch: ProcessSpec) -> "Interpreter":
+        if not launch.python:
+            return cls(sys.executable, ())
+        prefix = os.path.dirname(os.path.dirname(launch.python))
+        if not _is_conda(prefix) or os.environ.get("CONDA_PREFIX") == prefix:
+            return cls(launch.python, ())
+        kept = json.dumps([*launch.env, *_PINNING])
+        return cls(launch.python, (sys.executable, "-I", "-S", activate.__file__, prefix, kept))
+
+
+@functools.cache
+def _is_conda(prefix: str) -> bool:
+    return os.path.isdir(os.path.join(prefix, "conda-meta"))

@@ -1,0 +1,89 @@
+"""Ends a warm run at the import of a library that would have loaded differently by then, so that it can start cold.
+
+That is so if the run has changed a variable, or has put its own copy of the library on `sys.path`.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import importlib
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
+from typing import Any
+
+from isorun.worker import preload
+from isorun.worker.import_watch import variables
+
+
+def install(report: Callable[[str], None]) -> None:
+    """Call it just before the run's code. A library that is loaded already raises no other sign of its import."""
+    if preload.steps:
+        _Guard(report)
+
+
+def _set_hooks(statement: Any, function: Any) -> None:
+    builtins.__import__, importlib.import_module = statement, function
+
+
+class _Guard:
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report, self._pid = report, os.getpid()
+        self._waiting = list(preload.steps)  # that the run has yet to import
+        self._variables, self._path = variables(), set(sys.path)
+        self._run_dir = os.environ["ISORUN_RUN_DIR"]
+        self._was_empty = not os.listdir(self._run_dir)
+        self._real_import, self._real_import_module = builtins.__import__, importlib.import_module
+        _set_hooks(self._import, self._import_module)
+
+    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if not level:
+            self._check([name, *(f"{name}.{item}" for item in fromlist or ())])
+        try:
+            return self._real_import(name, globals, locals, fromlist, level)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__.tb_next if error.__traceback__ else None  # hides this frame
+            raise
+
+    def _import_module(self, name: str, package: str | None = None) -> Any:
+        self._check([name])
+        return self._real_import_module(name, package)
+
+    def _check(self, names: Sequence[str]) -> None:
+        if names[0].partition(".")[0] in getattr(sys, "stdlib_module_names", ("os", "sys")):
+            return
+        for at, step in reversed(list(enumerate(self._waiting))):
+            module = step.module.partition(":")[0]
+            is_reached = any(f"{name}.".startswith(f"{module}.") for name in names)
+            if not is_reached and step.brought.isdisjoint(names):
+                continue
+            if os.getpid() == self._pid and (why := self._difference(preload.package_of(names[0]))):
+                self._give_up(step.module, why)
+            if is_reached:  # it has brought the earlier ones with it
+                del self._waiting[: at + 1]
+            break
+        if not self._waiting and builtins.__import__ == self._import:
+            _set_hooks(self._real_import, self._real_import_module)
+
+    def _difference(self, package: str) -> str | None:
+        if changed := sorted({name for name, _ in variables().items() ^ self._variables.items()}):
+            return f"set {changed[0]}"
+        added_in_front = list(itertools.takewhile(lambda folder: folder not in self._path, sys.path))
+        own_copy = PathFinder.find_spec(package, added_in_front)
+        return "changed sys.path" if own_copy and own_copy.origin else None
+
+    def _give_up(self, module: str, why: str) -> None:
+        text = (
+            f"isorun: the run {why} before it imported {preload.package_of(module)}, so it starts again in a new Python"
+        )
+        os.write(2, f"{text}\n".encode(errors="replace"))
+        if self._was_empty:  # a script may insist on making its folders itself
+            for entry in os.scandir(self._run_dir):
+                with contextlib.suppress(OSError):
+                    shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)
+        self._report(module)
+        os._exit(1)

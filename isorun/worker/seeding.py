@@ -1,0 +1,87 @@
+"""Seeds a run's program and its ranks, and no other process: those would all draw the same numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import random
+import sys
+import zlib
+from typing import Any
+
+from isorun.worker.appending import AppendingFile
+from isorun.worker.files import watch
+from isorun.worker.hooks import when_imported
+
+SEEDED_AS = "ISORUN_SEEDED"  # the rank of the nearest process above that is the program
+
+
+def seed_generators(seed: int | None) -> None:
+    if seed is not None:
+        random.seed(seed)
+        when_imported("numpy.random", lambda module: module.seed(seed))
+        when_imported("torch", lambda module: module.manual_seed(seed))
+
+
+def mark_as_program() -> None:
+    os.environ[SEEDED_AS] = _rank()
+
+
+def seed_if_program(seed: int) -> None:
+    """Call it as any Python of a run starts."""
+    from isorun.worker import procs
+
+    words = procs.command_line(os.getpid()).split()
+    if "--multiprocessing-fork" in words or "multiprocessing.forkserver" in words:
+        when_imported("torch.multiprocessing.spawn", functools.partial(_seed_spawned_ranks, seed))
+        return
+    # The keeper leads the session. Any other one-liner does a chore, such as picking a port.
+    is_chore = sys.argv[:1] == ["-c"] and os.getppid() != os.getsid(0)
+    if is_chore or os.environ.get(SEEDED_AS) == _rank():
+        return
+    if not _is_launcher():
+        mark_as_program()
+    # A shell script may start one program several times, as for shards or folds.
+    program = (
+        sys.argv[0] if sys.argv[:1] != ["-m"] else " ".join(words[: words.index("-m") + 2] if "-m" in words else [])
+    )
+    earlier = _count_earlier_starts(f"{_rank()} {program}")
+    seed_generators(zlib.crc32(f"{seed} {earlier}".encode()) if earlier else seed)
+
+
+def _rank() -> str:
+    """Rank 0 of torchrun differs from the process that started it. In Lightning, that process is rank 0."""
+    return f"{os.environ.get('TORCHELASTIC_RUN_ID', '')}:{os.environ.get('LOCAL_RANK', '0')}"
+
+
+def _is_launcher() -> bool:
+    """As in `accelerate launch train.py`."""
+    names_a_program = any(word.endswith(".py") or word in ("-m", "--module") for word in sys.argv[1:])
+    return names_a_program and not sys.argv[0].endswith(".py")
+
+
+def _count_earlier_starts(program: str) -> int:
+    """The attempt's log of files is the one place that all of its processes share."""
+    with contextlib.suppress(KeyError, OSError):
+        log = json.loads(os.environ[watch.SETTINGS])["log"]
+        start = json.dumps({"seeded": program})[:-1].encode()
+        own = b'%s, "pid": %d}' % (start, os.getpid())
+        AppendingFile(log).append(own + b"\n")
+        with open(os.open(log, os.O_RDONLY), "rb") as file:
+            starts = [line for line in file.read().splitlines() if line.startswith(start)]
+        return starts.index(own) if own in starts else 0
+    return 0
+
+
+def _seed_spawned_ranks(seed: int, spawn: Any) -> None:
+    """`torch.multiprocessing.spawn` starts each rank in this function. A pool's workers never call it."""
+    if original := getattr(spawn, "_wrap", None):
+
+        @functools.wraps(original)
+        def run_rank(*args: Any, **kwargs: Any) -> Any:
+            seed_generators(seed)
+            return original(*args, **kwargs)
+
+        spawn._wrap = run_rank
