@@ -35,4 +35,4 @@ class ImportsCache:
 
 
 def _states_of(imports: EntryImports) -> object:
-    return [state_of(str(source)) for source in imports.sources]
+    return [state_of(os.path.realpath(source)) for source in imports.sources]

@@ -77,6 +77,8 @@ class OrderBuilder:
         order = self.order(structs.replace(plan, number=number), paths, checkpoint)
         launch, snapshot = order.launch, self._code.snapshot
         code = self._code.inspect(experiment, launch.command or [], launch.cwd, plan.files.used_before)
+        if launch.command and not (experiment.program.module or (experiment.program.script or "").endswith(".py")):
+            watch = structs.replace(watch, named_by_shell=list(code.known.mentioned))
         if snapshot and launch.command:
             launch = structs.replace(launch, command=snapshot.command_for(launch.command, launch.cwd))
         order = structs.replace(
@@ -113,6 +115,7 @@ class OrderBuilder:
             attempt=attempt_name(plan.run.id, at),
             earlier_attempts=plan.files.earlier_attempts,
             ancestors=plan.files.ancestors,
+            began=f"{output}/{paths.params}",
         )
 
     def _clear_the_way(self, plan: AttemptPlan, watch: FileSettings) -> str | None:

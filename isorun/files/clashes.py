@@ -1,10 +1,11 @@
 """Judges, from a file's ledger, whether an attempt read what another run had put there."""
 
 import itertools
+import os
 from typing import Any
 
 from isorun.model.file_use import Clash, ClashKind, FileSettings, Overwrite
-from isorun.worker.files import contents, ledger
+from isorun.worker.files import contents, kinds, ledger
 from isorun.worker.files.ledger import Ledger, Line
 
 Event = dict[str, Any]  # a line of an attempt's log of files, as worker/files/watch.py writes it
@@ -19,7 +20,7 @@ class SharedFile:
     def __init__(self, settings: FileSettings, path: str, shown_as: str) -> None:
         self.reads: list[Event] = []
         self.rewrite: Event | None = None  # it replaced the file after reading it
-        self.was_written = False
+        self.was_written = self.is_meant = False
         self._settings, self._path, self._shown_as = settings, path, shown_as
         self._ledger = Ledger.of(settings.ledgers, path)
         self._me = settings.attempt
@@ -27,7 +28,8 @@ class SharedFile:
 
     def judge(self, *, has_failed: bool) -> Clash | Overwrite | None:
         lines = self._ledger.lines(only_latest=not self.reads)
-        if self._is_extended_in_turn(lines):
+        self.is_meant = self._is_meant_to_be_shared(lines)
+        if self.is_meant:
             return None
         for read in self.reads:
             if clash := self._judge_read(read, lines, has_failed=has_failed):
@@ -66,7 +68,8 @@ class SharedFile:
             return Clash("replaced", self._shown_as, None, is_proven=False)
         # A file that is replaced in the middle of a read usually fails to load.
         read_until = read["at"] + (_READING_SECONDS if has_failed else _OPENING_SECONDS)
-        if later and later["at"] < read_until and self._has_changed_it(later):
+        is_still_read = later and (later["at"] < read_until or (read["is_mapped"] and later["is_in_place"]))
+        if later and is_still_read and self._has_changed_it(later):
             return Clash("replaced", self._shown_as, later["run"], is_proven=False)
         own = writes[-1]
         other = next((write for write in reversed(writes) if write["by"] != self._me), None)
@@ -104,25 +107,37 @@ class SharedFile:
             # Each run of the experiment saves its own there, and this one just has not done so.
             versions = (write["replaced"] for write in writes if write["replaced"] and not write["follows_at_once"])
             differs = any(not contents.is_same(version, read["digest"]) for version in versions)
-            is_state = newest["experiment"] == self._settings.experiment and (newest["is_weights"] or differs)
+            is_checkpoint = newest["is_weights"] or newest["is_saved_again"]
+            is_state = newest["experiment"] == self._settings.experiment and (is_checkpoint or differs)
         if not is_state:
             return None
         kind: ClashKind = "lost" if any(write["replaced_original"] for write in writes) else "inherited"
         return Clash(kind, self._shown_as, newest["run"])
 
-    def _is_extended_in_turn(self, lines: list[Line]) -> bool:
-        """Whether it is a file of results, which each run reads and writes back with more."""
-        if any("extended" in line for line in lines):
+    def _is_meant_to_be_shared(self, lines: list[Line]) -> bool:
+        if any("is_meant" in line for line in lines):
             return True
-        if not self.rewrite or self.rewrite["words"] is None or not self.rewrite["replaced"]:
+        if self._has_extended_it() or self._has_made_it_alike(lines):
+            self._ledger.append({"by": self._me, "is_meant": True})
+            return True
+        return False
+
+    def _has_extended_it(self) -> bool:
+        """Whether it is a table of results, which each run reads and writes back with more."""
+        name, state = os.path.basename(self._path), ledger.state_of(self._path)
+        if not (self.rewrite and self.rewrite["replaced"] and state) or kinds.looks_like_checkpoint(name):
             return False
-        before, now, state = self.rewrite["words"], contents.words_in(self._path), ledger.state_of(self._path)
-        if now is None or not state or state[0] <= self.rewrite["replaced"][0]:
+        if kinds.looks_like_results(name):  # it need not have grown, as when each run updates its row in every epoch
+            return bool(state[0] >= self.rewrite["replaced"][0] / 2)
+        before, now = self.rewrite["words"], contents.words_in(self._path)
+        if before is None or now is None or state[0] <= self.rewrite["replaced"][0]:
             return False
-        if len(now.intersection(before)) < _KEPT_SHARE * len(before):
-            return False
-        self._ledger.append({"by": self._me, "extended": True})
-        return True
+        return len(now.intersection(before)) >= _KEPT_SHARE * len(before)
+
+    def _has_made_it_alike(self, lines: list[Line]) -> bool:
+        """Whether another run's version was moved out of its way, and it has made the very same."""
+        moved = (line["displaced"] for line in lines if "displaced" in line and line["run"] != self._settings.run)
+        return self.was_written and any(contents.is_same(version, contents.digest(self._path)) for version in moved)
 
     def _overwrite(self, lines: list[Line]) -> Overwrite | None:
         writes = [line for line in lines if "at" in line]

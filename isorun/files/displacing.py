@@ -1,4 +1,4 @@
-"""Moves files out of a run's way, into `displaced/` in the output folder. Nothing is deleted."""
+"""Moves files out of a run's way, into `displaced/` in the output folder. Only links are deleted."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from isorun.model.file_use import FileSettings, family_of
-from isorun.worker.files import kinds, ledger
+from isorun.worker.files import contents, kinds, ledger
 from isorun.worker.files.ledger import Ledger
 
 FOLDER = "displaced"
@@ -35,18 +35,30 @@ def displace_others_files(settings: FileSettings, families: Collection[str]) -> 
         family, state = family_of(relative), ledger.state_of(path)
         if family not in families and os.path.dirname(family) not in folders:
             continue
-        if state and not ledger.was_changed_since(lines, state):
-            (Path(settings.output) / FOLDER).mkdir(mode=0o700, exist_ok=True)
-            parts = [part for part in Path(relative).parts if part != ".."]
-            target = Path(settings.output, FOLDER, write["run"], *parts)
-            if os.path.lexists(target):  # from an earlier attempt
-                target.rename(_unused(target))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, target)
+        if state and not ledger.was_changed_since(lines, state) and not any("is_meant" in line for line in lines):
+            digest = contents.digest(path)
+            _move(
+                path,
+                Path(settings.output, FOLDER),
+                Path(write["run"], *(part for part in Path(relative).parts if part != "..")),
+            )
             book.delete()
+            book.append({"by": settings.attempt, "displaced": digest, "run": write["run"]})
             if os.path.dirname(family) in folders and "#" in os.path.basename(os.path.dirname(family)):
                 with contextlib.suppress(OSError):  # a script may take an empty checkpoint-500 for a checkpoint
                     os.rmdir(os.path.dirname(path))
+
+
+def _move(path: str, folder: Path, name: Path) -> None:
+    if os.path.islink(path):  # it holds nothing, and the output folder must lead nowhere else
+        os.unlink(path)
+        return
+    folder.mkdir(mode=0o700, exist_ok=True)
+    target = folder / name
+    if os.path.lexists(target):  # from an earlier attempt
+        target.rename(_unused(target))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.move(path, target)
 
 
 def _unused(path: Path) -> Path:

@@ -50,7 +50,7 @@ def read_log(log: str, *, has_failed: bool) -> FileUse:
         environment=kinds.hash_of(os.fsencode(first_python["prefix"])) if first_python else None,
         packages=_packages(events),
         outputs=sorted(shown(path) for path in written if _could_pass_for_code(path, settings)),
-        written=sorted({family_of(shown(path)) for path in written}),
+        written=sorted({family_of(shown(path)) for path in written if not shared[path].is_meant}),
         clashes=[finding for finding in findings if isinstance(finding, Clash)],
         overwrites=[finding for finding in findings if isinstance(finding, Overwrite)],
     )

@@ -30,6 +30,8 @@ class FileSettings(Struct, frozen=True):
     attempt: str
     earlier_attempts: list[str]  # whose files are its own
     ancestors: list[str]
+    began: str  # a file that was last changed as the attempt began
+    named_by_shell: list[str] = []  # files that the attempt's shell script may write
 
 
 class KnownCode(Struct, frozen=True):

@@ -139,7 +139,7 @@ def _adds_turns(history: SweepHistory, entry: FileShared) -> bool:
 def _discarded(run: RunHistory, clash: Clash, verdict: Verdict) -> Verdict:
     if verdict.status == "cancelled":
         return Verdict("cancelled", is_discarded=True)
-    other = _name_of(clash.other_run)
+    other = _name_of(clash.other_run, run)
     if clash.kind == "lost":
         error = f"it read {clash.path}, but {other} had overwritten the one that it needs; have each run {_CURE}"
         return Verdict("failed", error=error, is_discarded=True)
@@ -154,13 +154,17 @@ def _discarded(run: RunHistory, clash: Clash, verdict: Verdict) -> Verdict:
 
 
 def _warning(run: RunHistory, finding: Clash | Overwrite, *, takes_turns: bool) -> AttemptWarning:
-    text = f"{_name_of(finding.other_run)} and {_name_of(run.plan.id)} both write {finding.path}"
+    own, other = f"run {run.plan.id[:8]}", _name_of(finding.other_run, run)
     if isinstance(finding, Clash) and finding.kind == "inherited":
-        text += " and begin from it, so runs now take turns. Only the last run's copy stays; others go to displaced/"
+        text = f"{own} began from the {finding.path} of {other}, so runs now take turns"
+        text += ". Only the last run's copy stays, and the others go to displaced/"
     else:
-        text += ", so only the last run's copy survives" + (", and runs now take turns" if takes_turns else "")
+        text = f"{own} and {other} both write {finding.path}, so only the last run's copy survives"
+        text += ", and runs that write it now take turns" if takes_turns else ""
     return AttemptWarning("shared_file", f"{text}. To keep each copy and run in parallel, {_CURE}")
 
 
-def _name_of(run_id: str | None) -> str:
+def _name_of(run_id: str | None, beside: RunHistory) -> str:
+    if run_id == beside.plan.id:
+        return "its own earlier try"
     return f"run {run_id[:8]}" if run_id else "another program"

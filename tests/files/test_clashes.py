@@ -1,5 +1,6 @@
 """No run ends well with a number from another run's file, and sharing that is meant stays silent and parallel."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,11 @@ SAVERS = {
     "def load():\n    with h5py.File('model.h5') as file: return int(file['w'][()])",
     "torch": "import torch\nsave = lambda n: torch.save(torch.tensor(n), 'model.pt')\n"
     "load = lambda: torch.load('model.pt').item()",
+    "TorchScript": "import torch\ndef save(n):\n    (model := torch.nn.PReLU(init=n)).eval()\n"
+    "    torch.jit.trace(model, torch.ones(1)).save('net.pt')\nload = lambda: torch.jit.load('net.pt').weight.item()",
+    "a link": "def save(n):\n    (path := isorun.current().dir / 'w.txt').write_text(str(n))\n"
+    "    pathlib.Path('latest.txt').unlink(missing_ok=True), os.symlink(path, 'latest.txt')\n"
+    "load = lambda: int(open('latest.txt').read())",
     "a child": "import subprocess\n"
     "save = lambda n: subprocess.run([sys.executable, '-c', f'open(\\'model.txt\\', \\'w\\').write(\\'{n}\\')'])\n"
     "load = lambda: int(open('model.txt').read())",
@@ -191,6 +197,63 @@ def test_what_a_parent_made_is_for_all_its_children(lab):
     write(lab, body, {"entry": "script.py:prepare"}, children, parallel=2)
     records = lab.sweep()
     assert objectives(records[1:]) == [8, 9, 10] and not any(map(kinds, records))
+
+
+def test_a_file_that_is_mapped_into_memory_is_read_until_the_end(lab):
+    body = "import numpy\nheld = []\nload = lambda: int(held[0][0])\n"
+    body += "def save(n):\n    held.append(numpy.memmap('buffer.dat', mode='w+', shape=1)), held[0].fill(n)"
+    write(lab, body + OVERLAPPING, parallel=2)
+    assert objectives(lab.sweep()) == [1, 2]
+
+
+STATES = {
+    "a model by any name": """import torch
+def fit(n):
+    net = torch.nn.PReLU(init=n)
+    net.load_state_dict(torch.load("cnn.pt")) if os.path.exists("cnn.pt") else torch.save(net.state_dict(), "cnn.pt")
+    return {"loss": net.weight.item()}""",
+    "saved each epoch": """def fit(n):
+    state = json.load(open("progress.json")) if os.path.exists("progress.json") else [0, n]
+    for state[0] in range(state[0] + 1, 3):
+        pathlib.Path("progress.json").write_text(json.dumps(state))
+    return {"loss": state[1]}""",
+    "with a history": """def fit(n):
+    history = pickle.load(open("checkpoint.pkl", "rb")) if os.path.exists("checkpoint.pkl") else []
+    pathlib.Path("checkpoint.pkl").write_bytes(pickle.dumps([*history, n]))
+    return {"loss": sum(history) + n}""",
+    "behind a link": """def fit(n):
+    if not os.path.exists("latest"):
+        os.makedirs(f"exp/{n}"), pathlib.Path(f"exp/{n}/w").write_text(str(n)), os.symlink(f"exp/{n}", "latest")
+    return {"loss": int(open("latest/w").read())}""",
+}
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_no_run_takes_anothers_finished_state_for_its_own(lab, state):
+    write(lab, STATES[state], values=(1, 2, 3))
+    assert objectives(lab.sweep()) == [1, 2, 3] and not any(path.is_symlink() for path in lab.output.rglob("*"))
+    assert state != "behind a link" or len(list(lab.dir.glob("exp/*/w"))) == 3
+
+
+def test_weights_that_every_run_makes_alike_turn_out_to_be_a_cache(lab):
+    write(lab, STATES["a model by any name"].replace("init=n", "init=7"), values=(1, 2, 3, 4))
+    assert [len(record["attempts"]) for record in lab.sweep()] == [1, 2, 1, 1]
+    assert len(list(lab.output.glob("displaced/*/cnn.pt"))) == 1
+
+
+def test_a_table_that_each_run_updates_in_every_epoch_stays_whole(lab):
+    lab.script('{"by hand": 1}', "results.json")
+    body = """import fcntl
+def fit(n):
+    for epoch in range(4):
+        with open("table.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            rows = json.load(open("results.json")) | {f"run {n}": epoch}
+            pathlib.Path("results.json").write_text(json.dumps(rows))
+        time.sleep(0.05)"""
+    write(lab, body, values=range(4), parallel=2, snapshot=True)
+    assert [(len(record["attempts"]), record["warnings"]) for record in lab.sweep()] == [(1, [])] * 4
+    assert len(json.loads((lab.dir / "results.json").read_text())) == 5
 
 
 def test_a_checkpoint_is_still_watched_after_many_data_files(lab):

@@ -70,6 +70,32 @@ def fit(n):
     assert json.loads((lab.dir / "results.json").read_text()) == [1, 2, 3]
 
 
+REWRITES = {
+    "compiled code": ("vocab.json", "c = ctypes.CDLL(None); c.write(c.creat(b'vocab.json', 420), b'%d' % n, 1)"),
+    "a child": ("conf.yaml", "os.system(f'echo {n} > conf.yaml')"),
+    "deleted": ("conf.json", "os.path.exists('conf.json') and os.remove('conf.json')"),
+    "its folder deleted": ("out/conf.json", "shutil.rmtree('out', ignore_errors=True)"),
+}
+
+
+@pytest.mark.parametrize("snapshot", [True, False])
+@pytest.mark.parametrize("how", REWRITES)
+def test_a_run_reads_what_it_has_changed_itself(lab, how, snapshot):
+    file, change = REWRITES[how]
+    lab.script("9", file)
+    reading = f"try: return {{'n': int(open({file!r}).read())}}\n    except OSError: return {{'n': n}}"
+    lab.script(f"import ctypes, os, shutil\ndef fit(n):\n    {change}\n    {reading}")
+    lab.write({"entry": "script.py:fit", "grid": {"n": [1, 2]}}, snapshot=snapshot)
+    assert [(record["metrics"]["n"], record["warnings"]) for record in lab.sweep()] == [(1, []), (2, [])]
+
+
+def test_a_shell_script_may_write_the_config_of_its_python(lab):
+    lab.script("9", "conf.yaml"), lab.script("import isorun\nisorun.log(n=int(open('conf.yaml').read()))")
+    lab.script('echo $2 > conf.yaml; "$1" script.py', "job.sh")
+    lab.write({"command": "sh job.sh {python} {n}", "grid": {"n": [1, 2]}}, snapshot=True)
+    assert [(record["metrics"]["n"], record["warnings"]) for record in lab.sweep()] == [(1, []), (2, [])]
+
+
 @pytest.mark.parametrize("has_git", [True, False])
 def test_data_environments_and_output_are_not_kept(lab, has_git):
     code = ["train.py", "conf/model/a.yaml", "src/pack/net.py", "local.yaml", "trainings.py"]

@@ -11,6 +11,7 @@ from pathlib import Path
 from isorun.model.plan import Experiment, Sweep, experiments_in
 from isorun.store.code import git
 from isorun.store.journal import NAME as JOURNAL
+from isorun.worker.files import kinds
 from isorun.worker.files.kinds import CONFIG_SUFFIXES, LARGEST_SOURCE, SERVED_SUFFIXES, SOURCE_SUFFIXES
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 200_000, 2000
@@ -43,7 +44,7 @@ def own_code(experiment: Experiment, workdir: Path) -> Path | None:
 
 def in_real_folder(path: Path) -> Path:
     """Returns a file's path as workers name it."""
-    return path.parent.resolve() / path.name
+    return Path(kinds.in_real_folder(str(path)))
 
 
 def files_to_keep(root: Path) -> Iterator[Path]:

@@ -16,11 +16,17 @@ _SAMPLED_WORDS = 200
 def digest(path: str) -> list[int | str] | None:
     """Returns a file's size and a hash of what it holds, or None if it is no plain file."""
     try:
-        if not stat.S_ISREG((status := os.stat(path)).st_mode):
+        if stat.S_ISLNK((status := os.lstat(path)).st_mode):
+            return digest_of_link(os.readlink(path))
+        if not stat.S_ISREG(status.st_mode):
             return None
         return [status.st_size, _hash_of_archive(path) or _hash_of_bytes(path)]
     except OSError:
         return None
+
+
+def digest_of_link(leads_to: str) -> list[int | str]:
+    return [len(leads_to), leads_to]
 
 
 def is_same(first: list[int | str] | None, second: list[int | str] | None) -> bool:
@@ -49,7 +55,10 @@ def sample_of_words(path: str) -> list[int] | None:
 def _hash_of_archive(path: str) -> str | None:
     """torch and NumPy save ZIP archives, which list a checksum of each part, beside names and times that vary."""
     with open(os.open(path, os.O_RDONLY), "rb") as file:
-        if file.read(4) != b"PK\x03\x04":
+        if (start := file.read(4)).startswith(b"\x1f\x8b"):  # gzip has the time in its header
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 8))
+            return file.read().hex()
+        if start != b"PK\x03\x04":
             return None
         import zipfile
 

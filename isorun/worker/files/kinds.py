@@ -15,10 +15,21 @@ SOURCE_SUFFIXES = (
 # fmt: on
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
 SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)  # what Python itself reads, and so can be given from a snapshot
+TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".tar", ".pkl", ".tmp")
 LARGEST_SOURCE, LARGEST_CONFIG = 4 << 20, 256 << 10
 
 _MARKS_OF_A_SWEEP_FILE = (rb"""(?m)\bexperiments["']?\s*:|^- |^\[""", rb"""\b(entry|command)["']?\s*:""")
-_CHECKPOINT_NAME = r"(?i)ckpt|checkpoint|model|weights|optim|state|snapshot|last|best|epoch|\.(safetensors|pth)$"
+_CHECKPOINT_NAME = (
+    r"(?i)ckpt|checkpoint|model|weights|optim|state|snapshot|last|latest|best|epoch|resume|\.safetensors$"
+)
+_CONFIG_NAME = r"(?i)conf|cfg|setting|param|option|arg|hyper|default"
+_TABLE_NAME = r"(?i)result|metric|score|summary|leaderboard|\.(csv|tsv|xlsx|md)$"
+
+
+def in_real_folder(name: str) -> str:
+    """Returns a file's one absolute path. If it is a link itself, that is not followed."""
+    folder, base = os.path.split(os.path.abspath(name))
+    return os.path.join(os.path.realpath(folder), base)
 
 
 def hash_of(contents: bytes) -> str:
@@ -72,3 +83,11 @@ def save_once(path: str, contents: bytes) -> None:
 
 def looks_like_checkpoint(name: str) -> bool:
     return bool(re.search(_CHECKPOINT_NAME, name))
+
+
+def looks_like_config(name: str) -> bool:
+    return bool(re.search(_CONFIG_NAME, name))
+
+
+def looks_like_results(name: str) -> bool:
+    return bool(re.search(_TABLE_NAME, name))

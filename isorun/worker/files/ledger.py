@@ -3,9 +3,10 @@
 Each such file has a ledger of JSON lines in the output folder, which all runs append to. A line has `by`, the attempt
 that adds it, and is one of these:
 
-    a write      `at`, `path`, `run`, `experiment`, `replaced` (the digest of what was there), and more: see `Watch`
+    a write      `at`, `path`, `run`, `experiment`, `replaced` (the digest of what was there) and more
     `left`       the file's size and time, once a save or the whole attempt was over
-    `extended`   a run has been seen to read it and write it back with more
+    `is_meant`   it has been seen to be a table that runs extend, or a cache that they make alike
+    `displaced`  the digest of a version that was moved away, and its `run`. All earlier lines are then gone
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def names_in(folder: str) -> set[str]:
 
 def state_of(path: str) -> list[int] | None:
     try:
-        status = os.stat(path)
+        status = os.lstat(path)
     except OSError:
         return None
     return [status.st_size, status.st_mtime_ns]

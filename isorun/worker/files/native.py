@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -35,6 +36,9 @@ def _wrap_torch(torch: Any, watch: Watch) -> None:
     torch.save = torch.serialization.save = _saving(torch.save, "f", watch)
     torch.jit.save = torch.jit._serialization.save = _saving(torch.jit.save, "f", watch)
     torch.jit.load = torch.jit._serialization.load = _loading(torch.jit.load, "f", watch)
+    for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
+        kind.save = _saving(vars(kind)["save"], "f", watch)
+    torch.UntypedStorage.from_file = staticmethod(_mapping(torch.UntypedStorage.from_file, watch))
 
 
 def _wrap_safetensors(safetensors: Any, watch: Watch) -> None:
@@ -102,15 +106,37 @@ def _saving(original: Any, keyword: str, watch: Watch) -> Any:
     @functools.wraps(original)
     def save(*args: Any, **kwargs: Any) -> Any:
         target = args[1] if len(args) > 1 else kwargs.get(keyword)
-        watch.saving()
+        is_model = _is_model(args[0] if args else kwargs.get("obj"))
+        watch.shared.note_saving(is_model=is_model)
         _tell(watch.replacing, target)
         _tell(watch.replacing, getattr(target, "name", None))  # an open file, which only now is known to hold weights
         result = original(*args, **kwargs)
-        watch.saving()
+        watch.shared.note_saving(is_model=is_model)
         _tell(watch.saved, target)
         return result
 
     return save
+
+
+def _is_model(saved: Any, depth: int = 0) -> bool:
+    """Whether it is a module, the state of one or of an optimizer, or holds one of those."""
+    with contextlib.suppress(Exception):
+        if not isinstance(saved, (dict, list, tuple)):
+            return callable(getattr(type(saved), "named_parameters", None))
+        if hasattr(saved, "_metadata") or (isinstance(saved, dict) and "param_groups" in saved):
+            return True
+        first_few = itertools.islice(saved.values() if isinstance(saved, dict) else saved, 20)
+        return depth < 2 and any(_is_model(item, depth + 1) for item in first_few)
+    return False
+
+
+def _mapping(original: Any, watch: Watch) -> Any:
+    @functools.wraps(original)
+    def from_file(*args: Any, **kwargs: Any) -> Any:
+        _tell(watch.mapping, args[0] if args else kwargs.get("filename"))
+        return original(*args, **kwargs)
+
+    return from_file
 
 
 def _loading(original: Any, keyword: str, watch: Watch) -> Any:

@@ -14,7 +14,7 @@ import importlib.util
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
@@ -25,13 +25,15 @@ _real_open = io.open
 _comparing: set[int] = set()  # threads
 
 
-def serve(folder: str, libraries: tuple[str, ...]) -> None:
-    """No file in the folders of `libraries` has a copy."""
-    opener: Any = _Open(folder)
+def serve(folder: str, libraries: tuple[str, ...], may_serve: Callable[[str], bool]) -> None:
+    """No file in the folders of `libraries` has a copy. `may_serve` is asked about each file that has changed."""
+    opener: Any = _Open(folder, may_serve)
     builtins.open = io.open = opener
     io.open_code = functools.partial(opener, mode="rb")  # by which a spawned worker reads the main script
     # These have their own names for it. Tracebacks and `inspect.getsource` read through the first.
     when_imported("tokenize", lambda module: setattr(module, "_builtin_open", opener))
+    # It takes a file's size from the real one.
+    when_imported("tarfile", lambda module: setattr(module, "bltn_open", _real_open))
     if sys.version_info[:2] == (3, 10):
         when_imported("pathlib", lambda module: setattr(module._NormalAccessor, "open", opener))
     _serve_imports(folder, libraries)
@@ -82,8 +84,8 @@ def _contents(path: str) -> bytes | None:
 class _Open:
     """Stands in for `open`. Like that, and unlike a function, it does not turn into a method in a class."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: str, may_serve: Callable[[str], bool]) -> None:
+        self._folder, self._may_serve = folder, may_serve
         functools.update_wrapper(self, _real_open)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,7 +96,8 @@ class _Open:
             return _real_open(file, mode, *args, **kwargs)
         name = file if type(file) is str else os.fspath(file) if isinstance(file, os.PathLike) else None
         is_served = type(name) is str and name.endswith(SERVED_SUFFIXES) and mode in ("r", "rb", "rt")
-        if not (is_served and "opener" not in kwargs and (copy := edited_copy(self._folder, name))):
+        copy = edited_copy(self._folder, name) if is_served and "opener" not in kwargs else None
+        if not (copy and self._may_serve(copy[len(self._folder) :])):
             return _real_open(file, mode, *args, **kwargs)
         opened = _real_open(copy, mode, *args, **kwargs)
         binary: Any = getattr(opened, "buffer", opened)

@@ -11,25 +11,33 @@ import importlib.util
 import json
 import os
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from isorun.worker import client
 from isorun.worker.appending import AppendingFile
-from isorun.worker.files import contents, kinds, ledger, native, snapshot
-from isorun.worker.files.ledger import Ledger
+from isorun.worker.files import kinds, ledger, native, snapshot
+from isorun.worker.files.code_use import CodeUse
 from isorun.worker.files.libraries import Libraries
+from isorun.worker.files.shared_use import MOST_KINDS, MOST_OF_A_KIND, SharedUse
 
 SETTINGS = "ISORUN_FILES"  # `FileSettings` of model/file_use.py, as JSON
 
-# Past so many files with one suffix, they are a data set, and only those that some run has written are looked at.
-_MOST_OF_A_KIND, _MOST_SOURCES, _MOST_KINDS = 100, 5000, 200
+_MOST_SOURCES = 5000
 _LATEST_KEPT = 20
-_SAVE_SECONDS = 5  # a file that is written this soon after a save, or renamed, holds what was saved
 _WRITING = os.O_WRONLY | os.O_RDWR
-_EVENTS = frozenset({"open", "import", "os.rename", "os.mkdir", "os.chdir", "cpython.run_file"})
+_CHANGES = (
+    "os.rename",
+    "os.symlink",
+    "os.remove",
+    "shutil.rmtree",
+    "os.mkdir",
+    "os.chdir",
+    "subprocess.Popen",
+    "os.system",
+)
+_EVENTS = frozenset({"open", "import", "cpython.run_file", "mmap.__new__", *_CHANGES})
 
 _watch: Watch | None = None
 
@@ -47,7 +55,7 @@ def start() -> None:
     sys.addaudithook(_hook_for(_watch))
     native.follow(_watch)
     if settings["snapshot"]:
-        snapshot.serve(settings["snapshot"], _watch.libraries.folders)
+        snapshot.serve(settings["snapshot"], _watch.libraries.folders, _watch.code.may_serve_copy)
 
 
 def last_written() -> list[str]:
@@ -71,26 +79,19 @@ def _hook_for(watch: Watch) -> Callable[[str, tuple[Any, ...]], None]:
 
 
 class Watch:
+    """Takes each event, keeps the cost of a data file low, and passes the rest on."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self.latest: deque[str] = deque(maxlen=_LATEST_KEPT)
-        self._settings, self._me = settings, settings["attempt"]
-        self._file = AppendingFile(settings["log"])
+        self._file, self._ledgers = AppendingFile(settings["log"]), settings["ledgers"]
         self.libraries = Libraries(settings["roots"], self._log)
-        self._roots = tuple(os.path.join(root, "") for root in settings["roots"])
-        self._output = os.path.join(settings["output"], "")
-        self._own = (os.path.join(settings["run_dir"], ""), f"{self._output}logs/", f"{self._output}functions/")
-        self._kept = settings["snapshot"]
+        self.code = CodeUse(settings, self.libraries, self._log)
+        self.shared = SharedUse(settings, self.libraries, self._log)
         self._busy: set[int] = set()  # the threads that are in here, whose opens are our own
         self._reads: dict[str, int] = {}  # by suffix
-        self._writes: dict[str, int] = {}
         self._seen: set[str] = set()  # names as they were given, which need no second look
         self._watched: set[str] = set()  # names without their folders, which always do
-        self._code: set[str] = set()
-        self._read_originals: set[str] = set()  # files that it has read as no run had written them
-        self._written: set[str] = set()
         self._events_files: set[str] = set()
-        self._last_read: dict[str, object] = {}
-        self._saved_at = 0.0
 
     def take(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
@@ -102,15 +103,14 @@ class Watch:
                     self.reading(name)
         elif event == "import":
             self.libraries.note_import(args[0])
-        elif event == "os.rename":
-            if args[2] == args[3] == -1:  # otherwise the names are relative to folders that are not known here
-                self._renaming(os.fsdecode(args[0]), os.fsdecode(args[1]))
-        elif event == "os.mkdir":
-            self.latest.appendleft(os.fsdecode(args[0]))
-        elif event == "os.chdir":
-            self._seen.clear()
-        else:
+        elif event == "cpython.run_file":
             self.reading(os.fsdecode(args[0]))
+        elif event == "mmap.__new__":
+            self.mapping(os.readlink(f"/proc/self/fd/{args[0]}"))
+        else:
+            with self._exclusively() as is_ours_to_note:
+                if is_ours_to_note:
+                    self._take_change(event, args)
 
     def reading(self, name: str) -> None:
         """The first lines are all that a data file costs."""
@@ -123,25 +123,32 @@ class Watch:
             self.libraries.note_read(name)
             return
         with self._exclusively() as is_ours_to_note:
-            if is_ours_to_note and (is_watched or self._count_read(name, suffix)):
-                self._note_read(name)
+            if not is_ours_to_note or not (is_watched or self._count_read(name, suffix)):
+                return
+            if suffix == "pyc":  # Python looks for one, whether or not it then reads the source
+                self.code.note_read(importlib.util.source_from_cache(name))
+                return
+            if name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES):
+                self.code.note_read(name)
+            self.shared.note_read(name)
 
-    def replacing(self, name: str, *, source: str | None = None) -> None:
-        """`source` is the file that is being renamed to it."""
+    def mapping(self, name: str) -> None:
+        """A file that is mapped into memory goes on being read."""
+        if os.path.basename(name) in self._watched:
+            with self._exclusively() as is_ours_to_note:
+                if is_ours_to_note:
+                    self.shared.note_read(name, is_mapped=True)
+
+    def replacing(self, name: str) -> None:
         self.latest.appendleft(name)
         with self._exclusively() as is_ours_to_note:
-            if is_ours_to_note and (path := self._note_write(name)):
-                self._add_to_ledger(path, source)
-
-    def saving(self) -> None:
-        """A library is saving tensors, or has just done so."""
-        self._saved_at = time.monotonic()
+            if is_ours_to_note and self._note_write(name, path := os.path.realpath(name)):
+                self.shared.add_to_ledger(path)
 
     def saved(self, name: str) -> None:
-        """Any later change to the file is someone else's."""
         with self._exclusively() as is_ours_to_note:
-            if is_ours_to_note and (path := os.path.realpath(name)) in self._written:
-                self._ledger(path).append({"by": self._me, "left": ledger.state_of(path)})
+            if is_ours_to_note:
+                self.shared.note_saved(os.path.realpath(name))
 
     def writing_events(self, name: str) -> None:
         """Has the node read a TensorBoard file. Its name has the process id, so it is this run's alone."""
@@ -155,151 +162,60 @@ class Watch:
         elif flags & (os.O_TRUNC | os.O_EXCL):
             self.replacing(name)
         else:  # runs may share a file that they append to, or that a database updates
-            self._appending(name)
-
-    def _appending(self, name: str) -> None:
-        self.latest.appendleft(name)
-        if name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES):
+            self.latest.appendleft(name)
             with self._exclusively() as is_ours_to_note:
-                if is_ours_to_note:
-                    self._note_write(name)
+                if is_ours_to_note and name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES):
+                    self._note_write(name, os.path.realpath(name))
+
+    def _take_change(self, event: str, args: tuple[Any, ...]) -> None:
+        """With a folder's descriptor other than -1, a name is relative to a folder that is not known here."""
+        if event == "os.chdir":
+            self._seen.clear()
+        elif event in ("subprocess.Popen", "os.system"):
+            self.code.note_command(args[:2])
+        elif event == "os.mkdir":
+            self.latest.appendleft(os.fsdecode(args[0]))
+        elif event == "shutil.rmtree":
+            self.code.note_folder_deleted(os.path.realpath(os.fsdecode(args[0])))
+        elif event == "os.remove" and args[1] == -1:
+            self.code.note_write(kinds.in_real_folder(os.fsdecode(args[0])))
+        elif event == "os.symlink" and args[2] == -1:
+            if self._note_write(name := os.fsdecode(args[1]), path := kinds.in_real_folder(name)):
+                self.shared.add_to_ledger(path, leads_to=os.fsdecode(args[0]))
+        elif event == "os.rename" and args[2] == args[3] == -1:
+            self._renaming(kinds.in_real_folder(os.fsdecode(args[0])), kinds.in_real_folder(os.fsdecode(args[1])))
 
     def _renaming(self, source: str, target: str) -> None:
-        if _thread.get_ident() in self._busy:
-            return
-        if not os.path.isdir(source):
-            self.replacing(target, source=source)
-            return
-        folder = os.path.join(os.path.realpath(source), "")
-        for path in [path for path in self._written if path.startswith(folder)]:
-            self.replacing(os.path.join(target, path[len(folder) :]), source=path)
+        self.latest.appendleft(target)
+        self.code.note_write(source)
+        moves = {source: target}
+        if os.path.isdir(source) and not os.path.islink(source):
+            moves = {
+                path: target + path[len(source) :] for path in self.shared.written if path.startswith(f"{source}/")
+            }
+        for old, new in moves.items():
+            if self._note_write(new, new):
+                self.shared.add_to_ledger(new, source=old)
+
+    def _note_write(self, name: str, path: str) -> bool:
+        self.code.note_write(path)
+        if is_shared := self.shared.note_write(path):
+            self._watched |= {os.path.basename(path), os.path.basename(name)}
+        return is_shared
 
     def _count_read(self, name: str, suffix: str) -> bool:
-        """False once there have been so many such files that they are a data set."""
+        """Returns False once there have been so many such files that they are a data set."""
         count = self._reads.get(suffix, 0) + 1
-        most = _MOST_SOURCES if suffix in ("py", "pyc") else _MOST_OF_A_KIND
-        if count == 1 and len(self._reads) >= _MOST_KINDS:
+        if count == 1 and len(self._reads) >= MOST_KINDS:
             return False
-        if count > most:
+        if count > (_MOST_SOURCES if suffix in ("py", "pyc") else MOST_OF_A_KIND):
             self._reads[suffix] = -1
-            self._watched |= ledger.names_in(self._settings["ledgers"])
+            self._watched |= ledger.names_in(self._ledgers)
             self._log({"data_suffix": f".{suffix}"})
             return False
         self._reads[suffix] = count
         self._seen.add(name)
         return True
-
-    def _note_read(self, name: str) -> None:
-        if name.endswith(".pyc"):  # Python looks for one, whether or not it then reads the source
-            self._note_code(importlib.util.source_from_cache(name))
-            return
-        if name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES):
-            self._note_code(name)
-        path = os.path.realpath(name)
-        if self._is_shared(path):
-            self._note_shared_read(path)
-
-    def _note_code(self, name: str) -> None:
-        folder, base = os.path.split(os.path.abspath(name))
-        read_from = path = os.path.join(os.path.realpath(folder), base)
-        if self._kept and path.startswith(f"{self._kept}/"):
-            path = path[len(self._kept) :]
-        elif self._kept and path.endswith(".py"):  # Python opens its main script even if the copy then runs
-            read_from = snapshot.edited_copy(self._kept, path) or path
-        is_in_project = path.startswith(self._roots) or path.endswith(".py")
-        if path in self._code or not is_in_project or path.startswith(self._output) or self.libraries.is_cache(path):
-            return
-        if path in self._written or (text := kinds.read_code(read_from)) is None:
-            return
-        self._code.add(path)
-        self._log({"code": path, "hash": kinds.hash_of(text)})
-        if not kinds.is_private(path, self._settings["workdir"], self._settings["umask"]):
-            kinds.save_once(f"{self._settings['archive']}/{kinds.hash_of(text)}", text)
-
-    def _note_shared_read(self, path: str) -> None:
-        if (state := ledger.state_of(path)) is None:
-            return
-        lines = self._ledger(path).lines()
-        write = ledger.last_write(lines)
-        is_changed = ledger.was_changed_since(lines, state)
-        if not write or (is_changed and write["by"] != self._me):
-            self._read_originals.add(path)
-            return
-        if self._last_read.get(path) == (state, len(lines)):
-            return
-        self._last_read[path] = state, len(lines)
-        # Reading a large file a second time is worth it only if it may have taken the place of one of ours.
-        writers = {line["by"] for line in lines}
-        ours = writers & {self._me, *self._settings["earlier_attempts"], *self._settings["ancestors"]}
-        is_in_doubt = write["by"] not in ours if ours else any(line.get("replaced") for line in lines)
-        is_in_doubt = is_in_doubt or (write["by"] == self._me and write["follows_at_once"])
-        digest = contents.digest(path) if is_in_doubt else None
-        self._log({"read": path, "at": time.time(), "lines": len(lines), "digest": digest, "is_changed": is_changed})
-
-    def _note_write(self, name: str) -> str | None:
-        """Returns the real path, unless no other run could mind."""
-        path = os.path.realpath(name)
-        if path in self._written:
-            return path
-        if not self._is_shared(path):
-            return None
-        if self._kept and path.endswith(kinds.SERVED_SUFFIXES):  # what a run writes is no code, for any later run
-            with contextlib.suppress(OSError):
-                os.unlink(self._kept + path)
-        suffix = path.rpartition("/")[2].rpartition(".")[2]
-        self._writes[suffix] = self._writes.get(suffix, 0) + 1
-        is_mass = self._writes[suffix] > _MOST_OF_A_KIND or len(self._writes) > _MOST_KINDS
-        if is_mass and not (self._is_checkpoint(path) or path in self._last_read):
-            return None
-        self._written.add(path)
-        self._watched |= {os.path.basename(path), os.path.basename(name)}
-        self._log({"wrote": path})
-        return path
-
-    def _add_to_ledger(self, path: str, source: str | None) -> None:
-        book, state = self._ledger(path), ledger.state_of(path)
-        lines = book.lines(only_latest=True)
-        before = ledger.last_write(lines)
-        if before and before["by"] == self._me:
-            if before is not lines[-1]:  # the file will no longer be as this attempt last left it
-                book.append({**before, "at": time.time(), "replaced": None, "digest": None, "follows_at_once": False})
-            elif not before["is_weights"] and self._is_checkpoint(path):
-                book.append({**before, "is_weights": True})
-            return
-        if before and state and ledger.was_changed_since(lines, state):
-            book.delete()  # the user has put a file of their own there
-            before = None
-        is_weights, now = self._is_checkpoint(path), time.time()
-        is_unfinished = before is not None and before is lines[-1]
-        newest = max(before["at"] if before else 0, state[1] / 1e9 if state else 0)
-        line = {
-            "by": self._me,
-            "at": now,
-            "path": path,
-            "run": self._settings["run"],
-            "experiment": self._settings["experiment"],
-            "replaced": contents.digest(path) if before else None,
-            "digest": contents.digest(source) if source and not is_weights else None,
-            "follows_at_once": is_unfinished and now - newest < 2,  # so the other run may still be writing
-            "is_weights": is_weights,
-            "replaced_original": path in self._read_originals,
-        }
-        if path in self._last_read:
-            words = None if is_weights else contents.sample_of_words(path)
-            self._log({"rewrote": path, "replaced": line["replaced"], "words": words})
-        book.append(line)
-
-    def _is_checkpoint(self, path: str) -> bool:
-        is_saving = time.monotonic() < self._saved_at + _SAVE_SECONDS and bool(self._saved_at)
-        inside = next((path[len(root) :] for root in self._roots if path.startswith(root)), path)
-        return is_saving and kinds.looks_like_checkpoint("/".join(inside.split("/")[-2:]))
-
-    def _is_shared(self, path: str) -> bool:
-        is_a_copy = self._kept and path.startswith(self._kept)
-        return not (path.startswith(self._own) or is_a_copy or self.libraries.is_cache(path))
-
-    def _ledger(self, path: str) -> Ledger:
-        return Ledger.of(self._settings["ledgers"], path)
 
     def _log(self, event: dict[str, Any]) -> None:
         self._file.append(json.dumps(event).encode() + b"\n")

@@ -1,0 +1,78 @@
+"""Logs the code and config files that a process uses, and tells them from the files of that kind which runs make."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+from isorun.worker.files import kinds, snapshot
+from isorun.worker.files.libraries import Libraries
+
+_WAS_READ = ".read"  # beside the kept copy of a JSON file that a run has read unchanged
+
+
+class CodeUse:
+    def __init__(self, settings: dict[str, Any], libraries: Libraries, log: Callable[[dict[str, Any]], None]) -> None:
+        self._settings, self._libraries, self._log = settings, libraries, log
+        self._roots = tuple(os.path.join(root, "") for root in settings["roots"])
+        self._output, self._kept = os.path.join(settings["output"], ""), settings["snapshot"]
+        self._known: set[str] = set()  # logged as code, or written
+        self._commands: list[str] = list(settings["named_by_shell"])
+
+    def note_read(self, name: str) -> None:
+        read_from = path = kinds.in_real_folder(name)
+        if self._kept and path.startswith(f"{self._kept}/"):
+            path = path[len(self._kept) :]
+        elif self._kept and path.endswith(".py"):  # Python opens its main script even if the copy then runs
+            read_from = snapshot.edited_copy(self._kept, path) or path
+        is_in_project = path.startswith(self._roots) or path.endswith(".py")
+        if path in self._known or not is_in_project or path.startswith(self._output) or self._libraries.is_cache(path):
+            return
+        if (read_from == path and self._was_made_unseen(path)) or (text := kinds.read_code(read_from)) is None:
+            return
+        self._known.add(path)
+        self._log({"code": path, "hash": kinds.hash_of(text)})
+        if not kinds.is_private(path, self._settings["workdir"], self._settings["umask"]):
+            kinds.save_once(f"{self._settings['archive']}/{kinds.hash_of(text)}", text)
+        if self._kept and self._may_be_data(path) and kinds.read_code(self._kept + path) == text:
+            kinds.save_once(self._kept + path + _WAS_READ, b"")
+
+    def note_write(self, path: str) -> None:
+        """What a run writes or deletes is no code, for any later run either."""
+        if path.endswith(kinds.SERVED_SUFFIXES):
+            self._known.add(path)
+            if self._kept:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._kept + path)
+
+    def note_folder_deleted(self, path: str) -> None:
+        if self._kept:
+            shutil.rmtree(self._kept + path, ignore_errors=True)
+
+    def note_command(self, words: Any) -> None:
+        """Of a child process, which may be a `cp` or a `sed` that writes a config."""
+        if any(suffix in (text := str(words)) for suffix in kinds.CONFIG_SUFFIXES):
+            self._commands = [*self._commands[-100:], text]
+
+    def may_serve_copy(self, path: str) -> bool:
+        """Whether a config that differs from its kept copy has been edited. If in doubt, the run gets the real one."""
+        if self._was_made_unseen(path):
+            return False
+        return not self._may_be_data(path) or os.path.exists(self._kept + path + _WAS_READ)
+
+    def _may_be_data(self, path: str) -> bool:
+        """Compiled code writes JSON too, as a tokenizer does its vocabulary."""
+        inside = next((path[len(root) :] for root in self._roots if path.startswith(root)), path)
+        return path.endswith(".json") and not kinds.looks_like_config(inside)
+
+    def _was_made_unseen(self, path: str) -> bool:
+        """Whether it has changed during this attempt, and a part of the run that is not followed may have done that."""
+        name = os.path.basename(path)
+        is_named = path.endswith(kinds.CONFIG_SUFFIXES) and any(name in command for command in self._commands)
+        with contextlib.suppress(OSError):
+            if is_named or self._may_be_data(path):
+                return os.stat(path).st_ctime_ns >= os.stat(self._settings["began"]).st_mtime_ns
+        return False
