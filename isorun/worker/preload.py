@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from isorun.worker.files import libraries
 from isorun.worker.hooks import when_imported
 
 # Importing these makes no call to the CUDA driver. That is checked each time, since it has changed before.
@@ -81,6 +82,7 @@ def load(
         if brought := frozenset(sys.modules) - before:
             steps.append(Step(module, brought))
         gc.freeze()  # the collector then skips all this, at exit above all
+    libraries.note_loaded_ahead()
     return None
 
 

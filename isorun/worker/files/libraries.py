@@ -12,6 +12,13 @@ _ISORUN = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__fil
 _CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 _CACHE_FOLDERS = ("/__pycache__/", "/.cache/", "/torchinductor_", "/wandb/", "/mlruns/", "/.git/", "-packages/")
 
+_loaded_ahead: list[str] = []
+
+
+def note_loaded_ahead() -> None:
+    """For a warm worker. Going through all modules only after a fork would copy a page of memory for each."""
+    _loaded_ahead[:] = {name.partition(".")[0] for name in sys.modules}
+
 
 class Libraries:
     def __init__(self, roots: list[str], log: Callable[[dict[str, Any]], None]) -> None:
@@ -25,7 +32,7 @@ class Libraries:
         self._caches = tuple(os.path.join(os.environ[name], "") for name in _CACHE_VARIABLES if os.environ.get(name))
         self._hidden_in_home = os.path.expanduser("~/.")
         log({"python": ".".join(map(str, sys.version_info[:3])), "prefix": sys.prefix, "installed": installed})
-        for name in list(sys.modules):  # a warm worker has imported some already
+        for name in _loaded_ahead or list(sys.modules):
             self.note_import(name)
 
     def note_import(self, module: str) -> None:
