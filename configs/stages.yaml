@@ -19,7 +19,7 @@ experiments:
 
   - name: confirm                      # the three best settings again, with five new seeds each
     after: {name: tune, top: 3, inherit: true}
-    seeds: [1, 2, 3, 4, 5]
+    seeds: 5
 
   - name: test                         # the five models of the best of those, on unseen digits
     after: {name: confirm, top: 1}

@@ -63,7 +63,13 @@ class CodeChecker:
     def check(self, section: Section, experiment: Experiment, space: Space) -> None:
         program, python, cwd, env = experiment.program, experiment.python, experiment.cwd, self._env | experiment.env
         if experiment.config_file:
-            check_paths(section, space, experiment.config_file, experiment.resume.params if experiment.resume else {})
+            check_paths(
+                section,
+                space,
+                experiment.config_file,
+                experiment.resume.params if experiment.resume else {},
+                experiment.seed_param,
+            )
         if python and (why := self._why_unusable(python, runs_an_entry=program.kind != "command")):
             section.complain("python", f"`python`: {why}")
         elif cwd == escape(cwd) and not os.path.isdir(self._workdir / cwd):
@@ -150,6 +156,11 @@ def _check_signature(section: Section, function: ast.FunctionDef, space: Space) 
     if signature.posonlyargs or (accepted == ["config"] and "config" not in space.names and not signature.kwarg):
         return
     optional = {"seed"} if space.is_seeded else set()
+    seed_param = section.get("seed_param")
+    if space.is_seeded and seed_param not in ("seed", *accepted) and "." not in seed_param and not signature.kwarg:
+        section.complain(
+            "seed_param", f"{function.name}() has no parameter `{seed_param}`{suggest(seed_param, accepted)}"
+        )
     mappings: Params = {
         name: {} for name in space.names if all(isinstance(value, dict) for value in space.values(name))
     }
@@ -159,7 +170,8 @@ def _check_signature(section: Section, function: ast.FunctionDef, space: Space) 
             section.problems.add(space.line_of(name), f"{function.name}() has no parameter `{name}`{hint}")
     required = signature.args[: len(signature.args) - len(signature.defaults)]
     required += [one for one, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if not default]
-    if missing := [argument.arg for argument in required if argument.arg not in space.in_every_run]:
+    given = {seed_param if name == "seed" else name for name in space.in_every_run}
+    if missing := [argument.arg for argument in required if argument.arg not in given]:
         section.complain("entry", f"{function.name}() needs {listing(missing)} in every run; add that under `params`")
 
 

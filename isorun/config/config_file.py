@@ -37,7 +37,7 @@ def read_config_file(section: Section, workdir: Path, passed_otherwise: frozense
     return ConfigFile(workdir / path, passed_otherwise) if path else None
 
 
-def check_paths(section: Section, space: Space, config: ConfigFile, resume_params: Params) -> None:
+def check_paths(section: Section, space: Space, config: ConfigFile, resume_params: Params, seed_param: str) -> None:
     try:
         base = _with_params(_read(config.path), resume_params, config)
     except ValueError as error:
@@ -46,7 +46,7 @@ def check_paths(section: Section, space: Space, config: ConfigFile, resume_param
     for name in space.names:
         try:
             for value in [one for one in space.values(name) if isinstance(one, dict)] or [{}]:
-                _with_params(base, {name: value}, config)
+                _with_params(base, {seed_param if name == "seed" else name: value}, config)
         except ValueError as error:
             section.problems.add(space.line_of(name), str(error))
 

@@ -19,6 +19,7 @@ from isorun.config.schema import FlagKeys
 from isorun.config.search import read_early_stop
 from isorun.config.section import Section
 from isorun.config.space import Space
+from isorun.config.stages import parents_best_in
 from isorun.model.plan import After, Experiment, FlagStyle, Program, run_id
 from isorun.model.units import parse_duration
 
@@ -59,6 +60,10 @@ def read_experiment(
         cwd=cwd,
         env=env,
         seeded=space.is_seeded,
+        seeds=space.seeds.values,
+        race=space.seeds.race,
+        seed_param=section.get("seed_param"),
+        parents_best=parents_best_in(section) if after else (),
         after=after,
         sets_wandb_config=section.get("wandb_config"),
         config_file=None,
@@ -141,6 +146,7 @@ def _identity(section: Section, program: Program, experiment: Experiment) -> dic
         "flags": section.get("flags"),
         "python": section.get("python"),
         "config_file": section.get("config_file"),
+        "seed_param": experiment.seed_param if "seed_param" in section else None,
         "wandb_config": experiment.sets_wandb_config or None,
     }
     return {key: value for key, value in facts.items() if value or value == 0}

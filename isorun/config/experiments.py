@@ -125,6 +125,10 @@ class _Reader:
         for key in ("search", "early_stop"):
             if key in section and section[key].value is not False and "objective" not in sweep:
                 section.complain(key, _needs_objective(key))
+        if written.space.seeds.race and "objective" not in sweep:
+            section.complain("seeds", _needs_objective("seeds: {min, max}"))
+        if written.space.seeds.race and any("seed" in exclude for exclude in written.space.excludes):
+            section.complain("exclude", "a race gives all its settings the same seeds, so `exclude` cannot name one")
         objective = sweep["objective"].value if "objective" in sweep else None
         ranks_by_mean = isinstance(objective, dict) and "at" in objective and objective["at"].value == "mean"
         if experiment and experiment.early_stop and experiment.early_stop.patience and ranks_by_mean:

@@ -9,14 +9,15 @@ from typing import Any
 from isorun.config import values
 from isorun.config.code import CodeChecker
 from isorun.config.experiments import read_experiments
+from isorun.config.objective import read_objective
 from isorun.config.problems import Problems
 from isorun.config.program import split_words
 from isorun.config.reader import read_tree
-from isorun.config.schema import ObjectiveKeys, SweepKeys
+from isorun.config.schema import SweepKeys
 from isorun.config.section import Section
 from isorun.config.slurm import read_slurm, refuse_blank_slurm
 from isorun.config.tree import YamlNode, from_python
-from isorun.model.plan import Objective, Sweep
+from isorun.model.plan import Sweep
 from isorun.model.units import parse_duration
 
 SweepInput = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -45,7 +46,7 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
         file=file.resolve() if file else None,
         workdir=workdir,
         output=(workdir / (top.parsed("output", values.expand_path) or f"runs/{name}")).resolve(),
-        objective=_read_objective(top),
+        objective=read_objective(top),
         env=env,
         devices=values.read_devices(top),
         parallel=top.get("parallel"),
@@ -76,8 +77,3 @@ def _as_mapping(root: YamlNode, problems: Problems) -> YamlNode:
     if {"method", "parameters"} <= root.value.keys() and "experiments" not in root.value:
         problems.stop(root.line, "this is a W&B sweep file; `isorun import FILE > exp.yaml` converts it")
     return root
-
-
-def _read_objective(top: Section) -> Objective | None:
-    section = top.section("objective", ObjectiveKeys)
-    return Objective(section.get("metric"), section.get("goal"), section.get("at")) if section else None

@@ -12,7 +12,7 @@ from isorun.config.problems import brief, listing, suggest
 from isorun.config.schema import ResumeKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.config.stages import parent_placeholders
+from isorun.config.stages import known_best, parent_placeholders
 from isorun.model.plan import Experiment, Params, Program, ResumeConfig
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+(?:\.\w+)*)")
@@ -117,6 +117,8 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
     templates = {words_key: program.words, "cwd": [experiment.cwd], "env": list(experiment.env.values())}
     copy = ["config_file"] if "config_file" in section else []
     extra = [*copy, *(name for name in parent_placeholders(space) if name not in space.names)]
+    extra += known_best(section, space)
+    extra += [experiment.seed_param] if experiment.seeded and experiment.seed_param not in space.names else []
     used = {
         name
         for key, texts in templates.items()
@@ -127,7 +129,7 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
         _checked(section, "resume", text, space, [*extra, "checkpoint"])
     if copy and "config_file" not in used and not program.function:
         section.complain(words_key, f"nothing passes the copy of `config_file`; add `{{config_file}}` to `{words_key}`")
-    if experiment.seeded and _runs_python(program):
+    if experiment.seeded and (experiment.seed_param in used or (_runs_python(program) and "seed_param" not in section)):
         used.add("seed")
     passes_all = program.function or used.intersection([*ALL_PARAMS, *copy]) or experiment.sets_wandb_config
     if section.problems.count == before and not passes_all:

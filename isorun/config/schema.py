@@ -13,11 +13,13 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Batchsize = Annotated[int, Meta(ge=1, le=2**31)]
 Devices = Annotated[list[Count | str], Meta(min_length=1)] | Count | str
+SeedCount = Annotated[int, Meta(ge=1, le=1000)]
 Words = str | list[Text]
 Variables = dict[str, Text]
 
 _A_DURATION = "a duration, such as 90, 90s, 1h30m or 1:30:00"
 _POSITIVE = "a whole number, 1 or more"
+_A_SEED_COUNT = "a count from 1 to 1000"
 _A_BATCH = "a whole number of samples, 1 or more"
 _A_SIZE = "a size with its unit, such as 8GiB"
 _A_DEVICE_LIST = "a list of nvidia-smi indices or UUIDs, such as [0, 1]"
@@ -31,6 +33,13 @@ def key(shape: str, meaning: str) -> Meta:
     return Meta(description=meaning, extra={"shape": shape})
 
 
+class BoundKeys(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The values that meet a requirement."""
+
+    min: Annotated[float | str | None, key("a number", "The lowest that will do.")] = None
+    max: Annotated[float | str | None, key("a number, or for a field a size or a duration", "The highest.")] = None
+
+
 class ObjectiveKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     """What ranks the runs."""
 
@@ -39,6 +48,21 @@ class ObjectiveKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     at: Annotated[Literal["best", "last", "mean"], key("best, last or mean", "Which of a run's values counts.")] = (
         "best"
     )
+    window: Annotated[Positive | None, key(_POSITIVE, "Each report counts as the mean of the last so many.")] = 1
+    require: Annotated[
+        dict[str, BoundKeys] | None,
+        key("a mapping, such as {latency: {max: 10}}", "Runs that miss one of these rank below those that meet all."),
+    ] = None
+
+
+class RaceKeys(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Gives more seeds only to the settings that may still be the best."""
+
+    min: Annotated[SeedCount, key(_A_SEED_COUNT, "The seeds that every setting gets.")] = 3
+    max: Annotated[SeedCount, key(_A_SEED_COUNT, "The most that any setting gets.")]
+    margin: Annotated[
+        Annotated[float, Meta(gt=0)] | None, key("a number above 0", "A difference that is too small to matter.")
+    ] = None
 
 
 class BatchKeys(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -124,6 +148,9 @@ class SearchKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     seed: Annotated[Count | None, key("a whole number, 0 or more", "Of the search, and not of its runs.")] = 0
     first: Annotated[list[dict[str, Any]] | None, key(_CASES, "Settings to try before any other.")] = None
     target: Annotated[float | None, key("a number", "Propose no more once a run's objective reaches this.")] = None
+    patience: Annotated[
+        Positive | None, key(_POSITIVE, "Propose no more after this many settings in a row without a new best.")
+    ] = None
 
 
 class EarlyStopKeys(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -221,12 +248,16 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     ] = None
     exclude: Annotated[list[dict[str, Any]] | None, key(_CASES, "Partial matches to drop, applied last.")] = None
     seeds: Annotated[
-        Annotated[list[Annotated[int, Meta(ge=0, lt=2**32)]], Meta(min_length=1)] | None,
+        Annotated[list[Annotated[int, Meta(ge=0, lt=2**32)]], Meta(min_length=1)] | SeedCount | RaceKeys | None,
         key(
-            "a list of whole numbers from 0 to 4294967295, such as [0, 1, 2]",
+            "a count up to 1000, a list of whole numbers from 0 to 4294967295, or a race such as {min: 3, max: 30}",
             "Repeats each run with the param `seed`, and seeds random, NumPy and torch.",
         ),
     ] = None
+    seed_param: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        key("a name, such as system.seed", "What the program calls its seed."),
+    ] = "seed"
     search: Annotated[
         SearchKeys | None,
         key("a mapping, such as {runs: 50, space: {lr: {min: 1e-5, max: 1e-1, log: true}}}", "Searches for params."),

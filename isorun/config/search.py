@@ -29,7 +29,7 @@ def read_searches(space: Space, experiment: Experiment, listed_after: int) -> It
     """One for each point of the grid and the cases."""
     section = space.search
     assert section
-    seeds = tuple(space.axes["seed"]) if experiment.seeded and "seed" in space.axes else ()
+    seeds = space.seeds.at_first
     first = section["first"].children if "first" in section else []
     settings = tuple(_read_first(node, space, section.problems) for node in first)
     for fixed in space.combinations(seeded=False):
@@ -44,6 +44,7 @@ def read_searches(space: Space, experiment: Experiment, listed_after: int) -> It
             seed=section.get("seed"),
             first=settings,
             target=section.get("target"),
+            patience=section.get("patience"),
             listed_after=listed_after,
         )
         if not experiment.after and next(search_settings.new_settings(search, ()), None) is None:

@@ -22,9 +22,13 @@ class _Key(NamedTuple):
 @functools.cache
 def _keys(schema: type[msgspec.Struct]) -> dict[str, _Key]:
     return {
-        field.encode_name: _Key(field.type, get_args(field.type)[1].extra["shape"], field.default)
+        field.encode_name: _Key(field.type, _shape_of(field.type), field.default)
         for field in msgspec.structs.fields(schema)
     }
+
+
+def _shape_of(annotation: Any) -> str:
+    return next(str(meta.extra["shape"]) for meta in get_args(annotation)[1:] if meta.extra)
 
 
 def _holds_sections(annotation: Any) -> bool:
@@ -79,6 +83,10 @@ class Section:
             return Section(self[name], schema, self.problems)
         return None
 
+    def fits(self, name: str) -> bool:
+        """Checks a key that may be a section, where it is none."""
+        return self._fits(name, self[name])
+
     def places(self) -> dict[str, str]:
         return {name: self.problems.place(node.line) for name, node in self._nodes.items()}
 
@@ -99,6 +107,10 @@ class Section:
             return False
         if _holds_sections(key.type):
             return True  # checked when that section is opened
+        return self._fits(name, node)
+
+    def _fits(self, name: str, node: YamlNode) -> bool:
+        key = self._keys[name]
         try:
             msgspec.convert(node.plain(), key.type)
         except msgspec.ValidationError:
@@ -115,9 +127,10 @@ class Section:
             return "; it belongs at the top of the file"
         if self._keys in (_keys(SearchKeys), _keys(EarlyStopKeys)) and name in _keys(ExperimentKeys):
             return "; it belongs in the experiment itself, one level up"
-        for key, schema in (("search", SearchKeys), ("early_stop", EarlyStopKeys)):
-            if in_experiment and name in _keys(schema) and name != "seed":  # which more likely means `seeds`
-                return f"; it belongs under `{key}`, or under `params` if it is the training's own"
+        homes = {"`search`": SearchKeys, "`early_stop`": EarlyStopKeys}
+        under = " or ".join(key for key, schema in homes.items() if name in _keys(schema))
+        if in_experiment and under and name != "seed":  # which more likely means `seeds`
+            return f"; it belongs under {under}, or under `params` if it is the training's own"
         known = (
             "a training's own settings go under `params`" if in_experiment else f"the keys are {listing(self._keys)}"
         )

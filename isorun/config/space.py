@@ -10,6 +10,7 @@ from isorun.config.axes import read_axes
 from isorun.config.problems import brief, suggest
 from isorun.config.schema import SearchKeys
 from isorun.config.section import Section
+from isorun.config.seeds import read_seeds
 from isorun.config.tree import YamlNode
 from isorun.model.axis import Axis, Choice, comparable
 from isorun.model.plan import Params, as_text
@@ -21,6 +22,8 @@ class Space:
         self._inherited = parent.names if parent and inherits else ()
         self.fixed: Params = self._data("params") or {}
         self.cases: list[Params] = self._data("cases") or [{}]
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.seeds = read_seeds(section, self.depth, parent.used_seeds() if parent else ())
         self.axes = self._read_axes()
         self.search = section.section("search", SearchKeys)
         self.searched = self._read_searched()
@@ -42,7 +45,8 @@ class Space:
     def size(self) -> int:
         """How many runs there may be, before `exclude`."""
         settings: int = (self.search and self.search.get("runs")) or 1
-        return len(self.cases) * math.prod(map(len, self.axes.values())) * settings
+        points = math.prod(len(values) for name, values in self.axes.items() if name != "seed")
+        return len(self.cases) * points * settings * len(self.seeds.values or self.axes.get("seed", [0]))
 
     @property
     def excludes(self) -> tuple[Params, ...]:
@@ -61,6 +65,12 @@ class Space:
         if axis := self.searched.get(name):
             return axis.choices if isinstance(axis, Choice) else [axis.low, axis.high]
         return self._listed_values(name)
+
+    def used_seeds(self) -> list[Any]:
+        """Returns those of this experiment and of all that it follows."""
+        names = (name for name in ("seed", self._section.get("seed_param")) if name in self.names)
+        own = [*self.seeds.values, *(value for name in names for value in self.values(name))]
+        return own + (self.parent.used_seeds() if self.parent else [])
 
     def line_of(self, param: str) -> int:
         section = self._section
@@ -122,7 +132,7 @@ class Space:
         if "seeds" in section:
             if "seed" in axes:
                 section.complain("seeds", "`seeds` sets the param `seed`, which `grid` sweeps too; keep one of them")
-            axes["seed"] = section.get("seeds")
+            axes["seed"] = list(self.seeds.at_first)
         for name in sorted(axes.keys() & set().union(*self.cases)):
             section.complain("cases", f"`{name}` is set by `cases` and swept as well; keep one of them")
         return axes

@@ -67,6 +67,8 @@ def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, s
     known = set(parent_placeholders_for(space))
     used = {found[0][1:-1] for text in texts_in(keys) for found in PARENT_PLACEHOLDER.finditer(text)}
     seen: list[object] = [taken.plain(), sorted(used & known)]
+    if not isinstance(stage.node.value.get("seeds", YamlNode([], 0)).value, list):  # it must avoid theirs
+        seen.append(space.depth)
     if stage.after.inherit:
         seen += [space.names, sorted(space.in_every_run), space.is_seeded]
     if any("batch" in own for own in keys):  # its sizes are checked against the values that it may get
@@ -105,11 +107,25 @@ def parent_placeholders_for(parent: Space | None) -> Iterator[str]:
         prefix, parent = f"{prefix}parent.", parent.parent
 
 
+def parents_best_in(section: Section) -> tuple[str, ...]:
+    """Returns its placeholders such as `parent.best.step`. Which metrics the parent has shows only once it has run."""
+    written = [section[key].plain() for key in (*_TEMPLATES, "params", "grid", "cases") if key in section]
+    found = (placeholder for text in texts_in(written) for placeholder in PARENT_PLACEHOLDER.finditer(text))
+    return tuple(sorted({placeholder[0][1:-1] for placeholder in found if placeholder[2].startswith("best.")}))
+
+
+def known_best(section: Section, space: Space) -> list[str]:
+    """Returns those of them that reach back no further than its ancestors do."""
+    return [name for name in parents_best_in(section) if name.partition("best.")[0].count(".") <= space.depth]
+
+
 def check_parent_placeholders(section: Section, space: Space, params: Mapping[str, object]) -> None:
     """In params. Anywhere else they are checked with the other placeholders."""
-    known = set(parent_placeholders(space))
+    known = {*parent_placeholders(space), *known_best(section, space)}
     for param, value in params.items():
         for found in (one for text in texts_in(value) for one in _MEANT_FOR_PARENT.finditer(text)):
             if (name := found[0][1:-1]) not in known:
-                hint = suggest(name, known, "there are `parent.dir`, `parent.id` and `parent.params.NAME`")
+                hint = suggest(
+                    name, known, "there are `parent.dir`, `parent.id`, `parent.params.NAME` and `parent.best.NAME`"
+                )
                 section.problems.add(space.line_of(param), f"`{{{brief(name)}}}` in `{param}` is not known{hint}")

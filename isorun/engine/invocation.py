@@ -53,9 +53,16 @@ class InvocationBuilder:
         folders = {"run_dir": paths.run_dir, "workdir": str(self._sweep.workdir)}
         ancestors = self._ancestors(run, folders)
         params = with_paths(run.params | plan.changes, folders | ancestors)
+        own_seed = {}
+        if experiment.seed_param != "seed" and "seed" in params:
+            params[experiment.seed_param] = params.pop("seed")
+            own_seed["seed"] = as_text(run.params["seed"])
+        best = {name: as_text(run.parent.best_value(name)) for name in experiment.parents_best} if run.parent else {}
         yielding = {"run_id": run.id, "experiment": experiment.name, "attempt": str(plan.number), **ancestors}
         built_in = {
             **folders,
+            **own_seed,
+            **best,
             **{name: value for name, value in yielding.items() if name not in params},
             **({"config_file": paths.config_file} if paths.config_file else {}),
             "params_file": paths.params,

@@ -146,6 +146,9 @@ class OrderBuilder:
             config_text, problem = self._config_text(experiment, params), None
         except ValueError as error:
             config_text, problem = "", f"`config_file`: {error}"
+        for name in experiment.parents_best:
+            if plan.run.parent and plan.run.parent.best_value(name) is None:
+                problem = f"{{{name}}} has no value, since that run logged no such metric at its best point"
         seed = plan.run.params["seed"] if experiment.seeded else None
         return StartAttempt(
             run_id=plan.run.id,

@@ -97,7 +97,7 @@ def _selected_experiments(sweep: Sweep, options: SweepOptions) -> list[Experimen
     """Raises for a wrong `--only`, before the output folder is touched."""
     if not options.only:
         return experiments_in(sweep.runs, sweep.searches, sweep.stages)
-    history = replay(sweep.output) if sweep.searches or sweep.stages else SweepHistory()
+    history = replay(sweep.output)
     agenda = SweepReader(sweep.output, history, sweep).agenda(Selection(options.only))
     check_selection(agenda)
     searches = (progress.search for progress in agenda.picked_searches())

@@ -47,7 +47,9 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     experiment: str | None = None  # a hash of what else its id depends on
     parent: str | None = None
     parent_params: Params = {}  # those that tell the parent apart
-    version: Any = None  # from format 3
+    # These are from format 3.
+    version: Any = None
+    looks: int = 1  # how often a race may compare its setting with the others
 
     @classmethod
     def of(cls, run: Run) -> "RunPlanned":
@@ -63,7 +65,14 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
             parent=run.parent.id if run.parent else None,
             parent_params=run.parent_params,
             version=run.version,
+            looks=len(run.experiment.race.counts) if run.experiment.race else 1,
         )
+
+    def is_outdated_by(self, run: Run) -> bool:
+        """Whether the file has changed in what is no part of the run's id, or an earlier format lacked."""
+        race = run.experiment.race
+        has_more_looks = bool(race and len(race.counts) > self.looks)
+        return has_more_looks or (self.swept, self.version) != (run.experiment.swept, run.version)
 
     @property
     def label(self) -> str:
@@ -92,6 +101,13 @@ class RunsAdded(_Entry, frozen=True, tag="added"):
     """By a stage. They join the end of those that are listed. From format 2."""
 
     ids: list[str]
+
+
+class SeedsRaised(_Entry, frozen=True, tag="seeds"):
+    """A race gives a setting this many seeds. From format 3."""
+
+    first: str  # the id of the run with its first seed
+    count: int
 
 
 class SettingsRanked(_Entry, frozen=True, tag="ranked"):
@@ -275,6 +291,7 @@ Entry = (
     | RunsListed
     | SettingProposed
     | RunsAdded
+    | SeedsRaised
     | SettingsRanked
     | RunsSuperseded
     | RunRequeued

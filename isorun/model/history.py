@@ -29,6 +29,7 @@ from isorun.model.entries import (
     RunsListed,
     RunsReset,
     RunsSuperseded,
+    SeedsRaised,
     SettingProposed,
     SettingsRanked,
     SharingEnded,
@@ -149,6 +150,7 @@ class SweepHistory:
         self.ignored_changes: list[str] = []
         self.shared_files: set[str] = set()  # the families of all that runs have been seen to share
         self.taking_turns: dict[str, dict[str, bool]] = {}  # experiment → family → whether it is inherited
+        self.seed_counts: dict[str, int] = {}  # of a race's settings, by the id of the run with the first seed
         self.rankings: dict[str, list[list[str]]] = {}
         self.superseded: set[str] = set()  # at some time; they may have been listed again since
         self.profiles: dict[str, MemoryProfile] = {}
@@ -169,6 +171,8 @@ class SweepHistory:
                 self.listed |= dict.fromkeys(entry.runs)
             case RunsAdded():
                 self.listed |= dict.fromkeys(entry.ids)
+            case SeedsRaised():
+                self.seed_counts[entry.first] = entry.count
             case SettingsRanked():
                 self.rankings[entry.name] = entry.best
             case RunsSuperseded():
@@ -234,6 +238,8 @@ class SweepHistory:
         old = [self.runs[id] for id in entry.ids if id in self.runs]
         self.runs |= {run.plan.id: RunHistory(run.plan) for run in old}
         self.unfinished_move = None if entry.moved else (entry.aside, old)
+        for id in entry.ids:
+            self.seed_counts.pop(id, None)
         forgotten = set(entry.settings)
         for proposals in self.proposals.values():
             for id in forgotten.intersection(proposals):
@@ -257,7 +263,7 @@ class SweepHistory:
         """What the journal lacks to list these runs."""
         for run in runs:
             known = self.runs.get(run.id)
-            if not known or (known.plan.swept, known.plan.version) != (run.experiment.swept, run.version):
+            if not known or known.plan.is_outdated_by(run):
                 yield RunPlanned.of(run)
         if ((ids := [run.id for run in runs]), objective) != (list(self.listed), self.objective):
             yield RunsListed(ids=ids, objective=objective)

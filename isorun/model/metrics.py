@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -81,6 +82,14 @@ def number(value: Any) -> float | None:
     return _NOT_FINITE.get(value) if isinstance(value, str) else None
 
 
+def mean_of(values: Sequence[float]) -> float:
+    """Returns the mean, which is NaN or infinite if a value is."""
+    try:
+        return statistics.fmean(values)
+    except (ValueError, OverflowError):  # opposite infinities, or a sum past the largest float
+        return sum(values) / len(values)
+
+
 def counters_in(point: Point) -> Position:
     return {name: count for name in COUNTERS if name in point and type(count := point[name]) in (int, float)}
 
@@ -91,6 +100,7 @@ class CurveSummary(Struct, frozen=True, omit_defaults=True):
     # What it was made for. When any of these has changed, the metrics files are read again.
     metric: str | None = None
     goal: str | None = None
+    window: int = 1
     attempts: int = 1
     other_code: list[int] = []  # the indexes of attempts that ran other code than the last one
 
@@ -99,6 +109,7 @@ class CurveSummary(Struct, frozen=True, omit_defaults=True):
     best: dict[str, Any] | None = None  # each metric's value at the position where the objective was best
     elsewhere: list[str] = []  # metrics that have values only for other positions than that
     mean: Any = None
+    last: Any = None  # only under a window
     improvements: list[tuple[int, float]] = []  # each report that set a new best, with its value
     non_numbers: int = 0  # values under the objective's name that are no numbers
     may_repeat: bool = False  # it joins several attempts, and nothing shows whether they overlap

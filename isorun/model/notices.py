@@ -105,12 +105,12 @@ class SearchEnded(Notice, frozen=True):
     """It proposes no more, though its last runs may still be going."""
 
     search: str
-    cause: Literal["runs", "target", "used_up"]
+    cause: Literal["runs", "target", "used_up", "patience"]
     tried: int
 
 
 class SearchResumed(Notice, frozen=True):
-    """The run that had reached its target has ended badly."""
+    """The run that had reached its target has ended badly, or a late one is a new best."""
 
     search: str
 

@@ -22,10 +22,22 @@ StartMethod = Literal["auto", "spawn", "forkserver"]
 REPLACEMENTS = 3  # of each node of a cluster, while no run ends
 
 
+class Requirement(Struct, frozen=True):
+    name: str  # of a metric, or of a record's field
+    min: float | None
+    max: float | None
+
+    def is_met_by(self, value: float) -> bool:
+        return (self.min is None or value >= self.min) and (self.max is None or value <= self.max)
+
+
 class Objective(Struct, frozen=True):
     metric: str
     goal: Literal["min", "max"]
     at: Literal["best", "last", "mean"] = "best"
+    # These are from format 3.
+    window: int = 1
+    require: tuple[Requirement, ...] = ()
 
     @property
     def sign(self) -> int:
@@ -38,6 +50,13 @@ class EarlyStopRules(Struct, frozen=True):
     patience: int | None
     min_delta: float
     warmup: int
+
+
+class RaceRules(Struct, frozen=True):
+    """`seeds: {min, max}`."""
+
+    counts: tuple[int, ...]  # of seeds, at which the settings are compared: the first is `min`, the last `max`
+    margin: float | None
 
 
 class FlagStyle(Struct, frozen=True):
@@ -164,6 +183,10 @@ class Experiment(Struct, frozen=True, eq=False):
     resume: ResumeConfig | None
     python: str | None  # None for isorun's own
     seeded: bool
+    seeds: tuple[int, ...]  # its own. In a race, all that a setting may get
+    race: RaceRules | None
+    seed_param: str
+    parents_best: tuple[str, ...]  # the placeholders such as `parent.best.step` that it has anywhere
     swept: tuple[str, ...]  # the params that tell its runs apart
     gpus: int | None
     devices: tuple[DeviceId, ...] | None
@@ -194,10 +217,21 @@ class Run(Struct, frozen=True):
     params: Params
     probe_only: bool = False  # find its batch size, and do not train
     parent: "Run | None" = None
+    best: Params | None = None  # its metrics at its best point, once it is a parent
 
     @classmethod
     def of(cls, experiment: Experiment, params: Params, parent: "Run | None" = None) -> "Run":
-        return cls(run_id(experiment.identity, params, parent), experiment, params, parent=parent)
+        identity = experiment.identity
+        if parent and experiment.parents_best:  # another best point, as after an edit of the objective, is another run
+            identity = identity | {"best": [parent.best_value(name) for name in experiment.parents_best]}
+        return cls(run_id(identity, params, parent), experiment, params, parent=parent)
+
+    def best_value(self, placeholder: str) -> Any:
+        """Returns what `parent.best.NAME` or `parent.parent.best.NAME` is to a child of this run, or None."""
+        rest = placeholder.removeprefix("parent.")
+        if rest.startswith("parent."):
+            return self.parent.best_value(rest) if self.parent else None
+        return (self.best or {}).get(rest.removeprefix("best."))
 
     @property
     def name(self) -> str:
@@ -241,6 +275,7 @@ class Search(Struct, frozen=True, eq=False):
     seed: int
     first: tuple[Params, ...]
     target: float | None
+    patience: int | None
     listed_after: int  # this many of the runs that the file itself lists
     parent: Run | None = None
 

@@ -19,7 +19,7 @@ def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
         return  # the file has got another objective since it started
     rules = assignment.run.experiment.early_stop
     if reported.starts_anew or not assignment.reports:
-        assignment.reports = ReportFollower(rules, objective.sign, reported.inherited)
+        assignment.reports = ReportFollower(rules, objective.sign, reported.inherited, objective.window)
     standings.running[id] = assignment.reports.curve
     state.agenda.review(id)
     leader = standings.leader_for(id) if rules and rules.behind else None

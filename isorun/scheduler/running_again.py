@@ -20,7 +20,13 @@ def experiments_to_run(agenda: Agenda, history: SweepHistory, proposal: RunsProp
     if not (due or searches):
         return []
     reopens_stages = proposal.start_over or any(map(agenda.has_ended, due))
-    return experiments_in(due, searches, agenda.picked_stages() if reopens_stages else agenda.waiting_stages())
+    racing = [run for run in agenda.runs.values() if run.experiment.race and agenda.is_picked(run)]
+    return experiments_in(
+        due,
+        racing,
+        searches,
+        agenda.picked_stages() if reopens_stages else agenda.waiting_stages(),
+    )
 
 
 def requeue_or_reset(state: SweepState, agenda: Agenda, proposal: RunsProposed) -> Actions:

@@ -50,6 +50,9 @@ def _react(state: SweepState, event: events.Event) -> Actions:
             yield from stopping.check_deadline(state)
             yield from gpu_health.check_suspects(state)
             yield from starting.start_what_fits(state, event.backend_waits)
+            while searching.add_spare_seed(state):
+                yield from planning.advance(state)
+                yield from starting.start_what_fits(state, event.backend_waits)
         case events.RunsProposed():
             yield from planning.take_proposal(state, event)
         case events.EntriesRecovered():

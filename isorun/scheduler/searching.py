@@ -32,6 +32,21 @@ def next_to_propose(state: SweepState) -> SearchProgress | None:
     return min(ready, key=lambda progress: (len(progress.settings), progress.number), default=None)
 
 
+def add_spare_seed(state: SweepState) -> bool:
+    """Gives a race one more run if a GPU would otherwise wait for the race's next look. Returns whether it has."""
+    if state.runs.queue or state.shutdown.has_begun or not state.in_progress:
+        return False
+    for race in state.agenda.open_races():
+        experiment = race.entrants[0].runs[0].experiment
+        if experiment not in state.requests or not _has_room(state, _least_request(state, experiment)):
+            continue
+        entrant = race.spare_seed()
+        if entrant and state.agenda.is_picked(entrant.run_with(len(entrant.runs))):
+            state.agenda.add_seeds(entrant, len(entrant.runs) + 1)
+            return True
+    return False
+
+
 def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
     search, setting, agenda = sampled.search, sampled.setting, state.agenda
     progress = agenda.searches.get(search.key)
@@ -57,7 +72,7 @@ def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
         agenda.add_proposal(progress, proposed)
         for run in runs:  # a grid may have run it before
             yield from rereading.ask_if_outdated(state, run.id)
-    if not progress.left and (progress.at_target or len(progress.settings) < search.runs):
+    if not progress.left and (progress.at_target or progress.has_converged or len(progress.settings) < search.runs):
         yield progress.ending()
 
 

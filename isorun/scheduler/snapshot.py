@@ -64,7 +64,7 @@ def _slots(node: NodeState) -> list[GpuSlot]:
 
 
 def _best(state: SweepState) -> BestRun | None:
-    if not (objective := state.objective) or not (best := state.agenda.best_run()):
+    if not (objective := state.objective) or not (best := state.agenda.best_run.find()):
         return None
     return BestRun(state.history.runs[best[1]].plan.label, objective.metric, objective.sign * best[0])
 

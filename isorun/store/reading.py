@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from isorun.model.history import RunHistory, SweepHistory
-from isorun.model.plan import Objective, Sweep
+from isorun.model.plan import Objective, Sweep, experiments_in
 from isorun.store.old_formats import missing_entries
 from isorun.store.rereading import RunFiles
 from isorun.study.agenda import Agenda
@@ -24,8 +24,7 @@ class SweepReader:
     def agenda(self, selection: Selection | None = None) -> Agenda:
         assert self._sweep
         sweep = self._sweep
-        searches = [*sweep.searches, *(search for stage in sweep.stages for search in stage.searches)]
-        if any(stage.after.top for stage in sweep.stages) or any(search.target is not None for search in searches):
+        if sweep.stages or sweep.searches or any(experiment.race for experiment in experiments_in(sweep.runs)):
             for outdated in list(outdated_runs(sweep, self._history)):
                 self.bring_up_to_date(outdated.run, outdated.patterns)
         return Agenda(sweep, self._history, selection)

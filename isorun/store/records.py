@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from isorun.model.entries import AttemptConcluded, RunPlanned, SettingProposed
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
-from isorun.model.metrics import TIME, from_strict
+from isorun.model.metrics import TIME, from_strict, mean_of
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomKind, Status, StopRule, Verdict
 from isorun.model.plan import Params, Sweep, label, only, version_key
 from isorun.store import journal, lock
@@ -17,7 +17,8 @@ from isorun.store.comparison import CodeComparison, identical_runs
 from isorun.store.reading import SweepReader
 from isorun.study import doubts
 from isorun.study.code_versions import packages_of
-from isorun.study.outcome import Outcome
+from isorun.study.evidence import runs_repeated_by
+from isorun.study.outcome import Outcome, totals_of
 from isorun.study.ranking import Ranking
 from isorun.study.selection import Selection
 from isorun.study.summary import RunMetrics
@@ -157,7 +158,7 @@ class Results:
         ends = [self._end_of(run, attempt) for attempt in run.attempts]
         attempts = [self._attempt(run, attempt, end) for attempt, end in zip(run.attempts, ends, strict=True)]
         verdict = Verdict(run.status) if run.status in ("pending", "cancelled") else ends[-1].verdict
-        spans = [attempt.ended - attempt.started for attempt in attempts if attempt.ended]
+        totals: dict[str, Any] = totals_of(run)
         warnings = [
             *doubts.about_batch(run),
             *_latest_of_each_kind(ends, run.discarded),
@@ -177,9 +178,7 @@ class Results:
             used=attempts[-1].params if attempts else run.plan.params,
             metrics=from_strict(run.last_metrics),
             objective=outcome.value,
-            seconds=round(sum(spans), 3) if spans else None,
-            peak_gpu_bytes=_highest(end.usage.gpu for end in ends),
-            peak_host_bytes=_highest(end.usage.host for end in ends),
+            **totals,
             warnings=[RunWarning(warning.kind, warning.text) for warning in warnings],
             attempts=attempts,
             best=from_strict(outcome.curve.best) if self.objective else None,
@@ -231,6 +230,12 @@ class Results:
     def parent_params(self, id: str) -> Params:
         """Those that tell its parent apart."""
         return self.by_id[id].plan.parent_params
+
+    def selected_with(self, id: str) -> float | None:
+        """For a run that repeats a setting which was chosen for its result, returns that result."""
+        values = (self.ranking.outcome(run).value for run in runs_repeated_by(self.by_id[id], self.sweep_history))
+        known = [value for value in values if value is not None]
+        return mean_of(known) if known else None
 
     def has_seed(self, record: Record) -> bool:
         return "seed" in record.params or "seed" in self.parent_params(record.id)
@@ -358,7 +363,3 @@ def _searched_params(proposals: Iterable[SettingProposed]) -> dict[str, set[str]
     for proposed in proposals:
         by_experiment[proposed.experiment].update(proposed.searched)
     return by_experiment
-
-
-def _highest(sizes: Iterable[int | None]) -> int | None:
-    return max(filter(None, sizes), default=None)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from isorun.model.history import RunHistory
-from isorun.model.metrics import number
+from isorun.model.metrics import mean_of, number
 from isorun.store.records import Record, Results
-from isorun.study.summary import mean_of
+from isorun.study.ranking import RankedSetting
 
 
 class MeanAndDeviation(NamedTuple):
@@ -24,6 +24,7 @@ class SeedGroup(NamedTuple):
     records: list[Record]
     all_seeds: Sequence[Record] = ()  # of its setting
     rank: int | None = None
+    setting: RankedSetting | None = None
 
     @property
     def finished(self) -> list[Record]:
@@ -45,7 +46,7 @@ def by_seed(records: Sequence[Record], results: Results) -> list[SeedGroup]:
         return [by_id[run.plan.id] for run in runs]
 
     rows = results.ranking.of_settings(results.in_file_order(by_id))
-    return [SeedGroup(records_of(row.runs), records_of(row.all_seeds), row.rank) for row in rows]
+    return [SeedGroup(records_of(row.runs), records_of(row.all_seeds), row.rank, row) for row in rows]
 
 
 def spread_of(values: Iterable[float | None]) -> MeanAndDeviation | None:

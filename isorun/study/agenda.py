@@ -8,37 +8,27 @@ import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from msgspec import structs
+
 from isorun.model import entries
-from isorun.model.entries import Entry, SettingProposed
+from isorun.model.entries import Entry, SeedsRaised, SettingProposed
 from isorun.model.history import SweepHistory
 from isorun.model.notices import Notice, ParentCleaned, SearchResumed
-from isorun.model.plan import Experiment, Params, Run, Search, Stage, Sweep, experiments_in
+from isorun.model.plan import Experiment, Params, Run, Search, Stage, Sweep
 from isorun.study import search_settings, stages
+from isorun.study.best_run import BestRun
 from isorun.study.choice import Choice, parents_in
+from isorun.study.followed import Followed, followed_names
+from isorun.study.outcome import at_best_point
 from isorun.study.outdated import is_outdated
+from isorun.study.race import Entrant, Race
+from isorun.study.races import Races
 from isorun.study.search_progress import OpenSearches, SearchProgress
 from isorun.study.selection import Selection
 from isorun.study.standings import RunningCurves, Standings
 
 Order = tuple[int, ...]  # sorts runs as the file lists them, and a stage's by their parents
 News = Entry | Notice | Run  # a run is one that has joined the agenda, or that no longer has to wait
-
-
-class _Followed:
-    """The experiments of one name, which stages follow. It is complete once none of its results can change."""
-
-    def __init__(self, name: str, turn: int) -> None:
-        self.name, self.turn = name, turn  # it comes after all that it follows itself
-        self.stages: list[Stage] = []
-        self.runs: list[Run] = []
-        self.unsettled: set[str] = set()  # runs that have not ended, or whose metrics must be read again
-        self.searching: set[SearchProgress] = set()
-        self.waits_for: set[str] = set()  # names that are not complete, and whose runs may yet give it more
-        self.newly_ok: list[Run] = []
-        self.held: list[Run | SearchProgress] = []  # made for an earlier choice of its best
-        self.has_earlier_choice = False
-        self.is_complete = False
-        self.choice: Choice | None = None
 
 
 class Agenda:
@@ -62,13 +52,13 @@ class Agenda:
         self._order_of_search: dict[SearchProgress, Order] = {}
         self._parents_taken: set[tuple[Stage, str]] = set()
         self._changed: dict[str, None] = {}
-        self._unranked: set[str] = set()  # runs that have changed since `best_run` was last called
-        self._contenders: dict[str, dict[str, None]] = defaultdict(dict)  # for the best run, by stage
+        self.best_run = BestRun(sweep, history, self.standings, self._order)
         self._news: list[News] = []
         self._superseded: set[str] = set()
         self._cleaned_told: set[tuple[str, str]] = set()
         self._turn_of = {stage: turn for turn, stage in enumerate(sweep.stages, 1)}
-        self._followed = _followed_names(sweep.stages)
+        self.races = Races(history, self.standings.ranking, has_stages=bool(sweep.stages))
+        self._followed = followed_names(sweep.stages)
         self._due = sorted((followed.turn, name) for name, followed in self._followed.items())  # a heap
 
         for at, run in enumerate(sweep.runs):
@@ -78,7 +68,7 @@ class Agenda:
             by_experiment[search.experiment].append(search)
         orders = {one: (0, 2 * own[0].listed_after, at) for at, (one, own) in enumerate(by_experiment.items())}
         self._add_searches(sweep.searches, orders)
-        self._advance_stages()
+        self._advance_stages_and_races()
         self._is_new = False
 
     def in_order(self) -> list[Run]:
@@ -124,23 +114,6 @@ class Agenda:
         known = self._history.runs.get(run.id)
         return bool(known and known.has_ended)
 
-    def best_run(self) -> tuple[float, str] | None:
-        """Returns the best run's score and id. With stages, it is that of the last one that has a value."""
-        for id in self._unranked:
-            self._contenders[self.runs[id].name if self.sweep.stages else ""][id] = None
-        self._unranked.clear()
-        for name in reversed(self._table_names):
-            contenders = sorted(self._contenders[name], key=self._order.__getitem__)
-            # A run that has ended behind another that has will never be the best, so the next call is quick.
-            ended = [id for id in contenders if self._history.runs[id].has_ended]
-            best_ended = self.standings.best_of(ended)
-            for id in ended:
-                if not best_ended or id != best_ended[1]:
-                    del self._contenders[name][id]
-            if best := self.standings.best_of(contenders):
-                return best
-        return None
-
     def holds(self, run: Run) -> bool:
         """Whether a run must not start, since its parent may not stay among the best, or has lost its files."""
         return self._awaits_choice(run.experiment) or self.cleaned_ancestor(run) is not None
@@ -180,6 +153,14 @@ class Agenda:
         self._add_setting(progress, proposed.params, number)
         self._update_search(progress)
 
+    def add_seeds(self, entrant: Entrant, count: int) -> None:
+        self._news.append(SeedsRaised(first=entrant.runs[0].id, count=count))
+        self._add_more_seeds(entrant.last_usual, list(map(entrant.run_with, range(len(entrant.runs), count))))
+
+    def open_races(self) -> list[Race]:
+        """Returns those that have all their settings, and have not ended."""
+        return [race for race in self.races.all.values() if not race.is_over and self._has_all_settings(race.name)]
+
     def mark_as_used_up(self, progress: SearchProgress) -> None:
         progress.untried = 0
         self._update_search(progress)
@@ -189,14 +170,14 @@ class Agenda:
         changed, self._changed = self._changed, {}
         for id in changed:
             run, progress = self.runs[id], self.search_of.get(id)
-            was_at_target = bool(progress and progress.at_target)
+            left = progress.left if progress else 0
             self._update_run(run)
-            if progress and was_at_target != bool(progress.at_target):
+            if progress and self.has_ended(run):
+                progress.review_patience(self.standings.score)
+            if progress and left != progress.left:
                 self._update_search(progress)
-                if progress.untried:
-                    self._news.append(progress.ending() if progress.at_target else SearchResumed(progress.search.label))
-        if not self.must_be_rebuilt:
-            self._advance_stages()
+                self._news.append(SearchResumed(progress.search.label) if progress.left else progress.ending())
+        self._advance_stages_and_races()
         news, self._news = self._news, []
         return news
 
@@ -213,16 +194,30 @@ class Agenda:
         if run.parent and not self.has_ended(run):
             self._note_why_held(run, run.experiment, run.params, run.parent)
         self._update_run(run)
+        if run.experiment.race:
+            self._add_more_seeds(run, self.races.add(run, is_settled=self._is_settled(run)))
+
+    def _add_more_seeds(self, usual: Run, runs: list[Run]) -> None:
+        """They are listed after `usual`, which is the last of the seeds that every setting gets."""
+        for run in runs:
+            if progress := self.search_of.get(usual.id):
+                self.search_of[run.id] = progress
+            self._add_run(run, (*self._order[usual.id], run.params["seed"]))
+
+    def _is_settled(self, run: Run) -> bool:
+        return self.has_ended(run) and not self.is_outdated(run)
 
     def _update_run(self, run: Run) -> None:
         self.standings.update(run)
+        if run.experiment.race:
+            self.races.note(run.id, is_settled=self._is_settled(run))
         if (known := self._history.runs.get(run.id)) and known.attempts:
-            self._unranked.add(run.id)
+            self.best_run.reconsider(run)
         if progress := self.search_of.get(run.id):
             self._update_in_search(run, progress)
         if not (followed := self._followed.get(run.name)):
             return
-        is_settled = self.has_ended(run) and not self.is_outdated(run)
+        is_settled = self._is_settled(run)
         if not is_settled and run.id not in followed.unsettled:  # it is tried again, as after a faulty GPU
             followed.unsettled.add(run.id)
             self.must_be_rebuilt |= followed.is_complete
@@ -255,6 +250,7 @@ class Agenda:
             self._order_of_search[progress] = orders[search.experiment]
             for proposed in owned[search]:
                 self._add_setting(progress, proposed.params, numbers[proposed.id])
+            progress.review_patience(self.standings.score)
             progress.untried = search_settings.count_left(search, len(progress.settings), self.runs)
             if search.parent and progress.left:
                 self._note_why_held(progress, search.experiment, search.fixed, search.parent)
@@ -293,9 +289,27 @@ class Agenda:
             self._cleaned_told.add((experiment.name, ancestor))
             self._news.append(ParentCleaned(experiment.name, self._history.runs[ancestor].plan))
 
-    def _look_at(self, followed: _Followed) -> None:
+    def _look_at(self, followed: Followed) -> None:
         if followed.newly_ok or not followed.unsettled:
             heapq.heappush(self._due, (followed.turn, followed.name))
+
+    def _has_all_settings(self, name: str) -> bool:
+        """`name` is that of a table."""
+        searches = (progress for progress in self.searches.values() if name in ("", progress.search.experiment.name))
+        stages = (stage for stage in self.sweep.stages if stage.experiment.name == name)
+        return not any(progress.left for progress in searches) and not any(map(self.waits, stages))
+
+    def _advance_stages_and_races(self) -> None:
+        """A race that ends lets a stage begin, which may be a race itself."""
+        while not self.must_be_rebuilt:
+            self._advance_stages()
+            for race in self.open_races():
+                for entrant, count in race.advance():
+                    self.add_seeds(entrant, count)
+                if race.is_over and (followed := self._followed.get(race.name)):
+                    self._look_at(followed)
+            if not self._due:
+                return
 
     def _advance_stages(self) -> None:
         """Earlier stages go first, so that each name is looked at with all the runs that it can have by now."""
@@ -310,12 +324,12 @@ class Agenda:
                     self._follow(stage, [(run, self._order[run.id]) for run in self._sorted(finished)])
             if followed.is_complete:
                 continue
-            if not (followed.unsettled or followed.searching or followed.waits_for):
+            if not (followed.unsettled or followed.searching or followed.waits_for or self.races.holds_up(name)):
                 self._complete(followed)
             elif self._is_new:  # what was made for the last choice stays listed until there is another
                 self._follow_best(followed, self._history.rankings.get(name, []))
 
-    def _complete(self, followed: _Followed) -> None:
+    def _complete(self, followed: Followed) -> None:
         followed.is_complete = True
         if with_top := [stage for stage in followed.stages if stage.after.top]:
             runs = (self._history.runs[run.id] for run in self._sorted(followed.runs))
@@ -335,7 +349,7 @@ class Agenda:
                 later.waits_for.discard(followed.name)
                 self._look_at(later)
 
-    def _release(self, followed: _Followed) -> None:
+    def _release(self, followed: Followed) -> None:
         held, followed.held = followed.held, []
         for work in held:
             if isinstance(work, Run):
@@ -347,7 +361,7 @@ class Agenda:
                 self._note_why_held(work, work.search.experiment, work.search.fixed, work.search.parent)
                 self._update_search(work)
 
-    def _follow_best(self, followed: _Followed, best: list[list[str]]) -> None:
+    def _follow_best(self, followed: Followed, best: list[list[str]]) -> None:
         for stage in followed.stages:
             if stage.after.top:
                 listed = ((self.runs.get(id), place) for place, id in enumerate(parents_in(best, stage)))
@@ -365,6 +379,11 @@ class Agenda:
             taken.sort(key=lambda pair: (experiment.identity_hash, pair[0].id) not in self._earlier_parents)
         for parent, place in taken:
             plan = self._history.runs[parent.id].plan
+            if self._names_best_points:
+                if self.is_outdated(parent):
+                    continue
+                known = self._history.runs[parent.id]
+                parent = structs.replace(parent, best=at_best_point(known, self.standings.ranking.outcome(known).curve))
             key = stage, self.standings.ranking.setting_of(plan) if stage.after.once_per_setting else parent.id
             if key in self._parents_taken:
                 continue
@@ -376,11 +395,8 @@ class Agenda:
                 self._add_searches(stages.searches_after(stage, parent), {experiment: order})
 
     @functools.cached_property
-    def _table_names(self) -> list[str]:
-        """Stages are not ranked against each other. Without them, it is all one table."""
-        sweep = self.sweep
-        experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)
-        return list(dict.fromkeys(experiment.name for experiment in experiments)) if sweep.stages else [""]
+    def _names_best_points(self) -> bool:
+        return any(stage.experiment.parents_best for stage in self.sweep.stages)
 
     @functools.cached_property
     def _earlier_parents(self) -> set[tuple[str | None, str | None]]:
@@ -389,16 +405,3 @@ class Agenda:
 
     def _sorted(self, runs: Iterable[Run]) -> list[Run]:
         return sorted(runs, key=lambda run: self._order[run.id])
-
-
-def _followed_names(all_stages: Sequence[Stage]) -> dict[str, _Followed]:
-    """The file's reader has put each stage after all those whose name it follows."""
-    followed: dict[str, _Followed] = {}
-    for stage in all_stages:
-        if stage.after.name not in followed:
-            followed[stage.after.name] = _Followed(stage.after.name, len(followed))
-        followed[stage.after.name].stages.append(stage)
-    for stage in all_stages:
-        if stage.experiment.name in followed:
-            followed[stage.experiment.name].waits_for.add(stage.after.name)
-    return followed

@@ -57,7 +57,7 @@ class Choice(NamedTuple):
 
     def _is_passed_over(self, row: RankedSetting, other: RankedSetting) -> bool:
         assert row.mean is not None and other.mean is not None
-        return row.rank != other.rank and self.sign * row.mean < self.sign * other.mean
+        return row.rank != other.rank and not row.has_missed and self.sign * row.mean < self.sign * other.mean
 
     def _superseded(self, history: SweepHistory, before: list[list[str]]) -> list[str]:
         """Returns the runs that have been started for a parent which is no longer taken, and their descendants."""

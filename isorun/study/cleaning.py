@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from isorun.model.history import RunHistory, SweepHistory
+from isorun.model.metrics import mean_of
 from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import Experiment, Run
 from isorun.study.agenda import Agenda
 from isorun.study.ranking import RankedSetting, Ranking
-from isorun.study.summary import mean_of
 
 
 def needed_for_work(agenda: Agenda, history: SweepHistory) -> set[str]:

@@ -7,8 +7,9 @@ from typing import Any
 from isorun.model.entries import RunPlanned
 from isorun.model.history import AttemptHistory, RunHistory
 from isorun.model.metrics import number
-from isorun.model.outcome import AttemptWarning, Checkpoint
-from isorun.model.plan import Objective, as_text
+from isorun.model.outcome import ENDED_WELL, AttemptWarning, Checkpoint
+from isorun.model.plan import Objective, Requirement, as_text
+from isorun.model.units import show_size
 from isorun.study.outcome import Outcome, counted_attempts
 
 SUPERSEDED = AttemptWarning("superseded", "its parent is no longer among the best; use the stage's newer runs")
@@ -18,6 +19,8 @@ def about_curve(run: RunHistory, outcome: Outcome, objective: Objective | None) 
     curve = outcome.curve
     if outcome.diverged:
         yield _diverged(run, outcome, outcome.diverged)
+    if run.status in ENDED_WELL:
+        yield from (_requirement_missed(required, value) for required, value in outcome.missed)
     yield from _inexact_resume(run.attempts[max(curve.first_attempt, run.discarded) :], objective)
     is_mean = objective is not None and objective.at == "mean"
     if restarted := _restarted(run, outcome, objective):
@@ -49,6 +52,18 @@ def _diverged(run: RunHistory, outcome: Outcome, name: str) -> AttemptWarning:
         return AttemptWarning("diverged", f"a value of `{name}` is not finite, and so neither is its mean; see its log")
     fix = "lower the learning rate, clip the gradients, or use bf16 in place of fp16"
     return AttemptWarning("diverged", f"`{name}` ended as {value}, so it ranks below healthy runs; {fix}")
+
+
+def _requirement_missed(required: Requirement, value: float | None) -> AttemptWarning:
+    """The text is the same for all runs that miss it, so that it is given once."""
+    show = show_size if required.name.endswith("_bytes") else "{:g}".format
+    if value is None or math.isnan(value):
+        why = f"it logged no number for `{required.name}`"
+    elif required.min is not None and value < required.min:
+        why = f"`{required.name}` is below {show(required.min)}"
+    else:
+        why = f"`{required.name}` is above {show(required.max or 0)}"
+    return AttemptWarning("requirement_missed", f"{why}, so it ranks below the runs that meet `require`")
 
 
 def _restarted(run: RunHistory, outcome: Outcome, objective: Objective | None) -> AttemptWarning | None:

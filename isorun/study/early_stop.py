@@ -6,6 +6,7 @@ from typing import NamedTuple
 from isorun.model.outcome import EarlyStop
 from isorun.model.plan import EarlyStopRules
 from isorun.study.best_so_far import BestSoFar
+from isorun.study.window import MovingMean
 
 
 class Leader(NamedTuple):
@@ -18,11 +19,11 @@ class Leader(NamedTuple):
 class ReportFollower:
     """Follows a run's curve from its first report, whichever attempt made that."""
 
-    def __init__(self, rules: EarlyStopRules | None, sign: int, inherited: int = 0) -> None:
+    def __init__(self, rules: EarlyStopRules | None, sign: int, inherited: int = 0, window: int = 1) -> None:
         """The first `inherited` reports are of earlier attempts, and were held against the leader of their time."""
         self.curve = BestSoFar(sign)
         self.inherited = inherited
-        self._rules = rules
+        self._rules, self._window = rules, MovingMean(window)
         self._to_beat, self._improved_at = math.inf, 0  # for `patience`
         self._overdue: EarlyStop | None = None
 
@@ -30,6 +31,10 @@ class ReportFollower:
         """Returns the decision to stop, if any. `leader` is the best run of another setting."""
         curve, rules = self.curve, self._rules
         is_new_report = report > curve.count
+        if (mean := self._window.add(report, value)) is None and math.isfinite(value):
+            curve.count = self._improved_at = report
+            return None
+        value = value if mean is None else mean
         curve.add(report, value)
         if rules is None:
             return None

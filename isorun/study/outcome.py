@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from isorun.model.history import AttemptHistory, RunHistory
 from isorun.model.metrics import CurveSummary, number
-from isorun.model.plan import Objective
+from isorun.model.plan import Objective, Requirement
 from isorun.study.names import find_name
 
 _SHOWS_DIVERGENCE = re.compile(r"(?i)(^|[^a-z])loss(_epoch|_step)?$|^loss/|grad(ient)?.?norm$")
@@ -16,6 +17,7 @@ class Outcome(NamedTuple):
     curve: CurveSummary
     value: float | None  # the objective, as `at` takes it from the curve
     diverged: str | None  # the metric that shows it, if it has
+    missed: tuple[tuple[Requirement, float | None], ...] = ()  # each with the value that the run has
 
     @property
     def is_sound(self) -> bool:
@@ -33,13 +35,47 @@ def outcome_of(run: RunHistory, objective: Objective | None) -> Outcome:
         return Outcome(curve, None, diverged)
     # A curve of nothing but NaN, or of a progress bar's frames, has neither a best value nor a mean.
     value = last.get(find_name(objective.metric, last) or objective.metric)
-    if objective.at == "best" and curve.best:
+    if objective.at == "last" and curve.last is not None:
+        value = curve.last
+    elif objective.at == "best" and curve.best:
         value = curve.best[objective.metric]
     elif objective.at == "mean" and curve.mean is not None:
         value = curve.mean
         if not math.isfinite(float(value)):
             diverged = diverged or objective.metric
-    return Outcome(curve, number(value), diverged)
+    missed = tuple(_missed(run, curve, last, objective)) if objective.require else ()
+    return Outcome(curve, number(value), diverged, missed)
+
+
+def at_best_point(run: RunHistory, curve: CurveSummary) -> dict[str, Any]:
+    """Returns a run's metrics where its objective was best, and those that belong to the whole run."""
+    elsewhere = set(curve.elsewhere)
+    return {name: value for name, value in run.last_metrics.items() if name not in elsewhere} | (curve.best or {})
+
+
+def totals_of(run: RunHistory) -> dict[str, float | None]:
+    """Returns the fields of its record that are measured over all its attempts."""
+    ended = [(attempt.start, attempt.end) for attempt in run.attempts if attempt.end]
+    spans = [end.at - start.at for start, end in ended if end.at]
+    return {
+        "seconds": round(sum(spans), 3) if spans else None,
+        "peak_gpu_bytes": max(filter(None, (end.usage.gpu for _, end in ended)), default=None),
+        "peak_host_bytes": max(filter(None, (end.usage.host for _, end in ended)), default=None),
+    }
+
+
+def _missed(
+    run: RunHistory, curve: CurveSummary, last: dict[str, Any], objective: Objective
+) -> Iterator[tuple[Requirement, float | None]]:
+    """A run that was stopped early, or a stage's, need not log what is required."""
+    values = totals_of(run) | last | ((curve.best or {}) if objective.at == "best" else {})
+    for required in objective.require:
+        if (value := number(values.get(required.name))) is None:
+            is_unmeasured = required.name == "peak_gpu_bytes" and run.attempts and not run.attempts[-1].start.gpus
+            if run.status == "ok" and not run.plan.parent and not is_unmeasured:
+                yield required, None
+        elif not required.is_met_by(value):
+            yield required, value
 
 
 def counted_attempts(run: RunHistory, curve: CurveSummary) -> list[AttemptHistory]:
@@ -49,7 +85,11 @@ def counted_attempts(run: RunHistory, curve: CurveSummary) -> list[AttemptHistor
 
 
 def is_for(curve: CurveSummary, objective: Objective | None) -> bool:
-    return objective is None or (curve.metric, curve.goal) == (objective.metric, objective.goal)
+    return objective is None or (curve.metric, curve.goal, curve.window) == (
+        objective.metric,
+        objective.goal,
+        objective.window,
+    )
 
 
 def _shows_divergence(name: str, value: Any, objective: Objective | None) -> bool:

@@ -37,6 +37,7 @@ def outdated_runs(sweep: Sweep, history: SweepHistory) -> Iterator[OutdatedRun]:
     """Yields those of the file's experiments, listed or not: which runs a stage has may depend on the answers."""
     by_id = {run.id: run.experiment for run in sweep.runs}
     by_identity = {experiment.identity_hash: experiment for experiment in experiments_in(sweep.searches, sweep.stages)}
+    by_identity |= {experiment.identity_hash: experiment for experiment in by_id.values() if experiment.race}
     for id, run in history.runs.items():
         experiment = by_id.get(id) or by_identity.get(run.plan.experiment or "")
         if experiment and is_outdated(history, run, experiment.patterns, sweep.objective):

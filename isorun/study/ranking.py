@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from isorun.model.entries import RunPlanned
 from isorun.model.history import RunHistory, SweepHistory
+from isorun.model.metrics import mean_of
 from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import Objective, Params, canonical, without_seed
 from isorun.study import doubts
 from isorun.study.code_versions import is_same_code
 from isorun.study.outcome import Outcome, outcome_of
-from isorun.study.summary import mean_of
 
 SortKey = tuple[int, int, float]  # the lower, the better
 
@@ -33,6 +33,7 @@ class RankedSetting(NamedTuple):
     all_seeds: list[RunHistory]  # of its setting, under any conditions
     mean: float | None  # of the finished ones
     rank: int | None
+    has_missed: bool = False  # a requirement, in any of its seeds
 
     @property
     def finished(self) -> list[RunHistory]:
@@ -57,14 +58,15 @@ class Ranking:
         self._outcomes.pop(id, None)
 
     def key_of_run(self, run: RunHistory) -> SortKey:
-        """Finished runs come first, and then pruned ones. Among each, those that diverged follow the healthy."""
+        """Finished runs come first, and then pruned ones. Among each, a miss of `require` or divergence goes last."""
         outcome = self.outcome(run)
         by_status = _BY_STATUS.get(run.status, 2)
         if outcome.value is None:
-            return by_status, 3, 0
+            return by_status, 4, 0
         if math.isnan(outcome.value):
-            return by_status, 2, 0
-        return by_status, int(not outcome.is_sound), _rounded(self.score(outcome.value))
+            return by_status, 3, 0
+        tier = int(bool(outcome.missed)) if outcome.is_sound else 2
+        return by_status, tier, _rounded(self.score(outcome.value))
 
     def score(self, value: float) -> float:
         """Returns a value of the objective turned so that lower is better."""
@@ -97,7 +99,7 @@ class Ranking:
         averaged = sum(outcome.value is not None for outcome in outcomes)
         ended = sum(run.status in _HAS_HAD_ITS_TURN for run in row.all_seeds)
         is_flawed = averaged < ended or any(outcome.diverged for outcome in outcomes)
-        return 0, int(is_flawed), _rounded(self.score(row.mean))
+        return 0, int(is_flawed) + 2 * row.has_missed, _rounded(self.score(row.mean))
 
     def setting_of(self, plan: RunPlanned) -> str:
         """Returns a key that is the same for runs that differ only in their seed, or in their ancestors' seeds."""
@@ -112,9 +114,10 @@ class Ranking:
         return key
 
     def _row(self, runs: list[RunHistory], all_seeds: list[RunHistory]) -> RankedSetting:
-        values = (self.outcome(run).value for run in runs if run.status == "ok")
-        known = [value for value in values if value is not None]
-        return RankedSetting(runs, all_seeds, mean_of(known) if known else None, None)
+        outcomes = [self.outcome(run) for run in runs if run.status == "ok"]
+        known = [outcome.value for outcome in outcomes if outcome.value is not None]
+        has_missed = any(outcome.missed for outcome in outcomes)
+        return RankedSetting(runs, all_seeds, mean_of(known) if known else None, None, has_missed)
 
     def _by_conditions(self, seeds: list[RunHistory]) -> list[list[RunHistory]]:
         """Splits a setting's seeds by their code and effective batch. One without a result joins the newest code."""

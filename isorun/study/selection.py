@@ -1,12 +1,14 @@
 """`--only`: the one rule by which every command picks runs."""
 
 import fnmatch
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from isorun.model.plan import Params, Search, label, version_key
 
 _SHORTEST_ID = 4
+_SEED = re.compile(r" (parent\.)*seed=\d+")
 
 
 class Labelled(Protocol):
@@ -29,7 +31,7 @@ class Labelled(Protocol):
 
 
 class Selection:
-    """A glob picks a run by its experiment's name, its label, the start of its id, or the label of its search.
+    """A glob picks a run by its experiment's name, the start of its id, or its, its setting's or its search's label.
 
     It makes no difference whether the run existed when the command began. With no glob, everything is picked.
     """
@@ -40,11 +42,11 @@ class Selection:
     def picks_run(self, run: Labelled, search_label: str | None) -> bool:
         if not self.globs or self.picks_name(run.name) or any(_starts_id(glob, run.id) for glob in self.globs):
             return True
+        labels = [run.label, _SEED.sub("", run.label)]
         if run.version is not None:  # tables show it after the name, where it tells runs apart
             versioned = label(run.name, {version_key(run.params): run.version})
-            if self.picks_name(versioned) or self.picks_name(versioned + run.label.removeprefix(run.name)):
-                return True
-        return self.picks_name(run.label) or (search_label is not None and self.picks_name(search_label))
+            labels += [versioned, *(versioned + text.removeprefix(run.name) for text in labels)]
+        return any(map(self.picks_name, labels)) or (search_label is not None and self.picks_name(search_label))
 
     def picks_search(self, search: Search) -> bool:
         return self.picks_name(search.experiment.name) or self.picks_name(search.label)

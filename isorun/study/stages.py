@@ -70,6 +70,8 @@ def _with_parent_params(text: str, parent: Run) -> Any:
     """Folders and ids stay placeholders, so that a run's id does not depend on where the output lies."""
 
     def value_of(placeholder: re.Match[str]) -> Any:
+        if placeholder[2].startswith("best."):
+            return parent.best_value(placeholder[0][1:-1])
         if not placeholder[2].startswith("params."):
             return placeholder[0]
         return ancestor_params(parent, placeholder[1].count(".")).get(placeholder[2].removeprefix("params."))

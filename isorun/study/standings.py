@@ -49,7 +49,7 @@ class Standings:
                 self._full_lengths[group] = max(self._full_lengths[group], outcome.curve.count)
 
     def score(self, id: str, *, when_stopped: bool = False) -> float | None:
-        """Returns what a search learns from a run, which is infinity if it failed or diverged, and None if nothing.
+        """Returns what a search learns from a run: infinity if it went wrong or missed a requirement, or None.
 
         `when_stopped` leaves out what it logged between the report that stopped it and the signal, which is chance.
         """
@@ -60,14 +60,16 @@ class Standings:
             curve = self._curve_so_far(run)
             return curve.score if curve else None
         stop = run.attempts[-1].early_stop
-        if when_stopped and stop and self._objective.at == "best":
+        if when_stopped and stop and self._objective.at == "best" and not self.ranking.outcome(run).missed:
             return math.inf if stop.rule == "diverged" or stop.best is None else self.ranking.score(stop.best)
         return self._score_of_ended(run)
 
     def assured_score(self, id: str) -> float:
         """Returns the score that a run has, or that it will at least have unless it goes wrong. Otherwise infinity."""
         run = self._history.runs.get(id)
-        if not (self._objective and run) or not (run.has_ended or self._objective.at == "best"):
+        if not (self._objective and run):
+            return math.inf
+        if not run.has_ended and (self._objective.at != "best" or self._objective.require):
             return math.inf
         score = self.score(id)
         return math.inf if score is None else score
@@ -99,7 +101,7 @@ class Standings:
 
     def _score_of_ended(self, run: RunHistory) -> float:
         outcome = self.ranking.outcome(run)
-        if outcome.value is None or not outcome.is_sound or run.status not in _HAS_TRUE_VALUES:
+        if outcome.value is None or not outcome.is_sound or outcome.missed or run.status not in _HAS_TRUE_VALUES:
             return math.inf
         return self.ranking.score(outcome.value)
 

@@ -3,19 +3,19 @@
 import functools
 import itertools
 import math
-import statistics
 from array import array
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from typing import Any
 
 from msgspec import structs
 
-from isorun.model.metrics import FROM_LOG, CurveSummary, MetricsFile, Point, number, strict
+from isorun.model.metrics import FROM_LOG, CurveSummary, MetricsFile, Point, mean_of, number, strict
 from isorun.model.plan import Objective
 from isorun.study.attempt_metrics import AttemptMetrics
 from isorun.study.best_point import find_best_point
 from isorun.study.best_so_far import BestSoFar
 from isorun.study.curve import Curve, Value
+from isorun.study.window import MovingMean
 
 ReadPoints = Callable[[str], Iterable[Point]]  # given the path of a metrics file
 
@@ -63,24 +63,30 @@ class RunMetrics:
         known = CurveSummary(
             metric=objective.metric if objective else None,
             goal=objective.goal if objective else None,
+            window=objective.window if objective else 1,
             attempts=len(self._files),
             other_code=self._other_code,
             first_attempt=curve.first_attempt,
         )
         if not objective:
             return known
-        so_far, best = BestSoFar(objective.sign), None
-        for reported in itertools.chain(curve.values(), curve.final_values()):
-            so_far.add(reported.report, reported.value)
-            if not math.isnan(reported.value) and (not best or objective.sign * (reported.value - best.value) < 0):
-                best = reported
+        so_far, best, best_value = BestSoFar(objective.sign), None, math.nan
+        counted, last = _counted_values(curve, objective.window), None
+        for reported, last in counted:
+            if reported.report >= objective.window or objective.window == 1:  # a shorter run may not have ended
+                so_far.add(reported.report, last)
+            if not math.isnan(last) and (not best or objective.sign * (last - best_value) < 0):
+                best, best_value = reported, last
         values, elsewhere = self._beside(best, curve, objective.metric) if best else (None, [])
+        if values and objective.window > 1:
+            values[objective.metric] = strict(best_value)
         return structs.replace(
             known,
             count=curve.count,
             best=values,
             elsewhere=elsewhere,
-            mean=strict(_mean(curve)),
+            mean=strict(_mean(curve, objective.window)),
+            last=strict(last) if objective.window > 1 else None,
             improvements=so_far.improvements,
             non_numbers=self._non_numbers(curve),
             may_repeat=curve.may_repeat,
@@ -105,19 +111,25 @@ class RunMetrics:
         return sum(not piece.series.is_number(at) for piece in pieces for at in range(piece.start, piece.stop))
 
 
-def _mean(curve: Curve) -> float | None:
+def _counted_values(curve: Curve, window: int, *, with_finals: bool = True) -> Iterator[tuple[Value, float]]:
+    """Yields each value with what it counts as. A curve that is shorter than the window counts with its mean."""
+    if window == 1 or not curve.count:
+        values = itertools.chain(curve.values(), curve.final_values() if with_finals else ())
+        yield from ((reported, reported.value) for reported in values)
+        return
+    moving, reported, mean = MovingMean(window), None, None
+    for reported in curve.values():
+        if (mean := moving.add(reported.report, reported.value)) is not None:
+            yield reported, mean
+    if reported and mean is None:
+        yield reported, moving.mean
+
+
+def _mean(curve: Curve, window: int) -> float | None:
     """Beside values with a `fold`, one without is a summary of those, and is left out."""
     by_fold, others = array("d"), array("d")
-    for reported in curve.values():
-        (by_fold if reported.piece.series.has_fold(reported.at) else others).append(reported.value)
+    for reported, value in _counted_values(curve, window, with_finals=False):
+        (by_fold if reported.piece.series.has_fold(reported.at) else others).append(value)
     if not (values := by_fold or others):
         return None
     return mean_of(values)
-
-
-def mean_of(values: Sequence[float]) -> float:
-    """Returns the mean, which is NaN or infinite if a value is."""
-    try:
-        return statistics.fmean(values)
-    except (ValueError, OverflowError):  # opposite infinities, or a sum past the largest float
-        return sum(values) / len(values)

@@ -11,13 +11,27 @@ from typing import Any, NoReturn
 import click
 
 from isorun.model.errors import FatalError, SweepError, describe_os_error
-from isorun.ui.commands import clean, debug, doctor, export, init, logs, plan, results, show, status, stop, sweep
+from isorun.ui.commands import (
+    clean,
+    compare,
+    debug,
+    doctor,
+    export,
+    init,
+    logs,
+    plan,
+    results,
+    show,
+    status,
+    stop,
+    sweep,
+)
 from isorun.ui.commands.common import print_message
 
 _TASKS = {
     "Write a sweep": [init.init, init.import_, plan.plan, init.schema],
     "Run it": [sweep.sweep, status.status, stop.stop],
-    "Read the results": [results.results, results.report],
+    "Read the results": [results.results, compare.compare, results.report],
     "Look into one run": [show.show, logs.logs, debug.debug, export.export],
     "Look after the machine": [doctor.doctor, sweep.find_batch, clean.clean],
 }

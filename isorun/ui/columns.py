@@ -12,9 +12,11 @@ from isorun.model.plan import Objective, as_text
 from isorun.model.units import show_duration, show_size
 from isorun.store.records import Record, Results
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, spread_of
+from isorun.ui.numbers import show_apart, show_number
 from isorun.ui.text import short, show_status
 
 MOST_METRICS = 3
+_UNINTERESTING = 3  # and later places
 # The first that matches gives a metric's place. Lower comes first.
 _INTEREST = [
     (re.compile(r"(?i)runtime|second|time|flos|norm|(^|[^a-z])(lr|mfu|tokens)([^a-z]|$)|learning.rate|memory"), 3),
@@ -29,6 +31,15 @@ class Column(NamedTuple):
     value: Callable[[Record], Any]
     is_averaged: bool = False  # over a setting's finished runs
     show: Callable[[Any], str] = as_text
+    of_row: Callable[[SeedGroup], Any] | None = None  # in place of `value`
+
+
+class Grid(NamedTuple):
+    """A table as text, ready for a terminal, Markdown or LaTeX."""
+
+    titles: list[str]
+    rows: list[list[str]]
+    number_columns: list[int]
 
 
 class Table(NamedTuple):
@@ -37,40 +48,63 @@ class Table(NamedTuple):
     is_grouped: bool
 
     def values(self, row: SeedGroup) -> list[Any]:
-        return [_of_setting(one, row) if self.is_grouped else one.value(row.records[0]) for one in self.columns]
+        return [self.value(column, row) for column in self.columns]
 
-    def cells(self, row: SeedGroup) -> list[str]:
-        return [show_value(value, column.show) for value, column in zip(self.values(row), self.columns, strict=True)]
+    def value(self, column: Column, row: SeedGroup) -> Any:
+        if column.of_row:
+            return column.of_row(row)
+        return _of_setting(column, row) if self.is_grouped else column.value(row.records[0])
 
-    def number_columns(self) -> list[int]:
-        texts = {
-            at for row in self.rows for at, value in enumerate(self.values(row)) if isinstance(value, str | list | dict)
-        }
-        return [at for at in range(len(self.columns)) if at not in texts]
+    def grid(self) -> Grid:
+        by_column = [[self.value(column, row) for row in self.rows] for column in self.columns]
+        cells = [_show_column(column, values) for column, values in zip(self.columns, by_column, strict=True)]
+        has_text = (any(isinstance(value, str | list | dict) for value in values) for values in by_column)
+        numbers = [at for at, is_text in enumerate(has_text) if not is_text]
+        return Grid([column.title for column in self.columns], list(map(list, zip(*cells, strict=True))), numbers)
 
 
-def show_value(value: Any, show: Callable[[Any], str] = short) -> str:
+def _show_column(column: Column, values: list[Any]) -> list[str]:
+    if column.key == "objective":
+        return show_apart(values)
+    if column.show is short:
+        return list(map(show_number, values))
+    return [_show_in_unit(value, column.show) for value in values]
+
+
+def _show_in_unit(value: Any, show: Callable[[Any], str]) -> str:
     if not isinstance(value, MeanAndDeviation):
         return "" if value is None else show(value)
-    deviation = "" if value.deviation is None else f"{value.deviation:.2g}" if show is short else show(value.deviation)
-    of_some = f" (n={value.averaged})" if value.lacking else ""
-    return show(value.mean) + (f" ± {deviation}" if deviation else "") + of_some
+    deviation = "" if value.deviation is None else f" ± {show(value.deviation)}"
+    return show(value.mean) + deviation + (f" (n={value.averaged})" if value.lacking else "")
 
 
 def metric_names(records: Iterable[Record], objective: Objective | None) -> list[str]:
     """Besides the objective. Validation and test metrics come first, and mere counters last."""
-
-    def place(name: str) -> int:
-        return 4 if name in COUNTERS else next((place for words, place in _INTEREST if words.search(name)), 2)
-
     names = dict.fromkeys(name for record in records for name in record.metrics)
-    return sorted((name for name in names if not objective or name != objective.metric), key=place)
+    return sorted((name for name in names if not objective or name != objective.metric), key=_place_of)
+
+
+def telling_metrics(records: Sequence[Record], results: Results) -> list[str]:
+    """Returns `metric_names` without copies of params, or counters and the like that are the same in every row."""
+    shown = [results.shown_metrics(record) for record in records]
+
+    def says_nothing(name: str) -> bool:
+        pairs = [(metrics.get(name), record.used.get(name)) for metrics, record in zip(shown, records, strict=True)]
+        is_constant = len(records) > 1 and all(value in (None, pairs[0][0]) for value, _ in pairs)
+        is_param = all(value in (None, param) for value, param in pairs)
+        return is_param or (is_constant and _place_of(name) >= _UNINTERESTING)
+
+    return [name for name in metric_names(records, results.objective) if not says_nothing(name)]
+
+
+def _place_of(name: str) -> int:
+    return 4 if name in COUNTERS else next((place for words, place in _INTEREST if words.search(name)), 2)
 
 
 def make_table(rows: list[SeedGroup], results: Results, names: Sequence[str], *, is_grouped: bool) -> Table:
     """With no `names`, the usual columns. Warnings always get one, and so do runs that did not finish."""
     records = [record for row in rows for record in row.records]
-    known = _known_columns(records, results)
+    known = known_columns(records, results)
     keys = [_key_of(name, known) for name in names] or _usual_keys(records, results, is_grouped=is_grouped)
     keys += ["status"] * any(record.status != "ok" for record in records)
     keys += ["warnings"] * any(record.warnings for record in records)
@@ -81,17 +115,18 @@ def make_table(rows: list[SeedGroup], results: Results, names: Sequence[str], *,
 
 def _usual_keys(records: Sequence[Record], results: Results, *, is_grouped: bool) -> list[str]:
     params = dict.fromkeys(name for record in records for name in results.shown_params(record.id))
-    metrics = [name for name in metric_names(records, results.objective) if name not in COUNTERS][:MOST_METRICS]
+    metrics = [name for name in telling_metrics(records, results) if name not in COUNTERS][:MOST_METRICS]
     return [
         "name",
         *(f"params.{name}" for name in params if name != "seed" or not is_grouped),
         *(["count"] * (is_grouped and any(map(results.has_seed, records)))),
         *(["objective"] * any(record.objective is not None for record in records)),
+        *(["selected_with"] * any(results.selected_with(record.id) is not None for record in records)),
         *(f"metrics.{name}" for name in metrics),
     ]
 
 
-def _known_columns(records: Sequence[Record], results: Results) -> dict[str, Column]:
+def known_columns(records: Sequence[Record], results: Results) -> dict[str, Column]:
     objective = results.objective
     params = {record.id: results.shown_params(record.id) | record.params for record in records}
     metrics = {record.id: results.shown_metrics(record) for record in records}
@@ -108,6 +143,7 @@ def _known_columns(records: Sequence[Record], results: Results) -> dict[str, Col
         Column("count", "count", lambda record: int(record.status == "ok")),
         Column("warnings", "warnings", lambda record: ", ".join(dict.fromkeys(one.kind for one in record.warnings))),
         Column("objective", f"{objective.at} {objective.metric}" if objective else "", field("objective"), True, short),
+        Column("selected_with", "when chosen", lambda record: results.selected_with(record.id), show=short),
         Column("seconds", "time", field("seconds"), True, show_duration),
         Column("peak_gpu_bytes", "GPU peak", field("peak_gpu_bytes"), True, show_size),
         Column("peak_host_bytes", "RAM peak", field("peak_host_bytes"), True, show_size),

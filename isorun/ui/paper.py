@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from isorun.ui.columns import Table
+from isorun.ui.columns import Grid
 from isorun.ui.terminal.tables import aligned
 from isorun.ui.text import printable
 
@@ -23,25 +23,24 @@ _LATEX = str.maketrans(
 )
 
 
-def markdown(table: Table) -> Iterator[str]:
-    right, (header, *rows) = _escaped(table, lambda text: _MARKDOWN.sub(r"\\\g<0>", text))
+def markdown(grid: Grid) -> Iterator[str]:
+    right, (header, *rows) = _escaped(grid, lambda text: _MARKDOWN.sub(r"\\\g<0>", text))
     rule = ["-" * max(2, len(title) - 1) + (":" if at in right else "-") for at, title in enumerate(header)]
     return (f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def latex(table: Table) -> Iterator[str]:
+def latex(grid: Grid) -> Iterator[str]:
     """It needs no package."""
-    right, (header, *rows) = _escaped(table, lambda text: re.sub("-(?=-)", "-{}", text.translate(_LATEX)))
+    right, (header, *rows) = _escaped(grid, lambda text: re.sub("-(?=-)", "-{}", text.translate(_LATEX)))
     yield rf"\begin{{tabular}}{{{''.join('r' if at in right else 'l' for at in range(len(header)))}}}"
     yield from (r"\hline", " & ".join(header) + r" \\", r"\hline")
     yield from (" & ".join(row) + r" \\" for row in rows)
     yield from (r"\hline", r"\end{tabular}")
 
 
-def _escaped(table: Table, escape: Callable[[str], str]) -> tuple[list[int], list[list[str]]]:
+def _escaped(grid: Grid, escape: Callable[[str], str]) -> tuple[list[int], list[list[str]]]:
     """The columns that hold numbers, and every row's padded cells."""
-    rows = [[column.title for column in table.columns], *map(table.cells, table.rows)]
-    right = table.number_columns()
+    rows, right = [grid.titles, *grid.rows], grid.number_columns
     return right, list(aligned(lambda: ([escape(printable(cell)) for cell in row] for row in rows), right))
 
 

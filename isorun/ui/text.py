@@ -17,9 +17,9 @@ def printable(text: str) -> str:
     )
 
 
-def short(value: Any) -> str:
+def short(value: Any, digits: int = 4) -> str:
     if isinstance(value, float) and isinstance(strict(value), float):
-        return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+        return f"{value:.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:.{digits}g}"
     text = "" if value is None else as_text(strict(value))
     return text if len(text) <= 40 else text[:37] + "..."
 

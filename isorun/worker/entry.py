@@ -99,7 +99,7 @@ def _call(function: Callable[..., Any], params: dict[str, Any], *, seeded: bool)
         by_keyword = accepted["config"].kind is inspect.Parameter.KEYWORD_ONLY
         return function(config=params) if by_keyword else function(params)
     if seeded and "seed" not in accepted and not takes_any:
-        del params["seed"]
+        params.pop("seed", None)  # under `seed_param` it has another name
     return function(**params)
 
 

@@ -10,6 +10,7 @@ from resource import struct_rusage
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PIDFD_SEND_SIGNAL = 424  # on every architecture
 _prctl = getattr(ctypes.CDLL(None), "prctl", None) if sys.platform == "linux" else None
 
 LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
@@ -66,11 +67,11 @@ def send(pid: int, number: int) -> None:
 
 def send_below(parent: int, pid: int, number: int) -> bool:
     """For a process that is not one's own child. It is held by a descriptor while its parent is confirmed."""
-    with contextlib.suppress(OSError, AttributeError), contextlib.ExitStack() as stack:
-        stack.callback(os.close, held := os.pidfd_open(pid))
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        # Its folder in /proc serves as that descriptor. conda's builds of Python have no call for this.
+        stack.callback(os.close, held := os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY))
         if pid in children(parent):
-            signal.pidfd_send_signal(held, number)
-            return True
+            return bool(ctypes.CDLL(None).syscall(_PIDFD_SEND_SIGNAL, held, number, None, 0) == 0)
     return False
 
 

@@ -91,7 +91,7 @@ def test_an_experiments_own_keys_replace_those_of_a_default_search(read):
         (searching("x: [1, 1.0]"), "lists 1.0 twice"),
         (searching("x: [1e-5 1e-4]"), "put commas between its numbers"),
         (searching("x: [1]", ", early_stop: true"), "`early_stop`; it belongs in the experiment itself"),
-        ("patience: 3", "`patience`; it belongs under `early_stop`, or under `params`"),
+        ("patience: 3", "`patience`; it belongs under `search` or `early_stop`, or under `params`"),
         ("runs: 3", "`runs`; it belongs under `search`"),
         ("seed: 3", "did you mean `seeds`?"),
         (searching("x: [yes, no]"), "is ambiguous"),

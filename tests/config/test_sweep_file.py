@@ -169,7 +169,7 @@ def test_a_fixed_seed_replaces_the_default_seeds(read):
         (f"{ENTRY}  metrics: {{a: 'loss'}}", "needs one group, not 0"),
         (f"{ENTRY}  metrics: {{a: '('}}", "not a regular expression"),
         (f"{ENTRY}  ranks: 4\n  gpus: 2", "need a GPU each"),
-        (f"{ENTRY}  seeds: 3", "such as [0, 1, 2]"),
+        (f"{ENTRY}  seeds: 0", "a count up to 1000"),
         (f"{ENTRY}  gpus: [0, 1]", "`devices` says which"),
         (f"{ENTRY}  host_memory: 8", "with its unit"),
         (f"{ENTRY}  timeout: 1:30", "not a duration"),

@@ -74,8 +74,9 @@ def test_torch_and_multiprocessing_leave_nothing(lab, ending):
     lab.script(
         "import time, torch\n"
         "from multiprocessing.shared_memory import SharedMemory\n"
+        "fork = {'multiprocessing_context': 'fork'}\n"
         "torch.multiprocessing.set_sharing_strategy('file_system')\n"
-        "batches = iter(torch.utils.data.DataLoader(torch.ones(50, 100000), batch_size=2, num_workers=1))\n"
+        "batches = iter(torch.utils.data.DataLoader(torch.ones(50, 100000), 2, num_workers=1, **fork))\n"
         f"kept = next(batches), SharedMemory(create=True, size=2 << 20)\nopen('ready', 'w')\n{ending}"
     )
     lab.write({"entry": "script.py"})

@@ -272,7 +272,7 @@ def check_against_a_reader(sim):
     assert [run.id for run in fresh.in_order()] == [run.id for run in kept.in_order()]
     assert not [news for news in fresh.advance() if isinstance(news, Entry)], "the journal lacks a choice"
     assert fresh.open_searches.runs_left == kept.open_searches.runs_left
-    assert (fresh.waiting_stages(), fresh.best_run()) == (kept.waiting_stages(), kept.best_run())
+    assert (fresh.waiting_stages(), fresh.best_run.find()) == (kept.waiting_stages(), kept.best_run.find())
     for stage in (stage for stage in sim.sweep.stages if stage.after.top and not kept.waits(stage)):
         # In the journal's order, as for an output folder without its file.
         runs = [

@@ -26,6 +26,11 @@ EXPERIMENTS = {
     "probed": {"params": {"b": 8}, "grid": {"lr": [1, 2, 3]}, "batch": {"param": "b", "find": "power", "max": 16}},
     "stopped": {"grid": {"n": [1, 2, 3]}, "early_stop": {"behind": 1, "patience": 2}},
     "searched": {"search": {"runs": 4, "target": 0, "space": {"n": {"min": 1, "max": 9}}}, "early_stop": True},
+    "raced": {"grid": {"n": [1, 2, 3]}, "seeds": {"min": 2, "max": 4}},
+    "patient": {
+        "search": {"runs": 4, "patience": 1, "space": {"n": {"min": 1, "max": 9}}},
+        "seeds": {"min": 2, "max": 3},
+    },
     "used up": {"search": {"runs": 9, "space": {"n": [1, 2]}}, "seeds": [0, 1], "gpu_memory": "auto"},
 }
 # Each follows the file's first experiment, or the stage before it.
@@ -33,12 +38,14 @@ STAGES = {
     "each": {"after": {}, "params": {"model": "{parent.dir}/model.pt"}},
     "best": {"after": {"top": 1}, "params": {"model": "{parent.dir}/model.pt"}},
     "confirm": {"after": {"top": 2, "inherit": True}, "seeds": [5, 6]},
+    "race": {"after": {"top": 2, "inherit": True}, "seeds": {"min": 2, "max": 3}},
+    "at best": {"after": {}, "params": {"was": "{parent.best.loss}"}},
     "refine": {"after": {"top": 1}, "search": {"runs": 2, "space": {"m": [1, 2, 3]}}},
 }
 FILES = st.tuples(
     st.dictionaries(st.sampled_from(list(EXPERIMENTS)), st.integers(0, 2), min_size=1, max_size=3),
     st.lists(st.sampled_from(list(STAGES)), max_size=2, unique=True),
-    st.sampled_from([{}, {"goal": "max"}, {"at": "last"}]),
+    st.sampled_from([{}, {"goal": "max"}, {"at": "last"}, {"window": 2}, {"require": {"loss": {"min": 2}}}]),
 )
 STARTS = st.sampled_from([{}, {}, {"retry_failed": True}, {"fresh": True}, {"fresh": True, "only": ["*=1*"]}])
 NODES = st.sampled_from([(16, 16), (16, 40), (16, 16, 16)])
@@ -192,7 +199,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def teardown(self):
         if not (sim := getattr(self, "sim", None)):
             return
-        for _ in range(200):
+        for _ in range(2000):
             sim.wait(300)
             if sim.state.is_idle:
                 break

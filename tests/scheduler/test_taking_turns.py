@@ -31,12 +31,12 @@ def warned(sim):
 def test_a_clash_uses_no_retry_counts_for_nothing_and_makes_the_rest_take_turns():
     sim, (a, b, c, d) = begin({"grid": {"n": [1, 2, 3, 4]}})
     end(sim, a, clash(b), loss=0.1)
-    assert set(sim.alive) == {b} and sim.state.agenda.best_run() is None
+    assert set(sim.alive) == {b} and sim.state.agenda.best_run.find() is None
     order = []
     while sim.alive:
         (id,) = sim.alive
         order.append(id), end(sim, id, loss=5)
-    assert order == [b, a, c, d] and sim.statuses() == ["ok"] * 4 and sim.state.agenda.best_run()[0] == 5
+    assert order == [b, a, c, d] and sim.statuses() == ["ok"] * 4 and sim.state.agenda.best_run.find()[0] == 5
     assert len(warned(sim)) == 1
 
 

@@ -39,9 +39,9 @@ def test_stages_end_in_tables_and_follow_a_new_best(lab):
     assert "test: 1 run for each run of the best setting of a_b|c; it waits" in lab.isorun("plan", lab.file).stdout
     printed = lab.isorun("sweep", lab.file, "--format", "markdown").stdout
     assert re.sub(" +", " ", printed).endswith("| test | 20 | 2 | 20 ± 0 |\n")
-    assert "| a\\_b\\|c | 20 | 2 | 4.5 ± 0.71 | 0.2 ± 0 | 0 ± 0 | 1 ± 0 |" in re.sub(" +", " ", printed)
+    assert "| a\\_b\\|c | 20 | 2 | 4.50 ± 0.71 | 0.2 ± 0 | 0 ± 0 |" in re.sub(" +", " ", printed)
     latex = lab.printed("results", "--group", "--top", 1, "--format", "latex", "--columns", "name,params.width,loss")
-    assert r"a\_b\textbar{}c & 20 & 4.5 $\pm$ 0.71 \\" in re.sub(" +", " ", latex)
+    assert r"a\_b\textbar{}c & 20 & 4.50 $\pm$ 0.71 \\" in re.sub(" +", " ", latex)
     rows = list(csv.DictReader(lab.printed("results", "--group", "--format", "csv", "--sort", "-loss").splitlines()))
     assert (rows[0]["params.width"], rows[0]["objective.mean"], rows[0]["count"]) == ("8", "8.5", "2")
     assert lab.results("--group", "--only", "test")[0]["metrics.score"] == {"mean": 20, "deviation": 0, "count": 2}

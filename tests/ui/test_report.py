@@ -28,7 +28,7 @@ def page(lab):
 
 
 def test_seeds_are_grouped_and_curves_thinned(lab, page):
-    assert re.search(r"fit tag=plain +2/2 +2 ± 1.4", lab.isorun("results", "exp.yaml").stdout)
+    assert re.search(r"fit tag=plain +2 +ok +2.0 ± 1.4", lab.isorun("results", "exp.yaml").stdout)
     data = json.loads(re.search(r'id="data">(.*?)</script>', page.read_text())[1])
     assert data["groups"][0]["objective"] == pytest.approx([2.0002, 2**0.5, 2, 0])
     steps, _ = data["runs"][data["groups"][0]["ids"][0]]["curves"]["loss"]

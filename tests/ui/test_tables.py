@@ -36,10 +36,10 @@ def test_means_and_order_are_those_of_the_values_shown(lab):
     lab.script(CURVES)
     lab.write(TUNE, objective=LOSS, parallel=2)
     lab.sweep()
-    assert "tune x=1 3/3 1.125 ± 0.12 0.875 ± 0 1.5 ± 0.71 (n=2)" in squeezed(lab.printed("results", "--top", 2))
+    assert "tune x=1 3 1.12 ± 0.12 0.875 ± 0 1.50 ± 0.71 (n=2)" in squeezed(lab.printed("results", "--top", 2))
     assert lab.results("--group")[0]["metrics.extra"] == {"mean": 1.5, "deviation": pytest.approx(0.5**0.5), "count": 2}
     for key in ("loss", "-acc"):
-        assert "tune x=1 seed=0 ok 1 0.875" in squeezed(lab.printed("results", "--sort", key).splitlines()[1])
+        assert "tune x=1 seed=0 ok 1 0.875" in squeezed(lab.printed("results", "--runs", "--sort", key).splitlines()[1])
         assert lab.results("--group", "--sort", key, "--top", 1)[0]["params.x"] == 1
         assert lab.results("--sort", key)[0]["params"]["x"] == 2, "records have the last values"
 

@@ -79,8 +79,9 @@ def test_a_one_liner_is_seeded_only_if_it_is_the_command(lab):
 
 def test_lightning_finds_the_callback_where_isorun_is_not_installed(lab, other):
     lab.script("""import importlib.metadata, isorun
-packages = importlib.metadata.distributions()
-isorun.log(found=[[one.group, one.value] for package in packages for one in package.entry_points])
+def _load_external_callbacks():  # as in Lightning
+    return [[one.group, one.value] for package in importlib.metadata.distributions() for one in package.entry_points]
+isorun.log(found=_load_external_callbacks())
 """)
     lab.write({"entry": "script.py", "python": "other"})
     declared = [[one.group, one.value] for one in importlib.metadata.distribution("isorun").entry_points]

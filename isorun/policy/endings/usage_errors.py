@@ -18,6 +18,10 @@ _REFUSAL = re.compile(
 _ARGPARSE_TAKES_NO_VALUE = re.compile(r"ignored explicit argument")
 _CLICK_TAKES_NO_VALUE = re.compile(r"does not take a value")
 _UNKNOWN_FLAG = re.compile(r"(?i)unrecognized|no such option|unknown command line flag|are required|not used by")
+_SEED_REFUSED = re.compile(
+    r"(?i)(unrecognized|no such option|unknown|not used by|could not override).*(?<![\w.])seed\b"
+    r"|\bseed is not an attribute"
+)
 _FROM_TYRO = re.compile(r"For full helptext")
 _FROM_CLICK_OR_ABSL = re.compile(r"Invalid value for|lags parsing error")
 # nanoGPT's configurator is run by `exec`, and asserts that each value has its default's type.
@@ -37,6 +41,8 @@ def usage_hint(params: Params, style: FlagStyle | None, output: str) -> str:
             f"{key}: {value!r}" if key == "separator" else f"{key}: {as_text(value)}" for key, value in changed.items()
         )
         return f"; try `flags: {{{', '.join(keys)}}}`"
+    if "seed" in params and _SEED_REFUSED.search(output):
+        return "; if the script has another name for its seed, give that as `seed_param`"
     if style and _CONFIGURATOR.search(output):
         return "; if a param's type is the cause, write it as the script's default is, such as 0.0 for 0"
     return ""

@@ -4,6 +4,7 @@ from collections.abc import Container
 from concurrent.futures import Future
 
 from isorun.background import BackgroundThread
+from isorun.model.metrics import mean_of
 from isorun.model.notices import Message
 from isorun.model.outcome import MemoryProfile
 from isorun.model.plan import Run, Search
@@ -16,7 +17,6 @@ from isorun.sources.search.model_process import ModelProcess, SamplerFailed
 from isorun.sources.search.question import Trial
 from isorun.sources.source import RunSource
 from isorun.study.search_progress import SearchProgress
-from isorun.study.summary import mean_of
 
 _MOST_MEASURED = 200
 _MOST_FAILURES = 3  # of the models in a row. Random settings are better than none

@@ -19,8 +19,8 @@ from isorun.store.journal import Journal
 from isorun.store.records import Results
 from isorun.study.cleaning import awaited_names
 from isorun.ui.commands.common import file_argument, output_option, print_message, print_rows
+from isorun.ui.overview import run_label
 from isorun.ui.run import with_overrides
-from isorun.ui.terminal.tables import run_label
 
 _MOST_NAMES = 4
 

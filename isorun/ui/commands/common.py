@@ -10,7 +10,7 @@ from isorun.model.errors import SweepError
 from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup
 from isorun.ui import export, paper
-from isorun.ui.columns import Table, make_table
+from isorun.ui.columns import Grid, Table, make_table
 from isorun.ui.commands import lookup
 from isorun.ui.terminal import tables
 from isorun.ui.text import printable
@@ -23,6 +23,7 @@ only_option = click.option(
 devices_option = click.option("--devices", metavar="0,1", help="GPUs to use, by nvidia-smi index or UUID.")
 output_option = click.option("--output", metavar="DIR", type=_PATH, help="The output folder, in place of the file's.")
 file_argument = click.argument("file", type=_PATH)
+sources_argument = click.argument("sources", metavar="[FILE|DIR]...", nargs=-1, type=_PATH)
 target_argument = click.argument("target", metavar="FILE|DIR", type=_PATH)
 
 
@@ -43,9 +44,15 @@ def format_option(*formats: str) -> Callable[[Callable[..., None]], Callable[...
 
 
 def print_table(
-    records: list[Record], found: Results, most: int | None = None, also: str = "", top: int | None = None
+    records: list[Record],
+    found: Results,
+    most: int | None = None,
+    also: str = "",
+    top: int | None = None,
+    *,
+    each_run: bool = False,
 ) -> None:
-    click.echo("\n".join(tables.results_table(records, found, most, also, top)))
+    click.echo("\n".join(tables.results_table(records, found, most, also, top, each_run=each_run)))
     # A stage that tests need not log the objective.
     if tables.objective_hint(records, found.objective) and (
         hint := tables.objective_hint(found.records(), found.objective)
@@ -71,10 +78,14 @@ def _print_columns(table: Table, found: Results, form: str) -> None:
     elif form == "csv":
         export.write_table(table, sys.stdout)
     else:
-        click.echo("\n".join(paper.WRITERS.get(form, tables.chosen_columns)(table)))
+        print_grid(table.grid(), form)
     records = [record for row in table.rows for record in row.records]
     if remarks := "\n".join(tables.failures_and_warnings(records, found, _MOST_REMARKS)):
         click.echo(remarks, err=form != "table")
+
+
+def print_grid(grid: Grid, form: str) -> None:
+    click.echo("\n".join(paper.WRITERS.get(form, tables.grid_lines)(grid)))
 
 
 def print_rows(rows: Callable[[], Iterable[list[str]]]) -> None:

@@ -22,7 +22,7 @@ from isorun.ui.text import printable, short, show_status
 _SWEEP_FILE = "repeat.yaml"
 # Any other value of a variable may be a token.
 _NO_SECRET = re.compile(r"(?i)[\d.,]{0,8}|true|false|\{[\w.]+\}(/[\w./-]*)?")
-_KEYS_AS_WRITTEN = ("version", "switches", "flags", "gpus", "ranks", "wandb_config")
+_KEYS_AS_WRITTEN = ("version", "switches", "flags", "seed_param", "gpus", "ranks", "wandb_config")
 
 
 @click.command()
@@ -105,7 +105,12 @@ def _sweep_of(run: Run, record: Record, sweep: Sweep) -> dict[str, Any]:
     if not (objective := sweep.objective):
         return {"experiments": [keys]}
     return {
-        "objective": {"metric": objective.metric, "goal": objective.goal, "at": objective.at},
+        "objective": {
+            "metric": objective.metric,
+            "goal": objective.goal,
+            "at": objective.at,
+            "window": objective.window,
+        },
         "experiments": [keys],
     }
 

@@ -13,7 +13,10 @@ from isorun.sources.sweep_file import check_selection, no_match
 from isorun.store import journal, lock
 from isorun.store.recent import recent_sweeps
 from isorun.store.records import Results
+from isorun.study.selection import Selection
 from isorun.ui.text import near_path
+
+DEFAULT_FILE = "isorun.yaml"
 
 
 def open_results(target: str, only: Sequence[str] = ()) -> Results:
@@ -30,6 +33,21 @@ def open_results(target: str, only: Sequence[str] = ()) -> Results:
     assert results.agenda
     check_selection(results.agenda)
     return results
+
+
+def open_several(targets: Sequence[str], only: Sequence[str]) -> dict[str, Results]:
+    """A glob of `only` need pick something in just one of them. A sweep that is named twice counts once."""
+    if len(targets) < 2:
+        return {target: open_results(target, only) for target in targets or [DEFAULT_FILE]}
+    by_output: dict[Path, tuple[str, Results]] = {}
+    for target in targets:
+        results = open_results(target)
+        results.selection = Selection(only)
+        by_output.setdefault(results.output, (target, results))
+    plans = [run.plan for _, results in by_output.values() for run in results.runs]
+    if (glob := Selection(only).first_unmatched(plans, ())) is not None:
+        raise no_match(glob, {plan.name for plan in plans})
+    return dict(by_output.values())
 
 
 def open_running(target: str) -> Results:

@@ -17,7 +17,7 @@ from isorun.store.reading import SweepReader
 from isorun.study.selection import Selection
 from isorun.ui import export
 from isorun.ui.commands.common import file_argument, format_option, only_option, print_message, print_rows
-from isorun.ui.terminal.searches import describe_early_stopping, describe_searches, misspelt_objective
+from isorun.ui.terminal.searches import describe_early_stopping, describe_races, describe_searches, misspelt_objective
 from isorun.ui.text import printable
 
 
@@ -54,13 +54,14 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
     ]
     experiments = experiments_in(picked, searches)
     lines = [*describe_searches(searches), *describe_early_stopping(experiments)]
+    lines += describe_races(experiments_in(picked, searches, stages))
     lines += misspelt_objective(experiments, sweep.objective)
     lines += (
         ["", *dict.fromkeys(_describe_stage(stage, waits=agenda.waits(stage)) for stage in stages)] if stages else []
     )
     if lines:
         click.echo("\n".join(map(printable, lines)).removeprefix("" if rows else "\n"))
-    total = show_count(len(runs), "run") + " so far" * bool(searches or agenda.waiting_stages())
+    total = show_count(len(runs), "run") + " so far" * bool(searches or agenda.waiting_stages() or agenda.open_races())
     counts = list(_counts(Counter(status for _, status in runs)))
     if counts and (more := sum(progress.runs_left for progress in agenda.picked_searches())):
         counts.append(f"{more:,} for searches to propose")

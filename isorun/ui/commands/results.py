@@ -33,6 +33,7 @@ from isorun.ui.text import printable, short
     "--columns", metavar="a,b", help="Params, metrics and fields. params.a and metrics.a tell namesakes apart."
 )
 @click.option("--group", is_flag=True, help="A row for each setting, with the mean and deviation over its seeds.")
+@click.option("--runs", "each_run", is_flag=True, help="A row for each run, also where there are seeds.")
 @click.option("--top", type=click.IntRange(1), metavar="N", help="Only the first N rows of each stage.")
 @click.option("--sort", metavar="KEY", help="A metric, param or field. -KEY puts the highest first.")
 @click.option("--history", is_flag=True, help="Every logged value, not only the last.")
@@ -42,6 +43,7 @@ def results(
     only: tuple[str, ...],
     columns: str | None,
     group: bool,
+    each_run: bool,
     top: int | None,
     sort: str | None,
     history: bool,
@@ -80,7 +82,7 @@ def results(
     elif form == "csv":
         export.write_csv(best, found, sys.stdout)
     else:
-        print_table(records, found, also=(sort or "").lstrip("-").removeprefix("metrics."), top=top)
+        print_table(records, found, also=(sort or "").lstrip("-").removeprefix("metrics."), top=top, each_run=each_run)
 
 
 def _history_table(records: list[Record], found: Results) -> Iterator[list[str]]:

@@ -41,6 +41,7 @@ from isorun.ui.detach import Detached
 from isorun.ui.run import LAST_OUTPUT_SECONDS, SweepSummary, run_and_report, seconds_in, with_overrides
 from isorun.ui.terminal import tables
 from isorun.ui.terminal.progress import Terminal
+from isorun.ui.verdicts import verdict_lines
 
 _ROWS_AFTER_SWEEP, _SETTINGS_AFTER_SWEEP = 30, 10
 _STARTUP_SECONDS = 0.4  # Python and the imports, before any of this runs
@@ -116,6 +117,8 @@ def _print_summary(summary: SweepSummary, form: str) -> None:
     else:
         stages = [by_seed(own, results)[:_SETTINGS_AFTER_SWEEP] for own in tables.by_stage(summary.selected, results)]
         print_stages(stages, results, form, is_grouped=True)
+        for line in verdict_lines(tables.by_stage(summary.selected, results), results) if summary.selected else ():
+            print_message(line)
     if summary.exit_code > 1:
         print_message("Stopped. The same command continues from here.")
     elif any(record.status not in (*ENDED_WELL, "pending") for record in summary.selected):

@@ -22,6 +22,7 @@ from isorun.store.seeds import MeanAndDeviation, SeedGroup, by_seed
 from isorun.study.curve import Curve
 from isorun.study.summary import RunMetrics
 from isorun.ui.columns import metric_names
+from isorun.ui.overview import group_label, run_label
 from isorun.ui.terminal import tables
 from isorun.ui.terminal.searches import describe_stop
 
@@ -72,7 +73,7 @@ def render(results: Results, title: str) -> str:
 def _group(group: SeedGroup, results: Results, columns: list[str]) -> dict[str, Any]:
     first = group.records[0]
     return {
-        "label": tables.group_label(group, results),
+        "label": group_label(group, results),
         "name": first.name,
         "rank": group.rank,
         "params": without_seed(results.shown_params(first.id)),
@@ -111,7 +112,7 @@ def _run(record: Record, results: Results, names: list[str], per_curve: int, run
         )
     stop = state.attempts[-1].stopped_by if state and record.stopped else None
     return {
-        "label": tables.run_label(record, results),
+        "label": run_label(record, results),
         **{
             name: getattr(record, name)
             for name in ("status", "oom", "stopped", "error", "seconds", "objective", "parent")

@@ -40,6 +40,12 @@ def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
             yield label("  for example", setting, search.experiment.swept)
 
 
+def describe_races(experiments: Sequence[Experiment]) -> Iterator[str]:
+    for name, race in dict.fromkeys((experiment.name, experiment.race) for experiment in experiments):
+        if race:
+            yield f"{name}: {race.counts[0]} seeds each, and up to {race.counts[-1]} for those that may be the best"
+
+
 def describe_early_stopping(experiments: Sequence[Experiment]) -> Iterator[str]:
     for experiment in experiments:
         if rules := experiment.early_stop:

@@ -8,13 +8,15 @@ import click
 from rich.cells import cell_len
 
 from isorun.config.problems import listing, suggest
-from isorun.model.plan import Objective, label, without_seed
-from isorun.model.units import show_count, show_duration, show_size
+from isorun.model.plan import Objective, label
+from isorun.model.units import show_count
 from isorun.store.records import Record, Results
-from isorun.store.seeds import SeedGroup, by_seed
-from isorun.ui.columns import MOST_METRICS, Table, metric_names, show_value
+from isorun.store.seeds import SeedGroup
+from isorun.ui.columns import Grid, Table
+from isorun.ui.overview import overview, overview_rows, run_label
 from isorun.ui.terminal.searches import best_settings, doubts_about_choice, training_saved
-from isorun.ui.text import near_path, printable, short, show_status
+from isorun.ui.text import near_path, printable
+from isorun.ui.verdicts import verdict_lines
 
 _ROWS_OF_A_STAGE = 10
 _COLOURS = {"ok": "green", "oom": "red", "failed": "red", "timeout": "red", "interrupted": "yellow", "running": "cyan"}
@@ -37,9 +39,15 @@ def _width(text: str) -> int:
 
 
 def results_table(
-    records: Sequence[Record], results: Results, most: int | None = None, also: str = "", top: int | None = None
+    records: Sequence[Record],
+    results: Results,
+    most: int | None = None,
+    also: str = "",
+    top: int | None = None,
+    *,
+    each_run: bool = False,
 ) -> Iterator[str]:
-    """`records` come in the order to show, and all count in the means. `also` names a metric to give a column."""
+    """`records` come in the order to show. `also` names the metric that they are sorted by, to give it a column."""
     if not records:
         yield "0 runs"
         return
@@ -47,13 +55,17 @@ def results_table(
     for own in stages:
         limit = top or (most and (most if len(stages) == 1 else _ROWS_OF_A_STAGE))
         yield from [""] if own is not stages[0] else []
-        yield from _runs(own, results, limit, also)
-        yield from _seed_groups(own, results, limit)
+        rows, is_grouped = overview_rows(own, results, each_run=each_run or bool(also))
+        yield from _coloured(overview(rows[:limit], results, also, is_grouped=is_grouped), rows[:limit])
+        if limit and len(rows) > limit:
+            yield f"... and {len(rows) - limit:,} more; `isorun results` lists them all"
     yield from failures_and_warnings(records, results, most)
     counts = Counter(record.status for record in records)
     yield f"\n{show_count(len(records), 'run')}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items())
     yield from training_saved(records, results)
     yield from best_settings(records, results) if len(stages) == 1 else ()
+    if verdicts := list(verdict_lines(stages, results)):
+        yield from ("", *map(printable, verdicts))
 
 
 def by_stage(records: Sequence[Record], results: Results) -> list[Sequence[Record]]:
@@ -66,9 +78,8 @@ def by_stage(records: Sequence[Record], results: Results) -> list[Sequence[Recor
     return [own for own in by_name.values() if own] or [records]
 
 
-def chosen_columns(table: Table) -> Iterator[str]:
-    titles = [column.title for column in table.columns]
-    header, *rows = aligned(lambda: [titles, *map(table.cells, table.rows)], table.number_columns())
+def grid_lines(grid: Grid) -> Iterator[str]:
+    header, *rows = aligned(lambda: [grid.titles, *grid.rows], grid.number_columns)
     yield click.style("  ".join(header).rstrip(), bold=True)
     yield from ("  ".join(row).rstrip() for row in rows)
 
@@ -79,88 +90,29 @@ def failures_and_warnings(records: Sequence[Record], results: Results, most: int
     yield from _doubts_about_choices(records, results)
 
 
-def run_label(record: Record, results: Results) -> str:
-    """With what it really got, where that differs from what was asked."""
-    changed = {name: value for name, value in record.used.items() if value != record.params.get(name)}
-    asked = label(record.name, results.shown_params(record.id))
-    return f"{asked} ({label('used', changed)})" if changed else asked
-
-
-def group_label(group: SeedGroup, results: Results) -> str:
-    first = group.records[0]
-    if len(group.records) == 1:
-        return run_label(first, results)
-    return label(first.name, without_seed(results.shown_params(first.id)))
-
-
-def _runs(records: Sequence[Record], results: Results, most: int | None, also: str) -> Iterator[str]:
-    columns = _columns(shown := records[:most], results.ranks(records), results, also)
-    right = [at for at, name in enumerate(columns) if name not in ("id", "run", "status", "warnings")]
-    header, *rows = aligned(lambda: [[name.strip() for name in columns], *zip(*columns.values(), strict=True)], right)
+def _coloured(table: Table, shown: Sequence[SeedGroup]) -> Iterator[str]:
+    grid, keys = table.grid(), [column.key for column in table.columns]
+    header, *rows = aligned(lambda: [grid.titles, *grid.rows], grid.number_columns)
     yield click.style("  ".join(header).rstrip(), bold=True)
-    status = list(columns).index("status")
-    for record, row in zip(shown, rows, strict=True):
-        row[status] = click.style(row[status], fg=_COLOURS.get(record.status))
+    for group, row in zip(shown, rows, strict=True):
+        if "status" in keys:
+            worst = next((record for record in group.records if record.status != "ok"), group.records[0])
+            row[keys.index("status")] = click.style(row[keys.index("status")], fg=_COLOURS.get(worst.status))
         yield "  ".join(row).rstrip()
-    if len(records) > len(shown):
-        yield f"... and {len(records) - len(shown):,} more; `isorun results` lists them all"
-
-
-def _seed_groups(records: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
-    """Only for the experiments that repeat a setting."""
-    groups = by_seed([record for record in records if results.has_seed(record)], results)
-    repeated = {group.records[0].name for group in groups if len(group.finished) > 1}
-    if not (groups := [group for group in groups if group.records[0].name in repeated][:most]):
-        return
-    objective = results.objective if any(group.objective for group in groups) else None
-    names = metric_names((record for group in groups for record in group.records), results.objective)[
-        : MOST_METRICS - 1
-    ]
-    rows = [
-        ["mean ± deviation over seeds", "ok", *([f"{objective.at} {objective.metric}"] if objective else []), *names]
-    ]
-    for group in groups:
-        spreads = [*([group.objective] if objective else []), *(group.metric(name, results) for name in names)]
-        kinds = ", ".join(dict.fromkeys(one.kind for record in group.finished for one in record.warnings))
-        title = group_label(group, results) + (f" ({kinds})" if kinds else "")
-        rows.append([title, f"{len(group.finished)}/{len(group.all_seeds)}", *map(show_value, spreads)])
-    first, *rest = ("  ".join(row).rstrip() for row in aligned(lambda: rows))
-    yield from ("", click.style(first, bold=True), *rest)
-
-
-def _columns(
-    records: Sequence[Record], ranks: Mapping[str, int | None], results: Results, also: str
-) -> dict[str, list[str]]:
-    objective = results.objective
-    columns = {
-        "#": [str(ranks[record.id] or "") for record in records],
-        "id": [record.id[:8] for record in records],
-        "run": [run_label(record, results) for record in records],
-        "status": [show_status(record.status, record.oom or record.stopped) for record in records],
-    }
-    if objective:
-        columns[f"{objective.at} {objective.metric}"] = [short(record.objective) for record in records]
-    others = metric_names(records, objective)
-    others = [also, *others] if also in others else others
-    values = [results.shown_metrics(record) for record in records]
-    for name in others[:MOST_METRICS]:  # the space keeps a metric called `status` apart from that column
-        columns[f"{name} "] = [short(shown.get(name)) for shown in values]
-    columns |= {
-        "time": [show_duration(record.seconds) if record.seconds is not None else "" for record in records],
-        "GPU peak": [show_size(record.peak_gpu_bytes) if record.peak_gpu_bytes else "" for record in records],
-        "RAM peak": [show_size(record.peak_host_bytes) if record.peak_host_bytes else "" for record in records],
-        "warnings": [", ".join(dict.fromkeys(one.kind for one in record.warnings)) for record in records],
-    }
-    return {name: cells for name, cells in columns.items() if any(cells) or name == "status"}
 
 
 def _failures(failed: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
-    for record in failed[:most]:
-        yield "\n" + click.style(printable(f"{record.id[:8]} {run_label(record, results)}: {record.status}"), fg="red")
-        yield printable(f"  {record.error}")
-        yield printable(f"  log: {near_path(record.attempts[-1].log)}")
-    if most and len(failed) > most:
-        yield f"\n... and {show_count(len(failed) - most, 'more failure')}"
+    by_error: dict[tuple[str, str | None], list[Record]] = {}
+    for record in failed:
+        by_error.setdefault((record.status, record.error), []).append(record)
+    for first, *others in list(by_error.values())[:most]:
+        more = f", and {show_count(len(others), 'more run')}" if others else ""
+        title = f"{first.id[:8]} {run_label(first, results)}{more}: {first.status}"
+        yield "\n" + click.style(printable(title), fg="red")
+        yield printable(f"  {first.error}")
+        yield printable(f"  log: {near_path(first.attempts[-1].log)}")
+    if most and len(by_error) > most:
+        yield f"\n... and {show_count(len(by_error) - most, 'more failure')}"
 
 
 def _warnings(records: Sequence[Record], most: int | None) -> Iterator[str]:

@@ -19,6 +19,7 @@ _MOST_NAMED = 5
 _SEARCH_ENDINGS = {
     "runs": "has tried {}; raise `runs` to go on",
     "target": "has reached its target, after {}",
+    "patience": "has stopped finding better ones, after {}; raise `patience` to go on",
     "used_up": "has used up its space, which holds no more than these {}",
 }
 
@@ -59,7 +60,7 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
         case notices.SearchEnded(search, cause, tried):
             yield f"the search `{search}` {_SEARCH_ENDINGS[cause].format(show_count(tried, 'setting'))}", "plain"
         case notices.SearchResumed(search):
-            yield f"the search `{search}` goes on, since the run that reached its target ended badly", "plain"
+            yield f"the search `{search}` goes on, since its best run has changed", "plain"
         case notices.ParentsChosen(stage, follows, top, settings) if not settings:
             yield f"`{stage}` has nothing to run, since no run of `{follows}` has finished with an objective", "alert"
         case notices.ParentsChosen(stage, follows, top, settings):

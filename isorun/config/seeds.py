@@ -1,0 +1,53 @@
+"""An experiment's `seeds`: a list, a count, or a race."""
+
+import itertools
+from collections.abc import Container
+from typing import NamedTuple
+
+from isorun.config.schema import RaceKeys
+from isorun.config.section import Section
+from isorun.model.plan import RaceRules
+from isorun.study.race import counts_to_compare_at
+
+# People have often tuned their script on one of these.
+_USUAL = {0, 1, 42, 123, 777, 999, 1000, 1024, 1111, 1234, 1337, 12345}
+_FIRST, _PER_STAGE = 101, 10_000
+
+
+class Seeds(NamedTuple):
+    values: tuple[int, ...] = ()
+    race: RaceRules | None = None
+
+    @property
+    def at_first(self) -> tuple[int, ...]:
+        """Those that every setting gets."""
+        return self.values[: self.race.counts[0]] if self.race else self.values
+
+
+def read_seeds(experiment: Section, depth: int, taken: Container[object]) -> Seeds:
+    """`depth` counts the stages before this one, and `taken` holds their seeds."""
+    if "seeds" not in experiment:
+        return Seeds()
+    if isinstance(experiment["seeds"].value, dict):
+        race = _read_race(Section(experiment["seeds"], RaceKeys, experiment.problems))
+        return Seeds(_fresh_seeds(race.counts[-1], depth, taken), race)
+    if not experiment.fits("seeds"):
+        return Seeds((0,))
+    written = experiment.get("seeds")
+    return Seeds(tuple(written) if isinstance(written, list) else _fresh_seeds(written, depth, taken))
+
+
+def _read_race(section: Section) -> RaceRules:
+    fewest = section.get("min")
+    most = section.get("max") if "max" in section else fewest
+    if fewest < 2:
+        section.complain("min", "one seed shows no spread, so a race needs a `min` of 2 or more")
+    elif most < fewest:
+        section.complain("max", f"`max` is below `min`, which is {fewest}; raise it")
+    return RaceRules(counts_to_compare_at(fewest, max(fewest, most)), section.get("margin"))
+
+
+def _fresh_seeds(count: int, depth: int, taken: Container[object]) -> tuple[int, ...]:
+    """Each stage has a range of its own, so raising one count changes the seeds of no other."""
+    candidates = itertools.count(_FIRST + depth * _PER_STAGE)
+    return tuple(itertools.islice((seed for seed in candidates if seed not in _USUAL and seed not in taken), count))

@@ -1,0 +1,37 @@
+"""The best run so far, for the live view. Asking again costs only what has changed."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from isorun.model.history import SweepHistory
+from isorun.model.plan import Run, Sweep, experiments_in
+from isorun.study.standings import Standings
+
+
+class BestRun:
+    def __init__(
+        self, sweep: Sweep, history: SweepHistory, standings: Standings, order: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        """`order` breaks ties between runs, by their ids."""
+        self._sweep, self._history, self._standings, self._order = sweep, history, standings, order
+        self._contenders: dict[str, set[str]] = defaultdict(set)  # by stage. Without stages, it is all one table
+        self._tables = [""]
+        if sweep.stages:
+            experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)
+            self._tables = list(dict.fromkeys(experiment.name for experiment in experiments))
+
+    def reconsider(self, run: Run) -> None:
+        self._contenders[run.name if self._sweep.stages else ""].add(run.id)
+
+    def find(self) -> tuple[float, str] | None:
+        """Returns its score and id. With stages, it is the best of the last one that has a value."""
+        for name in reversed(self._tables):
+            contenders = sorted(self._contenders[name], key=self._order.__getitem__)
+            # A run that has ended behind another that has will never be the best.
+            ended = [id for id in contenders if self._history.runs[id].has_ended]
+            self._contenders[name].difference_update(ended)
+            if best_ended := self._standings.best_of(ended):
+                self._contenders[name].add(best_ended[1])
+            if best := self._standings.best_of(contenders):
+                return best
+        return None

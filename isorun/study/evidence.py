@@ -1,0 +1,83 @@
+"""Which of a setting's runs are independent evidence of how good it is."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from isorun.model.history import RunHistory, SweepHistory
+from isorun.model.metrics import mean_of
+from isorun.model.plan import without_seed
+from isorun.study.intervals import Values
+from isorun.study.ranking import RankedSetting, Ranking
+
+
+class Sample(NamedTuple):
+    values: Values  # empty if its seeds have no effect
+    runs: int
+    mean: float | None
+    tier: int  # in the ranking, where a mean that lacks a seed or misses a requirement comes after all others
+    looks: int
+
+    @property
+    def lacks_a_seed(self) -> bool:
+        return self.tier % 2 == 1
+
+
+class Evidence:
+    def __init__(self, history: SweepHistory, ranking: Ranking) -> None:
+        self._history, self._ranking = history, ranking
+
+    def sample_of(self, row: RankedSetting, value_of: Callable[[RunHistory], float | None] | None = None) -> Sample:
+        """`value_of` gives another metric than the objective."""
+        value_of = value_of or (lambda run: self._ranking.outcome(run).value)
+        finite = [(run, value) for run in row.finished if math.isfinite(value := _or_nan(value_of(run)))]
+        fresh = [(run, value) for run, value in finite if not self._is_replay(run)]
+        by_seed: dict[Hashable, list[float]] = defaultdict(list)
+        for (_, value), seed in zip(fresh, self._seeds_of([run for run, _ in fresh]), strict=True):
+            by_seed[seed].append(value)
+        values = {seed: mean_of(own) for seed, own in by_seed.items()}
+        counted = [value for _, value in fresh or finite]
+        return Sample(
+            values=values if len(set(map(self._trace_of, fresh))) > 1 else {},
+            runs=len(counted),
+            mean=mean_of(counted) if counted else None,
+            tier=self._ranking.key_of_setting(row)[1],
+            looks=max(run.plan.looks for run in row.runs),
+        )
+
+    def _is_replay(self, run: RunHistory) -> bool:
+        """Whether it only repeats a run that was selected for its result, luck included."""
+        selected = runs_repeated_by(run, self._history)
+        if "seed" in run.plan.params and any(other.plan.params == run.plan.params for other in selected):
+            return True
+        # The script's own seed may be one of the stage's.
+        return bool(run.digest) and any(other.digest == run.digest for other in selected)
+
+    def _seeds_of(self, runs: Sequence[RunHistory]) -> list[Hashable]:
+        """Runs that go on from one model share its luck, so the earliest seed that varies tells them apart."""
+        seeds: list[Hashable] = [repr(run.plan.params.get("seed", run.plan.id)) for run in runs]
+        ancestors = list(runs)
+        while ancestors and all(run.plan.parent in self._history.runs for run in ancestors):
+            ancestors = [self._history.runs[run.plan.parent or ""] for run in ancestors]
+            if len({repr(run.plan.params.get("seed")) for run in ancestors}) > 1:
+                seeds = [repr(run.plan.params.get("seed")) for run in ancestors]
+        return seeds
+
+    def _trace_of(self, run_and_value: tuple[RunHistory, float]) -> Hashable:
+        """Seeds that all reach a cap, but by different paths, have had an effect."""
+        run, value = run_and_value
+        return value, run.digest, tuple(map(tuple, self._ranking.outcome(run).curve.improvements))
+
+
+def runs_repeated_by(run: RunHistory, history: SweepHistory) -> list[RunHistory]:
+    """Returns the runs for whose result a stage's `top` chose this one's setting, if it trains that again."""
+    parent = history.runs.get(run.plan.parent or "")
+    if not parent or without_seed(parent.plan.params) != without_seed(run.plan.params):
+        return []
+    chosen = next((ids for ids in history.rankings.get(parent.plan.name, ()) if parent.plan.id in ids), [])
+    return [history.runs[id] for id in chosen]
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value

@@ -1,0 +1,37 @@
+"""What stages wait for."""
+
+from collections.abc import Sequence
+
+from isorun.model.plan import Run, Stage
+from isorun.study.choice import Choice
+from isorun.study.search_progress import SearchProgress
+
+
+class Followed:
+    """The experiments of one name, which stages follow. It is complete once none of its results can change."""
+
+    def __init__(self, name: str, turn: int) -> None:
+        self.name, self.turn = name, turn  # it comes after all that it follows itself
+        self.stages: list[Stage] = []
+        self.runs: list[Run] = []
+        self.unsettled: set[str] = set()  # runs that have not ended, or whose metrics must be read again
+        self.searching: set[SearchProgress] = set()
+        self.waits_for: set[str] = set()  # names that are not complete, and whose runs may yet give it more
+        self.newly_ok: list[Run] = []
+        self.held: list[Run | SearchProgress] = []  # made for an earlier choice of its best
+        self.has_earlier_choice = False
+        self.is_complete = False
+        self.choice: Choice | None = None
+
+
+def followed_names(all_stages: Sequence[Stage]) -> dict[str, Followed]:
+    """The file's reader has put each stage after all those whose name it follows."""
+    followed: dict[str, Followed] = {}
+    for stage in all_stages:
+        if stage.after.name not in followed:
+            followed[stage.after.name] = Followed(stage.after.name, len(followed))
+        followed[stage.after.name].stages.append(stage)
+    for stage in all_stages:
+        if stage.experiment.name in followed:
+            followed[stage.experiment.name].waits_for.add(stage.after.name)
+    return followed

@@ -1,0 +1,99 @@
+"""The difference between two settings, with an interval that holds for few seeds and unequal spreads."""
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Hashable, Mapping
+from typing import Literal, NamedTuple
+
+Verdict = Literal["baseline", "better", "worse", "same", "undecided"]
+Values = Mapping[Hashable, float]  # by seed
+
+RISK = 0.045  # that any interval of a comparison is wrong. The rest of 5% is for noise that is not quite normal
+_MOST_SEEDS = 1000
+_FINEST_STEP = 1e-4  # of the values' range. Anything finer is as good as continuous
+
+
+class Difference(NamedTuple):
+    """A setting's mean less the baseline's."""
+
+    mean: float
+    error: float  # its standard error
+    seeds: int  # on the side that has fewer
+
+    def interval(self, risk: float, seeds: int | None = None) -> tuple[float, float]:
+        """With `seeds`, it is what so many would give, were the spread the same."""
+        seeds = seeds or self.seeds
+        reach = _t_quantile(seeds - 1, risk / 2) * self.error * math.sqrt(self.seeds / seeds)
+        return self.mean - reach, self.mean + reach
+
+    def seeds_needed(self, risk: float, sign: int, margin: float | None) -> int | None:
+        count = self.seeds + 1
+        while count <= _MOST_SEEDS and verdict_of(self.interval(risk, count), sign, margin) == "undecided":
+            count += 1 + count // 20
+        return count if count <= _MOST_SEEDS else None
+
+
+def risk_of_each(settings: int, looks: int, *, is_baseline_picked: bool) -> float:
+    """Shares the risk out over the comparisons, and over the times that a race has looked at them.
+
+    A baseline that was picked for its result could have been any of the settings, so every pair counts.
+    """
+    comparisons = settings * (settings - 1) // 2 if is_baseline_picked else settings - 1
+    return RISK / max(1, comparisons) / looks
+
+
+def difference_of(values: Values, baseline: Values) -> Difference | None:
+    """Returns None if either has fewer than two seeds.
+
+    Shared seeds are paired. Otherwise the degrees of freedom are those of the smaller sample: Welch's own estimate
+    of them is too bold with three to five seeds.
+    """
+    fewer = min(len(values), len(baseline))
+    if fewer < 2:
+        return None
+    shared = [seed for seed in values if seed in baseline]
+    # Counted values, such as an accuracy, can agree by chance, and then show less spread than they have.
+    least_variance = _step_between([*values.values(), *baseline.values()]) ** 2 / 4
+    if len(shared) >= max(2, fewer - 1 if fewer > 3 else fewer):
+        gaps = [values[seed] - baseline[seed] for seed in shared]
+        variance = max(_variance(gaps), least_variance)
+        return Difference(statistics.fmean(gaps), math.sqrt(variance / len(gaps)), len(gaps))
+    ours, theirs = list(values.values()), list(baseline.values())
+    variance = max(_variance(ours) / len(ours) + _variance(theirs) / len(theirs), least_variance / fewer)
+    return Difference(statistics.fmean(ours) - statistics.fmean(theirs), math.sqrt(variance), fewer)
+
+
+def verdict_of(interval: tuple[float, float], sign: int, margin: float | None) -> Verdict:
+    """`sign` is the objective's."""
+    low, high = interval
+    if margin is not None and -margin <= low and high <= margin:
+        return "same"
+    if low > 0 or high < 0:
+        return "better" if sign * low < 0 else "worse"
+    return "undecided"
+
+
+@functools.lru_cache(maxsize=4096)
+def _t_quantile(freedom: int, tail: float) -> float:
+    from scipy.special import stdtrit  # only here, since it is slow to import
+
+    return -float(stdtrit(freedom, tail))
+
+
+def _variance(values: list[float]) -> float:
+    mean = statistics.fmean(values)
+    return math.fsum((value - mean) * (value - mean) for value in values) / (len(values) - 1)
+
+
+def _step_between(values: list[float]) -> float:
+    """Returns the largest step of which all gaps between the values are multiples, or 0 if there is none."""
+    distinct = sorted(set(values))
+    finest = (distinct[-1] - distinct[0]) * _FINEST_STEP
+    step = 0.0
+    for low, high in itertools.pairwise(distinct):
+        gap = high - low
+        while gap > finest:  # Euclid's algorithm
+            step, gap = gap, abs(math.remainder(step, gap))
+    return step if step > 10 * finest else 0.0

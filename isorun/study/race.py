@@ -1,0 +1,125 @@
+"""`seeds: {min, max}`: more seeds go only to the settings that may still be the best.
+
+The settings are compared at a few fixed counts of seeds, by the rule of `isorun compare`, which allows for that many
+looks. Which ones are still in follows from their runs alone. The journal only keeps how many seeds each was given.
+"""
+
+from collections.abc import Iterator
+
+from isorun.model.history import SweepHistory
+from isorun.model.plan import RaceRules, Run
+from isorun.study.evidence import Evidence, Sample
+from isorun.study.intervals import risk_of_each
+from isorun.study.ranking import Ranking
+from isorun.study.verdicts import compare
+
+_GROWTH = 1.25  # each look makes all intervals wider, and each gap between looks wastes seeds
+
+
+def counts_to_compare_at(fewest: int, most: int) -> tuple[int, ...]:
+    counts = [fewest]
+    while counts[-1] < most:
+        counts.append(min(most, max(counts[-1] + 1, round(counts[-1] * _GROWTH))))
+    return tuple(counts)
+
+
+def still_in(samples: list[Sample], settings: int, rules: RaceRules, sign: int) -> list[int]:
+    """Returns the indexes of the samples that more seeds could show to be the best. `settings` began the race."""
+    known = [at for at, sample in enumerate(samples) if sample.mean is not None]
+    best_tier = min((samples[at].tier for at in known), default=0)
+    contenders = [at for at in known if samples[at].tier == best_tier and samples[at].values]
+    if not contenders:
+        return []
+    leader = min(contenders, key=lambda at: sign * (samples[at].mean or 0))
+    risk = risk_of_each(settings, len(rules.counts), is_baseline_picked=True)
+    verdicts = {at: compare(samples[at], samples[leader], risk, sign, rules.margin).verdict for at in contenders}
+    return [at for at in contenders if at == leader or verdicts[at] not in ("worse", "same")]
+
+
+class Entrant:
+    """One setting of a race."""
+
+    def __init__(self, first: Run) -> None:
+        self.runs = [first]  # in the order of its seeds
+
+    @property
+    def last_usual(self) -> Run:
+        """The last of the runs that every setting gets."""
+        rules = self.runs[0].experiment.race
+        assert rules
+        return self.runs[: rules.counts[0]][-1]
+
+    def run_with(self, seed_number: int) -> Run:
+        first = self.runs[0]
+        return Run.of(first.experiment, first.params | {"seed": first.experiment.seeds[seed_number]}, first.parent)
+
+
+class Race:
+    def __init__(self, name: str, rules: RaceRules, history: SweepHistory, ranking: Ranking) -> None:
+        self.name, self.rules = name, rules
+        self.entrants: list[Entrant] = []
+        self.unsettled: set[str] = set()  # runs that have not ended, or whose metrics must be read again
+        self._history, self._ranking = history, ranking
+        self._seed_numbers: dict[str, int] = {}  # by run id
+        self._in: list[Entrant] = []
+        self._look = 0  # how many have been taken
+        self._asked_for = 0  # seeds, of those that are in
+
+    @property
+    def is_over(self) -> bool:
+        return len(self._in) < 2 or self._look == len(self.rules.counts)
+
+    def add_entrant(self, entrant: Entrant) -> None:
+        self.entrants.append(entrant)
+        if self._look:
+            self._start_over()
+        else:
+            self._in.append(entrant)
+
+    def note(self, id: str, seed_number: int | None = None, *, is_settled: bool) -> None:
+        """Call it for each new run, with its seed's number, and whenever the journal has news of one."""
+        number = self._seed_numbers.setdefault(id, seed_number or 0)
+        if is_settled:
+            self.unsettled.discard(id)
+        else:
+            self.unsettled.add(id)
+        if self._look and number < self.rules.counts[self._look - 1] and seed_number is None:
+            self._start_over()  # a look has gone by its old result
+
+    def advance(self) -> Iterator[tuple[Entrant, int]]:
+        """Takes each look that is due. Yields the entrants that need more seeds, each with its new count."""
+        while not self.is_over:
+            count = self.rules.counts[self._look]
+            if self._asked_for != count:
+                self._asked_for = count
+                yield from ((entrant, count) for entrant in self._in if len(entrant.runs) < count)
+            if any(run.id in self.unsettled for entrant in reversed(self._in) for run in entrant.runs[:count]):
+                return
+            assert self._ranking.objective
+            samples = [self._sample_of(entrant.runs[:count]) for entrant in self._in]
+            kept = still_in(samples, len(self.entrants), self.rules, self._ranking.objective.sign)
+            self._in, self._look = [self._in[at] for at in kept], self._look + 1
+
+    def spare_seed(self) -> Entrant | None:
+        """Returns the entrant for a GPU that would wait for the next look: one of the two that most likely go on."""
+        if self.is_over or self._look + 1 == len(self.rules.counts):
+            return None
+        samples = {entrant: self._sample_of(entrant.runs) for entrant in self._in}
+        known = [entrant for entrant, sample in samples.items() if sample.mean is not None]
+        known.sort(key=lambda entrant: (samples[entrant].tier, self._ranking.score(samples[entrant].mean or 0)))
+        unknown = (entrant for entrant in self._in if not any(map(self._has_ended, entrant.runs)))
+        likeliest = [*known, *unknown][:2]
+        with_room = (entrant for entrant in likeliest if len(entrant.runs) < self.rules.counts[self._look + 1])
+        return min(with_room, key=lambda entrant: len(entrant.runs), default=None)
+
+    def _start_over(self) -> None:
+        self._in, self._look, self._asked_for = list(self.entrants), 0, 0
+
+    def _has_ended(self, run: Run) -> bool:
+        return self._history.of(run).has_ended
+
+    def _sample_of(self, runs: list[Run]) -> Sample:
+        """If the code has changed, the race goes by the seeds that ran the newest."""
+        rows = self._ranking.of_settings(map(self._history.of, runs))
+        newest = max(rows, key=lambda row: max((run.attempts[-1].start.at for run in row.finished), default=0))
+        return Evidence(self._history, self._ranking).sample_of(newest)

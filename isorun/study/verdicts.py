@@ -1,0 +1,40 @@
+"""Sets settings against a baseline. The intervals hold together, so any one verdict can be trusted."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from isorun.study.evidence import Sample
+from isorun.study.intervals import Verdict, difference_of, risk_of_each, verdict_of
+
+
+class Comparison(NamedTuple):
+    verdict: Verdict
+    difference: float | None = None
+    interval: tuple[float, float] | None = None
+    seeds_needed: int | None = None  # in all, for each of the two
+
+
+def compare_all(samples: Sequence[Sample], baseline: int, sign: int, margin: float | None) -> list[Comparison]:
+    """`baseline` is an index. Each sample has a mean."""
+    scores = [(sample.tier, sign * (sample.mean or 0)) for sample in samples]
+    is_picked = scores[baseline] in (min(scores), max(scores))
+    risk = risk_of_each(len(samples), max(sample.looks for sample in samples), is_baseline_picked=is_picked)
+    return [
+        Comparison("baseline", 0.0) if at == baseline else compare(sample, samples[baseline], risk, sign, margin)
+        for at, sample in enumerate(samples)
+    ]
+
+
+def compare(sample: Sample, baseline: Sample, risk: float, sign: int, margin: float | None) -> Comparison:
+    gap = (sample.mean or 0) - (baseline.mean or 0)
+    if not (difference := difference_of(sample.values, baseline.values)):
+        return Comparison("undecided", gap)
+    low, high = difference.interval(risk)
+    interval = min(low, gap), max(high, gap)  # only the shared seeds went into it
+    verdict = verdict_of(interval, sign, margin)
+    # A mean that has lost a seed may have lost its worst.
+    favoured = {"better": [sample], "worse": [baseline], "same": [sample, baseline]}.get(verdict, [])
+    if any(side.lacks_a_seed for side in favoured):
+        return Comparison("undecided", gap, interval)
+    needed = difference.seeds_needed(risk, sign, margin) if verdict == "undecided" else None
+    return Comparison(verdict, gap, interval, needed)

@@ -1,0 +1,36 @@
+"""`objective.window`: each report counts as the mean of the last few."""
+
+import math
+from collections import deque
+
+from isorun.model.metrics import mean_of
+
+
+class MovingMean:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._earlier: deque[float] = deque()  # the reports in the window before the current one
+        self._sum = 0.0  # of those
+        self._report = 0
+        self._current: list[float] = []  # one value for each rank
+
+    @property
+    def mean(self) -> float:
+        """Of the reports in the window, however few."""
+        return (self._sum + mean_of(self._current)) / (len(self._earlier) + 1)
+
+    def add(self, report: int, value: float) -> float | None:
+        """Returns what counts for this report, which is nothing until the window is full."""
+        if self._size == 1:
+            return value
+        if report != self._report and self._current:
+            self._earlier.append(mean_of(self._current))
+            self._sum += self._earlier[-1]
+            self._current = []
+            if len(self._earlier) == self._size:
+                self._sum -= self._earlier.popleft()
+            if report % self._size == 0 or not math.isfinite(self._sum):  # rounding and a NaN would stay for good
+                self._sum = sum(self._earlier)
+        self._report = report
+        self._current.append(value)
+        return self.mean if len(self._earlier) + 1 == self._size else None

@@ -1,0 +1,55 @@
+"""Numbers in a table: with digits that suit their spread, and enough of them to tell the rows apart."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from isorun.store.seeds import MeanAndDeviation
+from isorun.ui.text import short
+
+_MOST_EXTRA_DIGITS = 5
+_ROWS_TO_TELL_APART = 10
+
+
+def show_number(value: Any, extra_digits: int = 0) -> str:
+    if not isinstance(value, MeanAndDeviation):
+        return short(value, 4 + extra_digits)
+    if value.deviation:
+        mean = with_decimals(value.mean, decimals_for(value.deviation) + extra_digits)
+        text = f"{mean} ± {with_decimals(_to_two_digits(value.deviation), decimals_for(value.deviation))}"
+    else:
+        text = short(value.mean, 4 + extra_digits) + (" ± 0" if value.deviation == 0 else "")
+    return text + (f" (n={value.averaged})" if value.lacking else "")
+
+
+def show_apart(values: Sequence[Any]) -> list[str]:
+    """Returns a column in which the first few rows look equal only if they are."""
+    first = [value for value in values[:_ROWS_TO_TELL_APART] if value is not None]
+    exact = {
+        f"{mean:.12g}" if isinstance(mean := getattr(value, "mean", value), float) else str(mean) for value in first
+    }
+    for extra in range(_MOST_EXTRA_DIGITS + 1):
+        if len({_as_read(show_number(value, extra)) for value in first}) >= len(exact):
+            break
+    return [show_number(value, extra) for value in values]
+
+
+def decimals_for(spread: float) -> int:
+    """Returns how many show two digits of it."""
+    return max(0, 1 - math.floor(math.log10(_to_two_digits(spread)))) if 0 < spread < math.inf else 0
+
+
+def with_decimals(value: float, decimals: int) -> str:
+    if not math.isfinite(value) or abs(value) >= 1e12 or (decimals > 8 and abs(value) < 1e-4):
+        return short(value)
+    return f"{value:.{min(decimals, 12)}f}"
+
+
+def _to_two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def _as_read(text: str) -> str:
+    """0.50 and 0.5 look equal."""
+    mean = text.partition(" ")[0]
+    return mean.rstrip("0").rstrip(".") if "." in mean and "e" not in mean else mean

@@ -1,0 +1,116 @@
+"""Whether the winner is really better: the settings to compare, and the sentence that a table ends with."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from isorun.config.writer import as_yaml
+from isorun.model.history import RunHistory
+from isorun.model.metrics import number
+from isorun.model.units import show_count
+from isorun.store.records import Record, Results
+from isorun.store.seeds import SeedGroup, by_seed
+from isorun.study.evidence import Evidence, Sample
+from isorun.study.verdicts import Comparison, compare_all
+from isorun.ui.overview import setting_label
+
+_MOST_NAMED = 3
+
+
+class Contender(NamedTuple):
+    results: Results
+    group: SeedGroup
+    sample: Sample
+
+    @property
+    def label(self) -> str:
+        text = setting_label(self.group.records[0], self.results)
+        own, planned = len(self.group.records), len(self.group.all_seeds)
+        return f"{text} ({own} of its {planned} seeds)" if own < planned else text
+
+
+def contenders_among(records: Sequence[Record], results: Results, metric: str | None = None) -> list[Contender]:
+    """Returns the settings that have a finite mean, in the order of the ranking. `metric` replaces the objective."""
+    by_id, evidence = {record.id: record for record in records}, Evidence(results.sweep_history, results.ranking)
+
+    def value_of(run: RunHistory) -> float | None:
+        return number(results.shown_metrics(by_id[run.plan.id]).get(metric or ""))
+
+    groups = [group for group in by_seed(records, results) if group.setting]
+    samples = (evidence.sample_of(group.setting, value_of if metric else None) for group in groups if group.setting)
+    return [Contender(results, *pair) for pair in zip(groups, samples, strict=True) if pair[1].mean is not None]
+
+
+def verdict_lines(stages: Sequence[Sequence[Record]], results: Results) -> Iterator[str]:
+    """Yields a sentence for each table that has one. A stage that confirms a search speaks for that search too."""
+    if not results.objective:
+        return
+    confirmed = {
+        results.sweep_history.runs[record.parent].plan.name
+        for records in stages
+        for record in records
+        if record.parent and results.selected_with(record.id) is not None
+    }
+    for records in (records for records in stages if records[0].name not in confirmed):
+        is_searched = any(results.search_label(record.id) for record in records)
+        if not is_searched and not any(map(results.has_seed, records)):
+            continue
+        contenders = contenders_among(records, results)
+        if len(contenders) > 1 and any(len(contender.group.finished) > 1 for contender in contenders):
+            yield describe_winner(contenders, against_winner(contenders))
+        elif len(contenders) > 1 and is_searched:
+            yield _optimistic(contenders[0].group.records[0].name, len(records))
+
+
+def against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
+    """The winner comes first. The margin is that of their race, if they had one."""
+    results = contenders[0].results
+    assert results.objective
+    planned = results.planned.get(contenders[0].group.records[0].id)
+    margin = planned.experiment.race.margin if planned and planned.experiment.race else None
+    return compare_all([contender.sample for contender in contenders], 0, results.objective.sign, margin)
+
+
+def describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comparison]) -> str:
+    winner, *others = contenders
+    # One that misses a requirement is no rival, whatever its mean.
+    rivals = [pair for pair in zip(others, comparisons[1:], strict=True) if _is_rival(pair[0], winner)]
+    who = f"`{winner.label}`"
+    if not rivals:
+        return f"{who} is the only setting that meets `require`."
+    open_ones = [(rival, comparison) for rival, comparison in rivals if comparison.verdict not in ("worse", "same")]
+    same = [rival for rival, comparison in rivals if comparison.verdict == "same"]
+    if not open_ones and not same:
+        beaten = f"`{rivals[0][0].label}`" if len(rivals) == 1 else f"all {len(rivals):,} others"
+        return f"{who} is better than {beaten}, at 95% confidence."
+    if not open_ones:
+        rest = ", and better than the rest" if len(same) < len(rivals) else ""
+        return f"{who} is within the margin of {_named(same)}{rest}, at 95% confidence."
+    close = _named([rival for rival, _ in open_ones])
+    return f"{who} ranks first, but cannot be told from {close}{_advice(winner, open_ones)}."
+
+
+def _is_rival(other: Contender, winner: Contender) -> bool:
+    assert other.group.setting and winner.group.setting
+    return winner.group.setting.has_missed or not other.group.setting.has_missed
+
+
+def _advice(winner: Contender, open_ones: Sequence[tuple[Contender, Comparison]]) -> str:
+    if any(len(side.group.finished) > 1 and not side.sample.values for side in (winner, open_ones[0][0])):
+        return ", since seeds that give identical values or replay the chosen run are no evidence"
+    needed = [comparison.seeds_needed for _, comparison in open_ones]
+    if all(needed):
+        return f"; about {max(filter(None, needed))} seeds each would decide"
+    return ""
+
+
+def _named(contenders: Sequence[Contender]) -> str:
+    names = [f"`{contender.label}`" for contender in contenders[:_MOST_NAMED]]
+    if len(contenders) > _MOST_NAMED:
+        names.append(show_count(len(contenders) - _MOST_NAMED, "other"))
+    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _optimistic(name: str, runs: int) -> str:
+    after = as_yaml({"after": {"name": name, "top": 3, "inherit": True}}, compact=True)
+    advice = f"To confirm it, add the experiment `{{name: confirm, {after}, seeds: 5}}`."
+    return f"The best of {runs:,} runs was probably lucky too, so its value is optimistic. {advice}"
