@@ -156,8 +156,8 @@ def _check_signature(section: Section, function: ast.FunctionDef, space: Space) 
     if signature.posonlyargs or (accepted == ["config"] and "config" not in space.names and not signature.kwarg):
         return
     optional = {"seed"} if space.is_seeded else set()
-    seed_param = section.get("seed_param")
-    if space.is_seeded and seed_param not in ("seed", *accepted) and "." not in seed_param and not signature.kwarg:
+    seed_param = space.seed_param
+    if space.is_seeded and seed_param not in ("", "seed", *accepted) and "." not in seed_param and not signature.kwarg:
         section.complain(
             "seed_param", f"{function.name}() has no parameter `{seed_param}`{suggest(seed_param, accepted)}"
         )

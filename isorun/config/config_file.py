@@ -46,7 +46,7 @@ def check_paths(section: Section, space: Space, config: ConfigFile, resume_param
     for name in space.names:
         try:
             for value in [one for one in space.values(name) if isinstance(one, dict)] or [{}]:
-                _with_params(base, {seed_param if name == "seed" else name: value}, config)
+                _with_params(base, {(seed_param or name) if name == "seed" else name: value}, config)
         except ValueError as error:
             section.problems.add(space.line_of(name), str(error))
 

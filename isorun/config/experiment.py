@@ -20,13 +20,20 @@ from isorun.config.search import read_early_stop
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.stages import parents_best_in
-from isorun.model.plan import After, Experiment, FlagStyle, Program, run_id
+from isorun.model.patterns import by_name, with_fallback
+from isorun.model.plan import After, Experiment, FlagStyle, Program, run_id, texts_in
 from isorun.model.units import parse_duration
 
 
 def read_experiment(
-    section: Section, space: Space, after: After | None, workdir: Path, checker: CodeChecker | None
+    section: Section,
+    space: Space,
+    after: After | None,
+    workdir: Path,
+    checker: CodeChecker | None,
+    objective: str | None,
 ) -> Experiment | None:
+    """`objective` is the name of that metric."""
     program = read_program(section)
     env = values.read_env(section)
     cwd = section.parsed("cwd", lambda text: values.expand_path(text, quote=escape)) or "."
@@ -42,10 +49,12 @@ def read_experiment(
         "host_memory": section.parsed("host_memory", values.memory_limit),
         "gpu_memory": section.parsed("gpu_memory", lambda text: text if text == "auto" else values.memory_limit(text)),
         "ranks": _read_ranks(section),
-        "patterns": _read_patterns(section),
+        "patterns": with_fallback(_read_patterns(section), objective),
         "batch": read_batch(section, space),
         "memory_by": read_memory_by(section, space),
     }
+    if space.seed_param != "seed" and space.seed_param in space.swept and not space.is_seeded:
+        section.complain("seed_param", f"`{space.seed_param}` is the seed, so list its values as `seeds` instead")
     if program is None:
         return None
     on_disk, python = _with_path_expanded(section, program), read_python(section, workdir)
@@ -55,6 +64,7 @@ def read_experiment(
         name=(section["name"].text if "name" in section else "") or default_name(program),
         program=on_disk,
         code=(code := locate(on_disk, workdir, python)),
+        kept_code=_read_kept_code(section),
         entry_hash=entry_hash(on_disk, code),
         uses_hydra="{overrides}" in program.words or imports_hydra(code),
         cwd=cwd,
@@ -62,7 +72,7 @@ def read_experiment(
         seeded=space.is_seeded,
         seeds=space.seeds.values,
         race=space.seeds.race,
-        seed_param=section.get("seed_param"),
+        seed_param=space.seed_param,
         parents_best=parents_best_in(section) if after else (),
         after=after,
         sets_wandb_config=section.get("wandb_config"),
@@ -71,6 +81,7 @@ def read_experiment(
         python=python,
         searched=tuple(space.searched),
         swept=space.swept,
+        from_best=_params_from_best(space) if after else (),
         gpus=section.get("gpus"),
         retries=section.get("retries"),
         places=section.places(),
@@ -81,7 +92,7 @@ def read_experiment(
     experiment = structs.replace(
         experiment, config_file=config_file, identity=identity, identity_hash=run_id(identity, {})
     )
-    if checker:
+    if checker and not experiment.kept_code:  # that was checked as it was kept, and may be gone by now
         checker.check(section, experiment, space)
     return experiment
 
@@ -95,6 +106,8 @@ def _with_path_expanded(section: Section, program: Program) -> Program:
 
 def _read_patterns(section: Section) -> dict[str, str]:
     nodes = section["metrics"].value if "metrics" in section else {}
+    if isinstance(nodes, list):
+        return {node.text: by_name(node.text) for node in nodes}
     for name, node in nodes.items():
         try:
             if (groups := re.compile(node.text).groups) != 1:
@@ -103,6 +116,19 @@ def _read_patterns(section: Section) -> dict[str, str]:
         except (re.error, OverflowError, RecursionError) as error:
             section.problems.add(node.line, f"the pattern for `{name}` is not a regular expression: {error}")
     return {name: node.text for name, node in nodes.items()}
+
+
+def _params_from_best(space: Space) -> tuple[str, ...]:
+    fixed = (name for name in space.own_names if name not in space.swept)
+    return tuple(name for name in fixed if any("parent.best." in text for text in texts_in(list(space.values(name)))))
+
+
+def _read_kept_code(section: Section) -> str | None:
+    if "code" not in section:
+        return None
+    if not re.fullmatch(r"[0-9a-f]{16}", section["code"].text):
+        section.refuse("code", section["code"], "; delete the line to run today's code")
+    return section["code"].text
 
 
 def _read_ranks(section: Section) -> int | None:
@@ -140,13 +166,14 @@ def _identity(section: Section, program: Program, experiment: Experiment) -> dic
         "switches": sorted(experiment.switches),
         "env": experiment.env,
         "version": section["version"].plain() if "version" in section else None,
+        "code": experiment.kept_code,
         "gpus": experiment.gpus,
         "ranks": experiment.ranks,
         "effective": experiment.batch.effective if experiment.batch else None,
         "flags": section.get("flags"),
         "python": section.get("python"),
         "config_file": section.get("config_file"),
-        "seed_param": experiment.seed_param if "seed_param" in section else None,
+        "seed_param": (experiment.seed_param or False) if "seed_param" in section else None,
         "wandb_config": experiment.sets_wandb_config or None,
     }
     return {key: value for key, value in facts.items() if value or value == 0}

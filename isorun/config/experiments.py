@@ -13,7 +13,7 @@ from isorun.config.experiment import read_experiment
 from isorun.config.params import nested
 from isorun.config.problems import brief
 from isorun.config.schema import ExperimentKeys
-from isorun.config.search import check_searches_differ, read_searches
+from isorun.config.search import check_searches_differ, is_same_search, read_searches
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import YamlNode
@@ -84,6 +84,8 @@ class _Reader:
         (_, section, space), experiment = written, self._read(written, None)
         if experiment and space.search:
             found = list(read_searches(space, experiment, len(self.runs)))
+            if experiment.kept_code:  # a later call goes on with the search of an earlier one
+                self._drop_searches_like(found)
             self.searches += found
             self.search_lines[experiment], kept = section.line, len(found)
             for search in found if space.has_dotted_names else ():
@@ -92,6 +94,13 @@ class _Reader:
             kept = _add_runs(section, space, experiment, self.runs)
         if not kept:
             section.complain("exclude", "`exclude` drops every run of this experiment; narrow it")
+
+    def _drop_searches_like(self, later: list[Search]) -> None:
+        kept = []
+        for search in self.searches:
+            if not any(is_same_search(search, other) for other in later):
+                kept.append(search)
+        self.searches = kept
 
     def add_stages(self, stage: stages.WrittenStage) -> None:
         """Adds one for each kind of experiment that it follows, since those may differ in their params and keys."""
@@ -121,15 +130,18 @@ class _Reader:
 
     def _read(self, written: _Written, after: After | None) -> Experiment | None:
         sweep, section = self._sweep, written.section
-        experiment = read_experiment(section, written.space, after, self._workdir, self._checker)
+        objective = sweep["objective"].value if "objective" in sweep else None
+        metric = objective["metric"].text if isinstance(objective, dict) and "metric" in objective else None
+        experiment = read_experiment(section, written.space, after, self._workdir, self._checker, metric)
         for key in ("search", "early_stop"):
-            if key in section and section[key].value is not False and "objective" not in sweep:
+            value = section[key].value if key in section else False
+            is_only_timed = key == "early_stop" and isinstance(value, dict) and value.keys() == {"time"}
+            if value is not False and not is_only_timed and "objective" not in sweep:
                 section.complain(key, _needs_objective(key))
         if written.space.seeds.race and "objective" not in sweep:
             section.complain("seeds", _needs_objective("seeds: {min, max}"))
         if written.space.seeds.race and any("seed" in exclude for exclude in written.space.excludes):
             section.complain("exclude", "a race gives all its settings the same seeds, so `exclude` cannot name one")
-        objective = sweep["objective"].value if "objective" in sweep else None
         ranks_by_mean = isinstance(objective, dict) and "at" in objective and objective["at"].value == "mean"
         if experiment and experiment.early_stop and experiment.early_stop.patience and ranks_by_mean:
             why = "a run that it stops would be ranked by the mean of only some of its folds"
@@ -185,7 +197,9 @@ def _add_runs(section: Section, space: Space, experiment: Experiment | None, run
             if space.has_dotted_names:
                 _check_nesting(section, params)
             run = Run.of(experiment, params)
-            if runs.setdefault(run.id, run) is not run:
+            if experiment.kept_code and run.id in runs and runs[run.id].experiment is not experiment:
+                runs[run.id] = run  # two calls may have a run in common
+            elif runs.setdefault(run.id, run) is not run:
                 hint = "remove the repeat, or tell them apart with `name` or `seeds`"
                 section.problems.add(section.line, f"the run `{brief(run.label)}` is listed twice; {hint}")
     return kept

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from isorun.config import values
 from isorun.config.code import CodeChecker
 from isorun.config.experiments import read_experiments
@@ -25,15 +27,17 @@ SweepInput = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, 
 
 def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
     """Raises UsageError with every problem. Results can be read with `check_code` off, after the code has gone."""
-    file: Path | None
     if isinstance(source, str | os.PathLike):
         problems, file = Problems(os.fspath(source)), Path(os.path.expanduser(source))
-        root, folder, name = read_tree(file, problems), file.absolute().parent, file.stem
-    else:
-        script = getattr(sys.modules["__main__"], "__file__", None)
-        problems, file = Problems("sweep"), Path(script) if script else None
-        root, folder, name = from_python(source, problems), Path.cwd(), "sweep"
+        return load_tree(read_tree(file, problems), file, problems, check_code=check_code)
+    script, problems = getattr(sys.modules["__main__"], "__file__", None), Problems("sweep")
+    sweep = load_tree(from_python(source, problems), Path("sweep"), problems, check_code=check_code)
+    return structs.replace(sweep, file=Path(script).resolve() if script else None)
 
+
+def load_tree(root: YamlNode, file: Path, problems: Problems, *, check_code: bool = True) -> Sweep:
+    """Reads a sweep as if this file held it."""
+    folder, name = file.absolute().parent, file.stem
     top = Section(_as_mapping(root, problems), SweepKeys, problems)
     workdir = (folder / (top.parsed("workdir", values.expand_path) or ".")).resolve()
     if check_code and not os.path.isdir(workdir):
@@ -43,7 +47,7 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
     env = values.read_env(top)
     runs, searches, stages = read_experiments(top, workdir, CodeChecker(workdir, env) if check_code else None)
     sweep = Sweep(
-        file=file.resolve() if file else None,
+        file=file.resolve(),
         workdir=workdir,
         output=(workdir / (top.parsed("output", values.expand_path) or f"runs/{name}")).resolve(),
         objective=read_objective(top),

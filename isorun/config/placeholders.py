@@ -1,14 +1,14 @@
 """Placeholders in commands, arguments, folders and variables. A value is never split, globbed or expanded."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from isorun.config.params import nested
 from isorun.model.plan import FlagStyle, Params, as_text
 
-MANY_WORDS = ("flags", "overrides")
+MANY_WORDS = ("flags", "other_flags", "overrides")
 ALL_PARAMS = (*MANY_WORDS, "params_file")
 BUILT_IN = (*ALL_PARAMS, "run_dir", "workdir", "python")
 UNLESS_A_PARAM = ("run_id", "experiment", "attempt")  # files that are older than these may have such a param
@@ -45,8 +45,15 @@ class Placeholders(Struct, frozen=True):
     def text(self, template: str) -> str:
         return _PIECE.sub(lambda piece: piece[0][0] if piece[1] is None else self._value(piece[1]), template)
 
-    def words(self, templates: Iterable[str]) -> list[str]:
-        return [word for template in templates for word in self._words(template)]
+    def words(self, templates: Sequence[str]) -> list[str]:
+        words = []
+        for template in templates:
+            words += self._other_flags(templates) if template == "{other_flags}" else self._words(template)
+        return words
+
+    def _other_flags(self, templates: Sequence[str]) -> list[str]:
+        named = {name for template in templates for name in names_in(template)}
+        return [flag for name in self.params if name not in named for flag in self._flag(name)]
 
     def _value(self, name: str) -> str:
         """A param that only some parents have is null for the others."""

@@ -129,7 +129,8 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
         _checked(section, "resume", text, space, [*extra, "checkpoint"])
     if copy and "config_file" not in used and not program.function:
         section.complain(words_key, f"nothing passes the copy of `config_file`; add `{{config_file}}` to `{words_key}`")
-    if experiment.seeded and (experiment.seed_param in used or (_runs_python(program) and "seed_param" not in section)):
+    names_its_seed = "seed_param" in section and experiment.seed_param
+    if experiment.seeded and (experiment.seed_param in used or (_runs_python(program) and not names_its_seed)):
         used.add("seed")
     passes_all = program.function or used.intersection([*ALL_PARAMS, *copy]) or experiment.sets_wandb_config
     if section.problems.count == before and not passes_all:

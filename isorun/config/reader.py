@@ -12,7 +12,7 @@ from isorun.config.tree import MAX_DEPTH, YamlNode, bare, check_depth, collectio
 
 MAX_BYTES = 10 * 2**20
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _TAGGED_TYPES = {"int": int, "float": float, "bool": bool, "null": type(None)}
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
@@ -26,9 +26,12 @@ _SYNTAX_HINTS = [
 
 
 def read_tree(path: Path, problems: Problems) -> YamlNode:
-    text = _decode(_read(path, problems), problems)
+    return parse_tree(_decode(_read(path, problems), problems), problems)
+
+
+def parse_tree(text: str, problems: Problems) -> YamlNode:
     try:
-        return _Composer(yaml.parse(text, _LOADER), problems).document()
+        return _Composer(yaml.parse(text, LOADER), problems).document()
     except yaml.MarkedYAMLError as error:
         line, message = _explain(error, text.split("\n"))
         if "nesting depth" in message:  # libyaml looks ahead, and meets its own limit first
@@ -42,7 +45,7 @@ def _read(path: Path, problems: Problems) -> bytes:
             raw = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
         neighbours = [other.name for other in path.parent.glob("*.y*ml")]
-        problems.stop(0, "no such file" + suggest(path.name, neighbours, "`isorun init` writes one to start from"))
+        problems.stop(0, "no such file" + suggest(path.name, neighbours, "`isorun run` or `isorun init` writes one"))
     except OSError as error:
         problems.stop(0, f"cannot be read as a sweep file: {error.strerror}")
     if len(raw) > MAX_BYTES:

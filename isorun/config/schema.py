@@ -144,6 +144,9 @@ class SearchKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         key("a mapping, such as {lr: {min: 1e-5, max: 1e-1, log: true}}", "Each param's choices or range."),
     ] = None
     runs: Annotated[Positive | None, key(_POSITIVE, "How many settings to try. Raise it to continue.")] = None
+    time: Annotated[Duration | None, key(_A_DURATION, "Propose no more once it has had runs going for this long.")] = (
+        None
+    )
     method: Annotated[Literal["bayes", "random"] | None, key("bayes or random", "How settings are chosen.")] = "bayes"
     seed: Annotated[Count | None, key("a whole number, 0 or more", "Of the search, and not of its runs.")] = 0
     first: Annotated[list[dict[str, Any]] | None, key(_CASES, "Settings to try before any other.")] = None
@@ -165,6 +168,7 @@ class EarlyStopKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         Annotated[float, Meta(ge=0)] | None, key("a number, 0 or more", "An improvement must be larger than this.")
     ] = 0
     warmup: Annotated[Count | None, key("a whole number, 0 or more", "Reports before any rule applies.")] = 1
+    time: Annotated[Duration | None, key(_A_DURATION, "Stop a run as ok after this long, over all attempts.")] = None
 
 
 class AfterKeys(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -217,6 +221,10 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     ] = None
     cwd: Annotated[str | None, key('a path, or "{run_dir}" in quotes', "Where a run starts. Default: workdir.")] = None
     version: Annotated[Any, key("any value", "Change it to make these new runs after a change of code or data.")] = None
+    code: Annotated[
+        Text | None,
+        key("as `isorun run` wrote it", "The code as it was at that call. Without it, runs get today's."),
+    ] = None
     switches: Annotated[
         list[str] | None,
         key("a list of param names", "Params passed as a bare --name when true, and left out when false."),
@@ -255,8 +263,8 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         ),
     ] = None
     seed_param: Annotated[
-        Annotated[str, Meta(min_length=1)] | None,
-        key("a name, such as system.seed", "What the program calls its seed."),
+        Annotated[str, Meta(min_length=1)] | bool | None,
+        key("a name, such as system.seed, or false", "What the program calls its seed. false only seeds it."),
     ] = "seed"
     search: Annotated[
         SearchKeys | None,
@@ -296,8 +304,11 @@ class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
         key("a whole number from 1 to 256", "Starts this many processes, with the variables that torchrun sets."),
     ] = None
     metrics: Annotated[
-        dict[str, str] | None,
-        key("a mapping of names to regular expressions", "Reads metrics from the output. Each pattern has one group."),
+        list[Annotated[str, Meta(min_length=1)]] | dict[str, str] | None,
+        key(
+            "a list of names, or a mapping of names to regular expressions",
+            "Reads metrics from the output: by their names, or by patterns with one group each.",
+        ),
     ] = None
     batch: Annotated[
         BatchKeys | None,

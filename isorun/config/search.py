@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from isorun.config import values
 from isorun.config.problems import Problems, brief, suggest
 from isorun.config.schema import EarlyStopKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import YamlNode
 from isorun.model.axis import Choice
-from isorun.model.plan import EarlyStopRules, Experiment, Params, Search, as_text
+from isorun.model.plan import MOST_TIMED_SETTINGS, EarlyStopRules, Experiment, Params, Search, as_text
 from isorun.study import search_settings
 
 _USUAL_RULES = EarlyStopRules(behind=3, patience=None, min_delta=0, warmup=1)
@@ -22,7 +23,8 @@ def read_early_stop(experiment: Section) -> EarlyStopRules | None:
         return None
     if "min_delta" in section and "patience" not in experiment["early_stop"].value:
         section.complain("min_delta", "`min_delta` is for `patience`; add that, or remove it")
-    return EarlyStopRules(*map(section.get, EarlyStopRules.__struct_fields__))
+    behind, patience, min_delta, warmup = map(section.get, ("behind", "patience", "min_delta", "warmup"))
+    return EarlyStopRules(behind, patience, min_delta, warmup, section.parsed("time", values.time_limit))
 
 
 def read_searches(space: Space, experiment: Experiment, listed_after: int) -> Iterator[Search]:
@@ -39,7 +41,8 @@ def read_searches(space: Space, experiment: Experiment, listed_after: int) -> It
             seeds=seeds,
             axes=tuple(space.searched.values()),
             excludes=space.excludes,
-            runs=section.get("runs") or 1,
+            runs=section.get("runs") or (MOST_TIMED_SETTINGS if "time" in section else 1),
+            seconds=section.parsed("time", values.time_limit),
             method=section.get("method"),
             seed=section.get("seed"),
             first=settings,
@@ -68,6 +71,13 @@ def _read_first(node: YamlNode, space: Space, problems: Problems) -> Params:
         elif isinstance(axis, Choice):
             setting[name] = axis.choices[axis.index(value) or 0]  # 1.0 for 1, so that it is the same run
     return setting
+
+
+def is_same_search(first: Search, second: Search) -> bool:
+    if first.experiment.identity_hash != second.experiment.identity_hash:
+        return False
+    free = {*first.experiment.searched, *second.experiment.searched}
+    return search_settings.fixed_part(first.fixed, free) == search_settings.fixed_part(second.fixed, free)
 
 
 def check_searches_differ(searches: Sequence[Search], problems: Problems, lines: dict[Experiment, int]) -> None:

@@ -42,6 +42,12 @@ class Space:
         )
 
     @property
+    def seed_param(self) -> str:
+        """The name under which the program gets its seed. Empty if it gets none, and is only seeded."""
+        written = self._section.get("seed_param")
+        return "seed" if written is True else written or ""
+
+    @property
     def size(self) -> int:
         """How many runs there may be, before `exclude`."""
         settings: int = (self.search and self.search.get("runs")) or 1
@@ -68,7 +74,7 @@ class Space:
 
     def used_seeds(self) -> list[Any]:
         """Returns those of this experiment and of all that it follows."""
-        names = (name for name in ("seed", self._section.get("seed_param")) if name in self.names)
+        names = (name for name in ("seed", self.seed_param) if name in self.names)
         own = [*self.seeds.values, *(value for name in names for value in self.values(name))]
         return own + (self.parent.used_seeds() if self.parent else [])
 
@@ -141,8 +147,8 @@ class Space:
         if not (search := self.search):
             return {}
         written = self._section["search"].value  # these two may come from `defaults`, so the schema cannot require them
-        if "runs" not in written or written["runs"].value is None:
-            search.complain("runs", "`search` needs `runs`, the number of settings to try")
+        if all(key not in written or written[key].value is None for key in ("runs", "time")):
+            search.complain("runs", "`search` needs `runs`, the number of settings to try, or a `time`")
         if "space" not in search or not isinstance(search["space"].value, dict):
             search.refuse("space", written.get("space", YamlNode(None, search.line)))
             return {}

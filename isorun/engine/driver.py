@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import selectors
 import socket
 import threading
@@ -18,9 +19,11 @@ from msgspec import structs
 from isorun import disk
 from isorun.backends.backend import Backend
 from isorun.background import BackgroundThread
+from isorun.engine.callers import CallersVariables
 from isorun.engine.orders import OrderBuilder
 from isorun.engine.rereader import Rereader
 from isorun.engine.status import StatusWriter
+from isorun.model.call import Call
 from isorun.model.errors import LockLost, SweepError
 from isorun.model.messages import AttemptEnded, StartAttempt
 from isorun.model.notices import Notice
@@ -56,7 +59,7 @@ def open_driver(sweep: Sweep, deadline: Deadline, reporter: Reporter) -> Iterato
     """Catches the signals that stop a sweep, and takes its output folder."""
     with contextlib.closing(SignalPipe()) as signals:
         if threading.current_thread() is threading.main_thread():
-            signals.listen(stop_signals_not_ignored())
+            signals.listen([*stop_signals_not_ignored(), requests.WAKE_UP])
         with contextlib.closing(Journal(sweep.output)) as journal:
             driver = Driver(Scheduler(sweep, journal.history, deadline), journal, signals, reporter)
             with contextlib.closing(driver):
@@ -67,7 +70,7 @@ class Driver:
     def __init__(self, scheduler: Scheduler, journal: Journal, signals: SignalPipe, reporter: Reporter) -> None:
         self.state, self.journal, self.reporter = scheduler.state, journal, reporter
         self._scheduler, self._signals = scheduler, signals
-        self.orders = OrderBuilder(self.state.sweep)
+        self.orders = OrderBuilder(self.state.sweep, self.state.history)
         self._backend: Backend | None = None
         self._sources: Sequence[RunSource] = ()
         self._disk = BackgroundThread("disk")
@@ -127,9 +130,9 @@ class Driver:
     def turn(self, new: Iterable[Event] = ()) -> bool:
         """True while runs may still start."""
         self._handle([*self._take_signals(), *new, *self._rereader.take_events()])
+        self._handle(self._take_requests())
         for source in () if self.state.shutdown.has_begun else self._sources:
             self._handle(source.poll())
-        self._handle(self._take_requests())
         self._handle([events.Tick(self._backend.wait_reasons() if self._backend else [])])
         self._handle(self._take_disk_results())
         while self._warm_ups and not self._disk_results:  # by now their entries' imports have been read
@@ -155,7 +158,7 @@ class Driver:
             source.close()
         self._rereader.close()
         self._disk_jobs.append(functools.partial(folder.remove_scratch, self.journal.folder / actions.PROBE_FOLDER))
-        self._disk_jobs.append(self.orders.remove_snapshot)
+        self._disk_jobs.append(self.orders.snapshots.remove)
         self._take_disk_results(_LAST_DISK_SECONDS)
         self._disk.close()
         self._status.close()
@@ -244,20 +247,33 @@ class Driver:
             self._disk_done_sender.send(b".")
 
     def _take_signals(self) -> list[Event]:
-        return [events.SignalReceived(number) for number in self._signals.take() if number in STOP_SIGNALS]
+        if requests.WAKE_UP in (numbers := self._signals.take()):
+            self._next_request_check = -math.inf
+        return [events.SignalReceived(number) for number in numbers if number in STOP_SIGNALS]
 
     def _take_requests(self) -> Iterator[Event]:
         if self.state.now < self._next_request_check:
             return
         self._next_request_check = self.state.now + _TURN_SECONDS
         for path, request in requests.pending(self.journal.folder, self.journal.lock.me).items():
-            if request.run:
-                yield events.CancelRun(request.run)
+            if request.what == "join":
+                self._join(path, request.call)
+                continue
+            if request.what == "cancel":
+                yield events.CancelCall(request.call)
             elif request.what == "delete":
                 yield events.DeletionAsked(request.paths)
             else:
                 yield events.StopSweep(drain=request.what == "drain")
             self._after_commit.append(functools.partial(requests.acknowledge, path))
+
+    def _join(self, request: Path, call: Call) -> None:
+        if not self._sources:  # it is still starting
+            return
+        if not self.state.shutdown.has_begun and any(source.join(request, call) for source in self._sources):
+            self.orders.invocations.callers |= dict.fromkeys(call.identities, CallersVariables.of(call.env))
+        else:
+            requests.acknowledge(request, requests.Answer("later"))
 
 
 def _measure(output: Path, run: actions.MeasureRun) -> Event | None:

@@ -9,19 +9,21 @@ from isorun.model.plan import Experiment, Sweep
 from isorun.store.code.snapshot import Snapshot
 from isorun.worker.files.ledger import state_of
 
+_Key = tuple[Path | None, str, str | None]
+
 
 class ImportsCache:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._imports: dict[tuple[Path | None, str], EntryImports] = {}
-        self._states: dict[tuple[Path | None, str], object] = {}  # of the sources
+        self._imports: dict[_Key, EntryImports] = {}
+        self._states: dict[_Key, object] = {}  # of the sources
 
     def of(self, experiment: Experiment) -> EntryImports | None:
-        return self._imports.get((experiment.code, experiment.program.function))
+        return self._imports.get(_key_of(experiment))
 
     def refresh(self, experiment: Experiment, snapshot: Snapshot | None) -> None:
         program, known = experiment.program, self.of(experiment)
-        key = experiment.code, program.function
+        key = _key_of(experiment)
         if not experiment.code or program.kind == "command" or (known and self._states[key] == _states_of(known)):
             return
         file, workdir = experiment.code.resolve(), self._sweep.workdir
@@ -36,3 +38,7 @@ class ImportsCache:
 
 def _states_of(imports: EntryImports) -> object:
     return [state_of(os.path.realpath(source)) for source in imports.sources]
+
+
+def _key_of(experiment: Experiment) -> _Key:
+    return experiment.code, experiment.program.function, experiment.kept_code

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from isorun.config.params import with_paths
 from isorun.config.placeholders import Placeholders
+from isorun.engine.callers import CallersVariables
 from isorun.model.entries import RunPlanned
 from isorun.model.messages import ProcessSpec, PythonEntry, RunPaths
 from isorun.model.outcome import Checkpoint
@@ -31,6 +32,8 @@ class Invocation(NamedTuple):
 class InvocationBuilder:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
+        # The variables of each `isorun run` that has joined the sweep, by the identity of its experiment.
+        self.callers: dict[str, CallersVariables] = {}
 
     def build(self, plan: AttemptPlan, paths: RunPaths, checkpoint: Checkpoint | None) -> Invocation:
         sweep, experiment = self._sweep, plan.run.experiment
@@ -45,7 +48,8 @@ class InvocationBuilder:
         env, words = self._variables(plan, placeholders, cwd), placeholders.words(experiment.program.words) + more_words
         is_command = experiment.program.kind == "command"
         command = self._command(experiment.program, words, cwd) if is_command else None
-        launch = ProcessSpec(command, cwd, env, [gpu.uuid for gpu in plan.gpus], experiment.python)
+        unset = self._caller_of(plan).lacking
+        launch = ProcessSpec(command, cwd, env, [gpu.uuid for gpu in plan.gpus], experiment.python, unset)
         return Invocation(placeholders.params, launch, None if is_command else self._python_entry(plan, words))
 
     def _placeholders(self, plan: AttemptPlan, paths: RunPaths) -> Placeholders:
@@ -55,7 +59,9 @@ class InvocationBuilder:
         params = with_paths(run.params | plan.changes, folders | ancestors)
         own_seed = {}
         if experiment.seed_param != "seed" and "seed" in params:
-            params[experiment.seed_param] = params.pop("seed")
+            seed = params.pop("seed")
+            if experiment.seed_param:
+                params[experiment.seed_param] = seed
             own_seed["seed"] = as_text(run.params["seed"])
         best = {name: as_text(run.parent.best_value(name)) for name in experiment.parents_best} if run.parent else {}
         yielding = {"run_id": run.id, "experiment": experiment.name, "attempt": str(plan.number), **ancestors}
@@ -83,7 +89,8 @@ class InvocationBuilder:
 
     def _variables(self, plan: AttemptPlan, placeholders: Placeholders, cwd: str) -> dict[str, str]:
         experiment = plan.run.experiment
-        env = self._sweep.env | {name: placeholders.text(value) for name, value in experiment.env.items()}
+        env = self._caller_of(plan).differing | self._sweep.env
+        env |= {name: placeholders.text(value) for name, value in experiment.env.items()}
         inherited = ChainMap(env, os.environ)
         if (module := experiment.program.module) and _is_in_workdir_only(module, cwd, self._sweep.workdir):
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self._sweep.workdir), inherited.get("PYTHONPATH")]))
@@ -92,6 +99,9 @@ class InvocationBuilder:
         if plan.threads and _THREADS not in inherited:  # each process would otherwise start a thread for every core
             env[_THREADS] = str(plan.threads)
         return env | allocator.expandable_variables(inherited) if plan.settings.expandable else env
+
+    def _caller_of(self, plan: AttemptPlan) -> CallersVariables:
+        return self.callers.get(plan.run.experiment.identity_hash) or CallersVariables()
 
     def _command(self, program: Program, words: list[str], cwd: str) -> list[str]:
         """The program and its script are still found when the run starts in a folder of its own."""

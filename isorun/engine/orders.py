@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import structs
@@ -17,6 +17,7 @@ from isorun.engine.invocation import InvocationBuilder
 from isorun.files import displacing
 from isorun.model.errors import describe_os_error
 from isorun.model.file_use import FileSettings, attempt_name
+from isorun.model.history import SweepHistory
 from isorun.model.messages import (
     ExpectRuns,
     HookSettings,
@@ -28,19 +29,21 @@ from isorun.model.messages import (
     UpcomingRun,
 )
 from isorun.model.outcome import Checkpoint
-from isorun.model.plan import Experiment, Params, Sweep, patterns_hash
+from isorun.model.patterns import patterns_hash
+from isorun.model.plan import Experiment, Params, Sweep
 from isorun.scheduler.actions import AttemptPlan, Send, WarmUp
 from isorun.scheduler.events import AttemptPrepared, Event
 from isorun.store import checkpoints
 from isorun.store.code import project
 from isorun.store.code.inspector import CodeInspector
-from isorun.store.code.snapshot import Snapshot
+from isorun.store.code.snapshot import Snapshots
 from isorun.store.folder import LEDGERS, AttemptPaths, unused_attempt_paths
 
 
 class OrderBuilder:
-    def __init__(self, sweep: Sweep) -> None:
-        self._sweep, self._calls, self._code = sweep, InvocationBuilder(sweep), CodeInspector(sweep)
+    def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
+        self.snapshots, self.invocations = Snapshots(sweep, history), InvocationBuilder(sweep)
+        self._sweep, self._code = sweep, CodeInspector(sweep, self.snapshots)
         self._imports = ImportsCache(sweep)
         self._expected: dict[int, list[UpcomingRun]] = {}
 
@@ -48,34 +51,29 @@ class OrderBuilder:
     def _roots(self) -> list[Path]:
         return project.roots_of(self._sweep)
 
-    def take_snapshot(self, run_outputs: Container[str]) -> Snapshot:
-        self._code.snapshot = Snapshot(self._sweep, self._roots, run_outputs)
-        return self._code.snapshot
-
-    def remove_snapshot(self) -> None:
-        if self._code.snapshot:
-            self._code.snapshot.remove()
-
     def prepare(self, plans: list[AttemptPlan]) -> Iterator[Event]:
         """It reads the disk and asks git, so it is not for the loop's own thread."""
         if plans:
             with contextlib.suppress(OSError):  # the journal's own write reports a full disk
                 self._code.archive.create()
+        problems = {}
         for experiment in {plan.run.experiment for plan in plans}:
-            self._imports.refresh(experiment, self._code.snapshot)
-        yield from map(self._prepare, plans)
+            problems[experiment] = self.snapshots.restore(experiment)
+            self._imports.refresh(experiment, self.snapshots.of(experiment))
+        for plan in plans:  # `find-batch` has no output folder, and makes do with today's code
+            yield self._prepare(plan, None if plan.run.probe_only else problems[plan.run.experiment])
 
-    def _prepare(self, plan: AttemptPlan) -> AttemptPrepared:
+    def _prepare(self, plan: AttemptPlan, problem: str | None) -> AttemptPrepared:
         output, experiment, at = self._sweep.output, plan.run.experiment, round(time.time(), 3)
         if plan.probe_steps:
             number, paths = plan.number, AttemptPaths.beside(f"{plan.run_dir}.log")
         else:
             number, paths = unused_attempt_paths(output, plan.run_dir, plan.number)
         watch = self._watch_settings(plan, paths, at)
-        problem = self._clear_the_way(plan, watch)
+        problem = problem or self._clear_the_way(plan, watch)
         checkpoint = self._find_checkpoint(plan, number)
         order = self.order(structs.replace(plan, number=number), paths, checkpoint)
-        launch, snapshot = order.launch, self._code.snapshot
+        launch, snapshot = order.launch, self.snapshots.of(experiment)
         code = self._code.inspect(experiment, launch.command or [], launch.cwd, plan.files.used_before)
         if launch.command and not (experiment.program.module or (experiment.program.script or "").endswith(".py")):
             watch = structs.replace(watch, named_by_shell=list(code.known.mentioned))
@@ -99,7 +97,7 @@ class OrderBuilder:
         )
 
     def _watch_settings(self, plan: AttemptPlan, paths: AttemptPaths, at: float) -> FileSettings:
-        output, snapshot = self._sweep.output, self._code.snapshot
+        output, snapshot = self._sweep.output, self.snapshots.of(plan.run.experiment)
         return FileSettings(
             log=f"{output}/{paths.files}",
             ledgers=f"{output}/{LEDGERS}",
@@ -133,7 +131,7 @@ class OrderBuilder:
         """Only for entries of which a run has been prepared."""
         upcoming = []
         for plan in action.plans:
-            call = self._calls.build(plan, self._paths(plan, AttemptPaths.of(plan.run_dir, plan.number)), None)
+            call = self.invocations.build(plan, self._paths(plan, AttemptPaths.of(plan.run_dir, plan.number)), None)
             if call.entry and (preload_spec := self._preload_spec(plan.run.experiment, call.entry)):
                 upcoming.append(UpcomingRun(call.launch, preload_spec))
         before, self._expected[action.node] = self._expected.get(action.node, []), upcoming
@@ -141,7 +139,7 @@ class OrderBuilder:
 
     def order(self, plan: AttemptPlan, relative: AttemptPaths, checkpoint: Checkpoint | None = None) -> StartAttempt:
         experiment, paths = plan.run.experiment, self._paths(plan, relative)
-        params, launch, entry = self._calls.build(plan, paths, checkpoint)
+        params, launch, entry = self.invocations.build(plan, paths, checkpoint)
         try:
             config_text, problem = self._config_text(experiment, params), None
         except ValueError as error:
@@ -182,12 +180,13 @@ class OrderBuilder:
         """Returns its copy of `config_file`. Raises ValueError if the base has been spoilt since the sweep was read."""
         if not (config := experiment.config_file):
             return ""
-        return config_file.with_params(config, params, self._code.as_runs_get(config.path))
+        return config_file.with_params(config, params, self._code.as_runs_get(experiment, config.path))
 
     def _paths(self, plan: AttemptPlan, relative: AttemptPaths) -> RunPaths:
         """A path that is absolute, as a scratch folder's is, stays as it is."""
         output, experiment = str(self._sweep.output), plan.run.experiment
-        has_patience = not plan.probe_steps and experiment.early_stop and experiment.early_stop.patience
+        rules = None if plan.probe_steps else experiment.early_stop
+        may_ask_trainer = rules and (rules.patience or rules.seconds)
         config_copy = relative.config_file(experiment.config_file)
         return RunPaths(
             run_dir=os.path.join(output, plan.run_dir),
@@ -196,7 +195,7 @@ class OrderBuilder:
             params=os.path.join(output, relative.params),
             ending=os.path.join(output, relative.ending),
             wandb_config=os.path.join(output, relative.wandb_config) if experiment.sets_wandb_config else None,
-            trainer_stop=os.path.join(output, relative.trainer_stop) if has_patience else None,
+            trainer_stop=os.path.join(output, relative.trainer_stop) if may_ask_trainer else None,
             config_file=config_copy and os.path.join(output, config_copy),
         )
 

@@ -3,7 +3,7 @@
 import os
 
 from isorun.engine.orders import OrderBuilder
-from isorun.model.history import RunHistory
+from isorun.model.history import RunHistory, SweepHistory
 from isorun.model.messages import StartAttempt
 from isorun.model.outcome import MemorySettings
 from isorun.model.plan import Run, Sweep
@@ -22,4 +22,4 @@ def order_again(sweep: Sweep, run: Run, history: RunHistory, scratch: str | None
         run_dir, number, checkpoint = history.plan.dir, len(history.attempts) or 1, last.checkpoint if last else None
         paths = AttemptPaths.beside(last.log) if last else AttemptPaths.of(run_dir, number)
     plan = AttemptPlan(run, run_dir, number, [], settings, changes, None, None)
-    return OrderBuilder(sweep).order(plan, paths, checkpoint)
+    return OrderBuilder(sweep, SweepHistory()).order(plan, paths, checkpoint)

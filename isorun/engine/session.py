@@ -12,11 +12,12 @@ from isorun.backends.slurm import job as slurm_job
 from isorun.backends.slurm.startup import cancel_leftovers, open_slurm_backend
 from isorun.config.problems import listing
 from isorun.engine.driver import Driver, Reporter, open_driver
+from isorun.model.call import Call
 from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
 from isorun.model.notices import Message
 from isorun.model.plan import Experiment, Sweep, experiments_in
-from isorun.model.units import show_count, show_size
+from isorun.model.units import show_count, show_duration, show_size
 from isorun.node.process.orphans import kill_marked
 from isorun.policy.endings.deadline import plan_deadline
 from isorun.policy.placement.feasibility import Requests
@@ -29,8 +30,8 @@ from isorun.sources.search.source import SearchSource
 from isorun.sources.source import RunSource
 from isorun.sources.sweep_file import SweepFileSource, WatchedFile, check_selection
 from isorun.store import aside, folder, old_formats, recent, reserved_names
-from isorun.store.code import old_snapshots
-from isorun.store.code.snapshot import MOST_FILES
+from isorun.store.code import kept, old_snapshots
+from isorun.store.code.project import MOST_FILES
 from isorun.store.journal import NAME, replay
 from isorun.store.reading import SweepReader
 from isorun.study.agenda import Agenda
@@ -49,6 +50,7 @@ class SweepOptions(Struct, frozen=True):
     watch: WatchedFile | None = None
     local: bool = False
     on_detach: Callable[[], None] | None = None  # called once it is sure to run
+    calls: tuple[Call, ...] = ()  # of the `isorun run` that starts it
 
 
 class SweepOutcome(Struct, frozen=True):
@@ -81,6 +83,8 @@ def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepO
                 driver.run(*sources)
         except SweepError as raised:
             error = raised
+        if state.has_agenda and not options.only and not state.agenda.has_work_left():
+            kept.forget_private_files(sweep.output)
     error = state.shutdown.error or error
     return SweepOutcome(
         sweep=state.agenda.sweep if state.has_agenda else sweep,
@@ -142,7 +146,7 @@ def _begin(driver: Driver, options: SweepOptions) -> bool:
     """Gives the scheduler the file. Returns whether there is work, for which nodes are then ready."""
     state, sweep, report = driver.state, driver.state.sweep, driver.reporter.report
     start_over = StartOver(aside.new_aside_folder(), frozenset(os.listdir(sweep.output))) if options.fresh else None
-    proposal = RunsProposed(sweep, tuple(options.only), options.retry_failed, start_over)
+    proposal = RunsProposed(sweep, tuple(options.only), options.retry_failed, start_over, options.calls)
     experiments = experiments_to_run(Agenda(sweep, state.history, Selection(options.only)), state.history, proposal)
     if experiments and not _connect(driver, experiments, options):
         return False
@@ -169,7 +173,7 @@ def _begin(driver: Driver, options: SweepOptions) -> bool:
         report(Message(warning, "warning"))
     for message in old_snapshots.move_written_files(sweep, state.history):
         report(message)
-    if sweep.snapshot and driver.orders.take_snapshot(state.history.run_outputs).is_partial:
+    if sweep.snapshot and not driver.orders.snapshots.take_of_today():
         report(Message(f"the snapshot keeps only {MOST_FILES:,} code files; edits of the rest reach runs", "alert"))
     return True
 
@@ -185,7 +189,12 @@ def _connect(driver: Driver, experiments: list[Experiment], options: SweepOption
 
 
 def _describe_work(agenda: Agenda, todo: int, selected: int) -> str:
-    text = f"{show_count(todo + sum(progress.runs_left for progress in agenda.picked_searches()), 'run')} to do"
+    searches = [progress for progress in agenda.picked_searches() if progress.left]
+    counted = todo + sum(progress.runs_left for progress in searches if not progress.search.seconds)
+    parts = [show_count(counted, "run")] if counted else []
+    if seconds := max((one.search.seconds - one.seconds_spent for one in searches if one.search.seconds), default=0):
+        parts.append(f"{show_duration(seconds)} of search")
+    text = f"{' and '.join(parts) or '0 runs'} to do"
     if selected > todo:
         text += f" ({selected - todo:,} already ended)"
     if stages := agenda.waiting_stages():

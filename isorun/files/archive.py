@@ -21,6 +21,14 @@ def current_umask() -> int:
     return umask
 
 
+def fingerprint_of(manifest: Manifest) -> str:
+    return kinds.hash_of(_as_json(manifest))
+
+
+def _as_json(manifest: Manifest) -> bytes:
+    return json.dumps(manifest, sort_keys=True, indent=0).encode()
+
+
 class CodeArchive:
     def __init__(self, output: Path) -> None:
         self._folder = output / FOLDER
@@ -42,9 +50,8 @@ class CodeArchive:
         return None
 
     def add_manifest(self, manifest: Manifest) -> str:
-        text = json.dumps(manifest, sort_keys=True, indent=0).encode()
-        fingerprint = kinds.hash_of(text)
-        kinds.save_once(f"{self._folder}/{fingerprint}.json", text)
+        fingerprint = fingerprint_of(manifest)
+        kinds.save_once(f"{self._folder}/{fingerprint}.json", _as_json(manifest))
         return fingerprint
 
     def manifest(self, fingerprint: str) -> Manifest:

@@ -15,8 +15,9 @@ from msgspec import Struct
 
 from isorun.metrics.numbers import find_value
 from isorun.metrics.screen import Screen, ScreenLine
-from isorun.model.metrics import FROM_LOG, LINE, OVERWRITTEN, SOURCE
+from isorun.model.metrics import FROM_LOG, LINE, OVERWRITTEN, PRINTED, SOURCE
 from isorun.model.outcome import AttemptWarning
+from isorun.model.patterns import as_written, fallback_in
 
 _CHUNK = 256 << 10
 _SLICE_SECONDS = 0.1
@@ -42,6 +43,7 @@ class PatternReader:
     def __init__(self, patterns: dict[str, str], log: int, progress: PatternProgress) -> None:
         self.caught_up = True
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
+        self._fallback = fallback_in(patterns)
         self._log, self._progress = log, progress
         self._offset, self._already_read = 0, progress.lines
         self._screen = Screen()
@@ -55,12 +57,21 @@ class PatternReader:
         points, pause_at = [], time.monotonic() + _SLICE_SECONDS
         with self._counting_ticks() if self._lines else contextlib.nullcontext():
             while self._lines and time.monotonic() < pause_at:
-                if point := self._match((line := self._lines.popleft()).text):
+                point = self._match((line := self._lines.popleft()).text)
+                objective = point.pop(self._fallback or "", None)
+                if objective is not None and not line.is_overwritten:
+                    points.append({self._fallback or "": objective, SOURCE: PRINTED, LINE: self._progress.lines})
+                if point:
                     source = OVERWRITTEN if line.is_overwritten else FROM_LOG
                     points.append(point | {SOURCE: source, LINE: self._progress.lines})
                 self._progress.lines += not line.is_overwritten
         self.caught_up = not has_more and not self._lines
         return points
+
+    def note_logged(self, point: dict[str, Any]) -> None:
+        """Takes a point from another source. If that has the objective, the log need not be searched for it."""
+        if self._fallback in point:
+            self._patterns.pop(self._fallback or "", None)
 
     @contextlib.contextmanager
     def _counting_ticks(self) -> Iterator[None]:
@@ -115,7 +126,7 @@ def pattern_warnings(patterns: dict[str, str], progress: PatternProgress, *, is_
         for name in sorted(progress.too_slow)
     )
     warnings = [AttemptWarning("slow_pattern", text) for text in slow]
-    if is_complete and (unmatched := ", ".join(sorted(patterns.keys() - progress.matched))):
-        text = f"no line of its output matched the pattern for {unmatched}; correct it, and the log is read again"
+    if is_complete and (unmatched := ", ".join(sorted(as_written(patterns).keys() - progress.matched))):
+        text = f"no line of its output gave a value for {unmatched}; correct `metrics`, and the log is read again"
         warnings.append(AttemptWarning("unread_metrics", text))
     return warnings

@@ -50,6 +50,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     # These are from format 3.
     version: Any = None
     looks: int = 1  # how often a race may compare its setting with the others
+    from_best: tuple[str, ...] = ()  # params that come from its parent's best point, and are no part of its setting
 
     @classmethod
     def of(cls, run: Run) -> "RunPlanned":
@@ -65,8 +66,15 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
             parent=run.parent.id if run.parent else None,
             parent_params=run.parent_params,
             version=run.version,
+            from_best=run.from_best,
             looks=len(run.experiment.race.counts) if run.experiment.race else 1,
         )
+
+    @property
+    def setting_params(self) -> Params:
+        if not self.from_best:
+            return self.params
+        return {name: value for name, value in self.params.items() if name not in self.from_best}
 
     def is_outdated_by(self, run: Run) -> bool:
         """Whether the file has changed in what is no part of the run's id, or an earlier format lacked."""
@@ -285,6 +293,13 @@ class OutputMoved(_Entry, frozen=True, tag="moved"):
     """The files of the last reset have all moved. From format 2."""
 
 
+class ExperimentCancelled(_Entry, frozen=True, tag="experiment_cancelled"):
+    """Its search or race makes no more runs, since its `isorun run` got a Ctrl-C. From format 3."""
+
+    experiment: str  # its identity
+    is_undone: bool = False
+
+
 Entry = (
     Header
     | RunPlanned
@@ -292,6 +307,7 @@ Entry = (
     | SettingProposed
     | RunsAdded
     | SeedsRaised
+    | ExperimentCancelled
     | SettingsRanked
     | RunsSuperseded
     | RunRequeued

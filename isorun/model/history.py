@@ -15,6 +15,7 @@ from isorun.model.entries import (
     CurveSummarized,
     EarlyStopDecided,
     Entry,
+    ExperimentCancelled,
     FilesDeleted,
     FileShared,
     LogReread,
@@ -55,6 +56,11 @@ class AttemptHistory(Struct, gc=False):
         if self.end:
             return self.end.metrics
         return self.metrics_so_far or MetricSummary()
+
+    @property
+    def seconds(self) -> float:
+        """How long it took, or 0 if that is not known."""
+        return self.end.at - self.start.at if self.end and self.end.at else 0
 
     @property
     def fingerprint(self) -> str | None:
@@ -151,6 +157,7 @@ class SweepHistory:
         self.shared_files: set[str] = set()  # the families of all that runs have been seen to share
         self.taking_turns: dict[str, dict[str, bool]] = {}  # experiment → family → whether it is inherited
         self.seed_counts: dict[str, int] = {}  # of a race's settings, by the id of the run with the first seed
+        self.cancelled_experiments: set[str] = set()  # by identity
         self.rankings: dict[str, list[list[str]]] = {}
         self.superseded: set[str] = set()  # at some time; they may have been listed again since
         self.profiles: dict[str, MemoryProfile] = {}
@@ -173,6 +180,10 @@ class SweepHistory:
                 self.listed |= dict.fromkeys(entry.ids)
             case SeedsRaised():
                 self.seed_counts[entry.first] = entry.count
+            case ExperimentCancelled(is_undone=True):
+                self.cancelled_experiments.discard(entry.experiment)
+            case ExperimentCancelled():
+                self.cancelled_experiments.add(entry.experiment)
             case SettingsRanked():
                 self.rankings[entry.name] = entry.best
             case RunsSuperseded():

@@ -79,6 +79,7 @@ class ProcessSpec(Struct, frozen=True):
     env: dict[str, str]  # on top of the node's own
     gpus: list[str]
     python: str | None = None  # the worker's interpreter, unless that is the node's own
+    unset: tuple[str, ...] = ()  # of the node's own variables
 
 
 class PreloadSpec(Struct, frozen=True):
@@ -225,6 +226,7 @@ class Progress(Struct, frozen=True, tag=True):
     memory: MemorySample
     warnings: list[AttemptWarning] = []
     points: int = 0  # logged so far
+    seconds: float = 0  # since its code began
 
 
 class ObjectiveReported(Struct, frozen=True, tag=True):

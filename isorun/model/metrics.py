@@ -20,6 +20,7 @@ EVENTS_FILE = "_isorun_events"  # the path of a TensorBoard file that the run wr
 NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS, LINE, EVENTS_FILE})
 
 FROM_LOG = "log"  # a pattern found it
+PRINTED = "printed"  # it is the objective, and was found in the log by its name, unasked
 OVERWRITTEN = "frame"  # a pattern found it in a frame of a progress bar that was then drawn over
 FROM_TENSORBOARD = "tensorboard"  # followed by a colon and the writer's folder
 

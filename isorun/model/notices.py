@@ -105,7 +105,7 @@ class SearchEnded(Notice, frozen=True):
     """It proposes no more, though its last runs may still be going."""
 
     search: str
-    cause: Literal["runs", "target", "used_up", "patience"]
+    cause: Literal["runs", "target", "used_up", "patience", "time", "cancelled"]
     tried: int
 
 

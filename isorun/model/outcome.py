@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 Status = Literal["pending", "running", "ok", "pruned", "oom", "failed", "timeout", "interrupted", "cancelled"]
 OomKind = Literal["gpu", "host", "shm"]
-StopRule = Literal["behind", "diverged", "patience"]
+StopRule = Literal["behind", "diverged", "patience", "time"]
 
 ENDED_WELL = ("ok", "pruned")
 
@@ -71,6 +71,7 @@ class PeakMemory(Struct, frozen=True, omit_defaults=True):
     gpu: int | None = None
     host: int | None = None
     gpu_needed: int | None = None  # `gpu` without what torch only kept cached
+    gpu_busy: float | None = None  # the share of time in which that GPU worked, while it held memory. From format 3
 
 
 class OomDetails(Struct, frozen=True, omit_defaults=True):

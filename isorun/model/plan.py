@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import math
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +18,7 @@ DeviceId = int | str  # an nvidia-smi index, or the start of a UUID
 FindMode = Literal["fit", "power", "binsearch"]
 StartMethod = Literal["auto", "spawn", "forkserver"]
 
+MOST_TIMED_SETTINGS = 10_000  # of a search that has a `time` and no `runs`
 REPLACEMENTS = 3  # of each node of a cluster, while no run ends
 
 
@@ -50,6 +50,7 @@ class EarlyStopRules(Struct, frozen=True):
     patience: int | None
     min_delta: float
     warmup: int
+    seconds: float | None = None
 
 
 class RaceRules(Struct, frozen=True):
@@ -100,6 +101,10 @@ class Program(Struct, frozen=True):
     def script(self) -> str | None:
         """The script that a command runs, if it names one."""
         return next((word for word in self.words if word.endswith((".py", ".sh")) and word[0] != "-"), None)
+
+    @property
+    def takes_flags(self) -> bool:
+        return "{flags}" in self.words or "{other_flags}" in self.words
 
     @property
     def module(self) -> str | None:
@@ -172,7 +177,8 @@ class Experiment(Struct, frozen=True, eq=False):
     identity_hash: str
     program: Program
     code: Path | None  # the file that holds the training, where there is one to point at
-    entry_hash: str | None  # of that file, or of the function, when the sweep was read
+    kept_code: str | None  # the fingerprint of the project's files as `isorun run` found them
+    entry_hash: str | None  # of `code`, or of the function, when the sweep was read
     cwd: str
     env: dict[str, str]
     switches: frozenset[str]
@@ -188,6 +194,7 @@ class Experiment(Struct, frozen=True, eq=False):
     seed_param: str
     parents_best: tuple[str, ...]  # the placeholders such as `parent.best.step` that it has anywhere
     swept: tuple[str, ...]  # the params that tell its runs apart
+    from_best: tuple[str, ...]  # the other params that hold such a placeholder, and so differ between seeds
     gpus: int | None
     devices: tuple[DeviceId, ...] | None
     timeout: float | None
@@ -234,6 +241,12 @@ class Run(Struct, frozen=True):
         return (self.best or {}).get(rest.removeprefix("best."))
 
     @property
+    def from_best(self) -> tuple[str, ...]:
+        after = self.experiment.after
+        inherited = self.parent.from_best if self.parent and after and after.inherit else ()
+        return (*self.experiment.from_best, *(name for name in inherited if name not in self.experiment.swept))
+
+    @property
     def name(self) -> str:
         return self.experiment.name
 
@@ -271,6 +284,7 @@ class Search(Struct, frozen=True, eq=False):
     axes: tuple[Axis, ...]  # each after those that its `when` names
     excludes: tuple[Params, ...]
     runs: int  # how many settings to try
+    seconds: float | None  # for how long
     method: Literal["bayes", "random"]
     seed: int
     first: tuple[Params, ...]
@@ -352,10 +366,6 @@ def hash_of_values(*values: Any) -> str:
 
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
-
-
-def patterns_hash(patterns: dict[str, str]) -> str:
-    return f"{zlib.crc32(json.dumps(patterns, sort_keys=True).encode()):x}"
 
 
 def as_text(value: Any) -> str:

@@ -48,6 +48,7 @@ class AttemptSupervisor:
     ) -> None:
         self._order, self._limits, self._orphans, self._host, self._emit = order, order.limits, node.orphans, host, emit
         self._born = time.monotonic()
+        self._began_at = math.inf  # its code
         self._stop_reason: StopReason | None = None
         self._warnings: list[AttemptWarning] = []
         self._steps_seen: list[str] = []
@@ -208,7 +209,10 @@ class AttemptSupervisor:
             memory = self._meter.point(now - self._born)
             warnings = self._metrics.warnings() + self._warnings + self._hangs.warnings()
             warnings += self._flag_warnings() if now > self._born + _PATIENCE_WITH_FLAGS or self._metrics.points else []
-            self._emit(Progress(self._order.run_id, self._metrics.latest, memory, warnings, self._metrics.points))
+            seconds = max(0, now - self._began_at)
+            self._emit(
+                Progress(self._order.run_id, self._metrics.latest, memory, warnings, self._metrics.points, seconds)
+            )
             if not self._order.entry and self._metrics.points >= (self._order.hooks.probe_steps or math.inf):
                 self._take_report(0, reports.Probed())  # a command has no other way to say so
         elif now >= self._next_cap_poll:
@@ -223,6 +227,7 @@ class AttemptSupervisor:
         match report:
             case reports.Began() if rank == 0:
                 self._deadline = time.monotonic() + (self._limits.timeout or math.inf)
+                self._began_at = time.monotonic()
                 self._hangs.begin()
             case reports.Finished() if all(member.finished for member in self._ranks.members):
                 timeout_at = self._deadline if report.exceptions else math.inf  # a failed run gets no extra time

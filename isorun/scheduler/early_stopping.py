@@ -3,9 +3,9 @@
 from isorun.model.entries import EarlyStopDecided
 from isorun.model.history import AttemptHistory
 from isorun.model.messages import AttemptEnded, ObjectiveReported, StopEarly
-from isorun.model.outcome import Verdict
+from isorun.model.outcome import EarlyStop, Verdict
 from isorun.scheduler.actions import Actions, Send
-from isorun.scheduler.states import Finishing, Running
+from isorun.scheduler.states import Assignment, Finishing, Running
 from isorun.scheduler.sweep_state import SweepState
 from isorun.study.early_stop import ReportFollower
 
@@ -32,11 +32,24 @@ def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
             return
 
 
+def check_time(state: SweepState, assignment: Assignment, seconds: float) -> Actions:
+    """`seconds` are those of the attempt that is running."""
+    run, rules = state.history.runs[assignment.run.id], assignment.run.experiment.early_stop
+    if not (rules and rules.seconds) or run.attempts[-1].early_stop:
+        return
+    earlier = run.attempts[max(run.round_start, run.discarded) : -1]
+    if seconds + sum(attempt.seconds for attempt in earlier) >= rules.seconds:
+        curve = assignment.reports.curve if assignment.reports else None
+        stop = EarlyStop("time", curve.count if curve else 0, curve.best if curve else None)
+        yield EarlyStopDecided(id=run.plan.id, stop=stop)
+        yield Send(assignment.node, StopEarly(run.plan.id, ask_trainer=True))
+
+
 def apply_decision(attempt: AttemptHistory, ended: AttemptEnded, verdict: Verdict) -> tuple[Verdict, bool]:
     """The attempt's verdict, and whether early stopping is what ended it."""
     if not attempt.early_stop:
         return verdict, False
     was_stopped = verdict.status == "ok" and (ended.stop_reason == "early_stop" or ended.trainer_has_stopped)
-    if attempt.early_stop.rule == "patience":  # if it was interrupted instead, it may not have saved its model yet
+    if attempt.early_stop.rule in ("patience", "time"):  # if it was interrupted instead, its model may be unsaved
         return verdict, was_stopped
     return (Verdict("pruned"), True) if was_stopped or verdict.status == "interrupted" else (verdict, False)

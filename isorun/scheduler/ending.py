@@ -53,6 +53,7 @@ def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> A
             if warning in stalls or warning.kind not in (known.kind for known in history.attempts[-1].early_warnings):
                 yield AttemptWarned(id=progress.run_id, warning=warning)
                 yield RunWarned(history.plan, warning)
+        yield from early_stopping.check_time(state, assignment, progress.seconds)
         if state.now > assignment.since + AT_ONCE_SECONDS:
             yield from _note_good_start(state, assignment)
 
@@ -167,8 +168,9 @@ def _conclude(
     elif verdict.status == "failed" and attempt.start.settings.expandable and allocator.is_refusal(verdict.error):
         verdict = Verdict("interrupted", error=verdict.error)  # the setting was isorun's own
     elif verdict.status == "failed":
-        style = run.experiment.flags if run and "{flags}" in run.experiment.program.words else None
-        hint = usage_hint(history.plan.params, style, f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}")
+        style = run.experiment.flags if run and run.experiment.program.takes_flags else None
+        output = f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}"
+        hint = usage_hint(history.plan.params, style, output, is_from_call=bool(run and run.experiment.kept_code))
         verdict = structs.replace(verdict, error=f"{verdict.error}{hint}")
         verdict = resuming.review_failure(history, run.experiment.resume if run else None, ended, verdict)
     files = sharing.review(state.history, history, ended.file_use, verdict)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from isorun.model.call import Call
 from isorun.model.entries import Entry
 from isorun.model.errors import SweepError
 from isorun.model.messages import AttemptEnded, FromNode, NodeReady, StartAttempt
@@ -32,6 +33,7 @@ class RunsProposed(Struct, frozen=True):
     only: tuple[str, ...] = ()
     retry_failed: bool = False
     start_over: StartOver | None = None
+    calls: tuple[Call, ...] = ()  # whose runs are wanted even if they have been cancelled
 
 
 class EntriesRecovered(Struct, frozen=True):
@@ -125,8 +127,10 @@ class RunMeasured(Struct, frozen=True):
     free: int
 
 
-class CancelRun(Struct, frozen=True):
-    run_id: str
+class CancelCall(Struct, frozen=True):
+    """By `isorun stop RUN`, or by Ctrl-C on an `isorun run`."""
+
+    call: Call
 
 
 class DeletionAsked(Struct, frozen=True):
@@ -163,7 +167,7 @@ Event = (
     | AttemptPrepared
     | EndingRead
     | RunMeasured
-    | CancelRun
+    | CancelCall
     | DeletionAsked
     | StopSweep
     | SignalReceived

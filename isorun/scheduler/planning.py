@@ -1,6 +1,15 @@
 """Puts the agenda's runs in the queue: those of a new or edited file, and those that searches and stages then make."""
 
-from isorun.model.entries import CancelRequested, FilesDeleted, RunCancelled, RunPlanned, RunsAdded, SettingsRanked
+from isorun.model.call import Call
+from isorun.model.entries import (
+    CancelRequested,
+    ExperimentCancelled,
+    FilesDeleted,
+    RunCancelled,
+    RunPlanned,
+    RunsAdded,
+    SettingsRanked,
+)
 from isorun.model.errors import SweepError
 from isorun.model.messages import StopAttempt
 from isorun.model.notices import EditApplied, EditIgnored, WaitingRunCancelled
@@ -37,12 +46,13 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
     except SweepError as error:
         yield EditIgnored(str(error))
         return
-    if proposal.retry_failed or proposal.start_over:
+    if running_again.asks_again(agenda, state.history, proposal):
         yield from running_again.requeue_or_reset(state, agenda, proposal)
         agenda = _new_agenda(state, proposal.sweep, selection)
-    state.breakers.clear()  # the edit may be the fix
+    if not proposal.calls or any(call.retry_failed for call in proposal.calls):
+        state.breakers.clear()  # the edit may be the fix
     before = set(_waiting(state))
-    yield from _adopt(state, agenda, keeps_held_back=False)
+    yield from _adopt(state, agenda, keeps_held_back=bool(state.breakers))
     yield from rereading.ask_for_all(state)
     if is_edit:
         after = set(_waiting(state))
@@ -63,7 +73,7 @@ def advance(state: SweepState) -> Actions:
         yield from _require(state, experiment)
 
 
-def cancel(state: SweepState, id: str) -> Actions:
+def _cancel(state: SweepState, id: str) -> Actions:
     history, current = state.history.runs.get(id), state.runs.states.get(id)
     if history is None or history.has_ended:
         return
@@ -77,6 +87,14 @@ def cancel(state: SweepState, id: str) -> Actions:
         yield CancelRequested(id=id)
     if isinstance(current, Probing | Running | Finishing):
         yield Send(current.assignment.node, StopAttempt(id))
+
+
+def cancel_call(state: SweepState, call: Call) -> Actions:
+    for identity in call.open_ended - state.history.cancelled_experiments:
+        yield ExperimentCancelled(experiment=identity)
+    for id, run in list(state.history.runs.items()):
+        if call.includes(id, run.plan.experiment):
+            yield from _cancel(state, id)
 
 
 def allow_deletion(state: SweepState, asked: DeletionAsked) -> Actions:

@@ -1,6 +1,6 @@
 """`--retry-failed` and `--fresh`: what a start has to run, and how ended runs come to run again."""
 
-from isorun.model.entries import RunPlanned, RunRequeued, RunsReset
+from isorun.model.entries import ExperimentCancelled, RunPlanned, RunRequeued, RunsReset
 from isorun.model.history import SweepHistory
 from isorun.model.notices import OutputMovedAside
 from isorun.model.outcome import ENDED_WELL
@@ -17,7 +17,9 @@ def experiments_to_run(agenda: Agenda, history: SweepHistory, proposal: RunsProp
     """Returns those of which this start may run something, and for which it therefore needs nodes."""
     due = _due_runs(agenda, history, proposal)
     searches = [progress.search for progress in agenda.picked_searches() if progress.left or proposal.start_over]
-    if not (due or searches):
+    resumed = _resumed_experiments(agenda, history, proposal)
+    searches += [one.search for one in agenda.picked_searches() if one.search.experiment.identity_hash in resumed]
+    if not (due or searches or resumed):
         return []
     reopens_stages = proposal.start_over or any(map(agenda.has_ended, due))
     racing = [run for run in agenda.runs.values() if run.experiment.race and agenda.is_picked(run)]
@@ -29,9 +31,18 @@ def experiments_to_run(agenda: Agenda, history: SweepHistory, proposal: RunsProp
     )
 
 
+def asks_again(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> bool:
+    """Whether anything that has ended may have to run again."""
+    if proposal.retry_failed or proposal.start_over or _resumed_experiments(agenda, history, proposal):
+        return True
+    return bool(proposal.calls) and any(map(agenda.has_ended, _due_runs(agenda, history, proposal)))
+
+
 def requeue_or_reset(state: SweepState, agenda: Agenda, proposal: RunsProposed) -> Actions:
-    """A run that has been cancelled since this start began stays cancelled."""
-    due = [run for run in _due_runs(agenda, state.history, proposal) if run.id not in state.cancelled]
+    """A run that has been cancelled since this start began stays cancelled, unless a later call asks for it."""
+    for identity in _resumed_experiments(agenda, state.history, proposal):
+        yield ExperimentCancelled(experiment=identity, is_undone=True)
+    due = [run for run in _due_runs(agenda, state.history, proposal) if run.id not in state.cancelled or proposal.calls]
     anew = due if proposal.start_over else list(filter(agenda.has_ended, due))
     for run in anew:  # what was learnt may be what went wrong
         yield from state.profiles.update(run, EMPTY_PROFILE)
@@ -41,11 +52,24 @@ def requeue_or_reset(state: SweepState, agenda: Agenda, proposal: RunsProposed) 
         yield RunRequeued(id=run.id, reason="asked for again")
 
 
+def _resumed_experiments(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> set[str]:
+    """Returns the identities of the cancelled searches and races that are to go on."""
+    wanted = {identity for call in proposal.calls for identity in call.open_ended}
+    if history.cancelled_experiments and (proposal.retry_failed or proposal.start_over):
+        searches = (progress.search for progress in agenda.picked_searches())
+        wanted.update(experiment.identity_hash for experiment in experiments_in(agenda.picked_runs(), searches))
+    return wanted & history.cancelled_experiments
+
+
 def _due_runs(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> list[Run]:
     def is_due(run: Run) -> bool:
         if proposal.start_over or not agenda.has_ended(run):
             return True
-        return proposal.retry_failed and history.runs[run.id].status not in ENDED_WELL
+        status = history.runs[run.id].status
+        calls = [call for call in proposal.calls if call.includes(run.id, run.experiment.identity_hash)]
+        if proposal.retry_failed or any(call.retry_failed for call in calls):
+            return status not in ENDED_WELL
+        return bool(calls) and status == "cancelled"
 
     return [run for run in agenda.runs.values() if is_due(run) and agenda.is_picked(run)]
 

@@ -65,8 +65,8 @@ def _react(state: SweepState, event: events.Event) -> Actions:
             yield from planning.allow_deletion(state, event)
         case events.SettingSampled():
             yield from searching.take_setting(state, event)
-        case events.CancelRun():
-            yield from planning.cancel(state, event.run_id)
+        case events.CancelCall():
+            yield from planning.cancel_call(state, event.call)
         case events.NodesPromised():
             state.nodes.gpus_promised = event.gpus_each
         case events.NodeJoined():

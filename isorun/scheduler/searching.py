@@ -14,7 +14,7 @@ from isorun.scheduler import rereading, sharing
 from isorun.scheduler.actions import Actions
 from isorun.scheduler.events import SettingSampled
 from isorun.scheduler.nodes import NodeState
-from isorun.scheduler.states import AwaitingBatchSize, Queued
+from isorun.scheduler.states import AwaitingBatchSize, Finishing, Queued
 from isorun.scheduler.sweep_state import SweepState
 from isorun.study import search_settings
 from isorun.study.search_progress import SearchProgress
@@ -94,7 +94,10 @@ def _least_request(state: SweepState, experiment: Experiment) -> ResourceRequest
 
 
 def _waits(state: SweepState, progress: SearchProgress) -> bool:
-    return any(isinstance(state.runs.states.get(id), Queued | AwaitingBatchSize) for id in progress.unfinished)
+    kinds: tuple[type, ...] = (Queued, AwaitingBatchSize)
+    if progress.search.seconds:  # the ending that is on its way may use up the time
+        kinds += (Finishing,)
+    return any(isinstance(state.runs.states.get(id), kinds) for id in progress.unfinished)
 
 
 def _has_room(state: SweepState, request: ResourceRequest) -> bool:

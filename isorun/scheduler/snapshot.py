@@ -43,6 +43,9 @@ class StatusSnapshot(Struct, frozen=True):
     later_stages: list[str]  # whose runs are not counted yet
     seconds_left: float | None
     best: BestRun | None
+    # These tell which runs it is not at work on.
+    only: list[str] = []
+    held_back: list[str] = []
 
 
 def take_snapshot(state: SweepState) -> StatusSnapshot:
@@ -56,7 +59,9 @@ def take_snapshot(state: SweepState) -> StatusSnapshot:
     nodes = [NodeRow(one.place_of([]).node, one.job, _slots(one), len(one.runs)) for one in state.nodes.usable]
     total, why = len(table.states) - table.count(HeldBack) + to_come, [reason.text for reason in state.wait_reasons]
     later = list(dict.fromkeys(stage.experiment.name for stage in state.agenda.waiting_stages()))
-    return StatusSnapshot(nodes, rows, dict(table.done), total, waiting, why, later, seconds_left, _best(state))
+    only, held_back = list(state.agenda.selection.globs), list(table.of_type(HeldBack))
+    ended, best = dict(table.done), _best(state)
+    return StatusSnapshot(nodes, rows, ended, total, waiting, why, later, seconds_left, best, only, held_back)
 
 
 def _slots(node: NodeState) -> list[GpuSlot]:

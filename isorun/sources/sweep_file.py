@@ -1,21 +1,24 @@
-"""`--watch`: proposes each edit of a sweep file."""
+"""Proposes a sweep file again: at each edit under `--watch`, and whenever an `isorun run` has added to it."""
 
 import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from pathlib import Path
 
 from msgspec import Struct, structs
 
 from isorun.background import BackgroundThread
 from isorun.config.load import load
 from isorun.config.problems import suggest
+from isorun.model.call import Call
 from isorun.model.errors import SweepError, UsageError
 from isorun.model.history import SweepHistory
-from isorun.model.notices import EditIgnored
+from isorun.model.notices import EditApplied, EditIgnored, Notice
 from isorun.model.plan import Sweep, experiments_in
 from isorun.scheduler.events import Event, RunsProposed
 from isorun.sources.source import RunSource
+from isorun.store.requests import Answer, acknowledge
 from isorun.study.agenda import Agenda
 from isorun.study.selection import Selection
 
@@ -25,6 +28,7 @@ _SETTLE_SECONDS = 0.25  # a file that has just changed may still be being saved
 class WatchedFile(Struct, frozen=True):
     path: str
     version: object  # from before it was read
+    takes_edits: bool = True  # otherwise it is read again only for an `isorun run`
 
 
 class SweepFileSource(RunSource):
@@ -32,22 +36,42 @@ class SweepFileSource(RunSource):
         self._sweep, self._only, self._watched, self._history = sweep, tuple(only), watched, history
         self._loading: Future[Sweep] | None = None
         self._last_seen, self._next_check = watched.version, 0.0
+        self._joining: dict[Path, Call] = {}  # by the path of its request
+        self._being_answered: dict[Path, Call] = {}  # those that had come when the last reading began
+
+    def join(self, request: Path, call: Call) -> bool:
+        if request not in self._being_answered and not self._only:
+            self._joining[request] = call
+        return not self._only
 
     def poll(self) -> list[Event]:
         if self._loading and self._loading.done():
-            loaded, self._loading = self._loading, None
+            loaded, self._loading, self.is_working = self._loading, None, False
             return [self._take_edit(loaded)]
-        if not self._loading and time.monotonic() >= self._next_check:
-            self._next_check, path = time.monotonic() + _SETTLE_SECONDS, self._watched.path
-            before, self._last_seen = self._last_seen, version_of(path)
-            if before == self._last_seen != self._watched.version:
-                self._watched, thread = WatchedFile(path, before), BackgroundThread("watch")
-                self._loading = thread.submit(lambda: load(path))
-                thread.close()
+        if not self._loading and (self._joining or self._has_settled_on_an_edit()):
+            self._being_answered, self._joining = self._joining, {}
+            path, thread = self._watched.path, BackgroundThread("watch")
+            self._watched = structs.replace(self._watched, version=version_of(path))
+            self._loading, self.is_working = thread.submit(lambda: load(path)), bool(self._being_answered)
+            thread.close()
         return []
 
+    def hear(self, notice: Notice) -> None:
+        if isinstance(notice, EditApplied | EditIgnored):
+            answer = Answer("refused", notice.problems) if isinstance(notice, EditIgnored) else None
+            while self._being_answered:
+                acknowledge(self._being_answered.popitem()[0], answer)
+
     def is_exhausted(self) -> bool:
-        return not self._loading and version_of(self._watched.path) == self._watched.version
+        has_edit = self._watched.takes_edits and version_of(self._watched.path) != self._watched.version
+        return not (self._loading or self._joining or has_edit)
+
+    def _has_settled_on_an_edit(self) -> bool:
+        if not self._watched.takes_edits or time.monotonic() < self._next_check:
+            return False
+        self._next_check = time.monotonic() + _SETTLE_SECONDS
+        before, self._last_seen = self._last_seen, version_of(self._watched.path)
+        return before == self._last_seen != self._watched.version
 
     def _take_edit(self, loaded: Future[Sweep]) -> Event:
         """An edit changes the experiments, the objective and `ignore_changes`. The other keys stay as they were."""
@@ -65,7 +89,7 @@ class SweepFileSource(RunSource):
                 check_selection(Agenda(edited, self._history, Selection(self._only)))
         except SweepError as error:
             return EditIgnored(str(error))
-        return RunsProposed(edited, self._only)
+        return RunsProposed(edited, self._only, calls=tuple(self._being_answered.values()))
 
 
 def version_of(file: str) -> object:

@@ -22,7 +22,7 @@ from isorun.study.summary import RunMetrics
 
 LOGS = "logs"
 # These are deleted at times, so they have names that no folder of the user's would.
-LEDGERS, SNAPSHOT = ".isorun-written", ".isorun-snapshot"
+LEDGERS, SNAPSHOT, PRIVATE_CODE = ".isorun-written", ".isorun-snapshot", ".isorun-private"
 
 
 class AttemptPaths(NamedTuple):

@@ -346,8 +346,9 @@ def _distinguishing_params(plans: Iterable[RunPlanned]) -> dict[str, tuple[str, 
     first: dict[str, RunPlanned] = {}
     differing: dict[str, dict[str, None]] = {}
     for plan in plans:
-        other = first.setdefault(plan.name, plan).params
-        names = (name for name in other | plan.params if other.get(name) != plan.params.get(name))
+        other = first.setdefault(plan.name, plan).setting_params
+        own = plan.setting_params
+        names = (name for name in other | own if other.get(name) != own.get(name))
         differing.setdefault(plan.name, {}).update(dict.fromkeys([*plan.swept, *names]))
     return {name: tuple(params) for name, params in differing.items()}
 

@@ -1,7 +1,9 @@
-"""How `isorun stop` and `isorun clean` reach a running sweep: through files, which also works from another host."""
+"""How other commands reach a running sweep: through files, which also works from another host."""
 
 import contextlib
 import os
+import signal
+import socket
 import time
 import uuid
 from pathlib import Path
@@ -9,39 +11,61 @@ from typing import Literal
 
 import msgspec
 
+from isorun.model.call import Call
 from isorun.model.errors import FatalError
 from isorun.store import lock
 
 FOLDER = "requests"
+WAKE_UP = signal.SIGURG  # has a sweep on this host look at once. Other programs ignore it
 _PATIENCE_SECONDS = 120  # NFS may take a minute to show a new file
 
 
 class Request(msgspec.Struct, frozen=True):
     to: lock.LockHolder  # so that a later sweep does not obey it
-    what: Literal["interrupt", "drain", "cancel", "delete"]
-    run: str | None = None  # to cancel
+    what: Literal["interrupt", "drain", "cancel", "delete", "join"]
+    call: Call = Call()  # to cancel or to join
     paths: dict[str, list[str]] = {}  # to delete, by run id
 
 
-def send(output: Path, request: Request) -> bool:
-    """Waits until the sweep has acknowledged it. False if the sweep ended first."""
+class Answer(msgspec.Struct, frozen=True):
+    outcome: Literal["done", "refused", "failed", "later"] = "done"  # "later" if this sweep will start no such runs
+    text: str = ""
+
+
+def send(output: Path, request: Request) -> Answer | None:
+    """Waits for the sweep's answer. Returns None if the sweep ended first."""
     path = output / FOLDER / f"{uuid.uuid4().hex}.json"
     try:
         path.parent.mkdir(exist_ok=True)
-        path.with_suffix(".partial").write_bytes(msgspec.json.encode(request))
-        path.with_suffix(".partial").rename(path)
+        partial = path.with_suffix(".partial")
+        partial.touch(mode=0o600 if request.call.env else 0o666)
+        partial.write_bytes(msgspec.json.encode(request))
+        partial.rename(path)
     except OSError as error:
         raise FatalError(f"{path.parent} cannot be written: {error.strerror}") from None
+    if request.to.host == socket.gethostname():
+        with contextlib.suppress(OSError):
+            os.kill(request.to.pid, WAKE_UP)
+    try:
+        return _await_answer(path, output, request.to)
+    finally:
+        if request.call.env:
+            path.unlink(missing_ok=True)
+        path.with_suffix(".answer").unlink(missing_ok=True)
+
+
+def _await_answer(path: Path, output: Path, holder: lock.LockHolder) -> Answer | None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while path.exists():
-        if lock.live_holder(output) != request.to:
-            taken = not path.exists()
+        if lock.live_holder(output) != holder and path.exists():
             path.unlink(missing_ok=True)
-            return taken
+            return None
         if time.monotonic() > deadline:
-            raise FatalError(f"pid {request.to.pid} on {request.to.host} has not answered; is it suspended?")
-        time.sleep(0.05)
-    return True
+            raise FatalError(f"pid {holder.pid} on {holder.host} has not answered; is it suspended?")
+        time.sleep(0.02)
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(path.with_suffix(".answer").read_bytes(), type=Answer)
+    return Answer()
 
 
 def pending(output: Path, me: lock.LockHolder) -> dict[Path, Request]:
@@ -54,7 +78,10 @@ def pending(output: Path, me: lock.LockHolder) -> dict[Path, Request]:
     return requests
 
 
-def acknowledge(path: Path) -> None:
-    """Only once the journal has what follows from the request, so that a kill cannot undo it."""
+def acknowledge(path: Path, answer: Answer | None = None) -> None:
+    """Call it only once the journal has what follows from the request, so that a kill cannot undo it."""
+    with contextlib.suppress(OSError):
+        if answer:
+            path.with_suffix(".answer").write_bytes(msgspec.json.encode(answer))
     with contextlib.suppress(OSError):
         path.unlink()

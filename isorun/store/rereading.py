@@ -18,8 +18,8 @@ from isorun.metrics.patterns import PatternProgress, PatternReader, pattern_warn
 from isorun.model.entries import CurveSummarized, Entry, LogReread
 from isorun.model.errors import describe_os_error
 from isorun.model.history import PATTERN_WARNINGS, AttemptHistory
-from isorun.model.metrics import FROM_LOG, NOT_METRICS, CurveSummary, MetricSummary, Point, strict
-from isorun.model.plan import patterns_hash
+from isorun.model.metrics import FROM_LOG, NOT_METRICS, PRINTED, CurveSummary, MetricSummary, Point, strict
+from isorun.model.patterns import as_written, patterns_hash
 from isorun.study import names
 from isorun.study.outdated import OutdatedRun, needs_rereading
 from isorun.study.summary import RunMetrics
@@ -55,8 +55,10 @@ class RunFiles:
         attempt = self._attempts[path]
         is_format_1 = path in self._of_format_1
         for point in read_points(path):
-            if names.source_of(point) == FROM_LOG or is_format_1:  # that did not mark them
-                point = {name: value for name, value in point.items() if name not in self._patterns}
+            is_from_log = names.source_of(point) in (FROM_LOG, PRINTED)
+            if is_from_log or is_format_1:  # that did not mark them
+                replaced = self._patterns if is_from_log else as_written(self._patterns)
+                point = {name: value for name, value in point.items() if name not in replaced}
                 if point.keys() <= NOT_METRICS:
                     continue
             yield point

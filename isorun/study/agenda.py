@@ -6,7 +6,7 @@ The scheduler keeps one agenda up to date as entries are written. Any other comm
 import functools
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 from msgspec import structs
 
@@ -110,6 +110,13 @@ class Agenda:
             return True
         return any(self.is_picked(run) and not self.has_ended(run) for run in self.runs.values())
 
+    def owes_runs(self, identities: Container[str] | None = None) -> bool:
+        """Whether a search, race or stage will make more runs, of these experiments or of any."""
+        experiments = [progress.search.experiment for progress in self.searches.values() if progress.left]
+        experiments += (stage.experiment for stage in self.waiting_stages())
+        experiments += (one.runs[0].experiment for race in self.open_races() for one in race.entrants)
+        return any(identities is None or experiment.identity_hash in identities for experiment in experiments)
+
     def has_ended(self, run: Run) -> bool:
         known = self._history.runs.get(run.id)
         return bool(known and known.has_ended)
@@ -135,7 +142,7 @@ class Agenda:
                 self.review(entry.id)
             case entries.CurveSummarized() | entries.LogReread():
                 self.review(entry.id)
-            case entries.FilesDeleted():
+            case entries.FilesDeleted() | entries.ExperimentCancelled():
                 self.must_be_rebuilt = True
             case entries.RunOutputsFound():  # seeds that seemed to have run other code may have run the same
                 hashes = ({files.get(path) for files in self._history.code.values()} - {None} for path in entry.paths)
@@ -174,6 +181,9 @@ class Agenda:
             self._update_run(run)
             if progress and self.has_ended(run):
                 progress.review_patience(self.standings.score)
+            if progress and progress.search.seconds:
+                progress.review_time(self._history)
+                self._update_search(progress)
             if progress and left != progress.left:
                 self._update_search(progress)
                 self._news.append(SearchResumed(progress.search.label) if progress.left else progress.ending())
@@ -251,6 +261,8 @@ class Agenda:
             for proposed in owned[search]:
                 self._add_setting(progress, proposed.params, numbers[proposed.id])
             progress.review_patience(self.standings.score)
+            progress.review_time(self._history)
+            progress.is_cancelled = search.experiment.identity_hash in self._history.cancelled_experiments
             progress.untried = search_settings.count_left(search, len(progress.settings), self.runs)
             if search.parent and progress.left:
                 self._note_why_held(progress, search.experiment, search.fixed, search.parent)

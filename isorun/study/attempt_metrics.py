@@ -16,6 +16,7 @@ from isorun.model.metrics import (
     NOTE,
     OUTER_COUNTERS,
     OVERWRITTEN,
+    PRINTED,
     RANK,
     RANKS,
     SOURCE,
@@ -72,7 +73,7 @@ class AttemptMetrics:
                 continue
             tally.add(value, is_overwritten=is_overwritten)
             if tally.series is not None and not is_overwritten:
-                printers = self._ranks if source == FROM_LOG else 1
+                printers = self._ranks if source in (FROM_LOG, PRINTED) else 1
                 tally.series.add(value, Place(row, stream.position, stream.laps, counters, rank, printers))
 
     def series_of(self, name: str) -> list[Series]:

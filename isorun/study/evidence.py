@@ -23,6 +23,10 @@ class Sample(NamedTuple):
     def lacks_a_seed(self) -> bool:
         return self.tier % 2 == 1
 
+    @property
+    def misses_a_requirement(self) -> bool:
+        return self.tier >= 2
+
 
 class Evidence:
     def __init__(self, history: SweepHistory, ranking: Ranking) -> None:
@@ -38,11 +42,12 @@ class Evidence:
             by_seed[seed].append(value)
         values = {seed: mean_of(own) for seed, own in by_seed.items()}
         counted = [value for _, value in fresh or finite]
+        has_diverged = row.mean is not None and not math.isfinite(row.mean)
         return Sample(
             values=values if len(set(map(self._trace_of, fresh))) > 1 else {},
             runs=len(counted),
             mean=mean_of(counted) if counted else None,
-            tier=self._ranking.key_of_setting(row)[1],
+            tier=1 + 2 * row.has_missed if has_diverged else self._ranking.key_of_setting(row)[1],
             looks=max(run.plan.looks for run in row.runs),
         )
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from isorun.model.metrics import COUNTERS, FROM_LOG, FROM_TENSORBOARD, OVERWRITTEN, SOURCE, Point
+from isorun.model.metrics import COUNTERS, FROM_LOG, FROM_TENSORBOARD, OVERWRITTEN, PRINTED, SOURCE, Point
 
 OWN = "own"  # `isorun.log`, or a line that any program appends to the metrics file
 RETURNED = "returned"
@@ -21,6 +21,7 @@ _SOURCES = (
     "keras",
     FROM_TENSORBOARD,
     "summary",
+    PRINTED,
 )
 _GROUPS = ("eval", "test", "train")
 _HELD_OUT = re.compile(r"(?i)(^|[^a-z])(val|test|eval|dev)")
@@ -59,7 +60,7 @@ def origins_by_name(tags_by_source: Mapping[str, Iterable[str]], wanted: Iterabl
     """
     origins: dict[str, list[Origin]] = {}
     taken_by_writers: set[str] = set()
-    for source in sorted(tags_by_source, key=precedence):
+    for source in sorted(tags_by_source.keys() - {PRINTED}, key=precedence):
         for tag in tags_by_source[source]:
             name = tag
             if is_tensorboard(source) and tag not in COUNTERS:
@@ -69,6 +70,8 @@ def origins_by_name(tags_by_source: Mapping[str, Iterable[str]], wanted: Iterabl
     for name in wanted:
         if name not in origins and (own := _called_otherwise(name, origins)):
             origins[name] = origins.pop(own)
+    for tag in tags_by_source.get(PRINTED, ()):
+        origins.setdefault(tag, [Origin(PRINTED, tag)])
     return origins
 
 

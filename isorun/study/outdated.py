@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import MetricsFile, number
-from isorun.model.plan import Objective, Sweep, experiments_in, patterns_hash
+from isorun.model.patterns import as_written, fallback_in, patterns_hash
+from isorun.model.plan import Objective, Sweep, experiments_in
 from isorun.study.code_versions import metrics_files, other_code
 from isorun.study.names import find_name
 from isorun.study.outcome import is_for
@@ -70,8 +71,13 @@ def needs_rereading(attempt: AttemptHistory, patterns: dict[str, str]) -> bool:
     """Whether an ended attempt's metrics lack what these patterns would find in its log."""
     if not (patterns and attempt.end):
         return False
-    if attempt.patterns_hash == patterns_hash(patterns) and attempt.end.log_is_read:
+    written, fallback, found = as_written(patterns), fallback_in(patterns), attempt.metrics.last
+    if attempt.patterns_hash is None:  # format 1 did not record its patterns
+        has_written = all(number(found.get(name)) is not None for name in written)
+    else:
+        has_written = attempt.patterns_hash.partition(":")[0] == patterns_hash(written) or not written
+    has_fallback = not fallback or attempt.patterns_hash == patterns_hash(patterns) or find_name(fallback, found)
+    was_reading = bool(written) or ":" in (attempt.patterns_hash or "")
+    if has_written and has_fallback and (attempt.end.log_is_read or not was_reading):
         return False
-    if attempt.patterns_hash is None and all(number(attempt.metrics.last.get(name)) is not None for name in patterns):
-        return False  # format 1 did not record its patterns, and these seem to have worked
     return all(warning.kind != "log_erased" for warning in attempt.end.warnings)

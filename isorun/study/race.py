@@ -67,6 +67,8 @@ class Race:
 
     @property
     def is_over(self) -> bool:
+        if self.entrants[0].runs[0].experiment.identity_hash in self._history.cancelled_experiments:
+            return True
         return len(self._in) < 2 or self._look == len(self.rules.counts)
 
     def add_entrant(self, entrant: Entrant) -> None:

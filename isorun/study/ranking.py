@@ -109,7 +109,9 @@ class Ranking:
         key = ""
         for ancestor in reversed(lineage):
             if ancestor.id not in self._settings:
-                self._settings[ancestor.id] = setting_key(ancestor.experiment or ancestor.name, ancestor.params, key)
+                self._settings[ancestor.id] = setting_key(
+                    ancestor.experiment or ancestor.name, ancestor.setting_params, key
+                )
             key = self._settings[ancestor.id]
         return key
 

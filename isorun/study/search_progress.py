@@ -5,9 +5,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from isorun.model.history import SweepHistory
 from isorun.model.metrics import mean_of
 from isorun.model.notices import SearchEnded
 from isorun.model.plan import Experiment, Params, Run, Search
+
+_SETTINGS_BEFORE_ANY_PACE = 64  # enough to bring in some of a cluster's nodes
 
 
 class SearchProgress:
@@ -18,16 +21,40 @@ class SearchProgress:
         self.unfinished: set[str] = set()  # run ids
         self.at_target: set[str] = set()  # the runs that have reached it
         self.has_converged = False  # by its `patience`
+        self.seconds_spent = 0.0  # for which it has had runs going, if it has a `time`
+        self.is_cancelled = False
         self.untried = 0  # settings that it may still propose
 
     @property
     def left(self) -> int:
         """How many more settings it will propose."""
-        return 0 if self.at_target or self.has_converged else self.untried
+        return 0 if self.at_target or self.has_converged or self.is_out_of_time or self.is_cancelled else self.untried
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.seconds_spent >= (self.search.seconds or math.inf)
 
     @property
     def runs_left(self) -> int:
-        return self.left * max(1, len(self.search.seeds))
+        """With a `time`, this is a guess from the pace so far."""
+        settings = self.left
+        if self.search.seconds and self.seconds_spent:
+            pace = len(self.settings) / self.seconds_spent
+            settings = min(settings, math.ceil(pace * max(0, self.search.seconds - self.seconds_spent)))
+        elif self.search.seconds:
+            settings = min(settings, _SETTINGS_BEFORE_ANY_PACE)
+        return settings * max(1, len(self.search.seeds))
+
+    def review_time(self, history: SweepHistory) -> None:
+        """Time in which several of its runs were going counts once."""
+        if not self.search.seconds:
+            return
+        runs = (history.runs.get(run.id) for _, runs in self.settings for run in runs)
+        spans = sorted((attempt.start.at, attempt.seconds) for run in runs if run for attempt in run.attempts)
+        self.seconds_spent, counted_until = 0.0, -math.inf
+        for start, seconds in spans:
+            self.seconds_spent += max(0, start + seconds - max(start, counted_until))
+            counted_until = max(counted_until, start + seconds)
 
     def review_patience(self, score_of: Callable[[str], float | None]) -> None:
         if not self.search.patience:
@@ -46,6 +73,10 @@ class SearchProgress:
         tried = len(self.settings)
         if self.at_target:
             return SearchEnded(self.search.label, "target", tried)
+        if self.is_cancelled and self.untried:
+            return SearchEnded(self.search.label, "cancelled", tried)
+        if self.is_out_of_time and self.untried:
+            return SearchEnded(self.search.label, "time", tried)
         if self.has_converged and self.untried:
             return SearchEnded(self.search.label, "patience", tried)
         return SearchEnded(self.search.label, "runs" if tried >= self.search.runs else "used_up", tried)

@@ -21,6 +21,7 @@ from isorun.ui.commands import (
     logs,
     plan,
     results,
+    run,
     show,
     status,
     stop,
@@ -29,8 +30,9 @@ from isorun.ui.commands import (
 from isorun.ui.commands.common import print_message
 
 _TASKS = {
+    "Start from a command": [run.run],
     "Write a sweep": [init.init, init.import_, plan.plan, init.schema],
-    "Run it": [sweep.sweep, status.status, stop.stop],
+    "Run it": [sweep.sweep, status.status, run.wait, stop.stop],
     "Read the results": [results.results, compare.compare, results.report],
     "Look into one run": [show.show, logs.logs, debug.debug, export.export],
     "Look after the machine": [doctor.doctor, sweep.find_batch, clean.clean],

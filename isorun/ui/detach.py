@@ -41,6 +41,16 @@ class Detached:
             os.close(self._ready_sender)
 
 
+def leave_terminal(output: Path) -> None:
+    """For a new process that has printed nothing yet. All its output goes to the sweep's log."""
+    os.setsid()
+    output.mkdir(parents=True, exist_ok=True)
+    with open(os.devnull, "rb") as nothing, open(output / LOG, "ab") as log:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
 def _private_copy(stream: TextIO) -> TextIO:
     return open(os.dup(stream.fileno()), "w", buffering=1, encoding=stream.encoding, errors=stream.errors)
 

@@ -10,6 +10,7 @@ from isorun.model.units import show_count
 from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup, by_seed
 from isorun.study.evidence import Evidence, Sample
+from isorun.study.outcome import totals_of
 from isorun.study.verdicts import Comparison, compare_all
 from isorun.ui.overview import setting_label
 
@@ -27,13 +28,19 @@ class Contender(NamedTuple):
         own, planned = len(self.group.records), len(self.group.all_seeds)
         return f"{text} ({own} of its {planned} seeds)" if own < planned else text
 
+    @property
+    def flaws(self) -> str:
+        """Why it ranks lower than its mean would have it."""
+        flaws = {"lost a seed": self.sample.lacks_a_seed, "misses `require`": self.sample.misses_a_requirement}
+        return " and ".join(flaw for flaw, applies in flaws.items() if applies)
+
 
 def contenders_among(records: Sequence[Record], results: Results, metric: str | None = None) -> list[Contender]:
     """Returns the settings that have a finite mean, in the order of the ranking. `metric` replaces the objective."""
     by_id, evidence = {record.id: record for record in records}, Evidence(results.sweep_history, results.ranking)
 
     def value_of(run: RunHistory) -> float | None:
-        return number(results.shown_metrics(by_id[run.plan.id]).get(metric or ""))
+        return number((totals_of(run) | results.shown_metrics(by_id[run.plan.id])).get(metric or ""))
 
     groups = [group for group in by_seed(records, results) if group.setting]
     samples = (evidence.sample_of(group.setting, value_of if metric else None) for group in groups if group.setting)
@@ -56,9 +63,15 @@ def verdict_lines(stages: Sequence[Sequence[Record]], results: Results) -> Itera
             continue
         contenders = contenders_among(records, results)
         if len(contenders) > 1 and any(len(contender.group.finished) > 1 for contender in contenders):
-            yield describe_winner(contenders, against_winner(contenders))
+            yield describe_winner(contenders, against_winner(contenders)) + left_out(records, contenders, results)
         elif len(contenders) > 1 and is_searched:
             yield _optimistic(contenders[0].group.records[0].name, len(records))
+
+
+def left_out(records: Sequence[Record], contenders: Sequence[Contender], results: Results) -> str:
+    """Returns a sentence to append, if some settings could not be compared."""
+    count = len(by_seed(records, results)) - len(contenders)
+    return f" That leaves out {show_count(count, 'setting')} with no finished value." if count > 0 else ""
 
 
 def against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
@@ -75,17 +88,23 @@ def describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Compa
     # One that misses a requirement is no rival, whatever its mean.
     rivals = [pair for pair in zip(others, comparisons[1:], strict=True) if _is_rival(pair[0], winner)]
     who = f"`{winner.label}`"
+    if winner.sample.misses_a_requirement:
+        return "No setting meets `require`, so none is the winner."
     if not rivals:
         return f"{who} is the only setting that meets `require`."
     open_ones = [(rival, comparison) for rival, comparison in rivals if comparison.verdict not in ("worse", "same")]
     same = [rival for rival, comparison in rivals if comparison.verdict == "same"]
     if not open_ones and not same:
         beaten = f"`{rivals[0][0].label}`" if len(rivals) == 1 else f"all {len(rivals):,} others"
+        beaten = "both others" if len(rivals) == 2 else beaten
+        beaten += ", of those that meet `require`" if len(rivals) < len(others) else ""
         return f"{who} is better than {beaten}, at 95% confidence."
     if not open_ones:
         rest = ", and better than the rest" if len(same) < len(rivals) else ""
         return f"{who} is within the margin of {_named(same)}{rest}, at 95% confidence."
     close = _named([rival for rival, _ in open_ones])
+    if all(rival.sample.lacks_a_seed or winner.sample.lacks_a_seed for rival, _ in open_ones):
+        return f"{who} ranks first, but cannot be told from {close}, since a seed has failed or diverged."
     return f"{who} ranks first, but cannot be told from {close}{_advice(winner, open_ones)}."
 
 

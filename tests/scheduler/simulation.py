@@ -7,6 +7,7 @@ import msgspec
 
 from isorun.config.load import load
 from isorun.model import messages
+from isorun.model.call import Call
 from isorun.model.entries import AttemptConcluded, AttemptStarted, CurveSummarized, Entry, OutputMoved
 from isorun.model.file_use import Clash, FileUse
 from isorun.model.history import SweepHistory
@@ -192,6 +193,9 @@ class Simulation:
             run.attempts[-1].add(point)
         for news in reporter.news(run.curve(plan.objective.metric)) if plan.objective else ():
             self.handle(events.NodeReported(node, news))
+
+    def cancel(self, id):
+        self.handle(events.CancelCall(Call(frozenset([id]))))
 
     def finish(self, id, *values):
         self.report(id, *values)

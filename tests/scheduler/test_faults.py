@@ -59,7 +59,7 @@ def test_an_edit_does_not_cut_a_backoff_short_and_a_cancel_does():
     sim.propose()
     sim.wait(4)
     assert not sim.alive and not sim.state.is_idle
-    sim.handle(events.CancelRun(id))
+    sim.cancel(id)
     assert sim.state.is_idle and sim.statuses() == ["cancelled"]
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from isorun.model.errors import UsageError
 from isorun.model.notices import ParentsChosen, StageSuperseded
-from isorun.scheduler import events
 from isorun.study.agenda import Agenda
 
 from simulation import Simulation, sweep_of
@@ -113,7 +112,7 @@ def test_kills_change_nothing_of_what_is_run(seed):
 
 def test_cancelling_the_last_parent_lets_the_stage_go():
     sim = begin({"name": "tune", "grid": {"x": [1, 2]}}, CONFIRM, gpus=1)
-    sim.handle(events.CancelRun(sim.sweep.runs[1].id))
+    sim.cancel(sim.sweep.runs[1].id)
     finish_all(sim)
     assert labels(sim, "confirm") == ["confirm x=1 seed=1", "confirm x=1 seed=2"]
 

@@ -156,7 +156,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(data=st.data())
     def cancel(self, data):
         id = self._pick(data, self.sim.state.history.runs)
-        self.sim.handle(events.CancelRun(id))
+        self.sim.cancel(id)
         run = self.sim.replay().runs[id]
         assert run.has_ended or run.attempts[-1].cancel_requested, "a kill would undo the cancel"
 

@@ -78,7 +78,7 @@ def test_a_duration_is_the_nodes_own_whatever_the_clocks_say():
 def test_a_run_that_finishes_despite_its_cancel_is_ok():
     sim = started({"grid": {"n": [1, 2]}, "retries": 2}, gpus=(16, 16))
     for id, how in zip(list(sim.alive), ["ok", "failed"], strict=True):
-        sim.handle(events.CancelRun(id))
+        sim.cancel(id)
         sim.end(id, how)
     assert sim.statuses() == ["ok", "cancelled"]
 
@@ -98,7 +98,7 @@ def test_sigterm_ends_the_sweep_although_no_node_answers():
 def test_one_run_is_probed_for_its_whole_group_and_another_takes_over_if_it_is_cancelled():
     batch = {"param": "b", "find": "power", "max": 8}
     sim = started({"params": {"b": 8}, "grid": {"lr": [1, 2, 3]}, "batch": batch}, gpus=(16, 16))
-    sim.handle(events.CancelRun(first := only_alive(sim)[0]))
+    sim.cancel(first := only_alive(sim)[0])
     sim.end(first, "stopped")
     sim.settle()
     sim.end(only_alive(sim)[0], "ok")

@@ -36,7 +36,7 @@ def test_an_ablation_in_every_form(lab):
     assert verdicts(lab, *first) == verdicts(lab, *first, "--metric", "acc") == expected
     assert verdicts(lab, *first, "--margin", "0.07", target=lab.output)[0.501] == "same"
     assert r"a\_b true=0.4" in lab.printed("compare", "--format", "latex")
-    assert "more seeds" in lab.printed("compare", *first, "--format", "markdown")
+    assert "more seed" in lab.printed("compare", *first, "--format", "markdown")
     assert "fits 4 settings" in lab.isorun("compare", "exp.yaml", "--baseline", "a_b", code=2).stderr
     assert "seed=101" in lab.printed("results", "--runs") and "seed=101" not in lab.printed("results")
 
@@ -135,3 +135,26 @@ def test_digits_suit_the_spread_and_tell_rows_apart():
     assert shown((408.2, 131.7), (0.98791, 0.00219)) == ["408 ± 130", "0.9879 ± 0.0022"]
     assert shown((0.51234, 0.1), (0.51267, 0.1)) == ["0.512 ± 0.10", "0.513 ± 0.10"]
     assert show_apart([0.999912, 0.999934, None]) == ["0.99991", "0.99993", ""]
+
+
+def test_a_diverged_seed_or_a_missed_requirement_is_named_and_never_wins(lab):
+    lab.script(
+        "import script\ndef fit(true, seed):\n"
+        "    return {'loss': float('nan')} if (true, seed) == (0.1, 102) else script.fit(true, seed)",
+        "a.py",
+    )
+    grid = {"entry": "a.py:fit", "grid": {"true": [0.1, 0.5]}, "seeds": 5}
+    write(lab, grid)
+    assert lab.isorun("sweep", lab.file).stdout.endswith("since a seed has failed or diverged.\n")
+    assert verdicts(lab) == {0.5: "baseline", 0.1: "undecided"} and "(lost a seed)" in lab.printed("compare")
+    assert "--goal" in lab.isorun("compare", lab.file, "--metric", "epoch", code=2).stderr
+    write(lab, grid, objective=LOSS | {"require": {"acc": {"min": 2}}})
+    assert "No setting meets `require`" in lab.printed("results") and "misses `require`" in lab.printed("compare")
+
+
+def test_seeds_are_averaged_although_their_parents_best_points_differ(lab):
+    lab.script("def fit(true, seed): return {'loss': true + seed / 1000, 'step': seed}", "a.py")
+    test = {"name": "test", "after": "tune", "params": {"true": 1, "path": "{parent.dir}/{parent.best.step}.pt"}}
+    write(lab, {"name": "tune", "entry": "a.py:fit", "grid": {"true": [1, 2]}, "seeds": 3}, test)
+    lab.sweep()
+    assert [row["count"] for row in lab.results("--group", "--only", "test")] == [3, 3]

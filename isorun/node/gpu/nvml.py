@@ -78,6 +78,12 @@ class NvmlDevice:
             raise GpuLost(for_good=error.value == pynvml.NVML_ERROR_GPU_IS_LOST) from error
         return GpuSnapshot(used, graphics | compute, _MODES.get(mode, "shared"), frozenset(graphics.keys() - compute))
 
+    def busy(self) -> float | None:
+        """Returns the share of the last moment in which a kernel ran. MIG instances cannot tell."""
+        with contextlib.suppress(pynvml.NVMLError):
+            return min(1.0, int(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu) / 100)
+        return None
+
     def ecc_errors(self) -> int:
         """Those that could not be corrected, since the driver was loaded."""
         with contextlib.suppress(pynvml.NVMLError):

@@ -45,6 +45,9 @@ class GpuTracker:
     def release(self, claim: GpuClaim) -> Release:
         return claim.release(self.now, can_attribute=not (self._device.keeps_pages or self._device.is_under_wsl))
 
+    def busy(self) -> float | None:
+        return None if self.lost else self._device.busy()
+
     def has_ecc_errors(self) -> bool:
         return self._device.ecc_errors() > 0
 

@@ -12,6 +12,8 @@ from isorun.node.gpu.tracker import GpuTracker
 from isorun.node.memory import host
 from isorun.node.process import reports
 
+_LEAST_BUSY_SAMPLES = 5
+
 
 class MemoryMeter:
     def __init__(self, gpus: list[GpuTracker], host_cap: int | None) -> None:
@@ -23,6 +25,7 @@ class MemoryMeter:
         self._oom_kills_before = host.oom_kills()
         self._peak_host = 0
         self._peak_gpu = 0
+        self._busy_samples, self._busy_sum = 0, 0.0
         self._torch: reports.TorchMemory | None = None
         self._reserved_at_sample: int | None = None
         self._floor: int | None = None
@@ -60,6 +63,9 @@ class MemoryMeter:
             claim.observe(tracker.now, self.tree.processes.keys())
         self._peak_gpu = max(self._peak_gpu, self._gpu_bytes())
         self._reserved_at_sample = self._torch.reserved if self._torch else None
+        if self._gpu_bytes() and (busy := self._claims[0][0].busy()) is not None:
+            self._busy_samples += 1
+            self._busy_sum += busy
         self._note_fullness()
 
     def sample_host(self) -> None:
@@ -100,7 +106,9 @@ class MemoryMeter:
             peak = needed = max(peak, self._torch.peak_reserved + (self._outside_torch or 0))
             if self._outside_torch is not None:
                 needed = self._torch.peak_allocated + self._outside_torch
-        return PeakMemory(gpu=peak or None, host=self._peak_host or None, gpu_needed=needed or None)
+        is_measured = self._busy_samples >= _LEAST_BUSY_SAMPLES and not self.gpu_neighbours
+        busy = round(self._busy_sum / self._busy_samples, 2) if is_measured else None
+        return PeakMemory(gpu=peak or None, host=self._peak_host or None, gpu_needed=needed or None, gpu_busy=busy)
 
     def memory_context(self) -> MemoryContext:
         """Asked after the release check, when whatever is still listed on a GPU is someone else's."""

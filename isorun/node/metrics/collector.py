@@ -11,7 +11,18 @@ from msgspec import Struct, field
 from isorun.metrics.patterns import PatternProgress, PatternReader
 from isorun.model.lines import LineBuffer
 from isorun.model.messages import RunPaths
-from isorun.model.metrics import EVENTS_FILE, FROM_LOG, LINE, NOT_METRICS, SOURCE, TIME, number, parse_point, strict
+from isorun.model.metrics import (
+    EVENTS_FILE,
+    FROM_LOG,
+    LINE,
+    NOT_METRICS,
+    PRINTED,
+    SOURCE,
+    TIME,
+    number,
+    parse_point,
+    strict,
+)
 from isorun.node.metrics.tensorboard import TensorBoardProgress, TensorBoardReader
 from isorun.study import names
 from isorun.study.attempt_metrics import AttemptMetrics
@@ -94,8 +105,10 @@ class MetricsCollector:
         if point.keys() <= NOT_METRICS:
             return
         self.points += 1
-        if point.get(SOURCE) == FROM_LOG and type(line_number := point.get(LINE)) is int:
+        if point.get(SOURCE) in (FROM_LOG, PRINTED) and type(line_number := point.get(LINE)) is int:
             self._next_line = line_number + 1
         source = names.source_of(point)
-        if source != FROM_LOG and not names.is_tensorboard(source):
+        if source != PRINTED:
+            self._patterns.note_logged(point)
+        if source not in (FROM_LOG, PRINTED) and not names.is_tensorboard(source):
             self._own_times.append(point.get(TIME))

@@ -13,8 +13,9 @@ SWEEP_MARK = "ISORUN_SWEEP_DIR"
 
 
 def base_environment(launch: ProcessSpec) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in launch.unset}
     # Unbuffered, or a kill takes the last lines of the log with it.
-    env = {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": launch.cwd, **launch.env}
+    env = {"PYTHONUNBUFFERED": "1", **inherited, "PWD": launch.cwd, **launch.env}
     for name in (commands.SETTINGS, watch.SETTINGS, SEEDED_AS):  # those of a run that this sweep is itself part of
         env.pop(name, None)
     if launch.command or launch.python:

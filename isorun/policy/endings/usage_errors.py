@@ -1,6 +1,7 @@
 """For a run that was called in a way that its program refuses: the change that would fix it."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
 from msgspec import structs
@@ -28,8 +29,11 @@ _FROM_CLICK_OR_ABSL = re.compile(r"Invalid value for|lags parsing error")
 _CONFIGURATOR = re.compile(r'File "<string>", line \d+, in <module>\s+AssertionError\s*$')
 
 
-def usage_hint(params: Params, style: FlagStyle | None, output: str) -> str:
-    """The end of an error's sentence, or nothing. `style` is None for a program that gets no `{flags}`."""
+def usage_hint(params: Params, style: FlagStyle | None, output: str, *, is_from_call: bool = False) -> str:
+    """Returns the end of an error's sentence, or nothing.
+
+    `style` is None for a program that gets no `{flags}`. For a run from `isorun run`, the fix is an option of that.
+    """
     if "BdbQuit" in output:
         return "; a run in a sweep has no keyboard, so remove the `breakpoint()`, or use `isorun debug`"
     if hint := _integer_hint(params, output):
@@ -37,12 +41,16 @@ def usage_hint(params: Params, style: FlagStyle | None, output: str) -> str:
     if style and (fixes := dict(_flag_fixes(params, style, output))):
         wanted, usual = structs.asdict(style) | fixes, structs.asdict(FlagStyle())
         changed = {key: value for key, value in wanted.items() if value != usual[key] or key in fixes}
+        if is_from_call:
+            options = (f"--set {shlex.quote(f'flags.{key}={as_text(value)}')}" for key, value in changed.items())
+            return f"; try `{' '.join(options)}`"
         keys = (
             f"{key}: {value!r}" if key == "separator" else f"{key}: {as_text(value)}" for key, value in changed.items()
         )
         return f"; try `flags: {{{', '.join(keys)}}}`"
     if "seed" in params and _SEED_REFUSED.search(output):
-        return "; if the script has another name for its seed, give that as `seed_param`"
+        key = "--set seed_param=" if is_from_call else "seed_param: "
+        return f"; give the script's own name for its seed as `{key}NAME`, or `{key}false` if it takes none"
     if style and _CONFIGURATOR.search(output):
         return "; if a param's type is the cause, write it as the script's default is, such as 0.0 for 0"
     return ""

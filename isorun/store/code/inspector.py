@@ -14,7 +14,7 @@ from isorun.model.file_use import KnownCode
 from isorun.model.outcome import CodeInfo
 from isorun.model.plan import Experiment, Sweep
 from isorun.store.code import git, project
-from isorun.store.code.snapshot import Snapshot
+from isorun.store.code.snapshot import Snapshots
 from isorun.worker.files import kinds
 
 _GIT_TRUSTED_SECONDS = 5
@@ -32,29 +32,31 @@ class ExpectedCode(NamedTuple):
 class CodeInspector:
     """Not safe for two threads at once."""
 
-    def __init__(self, sweep: Sweep) -> None:
-        self.snapshot: Snapshot | None = None
+    def __init__(self, sweep: Sweep, snapshots: Snapshots) -> None:
+        self._snapshots = snapshots
         self.umask = current_umask()
         self.archive = CodeArchive(sweep.output)
         self._workdir, self._output = sweep.workdir, sweep.output
         self._git_states: dict[Path, tuple[float, tuple[str | None, bool | None]]] = {}
         self._entry_hashes: dict[Path | None, str | None] = {}
 
-    def as_runs_get(self, path: Path) -> Path:
-        return self.snapshot.locate(path) if self.snapshot else path
+    def as_runs_get(self, experiment: Experiment, path: Path) -> Path:
+        snapshot = self._snapshots.of(experiment)
+        return snapshot.locate(path) if snapshot else path
 
     def inspect(self, experiment: Experiment, command: list[str], cwd: str, used_before: Iterable[str]) -> ExpectedCode:
         """`used_before` are the files of the run's earlier attempts, whose values count only if those are unchanged."""
+        snapshot = self._snapshots.of(experiment)
         entry = project.own_code(experiment, self._workdir)
         config = project.in_real_folder(experiment.config_file.path) if experiment.config_file else None
-        certain = self._hashes((path, self.as_runs_get(path)) for path in (entry, config) if path)
+        certain = self._hashes((path, self.as_runs_get(experiment, path)) for path in (entry, config) if path)
         mentioned = self._hashes((path, path) for path in self._mentioned(command, cwd) if str(path) not in certain)
         earlier = (Path(os.path.normpath(self._workdir / name)) for name in used_before)
-        expected = mentioned | self._hashes((path, self.as_runs_get(path)) for path in earlier) | certain
+        expected = mentioned | self._hashes((path, self.as_runs_get(experiment, path)) for path in earlier) | certain
         files = {os.path.relpath(path, self._workdir): hash for path, hash in expected.items()}
-        own_hash = entry_hash(experiment.program, experiment.code and self.as_runs_get(experiment.code))
-        commit, dirty = self.snapshot.git_state if self.snapshot else self._git_state(experiment, own_hash)
-        info = CodeInfo(commit, dirty, own_hash, self.archive.add_manifest(files), is_snapshot=bool(self.snapshot))
+        own_hash = entry_hash(experiment.program, experiment.code and self.as_runs_get(experiment, experiment.code))
+        commit, dirty = snapshot.git_state if snapshot else self._git_state(experiment, own_hash)
+        info = CodeInfo(commit, dirty, own_hash, self.archive.add_manifest(files), is_snapshot=bool(snapshot))
         return ExpectedCode(info, files, KnownCode(certain, mentioned))
 
     def _hashes(self, files: Iterable[tuple[Path, Path]]) -> dict[str, str]:

@@ -5,7 +5,7 @@ import itertools
 import os
 import sysconfig
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from isorun.model.plan import Experiment, Sweep, experiments_in
@@ -14,6 +14,7 @@ from isorun.store.journal import NAME as JOURNAL
 from isorun.worker.files import kinds
 from isorun.worker.files.kinds import CONFIG_SUFFIXES, LARGEST_SOURCE, SERVED_SUFFIXES, SOURCE_SUFFIXES
 
+MOST_FILES = 20_000
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 200_000, 2000
 _DATA_SET = 100  # files of one kind or subfolders, in a folder that has no Python
 _TOOL_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns", "lightning_logs", "multirun"}
@@ -23,9 +24,8 @@ _MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", JOURNAL, ".hydra")
 
 def roots_of(sweep: Sweep) -> list[Path]:
     """Returns the git repository that holds the workdir, or else the workdir, and the same for each entry elsewhere."""
-    entries = filter(
-        None, (own_code(one, sweep.workdir) for one in experiments_in(sweep.runs, sweep.searches, sweep.stages))
-    )
+    by_code = {experiment.code: experiment for experiment in experiments_in(sweep.runs, sweep.searches, sweep.stages)}
+    entries = filter(None, (own_code(experiment, sweep.workdir) for experiment in by_code.values()))
     folders = {sweep.workdir, *(_top_package(entry.parent) for entry in entries)}
     roots = {git.repository_of(folder) or folder for folder in folders if folder.is_dir()}
     return [root for root in sorted(roots) if roots.isdisjoint(root.parents)]
@@ -45,6 +45,23 @@ def own_code(experiment: Experiment, workdir: Path) -> Path | None:
 def in_real_folder(path: Path) -> Path:
     """Returns a file's path as workers name it."""
     return Path(kinds.in_real_folder(str(path)))
+
+
+def read_files(sweep: Sweep, run_outputs: Container[str]) -> tuple[dict[Path, bytes], bool]:
+    """Returns the contents of the files that a snapshot keeps, and whether there were too many for all.
+
+    `run_outputs` are the files that runs are known to write, relative to the workdir.
+    """
+    experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)
+    named = [own_code(experiment, sweep.workdir) for experiment in experiments]
+    named += (experiment.config_file.path for experiment in experiments if experiment.config_file)
+    found = list(itertools.islice(itertools.chain(*map(files_to_keep, roots_of(sweep))), MOST_FILES + 1))
+    files = {}
+    for path in dict.fromkeys(map(in_real_folder, filter(None, [*named, *found]))):
+        is_output = os.path.relpath(path, sweep.workdir) in run_outputs or path.is_relative_to(sweep.output)
+        if not is_output and (contents := kinds.read_code(str(path))) is not None:
+            files[path] = contents
+    return files, len(found) > MOST_FILES
 
 
 def files_to_keep(root: Path) -> Iterator[Path]:

@@ -1,45 +1,40 @@
-"""`snapshot: true`: keeps a private copy of the project's code for as long as the sweep runs.
+"""A private copy of the project's code for as long as the sweep runs, for `snapshot: true` or an experiment's `code`.
 
 worker/files/snapshot.py serves a file from it once the original has been edited.
 """
 
-import itertools
+import contextlib
 import os
 import re
 import shlex
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import Path
 
-from isorun.model.errors import FatalError, describe_os_error
-from isorun.model.plan import Sweep, experiments_in
-from isorun.store.code import git, project
+from isorun.model.errors import FatalError, SweepError, describe_os_error
+from isorun.model.history import SweepHistory
+from isorun.model.plan import Experiment, Sweep
+from isorun.store.code import git, kept, project
 from isorun.store.folder import SNAPSHOT, remove_scratch
 from isorun.worker.files import kinds
 from isorun.worker.files.snapshot import edited_copy
 
-MOST_FILES = 20_000
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 class Snapshot:
-    def __init__(self, sweep: Sweep, roots: list[Path], run_outputs: Container[str]) -> None:
-        """`run_outputs` are the files that runs are known to write, relative to the workdir."""
-        self.folder = str(sweep.output / SNAPSHOT)
-        self.git_state = git.commit_and_dirty(sweep.workdir)
-        experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)
-        named = [project.own_code(experiment, sweep.workdir) for experiment in experiments]
-        named += (experiment.config_file.path for experiment in experiments if experiment.config_file)
-        found = list(itertools.islice(itertools.chain(*map(project.files_to_keep, roots)), MOST_FILES + 1))
-        self.is_partial = len(found) > MOST_FILES
-        try:
-            self.remove()
-            os.mkdir(self.folder, 0o700)
-            for path in dict.fromkeys(map(project.in_real_folder, filter(None, [*named, *found]))):
-                if os.path.relpath(path, sweep.workdir) not in run_outputs and not path.is_relative_to(sweep.output):
-                    self._keep(path)
-        except OSError as error:
-            self.remove()
-            raise FatalError(f"the snapshot could not be made: {describe_os_error(error)}") from None
+    def __init__(self, folder: Path, files: Mapping[Path, bytes], configs: Container[Path] = ()) -> None:
+        """`configs` are JSON files that are known to be no data. Raises OSError."""
+        self.folder = str(folder)
+        self.git_state: tuple[str | None, bool | None] = None, None
+        folder.parent.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        for path, contents in files.items():
+            copy = Path(self.folder + str(path))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.touch(mode=0o600)
+            copy.write_bytes(contents)
+            if path in configs:
+                Path(f"{copy}{kinds.WAS_READ}").touch()
 
     def locate(self, path: Path) -> Path:
         """Returns the path from which to read a file, or a folder of code, as runs get it."""
@@ -64,15 +59,50 @@ class Snapshot:
         kinds.save_once(to_run, re.sub(rb"\$\{BASH_SOURCE(\[0\])?|\$BASH_SOURCE\b", _as_first_word, text))
         return [*shell, "-c", f'eval "$(cat {shlex.quote(to_run)})"', *words[has_shell:]]
 
-    def remove(self) -> None:
-        remove_scratch(Path(self.folder))
 
-    def _keep(self, path: Path) -> None:
-        if (contents := kinds.read_code(str(path))) is not None:
-            copy = Path(self.folder + str(path))
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.touch(mode=0o600)
-            copy.write_bytes(contents)
+class Snapshots:
+    """Those of one start of a sweep. Not safe for two threads at once."""
+
+    def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
+        self._sweep, self._history, self._folder = sweep, history, sweep.output / SNAPSHOT
+        self._made: dict[str | None, Snapshot] = {}  # by `code`. That of `snapshot: true` is under None
+
+    def take_of_today(self) -> bool:
+        """Returns False if the project has too many files for all to be kept."""
+        files, is_partial = project.read_files(self._sweep, self._history.run_outputs)
+        try:
+            self._made[None] = Snapshot(self._folder / "today", files)
+        except OSError as error:
+            raise FatalError(f"the snapshot could not be made: {describe_os_error(error)}") from None
+        self._made[None].git_state = git.commit_and_dirty(self._sweep.workdir)
+        return not is_partial
+
+    def of(self, experiment: Experiment) -> Snapshot | None:
+        return self._made.get(experiment.kept_code)
+
+    def restore(self, experiment: Experiment) -> str | None:
+        """Unpacks an experiment's `code`, if it has any. Returns why that cannot be done."""
+        if not (code := experiment.kept_code):
+            return None
+        try:
+            if code not in self._made:
+                files, workdir = kept.read_kept(self._sweep, code), self._sweep.workdir
+                names = {os.path.relpath(path, workdir): path for path in files}
+                configs = {names[name] for name in kept.known_configs(self._history, set(names))}
+                self._made[code] = Snapshot(self._folder / code, files, configs)
+                self._made[code].git_state = kept.git_state_of(self._sweep.output, code)
+            for path in kept.named_files(experiment, self._sweep.workdir):
+                with contextlib.suppress(FileNotFoundError):
+                    Path(f"{self._made[code].folder}{path}{kinds.WAS_READ}").touch()
+        except LookupError as error:
+            fix = "delete its `code` line to run today's"
+            return f"the output folder no longer has this experiment's code, and {error.args[0]} has changed; {fix}"
+        except (OSError, SweepError) as error:
+            return f"its code could not be unpacked: {error}"
+        return None
+
+    def remove(self) -> None:
+        remove_scratch(self._folder)
 
 
 def _as_first_word(variable: re.Match[bytes]) -> bytes:

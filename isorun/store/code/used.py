@@ -30,10 +30,17 @@ def used_files(output: Path, history: SweepHistory, run: RunHistory, workdir: Pa
 def difference_from_today(file: UsedFile, workdir: Path) -> Iterator[str]:
     """Yields the lines of a unified diff."""
     now = kinds.read_code(str(workdir / file.path))
-    if now is None or kinds.hash_of(now) == file.hash:
+    if now is not None:
+        yield from difference(file, UsedFile(file.path, kinds.hash_of(now), now), "as it ran", "today")
+
+
+def difference(old: UsedFile, new: UsedFile, old_title: str, new_title: str) -> Iterator[str]:
+    """Yields the lines of a unified diff."""
+    if old.hash == new.hash:
         return
-    if file.contents is None:
-        yield f"{file.path} has changed. It is or was private, so its lines are not shown."
+    if old.contents is None or new.contents is None:
+        yield f"{old.path} has changed. It is or was private, so its lines are not shown."
         return
-    old, new = (contents.decode(errors="replace").splitlines() for contents in (file.contents, now))
-    yield from difflib.unified_diff(old, new, f"{file.path} (as it ran)", file.path, n=2, lineterm="")
+    before, after = (contents.decode(errors="replace").splitlines() for contents in (old.contents, new.contents))
+    titles = f"{old.path} ({old_title})", f"{new.path} ({new_title})"
+    yield from difflib.unified_diff(before, after, *titles, n=2, lineterm="")

@@ -1,18 +1,21 @@
 """Options and output that several commands share."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
-from isorun.model.errors import SweepError
+from isorun.model.errors import SweepError, UsageError
 from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup
 from isorun.ui import export, paper
 from isorun.ui.columns import Grid, Table, make_table
 from isorun.ui.commands import lookup
 from isorun.ui.terminal import tables
+from isorun.ui.terminal.hints import objective_hint
 from isorun.ui.text import printable
 
 _MOST_REMARKS = 30
@@ -22,13 +25,29 @@ only_option = click.option(
 )
 devices_option = click.option("--devices", metavar="0,1", help="GPUs to use, by nvidia-smi index or UUID.")
 output_option = click.option("--output", metavar="DIR", type=_PATH, help="The output folder, in place of the file's.")
-file_argument = click.argument("file", type=_PATH)
+file_argument = click.argument("file", type=_PATH, default=lookup.DEFAULT_FILE)
 sources_argument = click.argument("sources", metavar="[FILE|DIR]...", nargs=-1, type=_PATH)
-target_argument = click.argument("target", metavar="FILE|DIR", type=_PATH)
+target_argument = click.argument("target", metavar="[FILE|DIR]", type=_PATH, default=lookup.DEFAULT_FILE)
 
 
 def run_argument(*, required: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return click.argument("run", required=required, shell_complete=_complete_run)
+    """For a command whose other argument, the sweep, comes first and may be left out."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_sweep_and_run(run: str | None, **options: Any) -> None:
+            key = "target" if "target" in options else "file"
+            if run is None:
+                options[key], words = lookup.split_target([options[key]])
+                run = words[0] if words else None
+            if run is None and required:
+                raise UsageError("name a run, by its name or the start of its id; `isorun results --runs` lists them")
+            command(run=run, **options)
+
+        metavar = "RUN" if required else "[RUN]"
+        return click.argument("run", metavar=metavar, required=False, shell_complete=_complete_run)(with_sweep_and_run)
+
+    return decorate
 
 
 def _complete_run(ctx: click.Context, _: click.Parameter, typed: str) -> list[CompletionItem]:
@@ -54,10 +73,8 @@ def print_table(
 ) -> None:
     click.echo("\n".join(tables.results_table(records, found, most, also, top, each_run=each_run)))
     # A stage that tests need not log the objective.
-    if tables.objective_hint(records, found.objective) and (
-        hint := tables.objective_hint(found.records(), found.objective)
-    ):
-        print_message(hint)
+    if objective_hint(records, found) and (hint := objective_hint(found.records(), found)):
+        print_message(*hint)
 
 
 def print_stages(

@@ -12,7 +12,9 @@ from isorun.config.problems import listing, suggest
 from isorun.model.errors import UsageError
 from isorun.model.metrics import strict
 from isorun.model.plan import Objective, without_seed
+from isorun.model.units import show_count
 from isorun.store.records import Results
+from isorun.study.evidence import Sample
 from isorun.study.selection import Selection
 from isorun.study.verdicts import Comparison, compare_all
 from isorun.ui import export
@@ -22,10 +24,14 @@ from isorun.ui.commands.common import format_option, only_option, print_grid, pr
 from isorun.ui.numbers import decimals_for, with_decimals
 from isorun.ui.terminal import tables
 from isorun.ui.text import short
-from isorun.ui.verdicts import Contender, contenders_among
+from isorun.ui.verdicts import Contender, contenders_among, left_out
 
-_LOWER_IS_BETTER = re.compile(r"(?i)loss|err|ppl|perplex|(^|[^a-z])(r?mse|mae|wer|cer|fid|nll)([^a-z]|$)|time|latency")
-_HIGHER_IS_BETTER = re.compile(r"(?i)acc|f1|auc|score|reward|return|bleu|rouge|precision|recall|iou|dice|psnr")
+_LOWER_IS_BETTER = re.compile(
+    r"(?i)loss|err|ppl|perplex|(^|[^a-z])(r?mse|mae|mape|wer|cer|fid|nll|bp[bcd]|ece)([^a-z]|$)|time|seconds|latency|bytes"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"(?i)acc|f1|auc|score|reward|return|bleu|rouge|precision|recall|iou|dice|psnr|ssim|ndcg|throughput|(^|[^a-z])(map|r2|top\d+)([^a-z]|$)"
+)
 _FIELDS = ("source", "name", "params", "count", "mean", "difference", "interval", "verdict", "seeds_needed")
 
 
@@ -36,9 +42,7 @@ _FIELDS = ("source", "name", "params", "count", "mean", "difference", "interval"
 )
 @click.option("--margin", type=click.FloatRange(0, math.inf, max_open=True), help="A difference too small to matter.")
 @click.option("--metric", metavar="NAME", help="In place of the objective.")
-@click.option(
-    "--goal", type=click.Choice(["min", "max"]), help="Of --metric. Default: by its name, or the objective's."
-)
+@click.option("--goal", type=click.Choice(["min", "max"]), help="Of --metric. Default: by its name.")
 @only_option
 @format_option("table", "json", "csv", "markdown", "latex")
 def compare(
@@ -75,32 +79,33 @@ def compare(
     elif form == "csv":
         export.write_rows(list(_FIELDS), ([row[field] for field in _FIELDS] for row in rows), sys.stdout)
     else:
-        print_grid(_grid(rows, contenders, objective, has_sources=len(found) > 1), form)
+        print_grid(_grid(rows, contenders, contenders[at], objective, has_sources=len(found) > 1), form)
         direction = "Lower" if objective.goal == "min" else "Higher"
         print_message(f"{direction} is better. The intervals hold together at 95%.")
     for results in found.values():
-        records = [
-            record for contender in contenders if contender.results is results for record in contender.group.records
-        ]
+        own = [contender for contender in contenders if contender.results is results]
+        names = {contender.group.records[0].name for contender in own}
+        records = [one for one in results.selected(results.records()) if one.name in names or not results.has_stages]
+        if sentence := left_out(records, own, results):
+            print_message(sentence.strip().replace("That", "The comparison", 1))
         if remarks := "\n".join(tables.failures_and_warnings(records, results, 10)).strip():
             click.echo(remarks, err=True)
 
 
 def _objective_of(found: dict[str, Results], metric: str | None, goal: str | None) -> Objective:
     objectives = [results.objective for results in found.values()]
+    if len({(objective.at, objective.window) for objective in objectives if objective}) > 1:
+        fix = "make them the same in their files, which repeats no run"
+        raise UsageError(f"the objectives of {listing(found)} differ in `at` or `window`; {fix}")
     if not metric:
         if not (first := objectives[0]) or None in objectives:
             raise UsageError("there is no `objective` to compare by; name a metric with --metric")
-        if any(
-            other
-            and (other.metric, other.goal, other.at, other.window) != (first.metric, first.goal, first.at, first.window)
-            for other in objectives
-        ):
+        if any(other and (other.metric, other.goal) != (first.metric, first.goal) for other in objectives):
             raise UsageError(f"{listing(found)} have different objectives; make them the same, or pass --metric")
         metric = first.metric
     own = next((objective.goal for objective in objectives if objective and objective.metric == metric), None)
     by_name = "min" if _LOWER_IS_BETTER.search(metric) else "max" if _HIGHER_IS_BETTER.search(metric) else None
-    chosen = goal or own or by_name or next((objective.goal for objective in objectives if objective), None)
+    chosen = goal or own or by_name
     if not chosen:
         raise UsageError(f"say whether a lower or a higher `{metric}` is better, with --goal min or --goal max")
     return Objective(metric, "min" if chosen == "min" else "max")
@@ -153,7 +158,12 @@ def _row(source: str, contender: Contender, comparison: Comparison) -> dict[str,
 
 
 def _grid(
-    rows: list[dict[str, Any]], contenders: Sequence[Contender], objective: Objective, *, has_sources: bool
+    rows: list[dict[str, Any]],
+    contenders: Sequence[Contender],
+    baseline: Contender,
+    objective: Objective,
+    *,
+    has_sources: bool,
 ) -> Grid:
     widths = [
         row["interval"][1] - row["interval"][0]
@@ -161,6 +171,9 @@ def _grid(
         if row["interval"] and isinstance(row["interval"][0], float)
     ]
     decimals = decimals_for(min(filter(None, widths)) / 2) if any(widths) else None
+    ends = [end for row in rows for end in row["interval"] or () if isinstance(end, float) and end]
+    if decimals is not None and ends:  # an end that looks like 0 would hide the reason for its verdict
+        decimals = min(decimals + 2, max(decimals, decimals_for(min(map(abs, ends))) - 1))
 
     def show(value: Any, sign: str = "") -> str:
         if not isinstance(value, float) or decimals is None:
@@ -174,13 +187,13 @@ def _grid(
         cells.append(
             [
                 row["source"],
-                contender.label,
+                f"{contender.label} ({contender.flaws})" if contender.flaws else contender.label,
                 str(row["count"]),
                 show(row["mean"]),
                 difference,
                 interval,
                 row["verdict"],
-                _needed(row),
+                _needed(row, contender.sample, baseline.sample),
             ]
         )
     titles = ["source", "setting", "seeds", objective.metric, "difference", "95% interval", "verdict", "to decide"]
@@ -189,11 +202,13 @@ def _grid(
     return Grid([titles[at] for at in kept], [[row[at] for at in kept] for row in cells], numbers)
 
 
-def _needed(row: dict[str, Any]) -> str:
-    if row["verdict"] != "undecided":
+def _needed(row: dict[str, Any], sample: Sample, baseline: Sample) -> str:
+    """Returns what would decide it."""
+    if row["verdict"] != "undecided" or sample.misses_a_requirement:
         return ""
     if row["seeds_needed"]:
-        return f"about {max(1, row['seeds_needed'] - row['count'])} more seeds"
+        return f"about {show_count(max(1, row['seeds_needed'] - row['count']), 'more seed')}"
     if row["interval"]:
-        return "a --margin"
-    return "3 seeds or more" if row["count"] < 2 else "new seeds that differ"
+        return "the lost seed" if sample.lacks_a_seed or baseline.lacks_a_seed else "a --margin"
+    whose = "" if len(sample.values) < 2 else ", for the baseline"
+    return ("3 seeds or more" if (baseline if whose else sample).runs < 2 else "new seeds that differ") + whose

@@ -11,6 +11,7 @@ import click
 
 from isorun.config.writer import as_yaml
 from isorun.model.errors import UsageError
+from isorun.model.patterns import as_written, by_name
 from isorun.model.plan import Run, Sweep, as_text, without_seed
 from isorun.model.units import show_count
 from isorun.store.code.used import UsedFile, used_files
@@ -87,13 +88,14 @@ def _sweep_of(run: Run, record: Record, sweep: Sweep) -> dict[str, Any]:
     else:
         keys["entry"] = f"{portable(program.target)}:{program.function}"
     keys |= {key: experiment.identity[key] for key in _KEYS_AS_WRITTEN if key in experiment.identity}
+    patterns = as_written(experiment.patterns)
     optional = {
         "env": {name: value for name, value in experiment.env.items() if _NO_SECRET.fullmatch(value)},
         "cwd": experiment.cwd != "." and experiment.cwd,
         "config_file": experiment.config_file and os.path.relpath(experiment.config_file.path, sweep.workdir),
         "params": without_seed(record.used) if experiment.seeded else record.used,
         "seeds": experiment.seeded and [run.params["seed"]],
-        "metrics": experiment.patterns,
+        "metrics": list(patterns) if patterns == {name: by_name(name) for name in patterns} else patterns,
     }
     keys |= {key: value for key, value in optional.items() if value}
     if (rules := experiment.early_stop) and rules.patience:
@@ -102,6 +104,8 @@ def _sweep_of(run: Run, record: Record, sweep: Sweep) -> dict[str, Any]:
             "min_delta": rules.min_delta,
             "warmup": rules.warmup,
         }
+    if rules and rules.seconds:
+        keys["early_stop"] = keys.get("early_stop", {}) | {"time": rules.seconds}
     if not (objective := sweep.objective):
         return {"experiments": [keys]}
     return {

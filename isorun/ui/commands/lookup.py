@@ -19,6 +19,20 @@ from isorun.ui.text import near_path
 DEFAULT_FILE = "isorun.yaml"
 
 
+def split_target(words: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """Returns the sweep file or output folder, which may have been left out, and the words after it."""
+    if words and (words[0].endswith((".yaml", ".yml", ".json")) or "/" in words[0] or _is_sweep(words[0])):
+        is_label = "=" in words[0] and not os.path.exists(words[0])
+        if not is_label:
+            return words[0], words[1:]
+    return DEFAULT_FILE, words
+
+
+def _is_sweep(word: str) -> bool:
+    """An experiment may have the name of one of the project's folders."""
+    return os.path.isfile(word) or os.path.isfile(Path(word, journal.NAME))
+
+
 def open_results(target: str, only: Sequence[str] = ()) -> Results:
     """`target` is a sweep file or an output folder. Raises UsageError for a glob of `only` that picks nothing."""
     if folder := _output_folder(target):
@@ -85,7 +99,21 @@ def _output_folder(target: str) -> Path | None:
 
 def find_run(results: Results, wanted: str, *, prefer_started: bool = True) -> RunHistory:
     """By name, by label or by the start of its id. Of several, the only one that has started will do."""
-    labels = {run.plan.id: label(run.plan.name, results.shown_params(run.plan.id)) for run in results.runs}
+    found = find_runs(results, wanted)
+    found = [run for run in found if run.attempts and prefer_started] or found
+    if len(found) > 1:
+        choices = "".join(f"\n  {run.plan.id[:8]}  {_label_of(run, results)}" for run in found[:20])
+        raise UsageError(f"`{wanted}` fits {len(found):,} runs; give the id of one:{choices}")
+    return found[0]
+
+
+def _label_of(run: RunHistory, results: Results) -> str:
+    return label(run.plan.name, results.shown_params(run.plan.id))
+
+
+def find_runs(results: Results, wanted: str) -> list[RunHistory]:
+    """Returns those with this name or label, or else those whose id starts so. Raises UsageError if there is none."""
+    labels = {run.plan.id: _label_of(run, results) for run in results.runs}
     found = [run for run in results.runs if wanted in (run.plan.name, labels[run.plan.id])]
     found = found or [run for run in results.runs if run.plan.id.startswith(wanted)]
     if not found:
@@ -96,8 +124,4 @@ def find_run(results: Results, wanted: str, *, prefer_started: bool = True) -> R
         names = labels.values() if "=" in wanted else {run.plan.name for run in results.runs}
         hint = suggest(wanted, names, "`isorun results` lists their ids")
         raise UsageError(f"no run is called `{wanted}`{hint}")
-    found = [run for run in found if run.attempts and prefer_started] or found
-    if len(found) > 1:
-        choices = "".join(f"\n  {run.plan.id[:8]}  {labels[run.plan.id]}" for run in found[:20])
-        raise UsageError(f"`{wanted}` fits {len(found):,} runs; give the id of one:{choices}")
-    return found[0]
+    return found

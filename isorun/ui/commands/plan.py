@@ -63,7 +63,7 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
         click.echo("\n".join(map(printable, lines)).removeprefix("" if rows else "\n"))
     total = show_count(len(runs), "run") + " so far" * bool(searches or agenda.waiting_stages() or agenda.open_races())
     counts = list(_counts(Counter(status for _, status in runs)))
-    if counts and (more := sum(progress.runs_left for progress in agenda.picked_searches())):
+    if counts and (more := sum(one.runs_left for one in agenda.picked_searches() if not one.search.seconds)):
         counts.append(f"{more:,} for searches to propose")
     print_message(": ".join(filter(None, [total, ", ".join(counts)])))
 

@@ -15,9 +15,10 @@ from msgspec import structs
 from isorun.engine.rerun import order_again
 from isorun.model.history import RunHistory
 from isorun.model.metrics import strict
+from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import as_text
 from isorun.model.units import show_duration, show_size
-from isorun.store.code.used import difference_from_today, used_files
+from isorun.store.code.used import UsedFile, difference, difference_from_today, used_files
 from isorun.store.records import Attempt, Record, Results
 from isorun.ui import export
 from isorun.ui.commands import lookup
@@ -37,8 +38,10 @@ def show(target: str, run: str, form: str) -> None:
     results = lookup.open_results(target)
     chosen = lookup.find_run(results, run)
     record, call = next(one for one in results.records() if one.id == chosen.plan.id), _call_of(chosen, results)
+    before = _version_before(chosen, results)
+    edit = list(_edit_since(before, chosen, results)) if before else []
     if form == "json":
-        click.echo(json.dumps(export.as_json(record) | call, allow_nan=False))
+        click.echo(json.dumps(export.as_json(record) | call | {"edit": "\n".join(edit) or None}, allow_nan=False))
         return
     click.secho(printable(f"{record.id} {chosen.plan.label}"), bold=True)
     sections = {
@@ -47,6 +50,7 @@ def show(target: str, run: str, form: str) -> None:
         "Metrics": itertools.islice(_metrics(record), _MOST_METRICS),
         "Attempts": (line for at, one in enumerate(record.attempts) for line in _attempt(at, one, chosen)),
         "Warnings": (f"{warning.kind}: {warning.text}" for warning in record.warnings),
+        f"The edit that it tried, since run {before.plan.id[:8] if before else ''}": _first_lines(iter(edit)),
         "Code, from that of its last attempt to today's": _code_difference(chosen, results),
         "Command": _command_line(call, results),
     }
@@ -142,7 +146,27 @@ def _code_difference(run: RunHistory, results: Results) -> Iterator[str]:
     if not (sweep := results.sweep):
         return
     files = used_files(results.output, results.sweep_history, run, sweep.workdir)
-    lines = (line for file in files for line in difference_from_today(file, sweep.workdir))
+    yield from _first_lines(line for file in files for line in difference_from_today(file, sweep.workdir))
+
+
+def _version_before(run: RunHistory, results: Results) -> RunHistory | None:
+    """Returns the nearest earlier run of the same script that has another `version`."""
+    for other in reversed(results.runs[: results.runs.index(run)]) if run.attempts else ():
+        is_same_script = other.attempts and other.attempts[-1].start.code_file == run.attempts[-1].start.code_file
+        if is_same_script and other.plan.version != run.plan.version:
+            return other
+    return None
+
+
+def _edit_since(before: RunHistory, run: RunHistory, results: Results) -> Iterator[str]:
+    workdir = results.sweep.workdir if results.sweep else None
+    old = {file.path: file for file in used_files(results.output, results.sweep_history, before, workdir)}
+    for file in used_files(results.output, results.sweep_history, run, workdir):
+        if file.path in old or before.status in ENDED_WELL:  # otherwise it may only not have come to that file
+            yield from difference(old.get(file.path, UsedFile(file.path, "", b"")), file, "before", "after")
+
+
+def _first_lines(lines: Iterator[str]) -> Iterator[str]:
     yield from (line.expandtabs() for line in itertools.islice(lines, _MOST_DIFF_LINES))
     if next(lines, None) is not None:
         yield "... and more"

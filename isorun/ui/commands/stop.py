@@ -4,7 +4,8 @@ import contextlib
 
 import click
 
-from isorun.model.entries import CancelRequested, RunCancelled
+from isorun.model.call import Call
+from isorun.model.entries import CancelRequested, ExperimentCancelled, RunCancelled
 from isorun.model.errors import UsageError
 from isorun.model.history import RunHistory
 from isorun.store import lock, requests
@@ -34,18 +35,25 @@ def _stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
     if run:
         if holder and run.plan.id not in results.sweep_history.runs:
             raise UsageError(f"the running sweep does not know run {run.plan.id[:8]}; take it out of the file instead")
-        if not (holder and requests.send(results.output, requests.Request(holder, "cancel", run.plan.id))):
-            _cancel_without_sweep(results, run)
+        cancel(results, Call(frozenset([run.plan.id])))
         return f"Cancelled run {run.plan.id[:8]}. --retry-failed would run it again."
     if not (holder and requests.send(results.output, requests.Request(holder, "drain" if drain else "interrupt"))):
         return "No sweep is running."
     return "The sweep will end when its running runs have." if drain else "The sweep is stopping its runs."
 
 
-def _cancel_without_sweep(results: Results, run: RunHistory) -> None:
+def cancel(results: Results, call: Call) -> None:
+    """Through the running sweep, or else in the journal."""
+    holder = lock.live_holder(results.output)
+    if holder and requests.send(results.output, requests.Request(holder, "cancel", call)):
+        return
     with contextlib.closing(Journal(results.output)) as journal:
-        journal.add(run.plan)
-        history = journal.history.runs[run.plan.id]
-        if not history.has_ended:  # an attempt that was left open is closed by the next start, as it may have finished
-            journal.add((CancelRequested if history.status == "running" else RunCancelled)(id=run.plan.id))
+        for identity in call.open_ended:
+            journal.add(ExperimentCancelled(experiment=identity))
+        for run in results.runs:
+            if call.includes(run.plan.id, run.plan.experiment):
+                journal.add(run.plan)
+                history = journal.history.runs[run.plan.id]
+                if not history.has_ended:  # an open attempt is closed by the next start, as it may have finished
+                    journal.add((CancelRequested if history.status == "running" else RunCancelled)(id=run.plan.id))
         journal.commit()

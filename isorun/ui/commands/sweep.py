@@ -40,6 +40,7 @@ from isorun.ui.commands.common import (
 from isorun.ui.detach import Detached
 from isorun.ui.run import LAST_OUTPUT_SECONDS, SweepSummary, run_and_report, seconds_in, with_overrides
 from isorun.ui.terminal import tables
+from isorun.ui.terminal.hints import idle_gpu_hint
 from isorun.ui.terminal.progress import Terminal
 from isorun.ui.verdicts import verdict_lines
 
@@ -78,7 +79,7 @@ def sweep(
 ) -> None:
     """Run the runs of FILE that have not ended yet."""
     began, seconds = time.monotonic(), seconds_in(time_limit)
-    watched = WatchedFile(file, version_of(file)) if watch else None
+    watched = WatchedFile(file, version_of(file), takes_edits=watch)
     plan = with_overrides(load(file), devices, parallel, output)
     left = seconds and max(seconds - _STARTUP_SECONDS - (time.monotonic() - began), 1e-3)
     detached = Detached() if detach else None  # before any thread starts
@@ -119,6 +120,8 @@ def _print_summary(summary: SweepSummary, form: str) -> None:
         print_stages(stages, results, form, is_grouped=True)
         for line in verdict_lines(tables.by_stage(summary.selected, results), results) if summary.selected else ():
             print_message(line)
+    for line in idle_gpu_hint([one for one in summary.selected if one.id in summary.outcome.worked_on], results):
+        print_message(line)
     if summary.exit_code > 1:
         print_message("Stopped. The same command continues from here.")
     elif any(record.status not in (*ENDED_WELL, "pending") for record in summary.selected):

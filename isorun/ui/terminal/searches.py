@@ -13,8 +13,9 @@ from isorun.model.axis import Axis, Choice
 from isorun.model.entries import RunPlanned
 from isorun.model.notices import ParentsChosen
 from isorun.model.outcome import EarlyStop
-from isorun.model.plan import Experiment, Objective, Search, as_text, label, only, without_seed
-from isorun.model.units import show_count
+from isorun.model.patterns import as_written
+from isorun.model.plan import MOST_TIMED_SETTINGS, Experiment, Objective, Search, as_text, label, only, without_seed
+from isorun.model.units import show_count, show_duration
 from isorun.sources.search.sampler import sample_settings
 from isorun.store.records import Record, Results
 from isorun.store.seeds import by_seed
@@ -32,8 +33,12 @@ def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
         seeds = f", each with {show_count(len(search.seeds), 'seed')}" if search.seeds else ""
         points = f", for each of {len(others) + 1:,} points of its grid" if others else ""
         target = "" if search.target is None else f", or until a run reaches {short(search.target)}"
+        target += f", or until {search.patience:,} in a row are no better" if search.patience else ""
         count = count_left(search, 0, ())
         size = show_count(count, "setting") + " (the whole space)" * (count < search.runs)
+        if search.seconds:
+            limit = f"settings for {show_duration(search.seconds)}"
+            size = limit if count == MOST_TIMED_SETTINGS else f"{limit}, at most {count:,}"
         yield from ("", f"{search.experiment.name}: {search.method} search of {size}{seeds}{points}{target}")
         yield from (f"  {axis.name}: {_describe_axis(axis)}" for axis in search.axes)
         for setting in sample_settings(search, _SAMPLES):
@@ -52,6 +57,7 @@ def describe_early_stopping(experiments: Sequence[Experiment]) -> Iterator[str]:
             how_far = "" if rules.behind == 1 else f"{short(rules.behind)} times "
             causes = ["diverges", *([f"is {how_far}behind the leader"] if rules.behind else [])]
             causes += [f"has not improved for {show_count(rules.patience, 'report')}"] if rules.patience else []
+            causes += [f"has run for {show_duration(rules.seconds)}"] if rules.seconds else []
             when = f", from report {rules.warmup + 1:,} on" if rules.warmup else ""
             yield f"{experiment.name}: a run is stopped if it {', or '.join(causes)}{when}"
 
@@ -59,7 +65,8 @@ def describe_early_stopping(experiments: Sequence[Experiment]) -> Iterator[str]:
 def misspelt_objective(experiments: Sequence[Experiment], objective: Objective | None) -> Iterator[str]:
     """A hint and not an error, since the script may report the objective without a pattern."""
     for one in (one for one in experiments if one.needs_objective):
-        if objective and objective.metric not in one.patterns and (hint := suggest(objective.metric, one.patterns)):
+        written = as_written(one.patterns)
+        if objective and objective.metric not in written and (hint := suggest(objective.metric, written)):
             yield f"{one.name}: `metrics` has no pattern for the objective `{objective.metric}`{hint}"
 
 
@@ -76,6 +83,8 @@ def _describe_axis(axis: Axis) -> str:
 
 
 def describe_stop(stop: EarlyStop) -> str:
+    if stop.rule == "time":
+        return "its time was up"
     if stop.rule == "diverged":
         return f"its objective was no longer finite at report {stop.report:,}"
     if stop.rule == "patience":
@@ -110,10 +119,10 @@ def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]
     def kind_of(record: Record) -> Hashable:
         return results.search_of(record) or record.name
 
-    if not (stopped := [record for record in records if record.stopped]):
+    if not (stopped := [record for record in records if record.stopped not in (None, "time")]):
         return
     full_lengths = defaultdict(list)
-    for record in (record for record in records if record.status == "ok" and not record.stopped):
+    for record in (record for record in records if record.status == "ok" and record.stopped in (None, "time")):
         full_lengths[kind_of(record)].append(results.reports_of(record))
     text = f"Early stopping ended {show_count(len(stopped), 'run')}"
     if all(kind_of(record) in full_lengths for record in stopped):

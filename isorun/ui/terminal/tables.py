@@ -7,8 +7,7 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from isorun.config.problems import listing, suggest
-from isorun.model.plan import Objective, label
+from isorun.model.plan import label
 from isorun.model.units import show_count
 from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup
@@ -140,15 +139,3 @@ def batch_search_rows(batch_searches: Sequence[Mapping[str, Any]]) -> Iterator[l
     for one in batch_searches:
         outcome = one["batch_size"] or (f"a probe failed: {one['error']}" if one["error"] else "none fits")
         yield [label(one["name"], one["params"]), one["hardware"], str(one["probes"]), str(outcome)]
-
-
-def objective_hint(records: Sequence[Record], objective: Objective | None) -> str | None:
-    """For an objective that names a metric which no finished run has logged."""
-    logged = dict.fromkeys(name for record in records if record.status == "ok" for name in record.metrics)
-    if not objective or objective.metric in logged or not any(record.status == "ok" for record in records):
-        return None
-    if any(record.objective is not None for record in records):  # under its other spelling
-        return None
-    ways = "give `metrics` a pattern that matches what is printed, call isorun.log, or return it from the function"
-    known = f"they logged {listing(list(logged)[:10])}" if logged else ways
-    return f"no run logged the objective `{objective.metric}`{suggest(objective.metric, logged, known)}"

@@ -20,6 +20,8 @@ _SEARCH_ENDINGS = {
     "runs": "has tried {}; raise `runs` to go on",
     "target": "has reached its target, after {}",
     "patience": "has stopped finding better ones, after {}; raise `patience` to go on",
+    "time": "has used its time, on {}; raise `time` to go on",
+    "cancelled": "was cancelled after {}; the same call goes on with it",
     "used_up": "has used up its space, which holds no more than these {}",
 }
 
@@ -78,7 +80,7 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
             ids = ", ".join(run.id[:8] for run in runs[:_MOST_NAMED]) + ", ..." * (len(runs) > _MOST_NAMED)
             kept = "`isorun results` on the output folder still lists them"
             yield (
-                f"the best of `{follows}` have changed, so these runs of `{stage}` are superseded: {ids}. {kept}",
+                f"the best runs of `{follows}` have changed, so these runs of `{stage}` are superseded: {ids}. {kept}",
                 "alert",
             )
         case notices.ObjectiveMissing(experiment, metric, logged):

@@ -11,8 +11,6 @@ from typing import Any
 from isorun.worker.files import kinds, snapshot
 from isorun.worker.files.libraries import Libraries
 
-_WAS_READ = ".read"  # beside the kept copy of a JSON file that a run has read unchanged
-
 
 class CodeUse:
     def __init__(self, settings: dict[str, Any], libraries: Libraries, log: Callable[[dict[str, Any]], None]) -> None:
@@ -38,7 +36,7 @@ class CodeUse:
         if not kinds.is_private(path, self._settings["workdir"], self._settings["umask"]):
             kinds.save_once(f"{self._settings['archive']}/{kinds.hash_of(text)}", text)
         if self._kept and self._may_be_data(path) and kinds.read_code(self._kept + path) == text:
-            kinds.save_once(self._kept + path + _WAS_READ, b"")
+            kinds.save_once(self._kept + path + kinds.WAS_READ, b"")
 
     def note_write(self, path: str) -> None:
         """What a run writes or deletes is no code, for any later run either."""
@@ -61,12 +59,11 @@ class CodeUse:
         """Whether a config that differs from its kept copy has been edited. If in doubt, the run gets the real one."""
         if self._was_made_unseen(path):
             return False
-        return not self._may_be_data(path) or os.path.exists(self._kept + path + _WAS_READ)
+        return not self._may_be_data(path) or os.path.exists(self._kept + path + kinds.WAS_READ)
 
     def _may_be_data(self, path: str) -> bool:
-        """Compiled code writes JSON too, as a tokenizer does its vocabulary."""
         inside = next((path[len(root) :] for root in self._roots if path.startswith(root)), path)
-        return path.endswith(".json") and not kinds.looks_like_config(inside)
+        return kinds.may_be_data(inside)
 
     def _was_made_unseen(self, path: str) -> bool:
         """Whether it has changed during this attempt, and a part of the run that is not followed may have done that."""

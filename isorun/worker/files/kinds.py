@@ -16,6 +16,7 @@ SOURCE_SUFFIXES = (
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
 SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)  # what Python itself reads, and so can be given from a snapshot
 TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".tar", ".pkl", ".tmp")
+WAS_READ = ".read"  # beside the kept copy of a JSON file that is known to be a config
 LARGEST_SOURCE, LARGEST_CONFIG = 4 << 20, 256 << 10
 
 _MARKS_OF_A_SWEEP_FILE = (rb"""(?m)\bexperiments["']?\s*:|^- |^\[""", rb"""\b(entry|command)["']?\s*:""")
@@ -87,6 +88,11 @@ def looks_like_checkpoint(name: str) -> bool:
 
 def looks_like_config(name: str) -> bool:
     return bool(re.search(_CONFIG_NAME, name))
+
+
+def may_be_data(path_in_project: str) -> bool:
+    """Compiled code writes JSON too, as a tokenizer does its vocabulary."""
+    return path_in_project.endswith(".json") and not looks_like_config(path_in_project)
 
 
 def looks_like_results(name: str) -> bool:

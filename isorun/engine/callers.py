@@ -1,0 +1,26 @@
+"""A call that joins a running sweep has variables of its own, which its runs must get in place of the sweep's."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+# These describe a terminal or a login, or choose the machines, which the sweep has already done.
+_NOT_FOR_RUNS = re.compile(
+    r"_|SHLVL|(OLD)?PWD|TERM.*|COLORTERM|COLUMNS|LINES|TMUX.*|STY|WINDOW(ID)?|GPG_TTY|(SSH|XDG_SESSION|VSCODE|SLURM)_.*"
+    r"|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ISORUN_.*"
+)
+
+
+class CallersVariables(Struct, frozen=True):
+    """How they differ from the sweep's. They may hold tokens, and so are never saved."""
+
+    differing: dict[str, str] = {}
+    lacking: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, theirs: Mapping[str, str]) -> "CallersVariables":
+        names = sorted(name for name in {*theirs, *os.environ} if not _NOT_FOR_RUNS.fullmatch(name))
+        differing = {name: theirs[name] for name in names if name in theirs and theirs[name] != os.environ.get(name)}
+        return cls(differing, tuple(name for name in names if name not in theirs))

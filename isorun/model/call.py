@@ -1,0 +1,14 @@
+"""What one `isorun run` asks of a sweep."""
+
+from msgspec import Struct
+
+
+class Call(Struct, frozen=True):
+    runs: frozenset[str] = frozenset()  # the ids of those that are known ahead
+    open_ended: frozenset[str] = frozenset()  # the identities of its searches, races and stages
+    identities: frozenset[str] = frozenset()  # of all its experiments
+    retry_failed: bool = False
+    env: dict[str, str] = {}
+
+    def includes(self, run_id: str, identity: str | None) -> bool:
+        return run_id in self.runs or identity in self.open_ended

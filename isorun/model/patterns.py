@@ -1,0 +1,53 @@
+"""The patterns that read metrics from a run's output, and the one that a metric's name stands for."""
+
+import functools
+import json
+import re
+import zlib
+
+Patterns = dict[str, str]  # by the metric's name
+
+_FALLBACK = "(?#objective)"  # a comment, to `re`
+# Before a name, each of these makes it the name of another metric.
+_QUALIFIERS = (
+    "best lowest highest min max avg average mean running smoothed total final previous last std ema "
+    "train training val valid validation eval evaluation test testing dev"
+)
+_NUMBER = r"[-+]?(?:(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)\b)"
+_WRAPPER = r"(?:[\w.]*(?:tensor|array|float)\w*\(\[?)?"
+# These show that the digits are a time of day, a date or a progress bar's percentage.
+_NO_VALUE_AFTER_ALL = r"(?!\d|\.\d|[:-]\d|%\|)"
+
+
+@functools.lru_cache(maxsize=1024)
+def by_name(name: str) -> str:
+    """Returns the pattern that finds `val_loss` in `Val Loss: 0.3`, but not in `best_val_loss=0.2`."""
+    first, *others = map(re.escape, list(filter(None, re.split(r"[_/. -]+", name))) or [name])
+    # Looking behind only after the first word keeps the search quick.
+    alone = rf"(?<![\w/@-]{first})(?<!\w\.{first})"
+    alone += "".join(rf"(?<!\b{qualifier} {first})" for qualifier in _QUALIFIERS.split())
+    words = first + alone + "".join(rf"(?:: |[_/. -])?{word}" for word in others)
+    separator = r"""(?: ?\(%\))?['"]?(?: ?[:=]\s*|\s+(?:[|│]\s+(?=\S+\s+[|│]\s*$))?)['"]?"""
+    return rf"(?i){words}{separator}{_WRAPPER}({_NUMBER}){_NO_VALUE_AFTER_ALL}"
+
+
+def with_fallback(patterns: Patterns, objective: str | None) -> Patterns:
+    """Adds a pattern for the objective, whose values count only if nothing else supplies that."""
+    if not objective or objective in patterns:
+        return patterns
+    return patterns | {objective: _FALLBACK + by_name(objective)}
+
+
+def as_written(patterns: Patterns) -> Patterns:
+    """Returns those of the experiment's `metrics`."""
+    return {name: pattern for name, pattern in patterns.items() if not pattern.startswith(_FALLBACK)}
+
+
+def fallback_in(patterns: Patterns) -> str | None:
+    return next((name for name, pattern in patterns.items() if pattern.startswith(_FALLBACK)), None)
+
+
+def patterns_hash(patterns: Patterns) -> str:
+    """Returns the hash of those that are written, and after a colon the name of any fallback."""
+    written = f"{zlib.crc32(json.dumps(as_written(patterns), sort_keys=True).encode()):x}"
+    return f"{written}:{fallback}" if (fallback := fallback_in(patterns)) else written

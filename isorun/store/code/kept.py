@@ -1,0 +1,111 @@
+"""The project's code as an `isorun run` found it, which an experiment names as its `code`.
+
+It is kept in the archive, by content. What git ignores or others cannot read may hold a token, and so is kept
+only until no run waits for it.
+"""
+
+import contextlib
+import os
+from collections.abc import Collection, Container
+from pathlib import Path
+
+import msgspec
+
+from isorun.files.archive import FOLDER, CodeArchive, Manifest, fingerprint_of
+from isorun.model.errors import FatalError, UsageError
+from isorun.model.history import SweepHistory
+from isorun.model.plan import Experiment, Sweep
+from isorun.store import lock
+from isorun.store.code import git, project
+from isorun.store.folder import PRIVATE_CODE, remove_scratch
+from isorun.worker.files import kinds
+
+
+class CodeAtCall:
+    def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
+        """Reads the files. It writes nothing."""
+        self._sweep, self._history = sweep, history
+        self._contents, is_partial = project.read_files(sweep, history.run_outputs)
+        if is_partial:
+            limit = f"{project.MOST_FILES:,} code and config files"
+            raise UsageError(f"{sweep.workdir} has over {limit}; call from the project's own folder")
+        self.manifest = {self._name_of(path): kinds.hash_of(contents) for path, contents in self._contents.items()}
+        self.fingerprint = fingerprint_of(self.manifest)
+
+    def equals(self, earlier: Manifest, named: Container[str]) -> bool:
+        """Whether no file has changed, come or gone, apart from what runs write and JSON that may be data."""
+        changed = {path for path, _ in self.manifest.items() ^ earlier.items()} - self._history.run_outputs
+        is_known = known_configs(self._history, changed)
+        return bool(earlier) and all(
+            kinds.may_be_data(path) and path not in is_known and path not in named for path in changed
+        )
+
+    def agrees_on(self, earlier: Manifest, paths: Collection[str]) -> bool:
+        counted = (path for path in paths if path not in self._history.run_outputs)
+        return bool(earlier) and all(self.manifest.get(path) == earlier.get(path) for path in counted)
+
+    def save(self, umask: int) -> None:
+        output, workdir = self._sweep.output, self._sweep.workdir
+        output.mkdir(parents=True, exist_ok=True)
+        (output / lock.NAME).touch()  # which marks the folder as isorun's
+        (archive := CodeArchive(output)).create()
+        ignored = git.ignored(workdir, (name for name in self.manifest if not name.startswith("..")))
+        for path, contents in self._contents.items():
+            name, folder = self._name_of(path), archive.files
+            if name in ignored or kinds.is_private(str(path), str(workdir), umask):
+                (folder := output / PRIVATE_CODE).mkdir(mode=0o700, exist_ok=True)
+            kinds.save_once(copy := f"{folder}/{self.manifest[name]}", contents)
+            if not os.path.exists(copy):
+                raise FatalError(f"the code cannot be kept in {folder}; is its disk full?")
+        archive.add_manifest(self.manifest)
+        git_state = msgspec.json.encode(git.commit_and_dirty(workdir))
+        kinds.save_once(f"{output}/{FOLDER}/{self.fingerprint}.git", git_state)
+
+    def _name_of(self, path: Path) -> str:
+        return os.path.relpath(path, self._sweep.workdir)
+
+
+def git_state_of(output: Path, fingerprint: str) -> tuple[str | None, bool | None]:
+    """Returns the commit, and whether the files differed from it, when this code was first kept."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        saved = (output / FOLDER / f"{fingerprint}.git").read_bytes()
+        return msgspec.json.decode(saved, type=tuple[str | None, bool | None])
+    return None, None
+
+
+def named_files(experiment: Experiment, workdir: Path) -> list[Path]:
+    """Returns the JSON files that its words name, as in `--data=a.json`."""
+    names = (word.rpartition("=")[2] for word in experiment.program.words if word.endswith(".json"))
+    return [project.in_real_folder(workdir / name) for name in names]
+
+
+def known_configs(history: SweepHistory, paths: set[str]) -> set[str]:
+    """Returns those of the paths that some run has read as its code or config."""
+    return {path for files in list(history.code.values()) for path in paths & files.keys()} if paths else set()
+
+
+def read_kept(sweep: Sweep, fingerprint: str) -> dict[Path, bytes]:
+    """Returns each file's contents. Raises LookupError if they are gone, and today's differ."""
+    archive = CodeArchive(sweep.output)
+    if not (manifest := archive.manifest(fingerprint)):  # as in a new clone
+        today = CodeAtCall(sweep, SweepHistory())
+        if today.fingerprint != fingerprint:
+            raise LookupError("it")
+        manifest = today.manifest
+    files = {}
+    for name, hash in manifest.items():
+        path = Path(os.path.normpath(sweep.workdir / name))
+        contents = archive.file(hash)
+        with contextlib.suppress(OSError):
+            contents = contents if contents is not None else (sweep.output / PRIVATE_CODE / hash).read_bytes()
+        if contents is None and kinds.hash_of(todays := kinds.read_code(str(path)) or b"") == hash:
+            contents = todays
+        if contents is not None:
+            files[path] = contents
+        elif name.endswith(kinds.SOURCE_SUFFIXES):  # a token may have been renewed, and the run's record shows that
+            raise LookupError(name)
+    return files
+
+
+def forget_private_files(output: Path) -> None:
+    remove_scratch(output / PRIVATE_CODE)

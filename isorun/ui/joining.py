@@ -1,0 +1,111 @@
+"""Gets the runs of an `isorun run` into a sweep: the one that is running, or a new one in the background."""
+
+import contextlib
+import os
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from isorun.config.load import load
+from isorun.engine.session import SweepOptions
+from isorun.model.call import Call
+from isorun.model.errors import AlreadyRunning, FatalError, SweepError, UsageError
+from isorun.model.plan import Sweep
+from isorun.sources.sweep_file import WatchedFile, version_of
+from isorun.store import lock, requests
+from isorun.store.requests import Answer
+from isorun.ui.detach import LOG, leave_terminal
+from isorun.ui.run import run_and_report
+from isorun.ui.terminal.progress import Terminal
+
+_POLL_SECONDS = 0.1
+
+
+def join(file: str, sweep: Sweep, call: Call) -> Answer:
+    """Returns once the journal has the runs. After "later", a process waits to start them when it can.
+
+    Raises UsageError if the sweep refuses them, and FatalError if the machine is in the way.
+    """
+    answer = _ask_running_sweep(sweep.output, call)
+    if not answer or answer.outcome == "later":
+        started = _start_in_background(file, sweep, call, is_answered=bool(answer))
+        answer = answer or started
+    if answer.outcome == "refused":
+        raise UsageError(answer.text)
+    if answer.outcome == "failed":
+        raise FatalError(answer.text)
+    return answer
+
+
+def _ask_running_sweep(output: Path, call: Call) -> Answer | None:
+    holder = lock.live_holder(output)
+    return requests.send(output, requests.Request(holder, "join", call)) if holder else None
+
+
+def _start_in_background(file: str, sweep: Sweep, call: Call, *, is_answered: bool) -> Answer:
+    theirs, ours = os.pipe()
+    sys.stdout.flush()
+    if not (child := os.fork()):
+        if os.fork():  # so that no caller has to reap it
+            os._exit(0)
+        os.close(theirs)
+        _Background(file, sweep, call, ours).serve(is_answered=is_answered)
+    os.close(ours)
+    os.waitpid(child, 0)
+    with open(theirs, "rb") as pipe:
+        line = pipe.readline()
+    died = Answer("failed", f"the sweep ended as it started; see {sweep.output / LOG}")
+    return msgspec.json.decode(line, type=Answer) if line else died
+
+
+class _Background:
+    """The forked process. It becomes the sweep, unless another one takes the runs first."""
+
+    def __init__(self, file: str, sweep: Sweep, call: Call, pipe: int) -> None:
+        self._file, self._output, self._call = os.path.abspath(file), sweep.output, call
+        self._sweep: Sweep | None = sweep  # as the file is for as long as the caller waits for its answer
+        self._pipe: int | None = pipe
+
+    def serve(self, *, is_answered: bool) -> NoReturn:
+        try:
+            leave_terminal(self._output)
+            if is_answered:
+                self._answer(Answer("later"))
+            while not self._try_once():
+                time.sleep(_POLL_SECONDS)
+        except SweepError as error:
+            print(error, file=sys.stderr)
+            self._answer(Answer("refused" if isinstance(error, UsageError) else "failed", str(error)))
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(0)
+
+    def _try_once(self) -> bool:
+        if holder := lock.live_holder(self._output):
+            answer = _ask_running_sweep(self._output, self._call)
+            if answer:
+                self._answer(answer)
+            while answer and answer.outcome == "later" and lock.live_holder(self._output) == holder:
+                time.sleep(_POLL_SECONDS)
+            return bool(answer and answer.outcome != "later")
+        watched = WatchedFile(self._file, version_of(self._file))
+        options = SweepOptions(watch=watched, on_detach=lambda: self._answer(Answer()), calls=(self._call,))
+        try:
+            with Terminal(plain=True) as terminal:
+                summary = run_and_report(self._sweep or load(self._file), options, terminal)
+        except AlreadyRunning as error:
+            return type(error) is not AlreadyRunning
+        if summary.outcome.error:
+            raise summary.outcome.error
+        self._answer(Answer())
+        return True
+
+    def _answer(self, answer: Answer) -> None:
+        if self._pipe is not None:
+            with contextlib.suppress(OSError), open(self._pipe, "wb") as pipe:
+                pipe.write(msgspec.json.encode(answer) + b"\n")
+        self._pipe = self._sweep = None

@@ -1,0 +1,164 @@
+"""Adds the experiment of an `isorun run` to the sweep file, with the code as it is now."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from isorun.config import values
+from isorun.config.editing import SweepText
+from isorun.config.from_call import CallOptions, experiment_keys
+from isorun.config.load import load_tree
+from isorun.config.problems import Problems
+from isorun.config.reader import parse_tree
+from isorun.config.tree import YamlNode, from_python
+from isorun.files.archive import CodeArchive
+from isorun.model.call import Call
+from isorun.model.errors import UsageError
+from isorun.model.history import SweepHistory
+from isorun.model.outcome import ENDED_WELL
+from isorun.model.plan import Experiment, Sweep, canonical, experiments_in
+from isorun.store import journal, reserved_names
+from isorun.store.code.kept import CodeAtCall, named_files
+from isorun.study.code_versions import files_of
+
+_MOST_REPEATS_TRIED = 20  # of earlier versions of the same call
+
+
+class Submission(NamedTuple):
+    sweep: Sweep  # the whole file, with the call's experiment
+    call: Call
+    text: SweepText  # which has not been saved yet
+    code: CodeAtCall | None  # None if the output folder has it already
+
+
+@contextlib.contextmanager
+def one_call_at_a_time(file: Path) -> Iterator[None]:
+    """Locks the file's folder, since the file itself is replaced, and may not be there yet."""
+    try:
+        folder = os.open(os.path.dirname(os.path.realpath(file)), os.O_RDONLY)
+    except OSError as error:
+        raise UsageError(f"--file: {error.filename}: {error.strerror}") from None
+    try:
+        with contextlib.suppress(OSError):  # a file system without locks
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_UN)  # a fork of this process shares the descriptor
+        os.close(folder)
+
+
+def prepare(options: CallOptions, file: Path) -> Submission:
+    """Checks the call and the file, and writes nothing."""
+    text = SweepText(file)
+    if metric := options.min or options.max:
+        text.set_objective(metric, "min" if options.min else "max")
+    draft = _Draft(text.edited(), file)
+    keys = experiment_keys(options, draft.workdir, has_objective="objective" in draft.top)
+    alone, own = draft.load_with(keys)
+    reserved_names.check(alone)
+    history = journal.replay(alone.output)
+    code = CodeAtCall(alone, history)
+    versions = _Versions(draft, alone, own, history, code)
+    keys, is_new = versions.choose(keys)
+    if is_new:
+        text.add_experiment(keys)
+        if _Draft(text.edited(), file).experiments[-1].plain() != keys:
+            raise UsageError(f"{file}: isorun cannot add to this layout; make `experiments` a plain list at its end")
+    sweep, own = draft.load_with(keys, is_alone=False)
+    open_ended = (experiment for experiment in own if experiment.searched or experiment.race or experiment.after)
+    call = Call(
+        runs=frozenset(run.id for run in sweep.runs if run.experiment in own),
+        open_ended=frozenset(experiment.identity_hash for experiment in open_ended),
+        identities=frozenset(experiment.identity_hash for experiment in own),
+    )
+    return Submission(sweep, call, text, code if keys["code"] == code.fingerprint else None)
+
+
+class _Draft:
+    """The file without the call's experiment."""
+
+    def __init__(self, text: str, file: Path) -> None:
+        self._file, problems = file, Problems(str(file))
+        root = parse_tree(text, problems)
+        problems.raise_any()
+        self.top: dict[str, YamlNode] = root.value if isinstance(root.value, dict) else {"experiments": root}
+        listed = self.top["experiments"].children if "experiments" in self.top else []
+        self.experiments = [node for node in listed if isinstance(node.value, dict)]
+        self._listed = listed
+
+    @property
+    def workdir(self) -> Path:
+        with contextlib.suppress(KeyError, ValueError):  # loading the file reports that
+            return (self._file.parent / values.expand_path(self.top["workdir"].text)).resolve()
+        return self._file.parent.resolve()
+
+    def load_with(self, keys: dict[str, Any], *, is_alone: bool = True) -> tuple[Sweep, list[Experiment]]:
+        """Returns the sweep, and its experiments that these keys have made. They have no line in the file."""
+        problems = Problems(str(self._file))
+        others = [] if is_alone and "after" not in keys else self._listed
+        listed = YamlNode([*others, from_python(keys, problems)], 0)
+        try:
+            sweep = load_tree(YamlNode(self.top | {"experiments": listed}, 1), self._file, problems)
+        except UsageError as error:
+            raise UsageError(re.sub(rf"(?m)^{re.escape(str(self._file))}: ", "", str(error))) from None
+        program = "entry" if "entry" in keys else "command"
+        experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)
+        return sweep, [experiment for experiment in experiments if experiment.places.get(program) == problems.place(0)]
+
+
+class _Versions:
+    """Tells whether the code is that of an earlier call."""
+
+    def __init__(
+        self, draft: _Draft, alone: Sweep, own: list[Experiment], history: SweepHistory, code: CodeAtCall
+    ) -> None:
+        self._draft, self._history, self._code, self._archive = draft, history, code, CodeArchive(alone.output)
+        self._named = {os.path.relpath(path, alone.workdir) for path in named_files(own[0], alone.workdir)}
+        self._earlier = [_keys_of(node) for node in reversed(draft.experiments) if "code" in node.value]
+
+    def choose(self, keys: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """Returns the keys with their `version` and `code`, and whether the file lacks that experiment."""
+        ours = {"code", *([] if "version" in keys else ["version"])}
+        wanted = canonical(keys)
+        repeats = (
+            earlier
+            for earlier in self._earlier
+            if canonical({key: value for key, value in earlier.items() if key not in ours}) == wanted
+        )
+        for tried, earlier in enumerate(repeats):
+            if self._is_same(earlier["code"], is_tried=tried < _MOST_REPEATS_TRIED) or (
+                not tried and self._has_used_no_edited_file(earlier)
+            ):
+                return earlier, False
+        for at, earlier in enumerate(self._earlier):
+            if self._is_same(earlier["code"], is_tried=at == 0):
+                return keys | {key: earlier[key] for key in sorted(ours, reverse=True) if key in earlier}, True
+        numbers = [earlier["version"] for earlier in self._earlier if type(earlier.get("version")) is int]
+        version = keys.get("version", max(numbers, default=0) + 1)
+        return keys | {"version": version, "code": self._code.fingerprint}, True
+
+    def _is_same(self, fingerprint: str, *, is_tried: bool) -> bool:
+        """Only with `is_tried` are the files compared one by one."""
+        if fingerprint == self._code.fingerprint:
+            return True
+        return is_tried and self._code.equals(self._archive.manifest(fingerprint), self._named)
+
+    def _has_used_no_edited_file(self, keys: dict[str, Any]) -> bool:
+        """Whether all its runs have ended well, and no file that they used has changed, such as after a new plot.py."""
+        sweep, own = self._draft.load_with(keys)
+        identities = {experiment.identity_hash for experiment in own}
+        runs = [run for run in self._history.runs.values() if run.plan.experiment in identities]
+        has_unplanned = any(run.id not in self._history.runs for run in sweep.runs)
+        if not runs or has_unplanned or any(run.status not in ENDED_WELL for run in runs):
+            return False
+        used = {path for run in runs for path in files_of(self._history, run.attempts[-1])}
+        return self._code.agrees_on(self._archive.manifest(keys["code"]), used | self._named)
+
+
+def _keys_of(node: YamlNode) -> dict[str, Any]:
+    return dict(node.plain()) | {"code": node.value["code"].text}

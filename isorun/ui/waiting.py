@@ -1,0 +1,112 @@
+"""Follows a sweep from its output folder until some of its runs have ended."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+
+from isorun.engine.status import read_status
+from isorun.model.call import Call
+from isorun.model.entries import RunPlanned
+from isorun.model.history import RunHistory
+from isorun.model.notices import Place, RunEnded, RunStarted
+from isorun.model.outcome import ENDED_WELL
+from isorun.scheduler.snapshot import StatusSnapshot
+from isorun.store import lock
+from isorun.store.journal import JournalReader
+from isorun.store.records import Record, Results
+from isorun.study.selection import Selection
+from isorun.ui.terminal.progress import Terminal
+
+_POLL_SECONDS = 0.1
+_GAP_SECONDS = 1.5  # until a sweep that has waited for another starts, or a saved status is renewed
+
+
+class Waiter:
+    def __init__(self, open_results: Callable[[], Results], call: Call | None) -> None:
+        """It waits for the runs of `call`, or for all."""
+        self._open, self._call = open_results, call
+        self.results = open_results()
+        self._journal = JournalReader(self.results.output)
+        # How many starts and endings of each run have been shown.
+        self._shown = {run.plan.id: _news_count(run) for run in self.results.runs}
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for record in self.results.records() if self._is_ours(self.results.by_id[record.id].plan)]
+
+    @property
+    def has_ended(self) -> bool:
+        results, call = self.results, self._call
+        if not all(run.has_ended for run in results.runs if self._is_ours(run.plan)):
+            return False
+        if not results.agenda:  # only the sweep knows what its file still owes
+            return bool(call) or not results.live
+        return not results.agenda.owes_runs(call.open_ended if call else None)
+
+    @property
+    def exit_code(self) -> int:
+        """As that of `isorun sweep` for these runs."""
+        if not self.has_ended:
+            return os.EX_TEMPFAIL
+        agenda = self.results.agenda
+        has_no_parents = not self._call and agenda and agenda.stages_without_parents()
+        return int(bool(has_no_parents) or any(record.status not in ENDED_WELL for record in self.records))
+
+    def wait(self, seconds: float | None, terminal: Terminal | None = None, *, is_later: bool = False) -> None:
+        """Returns also after `seconds`, or if no sweep is at work on them. `is_later` if the next sweep will be."""
+        output, give_up_at = self.results.output, time.monotonic() + (math.inf if seconds is None else seconds)
+        seen_at, checked = time.monotonic() if is_later else -math.inf, -1
+        has_ended, idle_since = self.has_ended, math.inf
+        while not has_ended and (now := time.monotonic()) < give_up_at:
+            holder = lock.live_holder(output)
+            history = self._journal.update()
+            ours = [history.runs[id] for id in history.listed if self._is_ours(history.runs[id].plan)]
+            saved = read_status(output, holder) if holder else None
+            if terminal:
+                self._show(ours, terminal)
+                if saved:
+                    terminal.show(saved[0])
+            open_runs = [run.plan for run in ours if not run.has_ended]
+            seen_at = now if holder else seen_at
+            is_left_out = saved and not is_later and self._are_left_out(open_runs, saved[0])
+            idle_since = min(idle_since, now) if is_left_out else math.inf
+            if now > min(seen_at, idle_since) + _GAP_SECONDS:
+                break
+            # Reading the results takes longer, so it is done only once they may be complete.
+            if not open_runs and checked != (news := sum(map(_news_count, ours))):
+                self.results, checked = self._open(), news
+                has_ended = self.has_ended
+            else:
+                time.sleep(_POLL_SECONDS)
+        if not has_ended:
+            self.results = self._open()
+        if terminal:
+            self._show([run for run in self.results.runs if self._is_ours(run.plan)], terminal)
+
+    def _are_left_out(self, plans: list[RunPlanned], status: StatusSnapshot) -> bool:
+        if not (plans and (status.only or status.held_back)):
+            return False
+        selection, held_back = Selection(status.only), set(status.held_back)
+        labels = {plan.id: self.results.search_label(plan.id) for plan in plans if plan.id in self.results.by_id}
+        return all(plan.id in held_back or not selection.picks_run(plan, labels.get(plan.id)) for plan in plans)
+
+    def _is_ours(self, plan: RunPlanned) -> bool:
+        return not self._call or self._call.includes(plan.id, plan.experiment)
+
+    def _show(self, runs: list[RunHistory], terminal: Terminal) -> None:
+        for run in runs:
+            for news in range(self._shown.get(run.plan.id, 0), _news_count(run)):
+                attempt = run.attempts[news // 2]
+                start, end = attempt.start, attempt.end
+                if news % 2 == 0:
+                    reason = None if start.reason == "first attempt" else start.reason
+                    terminal.report(RunStarted(run.plan, Place(None, start.gpus), news // 2 + 1, reason))
+                elif end:
+                    terminal.report(RunEnded(run.plan, end, attempt.seconds, bool(start.gpus), attempt.stopped_by))
+            self._shown[run.plan.id] = _news_count(run)
+
+
+def _news_count(run: RunHistory) -> int:
+    """Returns how many starts and endings it has had."""
+    return 2 * len(run.attempts) - (run.status == "running")
