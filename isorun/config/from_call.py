@@ -73,6 +73,12 @@ def experiment_keys(call: CallOptions, folder: Path, *, has_objective: bool) -> 
         keys.setdefault("env", {})[name] = escape(value)
     if not words:
         call.refuse("give the command that trains, after `--`", command=(*call.command, "python", "train.py"))
+    is_shell_text = len(words) == 3 and os.path.basename(words[0]) in ("sh", "bash", "zsh") and words[1].endswith("c")
+    if is_shell_text and (lost := [name for name in _param_names(keys) if f"{{{name}}}" not in words[2]]):
+        flags = "".join(f" --{name}={{{name}}}" for name in lost)
+        call.refuse(
+            "a shell passes no flags on, so name each param in its text", command=(*call.command[:-1], words[2] + flags)
+        )
     if Path.cwd() != folder:
         keys.setdefault("cwd", escape(os.path.relpath(Path.cwd(), folder)))
     return ({"name": call.name} if call.name else {}) | _program_keys(words, keys, folder) | keys

@@ -25,8 +25,8 @@ def by_name(name: str) -> str:
     first, *others = map(re.escape, list(filter(None, re.split(r"[_/. -]+", name))) or [name])
     # Looking behind only after the first word keeps the search quick.
     alone = rf"(?<![\w/@-]{first})(?<!\w\.{first})"
-    alone += "".join(rf"(?<!\b{qualifier} {first})" for qualifier in _QUALIFIERS.split())
-    words = first + alone + "".join(rf"(?:: |[_/. -])?{word}" for word in others)
+    alone += "".join(rf"(?<!\b{qualifier} {first})" for qualifier in [*_QUALIFIERS.split(), r"avg\."])
+    words = first + alone + "".join(rf"(?:[:.] |[_/. -])?{word}" for word in others)
     separator = r"""(?: ?\(%\))?['"]?(?: ?[:=]\s*|\s+(?:[|│]\s+(?=\S+\s+[|│]\s*$))?)['"]?"""
     return rf"(?i){words}{separator}{_WRAPPER}({_NUMBER}){_NO_VALUE_AFTER_ALL}"
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 
 from isorun.model.axis import comparable
+from isorun.model.call import Call
 from isorun.model.notices import RunsHeldBack, RunsReleased
 from isorun.model.outcome import ENDED_WELL, Verdict
 from isorun.policy.endings import circuit_breaker
@@ -63,6 +64,16 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
         state.requeue(id)
     if held:
         yield RunsReleased(experiment.name)
+
+
+def hopeless_work(state: SweepState) -> Call | None:
+    """Returns what is held back of experiments with a `code`. No edit mends those, and they would delay new calls."""
+    if not state.is_idle or state.shutdown.has_begun:
+        return None
+    held = (id for id in state.runs.of_type(HeldBack) if (run := state.proposed(id)) and run.experiment.kept_code)
+    searches = (experiment.identity_hash for experiment in state.agenda.open_searches.runs_left if experiment.kept_code)
+    work = Call(frozenset(held), frozenset(identity for identity in searches if state.breakers[identity].is_tripped))
+    return work if work.runs or work.open_ended else None
 
 
 def _least_like_failures(state: SweepState, ids: list[str], failed: Iterable[str], worked: Iterable[str]) -> str:

@@ -14,6 +14,7 @@ from isorun.scheduler import (
     ending,
     events,
     gpu_health,
+    holding_back,
     planning,
     rereading,
     searching,
@@ -50,6 +51,8 @@ def _react(state: SweepState, event: events.Event) -> Actions:
             yield from stopping.check_deadline(state)
             yield from gpu_health.check_suspects(state)
             yield from starting.start_what_fits(state, event.backend_waits)
+            if hopeless := holding_back.hopeless_work(state):
+                yield from planning.cancel_call(state, hopeless)
             while searching.add_spare_seed(state):
                 yield from planning.advance(state)
                 yield from starting.start_what_fits(state, event.backend_waits)

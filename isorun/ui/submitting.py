@@ -22,7 +22,7 @@ from isorun.model.history import SweepHistory
 from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import Experiment, Sweep, canonical, experiments_in
 from isorun.store import journal, reserved_names
-from isorun.store.code.kept import CodeAtCall, named_files
+from isorun.store.code.kept import CodeAtCall
 from isorun.study.code_versions import files_of
 
 _MOST_REPEATS_TRIED = 20  # of earlier versions of the same call
@@ -59,11 +59,11 @@ def prepare(options: CallOptions, file: Path) -> Submission:
         text.set_objective(metric, "min" if options.min else "max")
     draft = _Draft(text.edited(), file)
     keys = experiment_keys(options, draft.workdir, has_objective="objective" in draft.top)
-    alone, own = draft.load_with(keys)
+    alone, _ = draft.load_with(keys)
     reserved_names.check(alone)
     history = journal.replay(alone.output)
     code = CodeAtCall(alone, history)
-    versions = _Versions(draft, alone, own, history, code)
+    versions = _Versions(draft, alone, history, code)
     keys, is_new = versions.choose(keys)
     if is_new:
         text.add_experiment(keys)
@@ -114,11 +114,8 @@ class _Draft:
 class _Versions:
     """Tells whether the code is that of an earlier call."""
 
-    def __init__(
-        self, draft: _Draft, alone: Sweep, own: list[Experiment], history: SweepHistory, code: CodeAtCall
-    ) -> None:
+    def __init__(self, draft: _Draft, alone: Sweep, history: SweepHistory, code: CodeAtCall) -> None:
         self._draft, self._history, self._code, self._archive = draft, history, code, CodeArchive(alone.output)
-        self._named = {os.path.relpath(path, alone.workdir) for path in named_files(own[0], alone.workdir)}
         self._earlier = [_keys_of(node) for node in reversed(draft.experiments) if "code" in node.value]
 
     def choose(self, keys: dict[str, Any]) -> tuple[dict[str, Any], bool]:
@@ -146,7 +143,7 @@ class _Versions:
         """Only with `is_tried` are the files compared one by one."""
         if fingerprint == self._code.fingerprint:
             return True
-        return is_tried and self._code.equals(self._archive.manifest(fingerprint), self._named)
+        return is_tried and self._code.equals(self._archive.manifest(fingerprint))
 
     def _has_used_no_edited_file(self, keys: dict[str, Any]) -> bool:
         """Whether all its runs have ended well, and no file that they used has changed, such as after a new plot.py."""
@@ -157,7 +154,7 @@ class _Versions:
         if not runs or has_unplanned or any(run.status not in ENDED_WELL for run in runs):
             return False
         used = {path for run in runs for path in files_of(self._history, run.attempts[-1])}
-        return self._code.agrees_on(self._archive.manifest(keys["code"]), used | self._named)
+        return self._code.agrees_on(self._archive.manifest(keys["code"]), used)
 
 
 def _keys_of(node: YamlNode) -> dict[str, Any]:

@@ -6,7 +6,7 @@ only until no run waits for it.
 
 import contextlib
 import os
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,7 @@ import msgspec
 from isorun.files.archive import FOLDER, CodeArchive, Manifest, fingerprint_of
 from isorun.model.errors import FatalError, UsageError
 from isorun.model.history import SweepHistory
-from isorun.model.plan import Experiment, Sweep
+from isorun.model.plan import Sweep
 from isorun.store import lock
 from isorun.store.code import git, project
 from isorun.store.folder import PRIVATE_CODE, remove_scratch
@@ -32,13 +32,11 @@ class CodeAtCall:
         self.manifest = {self._name_of(path): kinds.hash_of(contents) for path, contents in self._contents.items()}
         self.fingerprint = fingerprint_of(self.manifest)
 
-    def equals(self, earlier: Manifest, named: Container[str]) -> bool:
-        """Whether no file has changed, come or gone, apart from what runs write and JSON that may be data."""
+    def equals(self, earlier: Manifest) -> bool:
+        """Whether no file has changed, come or gone, apart from what runs write."""
         changed = {path for path, _ in self.manifest.items() ^ earlier.items()} - self._history.run_outputs
-        is_known = known_configs(self._history, changed)
-        return bool(earlier) and all(
-            kinds.may_be_data(path) and path not in is_known and path not in named for path in changed
-        )
+        # The journal learns what a run writes only once that has ended.
+        return bool(earlier) and all(kinds.may_be_data(path) and kinds.looks_like_results(path) for path in changed)
 
     def agrees_on(self, earlier: Manifest, paths: Collection[str]) -> bool:
         counted = (path for path in paths if path not in self._history.run_outputs)
@@ -71,17 +69,6 @@ def git_state_of(output: Path, fingerprint: str) -> tuple[str | None, bool | Non
         saved = (output / FOLDER / f"{fingerprint}.git").read_bytes()
         return msgspec.json.decode(saved, type=tuple[str | None, bool | None])
     return None, None
-
-
-def named_files(experiment: Experiment, workdir: Path) -> list[Path]:
-    """Returns the JSON files that its words name, as in `--data=a.json`."""
-    names = (word.rpartition("=")[2] for word in experiment.program.words if word.endswith(".json"))
-    return [project.in_real_folder(workdir / name) for name in names]
-
-
-def known_configs(history: SweepHistory, paths: set[str]) -> set[str]:
-    """Returns those of the paths that some run has read as its code or config."""
-    return {path for files in list(history.code.values()) for path in paths & files.keys()} if paths else set()
 
 
 def read_kept(sweep: Sweep, fingerprint: str) -> dict[Path, bytes]:

@@ -3,11 +3,10 @@
 worker/files/snapshot.py serves a file from it once the original has been edited.
 """
 
-import contextlib
 import os
 import re
 import shlex
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from isorun.model.errors import FatalError, SweepError, describe_os_error
@@ -18,12 +17,13 @@ from isorun.store.folder import SNAPSHOT, remove_scratch
 from isorun.worker.files import kinds
 from isorun.worker.files.snapshot import edited_copy
 
+_OF_A_TOKENIZER = re.compile(r"(?i)token|vocab|bpe")  # compiled code writes these, unseen
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 class Snapshot:
-    def __init__(self, folder: Path, files: Mapping[Path, bytes], configs: Container[Path] = ()) -> None:
-        """`configs` are JSON files that are known to be no data. Raises OSError."""
+    def __init__(self, folder: Path, files: Mapping[Path, bytes], *, is_of_a_call: bool = False) -> None:
+        """After a call, an edit usually follows at once. So then JSON counts as config, and not as data."""
         self.folder = str(folder)
         self.git_state: tuple[str | None, bool | None] = None, None
         folder.parent.mkdir(mode=0o700, exist_ok=True)
@@ -33,8 +33,8 @@ class Snapshot:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.touch(mode=0o600)
             copy.write_bytes(contents)
-            if path in configs:
-                Path(f"{copy}{kinds.WAS_READ}").touch()
+            if is_of_a_call and path.suffix == ".json" and not _OF_A_TOKENIZER.search(path.name):
+                Path(f"{copy}{kinds.IS_CONFIG}").touch()
 
     def locate(self, path: Path) -> Path:
         """Returns the path from which to read a file, or a folder of code, as runs get it."""
@@ -86,14 +86,8 @@ class Snapshots:
             return None
         try:
             if code not in self._made:
-                files, workdir = kept.read_kept(self._sweep, code), self._sweep.workdir
-                names = {os.path.relpath(path, workdir): path for path in files}
-                configs = {names[name] for name in kept.known_configs(self._history, set(names))}
-                self._made[code] = Snapshot(self._folder / code, files, configs)
+                self._made[code] = Snapshot(self._folder / code, kept.read_kept(self._sweep, code), is_of_a_call=True)
                 self._made[code].git_state = kept.git_state_of(self._sweep.output, code)
-            for path in kept.named_files(experiment, self._sweep.workdir):
-                with contextlib.suppress(FileNotFoundError):
-                    Path(f"{self._made[code].folder}{path}{kinds.WAS_READ}").touch()
         except LookupError as error:
             fix = "delete its `code` line to run today's"
             return f"the output folder no longer has this experiment's code, and {error.args[0]} has changed; {fix}"

@@ -15,6 +15,7 @@ from isorun.model.units import show_size
 from isorun.store.records import Record, Results
 
 _LOG_TAIL_BYTES, _LONGEST_LINE, _MOST_LINES = 256 << 10, 200, 3
+_LEAST_LIKENESS = 0.6  # for any but the closest
 _WORDS = re.compile(r"[A-Za-z][\w@]*(?:[ /.-][A-Za-z][\w@]*){0,2}(?=\W{1,4}(?:\w+\()?[-+]?\.?\d)")
 _MOST_MEMORY, _MOST_BUSY = 0.8, 0.9  # of a GPU, that runs which share it should use together
 
@@ -59,7 +60,8 @@ def _closest_lines(log: str, wanted: str) -> list[tuple[str, str]]:
     closest: list[tuple[str, str]] = []
     for name in sorted(line_of, key=lambda name: -_likeness(name, wanted.lower()))[:50]:
         is_part_of_another = any(other.endswith(name) or name.endswith(other) for other, _ in closest)
-        if not is_part_of_another and re.search(by_name(name), line_of[name]):
+        is_unlike = closest and _likeness(name, wanted.lower()) < _LEAST_LIKENESS
+        if not is_part_of_another and not is_unlike and re.search(by_name(name), line_of[name]):
             closest.append((name, line_of[name]))
     return closest[:_MOST_LINES]
 

@@ -63,7 +63,7 @@ class CodeUse:
 
     def _may_be_data(self, path: str) -> bool:
         inside = next((path[len(root) :] for root in self._roots if path.startswith(root)), path)
-        return kinds.may_be_data(inside)
+        return kinds.may_be_data(inside) and not (self._kept and os.path.exists(self._kept + path + kinds.IS_CONFIG))
 
     def _was_made_unseen(self, path: str) -> bool:
         """Whether it has changed during this attempt, and a part of the run that is not followed may have done that."""

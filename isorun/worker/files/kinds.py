@@ -16,7 +16,8 @@ SOURCE_SUFFIXES = (
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
 SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)  # what Python itself reads, and so can be given from a snapshot
 TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".tar", ".pkl", ".tmp")
-WAS_READ = ".read"  # beside the kept copy of a JSON file that is known to be a config
+# Beside the kept copy of a JSON file: a run has read it unchanged, or it counts as a config from the start.
+WAS_READ, IS_CONFIG = ".read", ".config"
 LARGEST_SOURCE, LARGEST_CONFIG = 4 << 20, 256 << 10
 
 _MARKS_OF_A_SWEEP_FILE = (rb"""(?m)\bexperiments["']?\s*:|^- |^\[""", rb"""\b(entry|command)["']?\s*:""")
