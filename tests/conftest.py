@@ -23,7 +23,7 @@ def pytest_runtest_makereport(item):
     """A wait that ran out says nothing of why; the sweep's own words do."""
     report = yield
     if report.failed and (lab := getattr(item, "funcargs", {}).get("lab")):
-        for path in filter(Path.exists, [lab.dir / "console.txt", lab.output / "slurm.log"]):
+        for path in filter(Path.exists, [lab.dir / "console.txt", lab.output / "slurm.log", lab.output / "nodes.log"]):
             report.sections.append((path.name, path.read_text(errors="replace")[-4000:]))
     return report
 

@@ -54,8 +54,9 @@ def _module_file(module: str, folders: list[str]) -> Path | None:
 
 
 class CodeChecker:
-    def __init__(self, workdir: Path, env: dict[str, str]) -> None:
-        self._workdir = workdir
+    def __init__(self, workdir: Path, env: dict[str, str], *, runs_elsewhere: bool = False) -> None:
+        """With `runs_elsewhere`, only the nodes know which programs and absolute paths there are."""
+        self._workdir, self._runs_elsewhere = workdir, runs_elsewhere
         self._env = env
         self._parse = functools.cache(parse_source)
         self._why_unusable = functools.cache(interpreter.why_unusable)
@@ -70,12 +71,17 @@ class CodeChecker:
                 experiment.resume.params if experiment.resume else {},
                 experiment.seed_param,
             )
+        named = (cwd, program.target, program.script or "")
+        is_installed = program.kind == "command" and not program.script and not program.words[0].startswith(".")
+        if self._runs_elsewhere and (python or is_installed or any(map(os.path.isabs, named))):
+            return
         if python and (why := self._why_unusable(python, runs_an_entry=program.kind != "command")):
             section.complain("python", f"`python`: {why}")
         elif cwd == escape(cwd) and not os.path.isdir(self._workdir / cwd):
             section.complain("cwd", f"`cwd`: there is no folder {self._workdir / cwd}; create it, or correct the path")
         elif program.kind == "command":
-            self._check_command(section, program.words[0], cwd, env, python)
+            if not self._runs_elsewhere or program.words[0].startswith("."):
+                self._check_command(section, program.words[0], cwd, env, python)
             script = program.script or ""
             runs_it = program.words[1:2] == (script,) and program.words[0].strip("{}3") in ("python", "sh", "bash")
             if runs_it and script == escape(script) and " " not in script:

@@ -33,7 +33,9 @@ class SweepText:
         except (UnicodeError, yaml.YAMLError) as error:
             read_tree(file, Problems(str(file)))  # which says why
             raise UsageError(f"{file}: {error}") from None
-        if self._root is None or (isinstance(self._root, yaml.ScalarNode) and not self._root.value):
+        if isinstance(self._root, yaml.CollectionNode) and not self._root.value:  # `{}` or `[]`
+            self.text, self._root = _HEADER, None
+        if self._root is None or not self._root.value:
             self.text += "experiments:\n"
             self._root = yaml.compose(self.text, LOADER)
         self._name = str(file)
@@ -67,6 +69,9 @@ class SweepText:
         elif isinstance(listed, yaml.ScalarNode) and not listed.value:
             at = self._line_starts[listed.start_mark.line + 1]
             self._edits.append((at, at, _as_item(keys, 2)))
+        elif listed is None and self._root.flow_style:
+            at = self._at(self._root.start_mark) + 1
+            self._edits.append((at, at, f'"experiments": [{json.dumps(keys, ensure_ascii=False)}], '))
         elif listed is None:
             self._edits.append((len(self.text), len(self.text), "experiments:\n" + _as_item(keys, 2)))
         else:

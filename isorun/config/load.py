@@ -11,13 +11,14 @@ from msgspec import structs
 from isorun.config import values
 from isorun.config.code import CodeChecker
 from isorun.config.experiments import read_experiments
+from isorun.config.machines import check_ways, read_hosts, read_ray
 from isorun.config.objective import read_objective
 from isorun.config.problems import Problems
 from isorun.config.program import split_words
 from isorun.config.reader import read_tree
 from isorun.config.schema import SweepKeys
 from isorun.config.section import Section
-from isorun.config.slurm import read_slurm, refuse_blank_slurm
+from isorun.config.slurm import read_slurm
 from isorun.config.tree import YamlNode, from_python
 from isorun.model.plan import Sweep
 from isorun.model.units import parse_duration
@@ -43,9 +44,10 @@ def load_tree(root: YamlNode, file: Path, problems: Problems, *, check_code: boo
     if check_code and not os.path.isdir(workdir):
         top.complain("workdir", f"`workdir`: there is no folder {workdir}; it resolves from the sweep file's folder")
         check_code = False
-    refuse_blank_slurm(root, problems)
+    check_ways(root, problems)
     env = values.read_env(top)
-    runs, searches, stages = read_experiments(top, workdir, CodeChecker(workdir, env) if check_code else None)
+    checker = CodeChecker(workdir, env, runs_elsewhere="ray" in top or "hosts" in top) if check_code else None
+    runs, searches, stages = read_experiments(top, workdir, checker)
     sweep = Sweep(
         file=file.resolve(),
         workdir=workdir,
@@ -61,6 +63,9 @@ def load_tree(root: YamlNode, file: Path, problems: Problems, *, check_code: boo
         per_gpu=top.get("per_gpu"),
         notify=(split_words(top, "notify") or None) if "notify" in top else None,
         slurm=read_slurm(top),
+        ray=read_ray(top),
+        hosts=read_hosts(top),
+        ship=tuple(top.get("ship") or ()),
         node_timeout=top.parsed_or_default("node_timeout", values.node_timeout),
         snapshot=top.get("snapshot"),
         ignore_changes=tuple(top.get("ignore_changes") or ()),

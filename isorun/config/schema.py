@@ -207,6 +207,26 @@ class SlurmKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     ] = True
 
 
+class RayKeys(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Uses the GPUs of a Ray cluster that is running."""
+
+    address: Annotated[str | None, key("an address, such as head:6379", "Default: RAY_ADDRESS, or else auto.")] = None
+    gpus: Annotated[Positive | None, key(_POSITIVE, "The most to hold. Default: all that are free.")] = None
+    gpus_per_node: Annotated[
+        Count | None, key("a whole number, 0 or more", "GPUs in each request. Default: what the widest run needs.")
+    ] = None
+
+
+class HostKeys(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A machine that ssh reaches with no prompt."""
+
+    name: Annotated[Text, key("a name as ssh takes it, or local", "As in `ssh NAME`.")]
+    python: Annotated[
+        str | None, key("an interpreter, or an environment's folder", "There. Default: the sweep's path, or python3.")
+    ] = None
+    devices: Annotated[Devices | None, key(_A_DEVICE_LIST, "Its GPUs to use. Default: all.")] = None
+
+
 class ExperimentKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     """One program, and the params to run it with."""
 
@@ -366,6 +386,17 @@ class SweepKeys(Struct, kw_only=True, forbid_unknown_fields=True):
     slurm: Annotated[
         SlurmKeys | None,
         key("a mapping, such as {nodes: 4, gpus_per_node: 8, time: 8h}", "Runs the sweep in Slurm jobs."),
+    ] = None
+    ray: Annotated[RayKeys | None, key("a mapping, such as {} or {gpus: 16}", "Runs the sweep on a Ray cluster.")] = (
+        None
+    )
+    hosts: Annotated[
+        list[str | HostKeys] | None,
+        key("a list, such as [local, gpu1, {name: gpu2, python: ~/env}]", "Runs the sweep on these, through ssh."),
+    ] = None
+    ship: Annotated[
+        list[Annotated[str, Meta(min_length=1)]] | None,
+        key("a list of paths, such as [data/small]", "Nodes get these too, although git ignores them."),
     ] = None
     node_timeout: Annotated[
         Duration | None, key(_A_DURATION, "How long a cluster's node and the sweep may go without word of each other.")

@@ -2,7 +2,6 @@
 
 import re
 
-from isorun.config.problems import Problems
 from isorun.config.schema import SlurmKeys
 from isorun.config.section import Section
 from isorun.config.tree import YamlNode
@@ -37,13 +36,6 @@ def read_slurm(top: Section) -> SlurmConfig | None:
         replacements=section.get("replacements"),
         gres=section.get("gres"),
     )
-
-
-def refuse_blank_slurm(root: YamlNode, problems: Problems) -> None:
-    """Other blank keys read as absent, which for this one would train on the login node."""
-    key = root.value.get("slurm") if isinstance(root.value, dict) else None
-    if key and key.line and key.value is None and not key.text:
-        problems.add(key.line, "`slurm` is empty; write `slurm: {}` for one job, or take the key out to run here")
 
 
 def _job_time(text: str) -> float:

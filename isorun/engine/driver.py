@@ -271,7 +271,8 @@ class Driver:
         if not self._sources:  # it is still starting
             return
         if not self.state.shutdown.has_begun and any(source.join(request, call) for source in self._sources):
-            self.orders.invocations.callers |= dict.fromkeys(call.identities, CallersVariables.of(call.env))
+            if not (self.state.sweep.ray or self.state.sweep.hosts):  # runs there get their node's variables
+                self.orders.invocations.callers |= dict.fromkeys(call.identities, CallersVariables.of(call.env))
         else:
             requests.acknowledge(request, requests.Answer("later"))
 

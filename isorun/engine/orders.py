@@ -80,7 +80,12 @@ class OrderBuilder:
         if snapshot and launch.command:
             launch = structs.replace(launch, command=snapshot.command_for(launch.command, launch.cwd))
         order = structs.replace(
-            order, problem=order.problem or problem, launch=launch, watch=watch, known_code=code.known
+            order,
+            problem=order.problem or problem,
+            launch=launch,
+            watch=watch,
+            known_code=code.known,
+            displaces=plan.files.inherited,
         )
         return AttemptPrepared(
             plan=plan,

@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
+from isorun.backends.choice import open_cluster
 from isorun.backends.local import LocalBackend
 from isorun.backends.slurm import job as slurm_job
-from isorun.backends.slurm.startup import cancel_leftovers, open_slurm_backend
+from isorun.backends.slurm.startup import cancel_leftovers
 from isorun.config.problems import listing
 from isorun.engine.driver import Driver, Reporter, open_driver
 from isorun.model.call import Call
 from isorun.model.errors import SweepError
 from isorun.model.history import SweepHistory
+from isorun.model.messages import RAY, SSH
 from isorun.model.notices import Message
 from isorun.model.plan import Experiment, Sweep, experiments_in
 from isorun.model.units import show_count, show_duration, show_size
@@ -29,7 +31,7 @@ from isorun.scheduler.running_again import experiments_to_run
 from isorun.sources.search.source import SearchSource
 from isorun.sources.source import RunSource
 from isorun.sources.sweep_file import SweepFileSource, WatchedFile, check_selection
-from isorun.store import aside, folder, old_formats, recent, reserved_names
+from isorun.store import aside, folder, incoming, old_formats, recent, reserved_names
 from isorun.store.code import kept, old_snapshots
 from isorun.store.code.project import MOST_FILES
 from isorun.store.journal import NAME, replay
@@ -112,7 +114,9 @@ def _recover(driver: Driver, options: SweepOptions) -> bool:
     """Ends what a killed sweep left running, and brings the journal up to date. False if the sweep is stopped first."""
     sweep, history, report = driver.state.sweep, driver.state.history, driver.reporter.report
     left_open = [run for run in history.runs.values() if run.status == "running"]
-    jobs = {job for run in left_open if (job := run.attempts[-1].start.job)}
+    jobs = {job for run in left_open if (job := run.attempts[-1].start.job)} - {SSH, RAY}
+    if not _await_remote_attempts(driver):
+        return False
     if jobs or (sweep.slurm and not options.local):
         cancel_leftovers(sweep, jobs, report, may_go_on=driver.turn)
         if driver.state.shutdown.has_begun:
@@ -121,6 +125,7 @@ def _recover(driver: Driver, options: SweepOptions) -> bool:
         report(Message(f"{sweep.output / NAME}:{line}: this line is damaged and was skipped", "warning"))
     if left_open and (killed := kill_marked(str(sweep.output), wait=_OLD_NODE_SECONDS)):
         report(Message(f"killed what an earlier start had left running: {killed} in all", "alert"))
+    incoming.tidy(sweep.output)
     aside.finish_move(driver.journal)
     folder.remove_scratch(sweep.output / PROBE_FOLDER)
     folder.remove_scratch(sweep.output / folder.SNAPSHOT)
@@ -139,6 +144,21 @@ def _recover(driver: Driver, options: SweepOptions) -> bool:
         return False
     if outdated:
         report(Message(f"read the metrics of {show_count(len(outdated), 'run')} again"))
+    return True
+
+
+def _await_remote_attempts(driver: Driver) -> bool:
+    """Returns False if the sweep is stopped first."""
+    sweep, says_so_at = driver.state.sweep, time.monotonic() + _OLD_NODE_SECONDS
+    while incoming.may_be_alive(sweep.output, sweep.node_timeout):
+        if time.monotonic() > says_so_at:
+            says_so_at = math.inf
+            driver.reporter.report(
+                Message("waiting until an earlier start's runs on other machines have ended", "warning")
+            )
+        if not driver.turn():
+            return False
+        time.sleep(0.1)
     return True
 
 
@@ -184,8 +204,8 @@ def _connect(driver: Driver, experiments: list[Experiment], options: SweepOption
     is_local = options.local or "ISORUN_RUN_DIR" in os.environ  # a sweep inside a run has only what that run has
     if not is_local and (unused := slurm_job.describe_unused_components()):
         driver.reporter.report(Message(unused, "alert"))
-    slurm = None if is_local else open_slurm_backend(sweep, experiments)
-    return driver.connect(slurm or LocalBackend(sweep))
+    cluster = None if is_local else open_cluster(sweep, experiments)
+    return driver.connect(cluster or LocalBackend(sweep))
 
 
 def _describe_work(agenda: Agenda, todo: int, selected: int) -> str:

@@ -40,7 +40,7 @@ class CodeArchive:
 
     def add_file(self, path: str, contents: bytes, workdir: Path, umask: int) -> str:
         name = kinds.hash_of(contents)
-        if not kinds.is_private(path, str(workdir), umask):
+        if kinds.may_archive(path, str(workdir), umask):
             kinds.save_once(f"{self.files}/{name}", contents)
         return name
 

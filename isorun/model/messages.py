@@ -12,6 +12,7 @@ from isorun.model.plan import DeviceId, Objective, StartMethod
 from isorun.model.timeline import MemorySample
 from isorun.model.units import show_size
 
+SSH, RAY = "ssh", "ray"  # stand where a Slurm job has its id
 MAX_STANDBYS = 8  # workers that a node keeps ready
 
 StopReason = Literal[
@@ -152,6 +153,7 @@ class StartAttempt(Struct, frozen=True, tag=True):
     watch: FileSettings | None = None
     known_code: KnownCode = KnownCode()
     curve_files: list[MetricsFile] = []  # of the run's attempts, with this one's last. A probe has none
+    displaces: list[str] = []  # the families of other runs' files to move away, on a node with its own copy
 
 
 class StopAttempt(Struct, frozen=True, tag=True):
@@ -208,6 +210,8 @@ class NodeReady(Struct, frozen=True, tag=True):
     why_no_gpu: str
     warnings: list[str]
     seconds_left: float | None = None  # of a Slurm job that is this node's alone
+    python: str = ""  # its interpreter, and which torch that has
+    sharers: int = 1  # how many nodes like it may be using its machine's cores
 
 
 class GpuStatuses(Struct, frozen=True, tag=True):
@@ -262,6 +266,7 @@ class ResourcesFreed(Struct, frozen=True, tag=True):
     """An attempt that seems to have gone well has left its GPUs. Its `AttemptEnded` takes a little longer."""
 
     run_id: str
+    is_certain: bool = False  # it has ended, and only its files are still on their way
 
 
 class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):

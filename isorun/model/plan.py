@@ -19,6 +19,7 @@ FindMode = Literal["fit", "power", "binsearch"]
 StartMethod = Literal["auto", "spawn", "forkserver"]
 
 MOST_TIMED_SETTINGS = 10_000  # of a search that has a `time` and no `runs`
+LOCAL_HOST = "local"
 REPLACEMENTS = 3  # of each node of a cluster, while no run ends
 
 
@@ -332,6 +333,18 @@ class SlurmConfig(Struct, frozen=True):
     gres: bool  # False where the cluster does not schedule GPUs
 
 
+class RayConfig(Struct, frozen=True):
+    address: str | None
+    gpus: int | None  # the most to hold. None for all that are free
+    gpus_per_node: int | None  # None for what the widest run needs
+
+
+class Host(Struct, frozen=True):
+    name: str  # as ssh takes it, or `LOCAL_HOST`
+    python: str | None
+    devices: tuple[DeviceId, ...] | None
+
+
 class Sweep(Struct, frozen=True):
     file: Path | None  # that holds the sweep, which may be a Python script
     workdir: Path
@@ -347,6 +360,9 @@ class Sweep(Struct, frozen=True):
     per_gpu: int
     notify: tuple[str, ...] | None
     slurm: SlurmConfig | None
+    ray: RayConfig | None
+    hosts: tuple[Host, ...]
+    ship: tuple[str, ...]
     node_timeout: float
     snapshot: bool
     ignore_changes: tuple[str, ...]

@@ -14,7 +14,7 @@ from isorun.model.entries import (
 )
 from isorun.model.file_use import FileUse
 from isorun.model.history import SweepHistory
-from isorun.model.messages import AttemptEnded, MemoryContext, Progress
+from isorun.model.messages import AttemptEnded, MemoryContext, Progress, ResourcesFreed
 from isorun.model.notices import BatchSearchEnded, ProbeEnded, RunEnded, RunWarned
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomDetails, PeakMemory, Verdict
 from isorun.model.plan import Run, hash_of_values
@@ -58,12 +58,12 @@ def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> A
             yield from _note_good_start(state, assignment)
 
 
-def free_resources(state: SweepState, id: str) -> None:
+def free_resources(state: SweepState, freed: ResourcesFreed) -> None:
     """The next run may start before this one's ending is known, unless that ending would change how it starts."""
-    if isinstance(current := state.runs.states[id], Running):
+    if isinstance(current := state.runs.states[id := freed.run_id], Running):
         run = current.assignment.run
         is_being_measured = run.experiment.gpu_memory == "auto" and not state.profiles.of(run).booking
-        if not is_being_measured and len(state.history.runs[id].attempts) == 1:
+        if freed.is_certain or (not is_being_measured and len(state.history.runs[id].attempts) == 1):
             state.runs.move(id, Finishing(current.assignment))
 
 

@@ -110,7 +110,7 @@ def _on_report(state: SweepState, node: NodeState, report: events.NodeReported) 
             node.leases.take_answer(message)
             node.clear_cache()
         case ResourcesFreed() if message.run_id in node.runs:
-            ending.free_resources(state, message.run_id)
+            ending.free_resources(state, message)
         case AttemptEnded() if message.run_id in node.runs:
             yield from ending.end(state, message)
         case NodeWarning():

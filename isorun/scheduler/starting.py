@@ -6,7 +6,7 @@ from msgspec import structs
 
 from isorun.model.entries import AttemptStarted
 from isorun.model.history import RunHistory
-from isorun.model.messages import MAX_STANDBYS, Gpu, hardware_of
+from isorun.model.messages import MAX_STANDBYS, RAY, SSH, Gpu, hardware_of
 from isorun.model.notices import RunStarted, Waiting, WaitReason
 from isorun.model.outcome import MemorySettings
 from isorun.model.plan import Params, Run, label
@@ -40,7 +40,7 @@ def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actio
         while state.nodes.usable:
             waiting, turn_waits = sharing.whose_turn(state, _current_requests(state))
             offers = _offers(state, waiting)
-            if not (best := _best_leased(offers, state.now)):
+            if not (best := _best_leased(state, offers)):
                 break
             used[best[0]] = None
             yield from _assign(state, *best)
@@ -98,12 +98,23 @@ def _offers(state: SweepState, waiting: list[ResourceRequest]) -> dict[NodeState
     return {node: node.offer(waiting, elsewhere.get(node, frozenset())) for node in nodes}
 
 
-def _best_leased(offers: dict[NodeState, NodeOffer], now: float) -> tuple[NodeState, Placement] | None:
+def _best_leased(state: SweepState, offers: dict[NodeState, NodeOffer]) -> tuple[NodeState, Placement] | None:
     """A node that is slow to lease its idle GPU must not keep the others from sharing theirs."""
     placements = {node: offer.placement for node, offer in offers.items() if offer.placement}
     leased = {node for node, one in placements.items() if node.leases.cover(one.gpus)}
-    prompt = {node: one for node, one in placements.items() if node in leased or now <= node.leases.answer_due}
-    return next(((node, placements[node]) for node in multi_node.best_offers(prompt) if node in leased), None)
+    prompt = {node: one for node, one in placements.items() if node in leased or state.now <= node.leases.answer_due}
+    best = multi_node.best_offers(prompt)
+    best = [node for node in best if _has_its_folder(state, node, placements[node])] or best
+    return next(((node, placements[node]) for node in best if node in leased), None)
+
+
+def _has_its_folder(state: SweepState, node: NodeState, placement: Placement) -> bool:
+    """Whether the run, or else its parent, last ran on this machine, and it is one that gets copies."""
+    if node.job not in (SSH, RAY):
+        return False
+    run = state.next_in_line(placement.request)
+    attempts = state.history.runs[run.id].attempts or (state.history.runs[run.parent.id].attempts if run.parent else [])
+    return bool(attempts) and attempts[-1].start.node == node.name
 
 
 def _current_requests(state: SweepState) -> list[ResourceRequest]:
@@ -164,7 +175,7 @@ def _needs_search(state: SweepState, run: Run, gpus: list[Gpu]) -> bool:
 
 
 def _plan(state: SweepState, run: Run, search: BatchProbing | None, node: NodeState, gpus: list[Gpu]) -> AttemptPlan:
-    sharers = _most_at_once(state, node) * (run.experiment.ranks or 1)
+    sharers = _most_at_once(state, node) * min(node.ready.sharers, _runs_in_all(state)) * (run.experiment.ranks or 1)
     threads = max(1, node.ready.cores // sharers) if sharers > 1 else None
     history, sizes = state.history.runs[run.id], sizes_of(run)
     files = sharing.plan_files(state.history, history, is_probe=bool(search))
@@ -185,8 +196,11 @@ def _most_at_once(state: SweepState, node: NodeState) -> int:
     shares = sweep.per_gpu if any(experiment.gpu_memory for experiment in state.requests) else 1
     on_gpus = len(node.gpus) * shares // min(widths - {0}) if widths - {0} else 0
     room = on_gpus + ((sweep.parallel or 1) if 0 in widths else 0)
-    runs = len(state.agenda.runs) + state.agenda.open_searches.runs_left.total()
-    return max(1, min(room, sweep.parallel or room, runs))
+    return max(1, min(room, sweep.parallel or room, _runs_in_all(state)))
+
+
+def _runs_in_all(state: SweepState) -> int:
+    return len(state.agenda.runs) + state.agenda.open_searches.runs_left.total()
 
 
 def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:

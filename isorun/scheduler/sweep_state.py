@@ -131,7 +131,11 @@ class SweepState:
     def is_serial(self) -> bool:
         """The user has asked for one run at a time, under which a search is reproducible."""
         jobs = self.sweep.slurm.nodes if self.sweep.slurm and self.nodes.gpus_promised is not None else 1
-        return self.sweep.parallel == 1 and max(jobs, len(self.nodes.by_id)) == 1
+        return (
+            self.sweep.parallel == 1
+            and not (self.sweep.ray and self.nodes.gpus_promised is not None)
+            and max(jobs, len(self.nodes.by_id)) == 1
+        )
 
     @property
     def has_runs_to_start(self) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isorun.backends.slurm.budget import NodeBudget, NodeProblem
+from isorun.backends.cluster.budget import NodeBudget, NodeProblem
 from isorun.backends.slurm.job import gpus_in
 from isorun.backends.slurm.srun_options import for_job, gpus_asked_in
 from isorun.model.messages import FromNode, NodeWarning

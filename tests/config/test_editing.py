@@ -26,6 +26,8 @@ LAYOUTS = [
     '{"experiments": [{"command": "a"}]}',
     "x-base: &base {command: a}\nexperiments:\n  - *base\n  # - command: off\n",
     "parallel: 2\n",
+    '{"parallel": 2}',
+    "{}",
 ]
 
 

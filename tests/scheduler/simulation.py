@@ -8,7 +8,7 @@ import msgspec
 from isorun.config.load import load
 from isorun.model import messages
 from isorun.model.call import Call
-from isorun.model.entries import AttemptConcluded, AttemptStarted, CurveSummarized, Entry, OutputMoved
+from isorun.model.entries import AttemptConcluded, AttemptStarted, CurveSummarized, Entry, LogReread, OutputMoved
 from isorun.model.file_use import Clash, FileUse
 from isorun.model.history import SweepHistory
 from isorun.model.messages import (
@@ -24,6 +24,7 @@ from isorun.model.messages import (
 from isorun.model.metrics import MetricsFile
 from isorun.model.notices import Notice, RunEnded
 from isorun.model.outcome import CodeInfo, PeakMemory
+from isorun.model.patterns import patterns_hash
 from isorun.model.units import GIB
 from isorun.policy.endings.deadline import Deadline
 from isorun.scheduler import actions, events, searching, states
@@ -32,7 +33,7 @@ from isorun.sources.search.question import Trial
 from isorun.sources.search.sampler import propose
 from isorun.study.agenda import Agenda
 from isorun.study.code_versions import metrics_files
-from isorun.study.outdated import outdated_runs
+from isorun.study.outdated import needs_rereading, outdated_runs
 from isorun.study.ranking import Ranking
 from isorun.study.reporting import CurveReporter
 from isorun.study.summary import RunMetrics
@@ -115,7 +116,7 @@ class Simulation:
         elif isinstance(action, actions.ReadEnding):
             self.to_read.append(action.start.id)
         elif isinstance(action, actions.RereadRuns):
-            self.to_reread += [(one.run.plan.id, one.files, one.objective) for one in action.runs]
+            self.to_reread += action.runs
         elif isinstance(action, actions.MoveOutputAside):
             self.state.history.apply(OutputMoved())
             self.journal.append(msgspec.json.encode(OutputMoved()))
@@ -149,9 +150,15 @@ class Simulation:
 
     def reread(self):
         while self.to_reread:
-            id, files, objective = self.to_reread.pop(0)
-            entry = CurveSummarized(id=id, curve=self._read(files, objective).summary())
-            self.handle(events.RunReread(id, len(files), [entry]))
+            run, patterns, objective, files = msgspec.structs.astuple(self.to_reread.pop(0))
+            id, hash = run.plan.id, patterns_hash(patterns)
+            entries = [
+                LogReread(id=id, log=attempt.start.log, patterns_hash=hash, metrics=attempt.metrics, warnings=[])
+                for attempt in run.attempts
+                if needs_rereading(attempt, patterns)
+            ]
+            entries.append(CurveSummarized(id=id, curve=self._read(files, objective).summary()))
+            self.handle(events.RunReread(id, len(files), entries))
 
     def _check_entry(self, entry):
         if isinstance(entry, AttemptStarted | AttemptConcluded):
@@ -226,9 +233,9 @@ class Simulation:
         required = sum(field.required for field in msgspec.structs.fields(StartAttempt))
         order = StartAttempt(plan.run.id, plan.number, *[None] * (required - 2))
         log, metrics = (f"{plan.run_dir}.{plan.number}.{kind}" for kind in ("log", "metrics.jsonl"))
-        at = 1e9 + self.now
+        at, hash = 1e9 + self.now, patterns_hash(plan.run.experiment.patterns)
         self.handle(
-            events.AttemptPrepared(plan, order, at, log, metrics, self.code, None, "", code_files=self.code_files)
+            events.AttemptPrepared(plan, order, at, log, metrics, self.code, None, hash, code_files=self.code_files)
         )
 
     def free_resources(self, id):

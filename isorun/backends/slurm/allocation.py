@@ -5,14 +5,14 @@ import time
 from collections.abc import Sequence
 
 from isorun.backends.slurm import srun_options
-from isorun.backends.slurm.cluster import ClusterBackend
+from isorun.backends.slurm.backend import SlurmBackend
 from isorun.model.errors import FatalError
 from isorun.model.plan import Experiment, Sweep
 from isorun.scheduler.events import SignalReceived
 from isorun.scheduler.sweep_state import SweepState
 
 
-class AllocationBackend(ClusterBackend):
+class AllocationBackend(SlurmBackend):
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], gpus: dict[str, int]) -> None:
         """`gpus` is how many each node of the job was granted."""
         super().__init__(sweep, experiments)
@@ -44,4 +44,4 @@ class AllocationBackend(ClusterBackend):
         skipped = self._budget.unfit | {remote.name for remote in self._remotes.values()}
         for name, gpus in self._gpus.items():
             if name not in skipped and self._budget.may_ask(time.monotonic()):
-                self._launch(srun_options.for_step(name, gpus), step_on=name)
+                self._srun(srun_options.for_step(name, gpus), step_on=name)

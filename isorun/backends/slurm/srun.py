@@ -1,18 +1,16 @@
 """A node that srun starts, and whose messages it carries."""
 
-import contextlib
 import os
 import re
-import subprocess
 import sys
-from collections import deque
 
 from isorun import boot
-from isorun.backends.connection import NodeConnection, node_command
+from isorun.backends.cluster.connection import RemoteConnection
+from isorun.backends.connection import node_command
 from isorun.backends.slurm import commands, job
 from isorun.model.plan import Sweep
 from isorun.node.process.environment import SWEEP_MARK
-from isorun.node.streams import MARK, LineReader
+from isorun.node.streams import MARK
 
 # A shell goes first, since it is there even if Python is not. The lock's file shows that the folder is the same one.
 _PREAMBLE = rf"""
@@ -42,7 +40,9 @@ _SLURM_REASONS = {
 }
 
 
-class SrunConnection(NodeConnection):
+class SrunConnection(RemoteConnection):
+    """Withdrawn, srun takes a pending job out of the queue, and has Slurm kill all that runs in a granted one."""
+
     def __init__(self, sweep: Sweep, options: list[str], *, own_job: bool) -> None:
         ours = ["--nodes=1", "--ntasks=1", f"--job-name={commands.job_name(sweep.output)}"]
         preamble = ["/bin/sh", "-c", _PREAMBLE, "isorun", MARK.decode(), str(sweep.output), str(sweep.workdir)]
@@ -51,63 +51,28 @@ class SrunConnection(NodeConnection):
         defaults = ["--cpu-bind=none", *(["--oom-kill-step=0"] if commands.srun_has("--oom-kill-step") else [])]
         srun = ["srun", "--export=ALL", "--mpi=none", *defaults, *options, *ours, *preamble, *node]
         watchdog = [sys.executable, boot.__file__, "isorun.backends.slurm.srun_watchdog", str(os.getpid())]
-        super().__init__([*watchdog, *srun], _environment(own_job=own_job), stderr=subprocess.PIPE)
-        assert self.process.stderr
-        self._stderr = self.process.stderr
-        self.errors = LineReader(self._stderr.fileno())
-        os.set_blocking(self.errors.fd, False)
-        self.queued_as: str | None = None  # a job that is granted at once is never queued
-        self.is_queued = False
-        self.task_has_ended = False  # as the node's own Slurm daemon reports it; srun exits 0 on a node that fails
-        self.slurm_reason: str | None = None
-        self._last_lines: deque[str] = deque(maxlen=20)
-
-    @property
-    def has_exited(self) -> bool:
-        return self.inbox.closed and self.errors.closed
+        super().__init__([*watchdog, *srun], _environment(own_job=own_job))
 
     @property
     def was_killed(self) -> bool:
-        """With SIGKILL, and not because its job was ending."""
-        lines = [line for line in self._last_lines if _KILLED.search(line)]
-        return bool(lines) and (not self.slurm_reason or any("Killed" not in line for line in lines))
+        lines = [line for line in self.last_lines if _KILLED.search(line)]
+        return bool(lines) and (not self.end_reason or any("Killed" not in line for line in lines))
 
-    @property
-    def exit_reason(self) -> str:
-        """Why it ended, as well as its error stream says."""
-        if ours := [line.removeprefix("isorun: ") for line in self._last_lines if line.startswith("isorun: ")]:
-            return ours[-1]
-        telling = [line for line in self._last_lines if not _ROUTINE.match(line)]
-        return (
-            "; ".join(re.sub(r"^srun: (error: )?(\S+: task 0: )?", "", line) for line in telling[-2:])
-            or "no reason given"
-        )
+    def _telling_lines(self) -> list[str]:
+        telling = (line for line in self.last_lines if not _ROUTINE.match(line))
+        return [re.sub(r"^srun: (error: )?(\S+: task 0: )?", "", line) for line in telling]
 
     def read_errors(self) -> list[str]:
-        """What srun, and whatever it started, have written to their error stream."""
-        lines = [text for line in self.errors.lines() if (text := line.decode(errors="replace").strip())]
-        self._last_lines += lines
+        """Only the node's own Slurm daemon knows that its task has ended; srun exits 0 on a node that fails."""
+        lines = super().read_errors()
         for line in (line for line in lines if re.search(r"srun: |slurmstepd|\*\*\* (STEP|JOB)", line)):
             if queued := re.search(r"job (\d+) (queued and waiting|has been allocated)", line):
                 self.queued_as, self.is_queued = queued[1], queued[2].startswith("queued")
             self.task_has_ended |= bool(re.search(r"srun: error: \S+: task 0: ", line))
-            self.slurm_reason = self.slurm_reason or next(
-                (slurm_reason for words, slurm_reason in _SLURM_REASONS.items() if re.search(words, line)), None
+            self.end_reason = self.end_reason or next(
+                (reason for words, reason in _SLURM_REASONS.items() if re.search(words, line)), None
             )
         return lines
-
-    def withdraw(self) -> None:
-        """srun takes a pending job out of the queue, and has Slurm kill all that runs in a granted one."""
-        self.hang_up()
-        self.process.terminate()
-
-    def close(self) -> None:
-        """An srun that has not obeyed yet is left to its watchdog."""
-        self.withdraw()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(1 if self.has_exited else 0)
-        self.stop_listening()
-        self._stderr.close()
 
 
 def _environment(*, own_job: bool) -> dict[str, str]:

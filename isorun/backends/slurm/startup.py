@@ -4,9 +4,9 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 
+from isorun.backends.cluster.backend import ClusterBackend
 from isorun.backends.slurm import commands, job
 from isorun.backends.slurm.allocation import AllocationBackend
-from isorun.backends.slurm.cluster import ClusterBackend
 from isorun.backends.slurm.submitted_jobs import SubmittedJobsBackend, gpus_per_node
 from isorun.model.notices import Message
 from isorun.model.plan import Experiment, Sweep

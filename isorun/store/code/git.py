@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-_ANSWER_SECONDS = 5
+_ANSWER_SECONDS, _LISTING_SECONDS = 5, 600
 
 
 def commit_and_dirty(folder: Path) -> tuple[str | None, bool | None]:
@@ -35,12 +35,16 @@ def listed(repository: Path) -> list[str]:
     return [path for path in [*tracked_and_new.split("\0"), *ignored_files] if path]
 
 
-def _ask(folder: Path, *words: str, stdin: str = "") -> str:
+def not_ignored(repository: Path) -> list[str]:
+    """Returns each file that git tracks or would track. A submodule stands for its files."""
+    listed = _ask(repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard", seconds=_LISTING_SECONDS)
+    return [path.rstrip("/") for path in listed.split("\0") if path]
+
+
+def _ask(folder: Path, *words: str, stdin: str = "", seconds: float = _ANSWER_SECONDS) -> str:
     command = ["git", "--no-optional-locks", *words]
     try:
-        done = subprocess.run(
-            command, cwd=folder, input=os.fsencode(stdin), capture_output=True, timeout=_ANSWER_SECONDS
-        )
+        done = subprocess.run(command, cwd=folder, input=os.fsencode(stdin), capture_output=True, timeout=seconds)
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return os.fsdecode(done.stdout)

@@ -92,10 +92,15 @@ def _walk(folders: list[Path], root: Path) -> Iterator[Path]:
                 waiting += (path for path in subfolders if _may_hold_code(path, root))
 
 
+def is_made_by_a_tool(folder: Path) -> bool:
+    """Whether it is an environment, a cache, or the output of isorun or a tracker."""
+    if folder.name in _TOOL_FOLDERS or folder.name.startswith("."):
+        return True
+    return any(os.path.lexists(folder / mark) for mark in _MARKS_OF_NO_CODE)
+
+
 def _may_hold_code(folder: Path, root: Path) -> bool:
-    if folder.name in _TOOL_FOLDERS or folder.name.startswith(".") or not folder.is_dir():
-        return False
-    if any(os.path.lexists(folder / mark) for mark in _MARKS_OF_NO_CODE):
+    if not folder.is_dir() or is_made_by_a_tool(folder):
         return False
     if not folder.is_symlink():
         return True

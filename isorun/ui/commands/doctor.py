@@ -1,5 +1,6 @@
 """`isorun doctor`: says what this machine has, and proves on it that leaked memory comes back."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -10,9 +11,11 @@ from importlib import resources
 
 import click
 
+from isorun.backends.choice import open_cluster
 from isorun.backends.slurm.job import describe_host
 from isorun.config.load import load
 from isorun.engine.session import SweepOptions
+from isorun.model.plan import Sweep, experiments_in
 from isorun.model.units import GIB, MIB, show_size
 from isorun.node.gpu import nvml
 from isorun.node.gpu.tracker import GpuTracker, NodeGpus
@@ -28,9 +31,36 @@ Say = Callable[[str, str], None]
 
 
 @click.command()
-def doctor() -> None:
-    """Check this machine, and prove on it that leaked memory comes back."""
-    sys.exit(0 if _check_machine(lambda topic, text: click.echo(printable(f"{topic:<11}{text}"))) else 1)
+@click.argument("file", required=False, type=click.Path(readable=False))
+def doctor(file: str | None) -> None:
+    """Check this machine, and prove on it that leaked memory comes back. Or check the nodes of FILE."""
+
+    def say(topic: str, text: str) -> None:
+        click.echo(printable(f"{topic:<10} {text}"))
+
+    sweep = load(file) if file else None
+    is_well = _check_nodes(sweep, say) if sweep and (sweep.ray or sweep.hosts) else _check_machine(say)
+    sys.exit(0 if is_well else 1)
+
+
+def _check_nodes(sweep: Sweep, say: Say) -> bool:
+    """Returns whether each can be used."""
+    is_well, cluster = True, open_cluster(sweep, experiments_in(sweep.runs, sweep.searches, sweep.stages))
+    assert cluster
+    with contextlib.closing(cluster):
+        for node in cluster.survey():
+            if isinstance(node, str):
+                is_well = False
+                say("PROBLEM", node)
+                continue
+            gpus = ", ".join(f"GPU {gpu.index} ({gpu.kind})" for gpu in node.gpus) or node.why_no_gpu
+            say(node.node, f"{node.python or sys.executable}; {node.cores} cores, {show_size(node.host_total)}; {gpus}")
+            for warning in node.warnings:
+                say("note", f"{node.node}: {warning}")
+            if node.driver_fault:
+                is_well = False
+                say("PROBLEM", f"the driver on {node.node} does not work ({node.driver_fault}); run `nvidia-smi` there")
+    return is_well
 
 
 def _check_machine(say: Say) -> bool:

@@ -59,7 +59,7 @@ _STARTUP_SECONDS = 0.4  # Python and the imports, before any of this runs
 @click.option("--time-limit", metavar="8h", help="Be over within this time, and exit 75 if work remains.")
 @click.option("--quiet", "-q", is_flag=True, help="Print only what needs attention.")
 @click.option("--watch", is_flag=True, help="Take up edits of FILE while running.")
-@click.option("--local", is_flag=True, help="Use only this machine, whatever Slurm could add.")
+@click.option("--local", is_flag=True, help="Use only this machine, and not Slurm, Ray or `hosts`.")
 @click.option("--detach", "-d", is_flag=True, help="Return once it runs, and let it outlive the terminal.")
 @format_option("table", "markdown", "latex")
 def sweep(

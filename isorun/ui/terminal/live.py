@@ -9,6 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from isorun.model.messages import RAY
 from isorun.model.notices import Level
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.policy.placement.fitting import GpuSlot
@@ -52,7 +53,13 @@ def render(snapshot: StatusSnapshot) -> RenderableType:
     _add_progress(bars, snapshot)
     for node in snapshot.nodes[:_MOST_NODES]:
         if node.name:
-            _add_node(bars, node, node.name if jobs_on[node.name] == 1 else f"{node.name} (job {node.job})")
+            _add_node(
+                bars,
+                node,
+                node.name
+                if jobs_on[node.name] == 1
+                else f"{node.name} ({node.job if node.job == RAY else f'job {node.job}'})",
+            )
             running = running[:_MOST_RUNS]
         else:
             _add_gpus(bars, node.slots)

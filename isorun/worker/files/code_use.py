@@ -33,7 +33,7 @@ class CodeUse:
             return
         self._known.add(path)
         self._log({"code": path, "hash": kinds.hash_of(text)})
-        if not kinds.is_private(path, self._settings["workdir"], self._settings["umask"]):
+        if kinds.may_archive(path, self._settings["workdir"], self._settings["umask"]):
             kinds.save_once(f"{self._settings['archive']}/{kinds.hash_of(text)}", text)
         if self._kept and self._may_be_data(path) and kinds.read_code(self._kept + path) == text:
             kinds.save_once(self._kept + path + kinds.WAS_READ, b"")

@@ -69,6 +69,11 @@ def is_private(path: str, top: str, umask: int) -> bool:
     return False
 
 
+def may_archive(path: str, top: str, umask: int) -> bool:
+    """A file that only a snapshot still has may have been private."""
+    return os.path.lexists(path) and not is_private(path, top, umask)
+
+
 def save_once(path: str, contents: bytes) -> None:
     """Writes a copy that only its owner can read, unless it is there already."""
     if os.path.exists(path):

@@ -5,10 +5,9 @@ import signal
 import time
 from typing import Protocol
 
-from isorun.backends.slurm import commands
-from isorun.backends.slurm.budget import NodeProblem
-from isorun.backends.slurm.srun import SrunConnection
-from isorun.model.messages import FromNode, Heartbeat, JobGranted, NodeFault, NodeGone, NodeReady, NodeSignalled
+from isorun.backends.cluster.budget import NodeProblem
+from isorun.backends.cluster.connection import RemoteConnection
+from isorun.model.messages import RAY, FromNode, Heartbeat, JobGranted, NodeFault, NodeGone, NodeReady, NodeSignalled
 from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
 from isorun.policy.endings.deadline import Deadline, plan_deadline
@@ -30,17 +29,20 @@ class RemoteOwner(Protocol):
 
     def on_signal(self, number: int) -> None: ...
 
+    def why_not_started(self, remote: "RemoteNode", words: str) -> NodeProblem: ...
+
     def on_dismissed(self, remote: "RemoteNode", problem: NodeProblem | None) -> None: ...
 
 
 class RemoteNode:
     """It is asked for, granted, joined, dismissed and over, in that order, though it may be dismissed at any point."""
 
-    def __init__(self, id: int, srun: SrunConnection, owner: RemoteOwner, step_on: str | None) -> None:
-        self.id, self.srun, self.name = id, srun, step_on
+    def __init__(self, id: int, link: RemoteConnection, owner: RemoteOwner, name: str | None) -> None:
+        """`name` is None where the cluster chooses the machine."""
+        self.id, self.link, self.name = id, link, name
         self.has_joined = self.is_dismissed = self.has_runs = False
         self._owner, self._timeout = owner, owner.sweep.node_timeout
-        self._is_own_job = step_on is None
+        self._is_own_job = name is None
         self._granted: JobGranted | None = None
         self._last_heard = time.monotonic()
         self._deadline = Deadline()
@@ -49,14 +51,18 @@ class RemoteNode:
 
     @property
     def job(self) -> str | None:
-        return self._granted.job if self._granted else self.srun.queued_as
+        return self._granted.job if self._granted else self.link.queued_as
 
     @property
     def title(self) -> str:
-        if not self._is_own_job:
+        if not self._is_own_job or self.job == RAY:
             return str(self.name)
         job = f"job {self.job}" if self.job else "a job"
         return f"{self.name} ({job})" if self.name else job
+
+    @property
+    def is_granted(self) -> bool:
+        return bool(self._granted)
 
     @property
     def is_coming(self) -> bool:
@@ -65,14 +71,14 @@ class RemoteNode:
     @property
     def is_over(self) -> bool:
         """Only then may its runs start elsewhere."""
-        return self.is_dismissed and ((self.srun.has_exited and not self.has_runs) or time.monotonic() >= self._dead_by)
+        return self.is_dismissed and ((self.link.has_exited and not self.has_runs) or time.monotonic() >= self._dead_by)
 
     @property
     def may_have_live_runs(self) -> bool:
         return self._is_fenced and self.has_runs
 
     def read(self) -> None:
-        for message in self.srun.inbox.receive():
+        for message in self.link.inbox.receive():
             if not self._is_fenced:
                 self._last_heard = time.monotonic()
                 self._take(message)
@@ -80,15 +86,15 @@ class RemoteNode:
     def check(self, polled_at: float, *, has_runs: bool) -> None:
         """Silence counts only up to the last poll, since it may be the sweep that was stalled."""
         now, self.has_runs = time.monotonic(), has_runs
-        if self.srun.is_queued and not self._granted:
+        if self.link.is_queued and not self._granted:
             self._last_heard = now
-        if self.srun.inbox.garbled:
+        if self.link.inbox.garbled:
             self._give_up(NodeProblem("unfit", f"something on {self.title} prints into the midst of isorun's messages"))
-        if self.srun.has_exited:
+        if self.link.has_exited:
             self._give_up(self._cause_of_exit())
         if polled_at > self._last_heard + self._patience:
             self._give_up(NodeProblem("lost", f"{self.title} has been silent for {show_duration(self._patience)}"))
-        if self.srun.task_has_ended:
+        if self.link.task_has_ended:
             self.confirm_dead()
         if now >= self._deadline.stop:
             near_limit = f"{self.title} is near its time limit"
@@ -97,10 +103,10 @@ class RemoteNode:
                 self._deadline = Deadline()
                 self._owner.emit(NodeLeaving(self.id, near_limit, at_once=True))
         if self.is_dismissed and self.has_joined and not has_runs:
-            self.srun.hang_up()
+            self.link.hang_up()
 
     def confirm_dead(self) -> None:
-        """Slurm says that the node's process is dead."""
+        """The cluster says that the node's process is dead."""
         self._dead_by = min(self._dead_by, time.monotonic() + _SETTLE_SECONDS)
 
     def dismiss(self, problem: NodeProblem | None = None) -> None:
@@ -110,7 +116,7 @@ class RemoteNode:
         self.is_dismissed = True
         if self.has_joined:
             reason = problem.text if problem else f"{self.title} was given back"
-            self._owner.emit(NodeLeaving(self.id, reason, was_killed=self.srun.was_killed))
+            self._owner.emit(NodeLeaving(self.id, reason, was_killed=self.link.was_killed))
         else:
             self._fence()
         self._owner.on_dismissed(self, problem)
@@ -131,7 +137,7 @@ class RemoteNode:
             self._is_fenced, watchdog_expires = True, self._last_heard + self._timeout if self.has_joined else 0
             killed_by = max(watchdog_expires, time.monotonic()) + min(self._timeout, _KILL_SECONDS)
             self._dead_by = min(self._dead_by, killed_by)
-            self.srun.withdraw()
+            self.link.withdraw()
 
     def _take(self, message: FromNode) -> None:
         match message:
@@ -142,31 +148,24 @@ class RemoteNode:
                 self._deadline = plan_deadline(time.monotonic(), message.seconds_left or math.inf, self._owner.grace)
                 self._owner.on_ready(self, message)
             case Heartbeat():
-                self.srun.send(message)
+                self.link.send(message)
             case NodeSignalled():
-                reason = self.srun.slurm_reason or f"got {signal.Signals(message.number).name}"
+                reason = self.link.end_reason or f"got {signal.Signals(message.number).name}"
                 self.dismiss(NodeProblem("lost", f"{self.title} {reason}"))
                 self._owner.on_signal(message.number)
             case NodeFault():
                 self.dismiss(NodeProblem("unfit", f"on {self.title}, {message.error}"))
             case NodeGone():
-                reason = self.srun.slurm_reason or "lost touch with the sweep, and ended its runs"
+                reason = self.link.end_reason or "lost touch with the sweep, and ended its runs"
                 self.dismiss(NodeProblem("lost", f"{self.title} {reason}"))
                 self._dead_by = time.monotonic()
             case _:
                 self._owner.emit(NodeReported(self.id, message))
 
     def _cause_of_exit(self) -> NodeProblem:
-        words = self.srun.exit_reason
-        if self.srun.slurm_reason:
-            return NodeProblem("lost", f"{self.title} {self.srun.slurm_reason}")
+        words = self.link.exit_reason
+        if self.link.end_reason:
+            return NodeProblem("lost", f"{self.title} {self.link.end_reason}")
         if self.has_joined:
             return NodeProblem("lost", f"isorun's process on {self.title} has died: {words}")
-        if not self._granted and commands.is_temporary(words):
-            return NodeProblem("unanswered", f"Slurm does not answer: {words}")
-        if self.name:
-            return NodeProblem("unfit", f"isorun cannot start on {self.title}: {words}")
-        if self.job:
-            return NodeProblem("lost", f"{self.title} was dropped from the queue: {words}")
-        hint = "; if this cluster does not schedule GPUs, write `gres: false`" if "gres" in words.lower() else ""
-        return NodeProblem("refused", f"{self._owner.sweep.places['slurm']}: Slurm refused a job: {words}{hint}")
+        return self._owner.why_not_started(self, words)

@@ -1,26 +1,23 @@
-"""Nodes that srun starts, which can be lost and replaced while the sweep goes on."""
+"""Remote nodes, which can be lost and replaced while the sweep goes on."""
 
 import abc
 import contextlib
 import functools
 import itertools
-import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from isorun.backends.backend import Backend
-from isorun.backends.slurm.budget import NodeBudget, NodeProblem
-from isorun.backends.slurm.remote import RemoteNode
-from isorun.backends.slurm.srun import SrunConnection
+from isorun.backends.cluster.budget import NodeBudget, NodeProblem
+from isorun.backends.cluster.connection import RemoteConnection
+from isorun.backends.cluster.remote import RemoteNode
 from isorun.model.errors import FatalError
-from isorun.model.messages import NodeReady, ToNode
+from isorun.model.messages import RAY, SSH, NodeReady, ToNode
 from isorun.model.notices import Level, Message, WaitReason
 from isorun.model.plan import REPLACEMENTS, Experiment, Sweep
 from isorun.model.units import show_count
 from isorun.scheduler.events import Event, NodeJoined, NodeLost
 from isorun.scheduler.sweep_state import SweepState
-
-LOG = "slurm.log"
 
 _CHECK_SECONDS = 0.2
 _EXIT_SECONDS = 2.0
@@ -28,13 +25,11 @@ _SHOWN_PROBLEMS = 3
 
 
 class ClusterBackend(Backend):
+    log = "nodes.log"  # in the output folder
+
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
         super().__init__()
-        if not shutil.which("srun"):
-            place = f"{sweep.places['slurm']}: `slurm`" if sweep.slurm else "this Slurm job has other nodes, which"
-            fix = "Start the sweep where Slurm's commands are, or pass --local to run it on this machine"
-            raise FatalError(f"{place} needs srun, and PATH has none. {fix}")
-        self.sweep, self.grace = sweep, max(experiment.grace for experiment in experiments)
+        self.sweep, self.grace = sweep, max((experiment.grace for experiment in experiments), default=0)
         self._remotes: dict[int, RemoteNode] = {}
         self._ids = itertools.count()
         self._budget = NodeBudget(sweep.slurm.replacements if sweep.slurm else REPLACEMENTS)
@@ -55,7 +50,7 @@ class ClusterBackend(Backend):
 
     def send(self, node: int, order: ToNode) -> None:
         if node in self._remotes:
-            self._remotes[node].srun.send(order)
+            self._remotes[node].link.send(order)
 
     def scale(self, state: SweepState) -> None:
         self._is_closing = state.shutdown.has_begun
@@ -79,13 +74,25 @@ class ClusterBackend(Backend):
         self._is_closing = True
         for remote in self._remotes.values():
             remote.dismiss()
-            remote.srun.hang_up()
+            remote.link.hang_up()
         self._await_exits()
-        for srun in self._connections():
-            srun.withdraw()
+        for link in self._connections():
+            link.release()
         self._await_exits()
-        for srun in self._connections():
-            srun.close()
+        for link in self._connections():
+            link.close()
+
+    def survey(self) -> Iterator[NodeReady | str]:
+        """Starts a node on each machine, and yields what it has or why it cannot be used. For `isorun doctor`."""
+        self._launch_everywhere()
+        while any(remote.is_coming for remote in self._remotes.values()) or self._events:
+            yield from (event.ready for event in self.poll(_CHECK_SECONDS) if isinstance(event, NodeJoined))
+            for remote in self._remotes.values():
+                remote.check(self._polled_at, has_runs=False)
+        yield from self._problems
+
+    def _launch_everywhere(self) -> None:
+        raise NotImplementedError
 
     def emit(self, event: Event) -> None:
         self._events.append(event)
@@ -94,16 +101,20 @@ class ClusterBackend(Backend):
         self.emit(NodeJoined(remote.id, ready, remote.job))
         count = sum(gpu.is_among(self.sweep.devices) for gpu in ready.gpus)
         gpus, cores = f"{show_count(count, 'GPU')} and " if count else "", show_count(ready.cores, "core")
-        self.emit(Message(f"{'joined':<11} {ready.node} (job {remote.job}), with {gpus}{cores}"))
+        job = "" if remote.job in (SSH, RAY) else f" (job {remote.job})"
+        self.emit(Message(f"{'joined':<11} {ready.node}{job}, with {gpus}{cores}"))
         if ready.driver_fault:
             self._say_once(f"the NVIDIA driver on {ready.node} does not work ({ready.driver_fault})", "alert")
-        if ready.cores < count:
+        if ready.cores < count and job:
             self._say_once("that is less than a core for each GPU; ask for more, as with --cpus-per-gpu=8")
         for warning in ready.warnings:
             self._say_once(f"{ready.node}: {warning}", once_for=warning)
 
     def on_signal(self, number: int) -> None:
         """A node's signal is that node's own affair, unless a subclass knows better."""
+
+    def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
+        return NodeProblem("unfit", f"isorun cannot start on {remote.title}: {words}")
 
     def on_dismissed(self, remote: RemoteNode, problem: NodeProblem | None) -> None:
         if not problem or self._is_closing:
@@ -125,42 +136,43 @@ class ClusterBackend(Backend):
     def _can_ask_again(self) -> bool:
         return not self._budget.is_exhausted and self._most_nodes() > 0
 
-    def _connections(self) -> Iterable[SrunConnection]:
-        return (remote.srun for remote in self._remotes.values())
+    def _connections(self) -> Iterable[RemoteConnection]:
+        return (remote.link for remote in self._remotes.values())
 
-    def _launch(self, options: list[str], step_on: str | None = None) -> None:
+    def _launch(self, connect: Callable[[], RemoteConnection], name: str | None = None) -> RemoteNode:
         try:
-            srun = SrunConnection(self.sweep, options, own_job=step_on is None)
+            link = connect()
         except OSError as error:
-            raise FatalError(f"srun cannot be started: {error.strerror}") from None
-        remote = RemoteNode(next(self._ids), srun, self, step_on)
+            raise FatalError(f"the process for a node cannot be started: {error.strerror}") from None
+        remote = RemoteNode(next(self._ids), link, self, name)
         self._remotes[remote.id] = remote
         self._budget.record_held(len(self._remotes))
-        self.wake_on(srun.errors.fd, functools.partial(self._read_errors, remote))
-        self.wake_on(srun.inbox.fd, functools.partial(self._read_messages, remote))
+        self.wake_on(link.errors.fd, functools.partial(self._read_errors, remote))
+        self.wake_on(link.inbox.fd, functools.partial(self._read_messages, remote))
+        return remote
 
     def _remove(self, remote: RemoteNode) -> None:
         del self._remotes[remote.id]
-        for stream in (remote.srun.inbox, remote.srun.errors):
+        for stream in (remote.link.inbox, remote.link.errors):
             if not stream.closed:
                 self._selector.unregister(stream.fd)
-        remote.srun.close()
+        remote.link.close()
         if remote.has_joined:
             self.emit(NodeLost(remote.id))
 
     def _read_messages(self, remote: RemoteNode) -> None:
         remote.read()
-        if noise := remote.srun.inbox.noise:
-            self._say_once(f"ignoring what a login script or the like prints on the nodes; see {LOG}")
+        if noise := remote.link.inbox.noise:
+            self._say_once(f"ignoring what a login script or the like prints on the nodes; see {self.log}")
             self._log(remote, list(noise))
             noise.clear()
-        if remote.srun.inbox.closed:
-            self._selector.unregister(remote.srun.inbox.fd)
+        if remote.link.inbox.closed:
+            self._selector.unregister(remote.link.inbox.fd)
 
     def _read_errors(self, remote: RemoteNode) -> None:
-        self._log(remote, remote.srun.read_errors())
-        if remote.srun.errors.closed:
-            self._selector.unregister(remote.srun.errors.fd)
+        self._log(remote, remote.link.read_errors())
+        if remote.link.errors.closed:
+            self._selector.unregister(remote.link.errors.fd)
 
     def _no_node_left(self) -> FatalError:
         lines, budget = list(dict.fromkeys(self._problems))[-_SHOWN_PROBLEMS:], self._budget
@@ -168,14 +180,14 @@ class ClusterBackend(Backend):
             lines.append(f"left out as unfit: {', '.join(sorted(budget.unfit))}")
         if budget.is_over_budget:
             lines.append(f"gave up after losing {show_count(budget.losses, 'node')} with no run ending in between")
-        if budget.is_over_budget and not budget.unfit:
+        if budget.is_over_budget and not budget.unfit and self.sweep.slurm:
             lines.append("if runs outlast their jobs, raise `time` or `replacements` under `slurm`")
         lines.append("no node is left to run on; the same command continues once that is mended")
         return FatalError("\n".join(lines))
 
     def _await_exits(self) -> None:
         give_up_at = time.monotonic() + _EXIT_SECONDS
-        while not all(srun.has_exited for srun in self._connections()) and time.monotonic() < give_up_at:
+        while not all(link.has_exited for link in self._connections()) and time.monotonic() < give_up_at:
             self.poll(0.05)
 
     def _say_once(self, text: str, level: Level = "warning", once_for: str = "") -> None:
@@ -186,5 +198,5 @@ class ClusterBackend(Backend):
     def _log(self, remote: RemoteNode, lines: list[str]) -> None:
         if lines:
             stamp = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {remote.title}"
-            with contextlib.suppress(OSError), (self.sweep.output / LOG).open("a", encoding="utf-8") as log:
+            with contextlib.suppress(OSError), (self.sweep.output / self.log).open("a", encoding="utf-8") as log:
                 log.writelines(f"{stamp}: {line}\n" for line in lines)

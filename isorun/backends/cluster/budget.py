@@ -1,4 +1,4 @@
-"""Whether to ask Slurm for another node, given what happened to the earlier requests."""
+"""Whether to ask a cluster for another node, given what happened to the earlier requests."""
 
 import math
 from typing import Literal

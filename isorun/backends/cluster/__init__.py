@@ -1,0 +1,1 @@
+"""What Slurm, Ray and ssh have in common: nodes that come and go, and can be lost."""

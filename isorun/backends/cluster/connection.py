@@ -1,0 +1,65 @@
+"""A process on the sweep's machine that carries a remote node's messages."""
+
+import contextlib
+import os
+import subprocess
+from collections import deque
+from collections.abc import Mapping
+
+from isorun.backends.connection import NodeConnection
+from isorun.node.streams import LineReader
+
+
+class RemoteConnection(NodeConnection):
+    def __init__(self, command: list[str], env: Mapping[str, str]) -> None:
+        super().__init__(command, env, stderr=subprocess.PIPE)
+        assert self.process.stderr
+        self._stderr = self.process.stderr
+        self.errors = LineReader(self._stderr.fileno())
+        os.set_blocking(self.errors.fd, False)
+        self.queued_as: str | None = None  # a job that is granted at once is never queued
+        self.is_queued = False
+        self.task_has_ended = False  # the node's process is known to be dead
+        self.end_reason: str | None = None  # as its cluster gives it, such as "was preempted"
+        self.last_lines: deque[str] = deque(maxlen=20)
+
+    @property
+    def has_exited(self) -> bool:
+        return self.inbox.closed and self.errors.closed
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether the node's process got SIGKILL, and not because its job was ending."""
+        return False
+
+    @property
+    def exit_reason(self) -> str:
+        """Why it ended, as well as its error stream says."""
+        if ours := [line.removeprefix("isorun: ") for line in self.last_lines if line.startswith("isorun: ")]:
+            return ours[-1]
+        return "; ".join(self._telling_lines()[-2:]) or "no reason given"
+
+    def read_errors(self) -> list[str]:
+        """Returns what it, and whatever it started, have written to their error stream."""
+        lines = [text for line in self.errors.lines() if (text := line.decode(errors="replace").strip())]
+        self.last_lines += lines
+        return lines
+
+    def withdraw(self) -> None:
+        """Gives up on the node at once."""
+        self.hang_up()
+        self.process.terminate()
+
+    def release(self) -> None:
+        """Call it when the sweep is over."""
+        self.withdraw()
+
+    def close(self) -> None:
+        self.release()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1 if self.has_exited else 0)
+        self.stop_listening()
+        self._stderr.close()
+
+    def _telling_lines(self) -> list[str]:
+        return list(self.last_lines)

@@ -1,0 +1,96 @@
+"""Nodes that a sweep asks a cluster for, all alike, and holds only while there is work for them."""
+
+import abc
+import time
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from isorun.backends.cluster.backend import ClusterBackend
+from isorun.backends.cluster.budget import NodeProblem
+from isorun.backends.cluster.remote import RemoteNode
+from isorun.model.messages import NodeReady
+from isorun.model.notices import Message
+from isorun.model.plan import Experiment, Sweep
+from isorun.model.units import show_count, show_duration, show_size
+from isorun.policy.placement.fitting import is_usable
+from isorun.policy.placement.multi_node import NodeShape, nodes_needed
+from isorun.scheduler.events import NodesPromised
+from isorun.scheduler.nodes import NodeState
+from isorun.scheduler.sweep_state import SweepState
+
+
+class ElasticBackend(ClusterBackend):
+    def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], gpus: int) -> None:
+        """`gpus` are for each node."""
+        super().__init__(sweep, experiments)
+        self._gpus, self._shape = gpus, NodeShape(gpus, sweep.parallel, sweep.per_gpu)
+        self._has_had_a_node = False
+        self._blocked_since: dict[RemoteNode, float] = {}
+        self.emit(NodesPromised(gpus))
+
+    @abc.abstractmethod
+    def _ask_for_node(self, excluded: set[str]) -> None: ...
+
+    @abc.abstractmethod
+    def _allowed_nodes(self) -> int: ...
+
+    def on_ready(self, remote: RemoteNode, ready: NodeReady) -> None:
+        super().on_ready(remote, ready)
+        sizes = [gpu.total or 0 for gpu in ready.gpus if gpu.is_among(self.sweep.devices)]
+        self._has_had_a_node = True
+        self._shape = structs.replace(
+            self._shape, gpus=len(sizes) or self._gpus, gpu_size=min(sizes, default=None), host_total=ready.host_total
+        )
+
+    def _most_nodes(self) -> int:
+        """Until isorun has started on one node, what keeps it from one most likely keeps it from all."""
+        return self._allowed_nodes() - (0 if self._has_had_a_node else len(self._budget.unfit))
+
+    def _resize(self, state: SweepState) -> None:
+        if self._is_closing:
+            for remote in self._remotes.values():
+                if not remote.has_runs:
+                    remote.dismiss()
+            return
+        needed = nodes_needed(state.workload(), self._shape)
+        self._give_back(len(self._held) - needed, state)
+        self._replace_idle_nodes(state)
+        while state.has_runs_to_start and len(self._held) < needed and self._may_submit():
+            self._ask_for_node(self._budget.excluded(time.monotonic()))
+
+    def _may_submit(self) -> bool:
+        awaits_answer = self._budget.is_backing_off and any(remote.job is None for remote in self._remotes.values())
+        return len(self._remotes) < self._most_nodes() and self._budget.may_ask(time.monotonic()) and not awaits_answer
+
+    def _give_back(self, count: int, state: SweepState) -> None:
+        """The youngest pending jobs go first, as they have earned the least priority."""
+        pending = [remote for remote in reversed(self._held) if remote.is_coming]
+        idle = [one for one in self._held if one.has_joined and not state.has_use_for(state.nodes.by_id[one.id])]
+        for remote in [*pending, *idle][: max(0, count)]:
+            remote.dismiss()
+            if remote.has_joined and not state.is_idle:
+                self.emit(Message(f"{'gave back':<11} {remote.title}, as nothing is left for it"))
+
+    def _replace_idle_nodes(self, state: SweepState) -> None:
+        """Those that stand idle although runs wait."""
+        now, patience, queue = time.monotonic(), self.sweep.node_timeout, state.runs.queue
+        idle = [remote for remote in self._held if remote.has_joined and not remote.has_runs and queue]
+        self._blocked_since = {remote: self._blocked_since.get(remote, now) for remote in idle}
+        for remote in idle:
+            node, title = state.nodes.by_id[remote.id], remote.title
+            if not any(node.could_run(state.requests[state.next_in_line(one).experiment]) for one in queue.requests()):
+                remote.dismiss(NodeProblem("unfit", f"{title} cannot take the waiting runs: {_describe_gpus(node)}"))
+            elif not state.has_use_for(node):
+                remote.dismiss(NodeProblem("unsuited", f"{title}, as the waiting runs need other GPUs"))
+            elif now > self._blocked_since[remote] + patience:
+                remote.dismiss(NodeProblem("unsuited", f"{title}, which had no free GPU for {show_duration(patience)}"))
+
+
+def _describe_gpus(node: NodeState) -> str:
+    if node.ready.driver_fault or not node.ready.gpus:
+        return node.ready.driver_fault or node.ready.why_no_gpu
+    working = [slot.gpu for slot in node.machine.slots if is_usable(slot)]
+    size = f" of up to {show_size(max(gpu.total or 0 for gpu in working))}" if working else ""
+    fix = "see `gpus`, `devices` and `gpu_memory`, or ask Slurm for a type of GPU in `options`"
+    return f"it has {show_count(len(working), 'usable GPU')}{size}; {fix}"

@@ -1,0 +1,127 @@
+"""`hosts`: machines that the user's own OpenSSH client reaches."""
+
+import functools
+import math
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from isorun.backends.cluster.backend import ClusterBackend
+from isorun.backends.cluster.budget import NodeProblem
+from isorun.backends.cluster.connection import RemoteConnection
+from isorun.backends.cluster.remote import RemoteNode
+from isorun.backends.connection import node_command
+from isorun.backends.transfer.connection import TransferConnection, setup_for
+from isorun.backends.transfer.sweep_side import START_LOADER
+from isorun.model.errors import FatalError
+from isorun.model.messages import SSH, NodeReady
+from isorun.model.notices import WaitReason
+from isorun.model.plan import LOCAL_HOST, Experiment, Host, Sweep
+from isorun.node.process.environment import SWEEP_MARK
+from isorun.scheduler.sweep_state import SweepState
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+_PATIENCE_SECONDS = 3600.0  # without any host, once one has worked
+# No prompt, and none of the config's terminal, command or forwarded ports. Its checking of host keys stands.
+_OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no")
+# Takes the first Python that there is. A folder stands for its environment's.
+_FIND_PYTHON = (
+    'code=$1; shift; for p; do case $p in "~/"*) p=$HOME/${p#??};; esac; test -d "$p" && p=$p/bin/python; '
+    'command -v "$p" >/dev/null && exec "$p" -c "$code"; done; '
+    'echo "isorun: it has no Python at $p; make an environment there, and give it as the python of this host" >&2'
+)
+
+
+def ssh_command(host: Host) -> list[str]:
+    pythons = [host.python] if host.python else [sys.executable, "python3"]
+    remote = shlex.join(["exec", "sh", "-c", _FIND_PYTHON, "sh", START_LOADER, *pythons])
+    return ["ssh", "-T", *(word for option in _OPTIONS for word in ("-o", option)), "--", host.name, remote]
+
+
+class HostsBackend(ClusterBackend):
+    def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
+        super().__init__(sweep, experiments)
+        self._hosts = {host.name: host for host in sweep.hosts}
+        if self._hosts.keys() - {LOCAL_HOST} and not shutil.which("ssh"):
+            raise FatalError(f"{sweep.places['hosts']}: `hosts` needs ssh, and PATH has none; or pass --local")
+        self._setup = setup_for(sweep, SSH)
+        self._retry_at = dict.fromkeys(self._hosts, 0.0)
+        self._pauses = dict.fromkeys(self._hosts, _FIRST_PAUSE)
+        self._had_a_host_at = -math.inf
+        self._has_begun = False
+
+    def is_ready(self) -> bool:
+        """Each host gets one try before the first run starts."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._launch_everywhere()
+        if not self._held:
+            raise self._no_node_left()
+        return all(remote.has_joined for remote in self._held)
+
+    def wait_reasons(self) -> list[WaitReason]:
+        if any(remote.has_joined for remote in self._held) or not self._problems:
+            return super().wait_reasons()
+        return [*super().wait_reasons(), WaitReason("no host", "no host answers; isorun keeps trying for an hour")]
+
+    def on_ready(self, remote: RemoteNode, ready: NodeReady) -> None:
+        host = self._hosts[remote.title]
+        self._pauses[host.name] = _FIRST_PAUSE
+        gpus = [gpu for gpu in ready.gpus if gpu.is_among(host.devices)]
+        for device in host.devices or ():
+            if not any(gpu.answers_to(device) for gpu in gpus):
+                self._say_once(f"{host.name} has no GPU {device}, which its `devices` name", "alert")
+        super().on_ready(remote, structs.replace(ready, node=host.name, gpus=gpus))
+
+    def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
+        if any(line.startswith("isorun: ") for line in remote.link.last_lines):
+            return super().why_not_started(remote, words)
+        needs_a_person = "Host key" in words or "Permission denied" in words
+        hint = f" See that `ssh {shlex.quote(remote.title)} true` works with no prompt" if needs_a_person else ""
+        return NodeProblem(
+            "unanswered", f"{remote.title} cannot be reached: {words.rstrip('.')}" + (f".{hint}" if hint else "")
+        )
+
+    def on_dismissed(self, remote: RemoteNode, problem: NodeProblem | None) -> None:
+        name = remote.title
+        self._retry_at[name] = time.monotonic() + self._pauses[name]
+        self._pauses[name] = min(2 * self._pauses[name], _LONGEST_PAUSE)
+        if problem and not remote.has_joined and problem.kind != "unfit":  # trying again costs no run anything
+            self._problems.append(problem.text)
+            if self._held or self._can_ask_again:
+                self._say_once(f"{problem.text}. It is left out, and tried again later", "alert")
+        else:
+            super().on_dismissed(remote, problem)
+
+    def _most_nodes(self) -> int:
+        is_patient = time.monotonic() < self._had_a_host_at + _PATIENCE_SECONDS
+        return len(self._hosts.keys() - self._budget.unfit) if is_patient else 0
+
+    def _resize(self, state: SweepState) -> None:
+        if joined := sum(remote.has_joined for remote in self._held):
+            self._had_a_host_at = time.monotonic()
+        if self._is_closing or not state.has_runs_to_start or not self._can_ask_again:
+            return
+        self._launch_everywhere()
+        if state.is_stranded and joined == self._most_nodes():
+            raise FatalError(state.nodes.why_stranded())
+
+    def _launch_everywhere(self) -> None:
+        skipped = self._budget.unfit | {remote.title for remote in self._remotes.values()}
+        for host in self._hosts.values():
+            if host.name not in skipped and time.monotonic() >= self._retry_at[host.name]:
+                self._launch(functools.partial(self._connect, host), host.name)
+
+    def _connect(self, host: Host) -> RemoteConnection:
+        if host.name != LOCAL_HOST:
+            return TransferConnection(structs.replace(self._setup, name=host.name, command=ssh_command(host)))
+        link = RemoteConnection(
+            [*node_command(self.sweep), str(self.sweep.node_timeout)], os.environ | {SWEEP_MARK: self._setup.output}
+        )
+        link.queued_as = SSH
+        return link

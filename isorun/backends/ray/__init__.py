@@ -1,0 +1,1 @@
+"""`ray`: the GPUs of a running Ray cluster."""

@@ -1,0 +1,36 @@
+"""What both ways of using Slurm have in common."""
+
+import shutil
+from collections.abc import Sequence
+
+from isorun.backends.cluster.backend import ClusterBackend
+from isorun.backends.cluster.budget import NodeProblem
+from isorun.backends.cluster.remote import RemoteNode
+from isorun.backends.slurm import commands
+from isorun.backends.slurm.srun import SrunConnection
+from isorun.model.errors import FatalError
+from isorun.model.plan import Experiment, Sweep
+
+
+class SlurmBackend(ClusterBackend):
+    log = "slurm.log"
+
+    def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
+        if not shutil.which("srun"):
+            place = f"{sweep.places['slurm']}: `slurm`" if sweep.slurm else "this Slurm job has other nodes, which"
+            fix = "Start the sweep where Slurm's commands are, or pass --local to run it on this machine"
+            raise FatalError(f"{place} needs srun, and PATH has none. {fix}")
+        super().__init__(sweep, experiments)
+
+    def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
+        if not remote.is_granted and commands.is_temporary(words):
+            return NodeProblem("unanswered", f"Slurm does not answer: {words}")
+        if remote.name:
+            return super().why_not_started(remote, words)
+        if remote.job:
+            return NodeProblem("lost", f"{remote.title} was dropped from the queue: {words}")
+        hint = "; if this cluster does not schedule GPUs, write `gres: false`" if "gres" in words.lower() else ""
+        return NodeProblem("refused", f"{self.sweep.places['slurm']}: Slurm refused a job: {words}{hint}")
+
+    def _srun(self, options: list[str], step_on: str | None = None) -> None:
+        self._launch(lambda: SrunConnection(self.sweep, options, own_job=step_on is None), step_on)

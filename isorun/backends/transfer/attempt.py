@@ -1,0 +1,225 @@
+"""One attempt on a node, as the sweep's side follows it on a thread of its own."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+from msgspec import structs
+
+from isorun.backends.transfer import files, project_files
+from isorun.backends.transfer.channel import Channel, LinkLost, NodeError
+from isorun.backends.transfer.fetching import Fetcher
+from isorun.backends.transfer.files import FileInfo, NodeFiles
+from isorun.backends.transfer.paths import NodePaths, with_texts_changed
+from isorun.backends.transfer.sending import Sender
+from isorun.backends.transfer.setup import Setup
+from isorun.model.errors import UsageError, describe_os_error
+from isorun.model.messages import AttemptEnded, FromNode, NodeFault, NodeWarning, ResourcesFreed, StartAttempt, ToNode
+from isorun.model.units import show_size
+from isorun.store import incoming
+
+FROM_PROJECT = "workdir"  # in a run's folder: what it wrote in the node's copy of the project
+
+_LOG_SECONDS = 0.25
+_CHECKPOINT_SECONDS, _RETRY_SECONDS = 180.0, 10.0
+_USUAL_FETCH_SECONDS = 0.5  # if it takes longer, the next run gets the GPU meanwhile
+_LARGEST_ENDING = 16 << 20
+
+
+class Link(Protocol):
+    setup: Setup
+    channel: Channel
+    node: NodeFiles
+    paths: NodePaths
+    sender: Sender | None  # None if the folder is shared
+    has_exited: threading.Event  # the node's process
+
+    def emit(self, message: FromNode) -> None: ...
+
+    def pass_on(self, order: ToNode) -> None: ...
+
+    def claim(self, path: str, info: FileInfo) -> bool: ...
+
+
+class _Withdrawn(Exception):
+    pass
+
+
+class RemoteAttempt:
+    def __init__(self, order: StartAttempt, link: Link) -> None:
+        self.order, self._link = order, link
+        self.sign_of_life = incoming.sign_of_life(Path(link.setup.output), order.run_id)
+        self._fetcher = Fetcher(order, link.setup.output, link.channel, link.node, link.paths)
+        self._starting = threading.Lock()
+        self._has_started = self._is_withdrawn = False
+        self._ended: AttemptEnded | None = None
+        self._is_over = threading.Event()
+        self._is_probe = bool(order.hooks.probe_steps)
+
+    def withdraw(self) -> bool:
+        """Returns False if it has started, and so only the node can stop it."""
+        with self._starting:
+            self._is_withdrawn = not self._has_started
+        return self._is_withdrawn
+
+    def take_ending(self, ended: AttemptEnded | None) -> None:
+        """None if the node's process has gone without reporting one."""
+        self._ended = self._ended or ended
+        self._is_over.set()
+
+    def run(self) -> AttemptEnded | None:
+        """Returns its ending once its files are here, or None if there is none to report."""
+        id = self.order.run_id
+        try:
+            with self._folders_held():
+                self._start()
+                ended = self._follow() if self._link.sender else self._is_over.wait() and self._ended
+            self._tidy_node(ended or None)
+            return ended or None
+        except _Withdrawn:
+            return AttemptEnded.never_started(id)
+        except (OSError, NodeError, UsageError) as error:
+            why = describe_os_error(error) if isinstance(error, OSError) else str(error)
+            self._link.emit(NodeFault(f"a run's files could not be moved: {why}"))
+            if self._has_started:
+                self._is_over.wait()  # the sweep stops it
+            return AttemptEnded(run_id=id, stop_reason="stop")
+        except LinkLost:
+            return None
+        finally:
+            if self._is_over.is_set() or not self._has_started:
+                self.sign_of_life.unlink(missing_ok=True)
+
+    def _check(self) -> None:
+        if self._is_withdrawn or self._link.has_exited.is_set():
+            raise _Withdrawn
+
+    def _start(self) -> None:
+        link, order = self._link, self.order
+        launch = structs.replace(order.launch, env=link.paths.variables_there(order.launch.env))
+        if link.sender:
+            self._fetcher.create_files()
+            link.sender.send_code(order, self._check)
+            link.sender.send_output(order, self._check)
+        theirs = with_texts_changed(structs.replace(order, launch=launch), self._translator())
+        if link.sender and order.displaces:
+            link.channel.call("displace", theirs.watch, order.displaces)
+        with self._starting:
+            self._check()
+            self.sign_of_life.parent.mkdir(exist_ok=True)
+            self.sign_of_life.touch()
+            self._has_started = True
+            link.pass_on(theirs)
+
+    def _translator(self) -> Callable[[str], str]:
+        """A path in the project that was not copied, such as that of a venv, stays if the node has it of its own."""
+        link, launch = self._link, self.order.launch
+        words = [*(launch.command or []), *(self.order.entry.args if self.order.entry else []), launch.python or ""]
+        paths = [
+            path for path in project_files.outside_paths(words, [link.setup.output]) if link.paths.there(path) != path
+        ]
+        has = link.channel.call("exist", [*paths, *map(link.paths.there, paths)]) if paths and link.sender else []
+        own = [path for at, path in enumerate(paths) if has and has[at] and not has[len(paths) + at]]
+        return lambda text: (
+            text if any(text == path or text.endswith(f"={path}") for path in own) else link.paths.there(text)
+        )
+
+    def _follow(self) -> AttemptEnded | None:
+        link, fetcher = self._link, self._fetcher
+        checkpoints = threading.Thread(target=self._fetch_checkpoints, daemon=True)
+        checkpoints.start()
+        while not self._is_over.wait(_LOG_SECONDS):
+            fetcher.follow_logs()
+        freed = threading.Timer(_USUAL_FETCH_SECONDS, link.emit, [ResourcesFreed(self.order.run_id, is_certain=True)])
+        freed.start()
+        try:
+            checkpoints.join()
+            ended = self._ended or self._saved_ending()
+            fetcher.finish_logs()
+            if not self._is_probe:
+                fetcher.fetch_folder(is_final=True, more=self._written_in_project())
+        finally:
+            freed.cancel()
+            freed.join()
+        if not ended:
+            return None
+        theirs = ended
+        ended = with_texts_changed(ended, link.paths.here)
+        ended = structs.replace(ended, metrics=theirs.metrics, curve=theirs.curve)  # as its metrics file has them
+        ended = structs.replace(ended, file_use=fetcher.fetch_code(theirs.file_use))
+        partial = Path(f"{self.order.files.ending}.partial")
+        partial.write_bytes(msgspec.json.encode(ended))
+        partial.replace(self.order.files.ending)
+        return ended if self._ended else None
+
+    def _fetch_checkpoints(self) -> None:
+        """A sweep that gives up on a silent node soon has its checkpoints more often too."""
+        usual = pause = min(_CHECKPOINT_SECONDS, 1.5 * self._link.setup.timeout)
+        while not self._is_probe and not self._is_over.wait(pause):
+            with contextlib.suppress(OSError, NodeError, LinkLost):  # the last fetch reports these
+                pause = usual if self._fetcher.fetch_folder(is_final=False) else min(usual, _RETRY_SECONDS)
+
+    def _saved_ending(self) -> AttemptEnded | None:
+        with contextlib.suppress(NodeError, msgspec.DecodeError):
+            saved = self._link.node.read(self._link.paths.there(self.order.files.ending), 0, _LARGEST_ENDING)
+            return structs.replace(msgspec.json.decode(saved, type=AttemptEnded), run_id=self.order.run_id)
+        return None
+
+    def _written_in_project(self) -> dict[str, tuple[str, FileInfo]]:
+        """Returns the files that would be lost with the node's copy of the project, by their names here."""
+        link, watch, found, left = self._link, self.order.watch, {}, []
+        assert link.sender and watch
+        for root in link.setup.roots:
+            copy, sent, room = link.paths.copies[root], link.sender.was_sent(root), project_files.MOST_BYTES
+            for name, info in sorted(link.node.list(copy).items(), key=lambda pair: pair[1].size):
+                is_new = info.kind == "file" and not files.is_same(info, sent.get(name)) and files.is_plain_path(name)
+                if not is_new or "__pycache__/" in name or name.endswith(".partial"):
+                    continue
+                writer = link.channel.call(
+                    "last_writer", link.paths.there(watch.ledgers), os.fsencode(f"{copy}/{name}")
+                )
+                if writer not in (None, watch.run) or not link.claim(f"{copy}/{name}", info):
+                    continue
+                if writer or (room := room - info.size) >= 0:
+                    shown = os.path.relpath(f"{root}/{name}", link.setup.workdir).replace("../", "")
+                    found[f"{FROM_PROJECT}/{shown}"] = f"{copy}/{name}", info
+                else:
+                    left.append(name)
+        if found:
+            where = f"each run's own are in its folder, under {FROM_PROJECT}/"
+            link.emit(
+                NodeWarning(f"runs write into the node's copy of the project, which no other machine sees; {where}")
+            )
+        if left:
+            limit = show_size(project_files.MOST_BYTES)
+            link.emit(NodeWarning(f"over {limit} of new files that look like data stay on the node, such as {left[0]}"))
+        return found
+
+    @contextlib.contextmanager
+    def _folders_held(self) -> Iterator[None]:
+        """So that no other node on that machine deletes them."""
+        link = self._link
+        holders = {
+            f"{self.order.run_id} {name}": name for name in (link.sender.folders_of(self.order) if link.sender else ())
+        }
+        for holder, name in holders.items():
+            link.channel.call("lock", holder, name, False)
+        try:
+            yield
+        finally:
+            for holder in holders:
+                link.channel.call("unlock", holder)
+
+    def _tidy_node(self, ended: AttemptEnded | None) -> None:
+        link, paths = self._link, self.order.files
+        if not link.sender:
+            return
+        with contextlib.suppress(NodeError, LinkLost):
+            for path in (paths.log, paths.metrics, *([paths.run_dir] if self._is_probe else [])):
+                link.node.remove(link.paths.there(path))
+            is_finished = ended and ended.exit_code == 0 and not link.setup.keeps_folders and not self._is_probe
+            link.channel.call("tidy", [os.path.basename(paths.run_dir)] if is_finished else [])

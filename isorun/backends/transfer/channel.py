@@ -1,0 +1,90 @@
+"""Calls and notes over one byte stream. Any thread may use it."""
+
+import contextlib
+import itertools
+import struct
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import IO, Any
+
+import msgspec
+
+GREETING = b"\x1eisorun-channel\n"  # all that a login script prints comes before it
+
+_HEADER = struct.Struct("<I")
+_LARGEST_FRAME = 256 << 20
+_MOST_CALLS_AT_ONCE = 64
+
+
+class LinkLost(Exception):
+    pass
+
+
+class NodeError(Exception):
+    """A call has failed on the other side."""
+
+
+class Channel:
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        self.heard_at = time.monotonic()
+        self._incoming, self._outgoing = incoming, outgoing
+        self._writing, self._numbers = threading.Lock(), itertools.count(1)
+        self._awaited: dict[int, Future[Any]] = {}
+        self._is_closed = False
+
+    def note(self, name: str, *args: Any) -> None:
+        """Notes are handled in order, and get no answer."""
+        self._send(0, name, args)
+
+    def start_call(self, name: str, *args: Any) -> "Future[Any]":
+        number = next(self._numbers)
+        future = self._awaited[number] = Future[Any]()
+        self._send(number, name, args)
+        if self._is_closed and self._awaited.pop(number, None) is not None:
+            future.set_exception(LinkLost())
+        return future
+
+    def call(self, name: str, *args: Any) -> Any:
+        return self.start_call(name, *args).result()
+
+    def serve(self, notes: dict[str, Callable[..., object]], calls: dict[str, Callable[..., object]]) -> None:
+        """Returns when the stream ends. The other side can reach only what is named here."""
+        pool = ThreadPoolExecutor(_MOST_CALLS_AT_ONCE)
+        try:
+            while frame := self._receive():
+                number, name, args = frame
+                self.heard_at = time.monotonic()
+                if not number:
+                    notes[name](*args)
+                elif name == "result":
+                    self._awaited.pop(number).set_result(args[0])
+                elif name == "error":
+                    self._awaited.pop(number).set_exception(NodeError(args[0]))
+                else:
+                    pool.submit(self._answer, number, calls[name], args)
+        finally:
+            self._is_closed = True
+            pool.shutdown(wait=False, cancel_futures=True)
+            while self._awaited:
+                self._awaited.popitem()[1].set_exception(LinkLost())
+
+    def _answer(self, number: int, function: Callable[..., object], args: list[Any]) -> None:
+        try:
+            self._send(number, "result", [function(*args)])
+        except Exception as error:
+            self._send(number, "error", [str(error) if isinstance(error, OSError) else repr(error)])
+
+    def _send(self, number: int, name: str, args: Any) -> None:
+        frame = msgspec.msgpack.encode([number, name, args])
+        with self._writing, contextlib.suppress(OSError, ValueError):  # the other direction shows that it has ended
+            self._outgoing.write(_HEADER.pack(len(frame)) + frame)
+            self._outgoing.flush()
+
+    def _receive(self) -> tuple[int, str, list[Any]] | None:
+        with contextlib.suppress(OSError, struct.error, msgspec.DecodeError):
+            (size,) = _HEADER.unpack(self._incoming.read(_HEADER.size))
+            if size <= _LARGEST_FRAME:
+                return msgspec.msgpack.decode(self._incoming.read(size), type=tuple[int, str, list[Any]])
+        return None

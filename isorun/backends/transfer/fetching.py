@@ -1,0 +1,153 @@
+"""Brings an attempt's logs and its run's folder back. Nothing that the node says can lead outside those."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from msgspec import structs
+
+from isorun.backends.transfer import files
+from isorun.backends.transfer.channel import Channel, NodeError
+from isorun.backends.transfer.files import CHUNK, FileInfo, Listing, NodeFiles
+from isorun.backends.transfer.paths import NodePaths
+from isorun.files.archive import CodeArchive
+from isorun.model.file_use import FileUse
+from isorun.model.messages import StartAttempt
+from isorun.store import incoming
+from isorun.worker.files import kinds
+
+_SETTLED_NANOSECONDS = 10**9
+_ONLY_GROWS = re.compile(r"\.(log|txt|out|csv|jsonl)$|tfevents")
+_HASH = re.compile(r"[0-9a-f]{16}")
+
+
+class Fetcher:
+    """For one attempt."""
+
+    def __init__(self, order: StartAttempt, output: str, channel: Channel, node: NodeFiles, paths: NodePaths) -> None:
+        self._order, self._output, self._channel, self._node, self._paths = order, Path(output), channel, node, paths
+        self._offsets = dict.fromkeys((order.files.log, order.files.metrics), 0)
+
+    def create_files(self) -> None:
+        """Those that the node writes from the order are written here from the same."""
+        order, paths = self._order, self._order.files
+        os.makedirs(os.path.dirname(paths.log), exist_ok=True)
+        os.makedirs(paths.run_dir, exist_ok=True)
+        for path in self._offsets:
+            Path(path).write_bytes(b"")
+        Path(paths.params).write_text(order.params_json, encoding="utf-8")
+        if paths.config_file and not order.problem:
+            Path(paths.config_file).touch(mode=0o600)
+            Path(paths.config_file).write_text(order.config_text, encoding="utf-8")
+
+    def follow_logs(self) -> None:
+        for path in self._offsets:
+            with contextlib.suppress(NodeError):  # the node has yet to make it
+                while data := self._node.read(self._paths.there(path), self._offsets[path], CHUNK):
+                    files.write_piece(path, self._offsets[path], data)
+                    self._offsets[path] += len(data)
+                    if len(data) < CHUNK:
+                        break
+
+    def finish_logs(self) -> None:
+        """A run may have rewritten them."""
+        self.follow_logs()
+        for path in self._offsets:
+            if self._channel.call("digest", self._paths.there(path)) not in (None, files.digest_of(path)):
+                os.truncate(path, 0)
+                self._offsets[path] = 0
+        self.follow_logs()
+
+    def fetch_folder(self, *, is_final: bool, more: dict[str, tuple[str, FileInfo]] | None = None) -> bool:
+        """Replaces the run's folder at once. Returns False if some file was being written, and was left as it was.
+
+        `more` are files from elsewhere on the node, by their names in the folder.
+        """
+        ours = self._order.files.run_dir
+        theirs, local = self._paths.there(ours), files.list_folder(ours)
+        wanted = {name: info for name, info in self._node.list(theirs).items() if files.is_plain_path(name)}
+        sources = {name: f"{theirs}/{name}" for name in wanted}
+        for name, (path, info) in (more or {}).items():
+            wanted[name], sources[name] = info, path
+        new = {name: info for name, info in wanted.items() if not files.is_same(info, local.get(name))}
+        if not new and wanted.keys() == local.keys():
+            return True
+        unsettled = set() if is_final else self._being_written(new)
+        staging = incoming.new_folder(self._output)
+        try:
+            due = [name for name, info in new.items() if info.kind == "file" and name not in unsettled]
+            files.for_each(due, lambda name: self._download(sources[name], staging / name, new[name], is_final))
+            if not is_final:
+                now = self._node.list(theirs)
+                unsettled.update(name for name in due if now.get(name) != new[name] and not _ONLY_GROWS.search(name))
+                wanted = _without_halves(wanted, local, unsettled, staging)
+            self._fill(staging, wanted, theirs)
+            incoming.put_in_place(staging, Path(ours))
+        finally:
+            files.remove(str(staging))
+        return not unsettled
+
+    def fetch_code(self, use: FileUse) -> FileUse:
+        """Archives the files that it used, each under its own hash. Returns them with their paths from our workdir."""
+        if not (watch := self._order.watch) or not use.fingerprint:
+            return use
+        archive, code = CodeArchive(self._output), {}
+        for name, hash in use.code.items():
+            path = self._paths.here(os.path.normpath(os.path.join(self._paths.there(watch.workdir), name)))
+            if not _HASH.fullmatch(hash):
+                continue
+            code[os.path.relpath(path, watch.workdir)] = hash
+            is_private = kinds.is_private(path, watch.workdir, watch.umask)
+            if archive.file(hash) is None and not is_private:
+                with contextlib.suppress(NodeError):  # it is private there
+                    contents = self._node.read(self._paths.there(f"{watch.archive}/{hash}"), 0, kinds.LARGEST_SOURCE)
+                    kinds.save_once(f"{archive.files}/{kinds.hash_of(contents)}", contents)
+        return structs.replace(use, code=code, fingerprint=archive.add_manifest(code))
+
+    def _being_written(self, new: Listing) -> set[str]:
+        since = self._channel.call("now") - _SETTLED_NANOSECONDS
+        return {name for name, info in new.items() if info.modified > since and not _ONLY_GROWS.search(name)}
+
+    def _download(self, theirs: str, ours: Path, info: FileInfo, is_final: bool) -> None:
+        try:
+            self._node.download(theirs, str(ours), info)
+        except NodeError:
+            if is_final:  # otherwise the run has deleted it, as the next listing shows
+                raise
+
+    def _fill(self, staging: Path, wanted: Listing, theirs: str) -> None:
+        """Adds all that was not downloaded. Links come last, so that nothing is written through one."""
+        for name, info in wanted.items():
+            if info.kind == "folder":
+                (staging / name).mkdir(parents=True, exist_ok=True)
+            elif info.kind == "file" and not (staging / name).exists():
+                incoming.reuse(Path(self._order.files.run_dir, name), staging / name)
+        links = {name: info.target for name, info in wanted.items() if info.kind == "link"}
+        for name, target in links.items():
+            if not any(str(parent) in links for parent in Path(name).parents) and not os.path.lexists(staging / name):
+                folder = os.path.dirname(f"{theirs}/{name}")
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                os.symlink(os.path.relpath(os.path.join(folder, target), folder), staging / name)
+        for path in (staging / name for name in links):
+            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(staging):
+                path.unlink()
+
+
+def _without_halves(wanted: Listing, local: Listing, unsettled: set[str], staging: Path) -> Listing:
+    """Returns the folder as it was, with those new files and subfolders that are whole."""
+    if not unsettled:
+        return wanted
+    # A checkpoint may be a folder of files that belong together.
+    groups = tuple(os.path.dirname(name) + "/" for name in unsettled if "/" in name)
+    kept = dict(local)
+    for name, info in wanted.items():
+        if name in unsettled or f"{name}/".startswith(groups):
+            if info.kind == "file":
+                files.remove(str(staging / name))
+        else:
+            kept[name] = info
+    for group in groups:
+        if group[:-1] not in local:
+            files.remove(str(staging / group))
+    return kept

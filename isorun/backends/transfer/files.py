@@ -1,0 +1,179 @@
+"""Files on either side, and copying between the two in bounded memory."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import stat
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from isorun.backends.transfer.channel import Channel
+
+T = TypeVar("T")
+
+CHUNK = 1 << 20
+# A heartbeat waits behind no more than these, however many files are on their way.
+_CHUNKS_IN_FLIGHT, _FILES_IN_FLIGHT = 2, 4
+
+
+class FileInfo(NamedTuple):
+    kind: str  # "file", "folder" or "link"
+    size: int = 0
+    modified: int = 0  # in nanoseconds. A copy gets the same, and `resume` goes by it
+    mode: int = 0
+    target: str = ""  # of a link
+
+
+Listing = dict[str, FileInfo]  # by path within a folder
+
+
+def info_of(path: str) -> FileInfo | None:
+    """Returns None for what is gone, and for a socket or the like."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            return FileInfo("link", target=os.readlink(path))
+        if stat.S_ISDIR(status.st_mode):
+            return FileInfo("folder")
+        if stat.S_ISREG(status.st_mode):
+            return FileInfo("file", status.st_size, status.st_mtime_ns, status.st_mode & 0o777)
+    return None
+
+
+def list_folder(folder: str) -> Listing:
+    """It follows no link."""
+    found = {}
+    for parent, folders, files in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in (*folders, *files)):
+            if info := info_of(path):
+                found[os.path.relpath(path, folder)] = info
+    return found
+
+
+def read_piece(path: str, offset: int, size: int) -> bytes:
+    with open(path, "rb") as file:
+        return os.pread(file.fileno(), size, offset)
+
+
+def digest_of(path: str) -> str | None:
+    digest = hashlib.sha256()
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        while piece := file.read(CHUNK):
+            digest.update(piece)
+        return digest.hexdigest()
+    return None
+
+
+def write_piece(path: str, offset: int, data: bytes) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def put_in_place(path: str, partial: str, described: Iterable[Any]) -> None:
+    """Makes a folder or a link, or gives a file that has been written its name."""
+    info, old = FileInfo(*described), info_of(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if old and (old.kind == "folder") != (info.kind == "folder"):
+        remove(path)
+    if info.kind == "folder":
+        os.makedirs(path, exist_ok=True)
+        return
+    if info.kind == "link":
+        os.symlink(info.target, partial)
+    else:
+        os.chmod(partial, info.mode & 0o777 | 0o400)
+        os.utime(partial, ns=(info.modified, info.modified))
+    os.replace(partial, path)
+
+
+def remove(path: str) -> None:
+    if (info := info_of(path)) and info.kind == "folder":
+        shutil.rmtree(path, ignore_errors=True)
+    elif info:
+        os.unlink(path)
+
+
+def is_same(first: FileInfo | None, second: FileInfo | None) -> bool:
+    """File systems differ in how finely they keep times."""
+    if not (first and second):
+        return False
+    is_coarse = first.modified % 10**9 == 0 or second.modified % 10**9 == 0
+    is_same_time = abs(first.modified - second.modified) < (10**9 if is_coarse else 1000)
+    return is_same_time and (first.kind, first.size, first.target) == (second.kind, second.size, second.target)
+
+
+def is_plain_path(name: str) -> bool:
+    """Whether a name from the node stays inside its folder."""
+    return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
+
+
+def encoded(listing: Listing) -> list[Any]:
+    """A name need not be UTF-8."""
+    return [(os.fsencode(name), *info[:4], os.fsencode(info.target)) for name, info in listing.items()]
+
+
+def decoded(rows: list[Any]) -> Listing:
+    return {
+        os.fsdecode(row[0]): FileInfo(str(row[1]), int(row[2]), int(row[3]), int(row[4]), os.fsdecode(row[5]))
+        for row in rows
+    }
+
+
+class NodeFiles:
+    """The node's files, as the sweep's side reaches them."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._turns = channel, threading.Semaphore(_FILES_IN_FLIGHT)
+
+    def list(self, folder: str) -> Listing:
+        return decoded(self._channel.call("list", os.fsencode(folder)))
+
+    def read(self, path: str, offset: int, size: int) -> bytes:
+        return bytes(self._channel.call("read", os.fsencode(path), offset, size))
+
+    def remove(self, path: str) -> None:
+        self._channel.call("remove", os.fsencode(path))
+
+    def upload(self, ours: str, theirs: str, info: FileInfo, check: Callable[[], None]) -> None:
+        """`check` is called between pieces, and raises to give up."""
+        partial = os.fsencode(_partial_beside(theirs))
+        if info.kind == "file":
+            pieces = range(0, max(1, info.size), CHUNK)
+            for _ in self._in_turns(pieces, lambda at: ("write", partial, at, read_piece(ours, at, CHUNK))):
+                check()
+        self._channel.call("put_in_place", os.fsencode(theirs), partial, encoded({"": info}))
+
+    def download(self, theirs: str, ours: str, info: FileInfo) -> None:
+        """It takes no more than the listed size."""
+        partial, pieces = _partial_beside(ours), range(0, max(1, info.size), CHUNK)
+        for at, data in self._in_turns(pieces, lambda at: ("read", os.fsencode(theirs), at, CHUNK)):
+            write_piece(partial, at, data[: info.size - at])
+        put_in_place(ours, partial, info)
+
+    def _in_turns(self, offsets: range, call_for: Callable[[int], tuple[Any, ...]]) -> Iterator[tuple[int, Any]]:
+        """Large files give up their turn after each few pieces, so that a small one never waits for their end."""
+        for first in range(0, len(offsets), _CHUNKS_IN_FLIGHT):
+            with self._turns:
+                calls: deque[tuple[int, Future[Any]]] = deque()
+                for at in offsets[first : first + _CHUNKS_IN_FLIGHT]:
+                    calls.append((at, self._channel.start_call(*call_for(at))))
+                answers = [(at, call.result()) for at, call in calls]
+            yield from answers
+
+
+def for_each(items: Iterable[T], function: Callable[[T], object]) -> None:
+    """Does several at once, since each waits for the network. Raises the first error."""
+    with ThreadPoolExecutor(2 * _FILES_IN_FLIGHT) as pool:
+        for _ in pool.map(function, items):
+            pass
+
+
+def _partial_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".isorun-{uuid.uuid4().hex}.partial")

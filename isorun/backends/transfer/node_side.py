@@ -1,0 +1,196 @@
+"""Runs on the node: starts the node's process, and reads and writes files as the sweep's side asks.
+
+All nodes of one sweep on a machine share one private folder. The last to leave deletes it.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import importlib.metadata
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from isorun import boot
+from isorun.backends.transfer import files
+from isorun.backends.transfer.channel import GREETING, Channel
+from isorun.backends.transfer.setup import Hello, Welcome
+from isorun.files import displacing
+from isorun.model.file_use import FileSettings
+from isorun.node.process.environment import SWEEP_MARK
+from isorun.node.process.orphans import kill_marked
+from isorun.worker.files import ledger
+
+SHARERS = "ISORUN_NODES_ON_MACHINE"
+_LEAST_FREE = 0.25  # of the disk. Below that, folders that were kept for a stage are deleted
+_EXIT_SECONDS = 20
+
+
+def serve(base: str, own_code: str) -> None:
+    """`base` is this user's private folder, and `own_code` the part of it that isorun was unpacked to."""
+    outgoing = open(os.dup(1), "wb")  # noqa: SIM115
+    os.dup2(2, 1)
+    os.chdir("/")
+    outgoing.write(GREETING)
+    outgoing.flush()
+    code_lock = _lock(f"{own_code}/.in-use", fcntl.LOCK_SH)
+    node = _Node(Channel(sys.stdin.buffer, outgoing), base)
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, lambda *_: node.is_done.set())
+    threading.Thread(target=node.listen, daemon=True).start()
+    node.wait_and_leave()
+    code_lock.close()
+
+
+def _lock(path: str, kind: int) -> IO[bytes]:
+    """Holds it until the file is closed. One that is deleted meanwhile is made anew."""
+    while True:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        file = open(path, "ab")  # noqa: SIM115
+        try:
+            fcntl.flock(file, kind)
+        except OSError:
+            file.close()
+            raise
+        if os.fstat(file.fileno()).st_nlink:
+            return file
+        file.close()
+
+
+def _remove_if_unused(folder: str, lock: str) -> None:
+    with contextlib.suppress(OSError), _lock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        subprocess.run(["chmod", "-R", "u+w", folder], capture_output=True)  # a run may make its files read-only
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Node:
+    def __init__(self, channel: Channel, base: str) -> None:
+        self.is_done = threading.Event()
+        self._channel, self._base = channel, base
+        self._agent: subprocess.Popen[bytes] | None = None
+        self._folder: str | None = None
+        self._timeout = 60.0
+        self._locks: dict[str, IO[bytes]] = {}  # by whom they are held for
+        self._mark = f"{base}#{os.getpid()}"
+
+    def listen(self) -> None:
+        calls: dict[str, Callable[..., object]] = {
+            "hello": self._hello,
+            "list": lambda folder: files.encoded(files.list_folder(os.fsdecode(folder))),
+            "read": files.read_piece,
+            "write": files.write_piece,
+            "put_in_place": _put_in_place,
+            "remove": lambda path: files.remove(os.fsdecode(path)),
+            "exist": lambda paths: [os.path.exists(path) for path in paths],
+            "digest": files.digest_of,
+            "now": time.time_ns,
+            "lock": self._lock,
+            "unlock": self._unlock,
+            "tidy": self._tidy,
+            "displace": _displace,
+            "last_writer": _last_writer,
+        }
+        try:
+            self._channel.serve({"order": self._pass_on, "hang_up": self._hang_up}, calls)
+        finally:
+            self.is_done.set()
+
+    def wait_and_leave(self) -> None:
+        """A dead network ends no stream. The node's process ends its runs by then, and this follows."""
+        while not self.is_done.wait(1) and time.monotonic() < self._channel.heard_at + 2 * self._timeout:
+            pass
+        if self._agent:
+            self._hang_up()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._agent.wait(_EXIT_SECONDS)
+            if self._agent.returncode != 0:
+                kill_marked(self._mark)
+        for holder in list(self._locks):
+            self._unlock(holder)
+        if self._folder:
+            _remove_if_unused(self._folder, f"{self._folder}/.in-use")
+
+    def _hello(self, sent: Any) -> Welcome:
+        hello, host = msgspec.convert(sent, Hello), socket.gethostname()
+        self._timeout = hello.timeout
+        for left in Path(self._base).glob("*/.in-use"):  # by nodes that were killed
+            _remove_if_unused(str(left.parent), str(left))
+        if not (os.path.exists(hello.proof) and os.path.isdir(hello.workdir)):
+            self._folder = f"{self._base}/{hashlib.sha256(f'{host} {hello.start}'.encode()).hexdigest()[:12]}"
+            self._locks["node"] = _lock(f"{self._folder}/.in-use", fcntl.LOCK_SH)
+        sharers = int(os.environ.pop(SHARERS, 1))
+        # So that `python` and `torchrun` are this environment's, although no login script has activated it.
+        os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+        command = [sys.executable, boot.__file__, "isorun.backends.node_main", "granted", str(hello.timeout)]
+        env, pipe = os.environ | {SWEEP_MARK: self._mark}, subprocess.PIPE
+        self._agent = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, start_new_session=True)
+        threading.Thread(target=self._relay, daemon=True).start()
+        variables = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH")}
+        missing = [path for path in hello.paths if not os.path.exists(path)]
+        torch = next((package.version for package in importlib.metadata.distributions(name="torch")), None)
+        return Welcome(host, self._folder, sys.executable, torch, variables, missing, sharers)
+
+    def _relay(self) -> None:
+        assert self._agent and self._agent.stdout
+        for line in self._agent.stdout:
+            self._channel.note("message", line)
+        if self._agent.wait():
+            kill_marked(self._mark, wait=2)
+        self._channel.note("exited", self._agent.returncode)
+
+    def _pass_on(self, line: bytes) -> None:
+        assert self._agent and self._agent.stdin
+        with contextlib.suppress(OSError, ValueError):
+            self._agent.stdin.write(line)
+            self._agent.stdin.flush()
+
+    def _hang_up(self) -> None:
+        if self._agent and self._agent.stdin:
+            with contextlib.suppress(OSError):
+                self._agent.stdin.close()
+
+    def _lock(self, holder: str, name: str, is_exclusive: bool) -> None:
+        """Against the other nodes on this machine."""
+        self._locks[holder] = _lock(f"{self._folder}/locks/{name}", fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH)
+
+    def _unlock(self, holder: str) -> None:
+        if lock := self._locks.pop(holder, None):
+            lock.close()
+
+    def _tidy(self, unwanted: list[str]) -> None:
+        """Deletes these runs' folders, and the oldest others if the disk is filling, unless an attempt uses them."""
+        output = Path(f"{self._folder}/output")
+        for name in unwanted:
+            _remove_if_unused(str(output / name), f"{self._folder}/locks/{name}")
+        locks = (lock for lock in Path(f"{self._folder}/locks").iterdir() if (output / lock.name).is_dir())
+        for lock in sorted(locks, key=lambda lock: lock.stat().st_mtime) if _is_filling(output) else ():
+            if _is_filling(output):
+                _remove_if_unused(str(output / lock.name), str(lock))
+
+
+def _is_filling(folder: Path) -> bool:
+    usage = shutil.disk_usage(folder)
+    return usage.free < _LEAST_FREE * usage.total
+
+
+def _put_in_place(path: bytes, partial: bytes, rows: list[Any]) -> None:
+    files.put_in_place(os.fsdecode(path), os.fsdecode(partial), files.decoded(rows)[""])
+
+
+def _displace(settings: Any, families: list[str]) -> None:
+    displacing.displace_others_files(msgspec.convert(settings, FileSettings), families)
+
+
+def _last_writer(ledgers: str, path: bytes) -> str | None:
+    write = ledger.last_write(ledger.Ledger.of(ledgers, os.fsdecode(path)).lines(only_latest=True))
+    return write["run"] if write else None

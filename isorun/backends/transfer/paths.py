@@ -1,0 +1,70 @@
+"""Turns the sweep's paths in a message into the node's, and back."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from isorun.backends.transfer.setup import Setup, Welcome
+from isorun.model.plan import map_texts
+from isorun.store.folder import SNAPSHOT
+
+T = TypeVar("T")
+
+_ENDS_HERE = r"(?![^/\s\"',:;)\]}\\])"
+
+
+class NodePaths:
+    def __init__(self, setup: Setup, welcome: Welcome) -> None:
+        self._setup, self._welcome = setup, welcome
+        self.copies: dict[str, str] = {}  # of each folder
+        if welcome.folder:
+            # The whole path is kept, so that `../other` still leads to another part of the project.
+            self.copies = {root: f"{welcome.folder}/project{root}" for root in setup.roots}
+            self.copies[setup.output] = f"{welcome.folder}/output"
+        self._originals = {copy: original for original, copy in self.copies.items()}
+        # Within a snapshot, each file has its whole path again.
+        self._ours = re.compile(rf"(?<![\w.-])({_any_of(self.copies)}){_ENDS_HERE}(/{re.escape(SNAPSHOT)}/\w+(?=/))?")
+        self._theirs = re.compile(f"({_any_of(self._originals)})")
+
+    def there(self, text: str) -> str:
+        if text == sys.executable:
+            return self._welcome.python
+        if not self.copies:
+            return text
+        pieces, at = [], 0
+        while found := self._ours.search(text[at:]):
+            pieces += [text[at : at + found.start()], self.copies[found[1]], found[2] or ""]
+            at += found.end()
+        return "".join([*pieces, text[at:]])
+
+    def here(self, text: str) -> str:
+        return self._theirs.sub(lambda found: self._originals[found[1]], text) if self.copies else text
+
+    def variables_there(self, env: dict[str, str]) -> dict[str, str]:
+        """A run's PATH is a folder put before the sweep's own, which must become the node's own."""
+        env = dict(env)
+        for name, theirs in self._welcome.variables.items():
+            if (ours := os.environ.get(name)) and env.get(name, "").endswith(os.pathsep + ours):
+                env[name] = os.pathsep.join(filter(None, [env[name].removesuffix(os.pathsep + ours), theirs]))
+        return env
+
+
+def with_texts_changed(message: T, change: Callable[[str], str]) -> T:
+    return msgspec.convert(_changed(msgspec.to_builtins(message), change), type(message))
+
+
+def _changed(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _changed(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_changed(item, change) for item in value]
+    return map_texts(value, change)
+
+
+def _any_of(folders: dict[str, str]) -> str:
+    """The longest comes first, since the output folder usually lies in the project."""
+    return "|".join(map(re.escape, sorted(folders, key=len, reverse=True))) or "(?!)"

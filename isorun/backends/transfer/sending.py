@@ -1,0 +1,124 @@
+"""Gives a node what an attempt needs: the project, its snapshot, and folders from the output folder."""
+
+import contextlib
+import os
+import re
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from isorun.backends.transfer import files, project_files
+from isorun.backends.transfer.channel import Channel, NodeError
+from isorun.backends.transfer.files import FileInfo, Listing, NodeFiles
+from isorun.backends.transfer.paths import NodePaths
+from isorun.backends.transfer.setup import Setup
+from isorun.model.messages import StartAttempt
+from isorun.model.plan import hash_of_values, texts_in
+from isorun.worker.files import kinds
+
+_LARGEST_RECORD = 200 << 20
+Check = Callable[[], None]  # raises if the attempt is no longer wanted
+
+
+class Sender:
+    def __init__(self, setup: Setup, channel: Channel, node: NodeFiles, paths: NodePaths, folder: str) -> None:
+        self._setup, self._channel, self._node, self._paths, self._folder = setup, channel, node, paths, folder
+        self._sent: dict[str, Listing] = {}  # by the node's folder
+        self._one_at_a_time = threading.Lock()
+
+    def send_code(self, order: StartAttempt, check: Check) -> None:
+        snapshot = order.watch.snapshot if order.watch else None
+        with self._one_at_a_time:
+            for root in self._setup.roots:
+                listing = project_files.list_project(Path(root), self._setup)
+                self._send_changes(root, self._paths.copies[root], listing | {".": FileInfo("folder")}, check)
+                if snapshot:
+                    kept = files.list_folder(snapshot + root)
+                    kept = {name: info for name, info in kept.items() if _may_go(name, root, listing)}
+                    self._send_changes(
+                        snapshot + root, self._paths.there(snapshot) + self._paths.copies[root], kept, check
+                    )
+
+    @property
+    def has_sent_code(self) -> bool:
+        return bool(self._sent)
+
+    def was_sent(self, root: str) -> Listing:
+        return self._record_of(self._paths.copies[root])
+
+    def folders_of(self, order: StartAttempt) -> list[str]:
+        """Returns the names of its own folder and of the other runs' that it mentions."""
+        mention = re.compile(re.escape(self._setup.output) + r"/([\w-]+-[0-9a-f]{12})(?![\w.-])")
+        return sorted({name for text in texts_in(_as_plain(order)) for name in mention.findall(text)})
+
+    def send_output(self, order: StartAttempt, check: Check) -> None:
+        for name in self.folders_of(order):
+            ours = f"{self._setup.output}/{name}"
+            with self._locked(f"{name}.sending"):
+                self._mirror(ours, self._paths.there(ours), check, deletes=ours == order.files.run_dir)
+        single = [file.path for file in order.curve_files[:-1]]
+        single += [order.entry.target] if order.entry and order.entry.target.startswith(self._setup.output) else []
+        for path in single:
+            if info := files.info_of(path):
+                self._node.upload(path, self._paths.there(path), info, check)
+
+    def _mirror(self, ours: str, theirs: str, check: Check, *, deletes: bool) -> None:
+        wanted, there = files.list_folder(ours), self._node.list(theirs)
+        for name in there.keys() - wanted.keys() if deletes else ():
+            self._node.remove(f"{theirs}/{name}")
+        changed = {name: info for name, info in wanted.items() if not files.is_same(info, there.get(name))}
+        self._upload(ours, theirs, changed | {".": FileInfo("folder")}, check)
+
+    def _send_changes(self, ours: str, theirs: str, listing: Listing, check: Check) -> None:
+        """Goes by what was last sent to that machine, so that what runs have written there stays."""
+        if self._sent.get(theirs) == listing:
+            return
+        with self._locked("code"):
+            before = self._record_of(theirs)
+            for name in before.keys() - listing.keys():
+                if before[name].kind != "folder":
+                    self._node.remove(f"{theirs}/{name}")
+            self._upload(
+                ours, theirs, {name: info for name, info in listing.items() if before.get(name) != info}, check
+            )
+            record = self._record_path(theirs)
+            self._node.remove(record)
+            self._channel.call("write", record, 0, msgspec.msgpack.encode(files.encoded(listing)))
+        self._sent[theirs] = listing
+
+    def _upload(self, ours: str, theirs: str, listing: Listing, check: Check) -> None:
+        def upload(name: str) -> None:
+            check()
+            with contextlib.suppress(FileNotFoundError):  # deleted since it was listed
+                self._node.upload(f"{ours}/{name}", os.path.normpath(f"{theirs}/{name}"), listing[name], check)
+
+        files.for_each(listing, upload)
+
+    def _record_of(self, theirs: str) -> Listing:
+        with contextlib.suppress(NodeError, msgspec.DecodeError):
+            return files.decoded(msgspec.msgpack.decode(self._node.read(self._record_path(theirs), 0, _LARGEST_RECORD)))
+        return {}
+
+    def _record_path(self, theirs: str) -> str:
+        return f"{self._folder}/sent/{hash_of_values(theirs)}"
+
+    @contextlib.contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        self._channel.call("lock", holder := uuid.uuid4().hex, name, True)
+        try:
+            yield
+        finally:
+            self._channel.call("unlock", holder)
+
+
+def _may_go(name: str, root: str, shipped: Listing) -> bool:
+    """A snapshot also holds configs that git ignores."""
+    original = name.removesuffix(kinds.IS_CONFIG).removesuffix(kinds.WAS_READ).removesuffix(".run")
+    return original in shipped or not os.path.isfile(f"{root}/{original}")
+
+
+def _as_plain(order: StartAttempt) -> object:
+    return msgspec.json.decode(msgspec.json.encode(order))

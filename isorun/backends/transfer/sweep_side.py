@@ -1,0 +1,253 @@
+"""Stands in for a remote node's process on the sweep's machine: it has the same stdin and stdout.
+
+If the sweep is killed, this stays until the node has ended its runs, and their folders and endings are here.
+"""
+
+import contextlib
+import io
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+from msgspec import structs
+
+from isorun import boot
+from isorun.backends.transfer import loader, project_files
+from isorun.backends.transfer.attempt import RemoteAttempt
+from isorun.backends.transfer.channel import GREETING, Channel, LinkLost, NodeError
+from isorun.backends.transfer.files import FileInfo, NodeFiles
+from isorun.backends.transfer.paths import NodePaths, with_texts_changed
+from isorun.backends.transfer.sending import Sender
+from isorun.backends.transfer.setup import Hello, Setup, Welcome
+from isorun.model import messages
+from isorun.model.errors import UsageError
+from isorun.model.messages import FromNode, ToNode
+from isorun.node.streams import MARK
+from isorun.store import incoming
+from isorun.worker import procs
+
+# Run by the node's Python. It has no character that any login shell would touch within quotes.
+START_LOADER = "import sys;exec(eval(sys.stdin.buffer.readline()))"
+
+_NODE_FOLDERS = ("backends", "files", "metrics", "model", "node", "policy", "study", "worker")
+_EXIT_SECONDS = 5
+
+
+def main() -> None:
+    setup = msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup)
+    carrier, incoming_stream, outgoing = _connect(setup)
+    link = _Link(setup, Channel(incoming_stream, outgoing))
+    threading.Thread(target=link.take_orders, daemon=True).start()
+    threading.Thread(target=_send_isorun, args=[outgoing], daemon=True).start()
+    while (line := incoming_stream.readline(1 << 16)) and not line.endswith(GREETING):
+        print(line.decode(errors="replace").rstrip(), file=sys.stderr, flush=True)
+    if line:
+        link.serve()
+    if link.has_exited.is_set():  # the node's side then deletes its copies
+        with contextlib.suppress(OSError):
+            outgoing.close()
+    if carrier:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            carrier.wait(_EXIT_SECONDS)
+    os._exit(0)
+
+
+def _connect(setup: Setup) -> tuple[subprocess.Popen[bytes] | None, IO[bytes], IO[bytes]]:
+    if setup.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(setup.socket)
+        except OSError:
+            sys.exit("isorun: the connection to Ray has ended")
+        connection.sendall(setup.request.encode() + b"\n")
+        return None, connection.makefile("rb"), connection.makefile("wb")
+    me, pipe = os.getpid(), subprocess.PIPE
+    carrier = subprocess.Popen(setup.command, stdin=pipe, stdout=pipe, preexec_fn=lambda: procs.die_with(me))
+    assert carrier.stdin and carrier.stdout
+    return carrier, carrier.stdout, carrier.stdin
+
+
+def _send_isorun(outgoing: IO[bytes]) -> None:
+    package, packed = Path(boot.__file__).parent, io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for path in [
+            *package.glob("*.py"),
+            *(path for name in _NODE_FOLDERS for path in (package / name).rglob("*.py")),
+        ]:
+            archive.writestr(f"isorun/{path.relative_to(package)}", path.read_bytes())
+    with contextlib.suppress(OSError):
+        source = ascii(Path(loader.__file__).read_text(encoding="utf-8"))
+        outgoing.write(f"{source}\n{packed.tell()}\n".encode() + packed.getvalue())
+        outgoing.flush()
+
+
+class _Link:
+    paths: NodePaths
+
+    def __init__(self, setup: Setup, channel: Channel) -> None:
+        self.setup, self.channel, self.node = setup, channel, NodeFiles(channel)
+        self.sender: Sender | None = None
+        self.has_exited = threading.Event()
+        self._welcome: Welcome | None = None
+        self._attempts: dict[str, RemoteAttempt] = {}
+        self._early_messages: list[FromNode] = []  # from before the welcome
+        self._changing, self._printing = threading.RLock(), threading.Lock()
+        self._claimed: set[tuple[str, FileInfo]] = set()
+        self._warned: set[str] = set()
+        self._unshipped: list[str] = []
+        self._has_left_well = False
+
+    def serve(self) -> None:
+        """Returns once the node's process has ended and all has been fetched, or the link is lost."""
+        notes: dict[str, Any] = {"message": self._take_message, "exited": self._take_exit}
+        listener = threading.Thread(target=self.channel.serve, args=[notes, {}], daemon=True)
+        listener.start()
+        try:
+            self._greet()
+        except (LinkLost, NodeError, OSError, UsageError) as error:
+            print(f"isorun: {error}" if str(error) else "", file=sys.stderr)
+            return
+        while listener.is_alive() and (self._attempts or not self.has_exited.is_set()):
+            listener.join(0.05 if self.has_exited.is_set() else 0.25)
+            silence = time.monotonic() - self.channel.heard_at
+            if silence > 2 * self.setup.timeout:
+                return
+            for attempt in list(self._attempts.values()) if silence < 1 else ():
+                with contextlib.suppress(OSError):
+                    os.utime(attempt.sign_of_life)
+        if self._has_left_well and not self._attempts:
+            self.emit(messages.NodeGone())
+
+    def take_orders(self) -> None:
+        decode = msgspec.json.Decoder(ToNode).decode
+        for line in sys.stdin.buffer:
+            if line.endswith(b"\n"):
+                self._take_order(decode(line))
+        if not self._welcome:
+            os._exit(0)
+        for attempt in list(self._attempts.values()):
+            attempt.withdraw()
+        self.channel.note("hang_up")
+
+    def emit(self, message: FromNode) -> None:
+        if isinstance(message, messages.NodeWarning):
+            if message.text in self._warned:
+                return
+            self._warned.add(message.text)
+        data = MARK + msgspec.json.encode(message) + b"\n"
+        with self._printing, contextlib.suppress(OSError):
+            while data:
+                data = data[os.write(1, data) :]
+
+    def pass_on(self, order: ToNode) -> None:
+        self.channel.note("order", msgspec.json.encode(order) + b"\n")
+
+    def claim(self, path: str, info: FileInfo) -> bool:
+        """Returns True only the first time for each version of a file."""
+        with self._changing:
+            is_new = (path, info) not in self._claimed
+            self._claimed.add((path, info))
+        return is_new
+
+    def _greet(self) -> None:
+        setup = self.setup
+        (proof := Path(setup.output, incoming.FOLDER, uuid.uuid4().hex)).parent.mkdir(parents=True, exist_ok=True)
+        proof.touch()
+        try:
+            paths = [*setup.needed_paths, *map(os.path.dirname, setup.doubtful_paths)]
+            hello = Hello(setup.start, str(proof), setup.workdir, paths, setup.timeout)
+            welcome = msgspec.convert(self.channel.call("hello", hello), Welcome)
+        finally:
+            proof.unlink(missing_ok=True)
+        self.emit(messages.JobGranted(setup.name or welcome.host, setup.job))
+        if missing := [path for path in setup.needed_paths if path in welcome.missing_paths]:
+            raise NodeError(
+                f"it has no {', '.join(missing)}. Absolute paths are the node's own, so make or copy that there"
+            )
+        self.paths = NodePaths(setup, welcome)
+        if welcome.folder:
+            self._unshipped = project_files.unshipped_paths(setup)
+            self.sender = Sender(setup, self.channel, self.node, self.paths, welcome.folder)
+        with self._changing:
+            self._welcome = welcome
+            for message in self._early_messages:
+                self._handle(message)
+
+    def _take_order(self, order: ToNode) -> None:
+        if isinstance(order, messages.StartAttempt):
+            attempt = self._attempts[order.run_id] = RemoteAttempt(order, self)
+            threading.Thread(target=self._follow, args=[attempt], daemon=True).start()
+        elif isinstance(order, messages.ExpectRuns):
+            launches = (
+                structs.replace(run.launch, env=self.paths.variables_there(run.launch.env)) for run in order.upcoming
+            )
+            upcoming = [
+                structs.replace(run, launch=launch) for run, launch in zip(order.upcoming, launches, strict=True)
+            ]
+            expected = with_texts_changed(messages.ExpectRuns(upcoming), self.paths.there)
+            if not self.sender or self.sender.has_sent_code:  # a worker that waits starts in the project
+                self.pass_on(expected)
+        elif isinstance(order, messages.StopAttempt) and (known := self._attempts.get(order.run_id)):
+            if not known.withdraw():
+                self.pass_on(order)
+        else:
+            self.pass_on(order)
+
+    def _follow(self, attempt: RemoteAttempt) -> None:
+        try:
+            ended = attempt.run()
+        except Exception as error:  # such as a node that answers nonsense
+            print(f"isorun: {error!r}", file=sys.stderr, flush=True)
+            os._exit(1)
+        with self._changing:
+            if ended:
+                self.emit(ended)
+            if self._attempts.get(attempt.order.run_id) is attempt:
+                del self._attempts[attempt.order.run_id]
+
+    def _take_message(self, line: bytes) -> None:
+        message = msgspec.json.decode(line.partition(MARK)[2], type=FromNode)
+        with self._changing:
+            if self._welcome:
+                self._handle(message)
+            else:
+                self._early_messages.append(message)
+
+    def _handle(self, message: FromNode) -> None:
+        assert self._welcome
+        match message:
+            case messages.AttemptEnded():
+                if attempt := self._attempts.get(message.run_id):
+                    attempt.take_ending(message)
+            case messages.NodeGone():
+                self._has_left_well = True
+            case messages.NodeReady():
+                lacking = (
+                    path for path in self.setup.doubtful_paths if os.path.dirname(path) in self._welcome.missing_paths
+                )
+                warnings = [*message.warnings, *(f"it has no {path}, which the sweep file names" for path in lacking)]
+                name, sharers = self.setup.name or self._welcome.host, self._welcome.sharers
+                warnings += (
+                    f"it does not get `{path}`; if runs read that, add it to `ship`" for path in self._unshipped
+                )
+                python = f"{self._welcome.python}, with " + (
+                    f"torch {self._welcome.torch}" if self._welcome.torch else "no torch"
+                )
+                self.emit(structs.replace(message, node=name, warnings=warnings, sharers=sharers, python=python))
+            case _:
+                self.emit(message)
+
+    def _take_exit(self, code: int) -> None:
+        if code:
+            print(f"isorun: it ended with {'signal' if code < 0 else 'code'} {abs(code)}", file=sys.stderr, flush=True)
+        self.has_exited.set()
+        for attempt in list(self._attempts.values()):
+            attempt.take_ending(None)

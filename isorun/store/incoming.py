@@ -1,0 +1,58 @@
+"""What comes from nodes that do not share the output folder: runs' folders, and word of which attempts may be alive."""
+
+import contextlib
+import os
+import shutil
+import time
+import uuid
+from pathlib import Path
+
+from isorun.store.folder import remove_scratch
+
+FOLDER = ".isorun-incoming"
+_KILL_SECONDS = 30.0
+
+
+def new_folder(output: Path) -> Path:
+    (folder := output / FOLDER / uuid.uuid4().hex).mkdir(parents=True)
+    return folder
+
+
+def reuse(old: Path, new: Path) -> None:
+    """Gives a new folder a file that has not changed."""
+    new.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(old, new, follow_symlinks=False)
+    except OSError:  # a file system without hard links
+        shutil.copy2(old, new, follow_symlinks=False)
+
+
+def put_in_place(staging: Path, run_dir: Path) -> None:
+    """If this is killed half way, `tidy` brings the old folder back."""
+    old = staging.with_name(f"{run_dir.name}.old")
+    remove_scratch(old)
+    with contextlib.suppress(FileNotFoundError):
+        run_dir.rename(old)
+    staging.rename(run_dir)
+    remove_scratch(old)
+
+
+def sign_of_life(output: Path, run_id: str) -> Path:
+    """Returns a file that is touched for as long as an attempt is heard of, and deleted once it is known to be dead."""
+    return output / FOLDER / f"{run_id}.alive"
+
+
+def may_be_alive(output: Path, timeout: float) -> bool:
+    """Whether an earlier start has an attempt on a node that may not have noticed its end, or is fetching a folder."""
+    for path in (output / FOLDER).glob("*.alive"):
+        with contextlib.suppress(OSError):
+            if time.time() < path.stat().st_mtime + timeout + min(timeout, _KILL_SECONDS):
+                return True
+    return False
+
+
+def tidy(output: Path) -> None:
+    for old in (output / FOLDER).glob("*.old"):
+        if not (output / old.stem).exists():
+            old.rename(output / old.stem)
+    remove_scratch(output / FOLDER)
