@@ -65,7 +65,7 @@ class HostsBackend(ClusterBackend):
         return all(remote.has_joined for remote in self._held)
 
     def wait_reasons(self) -> list[WaitReason]:
-        if any(remote.has_joined for remote in self._held) or not self._problems:
+        if any(remote.has_joined for remote in self._held) or self._had_a_host_at == -math.inf:
             return super().wait_reasons()
         return [*super().wait_reasons(), WaitReason("no host", "no host answers; isorun keeps trying for an hour")]
 

@@ -69,7 +69,7 @@ class SweepText:
         elif isinstance(listed, yaml.ScalarNode) and not listed.value:
             at = self._line_starts[listed.start_mark.line + 1]
             self._edits.append((at, at, _as_item(keys, 2)))
-        elif listed is None and self._root.flow_style:
+        elif listed is None and isinstance(self._root, yaml.MappingNode) and self._root.flow_style:
             at = self._at(self._root.start_mark) + 1
             self._edits.append((at, at, f'"experiments": [{json.dumps(keys, ensure_ascii=False)}], '))
         elif listed is None:

@@ -167,6 +167,7 @@ def _identity(section: Section, program: Program, experiment: Experiment) -> dic
         "env": experiment.env,
         "version": section["version"].plain() if "version" in section else None,
         "code": experiment.kept_code,
+        "time": experiment.early_stop.seconds if experiment.early_stop else None,
         "gpus": experiment.gpus,
         "ranks": experiment.ranks,
         "effective": experiment.batch.effective if experiment.batch else None,

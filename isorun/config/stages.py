@@ -78,6 +78,9 @@ def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, s
 
 def inherited_keys(parent: YamlNode) -> YamlNode:
     kept = {key: node for key, node in parent.value.items() if key not in _NOT_INHERITED}
+    rules = parent.value.get("early_stop")
+    if rules and isinstance(rules.value, dict) and "time" in rules.value:  # its script may never end by itself
+        kept["early_stop"] = structs.replace(rules, value={"time": rules.value["time"]})
     return YamlNode({key: _for_child(node) if key in _TEMPLATES else node for key, node in kept.items()}, parent.line)
 
 

@@ -231,6 +231,7 @@ class Progress(Struct, frozen=True, tag=True):
     warnings: list[AttemptWarning] = []
     points: int = 0  # logged so far
     seconds: float = 0  # since its code began
+    trend: list[float] = []  # a few values from along this attempt's curve of the objective
 
 
 class ObjectiveReported(Struct, frozen=True, tag=True):

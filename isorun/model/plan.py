@@ -32,7 +32,7 @@ class Requirement(Struct, frozen=True):
         return (self.min is None or value >= self.min) and (self.max is None or value <= self.max)
 
 
-class Objective(Struct, frozen=True):
+class Objective(Struct, frozen=True, omit_defaults=True):
     metric: str
     goal: Literal["min", "max"]
     at: Literal["best", "last", "mean"] = "best"

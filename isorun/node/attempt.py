@@ -211,7 +211,15 @@ class AttemptSupervisor:
             warnings += self._flag_warnings() if now > self._born + _PATIENCE_WITH_FLAGS or self._metrics.points else []
             seconds = max(0, now - self._began_at)
             self._emit(
-                Progress(self._order.run_id, self._metrics.latest, memory, warnings, self._metrics.points, seconds)
+                Progress(
+                    self._order.run_id,
+                    self._metrics.latest,
+                    memory,
+                    warnings,
+                    self._metrics.points,
+                    seconds,
+                    self._metrics.trend,
+                )
             )
             if not self._order.entry and self._metrics.points >= (self._order.hooks.probe_steps or math.inf):
                 self._take_report(0, reports.Probed())  # a command has no other way to say so

@@ -18,6 +18,7 @@ class RunningRow(Struct, frozen=True):
     seconds: float
     metrics: dict[str, Any]
     host_bytes: int | None
+    trend: list[float] = []  # of the objective
 
 
 class NodeRow(Struct, frozen=True):
@@ -82,5 +83,6 @@ def _row(node: NodeState, current: OnNode, now: float) -> RunningRow:
         place=node.place_of(assignment.gpus),
         seconds=now - assignment.since,
         metrics=progress.metrics if progress else {},
+        trend=progress.trend if progress else [],
         host_bytes=progress.memory.host if progress else None,
     )

@@ -153,6 +153,12 @@ class AttemptMetrics:
         first_few = itertools.islice(self._all_origins(most).items(), most)
         return {name: self._tally(origins[0]).last for name, origins in first_few}
 
+    def trend(self, name: str, most: int) -> list[float]:
+        """Returns a few finite values from along a metric's curve, with its last."""
+        series = next(iter(self.series_of(name)), Series())
+        places = sorted({round(step * (len(series) - 1) / (most - 1)) for step in range(most)}) if series else []
+        return [series.values[at] for at in places if series.is_number(at) and math.isfinite(series.values[at])]
+
     def summary(self) -> MetricSummary:
         summary = MetricSummary(notes=list(self.notes))
         results = {}

@@ -20,6 +20,7 @@ from isorun.ui.commands import (
     init,
     logs,
     plan,
+    report,
     results,
     run,
     show,
@@ -33,7 +34,7 @@ _TASKS = {
     "Start from a command": [run.run],
     "Write a sweep": [init.init, init.import_, plan.plan, init.schema],
     "Run it": [sweep.sweep, status.status, run.wait, stop.stop],
-    "Read the results": [results.results, compare.compare, results.report],
+    "Read the results": [results.results, compare.compare, report.report],
     "Look into one run": [show.show, logs.logs, debug.debug, export.export],
     "Look after the machine": [doctor.doctor, sweep.find_batch, clean.clean],
 }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from isorun.config.problems import listing, suggest
 from isorun.model.errors import UsageError
 from isorun.model.metrics import COUNTERS, number
-from isorun.model.plan import Objective, as_text
+from isorun.model.plan import Objective, Params, as_text
 from isorun.model.units import show_duration, show_size
 from isorun.store.records import Record, Results
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, spread_of
@@ -46,6 +46,7 @@ class Table(NamedTuple):
     columns: list[Column]
     rows: list[SeedGroup]  # of one run each, unless it is grouped
     is_grouped: bool
+    shows_pruned: bool = False  # a setting with no finished seed then has the values of its pruned ones
 
     def values(self, row: SeedGroup) -> list[Any]:
         return [self.value(column, row) for column in self.columns]
@@ -53,7 +54,7 @@ class Table(NamedTuple):
     def value(self, column: Column, row: SeedGroup) -> Any:
         if column.of_row:
             return column.of_row(row)
-        return _of_setting(column, row) if self.is_grouped else column.value(row.records[0])
+        return _of_setting(column, row, self.shows_pruned) if self.is_grouped else column.value(row.records[0])
 
     def grid(self) -> Grid:
         by_column = [[self.value(column, row) for row in self.rows] for column in self.columns]
@@ -128,7 +129,7 @@ def _usual_keys(records: Sequence[Record], results: Results, *, is_grouped: bool
 
 def known_columns(records: Sequence[Record], results: Results) -> dict[str, Column]:
     objective = results.objective
-    params = {record.id: results.shown_params(record.id) | record.params for record in records}
+    params = {record.id: with_dotted_names(results.shown_params(record.id) | record.params) for record in records}
     metrics = {record.id: results.shown_metrics(record) for record in records}
 
     def item_of(values: dict[str, dict[str, Any]], name: str) -> Callable[[Record], Any]:
@@ -155,6 +156,16 @@ def known_columns(records: Sequence[Record], results: Results) -> dict[str, Colu
     return {column.key: column for column in columns}
 
 
+def with_dotted_names(params: Params) -> Params:
+    """Adds each item of a mapping, as in `model.name`."""
+    found = dict(params)
+    for name, value in params.items():
+        if isinstance(value, dict):
+            for inner, item in with_dotted_names(value).items():
+                found.setdefault(f"{name}.{inner}", item)
+    return found
+
+
 def _key_of(name: str, known: dict[str, Column]) -> str:
     if name in known:
         return name
@@ -170,8 +181,9 @@ def _key_of(name: str, known: dict[str, Column]) -> str:
     return found[0]
 
 
-def _of_setting(column: Column, group: SeedGroup) -> Any:
-    values = list(map(column.value, group.finished if column.is_averaged else group.records))
+def _of_setting(column: Column, group: SeedGroup, shows_pruned: bool) -> Any:
+    averaged = group.finished or [record for record in group.records if shows_pruned and record.status == "pruned"]
+    values = list(map(column.value, averaged if column.is_averaged else group.records))
     if column.key == "count":
         return sum(values)
     if column.is_averaged and (not values or any(number(value) is not None for value in values)):

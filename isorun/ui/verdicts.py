@@ -21,6 +21,7 @@ class Contender(NamedTuple):
     results: Results
     group: SeedGroup
     sample: Sample
+    source: str = ""  # only where several sweeps are compared
 
     @property
     def label(self) -> str:
@@ -29,10 +30,19 @@ class Contender(NamedTuple):
         return f"{text} ({own} of its {planned} seeds)" if own < planned else text
 
     @property
+    def title(self) -> str:
+        return f"{self.source} {self.label}".lstrip()
+
+    @property
     def flaws(self) -> str:
         """Why it ranks lower than its mean would have it."""
         flaws = {"lost a seed": self.sample.lacks_a_seed, "misses `require`": self.sample.misses_a_requirement}
         return " and ".join(flaw for flaw, applies in flaws.items() if applies)
+
+
+class Conclusion(NamedTuple):
+    sentence: str
+    compared: list[tuple[Contender, Comparison]]  # against the winner, which comes first. Empty without seeds
 
 
 def contenders_among(records: Sequence[Record], results: Results, metric: str | None = None) -> list[Contender]:
@@ -47,8 +57,20 @@ def contenders_among(records: Sequence[Record], results: Results, metric: str | 
     return [Contender(results, *pair) for pair in zip(groups, samples, strict=True) if pair[1].mean is not None]
 
 
-def verdict_lines(stages: Sequence[Sequence[Record]], results: Results) -> Iterator[str]:
-    """Yields a sentence for each table that has one. A stage that confirms a search speaks for that search too."""
+def verdict_lines(stages: Sequence[Sequence[Record]], results: Results) -> list[str]:
+    return [conclusion.sentence for conclusion in conclusions(stages, results)]
+
+
+def conclusion_about(contenders: Sequence[Contender], sequel: str = "") -> Conclusion:
+    """The winner comes first."""
+    comparisons = _against_winner(contenders)
+    return Conclusion(
+        _describe_winner(contenders, comparisons) + sequel, list(zip(contenders, comparisons, strict=True))
+    )
+
+
+def conclusions(stages: Sequence[Sequence[Record]], results: Results) -> Iterator[Conclusion]:
+    """Yields one for each table that has one. A stage that confirms a search speaks for that search too."""
     if not results.objective:
         return
     confirmed = {
@@ -63,9 +85,9 @@ def verdict_lines(stages: Sequence[Sequence[Record]], results: Results) -> Itera
             continue
         contenders = contenders_among(records, results)
         if len(contenders) > 1 and any(len(contender.group.finished) > 1 for contender in contenders):
-            yield describe_winner(contenders, against_winner(contenders)) + left_out(records, contenders, results)
+            yield conclusion_about(contenders, left_out(records, contenders, results))
         elif len(contenders) > 1 and is_searched:
-            yield _optimistic(contenders[0].group.records[0].name, len(records))
+            yield Conclusion(_optimistic(contenders[0].group.records[0].name, len(records)), [])
 
 
 def left_out(records: Sequence[Record], contenders: Sequence[Contender], results: Results) -> str:
@@ -74,7 +96,7 @@ def left_out(records: Sequence[Record], contenders: Sequence[Contender], results
     return f" That leaves out {show_count(count, 'setting')} with no finished value." if count > 0 else ""
 
 
-def against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
+def _against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
     """The winner comes first. The margin is that of their race, if they had one."""
     results = contenders[0].results
     assert results.objective
@@ -83,11 +105,11 @@ def against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
     return compare_all([contender.sample for contender in contenders], 0, results.objective.sign, margin)
 
 
-def describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comparison]) -> str:
+def _describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comparison]) -> str:
     winner, *others = contenders
     # One that misses a requirement is no rival, whatever its mean.
     rivals = [pair for pair in zip(others, comparisons[1:], strict=True) if _is_rival(pair[0], winner)]
-    who = f"`{winner.label}`"
+    who = f"`{winner.title}`"
     if winner.sample.misses_a_requirement:
         return "No setting meets `require`, so none is the winner."
     if not rivals:
@@ -95,7 +117,7 @@ def describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Compa
     open_ones = [(rival, comparison) for rival, comparison in rivals if comparison.verdict not in ("worse", "same")]
     same = [rival for rival, comparison in rivals if comparison.verdict == "same"]
     if not open_ones and not same:
-        beaten = f"`{rivals[0][0].label}`" if len(rivals) == 1 else f"all {len(rivals):,} others"
+        beaten = f"`{rivals[0][0].title}`" if len(rivals) == 1 else f"all {len(rivals):,} others"
         beaten = "both others" if len(rivals) == 2 else beaten
         beaten += ", of those that meet `require`" if len(rivals) < len(others) else ""
         return f"{who} is better than {beaten}, at 95% confidence."
@@ -123,7 +145,7 @@ def _advice(winner: Contender, open_ones: Sequence[tuple[Contender, Comparison]]
 
 
 def _named(contenders: Sequence[Contender]) -> str:
-    names = [f"`{contender.label}`" for contender in contenders[:_MOST_NAMED]]
+    names = [f"`{contender.title}`" for contender in contenders[:_MOST_NAMED]]
     if len(contenders) > _MOST_NAMED:
         names.append(show_count(len(contenders) - _MOST_NAMED, "other"))
     return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -125,6 +125,25 @@ def test_calls_early_stopping_failures_and_files_left_in_the_project(lab):
 
 
 @slow
+@pytest.mark.parametrize("program", ["shell", "python"])
+def test_a_stage_finds_what_its_parent_wrote_in_the_project(lab, program):
+    lab.script("99", "model.bin")
+    write = {
+        "shell": ["sh", "-c", "echo {lr} > model.bin; echo loss {lr}"],
+        "python": ["python", "-c", "open('model.bin', 'w').write('{lr}'); print('loss', {lr})"],
+    }[program]
+    read = ["python", "-c", "print('loss', open('model.bin').read())"]
+    one_at_a_time = (
+        {"hosts": ["n1"], "parallel": 1} if KIND == "ssh" else {"ray": {"gpus": 2, "gpus_per_node": 2}, "parallel": 1}
+    )
+    tune = {"name": "tune", "command": write, "grid": {"lr": [1, 2]}}
+    lab.write(tune, **lab.top | one_at_a_time)
+    assert [Path(record["dir"], "workdir/model.bin").read_text().strip() for record in lab.sweep()] == ["1", "2"]
+    lab.write(tune, {"name": "test", "after": "tune", "command": read}, **lab.top | one_at_a_time)
+    assert [record["objective"] for record in lab.sweep()] == [1, 2, 1, 2]
+
+
+@slow
 def test_a_shared_folder_is_not_copied(lab, tmp_path):
     shared = Lab(tmp_path)
     shared.write({"command": "pwd", "grid": {"n": [1]}, "env": {"N": "{n}"}}, **WHERE)

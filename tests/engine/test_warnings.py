@@ -147,7 +147,7 @@ def test_two_experiments_of_one_name_are_not_averaged(lab):
     )
     lab.sweep()
     for target in ("exp.yaml", lab.output):
-        assert lab.isorun("results", target).stdout.count(" 2/2 ") == 2
+        assert lab.isorun("results", target).stdout.count("a        2 ") == 2
 
 
 @pytest.mark.parametrize(

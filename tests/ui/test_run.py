@@ -180,3 +180,15 @@ def test_the_page_for_scripts_works_as_written(lab):
     commands = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/agents.md").read_text()))
     done = lab.shell(f"set -e\n{commands}")
     assert done.returncode == 0 and '"verdict":"worse"' in done.stdout.replace(" ", ""), done.stderr
+
+
+def test_another_time_or_an_edited_shell_file_makes_another_run(lab):
+    lab.script(". ./vars.sh; while test $1 = 1 -a ! -e wake; do sleep 0.1; done; echo val_loss $K", "go.sh")
+    lab.script("K=1", "vars.sh")
+    call(lab, "--detach", "--grid", "n=1,2", "--", "sh", "go.sh", "{n}")
+    until(lambda: running(lab))
+    lab.script("K=2", "vars.sh"), lab.wake()
+    assert values(call(lab, "--grid", "n=1,2", "--", "sh", "go.sh", "{n}")) == [2, 2]
+    assert "vars.sh has been edited since the call" in lab.results()[1]["error"]
+    short, long = (call(lab, "--set", f"early_stop.time={time}", *TRAIN)[0]["id"] for time in ("1h", "2h"))
+    assert short != long

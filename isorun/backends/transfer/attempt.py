@@ -10,10 +10,10 @@ from typing import Protocol
 import msgspec
 from msgspec import structs
 
-from isorun.backends.transfer import files, project_files
+from isorun.backends.transfer import project_files, project_writes
 from isorun.backends.transfer.channel import Channel, LinkLost, NodeError
 from isorun.backends.transfer.fetching import Fetcher
-from isorun.backends.transfer.files import FileInfo, NodeFiles
+from isorun.backends.transfer.files import NodeFiles
 from isorun.backends.transfer.paths import NodePaths, with_texts_changed
 from isorun.backends.transfer.sending import Sender
 from isorun.backends.transfer.setup import Setup
@@ -21,8 +21,6 @@ from isorun.model.errors import UsageError, describe_os_error
 from isorun.model.messages import AttemptEnded, FromNode, NodeFault, NodeWarning, ResourcesFreed, StartAttempt, ToNode
 from isorun.model.units import show_size
 from isorun.store import incoming
-
-FROM_PROJECT = "workdir"  # in a run's folder: what it wrote in the node's copy of the project
 
 _LOG_SECONDS = 0.25
 _CHECKPOINT_SECONDS, _RETRY_SECONDS = 180.0, 10.0
@@ -42,8 +40,6 @@ class Link(Protocol):
 
     def pass_on(self, order: ToNode) -> None: ...
 
-    def claim(self, path: str, info: FileInfo) -> bool: ...
-
 
 class _Withdrawn(Exception):
     pass
@@ -55,6 +51,8 @@ class RemoteAttempt:
         self.sign_of_life = incoming.sign_of_life(Path(link.setup.output), order.run_id)
         self._fetcher = Fetcher(order, link.setup.output, link.channel, link.node, link.paths)
         self._starting = threading.Lock()
+        self.was_alone = True  # on its machine, so far
+        self.has_freed = False
         self._has_started = self._is_withdrawn = False
         self._ended: AttemptEnded | None = None
         self._is_over = threading.Event()
@@ -108,6 +106,8 @@ class RemoteAttempt:
         theirs = with_texts_changed(structs.replace(order, launch=launch), self._translator())
         if link.sender and order.displaces:
             link.channel.call("displace", theirs.watch, order.displaces)
+        for folder, attempt in link.sender.writers_before(order).items() if link.sender else ():
+            link.channel.call("put_back", theirs.watch, link.paths.there(folder), attempt)
         with self._starting:
             self._check()
             self.sign_of_life.parent.mkdir(exist_ok=True)
@@ -134,17 +134,22 @@ class RemoteAttempt:
         checkpoints.start()
         while not self._is_over.wait(_LOG_SECONDS):
             fetcher.follow_logs()
-        freed = threading.Timer(_USUAL_FETCH_SECONDS, link.emit, [ResourcesFreed(self.order.run_id, is_certain=True)])
-        freed.start()
+        self._keep_project_writes()
+        # Only now may the next run start, which could overwrite those files.
+        self.has_freed = True
+        certain = threading.Timer(_USUAL_FETCH_SECONDS, link.emit, [ResourcesFreed(self.order.run_id, is_certain=True)])
+        certain.start()
         try:
             checkpoints.join()
             ended = self._ended or self._saved_ending()
             fetcher.finish_logs()
             if not self._is_probe:
-                fetcher.fetch_folder(is_final=True, more=self._written_in_project())
+                fetcher.fetch_folder(is_final=True)
         finally:
-            freed.cancel()
-            freed.join()
+            certain.cancel()
+            certain.join()
+        for name in sorted(fetcher.dropped_links)[:1]:
+            link.emit(NodeWarning(f"the link {name} leads out of a run's folder, and so is not brought back"))
         if not ended:
             return None
         theirs = ended
@@ -169,35 +174,25 @@ class RemoteAttempt:
             return structs.replace(msgspec.json.decode(saved, type=AttemptEnded), run_id=self.order.run_id)
         return None
 
-    def _written_in_project(self) -> dict[str, tuple[str, FileInfo]]:
-        """Returns the files that would be lost with the node's copy of the project, by their names here."""
-        link, watch, found, left = self._link, self.order.watch, {}, []
-        assert link.sender and watch
-        for root in link.setup.roots:
-            copy, sent, room = link.paths.copies[root], link.sender.was_sent(root), project_files.MOST_BYTES
-            for name, info in sorted(link.node.list(copy).items(), key=lambda pair: pair[1].size):
-                is_new = info.kind == "file" and not files.is_same(info, sent.get(name)) and files.is_plain_path(name)
-                if not is_new or "__pycache__/" in name or name.endswith(".partial"):
-                    continue
-                writer = link.channel.call(
-                    "last_writer", link.paths.there(watch.ledgers), os.fsencode(f"{copy}/{name}")
-                )
-                if writer not in (None, watch.run) or not link.claim(f"{copy}/{name}", info):
-                    continue
-                if writer or (room := room - info.size) >= 0:
-                    shown = os.path.relpath(f"{root}/{name}", link.setup.workdir).replace("../", "")
-                    found[f"{FROM_PROJECT}/{shown}"] = f"{copy}/{name}", info
-                else:
-                    left.append(name)
-        if found:
-            where = f"each run's own are in its folder, under {FROM_PROJECT}/"
+    def _keep_project_writes(self) -> None:
+        link = self._link
+        watch = with_texts_changed(self.order.watch, link.paths.there) if self.order.watch else None
+        if not watch or self._is_probe:
+            return
+        kept = msgspec.convert(link.channel.call("keep", watch, self.was_alone), project_writes.Kept)
+        fix = "To keep each run's, save under {run_dir}"
+        if kept.has_unsure:
+            text = f"runs at the same time wrote into the project; their files are under {project_writes.UNSURE}/"
+            link.emit(NodeWarning(f"{text} in the folder of the first to end. {fix}"))
+        elif kept.has_any:
             link.emit(
-                NodeWarning(f"runs write into the node's copy of the project, which no other machine sees; {where}")
+                NodeWarning(f"what runs write into the project is kept in their folders, under {project_writes.OWN}/")
             )
-        if left:
-            limit = show_size(project_files.MOST_BYTES)
-            link.emit(NodeWarning(f"over {limit} of new files that look like data stay on the node, such as {left[0]}"))
-        return found
+        for name in kept.overwritten[:1]:
+            link.emit(NodeWarning(f"runs overwrite each other's {name}, so only the last one's is kept. {fix}"))
+        for name in kept.too_large[:1]:
+            limit = show_size(project_writes.MOST_DATA)
+            link.emit(NodeWarning(f"{name} stays on the node, as a run's new files that look like data exceed {limit}"))
 
     @contextlib.contextmanager
     def _folders_held(self) -> Iterator[None]:

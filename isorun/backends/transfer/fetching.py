@@ -27,6 +27,7 @@ class Fetcher:
 
     def __init__(self, order: StartAttempt, output: str, channel: Channel, node: NodeFiles, paths: NodePaths) -> None:
         self._order, self._output, self._channel, self._node, self._paths = order, Path(output), channel, node, paths
+        self.dropped_links: set[str] = set()
         self._offsets = dict.fromkeys((order.files.log, order.files.metrics), 0)
 
     def create_files(self) -> None:
@@ -59,17 +60,11 @@ class Fetcher:
                 self._offsets[path] = 0
         self.follow_logs()
 
-    def fetch_folder(self, *, is_final: bool, more: dict[str, tuple[str, FileInfo]] | None = None) -> bool:
-        """Replaces the run's folder at once. Returns False if some file was being written, and was left as it was.
-
-        `more` are files from elsewhere on the node, by their names in the folder.
-        """
+    def fetch_folder(self, *, is_final: bool) -> bool:
+        """Replaces the run's folder at once. Returns False if some file was being written, and was left as it was."""
         ours = self._order.files.run_dir
         theirs, local = self._paths.there(ours), files.list_folder(ours)
         wanted = {name: info for name, info in self._node.list(theirs).items() if files.is_plain_path(name)}
-        sources = {name: f"{theirs}/{name}" for name in wanted}
-        for name, (path, info) in (more or {}).items():
-            wanted[name], sources[name] = info, path
         new = {name: info for name, info in wanted.items() if not files.is_same(info, local.get(name))}
         if not new and wanted.keys() == local.keys():
             return True
@@ -77,7 +72,7 @@ class Fetcher:
         staging = incoming.new_folder(self._output)
         try:
             due = [name for name, info in new.items() if info.kind == "file" and name not in unsettled]
-            files.for_each(due, lambda name: self._download(sources[name], staging / name, new[name], is_final))
+            files.for_each(due, lambda name: self._download(f"{theirs}/{name}", staging / name, new[name], is_final))
             if not is_final:
                 now = self._node.list(theirs)
                 unsettled.update(name for name in due if now.get(name) != new[name] and not _ONLY_GROWS.search(name))
@@ -132,6 +127,7 @@ class Fetcher:
         for path in (staging / name for name in links):
             if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(staging):
                 path.unlink()
+                self.dropped_links.add(str(path.relative_to(staging)))
 
 
 def _without_halves(wanted: Listing, local: Listing, unsettled: set[str], staging: Path) -> Listing:

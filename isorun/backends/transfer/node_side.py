@@ -22,14 +22,13 @@ from typing import IO, Any
 import msgspec
 
 from isorun import boot
-from isorun.backends.transfer import files
+from isorun.backends.transfer import files, project_writes
 from isorun.backends.transfer.channel import GREETING, Channel
 from isorun.backends.transfer.setup import Hello, Welcome
 from isorun.files import displacing
 from isorun.model.file_use import FileSettings
 from isorun.node.process.environment import SWEEP_MARK
 from isorun.node.process.orphans import kill_marked
-from isorun.worker.files import ledger
 
 SHARERS = "ISORUN_NODES_ON_MACHINE"
 _LEAST_FREE = 0.25  # of the disk. Below that, folders that were kept for a stage are deleted
@@ -98,7 +97,8 @@ class _Node:
             "unlock": self._unlock,
             "tidy": self._tidy,
             "displace": _displace,
-            "last_writer": _last_writer,
+            "keep": self._keep,
+            "put_back": _put_back,
         }
         try:
             self._channel.serve({"order": self._pass_on, "hang_up": self._hang_up}, calls)
@@ -167,6 +167,12 @@ class _Node:
         if lock := self._locks.pop(holder, None):
             lock.close()
 
+    def _keep(self, watch: Any, was_alone: bool) -> project_writes.Kept:
+        assert self._folder
+        # No file may be on its way from the sweep meanwhile, or it would look new.
+        with _lock(f"{self._folder}/locks/code", fcntl.LOCK_SH):
+            return project_writes.keep(self._folder, msgspec.convert(watch, FileSettings), was_alone)
+
     def _tidy(self, unwanted: list[str]) -> None:
         """Deletes these runs' folders, and the oldest others if the disk is filling, unless an attempt uses them."""
         output = Path(f"{self._folder}/output")
@@ -191,6 +197,5 @@ def _displace(settings: Any, families: list[str]) -> None:
     displacing.displace_others_files(msgspec.convert(settings, FileSettings), families)
 
 
-def _last_writer(ledgers: str, path: bytes) -> str | None:
-    write = ledger.last_write(ledger.Ledger.of(ledgers, os.fsdecode(path)).lines(only_latest=True))
-    return write["run"] if write else None
+def _put_back(watch: Any, run_dir: str, attempt: str) -> None:
+    project_writes.put_back(msgspec.convert(watch, FileSettings), run_dir, attempt)

@@ -14,9 +14,10 @@ from isorun.backends.transfer import files, project_files
 from isorun.backends.transfer.channel import Channel, NodeError
 from isorun.backends.transfer.files import FileInfo, Listing, NodeFiles
 from isorun.backends.transfer.paths import NodePaths
+from isorun.backends.transfer.project_writes import OWN, record_path
 from isorun.backends.transfer.setup import Setup
 from isorun.model.messages import StartAttempt
-from isorun.model.plan import hash_of_values, texts_in
+from isorun.model.plan import texts_in
 from isorun.worker.files import kinds
 
 _LARGEST_RECORD = 200 << 20
@@ -46,13 +47,20 @@ class Sender:
     def has_sent_code(self) -> bool:
         return bool(self._sent)
 
-    def was_sent(self, root: str) -> Listing:
-        return self._record_of(self._paths.copies[root])
-
     def folders_of(self, order: StartAttempt) -> list[str]:
         """Returns the names of its own folder and of the other runs' that it mentions."""
         mention = re.compile(re.escape(self._setup.output) + r"/([\w-]+-[0-9a-f]{12})(?![\w.-])")
-        return sorted({name for text in texts_in(_as_plain(order)) for name in mention.findall(text)})
+        names = {name for text in texts_in(_as_plain(order)) for name in mention.findall(text)}
+        return sorted(names.union(os.path.basename(folder) for folder in self.writers_before(order)))
+
+    def writers_before(self, order: StartAttempt) -> dict[str, str]:
+        """Returns its ancestors' folders and its own, if they hold files from the project, with their last attempts."""
+        attempts = [*reversed(order.watch.ancestors), *order.watch.earlier_attempts] if order.watch else []
+        last = {
+            name.partition("@")[0]: name for name in sorted(attempts, key=lambda name: float(name.partition("@")[2]))
+        }
+        found = ((Path(self._setup.output).glob(f"*-{id}/{OWN}"), attempt) for id, attempt in last.items())
+        return {str(path.parent): attempt for paths, attempt in found for path in paths}
 
     def send_output(self, order: StartAttempt, check: Check) -> None:
         for name in self.folders_of(order):
@@ -84,9 +92,9 @@ class Sender:
             self._upload(
                 ours, theirs, {name: info for name, info in listing.items() if before.get(name) != info}, check
             )
-            record = self._record_path(theirs)
+            record = record_path(self._folder, theirs)
             self._node.remove(record)
-            self._channel.call("write", record, 0, msgspec.msgpack.encode(files.encoded(listing)))
+            self._channel.call("write", record, 0, msgspec.msgpack.encode([theirs, files.encoded(listing)]))
         self._sent[theirs] = listing
 
     def _upload(self, ours: str, theirs: str, listing: Listing, check: Check) -> None:
@@ -99,11 +107,9 @@ class Sender:
 
     def _record_of(self, theirs: str) -> Listing:
         with contextlib.suppress(NodeError, msgspec.DecodeError):
-            return files.decoded(msgspec.msgpack.decode(self._node.read(self._record_path(theirs), 0, _LARGEST_RECORD)))
+            record = self._node.read(record_path(self._folder, theirs), 0, _LARGEST_RECORD)
+            return files.decoded(msgspec.msgpack.decode(record)[1])
         return {}
-
-    def _record_path(self, theirs: str) -> str:
-        return f"{self._folder}/sent/{hash_of_values(theirs)}"
 
     @contextlib.contextmanager
     def _locked(self, name: str) -> Iterator[None]:

@@ -23,7 +23,7 @@ from isorun import boot
 from isorun.backends.transfer import loader, project_files
 from isorun.backends.transfer.attempt import RemoteAttempt
 from isorun.backends.transfer.channel import GREETING, Channel, LinkLost, NodeError
-from isorun.backends.transfer.files import FileInfo, NodeFiles
+from isorun.backends.transfer.files import NodeFiles
 from isorun.backends.transfer.paths import NodePaths, with_texts_changed
 from isorun.backends.transfer.sending import Sender
 from isorun.backends.transfer.setup import Hello, Setup, Welcome
@@ -100,7 +100,6 @@ class _Link:
         self._attempts: dict[str, RemoteAttempt] = {}
         self._early_messages: list[FromNode] = []  # from before the welcome
         self._changing, self._printing = threading.RLock(), threading.Lock()
-        self._claimed: set[tuple[str, FileInfo]] = set()
         self._warned: set[str] = set()
         self._unshipped: list[str] = []
         self._has_left_well = False
@@ -150,13 +149,6 @@ class _Link:
     def pass_on(self, order: ToNode) -> None:
         self.channel.note("order", msgspec.json.encode(order) + b"\n")
 
-    def claim(self, path: str, info: FileInfo) -> bool:
-        """Returns True only the first time for each version of a file."""
-        with self._changing:
-            is_new = (path, info) not in self._claimed
-            self._claimed.add((path, info))
-        return is_new
-
     def _greet(self) -> None:
         setup = self.setup
         (proof := Path(setup.output, incoming.FOLDER, uuid.uuid4().hex)).parent.mkdir(parents=True, exist_ok=True)
@@ -184,6 +176,9 @@ class _Link:
     def _take_order(self, order: ToNode) -> None:
         if isinstance(order, messages.StartAttempt):
             attempt = self._attempts[order.run_id] = RemoteAttempt(order, self)
+            going = [other for other in list(self._attempts.values()) if not other.has_freed]
+            for other in going if len(going) > 1 or (self._welcome and self._welcome.sharers > 1) else ():
+                other.was_alone = False
             threading.Thread(target=self._follow, args=[attempt], daemon=True).start()
         elif isinstance(order, messages.ExpectRuns):
             launches = (
@@ -227,6 +222,8 @@ class _Link:
             case messages.AttemptEnded():
                 if attempt := self._attempts.get(message.run_id):
                     attempt.take_ending(message)
+            case messages.ResourcesFreed() if self.sender:
+                pass  # the attempt says when
             case messages.NodeGone():
                 self._has_left_well = True
             case messages.NodeReady():

@@ -26,7 +26,7 @@ from isorun.study.summary import RunMetrics
 
 _POLL_SECONDS, _POLL_SECONDS_FOR_REPORTS = 0.1, 0.015
 _SECONDS_AFTER_NODE = 2.0  # if the node dies, the lines that are already in the log still become metrics
-_LATEST = 12
+_LATEST, _TREND_POINTS = 12, 20
 _POINTS_BETWEEN_SIGNS_OF_LIFE = 5000
 
 
@@ -57,6 +57,7 @@ class Busy(Struct, tag=True):
 
 class Update(Struct, tag=True):
     latest: dict[str, Any]
+    trend: list[float]
     points: int
     bookmark: Bookmark
 
@@ -114,7 +115,8 @@ class MetricsReader:
                 return
             progress = (collector.points, bookmark.patterns.lines)
             if (progress != updated_at or not caught_up) and not self._outbox.backlog:  # also a sign of life
-                self._outbox.send(Update(attempt.latest(_LATEST), collector.points, bookmark))
+                trend = attempt.trend(order.objective.metric, _TREND_POINTS) if order.objective else []
+                self._outbox.send(Update(attempt.latest(_LATEST), trend, collector.points, bookmark))
                 updated_at = progress
             self._wait(0 if not caught_up else _POLL_SECONDS_FOR_REPORTS if order.sends_reports else _POLL_SECONDS)
             if self._inbox.closed:

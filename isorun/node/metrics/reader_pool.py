@@ -104,6 +104,7 @@ class MetricsFeed:
 
     def __init__(self, order: StartAttempt, pool: ReaderPool, emit: Callable[[ObjectiveReported], None]) -> None:
         self.latest: dict[str, Any] = {}
+        self.trend: list[float] = []
         self.points = 0
         self.bookmark = Bookmark()
         self.result: reader.Finished | None = None
@@ -195,7 +196,7 @@ class MetricsFeed:
             return
         self.points, self.bookmark = message.points, message.bookmark or self.bookmark
         if isinstance(message, reader.Update):
-            self.latest = message.latest
+            self.latest, self.trend = message.latest, message.trend
         else:
             self.result = message
             self._pool.give_back(self._process)

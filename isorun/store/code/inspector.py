@@ -19,7 +19,6 @@ from isorun.worker.files import kinds
 
 _GIT_TRUSTED_SECONDS = 5
 _MOST_MENTIONED = 100
-_SHELL_SUFFIXES = (".sh", ".bash")
 _PATH = re.compile(r"[\w./+-]+\.\w+")
 
 
@@ -80,7 +79,7 @@ class CodeInspector:
                     if path not in seen and len(seen) < _MOST_MENTIONED and not path.is_relative_to(self._output):
                         seen.add(path)
                         yield path
-                        if name.endswith(_SHELL_SUFFIXES):
+                        if name.endswith(project.SHELL_SUFFIXES):
                             texts.append(
                                 ((kinds.read_code(str(path)) or b"").decode(errors="replace"), str(path.parent))
                             )

@@ -15,6 +15,8 @@ from isorun.worker.files import kinds
 from isorun.worker.files.kinds import CONFIG_SUFFIXES, LARGEST_SOURCE, SERVED_SUFFIXES, SOURCE_SUFFIXES
 
 MOST_FILES = 20_000
+SHELL_SUFFIXES = (".sh", ".bash")
+_KEPT_SUFFIXES = SERVED_SUFFIXES + SHELL_SUFFIXES
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 200_000, 2000
 _DATA_SET = 100  # files of one kind or subfolders, in a folder that has no Python
 _TOOL_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns", "lightning_logs", "multirun"}
@@ -65,10 +67,10 @@ def read_files(sweep: Sweep, run_outputs: Container[str]) -> tuple[dict[Path, by
 
 
 def files_to_keep(root: Path) -> Iterator[Path]:
-    """Yields its Python and config files. An edit of one that is missed gets through, and is still noticed."""
+    """Yields its Python, shell and config files. An edit of one that is missed gets through, and is still noticed."""
     listed = git.listed(root) if os.path.lexists(root / ".git") else []
     paths = [root / path for path in listed] or [root]
-    files = [path for path in paths if path.name.endswith(SERVED_SUFFIXES)]
+    files = [path for path in paths if path.name.endswith(_KEPT_SUFFIXES)]
     # A submodule, a linked package and a new folder are each one line to git.
     folders = [path for path in paths if not path.suffix and _may_hold_code(path, root)] if listed else [root]
     files += _walk(folders, root)
@@ -86,7 +88,7 @@ def _walk(folders: list[Path], root: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError), os.scandir(folder) as listing:
             entries = list(itertools.islice(listing, _MOST_IN_A_FOLDER))
             seen += len(entries)
-            yield from (Path(entry.path) for entry in entries if entry.name.endswith(SERVED_SUFFIXES))
+            yield from (Path(entry.path) for entry in entries if entry.name.endswith(_KEPT_SUFFIXES))
             subfolders = [Path(entry.path) for entry in entries if entry.is_dir()]
             if len(subfolders) <= _DATA_SET or any(entry.name.endswith(".py") for entry in entries):
                 waiting += (path for path in subfolders if _may_hold_code(path, root))

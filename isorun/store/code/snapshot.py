@@ -6,7 +6,7 @@ worker/files/snapshot.py serves a file from it once the original has been edited
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from isorun.model.errors import FatalError, SweepError, describe_os_error
@@ -40,6 +40,15 @@ class Snapshot:
         """Returns the path from which to read a file, or a folder of code, as runs get it."""
         copy = Path(self.folder + str(project.in_real_folder(path)))
         return copy if copy.exists() else path
+
+    def why_not_as_it_was(self, mentioned: Iterable[str]) -> str | None:
+        """A shell reads today's files, so one that has been edited would give a wrong result under the old version."""
+        for path in mentioned:
+            if path.endswith(project.SHELL_SUFFIXES) and edited_copy(self.folder, path):
+                return (
+                    f"{os.path.basename(path)} has been edited since the call, and a shell would read it as it is now"
+                )
+        return None
 
     def command_for(self, words: list[str], cwd: str) -> list[str]:
         """Returns a command in which a shell script that has been edited runs as it was, and under its own name."""

@@ -1,37 +1,29 @@
 """`isorun compare`: each setting against a baseline, over one sweep or several."""
 
 import math
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from isorun.config.problems import listing, suggest
+from isorun.config.problems import suggest
 from isorun.model.errors import UsageError
 from isorun.model.metrics import strict
 from isorun.model.plan import Objective, without_seed
 from isorun.model.units import show_count
-from isorun.store.records import Results
 from isorun.study.evidence import Sample
-from isorun.study.selection import Selection
 from isorun.study.verdicts import Comparison, compare_all
 from isorun.ui import export
 from isorun.ui.columns import Grid
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import format_option, only_option, print_grid, print_message, sources_argument
+from isorun.ui.comparing import common_objective, contenders_across, is_picked
 from isorun.ui.numbers import decimals_for, with_decimals
 from isorun.ui.terminal import tables
 from isorun.ui.text import short
-from isorun.ui.verdicts import Contender, contenders_among, left_out
+from isorun.ui.verdicts import Contender, left_out
 
-_LOWER_IS_BETTER = re.compile(
-    r"(?i)loss|err|ppl|perplex|(^|[^a-z])(r?mse|mae|mape|wer|cer|fid|nll|bp[bcd]|ece)([^a-z]|$)|time|seconds|latency|bytes"
-)
-_HIGHER_IS_BETTER = re.compile(
-    r"(?i)acc|f1|auc|score|reward|return|bleu|rouge|precision|recall|iou|dice|psnr|ssim|ndcg|throughput|(^|[^a-z])(map|r2|top\d+)([^a-z]|$)"
-)
 _FIELDS = ("source", "name", "params", "count", "mean", "difference", "interval", "verdict", "seeds_needed")
 
 
@@ -56,11 +48,11 @@ def compare(
 ) -> None:
     """Say which settings are really better than a baseline, with error bars."""
     found = lookup.open_several(sources, only)
-    objective = _objective_of(found, metric, goal)
+    objective = common_objective(found, metric, goal)
     is_another = bool(metric) and any(
         not results.objective or results.objective.metric != metric for results in found.values()
     )
-    contenders = _contenders(found, metric if is_another else None, baseline)
+    contenders = contenders_across(found, metric if is_another else None, baseline)
     if not contenders:
         logged = {name for results in found.values() for run in results.runs for name in run.last_metrics}
         raise UsageError(f"no finished run has a number for `{objective.metric}`{suggest(objective.metric, logged)}")
@@ -92,51 +84,12 @@ def compare(
             click.echo(remarks, err=True)
 
 
-def _objective_of(found: dict[str, Results], metric: str | None, goal: str | None) -> Objective:
-    objectives = [results.objective for results in found.values()]
-    if len({(objective.at, objective.window) for objective in objectives if objective}) > 1:
-        fix = "make them the same in their files, which repeats no run"
-        raise UsageError(f"the objectives of {listing(found)} differ in `at` or `window`; {fix}")
-    if not metric:
-        if not (first := objectives[0]) or None in objectives:
-            raise UsageError("there is no `objective` to compare by; name a metric with --metric")
-        if any(other and (other.metric, other.goal) != (first.metric, first.goal) for other in objectives):
-            raise UsageError(f"{listing(found)} have different objectives; make them the same, or pass --metric")
-        metric = first.metric
-    own = next((objective.goal for objective in objectives if objective and objective.metric == metric), None)
-    by_name = "min" if _LOWER_IS_BETTER.search(metric) else "max" if _HIGHER_IS_BETTER.search(metric) else None
-    chosen = goal or own or by_name
-    if not chosen:
-        raise UsageError(f"say whether a lower or a higher `{metric}` is better, with --goal min or --goal max")
-    return Objective(metric, "min" if chosen == "min" else "max")
-
-
-def _contenders(found: dict[str, Results], metric: str | None, baseline: str | None) -> list[Contender]:
-    """Stages are not compared with each other. Unless one is named, it is the last that has several settings."""
-    by_stage: dict[str, list[Contender]] = {}
-    for results in found.values():
-        for records in tables.by_stage(results.selected(results.records()), results):
-            stage = records[0].name if records and results.has_stages and not results.selection.globs else ""
-            by_stage.setdefault(stage, []).extend(contenders_among(records, results, metric))
-    stages = [contenders for contenders in reversed(by_stage.values()) if contenders]
-    if len(found) > 1 and "" in by_stage and len(stages) > 1:  # a sweep with stages against one without
-        return [*by_stage[""], *next(contenders for contenders in stages if contenders is not by_stage[""])]
-    named = [contenders for contenders in stages if baseline and any(_is_picked(baseline, one) for one in contenders)]
-    return next((contenders for contenders in [*named, *stages] if len(contenders) > 1), stages[0] if stages else [])
-
-
-def _is_picked(selector: str, contender: Contender) -> bool:
-    results, selection = contender.results, Selection([selector])
-    plans = (results.by_id[record.id].plan for record in contender.group.records)
-    return selection.picks_name(contender.label) or any(selection.picks_run(plan, None) for plan in plans)
-
-
 def _find_baseline(contenders: Sequence[Contender], source_of: dict[int, str], selector: str) -> int:
     fitting = []
     for at, contender in enumerate(contenders):
         source = source_of[id(contender.results)].rstrip("/")
         rest = selector.removeprefix(f"{source} ")
-        if selector.rstrip("/") == source or _is_picked(rest, contender):
+        if selector.rstrip("/") == source or is_picked(rest, contender):
             fitting.append(at)
     if len(fitting) == 1:
         return fitting[0]

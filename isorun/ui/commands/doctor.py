@@ -21,6 +21,7 @@ from isorun.node.gpu import nvml
 from isorun.node.gpu.tracker import GpuTracker, NodeGpus
 from isorun.node.memory import host
 from isorun.store.records import Record
+from isorun.ui.commands.lookup import DEFAULT_FILE
 from isorun.ui.run import run_and_report
 from isorun.ui.terminal.progress import Terminal
 from isorun.ui.text import printable
@@ -38,7 +39,7 @@ def doctor(file: str | None) -> None:
     def say(topic: str, text: str) -> None:
         click.echo(printable(f"{topic:<10} {text}"))
 
-    sweep = load(file) if file else None
+    sweep = load(file or DEFAULT_FILE) if file or os.path.isfile(DEFAULT_FILE) else None
     is_well = _check_nodes(sweep, say) if sweep and (sweep.ray or sweep.hosts) else _check_machine(say)
     sys.exit(0 if is_well else 1)
 

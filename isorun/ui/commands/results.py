@@ -1,9 +1,7 @@
-"""`isorun results` and `isorun report`."""
+"""`isorun results`."""
 
-import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import click
 
@@ -22,7 +20,7 @@ from isorun.ui.commands.common import (
     target_argument,
 )
 from isorun.ui.terminal.tables import by_stage
-from isorun.ui.text import printable, short
+from isorun.ui.text import short
 
 
 @click.command()
@@ -88,25 +86,3 @@ def results(
 def _history_table(records: list[Record], found: Results) -> Iterator[list[str]]:
     yield export.HISTORY_HEADER
     yield from ([*map(short, row)] for row in export.history_rows(records, found))
-
-
-@click.command()
-@target_argument
-@click.option("--out", type=click.Path(path_type=Path), help="Default: report.html in the output folder.")
-def report(target: str, out: Path | None) -> None:
-    """Write the results as one HTML page that needs no network."""
-    from isorun.ui.report.page import render
-
-    found = lookup.open_results(target)
-    path = out or found.output / "report.html"
-    if path.suffix not in (".html", ".htm") and os.path.isfile(path):
-        raise UsageError(f"--out: {path} would be overwritten; name a file that ends in .html")
-    if not out and os.path.isfile(path) and b"<title>isorun</title>" not in path.read_bytes():
-        raise UsageError(f"{path} is not isorun's, and would be overwritten; name another file with --out")
-    page = render(found, found.output.name)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"{path} cannot be written: {error.strerror}; name a file with --out") from None
-    click.echo(printable(str(path)))

@@ -1,80 +1,131 @@
-// The ranking, and the filter that the whole page follows.
+// A table for each stage, and the verdicts above them.
 
 const ROWS_AT_ONCE = 100;
-const peak = (setting) => Math.max(...setting.runs.map((run) => run.peak ?? 0));
-const time = (setting) => setting.runs.reduce((sum, run) => sum + (run.seconds ?? 0), 0);
-const warnings = (setting) => [...new Set(setting.runs.flatMap((run) => run.warnings.map((one) => one.kind)))].join(", ");
-const paramsOf = (some) => [...new Set(some.flatMap((setting) => Object.keys(setting.params)))];
+const FIRST_TICKED = 4;
+const LONGEST_CELL = 48;
+const VERDICT_COLOURS = { baseline: COLOURS.running, better: COLOURS.ok, worse: COLOURS.failed, same: GREY, undecided: COLOURS.flawed };
 
-// Each word must hold: a comparison of a param or a metric, or a part of the label, an id, a status or a warning.
-function matches(setting, words) {
-  return words.every((word) => {
-    const [, name, operator, wanted] = word.match(/^(.+?)(<=|>=|!=|<|>|=)(.+)$/) ?? [];
-    if (!name) return [setting.label, ...setting.ids, tally(setting.runs), warnings(setting)].join(" ").toLowerCase().includes(word.toLowerCase());
-    return setting.runs.some((run) => {
-      const metric = name === data.objective?.metric ? (mean(setting.objective) ?? run.objective) : own(run.metrics, name);
-      const value = own(setting.params, name) ?? own(run.params, name) ?? metric;
-      const order = isNumber(value) ? value - Number(wanted) : collator.compare(asText(value), wanted);
-      return value !== null && { "<": order < 0, "<=": order <= 0, ">": order > 0, ">=": order >= 0, "=": order === 0, "!=": order !== 0 }[operator];
-    });
+function drawVerdicts() {
+  byId("verdict").hidden = !data.verdicts.length;
+  while (byId("verdicts").children.length > data.verdicts.length) byId("verdicts").lastChild.remove();
+  for (const [at, verdict] of data.verdicts.entries()) {
+    const box = byId("verdicts").children[at] ?? byId("verdicts").appendChild(element("div", {}, element("p"), element("div")));
+    box.firstChild.replaceChildren(...verdict.sentence.split("`").map((piece, place) => (place % 2 ? element("b", {}, piece) : piece)));
+    box.lastChild.hidden = !verdict.rows.length;
+    if (verdict.rows.length) drawIntervals(box.lastChild, verdict);
+  }
+}
+
+function drawIntervals(box, { rows, metric, count }) {
+  const labels = tellApart(rows.map((row) => row.label + (row.flaws ? ` (${row.flaws})` : "")), isNarrow() ? 18 : 60);
+  const traces = [...groupBy(rows.keys(), (at) => rows[at].verdict)].map(([verdict, places]) => {
+    const reach = (end) => places.map((at) => Math.abs((rows[at].interval[end] ?? rows[at].difference) - rows[at].difference));
+    const describe = (row) => `${plain(row.label)}<br>${short(row.difference)}${row.interval.length ? ` [${row.interval.map(short).join(", ")}]` : ""}`;
+    const error_x = { array: reach(1), arrayminus: reach(0), thickness: 2, width: 4 };
+    return { name: verdict, x: places.map((at) => rows[at].difference), y: places, error_x, mode: "markers", marker: { color: VERDICT_COLOURS[verdict], size: 9 }, text: places.map((at) => describe(rows[at])), hoverinfo: "text" };
+  });
+  const title = `${metric}, less the winner's${isNarrow() ? "" : ", with intervals that hold together at 95%"}${count > rows.length ? ` (the first ${rows.length} of ${count})` : ""}`;
+  const yaxis = { tickvals: [...rows.keys()], ticktext: labels.map(plain), range: [rows.length - 0.5, -0.5], automargin: true, zeroline: false };
+  plot(box, traces, { height: 90 + 26 * rows.length, xaxis: titled(title, { zerolinecolor: GREY }), yaxis, showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom" } });
+}
+
+// Each table keeps its section, and so its place and its open menu.
+function drawTables(shown) {
+  const sections = byId("tables");
+  while (sections.children.length > data.tables.length) sections.lastChild.remove();
+  for (const [at, table] of data.tables.entries()) {
+    if (!sections.children[at]) sections.append(byId("table").content.cloneNode(true));
+    drawTable(sections.children[at], table, shown.filter((row) => row.table === table));
+  }
+}
+
+function drawTable(section, table, rows) {
+  const part = (selector) => section.querySelector(selector);
+  const again = () => drawTable(section, table, rows);
+  const focused = section.contains(document.activeElement) ? document.activeElement.dataset.focus : null;
+  const isShown = (column) => choices.columns.get(column.key) ?? column.is_usual;
+  const columns = table.columns.filter(isShown);
+  const count = choices.rowCounts.get(table.title) ?? ROWS_AT_ONCE;
+  const visible = sorted(rows, choices.sorts.get(table.title)).slice(0, count);
+  const cells = columns.map((column) => tellApart(visible.map((row) => row.cells.get(column.key)), LONGEST_CELL));
+  const styles = columns.map((column) => (table.rows.some((row) => typeof valueOf(row, column.key) === "string" && column.key !== "objective") ? "text" : ""));
+
+  part(".title").textContent = table.title || "Ranking";
+  part(".tally").textContent = rows.length ? tally(runsOf(rows)) : "no row matches";
+  part(".tally").classList.toggle("bad", runsOf(rows).some((run) => run.error));
+  part(".choices").replaceChildren(
+    ...table.columns.map((column) => {
+      const box = focusable(element("input", { type: "checkbox", checked: isShown(column) }), `column ${column.key}`);
+      box.onchange = () => choices.columns.set(column.key, box.checked) && refresh();
+      return element("label", {}, box, ` ${column.key.includes(".") ? column.key : column.title}`);
+    }),
+  );
+  const headings = columns.map((column, at) => heading(column, columns, styles[at], table, again));
+  part("thead").replaceChildren(element("tr", {}, element("th", { ariaLabel: "Draw" }), ...headings));
+  part("tbody").replaceChildren(...visible.map((row, place) => rowFor(row, columns, styles, cells.map((texts) => texts[place]))));
+  part(".more").hidden = visible.length === rows.length;
+  part(".more").textContent = `Show more of the other ${(rows.length - visible.length).toLocaleString()}`;
+  part(".more").onclick = () => choices.rowCounts.set(table.title, count + ROWS_AT_ONCE) && again();
+  if (focused) [...section.querySelectorAll("[data-focus]")].find((control) => control.dataset.focus === focused)?.focus({ preventScroll: true });
+}
+
+// So that it gets the focus back after it has been made anew.
+function focusable(control, name) {
+  control.dataset.focus = name;
+  return control;
+}
+
+function heading(column, columns, className, table, again) {
+  const sort = choices.sorts.get(table.title);
+  const direction = sort?.key === column.key ? sort.direction : 0;
+  const hasNamesake = columns.some((other) => other !== column && other.title === column.title);
+  const onclick = () => choices.sorts.set(table.title, { key: column.key, direction: direction > 0 ? -1 : 1 }) && again();
+  const button = focusable(element("button", { onclick }, hasNamesake ? column.key : column.title), `sort ${column.key}`);
+  return element("th", { className, ariaSort: direction ? (direction > 0 ? "ascending" : "descending") : null }, button);
+}
+
+// Rows without a value come last either way.
+function sorted(rows, sort) {
+  if (!sort) return rows;
+  const lacks = (value) => value === null || value === "NaN";
+  return [...rows].sort((first, second) => {
+    const [a, b] = [valueOf(first, sort.key), valueOf(second, sort.key)];
+    if (lacks(a) || lacks(b)) return lacks(a) - lacks(b);
+    return sort.direction * (isNumber(a) && isNumber(b) ? a - b : collator.compare(asText(a), asText(b)));
   });
 }
 
-function columnsFor(shown) {
-  const columns = [
-    { name: "#", value: (one) => one.at, text: (one) => one.rank ?? "" },
-    { name: "id", value: (one) => one.ids[0], text: (one) => one.ids[0].slice(0, 8) + (one.ids.length > 1 ? ` +${one.ids.length - 1}` : ""), style: "text id" },
-    { name: "name", value: (one) => one.name, style: "text" },
-    ...paramsOf(shown).map((name) => ({ name, value: (one) => own(one.params, name), style: "param" })),
-    { name: "status", value: (one) => (one.runs.length > 1 ? tally(one.runs) : ending(one.runs[0])), style: "text status" },
-    { name: objectiveTitle, value: (one) => scoreOf(one), text: (one) => spread(one.objective) || short(scoreOf(one)) },
-    ...data.metrics.map((name) => ({ name, value: (one) => mean(own(one.metrics, name)), text: (one) => spread(own(one.metrics, name)), isMetric: true })),
-    { name: "time", value: time, text: (one) => duration(time(one)) },
-    { name: "peak memory", value: peak, text: (one) => size(peak(one)) },
-    { name: "warnings", value: warnings, style: "text warning" },
-  ];
-  const filled = columns.filter((column) => shown.some((one) => cell(column, one) !== ""));
-  const surplus = filled.filter((column) => column.isMetric).slice(3);
-  return filled.filter((column) => !surplus.includes(column));
-}
-
-const cell = (column, setting) => (column.text ? column.text(setting) : asText(column.value(setting)));
-
-function drawRanking(shown) {
-  const columns = columnsFor(shown);
-  const body = byId("ranking").tBodies[0];
-  let sorted = shown;
-  const addRows = () => {
-    body.append(...sorted.slice(body.rows.length, body.rows.length + ROWS_AT_ONCE).map((setting) => rowFor(setting, columns, shown)));
-    byId("more").hidden = body.rows.length === sorted.length;
-    byId("more").textContent = `Show more of the other ${(sorted.length - body.rows.length).toLocaleString()}`;
-  };
-  const headings = columns.map((column) => element("th", { className: column.style?.split(" ")[0] ?? "" }, column.name));
-  headings.forEach((heading, at) => {
-    heading.onclick = () => {
-      const direction = heading.ariaSort === "ascending" ? -1 : 1;
-      for (const other of headings) other.ariaSort = null;
-      heading.ariaSort = direction > 0 ? "ascending" : "descending";
-      const compare = (a, b) => (a === null || b === null ? (a === null) - (b === null) : direction * (isNumber(a) && isNumber(b) ? a - b : collator.compare(asText(a), asText(b))));
-      sorted = shown.map((one) => [columns[at].value(one), one]).sort(([a], [b]) => compare(a, b)).map(([, one]) => one);
-      body.replaceChildren();
-      addRows();
-    };
-  });
-  byId("ranking").tHead.replaceChildren(element("tr", {}, element("th"), ...headings));
-  byId("more").onclick = addRows;
-  body.replaceChildren();
-  addRows();
-}
-
-function rowFor(setting, columns, shown) {
-  const tick = element("input", { type: "checkbox", checked: setting.ticked, ariaLabel: "Draw" });
+function rowFor(row, columns, styles, texts) {
+  const tick = focusable(element("input", { type: "checkbox", checked: choices.ticks.has(row.key), ariaLabel: `Draw ${row.label}` }), `tick ${row.key}`);
+  tick.style.accentColor = choices.ticks.get(row.key) ?? "";
   tick.onclick = (click) => {
     click.stopPropagation();
-    setting.ticked = tick.checked;
-    drawCurves(shown);
+    choices.untouched = false;
+    setTick(row, tick.checked);
+    tick.style.accentColor = choices.ticks.get(row.key) ?? "";
+    drawCurves(plotted());
   };
-  const cells = columns.map((column) => element("td", { className: column.style ?? "" }, cell(column, setting)));
-  const className = setting.runs.some((run) => run.error) ? "has-error" : setting.runs.every((run) => run.status === "pruned") ? "pruned" : "";
-  return element("tr", { className, onclick: () => showDetails(setting.ids[0]) }, element("td", { className: "text" }, tick), ...cells);
+  const open = focusable(element("button", { ariaLabel: `Details of ${row.label}`, className: "open" }, "›"), `open ${row.key}`);
+  const cells = columns.map((column, at) => {
+    const whole = row.cells.get(column.key);
+    return element("td", { className: `${styles[at]} ${column.key.split(".")[0]}`, title: whole === texts[at] ? "" : whole }, texts[at]);
+  });
+  const className = row.runs.some((run) => run.error) ? "has-error" : row.state;
+  return element("tr", { className, onclick: () => showDetails(row.key) }, element("td", { className: "text controls" }, tick, open), ...cells);
+}
+
+// A row keeps its colour for as long as it is ticked.
+function setTick(row, isTicked) {
+  const taken = [...choices.ticks.values()];
+  if (!isTicked) choices.ticks.delete(row.key);
+  else if (!choices.ticks.has(row.key)) choices.ticks.set(row.key, PALETTE.find((colour) => !taken.includes(colour)) ?? PALETTE[taken.length % PALETTE.length]);
+}
+
+// Until the reader ticks any, the best and the running rows of the plotted stage are.
+function tickTheBest(rows) {
+  const started = rows.filter((row) => row.runs.some((run) => run.attempts.length));
+  const running = started.filter((row) => row.runs.some((run) => run.status === "running"));
+  const wanted = [...started.slice(0, FIRST_TICKED), ...running.slice(0, FIRST_TICKED)];
+  for (const key of choices.ticks.keys()) if (!wanted.some((row) => row.key === key)) choices.ticks.delete(key);
+  for (const row of wanted) setTick(row, true);
 }

@@ -1,5 +1,6 @@
 """The live view: each GPU's memory, each running training, and overall progress."""
 
+import math
 import time
 from collections import Counter
 
@@ -18,6 +19,7 @@ from isorun.ui.terminal.wording import describe_place
 from isorun.ui.text import printable, short
 
 _STYLES = {"good": "green", "warning": "yellow", "bad": "red", "alert": "bold red"}
+_BARS = "▁▂▃▄▅▆▇█"
 _BAR_WIDTH = 24
 _MOST_NODES = _MOST_RUNS = 8  # a cluster's would not all fit on a screen
 
@@ -53,13 +55,8 @@ def render(snapshot: StatusSnapshot) -> RenderableType:
     _add_progress(bars, snapshot)
     for node in snapshot.nodes[:_MOST_NODES]:
         if node.name:
-            _add_node(
-                bars,
-                node,
-                node.name
-                if jobs_on[node.name] == 1
-                else f"{node.name} ({node.job if node.job == RAY else f'job {node.job}'})",
-            )
+            is_told_by_job = jobs_on[node.name] > 1 and node.job != RAY
+            _add_node(bars, node, f"{node.name} (job {node.job})" if is_told_by_job else node.name)
             running = running[:_MOST_RUNS]
         else:
             _add_gpus(bars, node.slots)
@@ -115,7 +112,16 @@ def _running(row: RunningRow) -> list[Text]:
     host = f"RAM {show_size(row.host_bytes)}" if row.host_bytes else ""
     place, label = describe_place(row.place).removeprefix("the "), row.label + " (probing)" * row.is_probe
     title = _line(f"  {place}  {label}  {show_duration(round(row.seconds))}  {host}")
-    return [title, _line(f"    {metrics}", "cyan")] if metrics else [title]
+    return [title, _line(f"    {small_curve(row.trend)}{metrics}", "cyan")] if metrics else [title]
+
+
+def small_curve(values: list[float]) -> str:
+    """Returns a bar for each value and then a gap, or nothing for fewer than two."""
+    if len(values) < 2:
+        return ""
+    low, reach = min(values), max(values) - min(values)
+    levels = ((value - low) / reach if 0 < reach < math.inf else 0.5 for value in values)
+    return "".join(_BARS[round(level * (len(_BARS) - 1))] for level in levels) + "  "
 
 
 def _grid() -> Table:

@@ -62,9 +62,12 @@ def results_table(
     counts = Counter(record.status for record in records)
     yield f"\n{show_count(len(records), 'run')}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items())
     yield from training_saved(records, results)
-    yield from best_settings(records, results) if len(stages) == 1 else ()
-    if verdicts := list(verdict_lines(stages, results)):
-        yield from ("", *map(printable, verdicts))
+    as_yaml = list(best_settings(records, results)) if len(stages) == 1 else []
+    yield from as_yaml
+    if verdicts := verdict_lines(stages, results):
+        yield ""
+    for sentence in verdicts:  # after YAML it is a comment, so that the end can be pasted whole
+        yield printable(f"# {sentence}" if as_yaml else sentence)
 
 
 def by_stage(records: Sequence[Record], results: Results) -> list[Sequence[Record]]:
@@ -86,7 +89,7 @@ def grid_lines(grid: Grid) -> Iterator[str]:
 def failures_and_warnings(records: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
     yield from _failures([record for record in records if record.error], results, most)
     yield from _warnings(records, most)
-    yield from _doubts_about_choices(records, results)
+    yield from ("\n" + click.style(printable(text), fg="yellow") for text in doubts_about_choices(records, results))
 
 
 def _coloured(table: Table, shown: Sequence[SeedGroup]) -> Iterator[str]:
@@ -126,12 +129,12 @@ def _warnings(records: Sequence[Record], most: int | None) -> Iterator[str]:
         yield click.style(printable(f"{text} ({whose})"), fg="yellow")
 
 
-def _doubts_about_choices(records: Sequence[Record], results: Results) -> Iterator[str]:
+def doubts_about_choices(records: Sequence[Record], results: Results) -> Iterator[str]:
     names = {record.name for record in records}
     for choice in results.agenda.choices() if results.agenda else ():
         for chosen in choice.notices():
             if not names.isdisjoint([chosen.stage, chosen.follows]):
-                yield from ("\n" + click.style(printable(text), fg="yellow") for text in doubts_about_choice(chosen))
+                yield from doubts_about_choice(chosen)
 
 
 def batch_search_rows(batch_searches: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:

@@ -1,0 +1,126 @@
+"""On the node: keeps what a run wrote in the copy of the project, and puts that back for its later attempts and stages.
+
+The files are copied into the run's folder, and so travel with it.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+import msgspec
+
+from isorun.backends.transfer import files
+from isorun.backends.transfer.files import FileInfo, Listing
+from isorun.model.file_use import FileSettings
+from isorun.model.plan import hash_of_values
+from isorun.model.units import GIB
+from isorun.worker.files import contents, kinds, ledger
+from isorun.worker.files.ledger import Ledger
+
+OWN = "workdir"
+UNSURE = "workdir-of-any-run"  # another program than Python wrote these, while several runs were going
+MOST_DATA = GIB  # of files that are no checkpoints
+
+_OVERWRITTEN = ".overwritten"  # lists the run's files that another run replaced before they could be kept
+_UP = "__parent__"  # stands for `..`
+
+
+class Kept(msgspec.Struct):
+    has_any: bool = False
+    has_unsure: bool = False
+    overwritten: list[str] = []
+    too_large: list[str] = []
+
+
+def keep(folder: str, watch: FileSettings, was_alone: bool) -> Kept:
+    """`folder` is the machine's. Call it once the attempt's processes are gone, and before the next one starts."""
+    kept, room, own = Kept(), MOST_DATA, Path(watch.run_dir, OWN)
+    if (own / _OVERWRITTEN).exists():  # otherwise a folder of that name is the run's own
+        files.remove(str(own))
+    for path, info in sorted(_new_files(folder).items(), key=lambda pair: pair[1].size):
+        name = os.path.relpath(path, watch.workdir)
+        writers = [line["run"] for line in Ledger.of(watch.ledgers, path).lines() if "at" in line]
+        if writers and writers[-1] != watch.run:
+            kept.overwritten += [name] if watch.run in writers else []
+            continue
+        if not writers and not _claim(folder, path, info):
+            continue
+        if not (kinds.looks_like_checkpoint(name) or name.endswith(kinds.TENSOR_SUFFIXES)):
+            if info.size > room:
+                kept.too_large.append(name)
+                continue
+            room -= info.size
+        is_sure = bool(writers) or was_alone
+        target = Path(
+            watch.run_dir, OWN if is_sure else UNSURE, *(_UP if part == ".." else part for part in Path(name).parts)
+        )
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy2(path, target)
+        kept.has_any, kept.has_unsure = True, kept.has_unsure or not is_sure
+    if kept.has_any or kept.overwritten:
+        own.mkdir(parents=True, exist_ok=True)
+        (own / _OVERWRITTEN).write_bytes(b"\0".join(map(os.fsencode, kept.overwritten)))
+    return kept
+
+
+def put_back(watch: FileSettings, run_dir: str, attempt: str) -> None:
+    """Makes the project's copy as that attempt left it. The ledger then knows whose each file is."""
+    own = Path(run_dir, OWN)
+    if not (own / _OVERWRITTEN).exists():
+        return
+    run = attempt.partition("@")[0]
+    for name in filter(None, os.fsdecode((own / _OVERWRITTEN).read_bytes()).split("\0")):
+        path = os.path.normpath(os.path.join(watch.workdir, name))
+        if not Ledger.of(watch.ledgers, path).lines():  # it must not be taken for the version that is lost
+            files.remove(path)
+    for name, info in files.list_folder(str(own)).items():
+        path = os.path.normpath(os.path.join(watch.workdir, name.replace(f"{_UP}/", "../")))
+        if info.kind != "file" or name == _OVERWRITTEN:
+            continue
+        book = Ledger.of(watch.ledgers, path)
+        before = ledger.last_write(book.lines(only_latest=True))
+        if before and before["run"] == run and files.is_same(info, files.info_of(path)):
+            continue
+        os.makedirs(watch.ledgers, exist_ok=True)
+        write = {"by": attempt, "at": time.time(), "path": path, "run": run, "experiment": ""}
+        write |= {"replaced": contents.digest(path) if before else None, "digest": contents.digest(str(own / name))}
+        flags = ("follows_at_once", "is_in_place", "is_saved_again", "replaced_original")
+        book.append(write | dict.fromkeys(flags, False) | {"is_weights": kinds.looks_like_checkpoint(name)})
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        shutil.copy2(own / name, partial := f"{path}.{os.getpid()}.partial")
+        os.replace(partial, path)
+        book.append({"by": attempt, "left": ledger.state_of(path)})
+
+
+def record_path(folder: str, copy: str) -> str:
+    """Returns the file that lists what was last sent to a copy."""
+    return f"{folder}/sent/{hash_of_values(copy)}"
+
+
+def _new_files(folder: str) -> Listing:
+    """Returns them by their whole paths."""
+    sent: Listing = {}
+    for record in Path(folder, "sent").iterdir():
+        with contextlib.suppress(OSError, msgspec.DecodeError):  # it is being replaced
+            copy, rows = msgspec.msgpack.decode(record.read_bytes())
+            sent |= {f"{copy}/{name}": info for name, info in files.decoded(rows).items()}
+    found = ((f"{folder}/project/{name}", info) for name, info in files.list_folder(f"{folder}/project").items())
+    return {
+        path: info
+        for path, info in found
+        if info.kind == "file" and not files.is_same(info, sent.get(path))
+        if "/__pycache__/" not in path and not path.endswith(".partial")
+    }
+
+
+def _claim(folder: str, path: str, info: FileInfo) -> bool:
+    """Returns True only the first time for each version of a file."""
+    os.makedirs(f"{folder}/claimed", exist_ok=True)
+    try:
+        Path(folder, "claimed", hash_of_values(path, info)).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,53 @@
+"""A curve with few enough points for a page."""
+
+import itertools
+import math
+import statistics
+from typing import Any
+
+from isorun.model.metrics import COUNTERS, mean_of
+from isorun.study.curve import Curve
+
+_POINTS_PER_STRETCH = 3  # its lowest, its highest and its mean
+
+
+def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
+    """Returns its axis and points, or None if it has none.
+
+    A long one keeps the lowest and the highest value of each stretch, and so every spike and the best point. It also
+    gets each stretch's mean, since smoothing or averaging the extremes would mislead.
+    """
+    reports = [list(values) for _, values in itertools.groupby(curve.values(), key=lambda value: value.report)]
+    if not reports:
+        return None
+    ys = [mean_of([value.value for value in values]) for values in reports]  # over the ranks
+    positions = [values[0].piece.series.position(values[0].at) for values in reports]
+    axis, xs = "report", [float(values[0].report) for values in reports]
+    for counter in ("step", *reversed(COUNTERS)):
+        counts = [position.get(counter, 0) for position in positions]
+        if counter in positions[-1] and all(first < second for first, second in itertools.pairwise(counts)):
+            axis, xs = counter, counts
+            break
+    if len(ys) <= most:
+        return {"axis": axis, "x": list(map(_short, xs)), "y": list(map(_rounded, ys))}
+    size = math.ceil(len(ys) * _POINTS_PER_STRETCH / most)
+    stretches = [range(start, min(start + size, len(ys))) for start in range(0, len(ys), size)]
+    kept = {0, len(ys) - 1}
+    for stretch in stretches:
+        finite = [at for at in stretch if math.isfinite(ys[at])] or stretch
+        kept |= {min(finite, key=ys.__getitem__), max(finite, key=ys.__getitem__)}
+    return {
+        "axis": axis,
+        "x": [_short(xs[at]) for at in sorted(kept)],
+        "y": [_rounded(ys[at]) for at in sorted(kept)],
+        "mean_x": [_short(statistics.fmean(xs[at] for at in stretch)) for stretch in stretches],
+        "mean_y": [_rounded(mean_of([ys[at] for at in stretch])) for stretch in stretches],
+    }
+
+
+def _short(count: float) -> float:
+    return int(count) if count == int(count) else round(count, 4)
+
+
+def _rounded(value: float) -> float | None:
+    return float(f"{value:.6g}") if math.isfinite(value) else None

@@ -1,0 +1,33 @@
+"""How much a param has mattered to the objective."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from isorun.model.plan import as_text
+
+_MOST_BINS, _LEAST_IN_A_BIN = 5, 4
+
+
+def importance_of(values: Sequence[Any], scores: Sequence[float | None]) -> float | None:
+    """Returns the share of the variance in the scores' ranks that this param explains alone, or None if too few tell.
+
+    It is the effect size of SciPy's Kruskal-Wallis test, less what so many groups would explain by chance.
+    """
+    pairs = [(value, score) for value, score in zip(values, scores, strict=True) if score is not None]
+    numbers = sorted(value for value, _ in pairs if type(value) in (int, float))
+    bins = max(2, min(_MOST_BINS, len(pairs) // _LEAST_IN_A_BIN))
+    is_binned = len(set(numbers)) > min(_MOST_BINS, len(numbers) // 2)
+    groups: dict[Any, list[float]] = defaultdict(list)
+    for value, score in pairs:
+        if is_binned and type(value) in (int, float):
+            groups[bisect.bisect_left(numbers, value) * bins // len(numbers)].append(score)
+        else:
+            groups[as_text(value)].append(score)
+    if not 1 < len(groups) < len(pairs) or len({score for _, score in pairs}) < 2:
+        return None
+    from scipy.stats import kruskal  # only here, since it is slow to import
+
+    statistic = float(kruskal(*groups.values()).statistic)
+    return min(1.0, max(0.0, (statistic - len(groups) + 1) / (len(pairs) - len(groups))))
