@@ -12,9 +12,9 @@ from isorun.ui.cli import main
 
 from lab import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "CHANGELOG.md"]
 EXAMPLES = {
-    f"{page.name} {at}": text
+    f"{page.relative_to(ROOT)} {at}": text
     for page in PAGES
     for at, text in enumerate(re.findall(r"(?s)```yaml\n(.*?)```", page.read_text()), 1)
     if yaml.safe_load(text)

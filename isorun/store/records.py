@@ -68,7 +68,7 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One run. docs/results.md describes each field."""
+    """One run. docs/reference/results.md describes each field."""
 
     id: str
     name: str

@@ -1,4 +1,4 @@
-"""The table of docs/unedited.md, against the real parsers."""
+"""The table of docs/script.md, against the real parsers."""
 
 import contextlib
 import io
@@ -100,7 +100,7 @@ def words_for(style):
 
 @pytest.mark.parametrize("name", PARSERS)
 def test_the_documented_style_passes_every_value(name):
-    keys = re.search(rf"(?m)^\| {name}[^|]*\| `(.*?)`", (ROOT / "docs/unedited.md").read_text())[1]
+    keys = re.search(rf"(?m)^\| {name}[^|]*\| `(.*?)`", (ROOT / "docs/script.md").read_text())[1]
     assert PARSERS[name](words_for(FlagStyle(**yaml.safe_load(keys)))) == PARAMS
 
 
