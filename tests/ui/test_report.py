@@ -111,7 +111,7 @@ def test_the_filter_means_what_it_says_and_keeps_the_readers_choices(browser, la
         "pruned": 1,
     }
     assert all(trace["y"].count(None) == trace["x"].count(None) for trace in reader.traces("parallel"))
-    assert reader.traces("trade-off")[-1]["y"] == pytest.approx([0.5 + 1 / 3, 0.3 + 1 / 3])
+    assert reader.traces("trade-off")[-1]["y"] == pytest.approx([0.3 + 1 / 3])
 
     page.get_by_role("button", name="lr", exact=True).press("Enter")
     page.get_by_label("Draw tune lr=0.5").press("Space")

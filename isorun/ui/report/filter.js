@@ -1,7 +1,7 @@
 // The filter that the whole page follows. Each term must hold for a row as it is shown, so for its means.
 
 const QUOTED = String.raw`"[^"]*"|'[^']*'|“[^”]*”`;
-const TERM = new RegExp(String.raw`(${QUOTED}|[^\s<>=!]+)\s*(<=|>=|!=|==?|<|>)\s*(${QUOTED}|\S+)|${QUOTED}|\S+`, "g");
+const TERM = new RegExp(String.raw`(${QUOTED}|[^\s<>=!"'“]+)\s*(<=|>=|!=|==?|<|>)\s*(${QUOTED}|\S+)|${QUOTED}|\S+`, "g");
 const HOLDS = { "<": (order) => order < 0, "<=": (order) => order <= 0, ">": (order) => order > 0, ">=": (order) => order >= 0 };
 
 const unquoted = (text) => (new RegExp(`^(${QUOTED})$`).test(text) ? text.slice(1, -1) : text);
