@@ -19,33 +19,56 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def pickled(function: Callable[..., Any]) -> PickledFunction:
-    """Raises ValueError if it cannot travel to another process."""
+    """Pickles the function, with a hash that changes when its code or the values that it uses do.
+
+    Raises ValueError if it cannot travel to another process.
+    """
     import cloudpickle
 
     try:
         data = cloudpickle.dumps(function)
+        facts = "\n".join(_facts(function, {}))
     except Exception as error:
         hint = "create that inside the function, not in a variable that it uses"
         raise ValueError(f"{name_of(function)}() cannot be sent to another process ({error}); {hint}") from None
-    facts = "\n".join(_facts(function, {}))
-    return PickledFunction(
-        data, *(hashlib.sha256(part).hexdigest()[:16] for part in (data, facts.encode(errors="replace")))
-    )
+    return PickledFunction(data, _digest(data), _digest(facts.encode(errors="replace")))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _facts(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
-    """What decides a function's behaviour. A pickle would not do: it differs each time the cell is run."""
+    """Yields text for all that decides a function's behaviour. Its pickle differs each time the cell is run."""
     if thing is None or isinstance(thing, str | bytes | int | float | range | enum.Enum | PurePath):
         yield repr(thing)
     elif isinstance(thing, set | frozenset):
         yield from sorted(fact for item in thing for fact in _facts(item, seen))
+    elif _is_array(thing):
+        yield _digest(_values_of(thing))
     elif id(thing) not in seen:
         seen[id(thing)] = thing  # kept alive, or its id could pass to another
         for part in _parts(thing):
             yield from _facts(part, seen)
 
 
+def _is_array(thing: Any) -> bool:
+    return hasattr(type(thing), "__array__")
+
+
+def _values_of(array: Any) -> bytes:
+    """Returns bytes that depend only on the values of a tensor, a NumPy array or a pandas table."""
+    if hasattr(array, "detach"):
+        array = array.detach().cpu().to_dense()
+        # NumPy has no bfloat16.
+        array = array.double() if array.is_floating_point() and array.element_size() < 4 else array
+    values = array.__array__()
+    content = repr(values.tolist()).encode() if values.dtype.hasobject else values.tobytes()
+    return bytes(repr((values.shape, values.dtype)).encode() + content)
+
+
 def _parts(thing: Any) -> list[Any]:
+    """Returns the objects that `thing` is made of, as far as they can change a function's result."""
     if isinstance(thing, types.CodeType):
         return [thing.co_code, *thing.co_names, *thing.co_consts]
     if isinstance(thing, types.FunctionType):
@@ -58,12 +81,31 @@ def _parts(thing: Any) -> list[Any]:
         return [thing.func, thing.args, thing.keywords]
     if isinstance(thing, type):
         return list(vars(thing).values()) if thing.__module__ == "__main__" else []
-    if isinstance(thing, dict | list | tuple) and len(thing) <= 1000:
+    if isinstance(thing, dict | list | tuple):
         return [*thing, *thing.values()] if isinstance(thing, dict) else list(thing)
     is_settings = isinstance(thing, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(thing)
     if is_settings or type(thing).__module__ == "__main__":
         return [type(thing), getattr(thing, "__dict__", None)]
-    return [type(thing)]
+    # Such as a TensorDataset or a model. Other attributes of a library's objects change by themselves, as caches do.
+    return [type(thing), *_arrays_in(thing, set())]
+
+
+def _arrays_in(thing: Any, seen: set[int]) -> Iterator[Any]:
+    """Yields the arrays that a library's object holds, at any depth."""
+    if id(thing) in seen or isinstance(thing, types.ModuleType | type):
+        return
+    seen.add(id(thing))
+    if _is_array(thing):
+        yield thing
+        return
+    if isinstance(thing, dict):
+        members = list(thing.values())
+    elif isinstance(thing, list | tuple):
+        members = list(thing)
+    else:
+        members = list(getattr(thing, "__dict__", {}).values())
+    for member in members:
+        yield from _arrays_in(member, seen)
 
 
 def _names_in(code: types.CodeType) -> list[str]:
