@@ -1,1 +1,1 @@
-"""Where a sweep's nodes come from: this machine, or Slurm."""
+"""Where a sweep's nodes come from: this machine, ssh hosts, Ray or Slurm."""

@@ -36,11 +36,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def is_ready(self) -> bool:
-        """Whether the nodes that need no queueing have joined. Raises if none ever will."""
+        """Returns whether the nodes that need no queueing have joined. Raises if none ever will."""
 
     @abc.abstractmethod
     def send(self, node: int, order: ToNode) -> None:
-        """Never blocks."""
+        """Queues an order for a node, without blocking."""
 
     @abc.abstractmethod
     def scale(self, state: SweepState) -> None:

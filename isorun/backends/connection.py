@@ -16,7 +16,10 @@ def node_command(sweep: Sweep) -> list[str]:
 
 
 class NodeConnection:
-    """Its process is in a session of its own, so it outlives whatever kills the sweep, and cleans up."""
+    """The pipes to a node's process.
+
+    That has a session of its own, so it outlives whatever kills the sweep, and cleans up.
+    """
 
     def __init__(self, command: list[str], env: Mapping[str, str], stderr: int | None = None) -> None:
         self.process = subprocess.Popen(
@@ -32,7 +35,7 @@ class NodeConnection:
             self.outbox.send(order)
 
     def hang_up(self) -> None:
-        """The node then kills whatever still runs, and leaves."""
+        """Closes the stream of orders. The node then kills whatever still runs, and exits."""
         self.outbox.backlog.clear()
         self._orders.close()
 

@@ -26,7 +26,7 @@ from isorun.node.process.environment import SWEEP_MARK
 from isorun.scheduler.sweep_state import SweepState
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
-_PATIENCE_SECONDS = 3600.0  # without any host, once one has worked
+_PATIENCE_SECONDS = 3600.0  # how long to keep trying with no host left, once one has worked
 # No prompt, and none of the config's terminal, command or forwarded ports. Its checking of host keys stands.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no")
 # Takes the first Python that there is. A folder stands for its environment's.
@@ -56,7 +56,7 @@ class HostsBackend(ClusterBackend):
         self._has_begun = False
 
     def is_ready(self) -> bool:
-        """Each host gets one try before the first run starts."""
+        """Returns whether every host has joined or failed. Each gets one try before the first run starts."""
         if not self._has_begun:
             self._has_begun = True
             self._launch_everywhere()
@@ -91,7 +91,8 @@ class HostsBackend(ClusterBackend):
         name = remote.title
         self._retry_at[name] = time.monotonic() + self._pauses[name]
         self._pauses[name] = min(2 * self._pauses[name], _LONGEST_PAUSE)
-        if problem and not remote.has_joined and problem.kind != "unfit":  # trying again costs no run anything
+        # A host that never joined is retried freely, since no run was harmed.
+        if problem and not remote.has_joined and problem.kind != "unfit":
             self._problems.append(problem.text)
             if self._held or self._can_ask_again:
                 self._say_once(f"{problem.text}. It is left out, and tried again later", "alert")

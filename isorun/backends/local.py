@@ -84,7 +84,10 @@ class LocalBackend(Backend):
 
 
 def _held_by_our_torch() -> dict[str, int]:
-    """For a notebook in a container, whose pid NVML does not know. It never starts CUDA itself."""
+    """Returns the GPU memory that torch holds in this process, by GPU, without ever starting CUDA.
+
+    This serves a notebook in a container, whose pid NVML does not know.
+    """
     cuda: Any = sys.modules.get("torch.cuda")
     with contextlib.suppress(Exception):
         devices = range(cuda.device_count()) if cuda and cuda.is_initialized() else ()

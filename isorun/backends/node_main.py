@@ -1,4 +1,4 @@
-"""Starts the node's process, on this machine or under srun."""
+"""Starts the node's process, on this machine or on a remote one."""
 
 import math
 import os
@@ -12,7 +12,10 @@ from isorun.node.streams import MARK, MessageWriter
 
 
 def main(gpus: str, timeout: str = "inf", allocation: str = "shared") -> None:
-    """`gpus` says which a Slurm job may use. A remote node has a `timeout`, and may have a Slurm job of its own."""
+    """Runs the node's process.
+
+    `gpus` says which GPUs a Slurm job may use. A remote node has a `timeout`, and may have a Slurm job of its own.
+    """
     events = 1
     try:
         orders, events = os.dup(0), os.dup(1)

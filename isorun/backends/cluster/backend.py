@@ -111,7 +111,7 @@ class ClusterBackend(Backend):
             self._say_once(f"{ready.node}: {warning}", once_for=warning)
 
     def on_signal(self, number: int) -> None:
-        """A node's signal is that node's own affair, unless a subclass knows better."""
+        """Reacts to a signal that a node received. By default it does nothing, since the node handles that itself."""
 
     def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
         return NodeProblem("unfit", f"isorun cannot start on {remote.title}: {words}")

@@ -7,15 +7,15 @@ from msgspec import Struct
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 _AVOIDED_SECONDS = 600.0
-_PATIENCE_AT_FIRST = 60.0  # with a Slurm that does not answer
+_PATIENCE_AT_FIRST = 60.0  # seconds to keep trying a Slurm that does not answer
 _PATIENCE_LATER = 3600.0  # a request that has worked will work again, as after maintenance
 
 
 class NodeProblem(Struct, frozen=True):
     kind: Literal[
-        "lost",  # and the same node may well do again
-        "unfit",  # for this sweep, for good
-        "unsuited",  # to what is waiting just now
+        "lost",  # the node went away, and may be granted again
+        "unfit",  # the node can never run this sweep
+        "unsuited",  # the node cannot run what is waiting just now
         "refused",
         "unanswered",
     ]
@@ -43,7 +43,7 @@ class NodeBudget:
 
     @property
     def is_backing_off(self) -> bool:
-        """Then one request at a time is enough, as under a limit on each user's jobs."""
+        """Returns whether a recent request for a node failed. If so, only one request is made at a time."""
         return bool(self._setbacks)
 
     def may_ask(self, now: float) -> bool:
@@ -63,7 +63,10 @@ class NodeBudget:
         self._runs_ended = ended
 
     def record_problem(self, problem: NodeProblem, node: str | None, now: float, *, was_last: bool) -> None:
-        """`was_last`: no other node is held or on its way."""
+        """Counts a node's failure, and pauses further requests.
+
+        `was_last` means that no other node is held or coming.
+        """
         if problem.kind in ("lost", "unfit"):
             self.losses += 1
             self._setbacks, self._paused_until = 0, now
@@ -79,7 +82,7 @@ class NodeBudget:
 
     def _note_refusal(self, problem: NodeProblem, now: float, was_last: bool) -> None:
         if self._avoided_until:
-            self._avoided_until.clear()  # they may be all the nodes there are
+            self._avoided_until.clear()  # the avoided nodes may be the only ones
         elif was_last:
             self._refused_since = min(self._refused_since, now)
             at_first = _PATIENCE_AT_FIRST if problem.kind == "unanswered" else 0

@@ -29,12 +29,12 @@ class RemoteConnection(NodeConnection):
 
     @property
     def was_killed(self) -> bool:
-        """Whether the node's process got SIGKILL, and not because its job was ending."""
+        """Returns whether the node's process got SIGKILL, and not because its job was ending."""
         return False
 
     @property
     def exit_reason(self) -> str:
-        """Why it ended, as well as its error stream says."""
+        """Returns why the connection ended, taken from the last lines on its stderr."""
         if ours := [line.removeprefix("isorun: ") for line in self.last_lines if line.startswith("isorun: ")]:
             return ours[-1]
         return "; ".join(self._telling_lines()[-2:]) or "no reason given"
@@ -51,7 +51,7 @@ class RemoteConnection(NodeConnection):
         self.process.terminate()
 
     def release(self) -> None:
-        """Call it when the sweep is over."""
+        """Lets go of the node when the sweep is over."""
         self.withdraw()
 
     def close(self) -> None:

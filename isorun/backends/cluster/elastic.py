@@ -22,7 +22,7 @@ from isorun.scheduler.sweep_state import SweepState
 
 class ElasticBackend(ClusterBackend):
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], gpus: int) -> None:
-        """`gpus` are for each node."""
+        """`gpus` is the number of GPUs to request for each node."""
         super().__init__(sweep, experiments)
         self._gpus, self._shape = gpus, NodeShape(gpus, sweep.parallel, sweep.per_gpu)
         self._has_had_a_node = False
@@ -44,7 +44,10 @@ class ElasticBackend(ClusterBackend):
         )
 
     def _most_nodes(self) -> int:
-        """Until isorun has started on one node, what keeps it from one most likely keeps it from all."""
+        """Returns how many nodes may be held.
+
+        Until one node has worked, an unusable node is not replaced, since the others probably have the same fault.
+        """
         return self._allowed_nodes() - (0 if self._has_had_a_node else len(self._budget.unfit))
 
     def _resize(self, state: SweepState) -> None:
@@ -64,7 +67,7 @@ class ElasticBackend(ClusterBackend):
         return len(self._remotes) < self._most_nodes() and self._budget.may_ask(time.monotonic()) and not awaits_answer
 
     def _give_back(self, count: int, state: SweepState) -> None:
-        """The youngest pending jobs go first, as they have earned the least priority."""
+        """Releases `count` nodes: first the newest pending requests, which have the least priority, then idle nodes."""
         pending = [remote for remote in reversed(self._held) if remote.is_coming]
         idle = [one for one in self._held if one.has_joined and not state.has_use_for(state.nodes.by_id[one.id])]
         for remote in [*pending, *idle][: max(0, count)]:
@@ -73,7 +76,7 @@ class ElasticBackend(ClusterBackend):
                 self.emit(Message(f"{'gave back':<11} {remote.title}, as nothing is left for it"))
 
     def _replace_idle_nodes(self, state: SweepState) -> None:
-        """Those that stand idle although runs wait."""
+        """Releases nodes that stay idle although runs are waiting, so that others can be requested."""
         now, patience, queue = time.monotonic(), self.sweep.node_timeout, state.runs.queue
         idle = [remote for remote in self._held if remote.has_joined and not remote.has_runs and queue]
         self._blocked_since = {remote: self._blocked_since.get(remote, now) for remote in idle}

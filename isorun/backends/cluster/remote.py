@@ -35,7 +35,10 @@ class RemoteOwner(Protocol):
 
 
 class RemoteNode:
-    """It is asked for, granted, joined, dismissed and over, in that order, though it may be dismissed at any point."""
+    """One node of a cluster.
+
+    It is requested, granted, joined, dismissed and over, in that order, though it may be dismissed at any point.
+    """
 
     def __init__(self, id: int, link: RemoteConnection, owner: RemoteOwner, name: str | None) -> None:
         """`name` is None where the cluster chooses the machine."""
@@ -70,7 +73,7 @@ class RemoteNode:
 
     @property
     def is_over(self) -> bool:
-        """Only then may its runs start elsewhere."""
+        """Returns whether the node has left and its runs are surely dead. Only then may they start elsewhere."""
         return self.is_dismissed and ((self.link.has_exited and not self.has_runs) or time.monotonic() >= self._dead_by)
 
     @property
@@ -84,7 +87,10 @@ class RemoteNode:
                 self._take(message)
 
     def check(self, polled_at: float, *, has_runs: bool) -> None:
-        """Silence counts only up to the last poll, since it may be the sweep that was stalled."""
+        """Gives up on the node if it has exited or gone silent.
+
+        Silence counts only up to the last poll, since it may be the sweep that was stalled.
+        """
         now, self.has_runs = time.monotonic(), has_runs
         if self.link.is_queued and not self._granted:
             self._last_heard = now
@@ -106,11 +112,11 @@ class RemoteNode:
             self.link.hang_up()
 
     def confirm_dead(self) -> None:
-        """The cluster says that the node's process is dead."""
+        """Notes that the cluster has reported the node's process as dead."""
         self._dead_by = min(self._dead_by, time.monotonic() + _SETTLE_SECONDS)
 
     def dismiss(self, problem: NodeProblem | None = None) -> None:
-        """It gets no more runs, and those it has get their grace."""
+        """Stops giving runs to the node. Those that it has are stopped, with their grace period."""
         if self.is_dismissed:
             return
         self.is_dismissed = True
@@ -132,7 +138,7 @@ class RemoteNode:
         return max(self._timeout, _LEAST_START_SECONDS if self.name else _LAUNCH_SECONDS)
 
     def _fence(self) -> None:
-        """Its messages are ignored from now on. It gets no heartbeat back either, so it will end its runs itself."""
+        """Cuts the node off: its messages are ignored, and without heartbeats it will kill its own runs."""
         if not self._is_fenced:
             self._is_fenced, watchdog_expires = True, self._last_heard + self._timeout if self.has_joined else 0
             killed_by = max(watchdog_expires, time.monotonic()) + min(self._timeout, _KILL_SECONDS)

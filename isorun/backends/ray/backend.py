@@ -116,7 +116,7 @@ class RayBackend(ElasticBackend):
         try:
             self._bridge.wait(2)
         except subprocess.TimeoutExpired:
-            if self._machines is None:  # otherwise a node is still sending its last files
+            if self._machines is None:  # once Ray has answered, the bridge stays for nodes that are still sending files
                 self._bridge.kill()
 
     def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
@@ -127,7 +127,9 @@ class RayBackend(ElasticBackend):
         return NodeProblem("refused", f"isorun cannot start on a Ray node: {words}")
 
     def _allowed_nodes(self) -> int:
-        """By default as many as there is room for, and at least one, for an autoscaler that starts from nothing."""
+        """Returns how many nodes to ask Ray for: by default as many as fit, and at least one, so that an autoscaler can
+        start from nothing.
+        """
         if self._error:
             return 0
         if self._wanted.gpus and self._gpus:

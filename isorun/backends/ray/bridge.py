@@ -21,7 +21,10 @@ _PIECE = 4 << 20
 
 
 def _actor_class() -> type:
-    """It is defined in here so that it is pickled whole: a node need not have isorun."""
+    """Returns the Ray actor that starts a node.
+
+    It is a local class so that it is pickled whole, as a node need not have isorun.
+    """
 
     class Carrier:
         def start(self, code: str, sharers_variable: str, share: float) -> None:
@@ -46,7 +49,7 @@ def _actor_class() -> type:
             env["CUDA_VISIBLE_DEVICES"] = (
                 ",".join(map(str, ray.get_gpu_ids())) if share else env.get("CUDA_VISIBLE_DEVICES", "")
             )
-            if share < 0:  # only to look at them
+            if share < 0:  # a negative share only asks for the machine's variables
                 del env["CUDA_VISIBLE_DEVICES"]
             here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
             room = here["Resources"].get("GPU", 0) // share if share > 0 else here["Resources"].get("CPU", 1)
@@ -102,7 +105,7 @@ _carrying: set[socket.socket] = set()
 
 
 def _leave_with_the_sweep(path: str) -> None:
-    """Nodes first get to send their last files."""
+    """Exits when the sweep does, after the nodes have sent their last files."""
     sys.stdin.buffer.read()
     shutil.rmtree(os.path.dirname(path), ignore_errors=True)
     while _carrying:
@@ -113,7 +116,7 @@ def _leave_with_the_sweep(path: str) -> None:
 def _survey(ray: Any) -> list[dict[str, Any]]:
     try:
         free = ray._private.state.available_resources_per_node()
-    except Exception:  # over ray://
+    except Exception:  # this call is not available over ray://
         free = None
     machines = []
     for node in (node for node in ray.nodes() if node["Alive"]):

@@ -26,7 +26,8 @@ class AllocationBackend(SlurmBackend):
         return bool(self._held) and all(remote.has_joined for remote in self._held)
 
     def on_signal(self, number: int) -> None:
-        if number == signal.SIGUSR1:  # `--signal` without `B:` warns only the steps of the job's end
+        # Without `B:`, sbatch's `--signal` reaches only the steps, and means that the job is ending.
+        if number == signal.SIGUSR1:
             self.emit(SignalReceived(number, by_node=True))
 
     def _most_nodes(self) -> int:

@@ -30,7 +30,7 @@ class SlurmJob(NamedTuple):
 
 
 def is_temporary(error: str) -> bool:
-    """Whether the error comes from a controller that is busy or restarting, rather than from a refusal."""
+    """Returns whether the error comes from a controller that is busy or restarting, rather than from a refusal."""
     return bool(_TEMPORARY.search(error))
 
 
@@ -46,25 +46,25 @@ def host_names(hostlist: str) -> list[str]:
 
 
 def job_name(output: Path) -> str:
-    """Of all the jobs and steps that work for this output folder."""
+    """Returns the Slurm name of all the jobs and steps that work for this output folder."""
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", output.name)[:24]
     return f"isorun-{slug}-{hashlib.sha256(os.fsencode(output)).hexdigest()[:10]}"
 
 
 def jobs(name: str) -> list[SlurmJob]:
-    """Those that ended in the last few minutes too."""
+    """Returns the Slurm jobs of this name, including those that ended in the last few minutes."""
     lines = _squeue(f"--name={name}", "--states=all", "--format=%i|%T|%r")
     return [SlurmJob(*words) for line in lines if len(words := line.split("|", 2)) == 3]
 
 
 def leftovers(name: str) -> list[str]:
-    """The ids of the jobs and steps of this name that are still in the queue."""
+    """Returns the ids of the jobs and steps of this name that are still in the queue."""
     lines = [*_squeue(f"--name={name}", "--format=%i|%j"), *_squeue("--steps", "--format=%i|%j")]
     return [line.partition("|")[0] for line in lines if line.partition("|")[2] == name]
 
 
 def cancel(ids: list[str]) -> None:
-    """As far as it can be done: scancel also fails for those that are ending already."""
+    """Cancels Slurm jobs. Errors are ignored, since scancel also fails for jobs that are already ending."""
     if ids:
         with contextlib.suppress(OSError):
             _ask("scancel", "--quiet", *ids)
@@ -86,7 +86,7 @@ def ask_with_retries(*command: str) -> str:
 
 
 def _ask(*command: str) -> str:
-    """Raises OSError if there is no answer."""
+    """Runs a Slurm command and returns its output. Raises OSError if it fails or does not answer."""
     # People set these to their own taste, which would filter the answer or wait for a `y`.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
     try:

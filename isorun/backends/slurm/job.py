@@ -33,7 +33,7 @@ def describe_host(*, has_all_gpus: bool = False) -> HostInfo:
 
 
 def describe_unused_components() -> str | None:
-    """For a heterogeneous job."""
+    """Returns a message about the parts of a heterogeneous Slurm job that are not used, or None."""
     others = [nodes for name, nodes in sorted(os.environ.items()) if re.fullmatch(_OTHER_COMPONENT, name)]
     if not (is_in_job() and others):
         return None
@@ -42,13 +42,20 @@ def describe_unused_components() -> str | None:
 
 
 def hide_task_variables() -> None:
-    """By these, Lightning takes a run for the job's own task: it would requeue the job, and load any checkpoint."""
+    """Removes Slurm's per-task variables.
+
+    With them, Lightning takes a run for the job's own task: it would requeue the job, and load any checkpoint.
+    """
     for name in _TASK_VARIABLES:
         os.environ.pop(name, None)
 
 
 def has_nodes_elsewhere() -> bool:
-    """In a job of several nodes, or in the shell that `salloc` leaves on the login node. Not under `srun -N1`."""
+    """Returns whether this Slurm job has nodes other than this machine, as in the shell that `salloc` leaves on a login
+    node.
+
+    It is False under `srun -N1`.
+    """
     nodes, here = os.environ.get("SLURM_JOB_NODELIST"), (_node_name(), _node_name().split(".")[0])
     step = os.environ.get("SLURM_STEP_ID", "")
     is_confined = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and os.environ.get("SLURM_STEP_NODELIST") in here
@@ -56,7 +63,7 @@ def has_nodes_elsewhere() -> bool:
 
 
 def granted_gpus() -> dict[str, int]:
-    """How many this job has on each of its nodes."""
+    """Returns how many GPUs this Slurm job has on each of its nodes."""
     job = os.environ["SLURM_JOB_ID"]
     try:
         granted = dict.fromkeys(commands.host_names(os.environ["SLURM_JOB_NODELIST"]), 0)
@@ -68,7 +75,11 @@ def granted_gpus() -> dict[str, int]:
 
 
 def gpus_in(details: str, job: str) -> list[tuple[str, int]]:
-    """From lines like `Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:2(IDX:0-1)`. An array's id shows every task."""
+    """Returns (nodes, GPU count) pairs from scontrol's lines, such as `Nodes=n[1-2] CPU_IDs=0-7 Mem=0
+    GRES=gpu:a100:2(IDX:0-1)`.
+
+    Other tasks of an array are skipped.
+    """
     own = "".join(part for part in re.split(r"(?m)^(?=JobId=)", details) if part.startswith(f"JobId={job} "))
     lines = re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=(.*)$", own)
     return [(nodes, sum(map(_count, re.findall(r"[=,]gpu(?::[^(,]*)?\(IDX:([-,\d]+)", rest)))) for nodes, rest in lines]

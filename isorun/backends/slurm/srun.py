@@ -41,7 +41,10 @@ _SLURM_REASONS = {
 
 
 class SrunConnection(RemoteConnection):
-    """Withdrawn, srun takes a pending job out of the queue, and has Slurm kill all that runs in a granted one."""
+    """A node that is reached through srun.
+
+    Ending srun cancels a pending job, or kills all that runs in a granted one.
+    """
 
     def __init__(self, sweep: Sweep, options: list[str], *, own_job: bool) -> None:
         ours = ["--nodes=1", "--ntasks=1", f"--job-name={commands.job_name(sweep.output)}"]
@@ -63,7 +66,10 @@ class SrunConnection(RemoteConnection):
         return [re.sub(r"^srun: (error: )?(\S+: task 0: )?", "", line) for line in telling]
 
     def read_errors(self) -> list[str]:
-        """Only the node's own Slurm daemon knows that its task has ended; srun exits 0 on a node that fails."""
+        """Reads srun's stderr, and notes whether the job is queued or its task has ended.
+
+        The exit code cannot tell, since srun exits 0 on a node that fails.
+        """
         lines = super().read_errors()
         for line in (line for line in lines if re.search(r"srun: |slurmstepd|\*\*\* (STEP|JOB)", line)):
             if queued := re.search(r"job (\d+) (queued and waiting|has been allocated)", line):
@@ -76,7 +82,9 @@ class SrunConnection(RemoteConnection):
 
 
 def _environment(*, own_job: bool) -> dict[str, str]:
-    """A job's variables describe it as a whole, and srun would read them as options for this one node."""
+    """Returns the environment for srun, without the job's variables, which srun would read as options for this one
+    node.
+    """
 
     kept = _CLUSTER_VARIABLES + (_REQUEST_VARIABLES if own_job else ())
 

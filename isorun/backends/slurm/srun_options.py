@@ -11,13 +11,19 @@ _GPU_COUNTS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per
 
 
 def for_step(node: str, gpus: int) -> list[str]:
-    """All that this job has on one of its nodes. Of the ways to ask for GPUs, only --gpus suits every job."""
+    """Returns srun's options for using all that this job has on one node.
+
+    Of the ways to ask for GPUs, only --gpus suits every job.
+    """
     job = os.environ["SLURM_JOB_ID"]
     return [f"--jobid={job}", f"--nodelist={node}", "--overlap", "--whole", *([f"--gpus={gpus}"] if gpus else [])]
 
 
 def for_job(wanted: SlurmConfig, gpus: int, excluded: Collection[str]) -> list[str]:
-    """Of an option that is given twice the last counts, so ours take in what the user's said."""
+    """Returns srun's options for a new job.
+
+    Where an option is given twice the last counts, so ours include the user's values.
+    """
     options = [f"--partition={wanted.partition}"] if wanted.partition else []
     options += [f"--time={math.ceil(wanted.time / 60)}"] if wanted.time else []
     options += [] if wanted.gres or not gpus else ["--exclusive"]  # nothing else keeps two jobs off the same GPUs
@@ -36,7 +42,7 @@ def gpus_asked_in(options: Sequence[str]) -> int | None:
 
 
 def _items(options: Sequence[str], *names: str) -> list[str]:
-    """The value of the last option with one of these names, split at its commas."""
+    """Returns the value of the last option with one of these names, split at its commas."""
     value = ""
     for word, following in zip(options, [*options[1:], ""], strict=False):
         name, _, attached = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])

@@ -13,7 +13,7 @@ from isorun.model.plan import Experiment, Sweep
 
 
 def open_slurm_backend(sweep: Sweep, experiments: Sequence[Experiment]) -> ClusterBackend | None:
-    """None if this machine is all that the sweep has."""
+    """Returns the Slurm backend that the sweep needs, or None if it has only this machine."""
     granted = job.granted_gpus() if job.has_nodes_elsewhere() else {}
     # Where login nodes allow no long process, a job without GPUs stands in for one.
     has_gpus = any(granted.values()) or job.has_gpus_here() or bool(sweep.slurm and not sweep.slurm.gres)
@@ -25,9 +25,11 @@ def open_slurm_backend(sweep: Sweep, experiments: Sequence[Experiment]) -> Clust
 def cancel_leftovers(
     sweep: Sweep, jobs: set[str], report: Callable[[Message], None], may_go_on: Callable[[], bool]
 ) -> None:
-    """A sweep whose machine went down withdrew nothing. `jobs` may still hold runs of it, which must be dead first."""
+    """Cancels Slurm jobs that a crashed sweep left behind, and waits until `jobs`, which may still hold its runs, have
+    ended.
+    """
     name, has_said = commands.job_name(sweep.output), False
-    give_up_at = time.monotonic() + sweep.node_timeout  # by then every node has ended its runs by itself
+    give_up_at = time.monotonic() + sweep.node_timeout  # after this timeout, every node has killed its own runs
     while shutil.which("squeue") and time.monotonic() < give_up_at and may_go_on():
         try:
             known = commands.jobs(name) if jobs else []

@@ -75,7 +75,10 @@ def gpus_per_node(wanted: SlurmConfig, experiments: Sequence[Experiment]) -> int
 
 
 class _SqueuePoller:
-    """Asks in the background, since a busy controller must not hold up the loop, and ever less often, to spare it."""
+    """Polls squeue in the background, so that a busy controller does not hold up the loop.
+
+    It asks ever less often, to spare the controller.
+    """
 
     def __init__(self, name: str) -> None:
         self.jobs: dict[str | None, commands.SlurmJob] = {}

@@ -34,7 +34,7 @@ class Link(Protocol):
     node: NodeFiles
     paths: NodePaths
     sender: Sender | None  # None if the folder is shared
-    has_exited: threading.Event  # the node's process
+    has_exited: threading.Event  # set once the node's process has exited
 
     def emit(self, message: FromNode) -> None: ...
 
@@ -51,7 +51,7 @@ class RemoteAttempt:
         self.sign_of_life = incoming.sign_of_life(Path(link.setup.output), order.run_id)
         self._fetcher = Fetcher(order, link.setup.output, link.channel, link.node, link.paths)
         self._starting = threading.Lock()
-        self.was_alone = True  # on its machine, so far
+        self.was_alone = True  # no other attempt has run on its machine so far
         self.has_freed = False
         self._has_started = self._is_withdrawn = False
         self._ended: AttemptEnded | None = None
@@ -65,7 +65,7 @@ class RemoteAttempt:
         return self._is_withdrawn
 
     def take_ending(self, ended: AttemptEnded | None) -> None:
-        """None if the node's process has gone without reporting one."""
+        """Notes how the attempt ended. `ended` is None if the node's process died without reporting that."""
         self._ended = self._ended or ended
         self._is_over.set()
 
@@ -84,7 +84,7 @@ class RemoteAttempt:
             why = describe_os_error(error) if isinstance(error, OSError) else str(error)
             self._link.emit(NodeFault(f"a run's files could not be moved: {why}"))
             if self._has_started:
-                self._is_over.wait()  # the sweep stops it
+                self._is_over.wait()  # wait for the sweep to stop this attempt
             return AttemptEnded(run_id=id, stop_reason="stop")
         except LinkLost:
             return None
@@ -116,7 +116,10 @@ class RemoteAttempt:
             link.pass_on(theirs)
 
     def _translator(self) -> Callable[[str], str]:
-        """A path in the project that was not copied, such as that of a venv, stays if the node has it of its own."""
+        """Returns a function that turns our paths into the node's.
+
+        A path in the project that was not copied, such as that of a venv, stays if the node has it of its own.
+        """
         link, launch = self._link, self.order.launch
         words = [*(launch.command or []), *(self.order.entry.args if self.order.entry else []), launch.python or ""]
         paths = [
@@ -162,10 +165,10 @@ class RemoteAttempt:
         return ended if self._ended else None
 
     def _fetch_checkpoints(self) -> None:
-        """A sweep that gives up on a silent node soon has its checkpoints more often too."""
+        """Copies the run's finished files back every few minutes, or more often with a short `node_timeout`."""
         usual = pause = min(_CHECKPOINT_SECONDS, 1.5 * self._link.setup.timeout)
         while not self._is_probe and not self._is_over.wait(pause):
-            with contextlib.suppress(OSError, NodeError, LinkLost):  # the last fetch reports these
+            with contextlib.suppress(OSError, NodeError, LinkLost):  # errors are reported by the final fetch
                 pause = usual if self._fetcher.fetch_folder(is_final=False) else min(usual, _RETRY_SECONDS)
 
     def _saved_ending(self) -> AttemptEnded | None:
@@ -196,7 +199,7 @@ class RemoteAttempt:
 
     @contextlib.contextmanager
     def _folders_held(self) -> Iterator[None]:
-        """So that no other node on that machine deletes them."""
+        """Locks the folders that the attempt needs, so that no other node on that machine deletes them."""
         link = self._link
         holders = {
             f"{self.order.run_id} {name}": name for name in (link.sender.folders_of(self.order) if link.sender else ())

@@ -78,7 +78,7 @@ class Channel:
 
     def _send(self, number: int, name: str, args: Any) -> None:
         frame = msgspec.msgpack.encode([number, name, args])
-        with self._writing, contextlib.suppress(OSError, ValueError):  # the other direction shows that it has ended
+        with self._writing, contextlib.suppress(OSError, ValueError):  # a broken link is noticed on the reading side
             self._outgoing.write(_HEADER.pack(len(frame)) + frame)
             self._outgoing.flush()
 

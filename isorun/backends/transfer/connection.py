@@ -28,7 +28,7 @@ class TransferConnection(RemoteConnection):
         return "isorun: it ended with signal 9" in self.last_lines
 
     def release(self) -> None:
-        """It may still be fetching a checkpoint, and ends by itself."""
+        """Hangs up without waiting. The transfer may still be fetching a checkpoint, and ends by itself."""
         self.hang_up()
 
 

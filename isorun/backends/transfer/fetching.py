@@ -23,7 +23,7 @@ _HASH = re.compile(r"[0-9a-f]{16}")
 
 
 class Fetcher:
-    """For one attempt."""
+    """Copies one attempt's logs and folder back from its node."""
 
     def __init__(self, order: StartAttempt, output: str, channel: Channel, node: NodeFiles, paths: NodePaths) -> None:
         self._order, self._output, self._channel, self._node, self._paths = order, Path(output), channel, node, paths
@@ -31,7 +31,7 @@ class Fetcher:
         self._offsets = dict.fromkeys((order.files.log, order.files.metrics), 0)
 
     def create_files(self) -> None:
-        """Those that the node writes from the order are written here from the same."""
+        """Creates the attempt's log, params and config files on this machine, as the node does on its own."""
         order, paths = self._order, self._order.files
         os.makedirs(os.path.dirname(paths.log), exist_ok=True)
         os.makedirs(paths.run_dir, exist_ok=True)
@@ -44,7 +44,7 @@ class Fetcher:
 
     def follow_logs(self) -> None:
         for path in self._offsets:
-            with contextlib.suppress(NodeError):  # the node has yet to make it
+            with contextlib.suppress(NodeError):  # the node has not created the file yet
                 while data := self._node.read(self._paths.there(path), self._offsets[path], CHUNK):
                     files.write_piece(path, self._offsets[path], data)
                     self._offsets[path] += len(data)
@@ -52,7 +52,7 @@ class Fetcher:
                         break
 
     def finish_logs(self) -> None:
-        """A run may have rewritten them."""
+        """Fetches the rest of the logs, or all of a log again if the run has rewritten it."""
         self.follow_logs()
         for path in self._offsets:
             if self._channel.call("digest", self._paths.there(path)) not in (None, files.digest_of(path)):
@@ -84,7 +84,10 @@ class Fetcher:
         return not unsettled
 
     def fetch_code(self, use: FileUse) -> FileUse:
-        """Archives the files that it used, each under its own hash. Returns them with their paths from our workdir."""
+        """Archives the code files that the run used, each under its hash.
+
+        Returns them with paths relative to our workdir.
+        """
         if not (watch := self._order.watch) or not use.fingerprint:
             return use
         archive, code = CodeArchive(self._output), {}
@@ -95,7 +98,7 @@ class Fetcher:
             code[os.path.relpath(path, watch.workdir)] = hash
             is_private = kinds.is_private(path, watch.workdir, watch.umask)
             if archive.file(hash) is None and not is_private:
-                with contextlib.suppress(NodeError):  # it is private there
+                with contextlib.suppress(NodeError):  # the node refuses to send a private file
                     contents = self._node.read(self._paths.there(f"{watch.archive}/{hash}"), 0, kinds.LARGEST_SOURCE)
                     kinds.save_once(f"{archive.files}/{kinds.hash_of(contents)}", contents)
         return structs.replace(use, code=code, fingerprint=archive.add_manifest(code))
@@ -108,7 +111,7 @@ class Fetcher:
         try:
             self._node.download(theirs, str(ours), info)
         except NodeError:
-            if is_final:  # otherwise the run has deleted it, as the next listing shows
+            if is_final:  # before the end, a missing file has just been deleted by the run
                 raise
 
     def _fill(self, staging: Path, wanted: Listing, theirs: str) -> None:

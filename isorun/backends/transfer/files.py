@@ -26,7 +26,7 @@ class FileInfo(NamedTuple):
     size: int = 0
     modified: int = 0  # in nanoseconds. A copy gets the same, and `resume` goes by it
     mode: int = 0
-    target: str = ""  # of a link
+    target: str = ""  # where a link points
 
 
 Listing = dict[str, FileInfo]  # by path within a folder
@@ -46,7 +46,7 @@ def info_of(path: str) -> FileInfo | None:
 
 
 def list_folder(folder: str) -> Listing:
-    """It follows no link."""
+    """Lists everything under a folder, without following links."""
     found = {}
     for parent, folders, files in os.walk(folder):
         for path in (os.path.join(parent, name) for name in (*folders, *files)):
@@ -101,7 +101,7 @@ def remove(path: str) -> None:
 
 
 def is_same(first: FileInfo | None, second: FileInfo | None) -> bool:
-    """File systems differ in how finely they keep times."""
+    """Returns whether two files have the same kind, size and time, allowing for file systems that keep only seconds."""
     if not (first and second):
         return False
     is_coarse = first.modified % 10**9 == 0 or second.modified % 10**9 == 0
@@ -110,12 +110,12 @@ def is_same(first: FileInfo | None, second: FileInfo | None) -> bool:
 
 
 def is_plain_path(name: str) -> bool:
-    """Whether a name from the node stays inside its folder."""
+    """Returns whether a name from the node stays inside its folder."""
     return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
 
 
 def encoded(listing: Listing) -> list[Any]:
-    """A name need not be UTF-8."""
+    """Returns a listing in a form for msgpack. Names become bytes, since they need not be UTF-8."""
     return [(os.fsencode(name), *info[:4], os.fsencode(info.target)) for name, info in listing.items()]
 
 
@@ -142,7 +142,7 @@ class NodeFiles:
         self._channel.call("remove", os.fsencode(path))
 
     def upload(self, ours: str, theirs: str, info: FileInfo, check: Callable[[], None]) -> None:
-        """`check` is called between pieces, and raises to give up."""
+        """Copies a file to the node. `check` is called between pieces, and raises to give up."""
         partial = os.fsencode(_partial_beside(theirs))
         if info.kind == "file":
             pieces = range(0, max(1, info.size), CHUNK)
@@ -151,14 +151,17 @@ class NodeFiles:
         self._channel.call("put_in_place", os.fsencode(theirs), partial, encoded({"": info}))
 
     def download(self, theirs: str, ours: str, info: FileInfo) -> None:
-        """It takes no more than the listed size."""
+        """Copies a file from the node, taking no more than its listed size."""
         partial, pieces = _partial_beside(ours), range(0, max(1, info.size), CHUNK)
         for at, data in self._in_turns(pieces, lambda at: ("read", os.fsencode(theirs), at, CHUNK)):
             write_piece(partial, at, data[: info.size - at])
         put_in_place(ours, partial, info)
 
     def _in_turns(self, offsets: range, call_for: Callable[[int], tuple[Any, ...]]) -> Iterator[tuple[int, Any]]:
-        """Large files give up their turn after each few pieces, so that a small one never waits for their end."""
+        """Yields (offset, answer) for each piece of a file.
+
+        Large files give up their turn after each few pieces, so that a small one never waits for their end.
+        """
         for first in range(0, len(offsets), _CHUNKS_IN_FLIGHT):
             with self._turns:
                 calls: deque[tuple[int, Future[Any]]] = deque()
@@ -169,7 +172,7 @@ class NodeFiles:
 
 
 def for_each(items: Iterable[T], function: Callable[[T], object]) -> None:
-    """Does several at once, since each waits for the network. Raises the first error."""
+    """Calls `function` on several items at once, since each call waits for the network. Raises the first error."""
     with ThreadPoolExecutor(2 * _FILES_IN_FLIGHT) as pool:
         for _ in pool.map(function, items):
             pass

@@ -31,12 +31,15 @@ from isorun.node.process.environment import SWEEP_MARK
 from isorun.node.process.orphans import kill_marked
 
 SHARERS = "ISORUN_NODES_ON_MACHINE"
-_LEAST_FREE = 0.25  # of the disk. Below that, folders that were kept for a stage are deleted
+_LEAST_FREE = 0.25  # share of the disk to keep free, by deleting folders that were kept for a stage
 _EXIT_SECONDS = 20
 
 
 def serve(base: str, own_code: str) -> None:
-    """`base` is this user's private folder, and `own_code` the part of it that isorun was unpacked to."""
+    """Serves the sweep over stdin and stdout until it leaves.
+
+    `base` is this user's private folder, and `own_code` the part of it that isorun was unpacked to.
+    """
     outgoing = open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)
     os.chdir("/")
@@ -52,7 +55,7 @@ def serve(base: str, own_code: str) -> None:
 
 
 def _lock(path: str, kind: int) -> IO[bytes]:
-    """Holds it until the file is closed. One that is deleted meanwhile is made anew."""
+    """Locks a file until the returned handle is closed. If the file is deleted meanwhile, it is made again."""
     while True:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         file = open(path, "ab")  # noqa: SIM115
@@ -79,7 +82,7 @@ class _Node:
         self._agent: subprocess.Popen[bytes] | None = None
         self._folder: str | None = None
         self._timeout = 60.0
-        self._locks: dict[str, IO[bytes]] = {}  # by whom they are held for
+        self._locks: dict[str, IO[bytes]] = {}  # by holder
         self._mark = f"{base}#{os.getpid()}"
 
     def listen(self) -> None:
@@ -106,7 +109,10 @@ class _Node:
             self.is_done.set()
 
     def wait_and_leave(self) -> None:
-        """A dead network ends no stream. The node's process ends its runs by then, and this follows."""
+        """Waits until the sweep hangs up or goes silent, then stops the node and deletes its copies.
+
+        The timeout is needed because a dead network closes no stream.
+        """
         while not self.is_done.wait(1) and time.monotonic() < self._channel.heard_at + 2 * self._timeout:
             pass
         if self._agent:
@@ -123,7 +129,7 @@ class _Node:
     def _hello(self, sent: Any) -> Welcome:
         hello, host = msgspec.convert(sent, Hello), socket.gethostname()
         self._timeout = hello.timeout
-        for left in Path(self._base).glob("*/.in-use"):  # by nodes that were killed
+        for left in Path(self._base).glob("*/.in-use"):  # left by nodes that were killed
             _remove_if_unused(str(left.parent), str(left))
         if not (os.path.exists(hello.proof) and os.path.isdir(hello.workdir)):
             self._folder = f"{self._base}/{hashlib.sha256(f'{host} {hello.start}'.encode()).hexdigest()[:12]}"
@@ -160,7 +166,7 @@ class _Node:
                 self._agent.stdin.close()
 
     def _lock(self, holder: str, name: str, is_exclusive: bool) -> None:
-        """Against the other nodes on this machine."""
+        """Locks a folder against the other nodes on this machine."""
         self._locks[holder] = _lock(f"{self._folder}/locks/{name}", fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH)
 
     def _unlock(self, holder: str) -> None:

@@ -20,7 +20,7 @@ _ENDS_HERE = r"(?![^/\s\"',:;)\]}\\])"
 class NodePaths:
     def __init__(self, setup: Setup, welcome: Welcome) -> None:
         self._setup, self._welcome = setup, welcome
-        self.copies: dict[str, str] = {}  # of each folder
+        self.copies: dict[str, str] = {}  # our folder → its copy on the node
         if welcome.folder:
             # The whole path is kept, so that `../other` still leads to another part of the project.
             self.copies = {root: f"{welcome.folder}/project{root}" for root in setup.roots}
@@ -45,7 +45,10 @@ class NodePaths:
         return self._theirs.sub(lambda found: self._originals[found[1]], text) if self.copies else text
 
     def variables_there(self, env: dict[str, str]) -> dict[str, str]:
-        """A run's PATH is a folder put before the sweep's own, which must become the node's own."""
+        """Returns a run's variables for the node.
+
+        Where one extends ours, as PATH does, it extends the node's instead.
+        """
         env = dict(env)
         for name, theirs in self._welcome.variables.items():
             if (ours := os.environ.get(name)) and env.get(name, "").endswith(os.pathsep + ours):
@@ -66,5 +69,8 @@ def _changed(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _any_of(folders: dict[str, str]) -> str:
-    """The longest comes first, since the output folder usually lies in the project."""
+    """Returns a regular expression that matches any of the folders.
+
+    The longest comes first, since the output folder usually lies in the project.
+    """
     return "|".join(map(re.escape, sorted(folders, key=len, reverse=True))) or "(?!)"

@@ -20,7 +20,8 @@ _ABSOLUTE = re.compile(r"(?:[\w.+-]+=)?(/[^/\s{}*?:,][^{}*?:,\n]*)")
 def list_project(root: Path, setup: Setup) -> Listing:
     """Returns what git tracks or does not ignore, and all under `ship`. Raises UsageError past the limits."""
     listing: Listing = {}
-    ship, left_out = setup.ship, [setup.output, *filter(None, [setup.file])]  # a sweep file's `env` is where tokens go
+    # The sweep file is not sent, since its `env` may hold tokens.
+    ship, left_out = setup.ship, [setup.output, *filter(None, [setup.file])]
     size, skipped = 0, tuple(os.path.join(path, "") for path in left_out)
     for path in _paths_in(root, [Path(path) for path in ship if Path(path).is_relative_to(root)]):
         if f"{path}/".startswith(skipped) or not (info := _as_shipped(path, root, ship)):
@@ -57,7 +58,10 @@ def _walk(top: Path, *, is_asked_for: bool) -> Iterator[str]:
 
 
 def _as_shipped(path: str, root: Path, ship: Sequence[str]) -> FileInfo | None:
-    """A link out of the project leads to the node's own path, unless `ship` names it."""
+    """Returns how a project's file is to appear on the node.
+
+    A link out of the project leads to the node's own path, unless `ship` names it.
+    """
     info = info_of(os.path.realpath(path) if path in ship else path)
     if not info or info.kind != "link":
         return info

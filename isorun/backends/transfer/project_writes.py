@@ -20,8 +20,8 @@ from isorun.worker.files import contents, kinds, ledger
 from isorun.worker.files.ledger import Ledger
 
 OWN = "workdir"
-UNSURE = "workdir-of-any-run"  # another program than Python wrote these, while several runs were going
-MOST_DATA = GIB  # of files that are no checkpoints
+UNSURE = "workdir-of-any-run"  # holds files that a non-Python program wrote while several runs were going
+MOST_DATA = GIB  # limit on the files that are not checkpoints
 
 _OVERWRITTEN = ".overwritten"  # lists the run's files that another run replaced before they could be kept
 _UP = "__parent__"  # stands for `..`
@@ -35,7 +35,11 @@ class Kept(msgspec.Struct):
 
 
 def keep(folder: str, watch: FileSettings, was_alone: bool) -> Kept:
-    """`folder` is the machine's. Call it once the attempt's processes are gone, and before the next one starts."""
+    """Saves what the attempt wrote in the node's copy of the project into its run folder.
+
+    `folder` is the machine's private folder. Call it once the attempt's processes are gone, and before the next one
+    starts.
+    """
     kept, room, own = Kept(), MOST_DATA, Path(watch.run_dir, OWN)
     if (own / _OVERWRITTEN).exists():  # otherwise a folder of that name is the run's own
         files.remove(str(own))

@@ -81,7 +81,10 @@ class Sender:
         self._upload(ours, theirs, changed | {".": FileInfo("folder")}, check)
 
     def _send_changes(self, ours: str, theirs: str, listing: Listing, check: Check) -> None:
-        """Goes by what was last sent to that machine, so that what runs have written there stays."""
+        """Sends the files that changed since they were last sent to that machine.
+
+        What runs have written there stays.
+        """
         if self._sent.get(theirs) == listing:
             return
         with self._locked("code"):
@@ -121,7 +124,7 @@ class Sender:
 
 
 def _may_go(name: str, root: str, shipped: Listing) -> bool:
-    """A snapshot also holds configs that git ignores."""
+    """Returns whether a file of a snapshot may be sent to a node. Configs that git ignores may not."""
     original = name.removesuffix(kinds.IS_CONFIG).removesuffix(kinds.WAS_READ).removesuffix(".run")
     return original in shipped or not os.path.isfile(f"{root}/{original}")
 

@@ -4,12 +4,12 @@ from msgspec import Struct
 
 
 class Setup(Struct, frozen=True):
-    """From the sweep to its side of a node. It goes by stdin, where no other user can see it."""
+    """The settings that the sweep gives its transfer process. They go by stdin, where no other user can see them."""
 
     name: str | None  # None for the machine's own
     job: str  # "ssh" or "ray"
-    command: list[str]  # that carries the stream
-    socket: str | None  # or else the Ray bridge's, which first gets `request`
+    command: list[str]  # starts the process that carries the stream, such as ssh
+    socket: str | None  # or else the Ray bridge's socket, which first gets `request`
     request: str
     start: str  # tells this start of the sweep from any other
     file: str | None
@@ -17,11 +17,11 @@ class Setup(Struct, frozen=True):
     workdir: str
     roots: list[str]
     ship: list[str]
-    needed_paths: list[str]  # absolute ones that the file names, and that the sweep's machine has
-    doubtful_paths: list[str]  # and those that it does not
-    texts: list[str]  # of the file, which may name paths in the project
+    needed_paths: list[str]  # absolute paths that the file names, and that the sweep's machine has
+    doubtful_paths: list[str]  # absolute paths that the file names, and that the sweep's machine lacks
+    texts: list[str]  # the sweep file's strings, which may name paths in the project
     timeout: float
-    keeps_folders: bool  # of runs that have ended well, since a stage may need them
+    keeps_folders: bool  # keep finished runs' folders on the node, since a stage may need them
 
 
 class Hello(Struct, frozen=True):
@@ -34,9 +34,9 @@ class Hello(Struct, frozen=True):
 
 class Welcome(Struct, frozen=True):
     host: str
-    folder: str | None  # for its copies. None if the folder is shared
+    folder: str | None  # where the node keeps its copies. None if the folder is shared
     python: str
-    torch: str | None  # its version
+    torch: str | None  # the node's version of torch
     variables: dict[str, str]  # its own PATH and PYTHONPATH
     missing_paths: list[str]
     sharers: int  # how many such nodes its machine has room for

@@ -188,7 +188,8 @@ class _Link:
                 structs.replace(run, launch=launch) for run, launch in zip(order.upcoming, launches, strict=True)
             ]
             expected = with_texts_changed(messages.ExpectRuns(upcoming), self.paths.there)
-            if not self.sender or self.sender.has_sent_code:  # a worker that waits starts in the project
+            # A warm worker starts in the project's folder, so that must be there.
+            if not self.sender or self.sender.has_sent_code:
                 self.pass_on(expected)
         elif isinstance(order, messages.StopAttempt) and (known := self._attempts.get(order.run_id)):
             if not known.withdraw():
@@ -223,7 +224,7 @@ class _Link:
                 if attempt := self._attempts.get(message.run_id):
                     attempt.take_ending(message)
             case messages.ResourcesFreed() if self.sender:
-                pass  # the attempt says when
+                pass  # the attempt passes this on itself, once its files are safe
             case messages.NodeGone():
                 self._has_left_well = True
             case messages.NodeReady():
