@@ -16,7 +16,10 @@ _FORMS = "a list of choices, such as [adam, sgd], or a range, such as {min: 1e-5
 
 
 def read_axes(space: YamlNode, others: Mapping[str, list[Any]], problems: Problems) -> dict[str, Axis]:
-    """Each comes after those that its `when` names. `others` holds the values of the params that are not searched."""
+    """Reads a search space.
+
+    Each param comes after those that its `when` names. `others` holds the values of the params that are not searched.
+    """
     nodes = {name: node for name, node in space.value.items() if node.value is not None or not node.text}
     axes = {name: _read_axis(name, node, problems) for name, node in nodes.items()}  # null takes a default's away
     for name, axis in axes.items():
@@ -32,7 +35,10 @@ def read_axes(space: YamlNode, others: Mapping[str, list[Any]], problems: Proble
 
 
 def _read_axis(name: str, node: YamlNode, problems: Problems) -> Axis:
-    """A wrong one reads as a single choice, so that the rest of the file can still be checked."""
+    """Reads one param's range or choices.
+
+    An invalid one becomes a single choice, so that the rest of the file can still be checked.
+    """
     before = problems.count
     axis: Axis | None = None
     if isinstance(node.value, list) and node.value:
@@ -103,7 +109,7 @@ def _why_never(axis: Axis, name: str, axes: Mapping[str, Axis], others: Mapping[
     other = axes.get(name) or Choice(name=name, choices=others[name])
     if isinstance(other, Range) and not other.step:
         return f"names `{name}`, which takes too many values ever to match; give that a list or a `step`"
-    # A value that `params` or `cases` has today may be another tomorrow, so there only the case is checked.
+    # A value from `params` or `cases` may be edited later, so only a difference in upper and lower case is reported.
     spellings = {as_text(value).lower() for value in others.get(name, [])}
     missing = (value for value in axis.when[name] if value is not None and value not in other)
     unknown = [value for value in missing if name in axes or as_text(value).lower() in spellings]

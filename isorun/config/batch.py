@@ -62,7 +62,7 @@ def _check_param(section: Section, key: str, space: Space) -> None:
 
 
 def _check_not_overridden(section: Section, batch: BatchConfig, space: Space) -> None:
-    """A swept param that isorun sets itself would give one training under different labels."""
+    """Refuses to sweep a param that isorun sets itself, which would give one training under different labels."""
     set_by_isorun = {}
     if batch.find and (batch.effective or not batch.accumulate):
         set_by_isorun[batch.param] = "find"

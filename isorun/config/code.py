@@ -27,7 +27,7 @@ _LARGEST_HASHED = 16 << 20
 
 
 def locate(program: Program, workdir: Path, python: str | None) -> Path | None:
-    """The file that holds the training: the entry's, or the script or module that a command names."""
+    """Returns the file that holds the training: the entry's, or the script or module that a command names."""
     if program.pickled:
         return None
     folders = [str(workdir), *([] if python else sys.path)]
@@ -146,7 +146,7 @@ def _check_function(section: Section, module: ast.Module, program: Program, spac
 
 
 def _bindings(module: ast.Module) -> Iterator[tuple[str, ast.AST]]:
-    """Every name that the module might define. Too many is safe: it only makes the check milder."""
+    """Yields every name that the module might define. Too many is safe: it only makes the check milder."""
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name, node
@@ -204,7 +204,7 @@ def entry_hash(program: Program, code: Path | None) -> str | None:
 
 
 def file_hash(path: Path) -> str | None:
-    """The same whichever line endings a checkout has."""
+    """Returns a hash of the file that ignores its line endings, or None if it cannot be read."""
     try:
         with path.open("rb") as file:
             return hashlib.sha256(file.read(_LARGEST_HASHED).replace(b"\r\n", b"\n")).hexdigest()[:16]

@@ -65,7 +65,7 @@ def with_params(config: ConfigFile, params: Params, read_from: Path | None = Non
 
 
 def _anchor_includes(node: yaml.Node, folder: Path, seen: set[int], *, is_include: bool) -> None:
-    """The copy lies in another folder, so the configs that it builds on get their whole paths."""
+    """Makes the paths of included configs absolute, because the run's copy of the config lies in another folder."""
     if id(node) in seen:
         return
     seen.add(id(node))
@@ -127,7 +127,10 @@ def _describe_missing(root: yaml.Node, path: str, file: str) -> str:
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """A mapping merges into the base's, as under `defaults`. With `+` it takes its place."""
+    """Yields (dotted path, value) for each value in a param.
+
+    A mapping merges into the base's, but replaces it if the name starts with `+`.
+    """
     if isinstance(value, dict) and value and not path.startswith("+"):
         for key, item in value.items():
             yield from _leaves(f"{'+' * key.startswith('+')}{path}.{key.removeprefix('+')}", item)
@@ -136,7 +139,10 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _with_item(node: yaml.Node, path: str, value: Any, *, may_add: bool) -> yaml.Node | None:
-    """A copy, since an alias elsewhere may share the node. None if the path leads nowhere."""
+    """Returns a copy of `node` with the value set at a dotted path, or None if the path leads nowhere.
+
+    It copies because a YAML alias may share the node.
+    """
     node = as_node({}) if may_add and node.tag == _NULL else node
     items = _items(node)
     key, _, rest = (path, "", "") if path in items else path.partition(".")
@@ -173,7 +179,7 @@ def _is_number(text: str) -> bool:
 
 
 def _items(node: yaml.Node) -> dict[str, yaml.Node]:
-    """A list's by their index, and a mapping's with those that `<<` brings in."""
+    """Returns a list's items by their index, or a mapping's by key, including those that `<<` brings in."""
     if isinstance(node, yaml.SequenceNode):
         return {str(at): item for at, item in enumerate(node.value)}
     own: dict[str, yaml.Node] = {}

@@ -17,7 +17,7 @@ def with_defaults(experiment: YamlNode, defaults: YamlNode, problems: Problems) 
 
 
 def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
-    """The defaults, less those that this experiment's own choices replace."""
+    """Returns the defaults, less those that this experiment's own choices replace."""
     own, kept = experiment.value, dict(defaults.value)
     if "command" in own:
         kept.pop("entry", None)

@@ -31,7 +31,7 @@ class SweepText:
             self.text = (text.removesuffix("\n") + "\n") if text.strip() else _HEADER
             self._root = yaml.compose(self.text, LOADER)
         except (UnicodeError, yaml.YAMLError) as error:
-            read_tree(file, Problems(str(file)))  # which says why
+            read_tree(file, Problems(str(file)))  # raises with a message that names the cause
             raise UsageError(f"{file}: {error}") from None
         if isinstance(self._root, yaml.CollectionNode) and not self._root.value:  # `{}` or `[]`
             self.text, self._root = _HEADER, None
@@ -43,7 +43,7 @@ class SweepText:
         self._line_starts = [0, *(line.end() for line in _LINES.finditer(self.text))]
 
     def set_objective(self, metric: str, goal: str) -> None:
-        """Its other keys stay."""
+        """Sets the objective's metric and goal, and keeps its other keys."""
         if not isinstance(self._root, yaml.MappingNode):
             raise UsageError(f"{self._name}:1: a bare list has no objective; put `experiments:` above it")
         written = _item(self._root, "objective")
@@ -90,7 +90,7 @@ class SweepText:
             self._write(self._saved)
 
     def undo(self) -> None:
-        """Does nothing if the user has saved the file since."""
+        """Puts the file back as it was, unless the user has saved it since."""
         if self._saved is None or self._file.read_bytes() != self._saved:
             return
         if self._original is None:

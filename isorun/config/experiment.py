@@ -33,7 +33,7 @@ def read_experiment(
     checker: CodeChecker | None,
     objective: str | None,
 ) -> Experiment | None:
-    """`objective` is the name of that metric."""
+    """Reads and checks one experiment. `objective` is the name of the objective's metric."""
     program = read_program(section)
     env = values.read_env(section)
     cwd = section.parsed("cwd", lambda text: values.expand_path(text, quote=escape)) or "."
@@ -92,7 +92,8 @@ def read_experiment(
     experiment = structs.replace(
         experiment, config_file=config_file, identity=identity, identity_hash=run_id(identity, {})
     )
-    if checker and not experiment.kept_code:  # that was checked as it was kept, and may be gone by now
+    # Kept code was checked when it was saved, and may since have left the project.
+    if checker and not experiment.kept_code:
         checker.check(section, experiment, space)
     return experiment
 
@@ -154,7 +155,7 @@ def _read_switches(section: Section, space: Space) -> frozenset[str]:
 
 
 def _identity(section: Section, program: Program, experiment: Experiment) -> dict[str, Any]:
-    """What decides a run's result, besides its params. `program` is as written, so that $HOME is no part of it.
+    """Returns what decides a run's result, besides its params. `program` is as written, so that $HOME is no part of it.
 
     Released ids must never change: a key that is added later joins this only where the file sets it.
     """

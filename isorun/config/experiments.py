@@ -38,7 +38,8 @@ def read_experiments(
     for node in _listed(sweep):
         after = node.value.get("after", reader.defaults.value.get("after"))
         if after is None or after.value is None:
-            first.append(reader.open(node, reader.defaults))  # all of them before any is expanded, for the limits
+            # Open all experiments before expanding any, so that the limits are checked first.
+            first.append(reader.open(node, reader.defaults))
         elif follows := stages.read_after(after, sweep.problems):
             name = node.value.get("name", reader.defaults.value.get("name"))
             later.append(stages.WrittenStage(node, name.text if name else None, follows, after.line))
@@ -172,7 +173,10 @@ def _needs_objective(key: str) -> str:
 
 
 def _check_stage(section: Section, space: Space, experiment: Experiment, points: list[Params]) -> None:
-    """Its runs are not known yet, so this goes by the values that its params can have."""
+    """Checks an experiment that has `after`.
+
+    Its runs are not known yet, so this goes by the values that its params can have.
+    """
     if not points:
         section.complain("exclude", "`exclude` drops every run of this experiment; narrow it")
     if len(set(map(canonical, points))) < len(points):

@@ -22,7 +22,7 @@ _PLACEHOLDER = re.compile(r"(?<![$\\])\{([^{}]+)\}")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PYTHON = re.compile(r"python[\d.]*")
 _RANGE = re.compile(r"([-+.\de_]+):([-+.\de_]+)(:log)?", re.IGNORECASE)
-_OF_NAMES = ("params", "grid", "env", "metrics")  # a dot after these is part of the name
+_OF_NAMES = ("params", "grid", "env", "metrics")  # under these keys, a dot is part of the name
 _FROM_THE_CALL = ("entry", "command", "args", "code")
 
 
@@ -53,7 +53,10 @@ class CallOptions(Struct, frozen=True):
 
 
 def experiment_keys(call: CallOptions, folder: Path, *, has_objective: bool) -> dict[str, Any]:
-    """`folder` is the sweep's workdir. Raises UsageError, with the corrected line where that can be known."""
+    """Returns the experiment that an `isorun run` call describes.
+
+    `folder` is the sweep's workdir. Raises UsageError, with the corrected line where that can be known.
+    """
     _check_options(call, has_objective=has_objective)
     keys: dict[str, Any] = {}
     if call.grid:
@@ -68,7 +71,7 @@ def experiment_keys(call: CallOptions, folder: Path, *, has_objective: bool) -> 
     if call.early_stop:
         keys["early_stop"] = {"behind": 3} | keys["early_stop"] if isinstance(keys.get("early_stop"), dict) else True
     words = list(call.command)
-    while words and _ASSIGNMENT.match(words[0]):  # as a shell would
+    while words and _ASSIGNMENT.match(words[0]):  # leading NAME=value words set variables, as in a shell
         name, _, value = words.pop(0).partition("=")
         keys.setdefault("env", {})[name] = escape(value)
     if not words:
@@ -134,7 +137,7 @@ def _read_axes(call: CallOptions, option: str) -> dict[str, Any]:
 
 
 def _value(text: str, name: str) -> Any:
-    """Types it as a sweep file would."""
+    """Returns the value that this text would have in a sweep file."""
     problems = Problems(f"`{name}`")
     is_yaml = text.lstrip().startswith(("[", "'", '"')) or re.match(r"\{(\}|[^{}]*: )", text)
     value = (parse_tree(text, problems) if is_yaml else bare(text.strip() or text, 0)).data(name, problems)
@@ -172,7 +175,10 @@ def _set(call: CallOptions, keys: dict[str, Any], assignment: str) -> None:
 
 
 def _program_keys(words: list[str], keys: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A Python script becomes an entry, for its warm start. Any other program gets its path, as found now."""
+    """Returns the keys that say what to run.
+
+    A Python script becomes an entry, for its warm start. Any other program gets its path, as found now.
+    """
     script = _script_in(words)
     templates = _with_params(words[words.index(script) + 1 :] if script else words, keys, script or words[-1])
     program: dict[str, Any]

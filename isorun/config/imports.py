@@ -26,11 +26,14 @@ class EntryImports(NamedTuple):
     leading: tuple[str, ...] = ()
     # It may set a variable or the import path before a later library loads, which then must not load earlier.
     steers_the_rest: bool = False
-    sources: tuple[Path, ...] = ()  # that were read to find this out
+    sources: tuple[Path, ...] = ()  # the files that were read to find this out
 
 
 def read_imports(file: Path, function: str, folders: Sequence[Path]) -> EntryImports:
-    """The user's own modules are looked for in `folders`, in order."""
+    """Returns the libraries that an entry imports first, which can be preloaded.
+
+    The user's own modules are looked for in `folders`, in order.
+    """
     reader = _LeadingImports([folder for folder in folders if not is_installed(str(folder))])
     if file.is_relative_to(folders[0]) and not is_installed(str(file)):
         reader.follow_entry(file, function)
@@ -39,7 +42,10 @@ def read_imports(file: Path, function: str, folders: Sequence[Path]) -> EntryImp
 
 
 class _LeadingImports:
-    """Follows the code as Python would run it. Each method returns False once it has met a statement with an effect."""
+    """Finds the imports at the top of an entry, following the code as Python would run it.
+
+    Each method returns False once it has met a statement with an effect.
+    """
 
     def __init__(self, folders: list[Path]) -> None:
         self.found: list[str] = []
@@ -57,7 +63,10 @@ class _LeadingImports:
                 self._follow(called.body, file)
 
     def loaded_by_optimizers(self) -> list[str]:
-        """torch imports its compiler with the first optimizer. That can be early only if no code sets a variable."""
+        """Returns the modules that torch loads with its first optimizer, if the entry makes one.
+
+        They are not preloaded if any code sets an environment variable.
+        """
         nodes = [(file, node) for file, source in self.sources.items() for node in ast.walk(source)]
         packages = set(map(package_of, self.found))
         if "torch" not in packages or any(_writes_a_variable(node) for _, node in nodes):
@@ -94,7 +103,7 @@ class _LeadingImports:
         return not any(map(_has_effect, _run_at_once(statement)))
 
     def _resolve(self, statement: ast.Import | ast.ImportFrom, file: Path) -> Iterator[Path | str]:
-        """The project's files that it runs, or else the library that it imports."""
+        """Returns the project's files that it runs, or else the library that it imports."""
         if isinstance(statement, ast.Import):
             level, imports = 0, [(alias.name, list[str]()) for alias in statement.names]
         else:
@@ -108,7 +117,7 @@ class _LeadingImports:
 
 
 def _files_run(folder: Path, module: str, names: list[str]) -> list[Path]:
-    """By `from module import names`, if `folder` holds that."""
+    """Returns the files in `folder` that `from module import names` would run."""
     parts = module.split(".") if module else []
     paths = [folder.joinpath(*parts[:count]) for count in range(1, len(parts) + 1)]
     paths += [folder.joinpath(*parts, name) for name in names]
@@ -120,7 +129,7 @@ def _is_import(node: ast.AST) -> TypeGuard[ast.Import | ast.ImportFrom]:
 
 
 def _run_at_once(node: ast.AST) -> Iterator[ast.AST]:
-    """The parts of a statement, without the bodies of the functions that it defines, or decorators."""
+    """Yields the parts of a statement that run at once, which leaves out function bodies and decorators."""
     yield node
     later = list(getattr(node, "decorator_list", ()))
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
@@ -138,7 +147,10 @@ def _has_effect(node: ast.AST) -> bool:
 
 
 def _steers_imports(file: Path) -> bool:
-    """A first run shows what always happens. This finds what may happen only for some params."""
+    """Returns whether the file may set something that affects a later import, but only for some params.
+
+    What always happens is seen in a first run.
+    """
     module = parse_source(file) or ast.Module([], [])
     always = {statement.value for statement in module.body if isinstance(statement, ast.Expr)}
     steering = [

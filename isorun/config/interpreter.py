@@ -22,7 +22,10 @@ class _Answer(NamedTuple):
 
 
 def read_python(section: Section, workdir: Path) -> str | None:
-    """Links are not followed, since a virtual environment is known by the path that starts it."""
+    """Returns the interpreter that the `python` key names.
+
+    Links are not followed, since a virtual environment is known by the path that starts it.
+    """
     if not (name := section.parsed("python", values.expand_path)):
         return None
     path = os.path.abspath(workdir / name)

@@ -27,7 +27,10 @@ SweepInput = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, 
 
 
 def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
-    """Raises UsageError with every problem. Results can be read with `check_code` off, after the code has gone."""
+    """Loads and checks a sweep from a file or from Python objects.
+
+    Raises UsageError with every problem. Results can be read with `check_code` off, after the code has gone.
+    """
     if isinstance(source, str | os.PathLike):
         problems, file = Problems(os.fspath(source)), Path(os.path.expanduser(source))
         return load_tree(read_tree(file, problems), file, problems, check_code=check_code)

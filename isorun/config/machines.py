@@ -15,7 +15,9 @@ _HOST_NAME = re.compile(r"(\w[\w.+-]*@)?\w[\w.:-]*", re.ASCII)
 
 
 def check_ways(root: YamlNode, problems: Problems) -> None:
-    """Other blank keys read as absent, which for these would train on the login node."""
+    """Refuses more than one of `hosts`, `ray` and `slurm`, and a blank one, which would otherwise train on the login
+    node.
+    """
     written = {name: root.value[name] for name in _WAYS if isinstance(root.value, dict) and name in root.value}
     for name, key in written.items():
         if key.line and key.value is None and not key.text:

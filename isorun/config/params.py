@@ -16,13 +16,16 @@ _ESCAPED_PAIR = re.compile(r"\\\\|(\\ud[89ab]..\\ud[c-f]..)")
 
 
 def with_paths(params: Params, paths: Mapping[str, str]) -> Params:
-    """A param that is itself called `run_dir` or `workdir` is what that name stands for in the others."""
+    """Returns the params with their path placeholders filled in.
+
+    A param that is itself called `run_dir` or `workdir` is what that name stands for in the others.
+    """
     own: dict[str, str] = {name: _filled(as_text(params[name]), paths) for name in _ALWAYS_FILLED if name in params}
     return {name: _filled(value, paths if name in own else {**paths, **own}) for name, value in params.items()}
 
 
 def path_placeholders_in(text: str) -> list[str]:
-    """Those that are filled in for any run."""
+    """Returns the `{run_dir}` and `{workdir}` placeholders in the text."""
     return [found[0] for found in FILLED_PATH.finditer(text) if found[1] in _ALWAYS_FILLED]
 
 
@@ -31,13 +34,16 @@ def _filled(value: Any, paths: Mapping[str, str]) -> Any:
 
 
 def mapping_of(name: str, params: Mapping[str, Any]) -> str | None:
-    """The mapping param that a dotted name reaches into, as `optim.lr` does into `optim`."""
+    """Returns the mapping param that a dotted name reaches into, as `optim.lr` does into `optim`."""
     starts = (name[:at] for at, character in enumerate(name) if character == ".")
     return next((start for start in starts if isinstance(params.get(start), dict)), None)
 
 
 def nested(params: Params) -> Params:
-    """Raises ValueError if a dotted name leads through something that is no mapping."""
+    """Returns the params with each dotted name moved into the mapping that it names.
+
+    Raises ValueError if a dotted name leads through something that is no mapping.
+    """
     inner = {name: start for name in params if "." in name and (start := mapping_of(name, params))}
     result = {name: value for name, value in params.items() if name not in inner}
     for name in sorted(inner, key=len):
@@ -57,11 +63,11 @@ def _with_item(holder: Any, path: str, value: Any, name: str) -> Any:
 
 
 def as_file(params: Params) -> str:
-    """JSON that PyYAML reads to the same values, since many scripts load any config with it."""
+    """Returns the params as JSON that PyYAML reads to the same values, since many scripts load any config with it."""
     text = _STRING_OR_BARE_EXPONENT.sub(lambda one: f"{one[1]}.0{one[2]}" if one[1] else one[0], json.dumps(params))
     return _ESCAPED_PAIR.sub(lambda one: json.loads(f'"{one[1]}"') if one[1] else one[0], text)
 
 
 def as_wandb_config(params: Params) -> str:
-    """The file through which W&B's agent overrides `wandb.config`."""
+    """Returns the file through which W&B's agent overrides `wandb.config`."""
     return as_file({"wandb_version": 1} | {name: {"value": value} for name, value in params.items()})

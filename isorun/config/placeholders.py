@@ -11,7 +11,7 @@ from isorun.model.plan import FlagStyle, Params, as_text
 MANY_WORDS = ("flags", "other_flags", "overrides")
 ALL_PARAMS = (*MANY_WORDS, "params_file")
 BUILT_IN = (*ALL_PARAMS, "run_dir", "workdir", "python")
-UNLESS_A_PARAM = ("run_id", "experiment", "attempt")  # files that are older than these may have such a param
+UNLESS_A_PARAM = ("run_id", "experiment", "attempt")  # a param of the same name overrides these placeholders
 
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _PLAIN_FOR_HYDRA = re.compile(r"[\w./@+-]+", re.ASCII)
@@ -56,13 +56,13 @@ class Placeholders(Struct, frozen=True):
         return [flag for name in self.params if name not in named for flag in self._flag(name)]
 
     def _value(self, name: str) -> str:
-        """A param that only some parents have is null for the others."""
+        """Returns the text for one placeholder. A param that only some parents have is null for the others."""
         if name in self.built_in:
             return self.built_in[name]
         return str(self._param(name)) if self.style.values == "python" else as_text(self._param(name))
 
     def _param(self, name: str) -> object:
-        """A mapping comes with what dotted names set inside it."""
+        """Returns a param's value. A mapping includes what dotted names set inside it."""
         value = self.params.get(name)
         return nested(self.params).get(name, value) if isinstance(value, dict) else value
 
@@ -82,7 +82,10 @@ class Placeholders(Struct, frozen=True):
         return [self.text(template)]
 
     def _for_hydra(self, template: str) -> str:
-        """Quotes a value only if Hydra would refuse it, since a param may be written in Hydra's own grammar."""
+        """Fills in the value of a Hydra override.
+
+        It is quoted only if Hydra would refuse it, since a param may be written in Hydra's own grammar.
+        """
         name = template[1:-1]
         if template == f"{{{name}}}" and name not in self.built_in and isinstance(self.params.get(name), dict | list):
             return _override(self._param(name))
@@ -116,7 +119,7 @@ class Placeholders(Struct, frozen=True):
 
 
 def _override(value: object) -> str:
-    """A value in Hydra's override grammar, where `a,b` is a sweep, `010` a number and keys take no quotes."""
+    """Returns a value in Hydra's override grammar, where `a,b` is a sweep, `010` a number and keys take no quotes."""
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_override(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

@@ -27,7 +27,7 @@ class Problems:
             self._raise(f"stopped looking after {MOST_SHOWN} problems")
 
     def stop(self, line: int, message: str) -> NoReturn:
-        """For a problem that leaves the rest of the file unreadable."""
+        """Raises at once, for a problem that leaves the rest of the file unreadable."""
         self.add(line, message)
         self._raise()
 
@@ -44,7 +44,7 @@ class Problems:
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
-    """The end of a message: the likely spelling of `word`, or else the given hint."""
+    """Returns the end of a message: the likely spelling of `word`, or else the given hint."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1)
     if close:

@@ -139,7 +139,7 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
 
 
 def _runs_python(program: Program) -> bool:
-    """As far as its words show. isorun then seeds it."""
+    """Returns whether the program looks like Python, in which case isorun seeds it."""
     return program.kind != "command" or (program.script or "").endswith(".py") or program.words[0] == "{python}"
 
 
@@ -169,7 +169,10 @@ def _check_nothing_is_lost(
 
 
 def _checked(section: Section, key: str, template: str, space: Space, extra: list[str]) -> list[str]:
-    """`extra` are the placeholders that only this experiment has."""
+    """Checks the placeholders in a template and returns their names.
+
+    `extra` are those that only this experiment has.
+    """
     try:
         names = list(names_in(template))
     except ValueError as error:

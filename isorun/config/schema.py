@@ -29,7 +29,7 @@ _CASES = "a list of mappings, such as [{model: b7, lr: 1e-3}]"
 
 
 def key(shape: str, meaning: str) -> Meta:
-    """`shape` completes the sentence "this key must be ..."."""
+    """Describes a key of the sweep file. `shape` completes the sentence "this key must be ..."."""
     return Meta(description=meaning, extra={"shape": shape})
 
 

@@ -28,7 +28,7 @@ def read_early_stop(experiment: Section) -> EarlyStopRules | None:
 
 
 def read_searches(space: Space, experiment: Experiment, listed_after: int) -> Iterator[Search]:
-    """One for each point of the grid and the cases."""
+    """Yields a search for each point of the grid and the cases."""
     section = space.search
     assert section
     seeds = space.seeds.at_first
@@ -56,7 +56,7 @@ def read_searches(space: Space, experiment: Experiment, listed_after: int) -> It
 
 
 def _read_first(node: YamlNode, space: Space, problems: Problems) -> Params:
-    """It may leave params to the search."""
+    """Reads one setting under `first`. It may leave params to the search."""
     setting: Params = node.data("first", problems)
     for name, value in setting.items():
         if (axis := space.searched.get(name)) is None:
@@ -81,7 +81,7 @@ def is_same_search(first: Search, second: Search) -> bool:
 
 
 def check_searches_differ(searches: Sequence[Search], problems: Problems, lines: dict[Experiment, int]) -> None:
-    """The journal knows a search by its experiment's identity and its fixed params."""
+    """Refuses two searches with the same experiment and fixed params, which the journal could not tell apart."""
     for one, other in itertools.combinations(lines, 2):
         if one.identity_hash == other.identity_hash:
             ours, theirs = ([search for search in searches if search.experiment is it] for it in (one, other))

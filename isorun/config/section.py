@@ -42,7 +42,10 @@ def _choices(annotation: Any) -> list[str]:
 
 
 class Section:
-    """Keys are checked one by one, so that a wrong one hides no other. It then reads as absent."""
+    """One mapping of a sweep file.
+
+    Keys are checked one by one, so that a wrong one hides no other. It then reads as absent.
+    """
 
     def __init__(self, node: YamlNode, schema: type[msgspec.Struct], problems: Problems) -> None:
         self.line = node.line
@@ -129,7 +132,7 @@ class Section:
             return "; it belongs in the experiment itself, one level up"
         homes = {"`search`": SearchKeys, "`early_stop`": EarlyStopKeys}
         under = " or ".join(key for key, schema in homes.items() if name in _keys(schema))
-        if in_experiment and under and name != "seed":  # which more likely means `seeds`
+        if in_experiment and under and name != "seed":  # a stray `seed` more likely means `seeds`
             return f"; it belongs under {under}, or under `params` if it is the training's own"
         known = (
             "a training's own settings go under `params`" if in_experiment else f"the keys are {listing(self._keys)}"

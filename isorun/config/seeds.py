@@ -20,12 +20,12 @@ class Seeds(NamedTuple):
 
     @property
     def at_first(self) -> tuple[int, ...]:
-        """Those that every setting gets."""
+        """Returns the seeds that every setting gets, before a race adds more."""
         return self.values[: self.race.counts[0]] if self.race else self.values
 
 
 def read_seeds(experiment: Section, depth: int, taken: Container[object]) -> Seeds:
-    """`depth` counts the stages before this one, and `taken` holds their seeds."""
+    """Reads the `seeds` key. `depth` counts the stages before this one, and `taken` holds their seeds."""
     if "seeds" not in experiment:
         return Seeds()
     if isinstance(experiment["seeds"].value, dict):
@@ -48,6 +48,9 @@ def _read_race(section: Section) -> RaceRules:
 
 
 def _fresh_seeds(count: int, depth: int, taken: Container[object]) -> tuple[int, ...]:
-    """Each stage has a range of its own, so raising one count changes the seeds of no other."""
+    """Returns `count` seeds that are neither usual defaults nor taken.
+
+    Each stage has a range of its own, so raising one count changes the seeds of no other.
+    """
     candidates = itertools.count(_FIRST + depth * _PER_STAGE)
     return tuple(itertools.islice((seed for seed in candidates if seed not in _USUAL and seed not in taken), count))

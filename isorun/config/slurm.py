@@ -39,7 +39,7 @@ def read_slurm(top: Section) -> SlurmConfig | None:
 
 
 def _job_time(text: str) -> float:
-    """Slurm reads 90 as minutes and isorun as seconds, so neither may guess."""
+    """Parses a job's time limit. A bare number is refused, since Slurm reads 90 as minutes and isorun as seconds."""
     if re.fullmatch(r"[\d.]+|\d+:\d+|\d+-[\d:]+", text.strip()):
         raise ValueError(f"{text} needs its unit, such as 90m, 8h or 1d12h")
     if not (seconds := parse_duration(text)):

@@ -43,13 +43,13 @@ class Space:
 
     @property
     def seed_param(self) -> str:
-        """The name under which the program gets its seed. Empty if it gets none, and is only seeded."""
+        """Returns the name under which the program gets its seed. Empty if it gets none, and is only seeded."""
         written = self._section.get("seed_param")
         return "seed" if written is True else written or ""
 
     @property
     def size(self) -> int:
-        """How many runs there may be, before `exclude`."""
+        """Returns how many runs there may be, before `exclude`."""
         settings: int = (self.search and self.search.get("runs")) or 1
         points = math.prod(len(values) for name, values in self.axes.items() if name != "seed")
         return len(self.cases) * points * settings * len(self.seeds.values or self.axes.get("seed", [0]))
@@ -60,14 +60,14 @@ class Space:
 
     @property
     def weight(self) -> int:
-        """Roughly how many characters the params of all combinations take."""
+        """Returns roughly how many characters the params of all combinations take."""
         grid = self._section["grid"].children if "grid" in self._section else []
         lists = [*grid, *([self._section["cases"]] if "cases" in self._section else [])]
         fixed = self._section["params"].weight if self.fixed else 0
         return self.size * (fixed + sum(node.weight // max(1, len(node.children)) for node in lists))
 
     def values(self, name: str) -> list[Any]:
-        """For a range, its bounds."""
+        """Returns the values that a param can take, or the bounds of its range."""
         if axis := self.searched.get(name):
             return axis.choices if isinstance(axis, Choice) else [axis.low, axis.high]
         return self._listed_values(name)
@@ -92,12 +92,15 @@ class Space:
         return [one for value in written for one in self._stands_for(value)] if self.parent else written
 
     def _stands_for(self, value: Any) -> list[Any]:
-        """A value that is just `{parent.params.NAME}` has that param's type."""
+        """Returns what `value` may become: the parent's values, if it is just `{parent.params.NAME}`."""
         whole = isinstance(value, str) and re.fullmatch(r"\{parent\.params\.([^{}]*)\}", value)
         return self.parent.values(whole[1]) if whole and self.parent and whole[1] in self.parent.names else [value]
 
     def combinations(self, *, seeded: bool = True) -> Iterator[Params]:
-        """Without the searched and the inherited params. An `exclude` that names one of those is applied later."""
+        """Yields each combination of the grid and the cases, without searched and inherited params.
+
+        An `exclude` that names one of those is applied later.
+        """
         later = {*self.searched, *(["seed"] if "seeds" in self._section and not seeded else [])}
         later |= {*self._inherited} - {*self.own_names}
         axes = {name: values for name, values in self.axes.items() if name not in later}
@@ -166,7 +169,7 @@ class Space:
         return axes
 
     def _read_excludes(self) -> dict[tuple[str, ...], dict[Hashable, YamlNode]]:
-        """Grouped by the params that they name, so that many excludes cost no more than one."""
+        """Returns the excludes grouped by the params that they name, so that many cost no more than one."""
         excludes: dict[tuple[str, ...], dict[Hashable, YamlNode]] = {}
         for node in self._section["exclude"].children if "exclude" in self._section else []:
             pattern = node.data("exclude", self._section.problems)

@@ -15,7 +15,7 @@ from isorun.config.tree import YamlNode
 from isorun.model.plan import After, texts_in
 from isorun.study.stages import PARENT_PLACEHOLDER, seen_from_child
 
-# Params come from the parent's run, and the rest make or stop runs.
+# A stage gets its params from the parent's run. The other keys here make or stop runs.
 _NOT_INHERITED = ("name", "after", "params", "grid", "cases", "search", "seeds", "exclude", "early_stop")
 # Also misspelt ones, such as `{parent_dir}`.
 _MEANT_FOR_PARENT = re.compile(PARENT_PLACEHOLDER.pattern + r"|(?<![${])\{parent[-_ ]?(?:dir|id)\}")
@@ -42,7 +42,7 @@ def read_after(node: YamlNode, problems: Problems) -> After | None:
 
 
 def in_order(stages: Sequence[WrittenStage], others: set[str], problems: Problems) -> list[WrittenStage]:
-    """Each after those that it follows, and otherwise as in the file."""
+    """Sorts stages so that each comes after those that it follows, and otherwise as in the file."""
     names = {*others, *(stage.name for stage in stages if stage.name)}
     for stage in (stage for stage in stages if stage.after.name not in names):
         hint = suggest(stage.after.name, names, "give that experiment a `name`")
@@ -67,11 +67,12 @@ def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, s
     known = set(parent_placeholders_for(space))
     used = {found[0][1:-1] for text in texts_in(keys) for found in PARENT_PLACEHOLDER.finditer(text)}
     seen: list[object] = [taken.plain(), sorted(used & known)]
-    if not isinstance(stage.node.value.get("seeds", YamlNode([], 0)).value, list):  # it must avoid theirs
+    # Counted seeds must avoid the parents' seeds.
+    if not isinstance(stage.node.value.get("seeds", YamlNode([], 0)).value, list):
         seen.append(space.depth)
     if stage.after.inherit:
         seen += [space.names, sorted(space.in_every_run), space.is_seeded]
-    if any("batch" in own for own in keys):  # its sizes are checked against the values that it may get
+    if any("batch" in own for own in keys):  # `batch` is checked against the params that the stage may inherit
         seen += map(space.values, space.names)
     return repr(seen)
 
@@ -79,7 +80,8 @@ def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, s
 def inherited_keys(parent: YamlNode) -> YamlNode:
     kept = {key: node for key, node in parent.value.items() if key not in _NOT_INHERITED}
     rules = parent.value.get("early_stop")
-    if rules and isinstance(rules.value, dict) and "time" in rules.value:  # its script may never end by itself
+    # `time` is inherited, since the script may never end by itself.
+    if rules and isinstance(rules.value, dict) and "time" in rules.value:
         kept["early_stop"] = structs.replace(rules, value={"time": rules.value["time"]})
     return YamlNode({key: _for_child(node) if key in _TEMPLATES else node for key, node in kept.items()}, parent.line)
 
@@ -123,7 +125,7 @@ def known_best(section: Section, space: Space) -> list[str]:
 
 
 def check_parent_placeholders(section: Section, space: Space, params: Mapping[str, object]) -> None:
-    """In params. Anywhere else they are checked with the other placeholders."""
+    """Checks the `{parent...}` placeholders in params. Elsewhere they are checked with the other placeholders."""
     known = {*parent_placeholders(space), *known_best(section, space)}
     for param, value in params.items():
         for found in (one for text in texts_in(value) for one in _MEANT_FOR_PARENT.finditer(text)):

@@ -47,7 +47,7 @@ class YamlNode(Struct, gc=False):
         return self.value
 
     def data(self, name: str, problems: Problems) -> Any:
-        """The value of a param, which must mean one thing only."""
+        """Returns the node as plain Python data, and reports any value that is ambiguous."""
         if isinstance(self.value, dict):
             if len(self.value) == 1 and _PLACEHOLDER.fullmatch(key := next(iter(self.value))) and self._has_no_values():
                 problems.add(self.line, f'YAML reads `{name}: {{{key}}}` as a mapping; write "{{{key}}}" in quotes')
@@ -59,7 +59,7 @@ class YamlNode(Struct, gc=False):
         return self.value
 
     def _has_no_values(self) -> bool:
-        """As in `{a}`, but not `{a: null}` or a dict from Python."""
+        """Returns whether a mapping has only keys, as in `{a}`, but not `{a: null}` or a dict from Python."""
         return all(child.line and child.value is None and not child.text for child in self.children)
 
     def describe(self) -> str:
@@ -74,7 +74,7 @@ def string(text: str, line: int) -> YamlNode:
 
 
 def bare(text: str, line: int) -> YamlNode:
-    """An unquoted scalar, read as its author meant it rather than as YAML 1.1 would."""
+    """Reads an unquoted scalar as its author meant it, rather than as YAML 1.1 would."""
     node, word = string(text, line), text.lower()
     if word in _WORDS:
         node.value = _WORDS[word]
@@ -118,7 +118,7 @@ def check_depth(depth: int, line: int, problems: Problems) -> None:
 
 
 def merge(base: YamlNode, over: YamlNode, problems: Problems) -> YamlNode:
-    """Mappings merge; everything else is replaced."""
+    """Returns `over` laid on `base`. Mappings merge, and everything else is replaced."""
     if not (isinstance(base.value, dict) and isinstance(over.value, dict)):
         return over
     merged = dict(base.value)
@@ -128,7 +128,7 @@ def merge(base: YamlNode, over: YamlNode, problems: Problems) -> YamlNode:
 
 
 def from_python(value: object, problems: Problems, path: str = "", depth: int = 0) -> YamlNode:
-    """The tree of a sweep that was handed over as Python objects."""
+    """Returns the tree of a sweep that was handed over as Python objects."""
     check_depth(depth, 0, problems)
     if isinstance(value, Mapping):
         pairs = {str(key): from_python(item, problems, f"{path}[{key!r}]", depth + 1) for key, item in value.items()}
@@ -142,7 +142,7 @@ def from_python(value: object, problems: Problems, path: str = "", depth: int = 
         for index, item in enumerate(value):
             items.append(from_python(item, problems, f"{path}[{index}]", depth + 1))
             if (weight := weight + items[-1].weight) > MAX_WEIGHT:
-                break  # `collection` refuses it
+                break  # `collection` then reports that it is too large
         return collection(items, 0, problems)
     if isinstance(value, str | os.PathLike):
         return string(os.fspath(value), 0)

@@ -17,7 +17,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    """PyYAML would leave `1e-5` unquoted, which it reads as text, and isorun as a number."""
+    """Quotes text that isorun would read as something else. PyYAML alone would leave `1e-5` unquoted."""
     is_plain = (node := bare(text, 0)).value == text and not node.doubt and text.isprintable()
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_plain else '"')
 
@@ -26,7 +26,7 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def as_yaml(mapping: dict[str, Any], *, compact: bool = False, flow: bool = False) -> str:
-    """`compact` puts each innermost list or mapping on one line, and `flow` all of it."""
+    """Returns a mapping as YAML. `compact` puts each innermost list or mapping on one line, and `flow` all of it."""
     style = None if compact else flow
     text = yaml.dump(
         mapping, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=style, width=1 << 30

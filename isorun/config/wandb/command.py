@@ -23,7 +23,10 @@ _HYDRA_PREFIXES = {"${args_no_hyphens}": "", "${args_append_hydra}": "+", "${arg
 
 
 def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Reading) -> Params:
-    """`values` holds those that each param takes, or for a range its bounds."""
+    """Converts a W&B sweep's `command` to experiment keys.
+
+    `values` holds each param's values, or the bounds of its range.
+    """
     node = top.get("command") or top.get("program") or YamlNode(None, 1)
     if "command" in top and not node.children:
         reading.problems.stop(node.line, f"`command` must be a list of words, not {node.describe()}")
@@ -79,7 +82,7 @@ def _outermost(values: dict[str, list[Any]]) -> list[str]:
 
 
 def _json_template(node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> str:
-    """A placeholder gives text as it is, and everything else as JSON."""
+    """Returns a template for W&B's `${args_json}`. A placeholder gives text as it is, and everything else as JSON."""
     items = []
     for name in _outermost(values):
         taken = values[name]

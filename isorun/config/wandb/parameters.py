@@ -18,7 +18,7 @@ _LARGEST_EXPONENT = 600
 
 
 def convert(node: YamlNode | None, reading: Reading, *, is_grid: bool, prefix: str = "") -> tuple[Params, Params]:
-    """The fixed params, and the varied ones. Those inside a nested one get dotted names."""
+    """Returns the fixed params, and the varied ones. Those inside a nested one get dotted names."""
     fixed: Params = {}
     varied: Params = {}
     for name, child in reading.keys(node, "`parameters`").items():
@@ -73,7 +73,7 @@ def _range(keys: dict[str, YamlNode], node: YamlNode, title: str, reading: Readi
 
 
 def _bounds(kind: str, keys: dict[str, YamlNode], node: YamlNode, reading: Reading) -> tuple[float, float]:
-    """As real values."""
+    """Returns the lowest and highest value of a W&B distribution, as real values rather than exponents."""
     if kind == "beta":
         return 0.0, 1.0
     if kind in _BELL_SHAPED:
