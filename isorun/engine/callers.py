@@ -14,7 +14,10 @@ _NOT_FOR_RUNS = re.compile(
 
 
 class CallersVariables(Struct, frozen=True):
-    """How they differ from the sweep's. They may hold tokens, and so are never saved."""
+    """The environment variables in which an `isorun run` call differs from the sweep.
+
+    They may hold tokens, and so are never saved.
+    """
 
     differing: dict[str, str] = {}
     lacking: tuple[str, ...] = ()

@@ -39,13 +39,13 @@ from isorun.store.journal import Journal
 from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe, stop_signals_not_ignored
 
 _TURN_SECONDS = 0.25
-_DISK_SECONDS = 0.02  # work on the disk that takes longer is picked up by a later turn
+_DISK_SECONDS = 0.02  # how long a turn waits for disk work; slower work is picked up by a later turn
 _LAST_DISK_SECONDS = 2.0
 _SOURCE_SECONDS = 0.005
 
 
 class Reporter(Protocol):
-    """Neither method may block."""
+    """Shows a sweep's notices and status. Neither method may block."""
 
     wants_snapshots: bool
 
@@ -99,12 +99,15 @@ class Driver:
         return may_start
 
     def apply(self, *new: Event) -> None:
-        """Has the scheduler take these before the loop runs, so that nothing starts yet."""
+        """Passes events to the scheduler before the loop runs, so that nothing starts yet."""
         self._handle(new)
         self._commit_and_act()
 
     def wait_for_rereading(self) -> bool:
-        """Call it before `connect`. False if a signal, the time limit or an error came first."""
+        """Waits until old runs' metrics have been read again.
+
+        Call it before `connect`. Returns False if a signal, the time limit or an error came first.
+        """
         with selectors.DefaultSelector() as selector:
             selector.register(self._disk_done, selectors.EVENT_READ)
             while self.state.rereading and self.turn():
@@ -113,7 +116,7 @@ class Driver:
         return not self.state.shutdown.has_begun
 
     def run(self, *sources: RunSource) -> None:
-        """Until the sources' runs are done, or something stops the sweep."""
+        """Runs the loop until all runs are done, or something stops the sweep."""
         assert self._backend
         self._sources, state = sources, self.state
         self.turn([])
@@ -128,7 +131,7 @@ class Driver:
         return state.is_idle and (state.shutdown.has_begun or all(source.is_exhausted() for source in self._sources))
 
     def turn(self, new: Iterable[Event] = ()) -> bool:
-        """True while runs may still start."""
+        """Runs one turn of the loop. Returns whether runs may still start."""
         self._handle([*self._take_signals(), *new, *self._rereader.take_events()])
         self._handle(self._take_requests())
         for source in () if self.state.shutdown.has_begun else self._sources:
@@ -268,7 +271,7 @@ class Driver:
             self._after_commit.append(functools.partial(requests.acknowledge, path))
 
     def _join(self, request: Path, call: Call) -> None:
-        if not self._sources:  # it is still starting
+        if not self._sources:  # the sweep is still starting
             return
         if not self.state.shutdown.has_begun and any(source.join(request, call) for source in self._sources):
             if not (self.state.sweep.ray or self.state.sweep.hosts):  # runs there get their node's variables

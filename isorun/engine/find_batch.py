@@ -17,7 +17,7 @@ from isorun.sources.batch_searches import BatchSearch, BatchSearchSource
 def find_batches(
     sweep: Sweep, runs: list[Run], mode: FindMode | None, reporter: Reporter
 ) -> tuple[list[BatchSearch], int | None]:
-    """The searches that ended, and the signal that stopped the rest, if any."""
+    """Finds batch sizes. Returns the searches that ended, and the signal that stopped the rest, if any."""
     first, runs = runs[0].experiment, [run for run in runs if run.experiment.batch]
     if not runs:
         place = first.places.get("entry") or first.places["command"]

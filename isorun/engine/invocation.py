@@ -77,7 +77,7 @@ class InvocationBuilder:
         return Placeholders(params, experiment.switches, experiment.flags, built_in, experiment.uses_hydra)
 
     def _ancestors(self, run: Run, folders: dict[str, str]) -> dict[str, str]:
-        """What `{parent.dir}` and its kin stand for."""
+        """Returns the values of the `{parent...}` placeholders."""
         if not (parent := run.parent):
             return {}
         folders = folders | {"run_dir": f"{self._sweep.output}/{RunPlanned.of(parent).dir}"}
@@ -104,7 +104,9 @@ class InvocationBuilder:
         return self.callers.get(plan.run.experiment.identity_hash) or CallersVariables()
 
     def _command(self, program: Program, words: list[str], cwd: str) -> list[str]:
-        """The program and its script are still found when the run starts in a folder of its own."""
+        """Returns the command with whole paths for its program and script, so that they are found from the run's own
+        folder.
+        """
         files = {word for word in program.words[:1] if os.sep in word} | {program.script}
         return [_locate(word, cwd, self._sweep.workdir) if word in files else word for word in words] or [""]
 

@@ -52,7 +52,10 @@ class OrderBuilder:
         return project.roots_of(self._sweep)
 
     def prepare(self, plans: list[AttemptPlan]) -> Iterator[Event]:
-        """It reads the disk and asks git, so it is not for the loop's own thread."""
+        """Builds the order for each planned attempt.
+
+        It reads the disk and asks git, so call it off the loop's thread.
+        """
         if plans:
             with contextlib.suppress(OSError):  # the journal's own write reports a full disk
                 self._code.archive.create()
@@ -135,7 +138,10 @@ class OrderBuilder:
         return None
 
     def warm_up(self, action: WarmUp) -> list[Send]:
-        """Only for entries of which a run has been prepared."""
+        """Tells a node which runs come next, so that it can preload them.
+
+        This covers only entries that have been prepared before.
+        """
         upcoming = []
         for plan in action.plans:
             call = self.invocations.build(plan, self._paths(plan, AttemptPaths.of(plan.run_dir, plan.number)), None)
@@ -190,7 +196,10 @@ class OrderBuilder:
         return config_file.with_params(config, params, self._code.as_runs_get(experiment, config.path))
 
     def _paths(self, plan: AttemptPlan, relative: AttemptPaths) -> RunPaths:
-        """A path that is absolute, as a scratch folder's is, stays as it is."""
+        """Returns the attempt's paths under the output folder.
+
+        A path that is absolute, as a scratch folder's is, stays as it is.
+        """
         output, experiment = str(self._sweep.output), plan.run.experiment
         rules = None if plan.probe_steps else experiment.early_stop
         may_ask_trainer = rules and (rules.patience or rules.seconds)

@@ -12,7 +12,10 @@ from isorun.store.folder import AttemptPaths
 
 
 def order_again(sweep: Sweep, run: Run, history: RunHistory, scratch: str | None = None) -> StartAttempt:
-    """On the project's files as they are now. In a `scratch` folder it is a first attempt, with no checkpoint."""
+    """Builds the order that would repeat a run on today's code.
+
+    In a `scratch` folder it is a first attempt, with no checkpoint.
+    """
     last = history.attempts[-1].start if history.attempts else None
     settings, changes = (last.settings, last.changes) if last else (MemorySettings(), {})
     if scratch:

@@ -51,18 +51,18 @@ class SweepOptions(Struct, frozen=True):
     seconds: float | None = None
     watch: WatchedFile | None = None
     local: bool = False
-    on_detach: Callable[[], None] | None = None  # called once it is sure to run
-    calls: tuple[Call, ...] = ()  # of the `isorun run` that starts it
+    on_detach: Callable[[], None] | None = None  # called once the sweep is sure to run
+    calls: tuple[Call, ...] = ()  # the `isorun run` calls that start this sweep
 
 
 class SweepOutcome(Struct, frozen=True):
     sweep: Sweep  # as last edited
     history: SweepHistory | None  # None if the journal on the disk may lack some of it
     worked_on: set[str]
-    was_cut_short: bool  # before it could queue anything
+    was_cut_short: bool  # it was stopped before it could queue anything
     signal: int | None
     stopped_early: bool  # by a time limit, `isorun stop` or SIGUSR1
-    error: SweepError | None  # that ended a sweep which had begun
+    error: SweepError | None  # the error that ended the sweep, once it had begun
 
 
 def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepOutcome:
@@ -100,7 +100,7 @@ def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepO
 
 
 def _selected_experiments(sweep: Sweep, options: SweepOptions) -> list[Experiment]:
-    """Raises for a wrong `--only`, before the output folder is touched."""
+    """Returns raises for a wrong `--only`, before the output folder is touched."""
     if not options.only:
         return experiments_in(sweep.runs, sweep.searches, sweep.stages)
     history = replay(sweep.output)
@@ -199,7 +199,7 @@ def _begin(driver: Driver, options: SweepOptions) -> bool:
 
 
 def _connect(driver: Driver, experiments: list[Experiment], options: SweepOptions) -> bool:
-    """False if the sweep is stopped first."""
+    """Connects to the sweep's nodes. Returns False if the sweep is stopped first."""
     sweep = driver.state.sweep
     is_local = options.local or "ISORUN_RUN_DIR" in os.environ  # a sweep inside a run has only what that run has
     if not is_local and (unused := slurm_job.describe_unused_components()):

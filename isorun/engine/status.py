@@ -19,12 +19,12 @@ _LAST_SECONDS = 1.0
 
 
 class SavedStatus(msgspec.Struct, frozen=True):
-    holder: LockHolder  # a sweep that was killed leaves its file behind
+    holder: LockHolder  # which sweep wrote it, since a killed one leaves its file behind
     snapshot: StatusSnapshot
 
 
 class StatusWriter:
-    """On a thread of its own, and never more than one write behind, so that a slow disk holds up nothing."""
+    """Saves the sweep's status on a thread of its own, at most one write behind, so that a slow disk holds up nothing."""
 
     def __init__(self, output: Path, holder: LockHolder) -> None:
         self._path, self._holder, self._due_at = output / NAME, holder, 0.0
@@ -53,7 +53,7 @@ class StatusWriter:
 
 
 def read_status(output: Path, holder: LockHolder) -> tuple[StatusSnapshot, float] | None:
-    """With the time at which it was saved. None while that sweep is still starting."""
+    """Returns a running sweep's status and when it was saved, or None while that sweep is still starting."""
     with contextlib.suppress(OSError, msgspec.DecodeError), (output / NAME).open("rb") as file:
         if (saved := msgspec.json.decode(file.read(), type=SavedStatus)).holder == holder:
             return saved.snapshot, os.fstat(file.fileno()).st_mtime
