@@ -16,7 +16,7 @@ Manifest = dict[str, str]
 
 
 def current_umask() -> int:
-    """Call it before any thread starts to write files."""
+    """Returns the umask. It is briefly changed to be read, so call this before any thread writes files."""
     os.umask(umask := os.umask(0o077))
     return umask
 

@@ -11,15 +11,15 @@ from isorun.worker.files.ledger import Ledger, Line
 Event = dict[str, Any]  # a line of an attempt's log of files, as worker/files/watch.py writes it
 
 _OPENING_SECONDS, _READING_SECONDS = 0.005, 60.0
-_KEPT_SHARE = 0.9  # of a table's words. Saving it again may round a few numbers
+_KEPT_SHARE = 0.9  # share of a table's words that must survive a rewrite, which may round a few numbers
 
 
 class SharedFile:
-    """One attempt's dealings with one file outside its folder."""
+    """Checks one attempt's reads and writes of one file outside its folder against those of other runs."""
 
     def __init__(self, settings: FileSettings, path: str, shown_as: str) -> None:
         self.reads: list[Event] = []
-        self.rewrite: Event | None = None  # it replaced the file after reading it
+        self.rewrite: Event | None = None  # set if the attempt replaced the file after reading it
         self.was_written = self.is_meant = False
         self._settings, self._path, self._shown_as = settings, path, shown_as
         self._ledger = Ledger.of(settings.ledgers, path)
@@ -63,7 +63,7 @@ class SharedFile:
         return self._judge_replacement(read, writes[last_of_ours], writes[last_of_ours + 1], writes[-1])
 
     def _judge_own_read(self, read: Event, writes: list[Line], later: Line | None, *, has_failed: bool) -> Clash | None:
-        """The ledger says that the file was its own. Another run may still have been writing at the same moment."""
+        """Checks a read of the run's own file: another run may still have been writing it at the same moment."""
         if read["is_changed"] and not later:
             return Clash("replaced", self._shown_as, None, is_proven=False)
         # A file that is replaced in the middle of a read usually fails to load.
@@ -87,7 +87,7 @@ class SharedFile:
         return not contents.is_same(write["replaced"], write["digest"] or contents.digest(self._path))
 
     def _judge_replacement(self, read: Event, ours: Line, following: Line, newest: Line) -> Clash | None:
-        """This run or an ancestor wrote the file, and it has read the version of another."""
+        """Checks a read that got another run's version of a file which this run or an ancestor had written."""
         expected = ours["digest"] or following["replaced"]
         if contents.is_same(expected, read["digest"]):
             return None
@@ -99,12 +99,15 @@ class SharedFile:
         return Clash(kind, self._shown_as, newest["run"], is_proven=bool(expected) and not was_cut_short)
 
     def _judge_foreign_read(self, read: Event, writes: list[Line]) -> Clash | None:
-        """Reading what another run made is fine for a cache, but not for the state of a training."""
+        """Checks a read of a file that only other runs wrote.
+
+        That is fine for a cache, but not for the state of a training.
+        """
         newest = writes[-1]
         if self.rewrite:
             is_state = not contents.is_same(self.rewrite["replaced"], contents.digest(self._path))
         else:
-            # Each run of the experiment saves its own there, and this one just has not done so.
+            # Treat it as training state if the experiment's other runs each save their own there.
             versions = (write["replaced"] for write in writes if write["replaced"] and not write["follows_at_once"])
             differs = any(not contents.is_same(version, read["digest"]) for version in versions)
             is_checkpoint = newest["is_weights"] or newest["is_saved_again"]
@@ -123,7 +126,7 @@ class SharedFile:
         return False
 
     def _has_extended_it(self) -> bool:
-        """Whether it is a table of results, which each run reads and writes back with more."""
+        """Returns whether it is a table of results, which each run reads and writes back with more."""
         name, state = os.path.basename(self._path), ledger.state_of(self._path)
         if not (self.rewrite and self.rewrite["replaced"] and state) or kinds.looks_like_checkpoint(name):
             return False
@@ -135,7 +138,7 @@ class SharedFile:
         return len(now.intersection(before)) >= _KEPT_SHARE * len(before)
 
     def _has_made_it_alike(self, lines: list[Line]) -> bool:
-        """Whether another run's version was moved out of its way, and it has made the very same."""
+        """Returns whether another run's version was moved out of its way, and it has made the very same."""
         moved = (line["displaced"] for line in lines if "displaced" in line and line["run"] != self._settings.run)
         return self.was_written and any(contents.is_same(version, contents.digest(self._path)) for version in moved)
 

@@ -14,7 +14,10 @@ FOLDER = "displaced"
 
 
 def displace_run_folder(output: Path, run_dir: str, attempt: int) -> None:
-    """What a discarded attempt saved may come from another run's weights, so the next must not resume from it."""
+    """Moves a discarded attempt's folder aside.
+
+    What it saved may come from another run's weights, so the next must not resume from it.
+    """
     if (output / run_dir).is_dir() and any((output / run_dir).iterdir()):
         (output / FOLDER).mkdir(mode=0o700, exist_ok=True)
         os.rename(output / run_dir, _unused(output / FOLDER / f"{run_dir}.{attempt}"))
@@ -50,7 +53,7 @@ def displace_others_files(settings: FileSettings, families: Collection[str]) -> 
 
 
 def _move(path: str, folder: Path, name: Path) -> None:
-    if os.path.islink(path):  # it holds nothing, and the output folder must lead nowhere else
+    if os.path.islink(path):  # delete a link, since the output folder must not lead elsewhere
         os.unlink(path)
         return
     folder.mkdir(mode=0o700, exist_ok=True)

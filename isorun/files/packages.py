@@ -10,7 +10,10 @@ from isorun.study.code_versions import package_name
 
 
 def versions_of(modules: Collection[str], installed: dict[str, list[str]]) -> dict[str, str]:
-    """`installed` has each folder of packages, with the names that its metadata folders had when the run began."""
+    """Returns the version of each package that provides one of the modules.
+
+    `installed` has each folder of packages, with the names that its metadata folders had when the run began.
+    """
     versions: dict[str, str] = {}
     for site, folders in installed.items():
         for folder in folders:

@@ -19,14 +19,17 @@ _CONFIGS_BEFORE_DATA = 10  # a training reads its configs before it reads a data
 
 
 def begin_log(settings: FileSettings, known: KnownCode) -> None:
-    """With the settings in it, the log can be read although its node is gone."""
+    """Starts an attempt's log of opened files.
+
+    It begins with the settings, so that it can be read after its node is gone.
+    """
     CodeArchive(Path(settings.output)).create()
     Path(settings.ledgers).mkdir(mode=0o700, exist_ok=True)
     Path(settings.log).write_bytes(msgspec.json.encode({"settings": settings, "known": known}) + b"\n")
 
 
 def read_log(log: str, *, has_failed: bool) -> FileUse:
-    """Call it once the attempt's processes are gone."""
+    """Returns what an attempt did with files, from its log. Call it once the attempt's processes are gone."""
     events = list(_events_in(log))
     if not events or "settings" not in events[0]:
         return FileUse()
@@ -97,7 +100,10 @@ def _code(events: list[Event], settings: FileSettings) -> dict[str, str]:
 
 
 def _was_rewritten_by_command(path: str, hash: str, settings: FileSettings) -> bool:
-    """Other programs than Python are known only by what they leave. If so, later runs get the file as it is now."""
+    """Returns whether a program other than Python changed this config during the run.
+
+    If so, its snapshot is dropped, and later runs get the file as it is now.
+    """
     if not path.endswith(kinds.CONFIG_SUFFIXES) or kinds.hash_of(kinds.read_code(path) or b"") == hash:
         return False
     if settings.snapshot:
@@ -112,7 +118,10 @@ def _could_pass_for_code(path: str, settings: FileSettings) -> bool:
 
 
 def _packages(events: list[Event]) -> dict[str, str]:
-    """A command may start several Pythons. Where they differ, the last one's count, as a launcher comes first."""
+    """Returns the versions of Python and of the packages that the run imported.
+
+    A command may start several Pythons. Where they differ, the last one's count, as a launcher comes first.
+    """
     modules = {event["module"] for event in events if "module" in event}
     pythons = {event["prefix"]: event for event in events if "python" in event}
     found: dict[str, str] = {}
