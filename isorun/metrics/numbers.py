@@ -16,7 +16,7 @@ _UNUSUAL = re.compile(r"(?<![\w.])(?:\d+\.?\d*[eE][-+]\d+|\d+\.\d+[eE]\d+|nan|Na
 
 
 def find_value(pattern: re.Pattern[str], line: str) -> Any:
-    """From the pattern's last match in the line, or None."""
+    """Returns the value from the pattern's last match in the line, or None."""
     unusual = [number.span() for number in _UNUSUAL.finditer(line)]
     span = _last_capture(pattern, line)
     if span is None and unusual:
@@ -36,7 +36,7 @@ def find_value(pattern: re.Pattern[str], line: str) -> Any:
 
 
 def as_value(text: str) -> Any:
-    """A number where the text is one, allowing for the punctuation and the wrappers that `\\S+` picks up."""
+    r"""Returns a number where the text is one, allowing for the punctuation and the wrappers that `\S+` picks up."""
     bare = text.strip().rstrip(",;)]}%").strip("'\"").removesuffix(".")
     wrapped = _WRAPPED.fullmatch(text.strip()) if "(" in text or "[" in text else None
     if wrapped and len(wrapped["open"]) == len(wrapped["close"]):  # otherwise it is the first of several

@@ -52,7 +52,7 @@ class PatternReader:
         self._ticks = 0
 
     def read(self, *, last: bool) -> list[dict[str, Any]]:
-        """A point for each new line that matches."""
+        """Returns a point for each new line that matches."""
         has_more = bool(self._lines) or (bool(self._patterns) and self._read_chunk(last=last))
         points, pause_at = [], time.monotonic() + _SLICE_SECONDS
         with self._counting_ticks() if self._lines else contextlib.nullcontext():
@@ -75,7 +75,10 @@ class PatternReader:
 
     @contextlib.contextmanager
     def _counting_ticks(self) -> Iterator[None]:
-        """`re` can be interrupted only by a signal, and so only in a process's main thread."""
+        """Starts a timer that can interrupt a slow pattern.
+
+        `re` can be interrupted only by a signal, and so only in the main thread.
+        """
         with contextlib.ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():
                 undo.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, self._tick))
@@ -84,7 +87,7 @@ class PatternReader:
             yield
 
     def _read_chunk(self, *, last: bool) -> bool:
-        """True if more may follow at once."""
+        """Reads the next piece of the log. Returns whether more may follow at once."""
         data = os.pread(self._log, _CHUNK, self._offset)
         self._offset += len(data)
         for line in self._screen.feed(data, last=last and len(data) < _CHUNK):
@@ -119,7 +122,10 @@ class PatternReader:
 
 
 def pattern_warnings(patterns: dict[str, str], progress: PatternProgress, *, is_complete: bool) -> list[AttemptWarning]:
-    """`is_complete`: the run ended well, and all of its log has been read."""
+    """Returns warnings about patterns that failed.
+
+    `is_complete` means that the run ended well and all of its log has been read.
+    """
     fix = r"begin it with literal text, as in 'loss (\S+)', and nest no repeats"
     slow = (
         f"the pattern for {name} was too slow for some lines, and skipped them; {fix}"

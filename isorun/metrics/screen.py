@@ -27,7 +27,10 @@ class Screen:
         self._frame = b""  # ended by \r, and so far neither drawn over nor followed by a newline
 
     def feed(self, data: bytes, *, last: bool = False) -> list[ScreenLine]:
-        """A frame comes at once, as overwritten. If it turns out to have stayed, it comes again as a line."""
+        """Returns the lines that `data` adds to the screen.
+
+        A progress bar's frame comes at once, marked as overwritten, and again as a line if it stays.
+        """
         pieces = self._buffer.feed(_CARRIAGE_RETURN_NEWLINE.sub(b"\n", data).replace(b"\r", b"\r\n"))
         lines: list[ScreenLine] = []
         for piece in [*pieces, self._buffer.flush()] if last else pieces:
@@ -43,7 +46,7 @@ class Screen:
 
 
 def _after_backspaces(text: str) -> str:
-    """A backspace only moves the cursor, and what follows it overwrites."""
+    """Returns the text as a terminal shows it. A backspace only moves the cursor, and what follows it overwrites."""
     shown, cursor = "", 0
     for piece in text.split("\b"):
         shown = shown[:cursor] + piece + shown[cursor + len(piece) :]
