@@ -10,12 +10,12 @@ from typing import Any
 
 from msgspec import Struct
 
-_DIGITS = 4  # that tell sampled values apart. More would only make labels longer
+_DIGITS = 4  # significant digits of sampled values. More would only make labels longer
 _FINEST = 10**_DIGITS
 
 
 def comparable(value: Any) -> Hashable:
-    """Equal where the author would say so: 1 matches 1.0, but not true."""
+    """Returns a hashable form of a param, in which 1 equals 1.0 but not true."""
     if isinstance(value, dict):
         return frozenset((key, comparable(item)) for key, item in value.items())
     if isinstance(value, list):
@@ -60,7 +60,10 @@ class Choice(_Axis, frozen=True):
         return self.choices[min(int(position * len(self.choices)), len(self.choices) - 1)]
 
     def position_of(self, value: Any) -> float | None:
-        """A number that is no longer listed lies between its neighbours."""
+        """Returns where a value lies among the choices, from 0 to 1.
+
+        A number that is no longer listed lies between its neighbours.
+        """
         if (at := self.index(value)) is not None:
             return (at + 0.5) / len(self.choices)
         return bisect.bisect(self.choices, value) / len(self.choices) if is_number(value) and self.is_ordered else None
@@ -74,7 +77,7 @@ class Range(_Axis, frozen=True):
 
     @property
     def size(self) -> int:
-        """How many values it has. Without a step, a lower bound."""
+        """Returns how many values it has. Without a step, a lower bound."""
         return self._last_step + 1 if self.step else 10 ** (_DIGITS - 1)
 
     def __contains__(self, value: Any) -> bool:
@@ -98,14 +101,17 @@ class Range(_Axis, frozen=True):
         return min(max(round(value, _DIGITS - 1 - math.floor(math.log10(width))), self.low), self.high) + 0.0  # no -0.0
 
     def position_of(self, value: Any) -> float | None:
-        """Beyond 0 and 1 for a value from a wider range."""
+        """Returns where a value lies in the range, from 0 to 1, or beyond for a value from a wider range."""
         if not is_number(value) or (self.log and value <= 0):
             return None
         start, end = self._ends()
         return float((math.log(value) if self.log else value) - start) / (end - start)
 
     def _ends(self) -> tuple[float, float]:
-        """With steps, the first and last values get as wide a share as the others."""
+        """Returns the ends of the range on the scale that is sampled.
+
+        With steps, the first and last values get as wide a share as the others.
+        """
         low, high = self.low, self.high
         if self.step:
             high = low + (self._last_step + 0.5) * self.step
@@ -117,7 +123,10 @@ class Range(_Axis, frozen=True):
         return _whole_steps(self.low, self.high, self.step)
 
     def _after_steps(self, count: int) -> float:
-        """In decimal, so that three steps of 0.1 give 0.3, and the id that a grid's 0.3 has."""
+        """Returns `low` plus `count` steps.
+
+        It uses decimals, so that three steps of 0.1 give the same run id as a grid's 0.3.
+        """
         return type(self.low)(Decimal(repr(self.low)) + count * Decimal(repr(self.step)))
 
 

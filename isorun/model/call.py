@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Call(Struct, frozen=True):
-    runs: frozenset[str] = frozenset()  # the ids of those that are known ahead
+    runs: frozenset[str] = frozenset()  # ids of the runs that are known in advance
     open_ended: frozenset[str] = frozenset()  # the identities of its searches, races and stages
     identities: frozenset[str] = frozenset()  # of all its experiments
     retry_failed: bool = False

@@ -49,7 +49,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     parent_params: Params = {}  # those that tell the parent apart
     # These are from format 3.
     version: Any = None
-    looks: int = 1  # how often a race may compare its setting with the others
+    looks: int = 1  # how many times a race may compare its setting with the others
     from_best: tuple[str, ...] = ()  # params that come from its parent's best point, and are no part of its setting
 
     @classmethod
@@ -77,7 +77,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
         return {name: value for name, value in self.params.items() if name not in self.from_best}
 
     def is_outdated_by(self, run: Run) -> bool:
-        """Whether the file has changed in what is no part of the run's id, or an earlier format lacked."""
+        """Returns whether the run now differs from this entry in something that is not part of its id."""
         race = run.experiment.race
         has_more_looks = bool(race and len(race.counts) > self.looks)
         return has_more_looks or (self.swept, self.version) != (run.experiment.swept, run.version)
@@ -95,9 +95,9 @@ class RunsListed(_Entry, frozen=True, tag="listed"):
 
 
 class SettingProposed(_Entry, frozen=True, tag="proposed"):
-    """By a search. Its runs join the end of those that are listed. From format 2."""
+    """A search has proposed a setting, whose runs join the end of the list. From format 2."""
 
-    id: str  # that a run with just these params would have
+    id: str  # the id that a run with just these params would have
     experiment: str
     params: Params  # without the seed
     searched: tuple[str, ...]  # the names in the space at the time
@@ -106,7 +106,7 @@ class SettingProposed(_Entry, frozen=True, tag="proposed"):
 
 
 class RunsAdded(_Entry, frozen=True, tag="added"):
-    """By a stage. They join the end of those that are listed. From format 2."""
+    """A stage has made runs, which join the end of the list. From format 2."""
 
     ids: list[str]
 
@@ -126,7 +126,7 @@ class SettingsRanked(_Entry, frozen=True, tag="ranked"):
 
 
 class RunsSuperseded(_Entry, frozen=True, tag="superseded"):
-    """Their parents are no longer among the best. From format 2."""
+    """These runs of a stage no longer count, since their parents are no longer among the best. From format 2."""
 
     ids: list[str]
 
@@ -152,25 +152,25 @@ class AttemptStarted(_Entry, frozen=True, tag="started"):
     code_file: str | None
     gpu_total: int | None = None
     host_cap: int | None = None
-    job: str | None = None  # of Slurm's, for an attempt that srun started
+    job: str | None = None  # the Slurm job's id, for an attempt that srun started
     settings: MemorySettings = field(default=MemorySettings(), name="tuning")
-    changes: Params = {}  # to the params
+    changes: Params = {}  # params that OOM recovery has changed
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
     # These are from format 2.
     patterns_hash: str | None = None  # of the `metrics` patterns
     checkpoint: Checkpoint | None = None
-    config_file: str | None = None  # its copy
+    config_file: str | None = None  # the path of this attempt's copy of the config
 
 
 class AttemptWarned(_Entry, frozen=True, tag="warned"):
-    """About an attempt that is still running. The warnings of its end replace these."""
+    """A warning about an attempt that is still running. The warnings of its ending replace it."""
 
     id: str
     warning: AttemptWarning = field(name="note")
 
 
 class EarlyStopDecided(_Entry, frozen=True, tag="early_stop"):
-    """About an attempt that is still open. It may yet finish by itself first. From format 2."""
+    """Early stopping has decided to end a running attempt, which may yet finish by itself first. From format 2."""
 
     id: str
     stop: EarlyStop
@@ -189,11 +189,11 @@ class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
     oom_details: OomDetails | None = field(default=None, name="shortage")
     log: str | None = None  # tells which attempt it is, should the line of its start be damaged
-    log_is_read: bool = True  # to its end, by the patterns
-    stopped_early: bool = False  # as decided before. From format 2
+    log_is_read: bool = True  # the metric patterns have read the log to its end
+    stopped_early: bool = False  # early stopping ended it. From format 2
     # These are from format 3.
     code: str | None = None  # the fingerprint of the files that it used
-    packages: str | None = None  # and of its packages
+    packages: str | None = None  # the fingerprint of the packages that it imported
 
 
 class LogReread(_Entry, frozen=True, tag="reread"):
@@ -237,9 +237,9 @@ class ChangesIgnored(_Entry, frozen=True, tag="ignored"):
 class FileShared(_Entry, frozen=True, tag="shared"):
     """Runs replace each other's file outside their folders. From format 3."""
 
-    family: str  # of its path
-    experiments: list[str]  # whose runs must take turns for that
-    is_inherited: bool = False  # a run that finds another's there begins from it
+    family: str  # the file's path, as `family_of` gives it
+    experiments: list[str]  # the experiments whose runs must now take turns
+    is_inherited: bool = False  # a run that finds another's file there starts from it
 
 
 class SharingEnded(_Entry, frozen=True, tag="unshared"):
@@ -294,7 +294,7 @@ class OutputMoved(_Entry, frozen=True, tag="moved"):
 
 
 class ExperimentCancelled(_Entry, frozen=True, tag="experiment_cancelled"):
-    """Its search or race makes no more runs, since its `isorun run` got a Ctrl-C. From format 3."""
+    """An experiment's search or race makes no more runs, since its `isorun run` got a Ctrl-C. From format 3."""
 
     experiment: str  # its identity
     is_undone: bool = False

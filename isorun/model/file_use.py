@@ -13,14 +13,14 @@ ClashKind = Literal[
 
 
 class FileSettings(Struct, frozen=True):
-    """What each Python of an attempt needs in order to log that. These paths are absolute."""
+    """What each Python of an attempt needs in order to log the files that it uses. These paths are absolute."""
 
     log: str
     ledgers: str
     archive: str
     snapshot: str | None
     workdir: str
-    roots: list[str]  # of the project
+    roots: list[str]  # the project's top folders
     output: str
     run_dir: str
     umask: int
@@ -28,7 +28,7 @@ class FileSettings(Struct, frozen=True):
     experiment: str
     # Attempts, each as `attempt_name` gives it.
     attempt: str
-    earlier_attempts: list[str]  # whose files are its own
+    earlier_attempts: list[str]  # attempts of the same run, whose files count as its own
     ancestors: list[str]
     began: str  # a file that was last changed as the attempt began
     named_by_shell: list[str] = []  # files that the attempt's shell script may write
@@ -38,23 +38,23 @@ class KnownCode(Struct, frozen=True):
     """The files that an attempt uses although no Python may open them, by absolute path and each with its hash."""
 
     certain: dict[str, str] = {}  # its entry or script, and its `config_file`
-    mentioned: dict[str, str] = {}  # by its command or a shell script, which may read them or write them
+    mentioned: dict[str, str] = {}  # files that its command or a shell script names, and so may read or write
 
 
 class Clash(Struct, frozen=True, omit_defaults=True):
     kind: ClashKind
     path: str
     other_run: str | None  # None if it was no run of this sweep
-    is_proven: bool = True  # that the other run's version differs
+    is_proven: bool = True  # the other run's version is known to differ
     unless_ended_by: float | None = None  # the other run may have been writing at this time, if it was still alive
 
 
 class Overwrite(Struct, frozen=True, omit_defaults=True):
-    """It replaced another run's checkpoint, with no harm to its own result."""
+    """A run replaced another run's checkpoint, with no harm to its own result."""
 
     path: str
     other_run: str
-    is_read_back: bool  # so it would be harmed if another run did the same meanwhile
+    is_read_back: bool  # the run reads the file back, so another run's write could harm it
 
 
 class FileUse(Struct, frozen=True, omit_defaults=True):
@@ -62,14 +62,17 @@ class FileUse(Struct, frozen=True, omit_defaults=True):
     code: dict[str, str] = {}  # path → hash
     environment: str | None = None  # tells one installation of Python from another
     packages: dict[str, str] = {}  # name → version
-    outputs: list[str] = []  # that it wrote, although they look like code
-    written: list[str] = []  # each as `family_of` gives it
+    outputs: list[str] = []  # files that the attempt wrote, although they look like code
+    written: list[str] = []  # files written outside its folder, each as `family_of` gives it
     clashes: list[Clash] = []
     overwrites: list[Overwrite] = []
 
 
 def attempt_name(run_id: str, started_at: float) -> str:
-    """After `--fresh` a run has the same id and numbers, but its old files are no longer its own."""
+    """Returns a name that is unique to an attempt.
+
+    It has the start time, since `--fresh` reuses ids and attempt numbers.
+    """
     return f"{run_id}@{started_at:.3f}"
 
 

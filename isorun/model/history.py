@@ -47,8 +47,8 @@ class AttemptHistory(Struct, gc=False):
     end: AttemptConcluded | None = None
     early_warnings: tuple[AttemptWarning, ...] = ()
     cancel_requested: bool = False
-    early_stop: EarlyStop | None = None  # as decided
-    reread_with: str | None = None  # a hash of patterns
+    early_stop: EarlyStop | None = None  # the decision to stop it early, if one was made
+    reread_with: str | None = None  # hash of the patterns with which its log was read again
     metrics_so_far: MetricSummary | None = None  # of an open attempt, as a reader of the results has found them
 
     @property
@@ -59,12 +59,12 @@ class AttemptHistory(Struct, gc=False):
 
     @property
     def seconds(self) -> float:
-        """How long it took, or 0 if that is not known."""
+        """Returns how long it took, or 0 if that is not known."""
         return self.end.at - self.start.at if self.end and self.end.at else 0
 
     @property
     def fingerprint(self) -> str | None:
-        """Of the code that it used, or while it is open, of what it is expected to."""
+        """Returns the fingerprint of the code that the attempt used, or is expected to use while it runs."""
         return (self.end and self.end.code) or self.start.code.fingerprint
 
     @property
@@ -93,7 +93,7 @@ class RunHistory(Struct, gc=False):
     cancelled: bool = False
     round_start: int = 0
     curve: CurveSummary | None = None
-    deleted: tuple[str, ...] = ()  # from its folder by `isorun clean`, since its last attempt
+    deleted: tuple[str, ...] = ()  # paths that `isorun clean` has deleted from its folder since its last attempt
 
     @property
     def status(self) -> Status:
@@ -106,12 +106,12 @@ class RunHistory(Struct, gc=False):
 
     @property
     def round(self) -> list[AttemptHistory]:
-        """The attempts since the user last asked for this run. Retries are counted among these."""
+        """Returns the attempts since the user last asked for this run. Retries are counted among these."""
         return self.attempts[self.round_start :]
 
     @property
     def discarded(self) -> int:
-        """How many of its first attempts count for nothing, since the last of them read another run's file."""
+        """Returns how many of the first attempts are discarded, because the last of them read another run's file."""
         for count in range(len(self.attempts), 0, -1):
             if (end := self.attempts[count - 1].end) and end.verdict.is_discarded:
                 return count
@@ -124,12 +124,12 @@ class RunHistory(Struct, gc=False):
 
     @property
     def failures(self) -> int:
-        """Of this round's attempts, those that `retries` is for."""
+        """Returns how many attempts of this round count against `retries`."""
         return sum(bool(one.end and one.end.verdict.uses_a_retry) for one in self.round)
 
     @property
     def digest(self) -> str | None:
-        """Of the values that a finished run logged."""
+        """Returns a hash of the values that a finished run logged."""
         return end.metrics.digest if self.status == "ok" and (end := self.attempts[-1].end) else None
 
     @property
@@ -138,7 +138,7 @@ class RunHistory(Struct, gc=False):
 
     @property
     def settings(self) -> MemorySettings | None:
-        """What its next attempt carries on with, unless that is the first of a round."""
+        """Returns the batch and allocator settings that the next attempt continues with, unless it begins a round."""
         if self.queued:
             return self.queued.settings
         return self.attempts[-1].start.settings if self.attempts else None
@@ -159,15 +159,19 @@ class SweepHistory:
         self.seed_counts: dict[str, int] = {}  # of a race's settings, by the id of the run with the first seed
         self.cancelled_experiments: set[str] = set()  # by identity
         self.rankings: dict[str, list[list[str]]] = {}
-        self.superseded: set[str] = set()  # at some time; they may have been listed again since
+        self.superseded: set[str] = set()  # runs that were ever superseded; they may have been listed again since
         self.profiles: dict[str, MemoryProfile] = {}
-        self.unfinished_move: tuple[str, list[RunHistory]] | None = None  # of a reset: where to, and the old runs
+        # Where `--fresh` is moving old runs to, and those runs.
+        self.unfinished_move: tuple[str, list[RunHistory]] | None = None
         self.run_outputs: set[str] = set()
         self.has_deletions = False
         self.damaged_lines: list[int] = []
 
     def apply(self, entry: Entry) -> None:
-        """Raises LookupError for an entry that does not follow from those before it."""
+        """Updates the history with one journal entry.
+
+        Raises LookupError for an entry that does not follow from those before it.
+        """
         match entry:
             case RunPlanned():
                 self.runs.setdefault(entry.id, RunHistory(entry)).plan = entry
@@ -271,7 +275,7 @@ class SweepHistory:
         return [ChangesIgnored(names=list(names))] if list(names) != self.ignored_changes else []
 
     def entries_to_list(self, runs: Sequence[Run], objective: Objective | None) -> Iterator[Entry]:
-        """What the journal lacks to list these runs."""
+        """Yields the entries that the journal still needs in order to list these runs."""
         for run in runs:
             known = self.runs.get(run.id)
             if not known or known.plan.is_outdated_by(run):
@@ -288,12 +292,12 @@ class SweepHistory:
         return found
 
     def all_runs(self) -> list[RunHistory]:
-        """Those of the sweep file in its order, then those that ran and have since left it."""
+        """Returns the sweep file's runs in its order, then those that ran and have since left it."""
         listed = dict.fromkeys(id for id in self.listed if id in self.runs)
         gone = (run for id, run in self.runs.items() if run.attempts and id not in listed)
         return [*(self.runs[id] for id in listed), *gone]
 
 
 def _curve_of_format_2(run: RunHistory, metrics: MetricSummary) -> CurveSummary | None:
-    """Format 2 summarized each attempt alone, which is the run's curve if there was only one."""
+    """Returns a run's curve summary from format 2, which is known only if the run had a single attempt."""
     return metrics.objective if len(run.attempts) == 1 else None

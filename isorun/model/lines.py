@@ -5,12 +5,12 @@ LONGEST_LINE = 64 << 20
 
 class LineBuffer:
     def __init__(self, longest: int = LONGEST_LINE) -> None:
-        """Of a longer line, only the end is kept."""
+        """`longest` limits a line's length. Of a longer line, only the end is kept."""
         self._longest = longest
         self._unfinished = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
-        """The lines that `data` completes, without their newlines."""
+        """Returns the lines that `data` completes, without their newlines."""
         *lines, rest = data.split(b"\n")
         if lines:
             lines[0] = self.flush() + lines[0]
@@ -19,6 +19,6 @@ class LineBuffer:
         return [line[-self._longest :] for line in lines]
 
     def flush(self) -> bytes:
-        """The line that has no newline yet."""
+        """Returns the line that has no newline yet."""
         rest, self._unfinished = bytes(self._unfinished), bytearray()
         return rest

@@ -12,7 +12,7 @@ from isorun.model.plan import DeviceId, Objective, StartMethod
 from isorun.model.timeline import MemorySample
 from isorun.model.units import show_size
 
-SSH, RAY = "ssh", "ray"  # stand where a Slurm job has its id
+SSH, RAY = "ssh", "ray"  # used in place of a Slurm job id
 MAX_STANDBYS = 8  # workers that a node keeps ready
 
 StopReason = Literal[
@@ -80,7 +80,7 @@ class ProcessSpec(Struct, frozen=True):
     env: dict[str, str]  # on top of the node's own
     gpus: list[str]
     python: str | None = None  # the worker's interpreter, unless that is the node's own
-    unset: tuple[str, ...] = ()  # of the node's own variables
+    unset: tuple[str, ...] = ()  # variables to remove from the node's environment
 
 
 class PreloadSpec(Struct, frozen=True):
@@ -88,7 +88,8 @@ class PreloadSpec(Struct, frozen=True):
 
     entry: str
     leading: tuple[str, ...]  # what the entry imports before it does anything else
-    modules: tuple[str, ...] | None  # to import after those. None for what the entry is seen to use
+    # Modules to import after the leading ones. None means those that the entry was seen to use.
+    modules: tuple[str, ...] | None
     start: StartMethod
 
 
@@ -140,7 +141,7 @@ class StartAttempt(Struct, frozen=True, tag=True):
     config_text: str
     param_names: list[str]
     objective: Objective | None
-    sends_reports: bool  # each value of the objective
+    sends_reports: bool  # whether to send each value of the objective to the sweep
     workdir: str
     launch: ProcessSpec
     entry: PythonEntry | None
@@ -152,8 +153,9 @@ class StartAttempt(Struct, frozen=True, tag=True):
     preload_spec: PreloadSpec | None
     watch: FileSettings | None = None
     known_code: KnownCode = KnownCode()
-    curve_files: list[MetricsFile] = []  # of the run's attempts, with this one's last. A probe has none
-    displaces: list[str] = []  # the families of other runs' files to move away, on a node with its own copy
+    # The metrics files of all the run's attempts, this one's last. A probe has none.
+    curve_files: list[MetricsFile] = []
+    displaces: list[str] = []  # other runs' files to move out of the way, on a node with its own copy of the project
 
 
 class StopAttempt(Struct, frozen=True, tag=True):
@@ -163,7 +165,7 @@ class StopAttempt(Struct, frozen=True, tag=True):
 
 class StopEarly(Struct, frozen=True, tag=True):
     run_id: str
-    ask_trainer: bool  # if it has one, rather than send a signal
+    ask_trainer: bool  # ask the run's Trainer to stop, if it has one, rather than send a signal
 
 
 class UpcomingRun(Struct, frozen=True):
@@ -187,7 +189,7 @@ class LeaseGpus(Struct, frozen=True, tag=True):
 class Heartbeat(Struct, frozen=True, tag=True):
     """A remote node sends these and the sweep returns them. Without one back in time, the node ends its runs."""
 
-    sent: float  # on the node's own clock, so that one which was held up on the way buys it no extra time
+    sent: float  # on the node's own clock, so that a delayed heartbeat gives the node no extra time
 
 
 ToNode = StartAttempt | StopAttempt | StopEarly | ExpectRuns | LeaseGpus | Heartbeat
@@ -209,8 +211,8 @@ class NodeReady(Struct, frozen=True, tag=True):
     driver_fault: str | None
     why_no_gpu: str
     warnings: list[str]
-    seconds_left: float | None = None  # of a Slurm job that is this node's alone
-    python: str = ""  # its interpreter, and which torch that has
+    seconds_left: float | None = None  # until the node's own Slurm job ends
+    python: str = ""  # the node's interpreter and its torch version
     sharers: int = 1  # how many nodes like it may be using its machine's cores
 
 
@@ -239,7 +241,7 @@ class ObjectiveReported(Struct, frozen=True, tag=True):
 
     run_id: str
     values: list[tuple[int, float | str]]  # each after the number of its report, and spelled as strict JSON
-    starts_anew: bool  # they replace all that came before, as when a resumed attempt has gone back
+    starts_anew: bool  # the values replace all earlier ones, as when a resumed attempt has gone back
     inherited: int  # how many of the curve's reports earlier attempts have made
 
 
@@ -260,14 +262,14 @@ class FullDisk(Struct, frozen=True):
     volume: str  # its mount point
     free: int
     is_certain: bool
-    words: str = ""  # the run's own
+    words: str = ""  # the run's own error message
 
 
 class ResourcesFreed(Struct, frozen=True, tag=True):
     """An attempt that seems to have gone well has left its GPUs. Its `AttemptEnded` takes a little longer."""
 
     run_id: str
-    is_certain: bool = False  # it has ended, and only its files are still on their way
+    is_certain: bool = False  # the attempt has surely ended, and only its files are still on their way
 
 
 class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
@@ -279,23 +281,23 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     limits: Limits = Limits()
     must_return: bool = False  # it is a function, whose exit code 0 proves nothing if it never returned
     hardware: str = "CPU"
-    may_expand: bool = False  # the user's allocator settings leave expandable segments open
+    may_expand: bool = False  # the user's allocator settings allow isorun to turn on expandable segments
     stop_reason: StopReason | None = None
-    trainer_has_stopped: bool = False  # early, as it was asked to
+    trainer_has_stopped: bool = False  # its Trainer stopped early, as it was asked to
     finish: Finish | None = None  # as the worker reported it
     exceptions: list[str] = []  # "Type: message", from the one raised last back to its first cause
     tracebacks: list[str] = []  # the frames of each
     workdir: str = ""
-    stack_summary: str = ""  # where its processes stood when a time limit ended it, to follow a sentence
+    stack_summary: str = ""  # where its processes were when a time limit ended it
     start_error: str | None = None
     log_tail: str = ""
     kernel_oom_kill: bool = False
     full_disk: FullDisk | None = None
-    log_is_read: bool = True  # to its end, by the patterns
+    log_is_read: bool = True  # the metric patterns have read the log to its end
     file_use: FileUse = FileUse()
-    probe_saw: list[str] = []  # which kinds of step it took at all
+    probe_saw: list[str] = []  # the kinds of step that a batch probe has taken
     gpu_lost: bool = False
-    suspect_gpus: list[str] = []  # should its error be the hardware's. Empty if any of its GPUs could be the one
+    suspect_gpus: list[str] = []  # GPUs to blame if the error is the hardware's. Empty if it could be any
     gpu_fullness: float | None = None  # near the end, from 0 to 1
     released: bool | None = None
     usage: PeakMemory = PeakMemory()
@@ -310,7 +312,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
 
     @classmethod
     def never_started(cls, run_id: str) -> "AttemptEnded":
-        """By no fault of the run's."""
+        """Returns the ending of an attempt that could not start, through no fault of the run."""
         return cls(run_id=run_id, seconds=0, stop_reason="stop")
 
 

@@ -45,7 +45,7 @@ def strict(value: Any) -> Any:
 
 
 def from_strict(value: Any) -> Any:
-    """The reverse of `strict`."""
+    """Turns the text that `strict` wrote for NaN and infinity back into floats."""
     if isinstance(value, dict):
         return {key: from_strict(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -54,7 +54,10 @@ def from_strict(value: Any) -> Any:
 
 
 def parse_point(line: bytes) -> Point | None:
-    """One line of a metrics file, with nested names joined by `/`. Any program may have written it."""
+    """Parses one line of a metrics file, joining nested names with `/`.
+
+    Returns None for a broken line, as any program may have written it.
+    """
     try:
         return _decode_flat(line)
     except (ValueError, msgspec.DecodeError):
@@ -77,7 +80,7 @@ def _flat(point: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def number(value: Any) -> float | None:
-    """The value as a number, or None if it is not one."""
+    """Returns the value as a number, or None if it is not one."""
     if type(value) is float or (type(value) is int and abs(value) < 1e308):
         return value
     return _NOT_FINITE.get(value) if isinstance(value, str) else None
@@ -98,7 +101,7 @@ def counters_in(point: Point) -> Position:
 class CurveSummary(Struct, frozen=True, omit_defaults=True):
     """What the journal keeps of a run's curve, over all its attempts. Values are spelled as strict JSON."""
 
-    # What it was made for. When any of these has changed, the metrics files are read again.
+    # What the summary was made for. When any of these changes, the metrics files are read again.
     metric: str | None = None
     goal: str | None = None
     window: int = 1
@@ -106,11 +109,11 @@ class CurveSummary(Struct, frozen=True, omit_defaults=True):
     other_code: list[int] = []  # the indexes of attempts that ran other code than the last one
 
     first_attempt: int = 0  # the index of the last attempt that began the training anew
-    count: int = 0  # of reports
+    count: int = 0  # how many reports the curve has
     best: dict[str, Any] | None = None  # each metric's value at the position where the objective was best
     elsewhere: list[str] = []  # metrics that have values only for other positions than that
     mean: Any = None
-    last: Any = None  # only under a window
+    last: Any = None  # the last windowed value, if the objective has a `window`
     improvements: list[tuple[int, float]] = []  # each report that set a new best, with its value
     non_numbers: int = 0  # values under the objective's name that are no numbers
     may_repeat: bool = False  # it joins several attempts, and nothing shows whether they overlap
@@ -123,7 +126,7 @@ class MetricSummary(Struct, omit_defaults=True):
     low: dict[str, Any] = {}
     high: dict[str, Any] = {}
     objective: CurveSummary | None = None  # only format 2 has it, and of this attempt alone
-    digest: str | None = None  # of all its results, if another training could not match them by chance
+    digest: str | None = None  # a hash of all its results, unless another training could match them by chance
     notes: list[str] = []
 
 
@@ -132,6 +135,6 @@ class MetricsFile(Struct, frozen=True):
 
     path: str
     ran_final_code: bool = True
-    ran_to_end: bool = False  # so its last round of metrics is whole
-    changes: dict[str, Any] = {}  # to its params, by OOM recovery
+    ran_to_end: bool = False  # the attempt finished, so its last round of metrics is complete
+    changes: dict[str, Any] = {}  # params that OOM recovery has changed
     is_discarded: bool = False

@@ -32,7 +32,7 @@ class WaitReason(Struct, frozen=True):
 
 
 class Message(Notice, frozen=True):
-    """From outside the scheduler, such as a node's or Slurm's own words. Nothing acts on it."""
+    """Text for the user from outside the scheduler, such as a node's or Slurm's own words. Nothing acts on it."""
 
     text: str
     level: Level = "plain"
@@ -97,12 +97,12 @@ class GpuRestored(Notice, frozen=True):
 class DiskWillFill(Notice, frozen=True):
     volume: str
     free: int
-    runs: int  # that have yet to start
+    runs: int  # how many runs have yet to start
     needed: int
 
 
 class SearchEnded(Notice, frozen=True):
-    """It proposes no more, though its last runs may still be going."""
+    """A search proposes no more settings, though its last runs may still be going."""
 
     search: str
     cause: Literal["runs", "target", "used_up", "patience", "time", "cancelled"]
@@ -110,7 +110,7 @@ class SearchEnded(Notice, frozen=True):
 
 
 class SearchResumed(Notice, frozen=True):
-    """The run that had reached its target has ended badly, or a late one is a new best."""
+    """A search goes on, because the run that had reached its target has ended badly, or a late one is a new best."""
 
     search: str
 
@@ -121,7 +121,7 @@ class ParentsChosen(Notice, frozen=True):
     top: int
     settings: list[RunPlanned]  # a run of each. Fewer than `top` if no more have finished
     tied: list[RunPlanned]  # a run of each setting that is left out, although it equals the last one taken
-    passed_over: list[RunPlanned]  # and of each that has a better mean, but not a whole one
+    passed_over: list[RunPlanned]  # a run of each setting that has a better mean, but has lost a seed
 
 
 class StageSuperseded(Notice, frozen=True):
@@ -143,7 +143,7 @@ class OutputMovedAside(Notice, frozen=True):
 
 
 class ObjectiveMissing(Notice, frozen=True):
-    """From the first finished run of an experiment that is searched or stopped early."""
+    """The first finished run of a search, or of an experiment with `early_stop`, did not log the objective."""
 
     experiment: str
     metric: str

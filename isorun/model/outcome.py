@@ -45,11 +45,11 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
 
 
 class Checkpoint(Struct, frozen=True, omit_defaults=True):
-    """The newest one in a run's folder as an attempt starts."""
+    """The newest checkpoint in a run's folder as an attempt starts."""
 
     path: str  # relative to that folder
     modified: int  # in nanoseconds
-    is_passed: bool = False  # by `resume`
+    is_passed: bool = False  # whether `resume` passes it to the program
     has_older: bool = False
 
 
@@ -57,8 +57,8 @@ class EarlyStop(Struct, frozen=True, omit_defaults=True):
     """Why early stopping ends an attempt."""
 
     rule: StopRule
-    report: int  # the deciding one
-    best: float | None  # up to that report
+    report: int  # the number of the report that decided it
+    best: float | None  # the best value up to that report
     leader: str | None = None  # the run that it was behind
     leader_report: int | None = None
     leader_best: float | None = None
@@ -75,7 +75,7 @@ class PeakMemory(Struct, frozen=True, omit_defaults=True):
 
 
 class OomDetails(Struct, frozen=True, omit_defaults=True):
-    """An OOM in bytes, as far as it is known."""
+    """The sizes involved in an out-of-memory error, in bytes, as far as they are known."""
 
     request: int | None = None  # the allocation that failed
     needed: int | None = None  # a lower bound of the total
@@ -88,7 +88,7 @@ class OomDetails(Struct, frozen=True, omit_defaults=True):
     grew: bool = False  # its memory had been climbing
     allocated: int | None = None  # in tensors
     unusable: int | None = None  # free or cached, but in pieces too small for the request
-    place: str | None = None  # in the code. From format 2
+    place: str | None = None  # where in the user's code it happened. From format 2
 
 
 class MemorySettings(Struct, frozen=True, omit_defaults=True):
@@ -99,7 +99,7 @@ class MemorySettings(Struct, frozen=True, omit_defaults=True):
     own_gpu: bool = field(default=False, name="own_card")
     own_machine: bool = False
     expandable: bool = False
-    gpu_size: int = field(default=0, name="card_size")  # at least
+    gpu_size: int = field(default=0, name="card_size")  # the least memory that its GPU must have
 
 
 class ProbeResult(Struct, frozen=True):
@@ -121,7 +121,7 @@ class MemoryProfile(Struct, frozen=True, omit_defaults=True):
     expandable: bool = False
     cannot_expand: bool = False  # its torch has refused expandable segments. From format 2
     gpu_size: int = field(default=0, name="card_size")
-    booking: int = 0  # what one was measured to need on a GPU, with a margin
+    booking: int = 0  # a run's measured need on a GPU, plus a margin
     estimate: int = 0  # stands in for `booking` until there is one, from a search's other runs. From format 2
     ceilings: dict[str, int] = {}  # the largest batch that is worth trying
     fitted: dict[str, int] = {}  # a batch with which a run finished after an OOM

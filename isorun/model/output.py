@@ -15,5 +15,5 @@ def without_colour(text: str) -> str:
 
 
 def is_secondary_error(exception: str) -> bool:
-    """Whether it only says that another process or thread has died, and so is not the root cause."""
+    """Returns whether it only says that another process or thread has died, and so is not the root cause."""
     return bool(_SECONDARY_ERROR.search(exception.partition("\n")[0]))

@@ -7,7 +7,7 @@ import zlib
 
 Patterns = dict[str, str]  # by the metric's name
 
-_FALLBACK = "(?#objective)"  # a comment, to `re`
+_FALLBACK = "(?#objective)"  # marks the objective's default pattern; `re` reads it as a comment
 # Before a name, each of these makes it the name of another metric.
 _QUALIFIERS = (
     "best lowest highest min max avg average mean running smoothed total final previous last std ema "

@@ -20,7 +20,7 @@ StartMethod = Literal["auto", "spawn", "forkserver"]
 
 MOST_TIMED_SETTINGS = 10_000  # of a search that has a `time` and no `runs`
 LOCAL_HOST = "local"
-REPLACEMENTS = 3  # of each node of a cluster, while no run ends
+REPLACEMENTS = 3  # how often each node of a cluster may be replaced while no run ends
 
 
 class Requirement(Struct, frozen=True):
@@ -42,7 +42,7 @@ class Objective(Struct, frozen=True, omit_defaults=True):
 
     @property
     def sign(self) -> int:
-        """Times this, lower is better."""
+        """Returns 1 or -1, such that a lower `sign * value` is better."""
         return -1 if self.goal == "max" else 1
 
 
@@ -55,9 +55,9 @@ class EarlyStopRules(Struct, frozen=True):
 
 
 class RaceRules(Struct, frozen=True):
-    """`seeds: {min, max}`."""
+    """The rules of `seeds: {min, max}`, which gives more seeds only to the settings that may still be the best."""
 
-    counts: tuple[int, ...]  # of seeds, at which the settings are compared: the first is `min`, the last `max`
+    counts: tuple[int, ...]  # the numbers of seeds at which settings are compared, from `min` to `max`
     margin: float | None
 
 
@@ -86,7 +86,7 @@ class PickledFunction(Struct, frozen=True):
 
     data: bytes
     data_hash: str
-    code_hash: str  # the same for as long as it would behave the same
+    code_hash: str  # changes only when the function would behave differently
 
 
 class Program(Struct, frozen=True):
@@ -100,7 +100,7 @@ class Program(Struct, frozen=True):
 
     @property
     def script(self) -> str | None:
-        """The script that a command runs, if it names one."""
+        """Returns the script that a command runs, if it names one."""
         return next((word for word in self.words if word.endswith((".py", ".sh")) and word[0] != "-"), None)
 
     @property
@@ -109,7 +109,7 @@ class Program(Struct, frozen=True):
 
     @property
     def module(self) -> str | None:
-        """The module that a command runs with `-m`, if it does. A launcher's comes before the training's."""
+        """Returns the module that a command runs with `-m`, if it does. A launcher's comes before the training's."""
         named = [name for flag, name in itertools.pairwise(self.words) if flag in ("-m", "--module")]
         return named[-1] if named and all(map(str.isidentifier, named[-1].split("."))) else None
 
@@ -123,7 +123,7 @@ class ResumeConfig(Struct, frozen=True):
 
     @property
     def names_checkpoint(self) -> bool:
-        """If not, the program chooses its checkpoint itself."""
+        """Returns whether `{checkpoint}` is passed to the program. If not, it chooses its checkpoint itself."""
         return "{checkpoint}" in canonical([self.args, self.params])
 
 
@@ -146,7 +146,7 @@ class BatchConfig(Struct, frozen=True):
     margin: float
 
     def per_replica(self, params: Params) -> int | None:
-        """Batch × accumulation, which must never change. None without `accumulate`."""
+        """Returns batch size times accumulation steps, which must never change, or None without `accumulate`."""
         if self.effective:
             return self.effective // self.replicas
         return params[self.param] * params[self.accumulate] if self.accumulate else None
@@ -168,8 +168,8 @@ class After(Struct, frozen=True):
     name: str
     top: int | None = None
     inherit: bool = False
-    once_per_setting: bool = False  # it has seeds of its own, in place of the parent's
-    own_params: frozenset[str] = frozenset()  # those that it sets to something other than the parent's value
+    once_per_setting: bool = False  # the stage has seeds of its own, so it follows each setting once
+    own_params: frozenset[str] = frozenset()  # params that the stage sets to something other than the parent's value
 
 
 class Experiment(Struct, frozen=True, eq=False):
@@ -190,10 +190,10 @@ class Experiment(Struct, frozen=True, eq=False):
     resume: ResumeConfig | None
     python: str | None  # None for isorun's own
     seeded: bool
-    seeds: tuple[int, ...]  # its own. In a race, all that a setting may get
+    seeds: tuple[int, ...]  # its own seeds. In a race, all that a setting may get
     race: RaceRules | None
     seed_param: str
-    parents_best: tuple[str, ...]  # the placeholders such as `parent.best.step` that it has anywhere
+    parents_best: tuple[str, ...]  # the placeholders such as `parent.best.step` that it uses
     swept: tuple[str, ...]  # the params that tell its runs apart
     from_best: tuple[str, ...]  # the other params that hold such a placeholder, and so differ between seeds
     gpus: int | None
@@ -269,7 +269,7 @@ class Run(Struct, frozen=True):
 
 
 def _parent_params(experiment: Experiment, parent: Run | None) -> Params:
-    """Those that tell the parent apart from its siblings, by the names that the child's label has for them."""
+    """Returns the params that tell the parent from its siblings, named as in the child's label."""
     if not (parent and (after := experiment.after)):
         return {}
     shown = {name: value for name, value in parent.shown_params.items() if name != "seed" or not after.once_per_setting}
@@ -277,7 +277,10 @@ def _parent_params(experiment: Experiment, parent: Run | None) -> Params:
 
 
 class Search(Struct, frozen=True, eq=False):
-    """One for each point of an experiment's `grid` and `cases`. A setting is a run's params, without `seeds`."""
+    """A hyperparameter search, of which each point of `grid` and `cases` has its own.
+
+    A setting is a run's params, without `seeds`.
+    """
 
     experiment: Experiment
     fixed: Params
@@ -285,18 +288,18 @@ class Search(Struct, frozen=True, eq=False):
     axes: tuple[Axis, ...]  # each after those that its `when` names
     excludes: tuple[Params, ...]
     runs: int  # how many settings to try
-    seconds: float | None  # for how long
+    seconds: float | None  # how long to search
     method: Literal["bayes", "random"]
     seed: int
     first: tuple[Params, ...]
     target: float | None
     patience: int | None
-    listed_after: int  # this many of the runs that the file itself lists
+    listed_after: int  # its place in the list: after this many of the file's own runs
     parent: Run | None = None
 
     @property
     def key(self) -> tuple[Experiment, str, str | None]:
-        """The same whenever a stage makes it again."""
+        """Returns a key for this search that stays the same when a stage makes it again."""
         return self.experiment, canonical(self.fixed), self.parent.id if self.parent else None
 
     @property
@@ -346,7 +349,7 @@ class Host(Struct, frozen=True):
 
 
 class Sweep(Struct, frozen=True):
-    file: Path | None  # that holds the sweep, which may be a Python script
+    file: Path | None  # the file that holds the sweep, which may be a Python script
     workdir: Path
     output: Path
     objective: Objective | None
@@ -385,7 +388,7 @@ canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def as_text(value: Any) -> str:
-    """A value as a program receives it: text as it is, everything else as JSON."""
+    """Returns a value as a program receives it: text as it is, everything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
@@ -408,7 +411,7 @@ def without_seed(params: Params) -> Params:
 
 
 def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
-    """At any depth of a param."""
+    """Applies `change` to every string in a param, at any depth."""
     if isinstance(value, dict):
         return {key: map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):

@@ -8,7 +8,7 @@ MAX_POINTS = 256
 
 
 class MemorySample(Struct, frozen=True, omit_defaults=True):
-    """Bytes, over the stretch of time that ends `seconds` into the attempt."""
+    """Memory use in bytes, over the stretch of time that ends `seconds` into the attempt."""
 
     seconds: float
     gpu: int | None = None  # the most that it held on its fullest GPU
@@ -19,7 +19,10 @@ class MemorySample(Struct, frozen=True, omit_defaults=True):
 
 
 class MemoryTimeline:
-    """When it is full, adjacent samples merge, so it always spans the whole attempt and keeps its highs and lows."""
+    """An attempt's memory samples.
+
+    When it is full, adjacent ones merge, so it always spans the whole attempt and keeps its highs and lows.
+    """
 
     def __init__(self) -> None:
         self.samples: list[MemorySample] = []

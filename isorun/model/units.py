@@ -24,7 +24,7 @@ _LONGEST_DURATION = 100 * 365 * 86400
 
 
 def parse_size(text: str) -> int:
-    """Bytes. Every spelling is binary, as in nvidia-smi and Slurm."""
+    """Parses a size into bytes. Every unit is binary, as in nvidia-smi and Slurm."""
     match = _SIZE.fullmatch(text.strip())
     if not match or len(match[1]) > 30:
         raise ValueError(f"{text!r} is not a size; write a number with its unit, such as 8GiB, 8G or 500 MB")
@@ -32,7 +32,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `90s`, `1h30m` or `1:30:00`."""
+    """Parses `90`, `90s`, `1h30m` or `1:30:00` into seconds."""
     seconds = _seconds(text.strip().lower().replace("_", ""))
     if seconds is None or seconds > _LONGEST_DURATION:
         raise ValueError(f"{text!r} is not a duration; write seconds, or a form such as 90s, 1h30m or 1:30:00")
