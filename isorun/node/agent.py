@@ -136,11 +136,11 @@ class NodeAgent:
 
     def _emit(self, message: FromNode) -> None:
         if self._is_leaving:
-            return  # the sweep finds the endings on the disk
+            return  # the sweep will read the endings from the disk
         if isinstance(message, Progress) and self._outbox.backlog:
-            return  # the sweep is suspended or busy, and a later one will do
+            return  # the sweep is not reading just now, and a later report will do
         if isinstance(message, AttemptEnded | ResourcesFreed):
-            self._send_statuses()  # the next run is placed by these
+            self._send_statuses()  # the sweep places the next run by these statuses
         self._outbox.send(message)
 
     def _take_orders(self) -> None:
@@ -171,7 +171,8 @@ class NodeAgent:
         except RunCannotStart as problem:
             self._emit(AttemptEnded(run_id=order.run_id, seconds=0, start_error=str(problem)))
         except OSError as error:
-            if error.errno == errno.EMFILE and (order.ranks or 1) > 1 and not self._attempts:  # other runs need fewer
+            # Too many ranks for the limit on open files is this run's fault.
+            if error.errno == errno.EMFILE and (order.ranks or 1) > 1 and not self._attempts:
                 self._emit(AttemptEnded(run_id=order.run_id, seconds=0, start_error=describe_os_error(error)))
                 return
             self._emit(NodeFault(f"a run could not be started: {describe_os_error(error)}"))
@@ -188,7 +189,7 @@ class NodeAgent:
             unfinished.cut_waits_short()
 
     def _leave(self) -> None:
-        """Without grace, since the runs may soon be started elsewhere."""
+        """Kills all runs and shuts down. They get no grace, since they may soon be started elsewhere."""
         self._is_leaving = True
         self._pool.close()
         self._selector.unregister(self._inbox.fd)

@@ -48,7 +48,7 @@ class AttemptSupervisor:
     ) -> None:
         self._order, self._limits, self._orphans, self._host, self._emit = order, order.limits, node.orphans, host, emit
         self._born = time.monotonic()
-        self._began_at = math.inf  # its code
+        self._began_at = math.inf  # when the user's code began
         self._stop_reason: StopReason | None = None
         self._warnings: list[AttemptWarning] = []
         self._steps_seen: list[str] = []
@@ -78,7 +78,7 @@ class AttemptSupervisor:
             self._take_report(0, reports.Began())
 
     def count_neighbours(self, running: Sequence["AttemptSupervisor"]) -> None:
-        """`running` includes this attempt."""
+        """Records the most runs that have shared this attempt's machine and GPUs. `running` includes this attempt."""
         sharing = sum(not set(self._gpus).isdisjoint(other._gpus) for other in running)
         self._meter.neighbours = max(self._meter.neighbours, len(running) - 1)
         self._meter.gpu_neighbours = max(self._meter.gpu_neighbours, sharing - 1)
@@ -104,7 +104,7 @@ class AttemptSupervisor:
         return min(self._deadline, self._kill_at, self._give_up_at, samples)
 
     def advance(self, now: float) -> PendingEnding | None:
-        """Does what is due. Returns the ending once the processes are gone."""
+        """Checks the processes and enforces the limits. Returns the ending once the processes are gone."""
         try:
             self._ranks.review()
         except OSError as error:  # from the cold start that replaces a warm one
@@ -135,7 +135,10 @@ class AttemptSupervisor:
 
     @property
     def _is_ending_ranks(self) -> bool:
-        """One rank has failed, and that, not what happens to the others, is the attempt's ending."""
+        """Returns whether one rank has failed and the others are being stopped.
+
+        That first failure decides the ending.
+        """
         return len(self._ranks.members) > 1 and self._ranks.has_failed and not self._stop_reason
 
     def _record(self, stop_reason: StopReason) -> None:
@@ -143,7 +146,7 @@ class AttemptSupervisor:
             self._stop_reason = self._stop_reason or stop_reason
 
     def _time_out(self, limit: StopReason) -> None:
-        """SIGTERM follows once the stacks are in the log."""
+        """Stops an attempt that passed a time limit. SIGTERM follows once its stacks are in the log."""
         if not (self._terminated or self._has_timed_out):
             self._has_timed_out = True
             self._record(limit)
@@ -151,7 +154,7 @@ class AttemptSupervisor:
             self._hangs.dump_stacks()
 
     def _fail_node(self, error: str) -> None:
-        """The attempt is interrupted, even if it finishes now."""
+        """Reports a fault of the node. The attempt counts as interrupted, even if it finishes now."""
         self._stop_reason = "stop"
         self._end_within(self._limits.grace)
         self._emit(NodeFault(error))
@@ -193,7 +196,10 @@ class AttemptSupervisor:
             self._await_death(now)
 
     def _await_death(self, now: float) -> None:
-        """A process inside a hung driver or file system outlasts SIGKILL, and must not hold up the sweep."""
+        """Sets a deadline for killed processes to exit.
+
+        One inside a hung driver or file system outlasts SIGKILL, and must not hold up the sweep.
+        """
         self._give_up_at = min(self._give_up_at, now + max(self._limits.release_timeout, _LEAST_DEATH_SECONDS))
 
     def _sample(self, now: float) -> None:
@@ -323,7 +329,7 @@ class AttemptSupervisor:
         )
 
     def _suspect_gpus(self) -> list[str]:
-        """By the driver's own count of errors, or else by the rank that failed."""
+        """Returns the GPUs to blame for a hardware error: those with ECC errors, or else the failed rank's."""
         if with_errors := [tracker.gpu.uuid for tracker in self._trackers if tracker.has_ecc_errors()]:
             return with_errors
         return [self._gpus[self._ranks.rank_of_cause].uuid] if len(self._gpus) == self._order.ranks else []

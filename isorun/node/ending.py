@@ -38,7 +38,7 @@ class PendingEnding:
     ) -> None:
         self._ended, self._path, self._meter, self._metrics, self._emit = ended, path, meter, metrics, emit
         self._since = time.monotonic()
-        self._confirm_at = confirm_at  # None once the node has outlived it for long enough
+        self._confirm_at = confirm_at  # None once the node has outlived the attempt for long enough
         self._give_up_at = math.inf
         self._is_released = self._is_saved = self._has_freed = False
         self._seems_ok = status == "ok"
@@ -49,11 +49,11 @@ class PendingEnding:
         return self._has_freed and not self._metrics.result
 
     def cut_waits_short(self) -> None:
-        """The sweep is about to end, and does not wait long for memory or metrics."""
+        """Shortens the waits for memory and metrics, because the sweep is about to end."""
         self._give_up_at = min(self._give_up_at, time.monotonic() + _SHORT_WAIT_SECONDS)
 
     def advance(self, now: float, *, node_was_signalled: bool, node_is_leaving: bool, may_free: bool) -> bool:
-        """True once the ending has been reported."""
+        """Checks on the memory and the metrics. Returns True once the ending has been reported."""
         # When the sweep goes, keepers kill their runs unasked, which looks like a failure.
         self._confirm(now, node_is_dying=node_was_signalled or (node_is_leaving and not self._seems_ok))
         self._is_released = self._is_released or self._check_release(now)
@@ -80,14 +80,14 @@ class PendingEnding:
         return False
 
     def _confirm(self, now: float, *, node_is_dying: bool) -> None:
-        """The one place where an attempt that has ended is found to have died with its node."""
+        """Counts a failed attempt as interrupted if its node turns out to be going down just afterwards."""
         if self._confirm_at is not None and (node_is_dying or now >= self._confirm_at):
             self._confirm_at = None
             if node_is_dying:
                 self._ended, self._seems_ok = structs.replace(self._ended, stop_reason="stop"), False
 
     def _check_release(self, now: float) -> bool:
-        """True once the memory is back, or is no longer waited for."""
+        """Returns True once the GPU memory is back, or is no longer waited for."""
         release, timeout = self._meter.release(), self._ended.limits.release_timeout
         patience = min({"held": math.inf, "unclear": _UNCLEAR_RELEASE_SECONDS}.get(release, 0), timeout)
         has_waited = now - self._since >= patience or not patience
@@ -116,10 +116,11 @@ class PendingEnding:
         return structs.replace(self._ended, warnings=[*self._ended.warnings, *warnings])
 
     def _save(self) -> AttemptEnded:
-        """As it stands now, and without its metrics, which are in their own file."""
+        """Saves and returns the ending as it stands now, without the metrics, which have their own file."""
         metrics, ended_well = self._metrics, self._ended.exit_code == 0
         ended = self._with(metrics.warnings(ended_well=ended_well) + metrics.warnings_if_unfinished())
-        survived = ended_well and metrics.result and metrics.result.outlived_its_log  # whatever its log ends with
+        # A run that kept logging metrics survived whatever error its log ends with.
+        survived = ended_well and metrics.result and metrics.result.outlived_its_log
         ended = structs.replace(ended, log_is_read=metrics.log_is_read, log_tail="" if survived else ended.log_tail)
         if metrics.result:  # judging its files again later would see what other runs have done since
             ended = structs.replace(ended, file_use=metrics.result.file_use)

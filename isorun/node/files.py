@@ -28,7 +28,7 @@ _BAD_PATH = (
 
 
 class RunCannotStart(Exception):
-    """For a reason of its own, so that other runs still can."""
+    """One run cannot start, for a reason that does not affect other runs."""
 
 
 class AttemptFiles:
@@ -72,7 +72,7 @@ class AttemptFiles:
             os.write(self.log, f"\nisorun: {text}\n".encode())
 
     def check_log(self) -> None:
-        """`echo > /dev/stderr` opens the log anew, and that empties it."""
+        """Notes whether the log was emptied, as `echo > /dev/stderr` does by opening it again."""
         start = os.pread(self.log, 256, 0)
         self._was_erased |= not start.startswith(self._log_start)
         self._log_start = start
@@ -92,7 +92,7 @@ class AttemptFiles:
         return []
 
     def ask_trainer_to_stop(self) -> bool:
-        """False if no Trainer has made the file."""
+        """Asks a Lightning or transformers Trainer to stop. Returns False if the run has none."""
         with contextlib.suppress(OSError), open(self._paths.trainer_stop or "", "r+b") as file:
             return bool(file.write(b"stop"))
         return False

@@ -61,7 +61,7 @@ def _command(order: StartAttempt) -> list[str]:
 
 
 def _kill_children() -> None:
-    """Theirs are then adopted, and come next."""
+    """Kills all descendants. The children of a killed process are adopted by this one, and are killed next."""
     while children := procs.children(os.getpid()):
         for pid in children:
             procs.send(pid, signal.SIGKILL)

@@ -29,13 +29,13 @@ class DiskSuspicion(Struct, frozen=True):
     """A failure that a full disk may have caused."""
 
     order: StartAttempt
-    error: str | None  # the run's own words. None after SIGBUS, in which a write to a memory-mapped file ends
+    error: str | None  # the run's error message. None after SIGBUS, which a memory-mapped write to a full disk gives
     was_raised: bool  # by an entry, rather than found in a log
     written: list[str]  # the paths that it last wrote to, the newest first
 
 
 def full_output_disk(order: StartAttempt) -> FullDisk | None:
-    """There a run could not even print its error."""
+    """Returns the output folder's disk if it is full. A run there cannot even print its error."""
     volume = disk.volume_of(order.files.log)
     return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
 
@@ -47,12 +47,15 @@ def suspect_disk(order: StartAttempt, ended: AttemptEnded, written: list[str]) -
 
 
 def find_full_disk(suspicion: DiskSuspicion) -> FullDisk | None:
-    """It looks at the run's own paths, and so blocks if one is on a dead mount."""
+    """Returns the disk whose lack of space ended a run, if any.
+
+    It blocks if one of the run's paths is on a dead mount.
+    """
     order, error, written = suspicion.order, suspicion.error, suspicion.written
     if not error:
         volume = _fullest([*written, *_likely_paths(order)])
         return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
-    is_quota = "quota" in error.lower()  # which no figure of the volume's shows
+    is_quota = "quota" in error.lower()  # a quota does not show in the disk's free space
     quoted = ("".join(found) for found in _PATH.findall(error))
     named = [os.path.join(order.launch.cwd, text) for text in quoted if not find_disk_error(text)]
     paths = [path for path in named if os.path.isdir(os.path.dirname(path))][-1:]

@@ -35,7 +35,7 @@ class HangWatch:
 
     @property
     def stack_summary(self) -> str:
-        """As of the last dump."""
+        """Returns where the run was when its stacks were last dumped."""
         return self._dump.description if self._dump else ""
 
     def begin(self) -> None:
@@ -73,13 +73,13 @@ class HangWatch:
             self._is_dumping = True
 
     def advance(self, now: float) -> bool:
-        """True unless stacks are still being written."""
+        """Moves a stack dump along. Returns False while stacks are still being written."""
         if self._is_dumping and self._dump and self._dump.advance(now):
             self._is_dumping, self._log_size = False, self._files.log_size  # the stacks are no sign of life
         return not self._is_dumping
 
     def warnings(self) -> list[AttemptWarning]:
-        """While it is stalled."""
+        """Returns the `stalled` warning, if the run is stalled now."""
         if not self._is_stalled or self._is_dumping:
             return []
         text = f"it has printed and logged nothing for {show_duration(round(self._stalled_for))}{self.stack_summary}"

@@ -9,9 +9,10 @@ _SLOWEST_BEAT = 5.0
 
 
 class HeartbeatWatchdog:
-    """It expires `timeout` after the node sent the last heartbeat that the sweep returned.
+    """Tells a node that its sweep is gone.
 
-    So a sweep that has heard nothing for that long knows that the node has ended its runs, or is about to.
+    It expires `timeout` after the node sent the last heartbeat that the sweep returned. So a sweep that has heard
+    nothing for that long knows that the node has ended its runs, or is about to.
     """
 
     def __init__(self, timeout: float) -> None:

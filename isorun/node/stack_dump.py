@@ -30,18 +30,21 @@ class StackDump:
         self._to_ask = [*(one for one in able if one.pid in workers), *children]
         self._give_up_at = time.monotonic() + _SECONDS_IN_ALL
         self._asked: psutil.Process | None = None
-        self._signals: list[int] = []  # that it has yet to be sent
+        self._signals: list[int] = []  # signals that have yet to be sent to the process being asked
         self._answer_due, self._start, self._size = -math.inf, 0, 0
-        self._places: dict[str, int] = {}  # and the first process that was there
+        self._places: dict[str, int] = {}  # place in the code → the first process that was there
 
     @property
     def description(self) -> str:
-        """To follow a sentence about the run. Empty if no process was in the user's code."""
+        """Returns where each process was, as text to append to a sentence.
+
+        It is empty if none was in the user's code.
+        """
         places = list(self._places.items())[:_MOST_PLACES]
         return "".join(f"; {self._names.get(pid, 'a child process')} was at {place}" for place, pid in places)
 
     def advance(self, now: float) -> bool:
-        """True once all have answered, or are no longer waited for."""
+        """Asks the next process for its stack. Returns True once all have answered, or are no longer waited for."""
         if self._asked:
             before, self._size = self._size, self._files.log_size
             if not self._start < before == self._size and now < self._answer_due:

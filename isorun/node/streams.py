@@ -20,7 +20,7 @@ _decoder_for = functools.cache(msgspec.json.Decoder)
 
 
 def _read_ready(fd: int) -> bytes | None:
-    """What has arrived, or None at the end of the stream."""
+    """Returns what has arrived, or None at the end of the stream."""
     try:
         return os.read(fd, _CHUNK) or None
     except BlockingIOError:
@@ -36,7 +36,7 @@ class LineReader:
         self._buffer = LineBuffer()
 
     def lines(self) -> list[bytes]:
-        """Call it when the descriptor is readable."""
+        """Returns the complete lines that have arrived. Call it when the descriptor is readable."""
         data = _read_ready(self.fd)
         self.closed = data is None
         return self._buffer.feed(data or b"")
@@ -52,7 +52,7 @@ class MessageReader(LineReader, Generic[T]):
 
 
 class MarkedMessageReader(MessageReader[T]):
-    """For a stream that login scripts and start-up hooks may print to as well. Messages start with MARK."""
+    """Reads messages, which start with MARK, from a stream that login scripts and start-up hooks may print to as well."""
 
     def __init__(self, fd: int, messages: Any) -> None:
         super().__init__(fd, messages)

@@ -10,14 +10,17 @@ _fallocate = getattr(ctypes.CDLL(None), "fallocate", None)
 
 
 class TruncationMark:
-    """Reserves one block far past the file's end, which truncating frees. NFS cannot, and then shows nothing."""
+    """Detects truncation by reserving one block far past the file's end, which truncating frees.
+
+    On NFS it detects nothing.
+    """
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._is_set = self._reserve()
 
     def was_truncated(self) -> bool:
-        """Call it once, when nothing writes to the file any more."""
+        """Returns whether the file was truncated. Call it once, when nothing writes to the file any more."""
         if not self._is_set:
             return False
         before = os.fstat(self._fd)

@@ -15,7 +15,10 @@ Release = Literal["back", "held", "unclear", "unknown"]
 
 
 class GpuClaim:
-    """Inside a container NVML may report pids that mean nothing here, or none. A missing pid proves nothing."""
+    """Tracks the memory that one attempt holds on one GPU.
+
+    In a container NVML may report foreign pids, or none, so a missing pid proves nothing.
+    """
 
     def __init__(
         self, before: GpuSnapshot, exists: Callable[[int], bool], neighbours: Sequence["GpuClaim"] = ()
@@ -55,9 +58,10 @@ class GpuClaim:
         return pid in self._ours or pid in self._maybe_ours
 
     def release(self, now: GpuSnapshot, *, can_attribute: bool = True) -> Release:
-        """Asked once every process of the attempt has ended.
+        """Returns whether the attempt's GPU memory is back.
 
-        Without `can_attribute`, memory that belongs to no process may as well be a desktop's, or the kernel's.
+        Call it once all its processes have ended. Without `can_attribute`, memory that belongs to no process may as
+        well be a desktop's, or the kernel's.
         """
         if now.used is None:
             return "unknown"
@@ -71,7 +75,7 @@ class GpuClaim:
         return "unclear" if self._unplaced(now) and not one_has_left else "back"
 
     def _unplaced(self, now: GpuSnapshot) -> set[int]:
-        """New pids that do not exist in our pid namespace: either the attempt's own, or another container's."""
+        """Returns new pids that do not exist in our pid namespace: either the attempt's own, or another container's."""
         if self._ours:
             return set()
         return {pid for pid in now.processes.keys() - self._before.processes.keys() if not self._exists(pid)}

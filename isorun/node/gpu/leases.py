@@ -50,7 +50,10 @@ class GpuLeases:
         return True
 
     def _open(self, uuid: str) -> int:
-        """Only ever read, so another user's file will do, and a planted link can do no harm."""
+        """Opens a GPU's lease file.
+
+        It is only ever read, so another user's file will do, and a planted link can do no harm.
+        """
         with contextlib.suppress(FileExistsError):
             os.makedirs(self._folder)
             os.chmod(self._folder, 0o1777)

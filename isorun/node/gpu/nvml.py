@@ -44,7 +44,7 @@ class GpuSnapshot(Struct, frozen=True):
 
     @property
     def unattributed(self) -> int:
-        """Memory that belongs to no listed process, as that of one that has just ended does."""
+        """Returns the GPU memory that belongs to no listed process, such as that of one which has just ended."""
         return (self.used or 0) - sum(size or 0 for size in self.processes.values())
 
 
@@ -85,7 +85,7 @@ class NvmlDevice:
         return None
 
     def ecc_errors(self) -> int:
-        """Those that could not be corrected, since the driver was loaded."""
+        """Returns the number of uncorrected ECC errors since the driver was loaded."""
         with contextlib.suppress(pynvml.NVMLError):
             kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
             return int(pynvml.nvmlDeviceGetTotalEccErrors(self._handle, kind, pynvml.NVML_VOLATILE_ECC))
@@ -99,20 +99,23 @@ class NvmlDevice:
         return int(memory.used) if memory else None
 
     def _processes(self, query: Any) -> dict[int, int | None]:
-        """Some drivers give garbage here, so a size that no process could have counts as unknown."""
+        """Returns each process's GPU memory, by pid.
+
+        Some drivers give garbage here, so a size that no process could have counts as unknown.
+        """
         sizes = {one.pid: one.usedGpuMemory for one in _optional(query, self._handle) or []}
         return {pid: None if (size or 0) > (self.gpu.total or size or 0) else size for pid, size in sizes.items()}
 
 
 def process_of(pid: int) -> psutil.Process | None:
-    """None if NVML's pid means nothing here: it is from another namespace, or is garbage."""
+    """Returns the process for a pid from NVML, or None if that pid is from another namespace or is garbage."""
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid) if 0 < pid <= _MOST_PIDS else None
     return None
 
 
 def find_devices() -> tuple[list[NvmlDevice], bool]:
-    """Every usable GPU, and whether CUDA numbers them as NVML does."""
+    """Returns every usable GPU, and whether CUDA numbers them as NVML does."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -130,7 +133,7 @@ def find_devices() -> tuple[list[NvmlDevice], bool]:
 
 
 def driver_version() -> str:
-    """After `find_devices`."""
+    """Returns the driver's version and the newest CUDA that it supports. Call `find_devices` first."""
     cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion_v2)
     version = _text(_optional(pynvml.nvmlSystemGetDriverVersion) or "of unknown version")
     return f"{version}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}" if cuda else version
@@ -159,7 +162,7 @@ _UNAVAILABLE = (
 
 
 def _optional(query: Any, *args: Any) -> Any:
-    """None for what this driver or GPU cannot tell."""
+    """Makes an NVML query. Returns None if this driver or GPU does not support it."""
     try:
         return query(*args)
     except pynvml.NVMLError as error:

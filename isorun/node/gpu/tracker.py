@@ -71,7 +71,8 @@ class GpuTracker:
         listed_as_ours = sum(size or 0 for pid, size in self.now.processes.items() if pid not in other_pids)
         ours = max(listed_as_ours, sum(claim.held or 0 for claim in self._claims))
         used, listed = self.now.used, sum(size or 0 for size in self.now.processes.values())
-        used = listed if self._device.keeps_pages and used is not None else used  # the rest is given up on demand
+        # The driver gives the rest back on demand.
+        used = listed if self._device.keeps_pages and used is not None else used
         others = max(0, (listed if used is None else used) - ours)
         if self._device.uses_host_memory:
             used = (self.gpu.total or 0) - memory_available()
@@ -132,7 +133,10 @@ class NodeGpus:
             self.warnings.append(f"CUDA_VISIBLE_DEVICES={inherited} is read in nvidia-smi's order, not fastest first")
 
     def pin(self, uuids: list[str]) -> dict[str, str]:
-        """Indices where they can be trusted, since some libraries crash on a UUID."""
+        """Returns the variables that pin a run to these GPUs.
+
+        It uses indices where they can be trusted, since some libraries crash on a UUID.
+        """
         by_index = self._pin_by_index and not any(tracker.lost for tracker in self.by_uuid.values())
         names = [str(self.by_uuid[uuid].gpu.index) if by_index else uuid for uuid in uuids]
         return {"CUDA_VISIBLE_DEVICES": ",".join(names)} | ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if uuids else {})

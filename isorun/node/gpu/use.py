@@ -41,7 +41,10 @@ class GpuUse:
         return [AttemptWarning("gpu_unused", text)]
 
     def _new_pids(self, tracker: GpuTracker) -> set[int]:
-        """In a container, a pid that was listed before the attempt may equal one of its own by chance."""
+        """Returns the pids that have appeared on a GPU since the attempt began.
+
+        In a container, a pid that was listed before the attempt may equal one of its own by chance.
+        """
         return tracker.now.processes.keys() - self._at_start[tracker].processes.keys()
 
     def _may_be_using(self, tracker: GpuTracker, our_pids: Set[int]) -> bool:

@@ -6,7 +6,7 @@ from isorun.model.messages import Gpu
 
 
 def hides_all(inherited: str | None) -> bool:
-    """True for an empty value, -1, Slurm's NoDevFiles and the like. Then the driver does not matter."""
+    """Returns whether CUDA_VISIBLE_DEVICES hides every GPU, as an empty value, -1 and Slurm's NoDevFiles do."""
     if inherited is None:
         return False
     first = inherited.split(",")[0].strip()
@@ -14,7 +14,9 @@ def hides_all(inherited: str | None) -> bool:
 
 
 def allowed(inherited: str | None, gpus: Sequence[Gpu], aliases: Mapping[str, Sequence[str]]) -> list[Gpu]:
-    """As in CUDA, the list ends at the first entry that names no single GPU.
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES allows.
+
+    As in CUDA, the list ends at the first entry that names no single GPU.
 
     `aliases` gives a MIG instance's other names: its GPU's UUID, and the form that old drivers use.
     """

@@ -17,7 +17,10 @@ _CORE_USE_SECONDS, _IDLE_CORE = 0.5, 0.8
 
 
 class TreeMemory:
-    """Polls resident sizes, which are cheap, and corrects them for shared pages, which is not."""
+    """Measures a process tree's host memory.
+
+    Resident sizes are cheap to poll, and are now and then corrected for shared pages.
+    """
 
     def __init__(self) -> None:
         self.processes: dict[int, psutil.Process] = {}
@@ -36,7 +39,10 @@ class TreeMemory:
         self.processes |= {pid: one for pid, one in known.items() if pid not in self.processes and one.is_running()}
 
     def size(self, cap: int | None) -> int | None:
-        """None when no figure can be trusted just now. One above `cap` has always been corrected."""
+        """Returns the host memory of the processes, or None if no figure can be trusted just now.
+
+        A figure above `cap` never counts shared pages twice.
+        """
         resident = self._sum("memory_info", "rss")
         if len(self.processes) < 2 or not resident:
             return resident or None
@@ -62,7 +68,7 @@ class TreeMemory:
 def _descendants(pid: int) -> list[int]:
     if procs.LISTS_CHILDREN:
         found = procs.children(pid)
-        for member in found:  # grows as it is walked
+        for member in found:  # the list grows during the loop
             found += procs.children(member)
         return found
     try:
@@ -76,13 +82,13 @@ def counts_oom_kills() -> bool:
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for memory: in our cgroup if it counts them, else anywhere."""
+    """Returns how many processes the kernel has killed for memory: in our cgroup if it counts them, else anywhere."""
     return _count_in(counter) or 0 if (counter := _oom_counter()) else 0
 
 
 @functools.cache
 def total_memory() -> int:
-    """The machine's, or less where a container or a Slurm job is given less."""
+    """Returns the machine's memory in bytes, or the lower limit of a container or a Slurm job."""
     limits = [psutil.virtual_memory().total]
     for path in _cgroup_files(v1="memory.limit_in_bytes", v2="memory.max"):
         with contextlib.suppress(OSError, ValueError):
@@ -91,7 +97,7 @@ def total_memory() -> int:
 
 
 def memory_available() -> int:
-    """Free to use, on the machine and within our cgroup's limit."""
+    """Returns the bytes that are free to use, on the machine and within our cgroup's limit."""
     memory = psutil.virtual_memory()
     if total_memory() < memory.total:
         for path in _cgroup_files(v1="memory.stat", v2="memory.stat"):
@@ -102,7 +108,7 @@ def memory_available() -> int:
 
 
 def cores() -> int:
-    """Those that this process may use, not counting hyperthreads, which torch leaves alone too."""
+    """Returns how many cores this process may use. Like torch, it does not count hyperthreads."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
@@ -137,7 +143,7 @@ def _oom_counter() -> Path | None:
 
 
 def _cgroup_files(v1: str, v2: str) -> list[Path]:
-    """In our own cgroup first, then in each above it."""
+    """Returns the paths of a control file in our own cgroup, and then in each above it."""
     files: list[Path] = []
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

@@ -83,7 +83,7 @@ class MemoryMeter:
         self._floor = min(counters.floor, counters.floor if self._floor is None else self._floor)
 
     def point(self, seconds: float) -> MemorySample:
-        """For the timeline. Each call begins a new interval."""
+        """Returns a sample for the memory timeline. Each call begins a new interval."""
         floor, self._floor = self._floor, None
         return MemorySample(
             seconds=round(seconds, 2),
@@ -95,7 +95,7 @@ class MemoryMeter:
         )
 
     def sample_at_rest(self, keepers: list[int]) -> None:
-        """For a probe, which stands still after its last report."""
+        """Measures the memory of a batch probe, which stands still after its last report."""
         self.sample(keepers)
         if self._torch:
             self.record_torch(self._torch)
@@ -111,7 +111,10 @@ class MemoryMeter:
         return PeakMemory(gpu=peak or None, host=self._peak_host or None, gpu_needed=needed or None, gpu_busy=busy)
 
     def memory_context(self) -> MemoryContext:
-        """Asked after the release check, when whatever is still listed on a GPU is someone else's."""
+        """Describes who else uses the memory.
+
+        Call it after the release check, when whatever is still on a GPU is someone else's.
+        """
         context = MemoryContext(
             host_total=host.total_memory(),
             shm_total=host.shared_memory(),
@@ -138,7 +141,7 @@ class MemoryMeter:
             tracker.refresh()
 
     def release(self) -> Release:
-        """The worst that any of the GPUs shows."""
+        """Returns whether the attempt's GPU memory is back, going by its worst GPU."""
         self.refresh()
         states = {tracker.release(claim) for tracker, claim in self._claims}
         worst_first: tuple[Release, ...] = ("held", "unclear", "unknown")

@@ -14,7 +14,7 @@ from isorun.worker import procs
 
 FOLDER = "/dev/shm"
 
-# Those of multiprocessing are left to its own resource tracker, which the keeper lets finish. Only that can tell
+# multiprocessing's segments are left to its own resource tracker, which the keeper lets finish. Only that can tell
 # which ones the user meant to keep.
 _LIBRARY_SEGMENT = re.compile(r"torch_\d+_\d+(_\d+)?|nccl-([A-Za-z0-9]{6}|shm-(send|recv)-[0-9a-f-]+)")
 _CREATOR = re.compile(r"torch_(\d+)_")
@@ -22,7 +22,9 @@ _WORTH_A_WARNING = MIB
 
 
 class SharedSegments:
-    """A file is the attempt's if it is new since its start, and one of its processes is seen to have it."""
+    """Tracks an attempt's files in /dev/shm: those that are new since its start, and that one of its processes has
+    open.
+    """
 
     def __init__(self, reported: set[str]) -> None:
         """`reported` is shared by the attempts on a node, so that only one of them warns of each file."""
@@ -41,7 +43,10 @@ class SharedSegments:
         self._ours.update(path.split("/")[3] for path in paths if path.startswith(f"{FOLDER}/"))
 
     def clean_up(self, workers: Set[int], *, has_neighbours: bool) -> list[AttemptWarning]:
-        """Once its processes are gone. Deletes only what is both a library's own and surely this attempt's."""
+        """Deletes the shared memory that the attempt's libraries surely left behind, and warns of the rest.
+
+        Call it once its processes are gone.
+        """
         left: dict[str, int] = {}
         for name in _names() - self._before - self._reported:
             creator, path = _CREATOR.match(name), f"{FOLDER}/{name}"
@@ -70,7 +75,7 @@ def _names() -> set[str]:
 
 
 def _is_abandoned(path: str) -> bool:
-    """Whether it is this user's, and no process has it open or mapped, even in another container."""
+    """Returns whether it is this user's, and no process has it open or mapped, even in another container."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         stack.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
         if os.path.isfile(path):

@@ -65,7 +65,7 @@ class MetricsCollector:
 
     @property
     def outlived_its_log(self) -> bool:
-        """Whether it went on logging metrics after it last printed anything."""
+        """Returns whether it went on logging metrics after it last printed anything."""
         printed_at = os.fstat(self._log).st_mtime
         return sum((number(at) or 0) > printed_at for at in self._own_times) == _POINTS_OF_LIFE
 

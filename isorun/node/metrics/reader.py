@@ -52,7 +52,7 @@ class Finish(Struct, tag=True):
 
 
 class Busy(Struct, tag=True):
-    """It is going through a long file."""
+    """The reader is alive, and is going through a long file."""
 
 
 class Update(Struct, tag=True):
@@ -114,7 +114,8 @@ class MetricsReader:
                 self._finish(order, run, collector, finishes)
                 return
             progress = (collector.points, bookmark.patterns.lines)
-            if (progress != updated_at or not caught_up) and not self._outbox.backlog:  # also a sign of life
+            # The update also shows that the reader is alive.
+            if (progress != updated_at or not caught_up) and not self._outbox.backlog:
                 trend = attempt.trend(order.objective.metric, _TREND_POINTS) if order.objective else []
                 self._outbox.send(Update(attempt.latest(_LATEST), trend, collector.points, bookmark))
                 updated_at = progress
@@ -145,7 +146,10 @@ class MetricsReader:
         )
 
     def _read_file_use(self, log: str | None, *, has_failed: bool) -> FileUse:
-        """Comparing checkpoints of many GB takes a while."""
+        """Reads the attempt's log of opened files.
+
+        It sends signs of life meanwhile, since comparing large checkpoints is slow.
+        """
         if not log:
             return FileUse()
         with futures.ThreadPoolExecutor(1) as thread:
@@ -155,7 +159,7 @@ class MetricsReader:
         return reading.result()
 
     def _read_points(self, path: str) -> Iterator[Point]:
-        """The node takes a reader that is silent for long to be stuck."""
+        """Yields a file's points, and sends signs of life so that the node does not take this reader to be stuck."""
         for count, point in enumerate(read_points(path), 1):
             if count % _POINTS_BETWEEN_SIGNS_OF_LIFE == 0:
                 self._outbox.send(Busy())

@@ -72,7 +72,7 @@ def _become_reader(fd: int) -> NoReturn:
         signal.set_wakeup_fd(-1)
         procs.resume_when_orphaned()
         procs.close_all_but({fd})
-        with contextlib.suppress(OSError):  # the node then starts another
+        with contextlib.suppress(OSError):  # if this fails, the node starts another reader
             reader.MetricsReader(fd).serve()
     except BaseException:
         traceback.print_exc()
@@ -128,7 +128,7 @@ class MetricsFeed:
         patience = _SILENT_SECONDS_WHEN_STOPPING if self._finish and self._finish.skip_log else _SILENT_SECONDS
         if self._finish and now > self._last_heard + patience:
             self._process.kill()
-            self.disk_suspicion = None  # it may have hung on one of those paths
+            self.disk_suspicion = None  # the reader may have hung on one of those paths
             self._finish = structs.replace(self._finish, disk_suspicion=None)
         if self._process.is_alive:
             self._process.outbox.flush()
@@ -152,7 +152,7 @@ class MetricsFeed:
         return bool(self.result and not self.result.skipped_log)
 
     def warnings(self, *, ended_well: bool = False) -> list[AttemptWarning]:
-        """So far."""
+        """Returns the warnings about the metrics that have been read so far."""
         is_complete = ended_well and self.log_is_read
         warnings = pattern_warnings(self._order.patterns, self.bookmark.patterns, is_complete=is_complete)
         if self.result and self.result.bad_lines:

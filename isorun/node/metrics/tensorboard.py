@@ -46,7 +46,7 @@ class TensorBoardReader:
         return [point for folder, event in events if event and (point := _point(folder, event))]
 
     def add_file(self, path: str) -> None:
-        """For one that the run says it writes, wherever that is."""
+        """Follows an event file that the run says it writes, wherever that is."""
         self._offsets.setdefault(path, 0)
 
     def _search(self) -> list[str]:

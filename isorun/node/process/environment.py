@@ -16,7 +16,7 @@ def base_environment(launch: ProcessSpec) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in launch.unset}
     # Unbuffered, or a kill takes the last lines of the log with it.
     env = {"PYTHONUNBUFFERED": "1", **inherited, "PWD": launch.cwd, **launch.env}
-    for name in (commands.SETTINGS, watch.SETTINGS, SEEDED_AS):  # those of a run that this sweep is itself part of
+    for name in (commands.SETTINGS, watch.SETTINGS, SEEDED_AS):  # drop these if this sweep itself runs inside a run
         env.pop(name, None)
     if launch.command or launch.python:
         env["PYTHONPATH"] = commands.with_startup_folder(env.get("PYTHONPATH"))
@@ -24,7 +24,7 @@ def base_environment(launch: ProcessSpec) -> dict[str, str]:
 
 
 def rank_variables(order: StartAttempt, rank: int, port: int) -> dict[str, str]:
-    """As torchrun sets them on a single machine."""
+    """Returns a rank's environment variables, as torchrun sets them on a single machine."""
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(order.ranks)),

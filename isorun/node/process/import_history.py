@@ -12,14 +12,14 @@ class ImportHistory:
         self.leading = list(spec.leading)
         self.may_fork = spec.start != "spawn"
         self.has_run = False
-        self.deaths = 0  # of its waiting workers, in a row
+        self.deaths = 0  # how many of its waiting workers have died in a row
         self._spec = spec
         self._safe: dict[str, bool] = {}  # by module, in the order of import
         self._is_given_up = False
 
     @property
     def modules(self) -> list[str] | None:
-        """What a worker may import ahead, after the leading ones. None while its runs must start cold."""
+        """Returns the modules that a worker may preload after the leading imports, or None if runs must start cold."""
         if self._is_given_up or self.deaths >= _MAX_DEATHS or not (self.leading or self.has_run or self._safe):
             return None
         # A library that must wait for the run's own settings may be pulled in by any that follows it.
@@ -28,7 +28,7 @@ class ImportHistory:
             later = seen[: seen.index(unsafe[0])] if unsafe else seen
         else:
             later = [] if unsafe else list(self._spec.modules)
-        # A fork with nothing loaded saves a few milliseconds, which is worth its differences only to those who ask.
+        # Forking with nothing preloaded saves only milliseconds, so it is done only if the user asked for it.
         return later if self.leading or later or (self.may_fork and self._spec.start == "forkserver") else None
 
     def note_import(self, module: str, *, is_safe: bool) -> None:

@@ -15,7 +15,10 @@ _MANY = 200
 
 
 class OrphanReaper:
-    """The node adopts what a dead keeper leaves. Any child of the node that it did not start is such an orphan."""
+    """Kills the processes that a dead keeper leaves.
+
+    The node adopts them, so they are the children that it did not start.
+    """
 
     def __init__(self) -> None:
         self.can_adopt = procs.adopt_orphans()
@@ -31,7 +34,10 @@ class OrphanReaper:
             self._started = set(filter(_is_running, self._started))
 
     def kill_those_of(self, keeper: int) -> bool:
-        """True once they are all gone. A keeper's children are handed over before it is a zombie."""
+        """Kills the processes that a dead keeper left to us.
+
+        Returns True once all are gone. A keeper's children are handed over before it is a zombie.
+        """
         keeper_is_gone = not keeper or not _is_running(keeper)
         self.reap()
         adopted = set(procs.children(os.getpid())) - self._started
@@ -46,7 +52,10 @@ class OrphanReaper:
             time.sleep(0.002)
 
     def kill_escaped(self, once_ours: Iterable[psutil.Process]) -> None:
-        """Without adoption, those that sampling saw in the tree are all that can be found."""
+        """Kills processes that were once seen in the attempt's tree.
+
+        It is needed only where orphans cannot be adopted.
+        """
         if not self.can_adopt:
             _kill(once_ours)
 

@@ -4,13 +4,19 @@ import socket
 
 
 class PortAllocator:
-    """A run binds its port only after its imports, so the kernel alone could hand it out twice meanwhile."""
+    """Reserves a port for each distributed run.
+
+    A run binds it only after its imports, so the kernel alone could hand it out twice.
+    """
 
     def __init__(self) -> None:
         self._reserved: dict[int, socket.socket] = {}
 
     def take(self) -> int:
-        """Bound but not listening: the kernel gives it to nobody else, yet torch's store can listen on it."""
+        """Reserves a free port by binding it without listening.
+
+        The kernel gives it to nobody else, yet torch's store can listen on it.
+        """
         holder = socket.socket()
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))

@@ -56,7 +56,7 @@ class RankGroup:
         self._port = node.ports.take() if order.ranks else None
         self._failures: list[Rank] = []
         self._stopping = False
-        self._is_decided = False  # what happens to a rank from now on is no failure
+        self._is_decided = False  # once set, a rank that fails no longer counts
         self.members: list[Rank] = []
         try:
             for rank in range(order.ranks or 1):
@@ -83,7 +83,10 @@ class RankGroup:
 
     @property
     def cause(self) -> Rank:
-        """The rank that decides the attempt's status. A killed rank comes first: its peers may report errors sooner."""
+        """Returns the rank that decides the attempt's status.
+
+        A killed rank comes first: its peers may report errors sooner.
+        """
         sudden = (member for member in self._failures if not member.finished and _exit_code(member) < 0)
         return next(itertools.chain(sudden, filter(_has_own_error, self._failures), self._failures, self.members))
 
@@ -93,7 +96,10 @@ class RankGroup:
 
     @property
     def knows_cause(self) -> bool:
-        """False while only the peers of a failed rank have reported: it may still be in a `finally`."""
+        """Returns whether the rank that failed first is known.
+
+        It may still be in a `finally` while its peers report errors.
+        """
         return any(_has_own_error(member) or not member.finished for member in self._failures)
 
     def review(self) -> None:

@@ -34,17 +34,17 @@ class Declined(Struct, tag=True):
     """A warm worker that is not fit to take a run."""
 
     why: str
-    module: str | None = None  # whose import is the cause
+    module: str | None = None  # the module whose import is the cause
     only_for_forks: bool = False
 
 
 class Imported(Struct, tag=True):
     module: str
-    safe: bool  # importing it before the run began would have come to the same
+    safe: bool  # importing it before the run began would have had the same effect
 
 
 class LoadedTooEarly(Struct, tag=True):
-    """A warm worker has given its run up, since by its own import this module would have loaded differently."""
+    """A warm worker has given up its run, because a preloaded module would have loaded differently in that run."""
 
     module: str
 

@@ -80,7 +80,8 @@ class ForkServer:
 
     def is_alive(self) -> bool:
         try:
-            with contextlib.suppress(ConnectionResetError):  # it left requests unread, and its last words come next
+            # The server exited with requests unread; its last message is read next.
+            with contextlib.suppress(ConnectionResetError):
                 self._receive()
                 return False
             self._receive()
@@ -94,7 +95,10 @@ class ForkServer:
         self._drop_spare()
 
     def fork(self) -> ProcessTree:
-        """Forking something this large takes a while, so the next fork is made while this one runs."""
+        """Returns a forked worker.
+
+        Forking something this large takes a while, so the next fork is made while this one runs.
+        """
         tree, self._spare = self._spare or self._new_tree(), self._new_tree()
         self.has_forked = True
         return tree
@@ -114,7 +118,10 @@ class ForkServer:
         self._spare = None
 
     def _fork_keeper(self, fds: KeeperFds) -> int:
-        """The keeper reports its own pid. If the request is lost, its socket closes, and the run starts cold."""
+        """Asks the fork server for a keeper, which then reports its own pid.
+
+        If the request is lost, its socket closes, and the run starts cold.
+        """
         with contextlib.suppress(OSError):
             socket.send_fds(self._requests, [b"fork"], fds)
         return 0

@@ -129,7 +129,10 @@ class ProcessTree:
 
 
 def exec_keeper(command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int) -> StartKeeper:
-    """The worker will be a newly started program. With no `command`, that is a Python that waits for orders."""
+    """Returns a function that starts a keeper with a fresh worker.
+
+    With no `command`, the worker is a Python that waits for orders.
+    """
 
     return lambda fds: os.fork() or _become_keeper(fds, command, python, cwd, env, log)
 

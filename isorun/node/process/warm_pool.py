@@ -33,7 +33,7 @@ class WarmPool:
         self._gpus, self._orphans, self._trees, self._emit = gpus, orphans, trees, emit
         self._imports: dict[PreloadSpec, ImportHistory] = {}
         self._expected: list[WorkerKey] = []
-        self._waiting: list[tuple[WorkerKey, StandbyWorker | ForkServer]] = []  # the one that was used last, last
+        self._waiting: list[tuple[WorkerKey, StandbyWorker | ForkServer]] = []  # the most recently used comes last
         self._cores = host.CoreUse()
         self.wake_at = float("inf")
 
@@ -56,12 +56,12 @@ class WarmPool:
         self._check_soon()
 
     def count_start(self, preload_spec: PreloadSpec, *, has_worked: bool) -> None:
-        """Of a warm worker."""
+        """Counts the warm workers that have died in a row, so that preloading can be given up."""
         known = self._known(preload_spec)
         known.deaths = 0 if has_worked else known.deaths + 1
 
     def take(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> ProcessTree | None:
-        """A worker for this very launch, even one that is still importing: it is ahead of a cold start."""
+        """Returns a warm worker for this launch, or None. Even one that is still importing is ahead of a cold start."""
         self._discard_unfit()
         key, known = self._key(launch, preload_spec), self._known(preload_spec)
         if key is None or known.modules is None:
@@ -135,7 +135,7 @@ class WarmPool:
         )
 
     def _check_soon(self) -> None:
-        """Not at once: the run that has just started should have the processor first."""
+        """Checks the pool a little later, so that the run that has just started has the processor first."""
         self.wake_at = min(self.wake_at, time.monotonic() + _CHECK_SECONDS)
 
     def _start(self, key: WorkerKey) -> StandbyWorker | ForkServer | None:
@@ -168,7 +168,8 @@ class WarmPool:
                 one.problem = reports.Declined("a library that was imported ahead of time took GPU memory")
             if one.problem:
                 self._note_problem(key.preload_spec, one.problem)
-            elif not alive and not (isinstance(one, ForkServer) and one.has_forked):  # or else its next run counts it
+            # A fork server's death is otherwise counted by its next run.
+            elif not alive and not (isinstance(one, ForkServer) and one.has_forked):
                 self.count_start(key.preload_spec, has_worked=False)
             is_allowed = (
                 known.modules is not None and {*one.loaded} <= {*known.modules} and one.leading == known.leading
