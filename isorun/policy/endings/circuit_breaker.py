@@ -22,24 +22,27 @@ class FailureStreak(Struct):
 class CircuitBreaker(Struct):
     streak: FailureStreak | None = None
     code: str | None = None  # the fingerprint of what failed
-    has_worked: bool = False  # that same code, as far as was known when it tripped
+    has_worked: bool = False  # whether the same code had worked before the breaker tripped
     is_tripped: bool = False
     limits: dict[tuple[str | None, str], int] = {}  # code and error → the shortest streak that could trip it
 
     def reset(self) -> None:
-        """A run has worked. If it had tripped, that was a false alarm, and the next one takes twice as long."""
+        """Ends the streak of failures, because a run has worked.
+
+        If the breaker had tripped, that was a false alarm, and the next streak must be twice as long.
+        """
         if self.streak and self.is_tripped:
             self.limits[self.code, self.streak.error] = 2 * len(self.streak.runs)
         self.streak, self.is_tripped = None, False
 
 
 def error_kind(error: str | None) -> str:
-    """Without pids, ids, quoted paths and the like, but with the number of its line."""
+    """Returns an error without its pids, ids and quoted paths, so that like errors are equal. Line numbers stay."""
     return re.sub(r"(\.py:\d+)|'[^']*/[^']*'|0x\w+|[0-9a-f]{12}|\d+", lambda match: match[1] or "#", error or "")
 
 
 def extended(streak: FailureStreak | None, id: str, error: str | None, since: float) -> FailureStreak:
-    """The streak after one more run has failed at once."""
+    """Returns the streak after one more run has failed at once."""
     if streak is None or streak.error != error_kind(error):
         streak = FailureStreak(error_kind(error), since)
     streak.runs[id] = None
@@ -47,7 +50,10 @@ def extended(streak: FailureStreak | None, id: str, error: str | None, since: fl
 
 
 def failures_to_trip(succeeded: int, failed: int) -> int:
-    """Given the earlier runs of the same code. Where half of the settings are invalid, four in a row are no news."""
+    """Returns how many quick failures in a row hold an experiment back, given the earlier runs of the same code.
+
+    Where half of the settings are invalid, four in a row are no news.
+    """
     if not succeeded:
         return RUNS
     return max(RUNS, math.ceil(math.log(_BY_CHANCE) / math.log((failed + 1) / (succeeded + failed + 2))))

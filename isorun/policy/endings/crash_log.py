@@ -60,7 +60,7 @@ class _Traceback(Struct):
     lines: list[str]
     frames: list[str]
     signs_before: _SignsOfLife
-    linked: bool  # to the one before it
+    linked: bool  # it is chained to the exception before it
     aside: bool
     uncaught: bool
 
@@ -110,7 +110,7 @@ class _ParsedLog:
                 open_tracebacks, linked, aside, frames = open_tracebacks - 1, False, False, []
 
     def not_survived(self, most: _SignsOfLife) -> list[_Traceback]:
-        """The newest first."""
+        """Returns the tracebacks that the run did not survive, the newest first."""
         now = self._signs
         return [
             one
@@ -146,7 +146,7 @@ class _ParsedLog:
 
 
 def _without_prefixes(log: str) -> Iterator[tuple[str, str]]:
-    """Each line as printed, and without what launchers and loggers put before every line of a traceback."""
+    """Yields each line as printed, and without what launchers and loggers put before every line of a traceback."""
     stamp = None
     for printed in without_colour(log).splitlines():
         line = _LAUNCHER_PREFIX.sub("", printed[:_MAX_LINE])

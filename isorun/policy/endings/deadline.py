@@ -8,7 +8,7 @@ NOTIFY_SECONDS = 60.0
 
 
 class Deadline(Struct, frozen=True):
-    """On the monotonic clock."""
+    """When a sweep must begin to stop and be over, on the monotonic clock."""
 
     stop: float = math.inf  # runs get SIGTERM
     kill: float = math.inf

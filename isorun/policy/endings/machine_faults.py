@@ -25,13 +25,13 @@ _PLAIN_BUG = re.compile(
 
 
 def find_disk_error(text: str) -> str | None:
-    """The line that says that a write failed for lack of space or quota."""
+    """Returns the line that says that a write failed for lack of space or quota."""
     match = _NO_SPACE.search(text)
     return line_at(text, match.start()) if match and not _NOT_A_DISK.search(text) else None
 
 
 def find_gpu_error(text: str) -> str | None:
-    """The line that says that a GPU is broken."""
+    """Returns the line that says that a GPU is broken."""
     match = _BROKEN_GPU.search(text)
     return line_at(text, match.start()) if match else None
 

@@ -88,7 +88,7 @@ _COMPILED = [(rule.kind, re.compile(rule.pattern, re.MULTILINE)) for rule in RUL
 
 
 def find_oom(text: str) -> tuple[OomKind, str] | None:
-    """The kind of memory that `text` says ran out, and the line that says so."""
+    """Returns the kind of memory that `text` says ran out, and the line that says so."""
     for kind, pattern in _COMPILED:
         if match := pattern.search(text):
             return kind, line_at(text, match.end() - 1)

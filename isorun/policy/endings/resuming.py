@@ -21,7 +21,10 @@ _RECENT_LOG = 2000
 
 
 def skipped_checkpoints(run: RunHistory) -> list[tuple[str, int]]:
-    """Those of its last attempts. Any other ending gives the newest one another chance."""
+    """Returns the checkpoints that the last attempts failed to load.
+
+    Any other ending gives the newest another chance.
+    """
     ended = (one for one in reversed(run.round) if one.end)
     failed = itertools.takewhile(lambda one: one.end and one.end.verdict.bad_checkpoint, ended)
     return [(given.path, given.modified) for one in failed if (given := one.start.checkpoint)]

@@ -16,7 +16,7 @@ class Silence:
         self._signs: Hashable = None
 
     def observe(self, now: float, signs: Hashable) -> None:
-        """`signs` is anything that changes when the run does something."""
+        """Updates how long the run has been silent. `signs` is anything that changes when the run does something."""
         self.seconds += min(now - self._looked_at, _LONGEST_STEP)
         if signs != self._signs:
             self._longest, self.seconds = max(self._longest, self.seconds), 0

@@ -27,12 +27,15 @@ class Frame(NamedTuple):
 
 
 def frames_in_traceback(text: str) -> list[Frame]:
-    """The innermost comes last."""
+    """Returns the frames of a traceback, the innermost last."""
     return [Frame(file, int(line), function) for file, line, function in _FRAME.findall(text)]
 
 
 def frames_in_dump(text: str) -> list[Frame]:
-    """From faulthandler. The innermost comes last, and the thread that got the signal after all others."""
+    """Returns the frames in faulthandler's output.
+
+    The innermost comes last, and the thread that got the signal after all others.
+    """
     _, *parts = _THREAD.split(text)
     threads = sorted(zip(parts[::2], parts[1::2], strict=True), key=lambda thread: thread[0] != "Thread")
     frames = (frame for _, stack in threads for frame in reversed(frames_in_traceback(stack)))
@@ -40,21 +43,27 @@ def frames_in_dump(text: str) -> list[Frame]:
 
 
 def users_place(frames: Sequence[Frame], workdir: str) -> str | None:
-    """The innermost frame of the user's code, such as `train.py:12, in fit`."""
+    """Returns the innermost frame of the user's code, such as `train.py:12, in fit`."""
     own = _users_frames(frames, workdir)
     return own[-1].describe(workdir) if own else None
 
 
 def callers(frames: Sequence[Frame], workdir: str) -> list[str]:
-    """The functions above that place, the nearest first. A `forward` is the same in training and in evaluation."""
+    """Returns the functions that called the user's innermost frame, the nearest first.
+
+    They tell a `forward` in training from one in evaluation.
+    """
     own = _users_frames(frames, workdir)
-    evaluating = [frame.function for frame in frames if _EVALUATION.search(frame.function)][-1:]  # a Trainer's too
+    # Also a library's evaluation loop, such as a Trainer's.
+    evaluating = [frame.function for frame in frames if _EVALUATION.search(frame.function)][-1:]
     names = dict.fromkeys([*(frame.function for frame in reversed(own)), *evaluating])
     return [name for name in list(names)[1:] if name not in ("<module>", "forward")][:_MOST_CALLERS]
 
 
 def _users_frames(frames: Sequence[Frame], workdir: str) -> list[Frame]:
-    """Code outside the workdir may be a library that is installed for editing, so it comes second."""
+    """Returns the frames in the user's code, preferring the workdir's: other code may be a library installed for
+    editing.
+    """
     own = [frame for frame in frames if frame.is_users]
     return [one for one in own if one.file.startswith(f"{workdir}/") or not one.file.startswith("/")] or own
 

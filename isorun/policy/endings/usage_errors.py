@@ -57,7 +57,7 @@ def usage_hint(params: Params, style: FlagStyle | None, output: str, *, is_from_
 
 
 def _integer_hint(params: Params, output: str) -> str:
-    """For a number such as 1e5, which reached the program as 100000.0."""
+    """Returns a hint if the program wanted an integer and got a number such as 1e5, which is passed as 100000.0."""
     whole = {name: value for name, value in params.items() if type(value) is float and value.is_integer()}
     if _WANTED_AN_INTEGER.search(output):
         whole = {name: value for name, value in whole.items() if f"'{value}'" in output}
@@ -83,7 +83,10 @@ def _flag_fixes(params: Params, style: FlagStyle, output: str) -> Iterator[tuple
 def _fixes_for(
     name: str, value: object, style: FlagStyle, refusal: str, output: str
 ) -> Iterator[tuple[str, str | bool]]:
-    """`output` also has the usage message, which comes before the refusal."""
+    """Yields the `flags` settings that would cure a parser's refusal of this param.
+
+    `output` also has the usage message.
+    """
     spelled, other = (name.replace("_", "-"), name) if style.dashes else (name, name.replace("_", "-"))
     is_unknown = bool(_UNKNOWN_FLAG.search(refusal))
     if other != spelled and is_unknown and _mentions(refusal, spelled) and _mentions(output, other):

@@ -21,10 +21,10 @@ _SOMETHING_WAS_KILLED = re.compile(r"SIGKILL|\bKilled\b|(code|status)\W+(-9|137)
 
 
 def confirmation_delay(ended: AttemptEnded, *, in_batch_job: bool) -> float:
-    """How long a node must outlive an attempt before its ending can be believed.
+    """Returns how long a node must outlive an attempt before its ending can be believed.
 
-    Slurm, systemd and `pkill` signal processes one by one, so a run can end just before its node does. It would
-    then look failed, or behind a `| tee` finished, and would never start again.
+    Slurm, systemd and `pkill` signal processes one by one, so a run can end just before its node does. It would then
+    look failed, or behind a `| tee` finished, and would never start again.
     """
     if ended.stop_reason:
         return _LONG_DELAY if ended.stop_reason == "lost_keeper" else 0
@@ -46,7 +46,7 @@ def judge(ended: AttemptEnded) -> Verdict:
 
 
 def disk_error(ended: AttemptEnded) -> str | None:
-    """The line in which a failed attempt says that it could not write for lack of space."""
+    """Returns the line in which a failed attempt says that it could not write for lack of space."""
     return next(filter(None, map(find_disk_error, _texts_of(_cause_of(ended)))), None)
 
 
@@ -118,7 +118,7 @@ def booking_warnings(booking: int | str | None, peak: int | None) -> list[Attemp
 
 
 def _finished_well(ended: AttemptEnded) -> bool:
-    """As the worker reported it. A SIGKILL before its exit may have cut a last save short."""
+    """Returns whether the worker reported success and then exited unkilled. A kill may cut a last save short."""
     killed_from_outside = ended.exit_code == -signal.SIGKILL and not ended.stop_reason
     return ended.finish in ("returned", "exited") and not ended.exceptions and not killed_from_outside
 
@@ -159,7 +159,9 @@ def _texts_of(part: FatalPart) -> list[str]:
 
 
 def _frames_of(ended: AttemptEnded, part: FatalPart, cause: str) -> list[stacks.Frame]:
-    """Those of `cause`, or else of the first exception that passed through the user's code, or else of a crash."""
+    """Returns the frames of `cause`, or else of the first exception that passed through the user's code, or else of a
+    crash.
+    """
     raised = sorted(zip(part.exceptions, part.tracebacks, strict=False), key=lambda pair: pair[0] != cause)
     # A DataLoader puts its worker's traceback into the message.
     found = [stacks.frames_in_traceback(f"{frames}\n{message}") for message, frames in raised]
@@ -178,7 +180,7 @@ def _name_cause(ended: AttemptEnded, part: FatalPart, cause: str) -> str:
 
 
 def _headline(exception: str) -> str:
-    """The first line, or for an exception that wraps a traceback, the last one."""
+    """Returns the first line, or for an exception that wraps a traceback, the last one."""
     lines = [line for line in exception.splitlines() if line.strip()] or [""]
     if "Traceback (most recent call last)" in exception:
         return lines[-1]

@@ -12,12 +12,14 @@ _REFUSAL = re.compile(
 
 
 def is_refusal(error: str | None) -> bool:
-    """Whether a run failed only because of expandable segments, as under torch 2.0."""
+    """Returns whether a run failed only because of expandable segments, as under torch 2.0."""
     return bool(_REFUSAL.search(error or ""))
 
 
 def may_expand(env: Mapping[str, str]) -> bool:
-    """False where the user has decided on expandable segments either way, or uses an allocator that has none."""
+    """Returns whether isorun may turn on expandable segments: not if the user has set them, or uses an allocator
+    without them.
+    """
     return not any(word in _settings(env) for word in ("expandable_segments", "cudaMallocAsync"))
 
 

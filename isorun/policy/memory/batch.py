@@ -50,5 +50,5 @@ def sizes_of(run: Run) -> BatchSizes | None:
 
 
 def at_most(allowed: Sequence[int], size: float) -> int:
-    """The largest allowed size up to `size`, or else the smallest there is."""
+    """Returns the largest allowed size up to `size`, or else the smallest there is."""
     return allowed[max(0, bisect.bisect_right(allowed, size) - 1)]

@@ -29,13 +29,16 @@ class BatchProbing:
         return self._sizes.changes(self._next_size, probing=True)
 
     def take(self, ended: AttemptEnded, verdict: Verdict) -> tuple[Verdict, ProbeResult | None]:
-        """What the probe showed, or None if it must be repeated. Sets `result` once the search is over."""
+        """Takes a probe's ending and returns what it showed, or None if it must be repeated.
+
+        Sets `result` once the search is over.
+        """
         context, search = ended.memory_context, self._search
         others_grew = others_have_grown(context.gpu_others, context.gpu_others_at_start, context.gpu_total)
         if verdict.oom == "gpu" and (context.gpu_neighbours or others_grew) and self._repeats < _MAX_REPEATS:
             self._repeats += 1
             return verdict, None
-        # A batch beyond the size of the data set, with `drop_last`, fits only because nothing is trained.
+        # A batch larger than the data set, with `drop_last`, fits only because nothing is trained.
         is_command = self.run.experiment.program.kind == "command"
         steps = {"log"} if is_command and ended.metrics.last else set(ended.probe_saw)
         if verdict.status == "ok" and not ended.stop_reason and not self._steps_seen <= steps:
@@ -63,7 +66,7 @@ class BatchProbing:
             return ProbeResult(size, fits=False)
         if self.hardware == "CPU":
             return ProbeResult(size, True, usage.host, cap)
-        if isinstance(booking := self.run.experiment.gpu_memory, int):  # it must stay within what it books
+        if isinstance(booking := self.run.experiment.gpu_memory, int):  # the batch must fit within `gpu_memory`
             return ProbeResult(size, (usage.gpu or 0) <= booking, usage.gpu, booking)
         room = context.gpu_total and context.gpu_total - (context.gpu_others_at_start or 0)
         return ProbeResult(size, True, usage.gpu_needed, room)

@@ -28,11 +28,11 @@ class BatchSizeSearch(Struct):
 
     @property
     def best(self) -> int | None:
-        """The largest size that was tried and fitted."""
+        """Returns the largest size that was tried and fitted."""
         return max((probe.size for probe in self.probes if probe.fits), default=None)
 
     def next_size(self) -> int | None:
-        """None when the search is over."""
+        """Returns the next batch size to try, or None when the search is over."""
         if not self.probes:
             return at_most(self.allowed, self.start)
         low = self.best or 0
@@ -72,7 +72,7 @@ class BatchSizeSearch(Struct):
 
 
 def _predict(points: Sequence[tuple[int, int]], room: int) -> float | None:
-    """The size at which memory fills `room`, along the last two points, or three where they curve upwards."""
+    """Returns the size at which memory fills `room`, along the last two points, or three where they curve upwards."""
     (x1, y1), (x2, y2) = points[-2:]
     slope, curve = (y2 - y1) / (x2 - x1), 0.0
     if y2 <= y1:

@@ -55,7 +55,10 @@ class GrowthMonitor:
 def find_growth(
     samples: Sequence[MemorySample], logged_at: Sequence[float], gpu_room: int | None, host_room: int | None
 ) -> list[AttemptWarning]:
-    """`logged_at` are times at which the run logged a metric. Only the later part of its time since is judged."""
+    """Returns warnings for memory that keeps growing in the later part of a run.
+
+    `logged_at` are the times at which it logged a metric.
+    """
     now = samples[-1].seconds if samples else 0
     span = now - (logged_at[0] if logged_at else _SILENT_WARM_UP)
     if span < _SHORTEST_TRAINING:
@@ -88,7 +91,7 @@ def _on_gpu(samples: Sequence[MemorySample], window: float, room: int | None) ->
         cause = _LEAK
     else:
         rate, cause = _ratchet(samples, "reserved", window), _RATCHET
-        # A leak's reserve sets records too, even as its floor drops at the run's end.
+        # A leak also makes reserved memory set records, even if allocated memory drops at the run's end.
         floors = list(map(min, _stretches(samples, "tensor_floor", window)))
         if floors and max(floors) - floors[0] > rate * window / 4:
             return None
@@ -96,7 +99,10 @@ def _on_gpu(samples: Sequence[MemorySample], window: float, room: int | None) ->
 
 
 def _steady_climb(samples: Sequence[MemorySample], field: str, window: float) -> float:
-    """Bytes a second, if the lows rose in nearly every stretch up to the last. One step up is no climb."""
+    """Returns the growth in bytes a second, if the lowest use rose in nearly every stretch.
+
+    One step up does not count.
+    """
     stretches = _stretches(samples, field, window)
     if not stretches:
         return 0
@@ -111,7 +117,10 @@ def _steady_climb(samples: Sequence[MemorySample], field: str, window: float) ->
 
 
 def _ratchet(samples: Sequence[MemorySample], field: str, window: float) -> float:
-    """Bytes a second, if record after record was set. Validation sets one, and is no ratchet."""
+    """Returns the growth in bytes a second, if the peak was beaten again and again.
+
+    One new peak, as from validation, does not count.
+    """
     highs = list(map(max, _stretches(samples, field, window)))
     if not highs:
         return 0
@@ -123,7 +132,7 @@ def _ratchet(samples: Sequence[MemorySample], field: str, window: float) -> floa
 
 
 def _stretches(samples: Sequence[MemorySample], field: str, window: float) -> list[list[int]]:
-    """The figures in each equal stretch of the last `window` seconds, or nothing if any stretch has none."""
+    """Returns the figures in each equal stretch of the last `window` seconds, or nothing if any stretch has none."""
     stretches: list[list[int]] = [[] for _ in range(_STRETCHES)]
     for sample in reversed(samples):
         age = int((samples[-1].seconds - sample.seconds) / window * _STRETCHES)

@@ -28,7 +28,9 @@ _BATCH_FIELDS = ("param", "accumulate", "effective", "replicas", "min", "max", "
 
 
 def group_id(run: Run) -> str:
-    """The same for runs that need the same memory. New code or limits make a new group, so nothing stale is applied.
+    """Returns an id shared by runs that need the same memory.
+
+    New code or limits give a new id, so nothing stale is applied.
 
     Journals hold these ids, so the text that is hashed must never change.
     """
@@ -98,5 +100,8 @@ def after_measuring(profile: MemoryProfile, peak: int) -> MemoryProfile:
 
 
 def booking_for(peak: int) -> int:
-    """Rounded up, so that runs of nearly one size share a queue."""
+    """Returns the GPU memory to book for a measured peak.
+
+    It is rounded up, so that runs of nearly one size share a queue.
+    """
     return math.ceil(peak * _BOOKING_MARGIN / _BOOKING_STEP) * _BOOKING_STEP

@@ -47,7 +47,7 @@ class Retry(Struct, frozen=True):
 
 
 def crowd_threshold(gpu_size: int) -> int:
-    """Others who hold no more than this are not in the way."""
+    """Returns how much of a GPU other processes may hold before they are blamed for an OOM."""
     return max(300 * MIB, gpu_size // 40)
 
 
@@ -60,7 +60,10 @@ def others_have_grown(others: int | None, others_at_start: int | None, gpu_size:
 
 
 def next_step(history: Sequence[PastAttempt], options: RetryOptions) -> Retry | None:
-    """`history` holds the run's attempts since the user last asked for it, the newest last."""
+    """Returns how to retry a run, or None to give up.
+
+    `history` holds its attempts since the user last asked for it, the newest last.
+    """
     last = history[-1]
     if last.verdict.is_discarded:  # not the run's fault, so it uses up no retry
         return Retry(last.settings, last.verdict.error or "") if last.verdict.status == "interrupted" else None
@@ -169,7 +172,9 @@ def _smaller_batch(ooms: Sequence[PastAttempt], oom_details: OomDetails, options
 
 
 def _ignores_the_batch(before: OomDetails, now: OomDetails) -> bool:
-    """The very same allocation failed with a smaller batch: it is the model that does not fit."""
+    """Returns whether the very same allocation failed with a smaller batch, in which case it is the model that does not
+    fit.
+    """
     if not now.request or now.request != before.request:
         return False
     return now.request > (now.room or now.request) or (now.allocated is not None and now.allocated == before.allocated)

@@ -16,7 +16,10 @@ Requests = dict[Experiment, ResourceRequest]
 def checked_requests(
     sweep: Sweep, experiments: Iterable[Experiment], nodes: Sequence[NodeReady], gpus_promised: int | None
 ) -> Requests:
-    """Raises if one could never run. `gpus_promised` is for each node, where nodes are granted only later."""
+    """Returns each experiment's resource request, and raises if one could never be met.
+
+    `gpus_promised` is for each node, where nodes are granted only later.
+    """
     has_gpus = bool(gpus_promised) or any(node.gpus for node in nodes)
     requests = {experiment: _request(experiment, has_gpus=has_gpus) for experiment in dict.fromkeys(experiments)}
     found = (

@@ -23,9 +23,9 @@ class ResourceRequest(Struct, frozen=True):
     host_memory: int = 0
     wants_empty_gpu: bool = False  # empty of other users too, however little they hold
     own_machine: bool = False
-    gpu_size: int = 0  # at least
+    gpu_size: int = 0  # the least memory that its GPUs must have
     gpu_kind: str | None = None
-    line: str | None = None  # sets apart those that take turns at a file
+    line: str | None = None  # runs that take turns at a file share a queue of their own
 
     def allows(self, gpu: Gpu) -> bool:
         return (
@@ -41,7 +41,7 @@ class GpuSlot(Struct, frozen=True):
     gpu: Gpu
     status: GpuStatus
     runs: int = 0  # this sweep's attempts on it
-    booked: float = 0  # by them, or what they hold where that is more; infinite if one has it whole
+    booked: float = 0  # memory that they have booked, or hold if that is more; infinite if one has the whole GPU
     caller: int = 0  # held by the notebook that started this sweep, and so not worth waiting for
 
     @property
@@ -73,11 +73,11 @@ class Placement(Struct, frozen=True):
 def place(
     waiting: Sequence[ResourceRequest], machine: Machine, waiting_elsewhere: Container[ResourceRequest] = ()
 ) -> Placement | None:
-    """The next run to start. `waiting` holds each distinct request once, with the longest wait first.
+    """Returns the next run to start. `waiting` holds each distinct request once, with the longest wait first.
 
-    A later run may overtake an earlier one, but never on what that one is waiting for: small runs would
-    otherwise keep a multi-GPU or a large one waiting for ever. Those that are `waiting_elsewhere` reserve GPUs on
-    another machine, and start here only if they can at once.
+    A later run may overtake an earlier one, but never on what that one is waiting for: small runs would otherwise keep
+    a multi-GPU or a large one waiting for ever. Those that are `waiting_elsewhere` reserve GPUs on another machine, and
+    start here only if they can at once.
     """
     if _machine_is_full(machine):
         return None
@@ -106,7 +106,7 @@ def place(
 
 
 def runs_ahead(request: ResourceRequest, machine: Machine) -> float:
-    """How many runs must end here, at most, before it can start. Infinite if it would still not."""
+    """Returns how many runs must end here, at most, before it can start. Infinite if it would still not."""
     if len(obtainable := _obtainable(request, machine)) < request.gpus:
         return math.inf
     if request.own_machine or _lacks_host_memory(request, machine):
@@ -115,7 +115,9 @@ def runs_ahead(request: ResourceRequest, machine: Machine) -> float:
 
 
 def gpus_being_gathered(waiting: Sequence[ResourceRequest], machine: Machine) -> list[Gpu]:
-    """The GPUs that the first multi-GPU run is waiting to have together, which other sweeps must not take meanwhile."""
+    """Returns the GPUs that the first multi-GPU run is waiting to have together, which other sweeps must not take
+    meanwhile.
+    """
     for request in () if _machine_is_full(machine) else waiting:
         if 1 < request.gpus <= len(obtainable := _obtainable(request, machine)):
             return [slot.gpu for slot in _nearest(request, obtainable, machine)]
@@ -123,7 +125,7 @@ def gpus_being_gathered(waiting: Sequence[ResourceRequest], machine: Machine) ->
 
 
 def explain(request: ResourceRequest, machine: Machine) -> list[WaitReason]:
-    """Why a run with this request, which `place` passed over, is waiting."""
+    """Returns why a run with this request, which `place` passed over, is waiting."""
     if machine.parallel and len(machine.running) >= machine.parallel:
         return [
             WaitReason("parallel", f"`parallel` allows {show_count(machine.parallel, 'run')} at once", routine=True)
@@ -149,7 +151,7 @@ def explain(request: ResourceRequest, machine: Machine) -> list[WaitReason]:
 
 
 def gpu_sizes(request: ResourceRequest, machine: Machine) -> list[int]:
-    """The sizes of GPU of which the run could have as many as it needs, in rising order."""
+    """Returns the sizes of GPU of which the run could have as many as it needs, in rising order."""
     sizes = sorted(slot.gpu.total or 0 for slot in _obtainable(request, machine))
     return sorted(set(sizes[: max(0, len(sizes) - request.gpus + 1)]))
 
@@ -175,13 +177,16 @@ def _cpu_is_taken(request: ResourceRequest, machine: Machine) -> bool:
 
 
 def _lacks_host_memory(request: ResourceRequest, machine: Machine) -> bool:
-    """A cap above the machine's memory is no error: that run has no other capped run beside it."""
+    """Returns whether the running runs' `host_memory` caps leave too little for this one.
+
+    Alone, a run may start with any cap.
+    """
     booked = sum(one.host_memory for one in machine.running)
     return bool(request.host_memory and booked) and booked + request.host_memory > machine.host_total
 
 
 def _fits(request: ResourceRequest, slot: GpuSlot, machine: Machine) -> bool:
-    """Whether this sweep's own runs leave it room. `_obstacle` checks other users."""
+    """Returns whether this sweep's own runs leave it room. `_obstacle` checks other users."""
     if not slot.runs:
         return True
     shareable = not slot.status.exclusive and slot.runs < machine.per_gpu
@@ -189,7 +194,7 @@ def _fits(request: ResourceRequest, slot: GpuSlot, machine: Machine) -> bool:
 
 
 def _nearest(request: ResourceRequest, obtainable: list[GpuSlot], machine: Machine) -> list[GpuSlot]:
-    """The GPUs that will have room for it soonest."""
+    """Returns the GPUs that will have room for it soonest."""
     return sorted(obtainable, key=lambda slot: (not _fits(request, slot, machine), slot.runs))[: request.gpus]
 
 
@@ -219,7 +224,7 @@ def _preference(request: ResourceRequest, slot: GpuSlot, waiting: Sequence[Resou
 
 
 def _obtainable(request: ResourceRequest, machine: Machine) -> list[GpuSlot]:
-    """GPUs that have room, or will when this sweep's runs on them end."""
+    """Returns GPUs that have room, or will when this sweep's runs on them end."""
     return [slot for slot in machine.slots if request.allows(slot.gpu) and not _obstacle(slot, request, machine)]
 
 

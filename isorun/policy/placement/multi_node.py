@@ -24,7 +24,10 @@ class NodeShape(Struct, frozen=True):
 
 
 def best_offers(offers: Mapping[AnyNode, Placement]) -> list[AnyNode]:
-    """No GPU is shared while another node has an idle one. Among equals, earlier nodes fill up first."""
+    """Returns the nodes that could start a run, the best first.
+
+    No GPU is shared while another node has an idle one. Among equals, earlier nodes fill up first.
+    """
     least = min((offer.sharing_with for offer in offers.values() if offer.gpus), default=0)
     fair = (node for node, offer in offers.items() if not offer.gpus or offer.sharing_with == least)
     return sorted(fair, key=lambda node: (offers[node].sharing_with, offers[node].competing))
@@ -35,7 +38,10 @@ def waiting_elsewhere(
     nodes: Sequence[AnyNode],
     runs_ahead: Callable[[ResourceRequest, AnyNode], float],
 ) -> dict[AnyNode, frozenset[ResourceRequest]]:
-    """For each node, the requests that reserve no GPU there. A run reserves only on the node nearest to having room."""
+    """Returns, for each node, the requests that reserve no GPU there.
+
+    A run reserves only on the node nearest to having room.
+    """
     few = [request for request, count in waiting.items() if count < len(nodes)]
     if not few or len(waiting) < 2:  # with one kind of request, no other run could use a reserved GPU
         return {}
@@ -47,7 +53,7 @@ def waiting_elsewhere(
 
 
 def nodes_needed(runs: Mapping[ResourceRequest, int], shape: NodeShape) -> int:
-    """To have all of these runs going at once, going by whatever a node runs short of first."""
+    """Returns how many nodes would run all of these at once, going by whatever a node runs short of first."""
     loads = [Fraction(0)] * 3
     for request, count in runs.items():
         loads = [load + count * share for load, share in zip(loads, _shares(request, shape), strict=True)]
@@ -55,7 +61,7 @@ def nodes_needed(runs: Mapping[ResourceRequest, int], shape: NodeShape) -> int:
 
 
 def _shares(request: ResourceRequest, shape: NodeShape) -> tuple[Fraction, Fraction, Fraction]:
-    """Of a node's GPUs, of its places for runs, and of its memory."""
+    """Returns the fractions of a node's GPUs, of its places for runs, and of its memory that one run takes."""
     if request.own_machine:
         return Fraction(1), Fraction(1), Fraction(1)
     gpus = Fraction(0)

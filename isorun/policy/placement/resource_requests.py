@@ -36,7 +36,10 @@ def for_retry(
 
 
 def for_probe(request: ResourceRequest, gpu_kind: str, machines: Sequence[Machine]) -> ResourceRequest:
-    """A search stays on the kind of GPU that it began on, unless too few of those are left."""
+    """Returns the request for a batch probe.
+
+    It stays on the kind of GPU that its search began on, unless too few are left.
+    """
     narrowed = structs.replace(request, gpu_kind=gpu_kind)
     return narrowed if request.gpus and _anywhere(narrowed, machines, is_usable) else request
 
@@ -51,7 +54,10 @@ def _at_least(
 
 
 def _booked(request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine]) -> ResourceRequest:
-    """With its margin, a measured booking can outgrow every GPU. Such a run takes them whole."""
+    """Returns the request with its measured memory booked.
+
+    If that is more than any GPU has, the run takes whole GPUs.
+    """
     if not (profile.booking or profile.estimate) or not request.gpus:
         return request
     booking = max(profile.booking or profile.estimate, request.booking or 0)

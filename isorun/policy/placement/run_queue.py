@@ -7,14 +7,20 @@ from isorun.policy.placement.fitting import ResourceRequest
 
 
 class Turn(NamedTuple):
-    """Runs go in the file's order, but a retry goes behind those that have failed less often."""
+    """A run's place in the queue.
+
+    Runs go in the file's order, but a retry goes behind those that have failed less often.
+    """
 
     failures: int
     position: int
 
 
 class RunQueue:
-    """Placement sees only the first run of each line, so its cost does not grow with the number of runs."""
+    """The waiting runs, in one line for each resource request.
+
+    Placement sees only the first of each, so its cost does not grow with the number of runs.
+    """
 
     def __init__(self) -> None:
         self._lines: dict[ResourceRequest, list[Turn]] = {}  # each is sorted
@@ -32,7 +38,7 @@ class RunQueue:
             del self._lines[request]
 
     def requests(self) -> list[ResourceRequest]:
-        """The one with the earliest run comes first."""
+        """Returns the distinct requests that wait, starting with the one whose run is earliest."""
         return sorted(self._lines, key=self.head)
 
     def counts(self) -> dict[ResourceRequest, int]:
