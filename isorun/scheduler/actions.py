@@ -23,7 +23,7 @@ class FilePlan(Struct, frozen=True):
     earlier_attempts: list[str] = []  # each as `attempt_name` gives it
     ancestors: list[str] = []  # the attempts of its parent, and so on
     follows_discarded: bool = False
-    inherited: list[str] = []  # families of files from which it would begin, if another run had left one
+    inherited: list[str] = []  # other runs' files that this run would start from, if they were left in place
 
 
 class AttemptPlan(Struct, frozen=True):
@@ -31,7 +31,7 @@ class AttemptPlan(Struct, frozen=True):
 
     run: Run
     run_dir: str
-    number: int  # or a later one, if this one's log exists
+    number: int  # the attempt's number, or a later one if this one's log exists
     gpus: list[Gpu]
     settings: MemorySettings
     changes: Params
@@ -43,26 +43,26 @@ class AttemptPlan(Struct, frozen=True):
 
 
 class PrepareAttempt(Struct, frozen=True):
-    """Read from the disk what it takes to start it."""
+    """Asks the driver to read from the disk what an attempt needs to start."""
 
     plan: AttemptPlan
 
 
 class ReadEnding(Struct, frozen=True):
-    """Find out how an attempt ended that its node never reported."""
+    """Asks the driver to find out how an attempt ended, when its node never reported that."""
 
     start: AttemptStarted
     metrics: list[MetricsFile]  # of all the run's attempts
 
 
 class RereadRuns(Struct, frozen=True):
-    """Read their logs or metrics files again, for other patterns or another objective."""
+    """Asks the driver to read runs' logs or metrics files again, for other patterns or another objective."""
 
     runs: list[OutdatedRun]
 
 
 class MoveOutputAside(Struct, frozen=True):
-    """Finish the move that the journal's last reset has begun."""
+    """Asks the driver to move the folders of the runs that `--fresh` has reset."""
 
 
 class RemoveProbeFiles(Struct, frozen=True):
@@ -70,7 +70,7 @@ class RemoveProbeFiles(Struct, frozen=True):
 
 
 class TidyAttemptFiles(Struct, frozen=True):
-    """Save its memory over time, and delete the node's copy of its ending."""
+    """Asks the driver to save an attempt's memory timeline, and delete the node's copy of its ending."""
 
     start: AttemptStarted
     timeline: list[MemorySample]

@@ -13,12 +13,15 @@ from isorun.scheduler.actions import Actions, MeasureRun
 from isorun.scheduler.events import RunMeasured
 from isorun.scheduler.sweep_state import SweepState
 
-_ALWAYS_MEASURED = 3  # runs of each experiment
-_SECONDS_BETWEEN = 30.0  # for the others, as each measurement walks a folder and counts the runs that are left
+_ALWAYS_MEASURED = 3  # this many runs of each experiment have their folders measured
+_SECONDS_BETWEEN = 30.0  # between later measurements, as each walks a folder
 
 
 def review(state: SweepState, run: Run, ended: AttemptEnded) -> AttemptEnded:
-    """An error about space on a disk that seems to have plenty is believed the second time."""
+    """Decides whether a run ended for lack of disk space.
+
+    On a disk that seems to have plenty, only a second run's error is believed.
+    """
     if not ended.full_disk or ended.full_disk.is_certain:
         return ended
     first = state.disk.first_space_error.setdefault(run.experiment.identity_hash, run.id)

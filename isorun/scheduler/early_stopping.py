@@ -33,7 +33,7 @@ def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
 
 
 def check_time(state: SweepState, assignment: Assignment, seconds: float) -> Actions:
-    """`seconds` are those of the attempt that is running."""
+    """Stops a run that has used up `early_stop.time`. `seconds` are those of the attempt that is running."""
     run, rules = state.history.runs[assignment.run.id], assignment.run.experiment.early_stop
     if not (rules and rules.seconds) or run.attempts[-1].early_stop:
         return
@@ -46,7 +46,7 @@ def check_time(state: SweepState, assignment: Assignment, seconds: float) -> Act
 
 
 def apply_decision(attempt: AttemptHistory, ended: AttemptEnded, verdict: Verdict) -> tuple[Verdict, bool]:
-    """The attempt's verdict, and whether early stopping is what ended it."""
+    """Returns the attempt's verdict, and whether early stopping is what ended it."""
     if not attempt.early_stop:
         return verdict, False
     was_stopped = verdict.status == "ok" and (ended.stop_reason == "early_stop" or ended.trainer_has_stopped)

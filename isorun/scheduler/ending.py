@@ -43,7 +43,7 @@ def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> A
     booked, before, assignment.progress = assignment.booked, assignment.progress, progress
     if assignment.booked != booked:
         node.clear_cache()
-    # Each stall is news, a probe's too: an earlier one may have been only a slow start.
+    # Report every stall, a probe's too, since an earlier one may have been only a slow start.
     stalls = [one for one in progress.warnings if one.kind == "stalled" and not (before and one in before.warnings)]
     if isinstance(current, Probing):
         yield from (RunWarned(history.plan, warning) for warning in stalls)
@@ -59,7 +59,7 @@ def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> A
 
 
 def free_resources(state: SweepState, freed: ResourcesFreed) -> None:
-    """The next run may start before this one's ending is known, unless that ending would change how it starts."""
+    """Frees an attempt's GPUs before its ending is known, unless that ending would change how the next run starts."""
     if isinstance(current := state.runs.states[id := freed.run_id], Running):
         run = current.assignment.run
         is_being_measured = run.experiment.gpu_memory == "auto" and not state.profiles.of(run).booking
@@ -68,7 +68,7 @@ def free_resources(state: SweepState, freed: ResourcesFreed) -> None:
 
 
 def lose(state: SweepState, node: NodeState, id: str, neighbours: int) -> Actions:
-    """For a run whose node is gone, and so will never report its ending."""
+    """Handles a run whose node is gone, and so will never report its ending."""
     current = node.runs[id]
     if isinstance(current, Running | Finishing):
         memory = MemoryContext(host_total=node.ready.host_total, neighbours=neighbours)
@@ -132,7 +132,10 @@ def _react_to_faults(state: SweepState, assignment: Assignment, ended: AttemptEn
 
 
 def _blame_for_killed_node(state: SweepState, lost: Lost, ended: AttemptEnded) -> tuple[AttemptEnded, Verdict]:
-    """Some sites kill a whole step when one process runs out of memory. Once may be chance, but twice is the run."""
+    """Judges a run whose node was killed.
+
+    The second time counts as its host OOM, since some sites kill a whole Slurm step for one.
+    """
     if not any(one.end and one.end.verdict.node_killed for one in state.history.runs[ended.run_id].round):
         return ended, Verdict("interrupted", error=lost.node_problem, node_killed=True)
     state.ooms_that_killed_nodes += 1
@@ -166,7 +169,8 @@ def _conclude(
     elif verdict == Verdict("interrupted"):
         verdict = Verdict("interrupted", error=node_problem)
     elif verdict.status == "failed" and attempt.start.settings.expandable and allocator.is_refusal(verdict.error):
-        verdict = Verdict("interrupted", error=verdict.error)  # the setting was isorun's own
+        # Isorun chose the setting that failed, so the run is not to blame.
+        verdict = Verdict("interrupted", error=verdict.error)
     elif verdict.status == "failed":
         style = run.experiment.flags if run and run.experiment.program.takes_flags else None
         output = f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}"

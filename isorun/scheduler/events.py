@@ -20,14 +20,14 @@ class Tick(Struct, frozen=True):
 
 
 class StartOver(Struct, frozen=True):
-    """`--fresh`."""
+    """The user has passed `--fresh`."""
 
     aside: str  # where the old output goes, relative to the output folder
     folders: frozenset[str]  # all that the output folder holds
 
 
 class RunsProposed(Struct, frozen=True):
-    """A sweep file, in place of any earlier version of it."""
+    """A sweep file has been loaded, and replaces any earlier version of it."""
 
     sweep: Sweep
     only: tuple[str, ...] = ()
@@ -43,7 +43,7 @@ class EntriesRecovered(Struct, frozen=True):
 
 
 class RunsOutdated(Struct, frozen=True):
-    """Before a sweep begins, since what it has to do depends on their values."""
+    """These runs' metrics must be read again before the sweep begins, since what it has to do depends on them."""
 
     runs: list[OutdatedRun]
 
@@ -52,7 +52,7 @@ class RunReread(Struct, frozen=True):
     """The answer to `RereadRuns`, for one of them."""
 
     run_id: str
-    attempts: int  # that it had when it was asked for
+    attempts: int  # how many attempts the run had when the reading was asked for
     entries: list[Entry]
 
 
@@ -81,7 +81,7 @@ class NodeReported(Struct, frozen=True):
 
 
 class NodeLeaving(Struct, frozen=True):
-    """It takes no more runs, and those that it has must stop."""
+    """A node takes no more runs, and those that it has must stop."""
 
     node: int
     reason: str
@@ -90,7 +90,7 @@ class NodeLeaving(Struct, frozen=True):
 
 
 class NodeLost(Struct, frozen=True):
-    """Nothing runs on it any more, and it will report nothing more."""
+    """Nothing runs on a node any more, and it will report nothing more."""
 
     node: int
 
@@ -115,7 +115,7 @@ class EndingRead(Struct, frozen=True):
     """The answer to `ReadEnding`, or what was found of an attempt that an earlier start left open."""
 
     ended: AttemptEnded
-    run: Run | None = None  # of such an earlier attempt, unless it has left the file
+    run: Run | None = None  # the run, if this is an attempt of an earlier start and it is still in the file
 
 
 class RunMeasured(Struct, frozen=True):
@@ -128,13 +128,13 @@ class RunMeasured(Struct, frozen=True):
 
 
 class CancelCall(Struct, frozen=True):
-    """By `isorun stop RUN`, or by Ctrl-C on an `isorun run`."""
+    """Runs are cancelled, by `isorun stop RUN` or by Ctrl-C on an `isorun run`."""
 
     call: Call
 
 
 class DeletionAsked(Struct, frozen=True):
-    """By `isorun clean`, which deletes only what the journal then says that it does."""
+    """`isorun clean` asks to delete files. It deletes only those that the sweep then records in the journal."""
 
     paths: dict[str, list[str]]  # by run id
 

@@ -25,7 +25,7 @@ _LONGEST_PAUSE = 300.0
 
 
 def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdict:
-    """The verdict, given what other runs did on its GPUs."""
+    """Returns the verdict, given what other runs did on its GPUs."""
     streaks = (state.nodes.health[gpu.uuid].streak for gpu in _likely_faulty_gpus(state, assignment))
     if verdict.status == "failed" and any(
         one and one.error == circuit_breaker.error_kind(verdict.error) for one in streaks
@@ -35,7 +35,10 @@ def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdi
 
 
 def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdict: Verdict) -> Actions:
-    """After an attempt that its GPU has ended. A GPU that does not answer is its node's affair, and may come back."""
+    """Takes the GPU whose fault ended an attempt out of use.
+
+    One that only does not answer is left to its node, and may come back.
+    """
     node, health = state.nodes.by_id.get(assignment.node), state.nodes.health
     blamed = _likely_faulty_gpus(state, assignment) or [
         gpu for gpu in assignment.gpus if gpu.uuid in ended.suspect_gpus
@@ -47,7 +50,7 @@ def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdi
             if one.is_likely_faulty and one.streak:
                 one.streak.runs[assignment.run.id] = None
             else:
-                one.streak = None  # nothing that other runs do can clear it
+                one.streak = None  # with no streak, other runs' results cannot clear this GPU
         node.clear_cache()
         yield GpuRetired(node.place_of(new), verdict.error)
 
@@ -68,7 +71,8 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
     for gpu in assignment.gpus:
         health = state.nodes.health[gpu.uuid]
         health.is_failing = False
-        if not health.streak or health.streak.since <= assignment.since:  # or else it may have broken since
+        # A success from before the streak began proves nothing.
+        if not health.streak or health.streak.since <= assignment.since:
             health.streak, health.likely_faulty_since = None, math.inf
     for health in _end_pauses(state, assignment.run.id):
         if health.streak:
@@ -77,7 +81,10 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
 
 
 def check_suspects(state: SweepState) -> Actions:
-    """A check begins only when a GPU that is not failing is idle, so that the suspect one is paused only briefly."""
+    """Tests a suspect GPU by repeating one of its failed runs on another.
+
+    It waits for an idle GPU, so that the suspect is paused only briefly.
+    """
     pool = state.nodes
     for health in [pool.health[uuid] for uuid in sorted(pool.suspects)]:
         if health.checked_by and state.now >= health.paused_until:
@@ -94,7 +101,7 @@ def check_suspects(state: SweepState) -> Actions:
 
 
 def _clear_suspicion(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
-    """A run that was held against a GPU has failed in the same way on a sound one."""
+    """Clears a suspect GPU when a run that failed on it fails in the same way on a sound one."""
     kind = circuit_breaker.error_kind(verdict.error)
     for uuid in sorted(state.nodes.suspects - {gpu.uuid for gpu in assignment.gpus}):
         health = state.nodes.health[uuid]
@@ -126,7 +133,7 @@ def _run_to_check(state: SweepState, ids: Iterable[str]) -> str | None:
 
 
 def _end_pauses(state: SweepState, id: str) -> list[GpuHealth]:
-    """Of the GPUs that this run was tried elsewhere for."""
+    """Resumes the suspect GPUs that were paused while this run was tried elsewhere, and returns them."""
     paused = [health for uuid in sorted(state.nodes.suspects) if (health := state.nodes.health[uuid]).checked_by == id]
     for health in paused:
         health.checked_by = None
@@ -142,7 +149,7 @@ def _may_try_again(state: SweepState, id: str) -> bool:
 
 
 def _try_again(state: SweepState, ids: Iterable[str], reason: str) -> Actions:
-    """With all of their retries."""
+    """Queues these runs again, with all of their retries."""
     for id in [id for id in ids if _may_try_again(state, id)]:
         yield RunRequeued(id=id, reason=reason)
         state.requeue(id)

@@ -13,7 +13,10 @@ from isorun.scheduler.sweep_state import SweepState
 
 
 def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
-    """An experiment is known by its identity, which outlasts an edit of its limits."""
+    """Counts a run that failed at once, and holds its experiment back after too many.
+
+    The count outlasts an edit of the experiment's limits.
+    """
     id, experiment = assignment.run.id, assignment.run.experiment
     breaker = state.breakers[experiment.identity_hash]
     if breaker.is_tripped:
@@ -47,7 +50,7 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
 
 
 def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
-    """For an attempt that has succeeded, or has at least not failed at once."""
+    """Releases an experiment's held runs once an attempt has succeeded, or at least not failed at once."""
     experiment = assignment.run.experiment
     breaker = state.breakers[experiment.identity_hash]
     if not breaker.streak:
@@ -55,7 +58,7 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
     held = _siblings(state, assignment, state.runs.of_type(HeldBack)) if breaker.is_tripped else []
     is_the_first = breaker.is_tripped and not breaker.has_worked and _code_of(state, assignment.run.id) == breaker.code
     if assignment.since < breaker.streak.since and not is_the_first:
-        # It began before anything broke, and proves nothing. One more run finds out.
+        # This run began before the failures, and proves nothing. Release one more to find out.
         for id in held[-1:]:
             state.requeue(id)
         return
@@ -77,7 +80,7 @@ def hopeless_work(state: SweepState) -> Call | None:
 
 
 def _least_like_failures(state: SweepState, ids: list[str], failed: Iterable[str], worked: Iterable[str]) -> str:
-    """Of those with the fewest values that only failed runs have had, the one in the middle."""
+    """Picks the waiting run whose params least resemble those of the failed runs."""
 
     def values_of(some: Iterable[str]) -> set[Hashable]:
         return {(name, comparable(value)) for id in some for name, value in state.history.runs[id].plan.params.items()}
@@ -90,7 +93,7 @@ def _least_like_failures(state: SweepState, ids: list[str], failed: Iterable[str
 
 
 def _siblings(state: SweepState, assignment: Assignment, ids: Iterable[str]) -> list[str]:
-    """Those of its experiment, in the file's order."""
+    """Returns those of `ids` that are in the same experiment, in the file's order."""
     identity = assignment.run.experiment.identity_hash
     found = (id for id in ids if (run := state.proposed(id)) and run.experiment.identity_hash == identity)
     return sorted(found, key=state.positions.__getitem__)

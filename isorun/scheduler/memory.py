@@ -38,7 +38,7 @@ class MemoryProfiles:
         return results.get(self.search_key(run, hardware)[1]) if results else None
 
     def next_settings(self, run: Run, hardware: str) -> MemorySettings:
-        """For a run's next attempt: its own so far, or else its group's."""
+        """Returns the memory settings for a run's next attempt: its own so far, or else its memory group's."""
         sizes, own = sizes_of(run), self._history.runs[run.id].settings
         if own is None:
             found = self.search_result(run, hardware)

@@ -59,7 +59,7 @@ class GpuHealth(Struct):
     streak: FailureStreak | None = None
     checked_by: str | None = None  # the run that is being tried elsewhere. The GPU is paused meanwhile
     paused_until: float = 0
-    likely_faulty_since: float = math.inf  # that run has worked
+    likely_faulty_since: float = math.inf  # when that run worked on another GPU
     is_retired: bool = False
 
     @property
@@ -82,14 +82,17 @@ class NodeState:
         self.clear_cache()
 
     def clear_cache(self) -> None:
-        """Call it after any change. Placement then works out afresh only the nodes that have changed."""
+        """Forgets this node's cached offer.
+
+        Call it after any change, since placement looks again only at such nodes.
+        """
         self._machine: Machine | None = None
         self._offer: NodeOffer | None = None
         self._runs_ahead: dict[ResourceRequest, float] = {}
 
     @property
     def assignments(self) -> list[Assignment]:
-        """Those that take up room."""
+        """Returns the attempts that take up room on this node."""
         return [state.assignment for state in self.runs.values() if not isinstance(state, Finishing)]
 
     @property

@@ -37,7 +37,7 @@ from isorun.study.selection import Selection
 
 
 def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
-    """Waiting runs become the proposed ones, with their new settings. Running attempts carry on as they are."""
+    """Applies a new or edited sweep file: waiting runs are replaced by its runs, and running attempts carry on."""
     selection, is_edit = Selection(proposal.only), state.has_agenda
     yield from state.history.entries_to_ignore(proposal.sweep.ignore_changes)
     agenda = _new_agenda(state, proposal.sweep, selection)
@@ -60,7 +60,10 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
 
 
 def advance(state: SweepState) -> Actions:
-    """Call it after every event, so that a sweep never looks finished while a stage is due."""
+    """Queues the runs that stages and races now owe.
+
+    Call it after every event, so that a sweep never looks finished while one is due.
+    """
     while state.has_agenda:
         agenda = state.agenda
         news = agenda.advance()
@@ -98,8 +101,8 @@ def cancel_call(state: SweepState, call: Call) -> Actions:
 
 
 def allow_deletion(state: SweepState, asked: DeletionAsked) -> Actions:
-    """`isorun clean` has read the file and the journal a moment ago, and this sweep may know better."""
-    if not state.has_agenda:  # it may be about to run ended runs again
+    """Lets `isorun clean` delete the files that this sweep does not need now."""
+    if not state.has_agenda:  # the sweep is still starting, and may be about to repeat ended runs
         return
     needed = cleaning.needed_for_work(state.agenda, state.history)
     for id, paths in asked.paths.items():
@@ -123,7 +126,7 @@ def _adopt(state: SweepState, agenda: Agenda, *, keeps_held_back: bool) -> Actio
     yield from state.history.entries_to_list(listed, state.objective)
     yield from _take_news(state, news)
     before = _waiting(state)
-    for id in reversed(before):  # the end of a queue is the cheap one to take from
+    for id in reversed(before):  # removing from the end of a queue is cheapest
         state.runs.move(id, None)
     state.selected = list(filter(agenda.is_picked, listed))
     state.positions = {run.id: at for at, run in enumerate(state.selected)}
@@ -167,7 +170,9 @@ def _enqueue(state: SweepState, run: Run) -> Actions:
 
 
 def _require(state: SweepState, experiment: Experiment) -> Actions:
-    """`--only` may pick a stage's run by its label, which nobody could know when the sweep began."""
+    """Adds an experiment's resource request late, as when `--only` picks a stage's run by a label that did not exist at
+    the start.
+    """
     if experiment not in state.requests and not state.shutdown.error:
         try:
             state.requests |= state.nodes.requests_for([experiment])

@@ -11,7 +11,7 @@ def ask_for_all(state: SweepState) -> Actions:
 
 
 def ask_if_outdated(state: SweepState, id: str) -> Actions:
-    """For a run whose attempt has just ended. That may have begun under another version of the file."""
+    """Has a run's metrics read again if its attempt began under another objective or other patterns."""
     run = state.agenda.runs.get(id)
     if run and state.agenda.is_outdated(run):
         history, patterns = state.history, run.experiment.patterns

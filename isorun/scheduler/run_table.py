@@ -16,12 +16,12 @@ class RunTable:
         self.states: dict[str, RunState] = {}
         self.queue = RunQueue()
         self.done: Counter[str] = Counter()  # by status
-        self.searches: set[SearchKey] = set()  # for a batch size, under way
+        self.searches: set[SearchKey] = set()  # the batch size searches that are under way
         self._nodes = nodes
         self._by_type: dict[type, dict[str, RunState]] = defaultdict(dict)
 
     def of_type(self, *types: type[State]) -> dict[str, State]:
-        """A copy, so that the caller may move these runs."""
+        """Returns the runs that are in these states. It is a copy, so the caller may move them."""
         return {id: state for one in types for id, state in self._by_type[one].items()}  # type: ignore[misc]
 
     def count(self, *types: type[RunState]) -> int:

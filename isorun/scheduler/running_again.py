@@ -32,19 +32,22 @@ def experiments_to_run(agenda: Agenda, history: SweepHistory, proposal: RunsProp
 
 
 def asks_again(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> bool:
-    """Whether anything that has ended may have to run again."""
+    """Returns whether anything that has ended may have to run again."""
     if proposal.retry_failed or proposal.start_over or _resumed_experiments(agenda, history, proposal):
         return True
     return bool(proposal.calls) and any(map(agenda.has_ended, _due_runs(agenda, history, proposal)))
 
 
 def requeue_or_reset(state: SweepState, agenda: Agenda, proposal: RunsProposed) -> Actions:
-    """A run that has been cancelled since this start began stays cancelled, unless a later call asks for it."""
+    """Applies `--retry-failed` and `--fresh`.
+
+    A run cancelled since this start began stays cancelled, unless a later call asks for it.
+    """
     for identity in _resumed_experiments(agenda, state.history, proposal):
         yield ExperimentCancelled(experiment=identity, is_undone=True)
     due = [run for run in _due_runs(agenda, state.history, proposal) if run.id not in state.cancelled or proposal.calls]
     anew = due if proposal.start_over else list(filter(agenda.has_ended, due))
-    for run in anew:  # what was learnt may be what went wrong
+    for run in anew:  # forget the memory settings too, since they may be what went wrong
         yield from state.profiles.update(run, EMPTY_PROFILE)
     if proposal.start_over:
         yield from _reset(state, agenda, anew, proposal.start_over)

@@ -31,7 +31,7 @@ class Scheduler:
         self.state = SweepState(sweep, history, deadline)
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
-        """`now` is on the monotonic clock."""
+        """Applies one event, and returns the actions that follow. `now` is on the monotonic clock."""
         self.state.now, actions = now, []
         for action in itertools.chain(_react(self.state, event), planning.advance(self.state)):
             if isinstance(action, Entry):  # at once, so that the code which yielded it sees its effect

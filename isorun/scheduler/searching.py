@@ -21,7 +21,10 @@ from isorun.study.search_progress import SearchProgress
 
 
 def next_to_propose(state: SweepState) -> SearchProgress | None:
-    """A setting is chosen only once it could start, so that the choice knows all that there is to know."""
+    """Returns the search that should propose a setting now, if any.
+
+    It waits until the run could start, so as to use the newest results.
+    """
     if state.rereading or (state.is_serial and not state.is_idle):
         return None
     ready: list[SearchProgress] = []
@@ -77,7 +80,10 @@ def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
 
 
 def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Actions:
-    """A misspelt objective would otherwise show only in the morning, after a night of random, unstopped runs."""
+    """Reports a first run that lacks the objective.
+
+    A misspelt name would otherwise show only after a night of random, unstopped runs.
+    """
     experiment, objective = run.experiment, state.objective
     logged = state.history.runs[run.id].last_metrics
     if objective and experiment.needs_objective and experiment not in state.objective_checked:
@@ -88,7 +94,10 @@ def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Ac
 
 
 def _least_request(state: SweepState, experiment: Experiment) -> ResourceRequest:
-    """A run whose need is estimated may fit into any gap."""
+    """Returns the smallest request that a run of this experiment might make.
+
+    Under `gpu_memory: auto` it may fit any gap.
+    """
     request = state.requests[experiment]
     return structs.replace(request, booking=1) if experiment.gpu_memory == "auto" and request.gpus else request
 

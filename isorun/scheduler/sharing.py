@@ -89,7 +89,7 @@ def whose_turn(state: SweepState, waiting: list[ResourceRequest]) -> tuple[list[
             free.append(request)
             continue
         reasons.append(WaitReason("shared file", why, routine=True))
-        if request.line == run.id:  # or later runs would keep it waiting until the end
+        if request.line == run.id:  # a repeated run goes first, or later runs would keep it waiting until the end
             ahead.append(run)
     return free, reasons
 

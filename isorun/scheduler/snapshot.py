@@ -44,7 +44,7 @@ class StatusSnapshot(Struct, frozen=True):
     later_stages: list[str]  # whose runs are not counted yet
     seconds_left: float | None
     best: BestRun | None
-    # These tell which runs it is not at work on.
+    # These tell which runs the sweep leaves out.
     only: list[str] = []
     held_back: list[str] = []
 

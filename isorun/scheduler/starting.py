@@ -99,7 +99,10 @@ def _offers(state: SweepState, waiting: list[ResourceRequest]) -> dict[NodeState
 
 
 def _best_leased(state: SweepState, offers: dict[NodeState, NodeOffer]) -> tuple[NodeState, Placement] | None:
-    """A node that is slow to lease its idle GPU must not keep the others from sharing theirs."""
+    """Returns the best placement whose GPUs are leased.
+
+    A node that is slow to lease its idle GPU does not keep the others waiting.
+    """
     placements = {node: offer.placement for node, offer in offers.items() if offer.placement}
     leased = {node for node, one in placements.items() if node.leases.cover(one.gpus)}
     prompt = {node: one for node, one in placements.items() if node in leased or state.now <= node.leases.answer_due}
@@ -109,7 +112,7 @@ def _best_leased(state: SweepState, offers: dict[NodeState, NodeOffer]) -> tuple
 
 
 def _has_its_folder(state: SweepState, node: NodeState, placement: Placement) -> bool:
-    """Whether the run, or else its parent, last ran on this machine, and it is one that gets copies."""
+    """Returns whether the run, or else its parent, last ran on this machine, and it is one that gets copies."""
     if node.job not in (SSH, RAY):
         return False
     run = state.next_in_line(placement.request)
@@ -118,7 +121,9 @@ def _has_its_folder(state: SweepState, node: NodeState, placement: Placement) ->
 
 
 def _current_requests(state: SweepState) -> list[ResourceRequest]:
-    """What a run needs can change while it waits, so the first of each line is moved to where it now belongs."""
+    """Returns the waiting requests, after moving the first run of each line to where it belongs if its needs have
+    changed.
+    """
     while True:
         requests, has_moved = state.runs.queue.requests(), False
         for run in list(map(state.next_in_line, requests)):
@@ -204,7 +209,7 @@ def _runs_in_all(state: SweepState) -> int:
 
 
 def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
-    """For each attempt on the node, the one that would take its place."""
+    """Yields, for each attempt on the node, the one that would take its place."""
     lines = {request: state.runs.queue.first(request, MAX_STANDBYS) for request in state.runs.queue.requests()}
     for assignment in node.assignments[:MAX_STANDBYS]:
         gpus, current = assignment.gpus, node.runs[assignment.run.id]
@@ -238,7 +243,7 @@ def _wait_reasons(offers: dict[NodeState, NodeOffer]) -> Iterator[WaitReason]:
 
 
 def _announce_waits(state: SweepState, reasons: list[WaitReason]) -> Actions:
-    """A routine reason is announced once; any other, again whenever it comes back."""
+    """Tells the user why runs wait. A routine reason is announced once; any other, again whenever it comes back."""
     known = state.announced_waits | {reason.kind for reason in state.wait_reasons}
     state.wait_reasons = list({reason.kind: reason for reason in reasons}.values())
     state.announced_waits |= {reason.kind for reason in state.wait_reasons if reason.routine}

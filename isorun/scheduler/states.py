@@ -17,7 +17,7 @@ from isorun.study.early_stop import ReportFollower
 
 
 class Assignment(Struct):
-    """The place of one attempt or probe, and what has been heard of it."""
+    """The node and GPUs of one attempt or probe, and its latest progress."""
 
     run: Run  # as it was when it got this place; the file may have been edited since
     node: int
@@ -32,7 +32,7 @@ class Assignment(Struct):
 
     @property
     def booked(self) -> float:
-        """On each of its GPUs. A run that is starting holds nothing yet, and one may outgrow its booking."""
+        """Returns the memory counted against each of its GPUs: its booking, or what it holds if that is more."""
         held = self.progress.memory.gpu if self.progress else None
         return max(self.request.booking or math.inf, held or 0)
 
@@ -45,27 +45,27 @@ class Queued(Struct, frozen=True, gc=False):
 
 
 class BackingOff(Struct, frozen=True):
-    """It has failed, and waits before its retry joins the queue."""
+    """The run has failed, and waits before its retry joins the queue."""
 
     until: float
 
 
 class AwaitingBatchSize(Struct, frozen=True):
-    """Another run of its group is being probed."""
+    """The run waits while another of its memory group finds the batch size."""
 
     key: SearchKey
 
 
 class HeldBack(Struct, frozen=True):
-    """Its experiment's circuit breaker has tripped."""
+    """The run is held back, since too many of its experiment have failed at once."""
 
 
 class AwaitingParents(Struct, frozen=True):
-    """Its parent may not stay among the best, or has lost files that it needs."""
+    """The run waits, since its parent may not stay among the best, or has lost files that it needs."""
 
 
 class Starting(Struct, frozen=True):
-    """It has a place, and the driver is reading its files. Neither the journal nor the node knows yet."""
+    """The run has its GPUs, and the driver is reading its files. Neither the journal nor the node knows yet."""
 
     assignment: Assignment
     plan: AttemptPlan
@@ -83,13 +83,13 @@ class Running(Struct, frozen=True):
 
 
 class Finishing(Struct, frozen=True):
-    """Its processes are gone and its place is free, but its node has yet to report the ending."""
+    """The run's processes are gone and its GPUs are free, but its node has yet to report the ending."""
 
     assignment: Assignment
 
 
 class Lost(Struct, frozen=True):
-    """Its node will never report the ending, so the driver is looking for it on the disk."""
+    """The run's node will never report the ending, so the driver is looking for it on the disk."""
 
     assignment: Assignment
     node_problem: str | None
@@ -98,7 +98,7 @@ class Lost(Struct, frozen=True):
 
 
 class Done(Struct, frozen=True, gc=False):
-    """For this start of the sweep."""
+    """The run has ended, at least for this start of the sweep."""
 
     status: Status
 

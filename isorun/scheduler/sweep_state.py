@@ -46,7 +46,7 @@ class Shutdown:
 
     @property
     def has_begun(self) -> bool:
-        """No more runs will start."""
+        """Returns whether the sweep has stopped starting runs."""
         return self.was_asked or self.stopping_since < math.inf
 
 
@@ -70,12 +70,12 @@ class SweepState:
         self.shutdown = Shutdown(deadline)
         self.disk = DiskUse()
         self.agenda = Agenda(structs.replace(sweep, runs=[], searches=[], stages=[]), history)
-        self.has_agenda = False  # until the file's runs have been proposed, that one is empty
+        self.has_agenda = False  # False until the file's runs have been proposed
         self.selected: list[Run] = []  # the agenda's runs that `--only` picks, in the order in which to start them
         self.positions: dict[str, int] = {}  # in `selected`
         self.rereading: set[str] = set()  # the runs whose files are being read again
         self.cancelled: set[str] = set()  # during this start
-        self.requests: Requests = {}  # before any OOM has narrowed them
+        self.requests: Requests = {}  # each experiment's resource request, before any OOM has narrowed it
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
         self.first_with_digest: dict[tuple[str, str], str] = {}  # an experiment and logged values → a run's id
         self.wait_reasons: list[WaitReason] = []
@@ -87,7 +87,7 @@ class SweepState:
 
     @property
     def objective(self) -> Objective | None:
-        """As last edited."""
+        """Returns the objective, as last edited."""
         return self.agenda.sweep.objective
 
     def proposed(self, id: str) -> Run | None:
@@ -97,7 +97,7 @@ class SweepState:
     def requeue(
         self, id: str, search: BatchProbing | None = None, waits_for_empty_gpu_until: float = -math.inf
     ) -> None:
-        """For a run between attempts. It joins the queue, unless it has ended, has left the file or must wait."""
+        """Queues a run for its next attempt, unless it has ended, has left the file or must wait."""
         if (history := self.history.runs[id]).has_ended:
             self.runs.move(id, Done(history.status))
         elif not (run := self.proposed(id)):
@@ -122,14 +122,14 @@ class SweepState:
 
     @property
     def is_idle(self) -> bool:
-        """Nothing runs, and nothing that has been proposed is going to."""
+        """Returns whether nothing runs, and nothing that has been proposed is going to."""
         if self.now >= self.shutdown.deadline.give_up:
             return True  # an attempt that may be alive stays open in the journal, for the next start to make sure
         return not self.in_progress and (self.shutdown.has_begun or not (self.waiting or self.rereading))
 
     @property
     def is_serial(self) -> bool:
-        """The user has asked for one run at a time, under which a search is reproducible."""
+        """Returns whether the user has asked for one run at a time, under which a search is reproducible."""
         jobs = self.sweep.slurm.nodes if self.sweep.slurm and self.nodes.gpus_promised is not None else 1
         return (
             self.sweep.parallel == 1
@@ -163,7 +163,7 @@ class SweepState:
         return self.selected[self.runs.queue.head(request).position]
 
     def workload(self) -> Counter[ResourceRequest]:
-        """Of every run that is running or has yet to."""
+        """Counts the resource requests of all runs that are running or still to come."""
         load = Counter(self.runs.queue.counts())
         load.update(one.assignment.request for node in self.nodes.by_id.values() for one in node.runs.values())
         load.update(one.assignment.request for one in self.runs.of_type(Lost).values())
