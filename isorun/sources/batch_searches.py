@@ -17,7 +17,7 @@ from isorun.sources.source import RunSource
 
 
 class BatchSearch(Struct):
-    run: Run  # the first of its group
+    run: Run  # the first run of its memory group
     hardware: str
     result: BatchSearchResult | None = None
 
@@ -60,7 +60,7 @@ class BatchSearchSource(RunSource):
 
 
 def _kinds_of_gpu(request: ResourceRequest, gpus: list[Gpu]) -> Iterator[tuple[str, tuple[DeviceId, ...] | None]]:
-    """Each kind of which the run can have enough, with its GPUs."""
+    """Yields each kind of GPU of which the run can have enough, with those GPUs."""
     by_kind = defaultdict(list)
     for gpu in filter(request.allows, gpus if request.gpus else []):
         by_kind[gpu.kind].append(gpu.uuid)

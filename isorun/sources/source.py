@@ -9,15 +9,18 @@ from isorun.scheduler.events import Event
 
 
 class RunSource(abc.ABC):
-    is_working = False  # on a proposal for which a GPU may be waiting, so that the next poll should come soon
+    is_working = False  # True while it works on a proposal, so that the next poll should come soon
 
     @abc.abstractmethod
     def poll(self) -> list[Event]:
-        """Its new proposals. It is asked on every turn of the loop, so slow work belongs in a background thread."""
+        """Returns its new proposals.
+
+        It is called on every turn of the loop, so slow work belongs in a background thread.
+        """
 
     @abc.abstractmethod
     def is_exhausted(self) -> bool:
-        """Asked when nothing runs or waits. The sweep ends only if no proposal can still come."""
+        """Returns whether no proposal can still come. It is called when nothing runs or waits."""
 
     def join(self, request: Path, call: Call) -> bool:
         """Returns whether it takes up this `isorun run`, and will acknowledge its request. It may be asked again."""
@@ -27,4 +30,4 @@ class RunSource(abc.ABC):
         """Gets each notice, such as a run's ending, once the journal has it."""
 
     def close(self) -> None:  # noqa: B027
-        """The sweep is over."""
+        """Frees what it holds, once the sweep is over."""

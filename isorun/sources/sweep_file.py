@@ -27,7 +27,7 @@ _SETTLE_SECONDS = 0.25  # a file that has just changed may still be being saved
 
 class WatchedFile(Struct, frozen=True):
     path: str
-    version: object  # from before it was read
+    version: object  # the file's size and time, from before it was read
     takes_edits: bool = True  # otherwise it is read again only for an `isorun run`
 
 
@@ -74,7 +74,10 @@ class SweepFileSource(RunSource):
         return before == self._last_seen != self._watched.version
 
     def _take_edit(self, loaded: Future[Sweep]) -> Event:
-        """An edit changes the experiments, the objective and `ignore_changes`. The other keys stay as they were."""
+        """Returns the event for an edited file.
+
+        Only the experiments, the objective and `ignore_changes` take effect.
+        """
         try:
             new = loaded.result()
             edited = structs.replace(

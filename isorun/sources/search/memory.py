@@ -31,12 +31,15 @@ def _need(attempt: AttemptHistory) -> int | None:
     if not (end := attempt.end):
         return None
     if end.verdict.oom == "gpu" and end.oom_details and not is_crowded(end.oom_details):
-        return end.oom_details.needed or end.oom_details.room  # at least
+        return end.oom_details.needed or end.oom_details.room  # a lower bound
     return end.usage.gpu if end.verdict.status in ENDED_WELL else None
 
 
 def first_profile(experiment: Experiment, setting: Params, measured: Sequence[MeasuredRun]) -> MemoryProfile:
-    """What helped a run after an OOM is passed on to every setting that is at least as large."""
+    """Returns the memory profile that a new setting starts with.
+
+    What helped a run after an OOM is passed on to every setting that is at least as large.
+    """
     own, batch = memory_params(experiment, setting), experiment.batch
     batch_names = {batch.param, batch.accumulate} if batch else set()
     ceilings: dict[str, int] = {}
@@ -56,7 +59,7 @@ def first_profile(experiment: Experiment, setting: Params, measured: Sequence[Me
 
 
 def _larger_or_different(old: Params, new: Params) -> Iterator[str]:
-    """The params in which `old` is larger, or just different."""
+    """Returns the params in which `old` is larger, or just different."""
     for name in old.keys() | new.keys():
         ours, theirs = old.get(name), new.get(name)
         if ours > theirs if is_number(ours) and is_number(theirs) else comparable(ours) != comparable(theirs):  # type: ignore[operator]
@@ -64,7 +67,7 @@ def _larger_or_different(old: Params, new: Params) -> Iterator[str]:
 
 
 def estimate_need(params: Params, needs: Sequence[tuple[Params, int]]) -> int:
-    """An upper bound, from a Bayesian linear regression of the need's logarithm on those of the params.
+    """Returns an upper bound on a setting's memory, from a Bayesian linear regression of log memory on the log params.
 
     Before any evidence, a param is taken to multiply the need by anything up to its square, either way. The bound is
     therefore loose for a setting unlike those measured, and for as long as the line fits them badly.
@@ -83,7 +86,7 @@ def estimate_need(params: Params, needs: Sequence[tuple[Params, int]]) -> int:
 
 
 def _features(settings: Sequence[Params]) -> Iterator[list[float]]:
-    """One column for each number that varies, and one for each value of any other param."""
+    """Yields one column for each number that varies, and one for each value of any other param."""
     for name in dict.fromkeys(name for setting in settings for name in setting):
         values: list[Any] = [setting.get(name) for setting in settings]
         if len(kinds := dict.fromkeys(map(comparable, values))) == 1:

@@ -23,7 +23,10 @@ class SamplerFailed(Exception):
 
 
 class ModelProcess:
-    """It ends when the sweep does, since its input then closes. One that has died is started again."""
+    """The process in which Optuna runs.
+
+    It ends when the sweep does, since its input then closes, and is restarted if it dies.
+    """
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -44,7 +47,7 @@ class ModelProcess:
         return self._process
 
     def ask(self, question: Question) -> list[float]:
-        """Blocks."""
+        """Sends a question to the Optuna process, and waits for the point that it proposes."""
         process = self.start()
         assert process.stdin and process.stdout
         inbox, answers = MarkedMessageReader[Answer](process.stdout.fileno(), Answer), list[Answer]()

@@ -32,7 +32,10 @@ Answer = list[float] | str  # a point, or an error
 
 
 def answer(question: Question) -> list[float]:
-    """The Gaussian process needs Optuna 3.6, torch and more, which an old environment may lack."""
+    """Returns the point that Optuna proposes.
+
+    It falls back to TPE, since the Gaussian process needs Optuna 3.6 and torch.
+    """
     if question.model == "gp":
         with contextlib.suppress(Exception):
             return _ask_optuna(question)
@@ -62,7 +65,7 @@ def _ask_optuna(question: Question) -> list[float]:
 def _distribution(dimension: Dimension) -> Any:
     from optuna import distributions
 
-    # Optuna 2, which Hydra's sweeper needs, has the second names.
+    # Optuna 2, which Hydra's sweeper needs, has other names for the distributions.
     known = vars(distributions)
     if dimension.size is None:
         return (known.get("FloatDistribution") or known["UniformDistribution"])(0, 1)

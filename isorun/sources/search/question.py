@@ -13,7 +13,7 @@ from isorun.sources.search.optuna_models import Dimension, Question
 # The best trials, and a sample of the rest, keep a proposal quick however many there are.
 _BEST_KEPT, _MOST_FOR_GP, _MOST_FOR_TPE = 21, 64, 300
 _MOST_UNSCORED_FOR_GP = 8
-_MOST_INDEXED = 32  # values of a range. With more, it is as good as continuous
+_MOST_INDEXED = 32  # a range with more values than this is treated as continuous
 _JUST_OUTSIDE = 0.1  # of a range. A trial from a wider one still says something about this one's end
 
 
@@ -23,9 +23,10 @@ class Trial(NamedTuple):
 
 
 def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Random) -> Question:
-    """The two models take turns: the Gaussian process wins on smooth problems, and TPE on noisy ones.
+    """Returns the question to ask Optuna for the next setting.
 
-    Both get ranks in place of values, so that one huge loss does not flatten the rest.
+    Two models take turns: the Gaussian process wins on smooth problems, and TPE on noisy ones. Both get ranks in place
+    of values, so that one huge loss does not flatten the rest.
     """
     unscored = [trial for trial in trials if trial.score is None]
     uses_gp = len(trials) % 2 == 1 and len(unscored) <= _MOST_UNSCORED_FOR_GP
@@ -62,7 +63,10 @@ def _dimension(axis: Axis) -> Dimension:
 def _point(
     axes: Sequence[Axis], dimensions: Sequence[Dimension], setting: Params, draws: random.Random | None
 ) -> list[float | None] | None:
-    """None if the space no longer comes near it. `draws` fill in params that did not apply: any would do as well."""
+    """Returns a setting's coordinates, or None if it lies far outside today's space.
+
+    `draws` fill in params that did not apply.
+    """
     point: list[float | None] = []
     for axis, dimension in zip(axes, dimensions, strict=True):
         if axis.name not in setting or not axis.applies_to(setting):

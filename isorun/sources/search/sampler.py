@@ -10,7 +10,7 @@ from isorun.sources.search.optuna_models import Question
 from isorun.sources.search.question import Trial, positions_in, question_for
 from isorun.study.search_settings import is_new, matches, new_settings, runs_of, setting_at
 
-RANDOM_TRIALS = 8  # results that `bayes` waits for
+RANDOM_TRIALS = 8  # `bayes` draws at random until this many runs have a result
 
 _NEARBY_TRIES, _RANDOM_TRIES, _LISTED_TRIES = 60, 200, 1000
 
@@ -20,7 +20,10 @@ AskModel = Callable[[Question], list[float]]
 def propose(
     search: Search, trials: Sequence[Trial], taken: Container[str], ask: AskModel | None = None
 ) -> Params | None:
-    """None once the space is used up. `taken` holds the ids of the runs that there already are."""
+    """Returns the next setting to try, or None once the space is used up.
+
+    `taken` holds the ids of the existing runs.
+    """
     draws, scores = (
         random.Random(f"{search.seed} {len(trials)}"),
         [one.score for one in trials if one.score is not None],
@@ -40,7 +43,7 @@ def propose(
 
 
 def sample_settings(search: Search, count: int) -> list[Params]:
-    """The first few of a search that begins anew."""
+    """Returns the first few settings that a new search would try."""
     trials: list[Trial] = []
     taken: set[str] = set()
     while len(trials) < min(count, search.runs) and (setting := propose(search, trials, taken)) is not None:
@@ -50,13 +53,13 @@ def sample_settings(search: Search, count: int) -> list[Params]:
 
 
 def _follows(search: Search, setting: Params, given: Params) -> bool:
-    """At some points of a grid, a conditional param that `first` gives does not apply."""
+    """Returns whether a setting agrees with one under `first`, ignoring conditional params that do not apply to it."""
     applying = {axis.name for axis in search.axes if axis.applies_to(setting)}
     return matches(setting, {name: value for name, value in given.items() if name in applying})
 
 
 def _near(start: Sequence[float], draws: random.Random) -> Iterator[list[float]]:
-    """Itself first, then ever further away, for when that has been tried or is excluded."""
+    """Yields the point itself, then points ever further away, for when it has been tried or is excluded."""
     for count in range(_NEARBY_TRIES):
         spread = count / _NEARBY_TRIES / 2
         yield [min(max(draws.gauss(position, spread), 0), 1) for position in start]

@@ -19,7 +19,7 @@ from isorun.sources.source import RunSource
 from isorun.study.search_progress import SearchProgress
 
 _MOST_MEASURED = 200
-_MOST_FAILURES = 3  # of the models in a row. Random settings are better than none
+_MOST_FAILURES = 3  # after this many failures of Optuna in a row, settings are drawn at random
 
 
 class SearchSource(RunSource):
