@@ -14,14 +14,17 @@ _MOST_LOOKED_AT = 2000
 
 
 def newest_matching(run_dir: str, pattern: str, skipped: Container[tuple[str, int]]) -> Checkpoint | None:
-    """`skipped` holds paths with their modification times, so that a file which was saved again counts again."""
+    """Returns the newest checkpoint that matches the pattern.
+
+    `skipped` holds paths with their modification times, so that a file which was saved again counts again.
+    """
     found = _newest_first(run_dir, glob.glob(pattern, root_dir=run_dir, recursive=True))
     left = [one for one in found if one not in skipped]
     return Checkpoint(*left[0], is_passed=True, has_older=len(left) > 1) if left else None
 
 
 def newest_by_name(run_dir: str) -> Checkpoint | None:
-    """Something that looks like a checkpoint, for a run that is given none."""
+    """Returns the newest file that is named like a checkpoint, for a run with no `resume.from`."""
     paths = itertools.islice(_walk(run_dir), _MOST_LOOKED_AT)
     found = _newest_first(run_dir, (path for path in paths if _USUAL_NAME.fullmatch(os.path.basename(path))))
     return Checkpoint(*found[0]) if found else None
@@ -34,7 +37,10 @@ def _walk(run_dir: str) -> Iterator[str]:
 
 
 def _newest_first(run_dir: str, paths: Iterable[str]) -> list[tuple[str, int]]:
-    """Where a coarse clock or a copy has made times equal, the higher number in the name is the newer."""
+    """Returns (path, modification time) pairs, the newest first.
+
+    Where a coarse clock or a copy has made times equal, the higher number in the name is the newer.
+    """
     dated = []
     for path in paths:
         with contextlib.suppress(OSError, UnicodeError):  # a dead link, or a name that the journal could not hold

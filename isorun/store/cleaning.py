@@ -20,7 +20,7 @@ class Deletable(NamedTuple):
 
     @property
     def outermost(self) -> list[str]:
-        """The paths that lie in no other of them, relative to the run's folder."""
+        """Returns the paths that lie in no other of them, relative to the run's folder."""
         paths = set(self.paths)
         return [os.path.relpath(path, self.record.dir) for path in self.paths if os.path.dirname(path) not in paths]
 
@@ -31,13 +31,14 @@ def find_deletable(results: Results, keep: int, globs: Sequence[str], sweep_text
     kept = cleaning.needed_for_work(results.agenda, history) | {*_RUN_ID.findall(sweep_text)}
     kept |= cleaning.among_the_best(results.agenda, results.ranking, history, keep)
     for record in records:
-        is_inside = Path(record.dir).resolve() == results.output / Path(record.dir).name  # and no link
+        # False if the folder is a link to elsewhere.
+        is_inside = Path(record.dir).resolve() == results.output / Path(record.dir).name
         if record.id not in kept and is_inside and (paths := list(_paths_below(record.dir, "", globs))):
             yield Deletable(record, paths, sum(os.lstat(path).st_size for path in paths if not _is_folder(path)))
 
 
 def delete(path: str) -> None:
-    """A link is deleted, and never what it leads to."""
+    """Deletes a file or an empty folder. A link is deleted, and never what it leads to."""
     if _is_folder(path):
         os.rmdir(path)
     else:
@@ -45,7 +46,10 @@ def delete(path: str) -> None:
 
 
 def _paths_below(folder: str, prefix: str, globs: Sequence[str]) -> Iterator[str]:
-    """A glob matches a name at any depth, or a path from the run's folder. A folder goes with all that it holds."""
+    """Yields the paths under a folder that match the globs.
+
+    A glob matches a name at any depth, or a path from the run's folder. A folder goes with all that it holds.
+    """
     if not _is_folder(folder):
         return
     with os.scandir(folder) as entries:

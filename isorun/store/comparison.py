@@ -17,7 +17,7 @@ _RUN_AGAIN = "run it again with --fresh --only ID"
 
 
 class CodeComparison:
-    """Sets each run against the files and packages that the latest runs of its `version` used."""
+    """Compares each run's files and packages with those that the latest runs of its `version` used."""
 
     def __init__(self, output: Path, history: SweepHistory, runs: Sequence[RunHistory]) -> None:
         self._output, self._history = output, history
@@ -26,7 +26,7 @@ class CodeComparison:
         self._latest: dict[Hashable, dict[str, str]] = defaultdict(dict)  # hashes or versions, by what shares them
         self._latest_version: dict[str, str] = {}  # by name
         finished = (run for run in runs if run.status in ENDED_WELL)
-        merged: dict[Hashable, str | None] = {}  # what each of `_latest` has taken in last
+        merged: dict[Hashable, str | None] = {}  # the last code that was merged into each entry of `_latest`
         for run in sorted(finished, key=lambda run: run.attempts[-1].start.at):
             last, version = run.attempts[-1], _version_of(run)
             self._latest_version[run.plan.name] = version
@@ -80,7 +80,10 @@ class CodeComparison:
         return None
 
     def _sharing_packages(self, run: RunHistory) -> list[Hashable]:
-        """Experiments that each have their own `python` are meant to differ in their packages."""
+        """Returns the groups within which this run's packages should be equal.
+
+        Experiments with their own `python` are meant to differ.
+        """
         end = run.attempts[-1].end
         recorded = self._history.packages.get(end.packages or "") if end else None
         return [("experiment", run.plan.experiment), (_version_of(run), recorded.environment)] if recorded else []
@@ -109,7 +112,7 @@ def _version_of(run: RunHistory) -> str:
 
 
 def identical_runs(runs: Sequence[RunHistory]) -> Iterator[tuple[str, AttemptWarning]]:
-    """Each run's id and warning. The first of a set of identical runs has the second's."""
+    """Yields (run id, warning) for runs that logged identical values although their params differ."""
     first: dict[tuple[str, str], RunHistory] = {}
     warned: set[str] = set()
     for run in (run for run in runs if run.digest):

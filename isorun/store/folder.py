@@ -26,7 +26,10 @@ LEDGERS, SNAPSHOT, PRIVATE_CODE = ".isorun-written", ".isorun-snapshot", ".isoru
 
 
 class AttemptPaths(NamedTuple):
-    """Relative to the output folder, and outside the run's own, which a training may want empty, or may wipe."""
+    """An attempt's log and metrics files, relative to the output folder.
+
+    They lie outside the run's folder, which a training may wipe.
+    """
 
     log: str
     metrics: str
@@ -48,12 +51,18 @@ class AttemptPaths(NamedTuple):
         return cls(log, *(f"{stem}.{suffix}" for suffix in suffixes))
 
     def config_file(self, base: ConfigFile | None) -> str | None:
-        """With the base's suffix, by which many scripts choose their parser."""
+        """Returns the path of the attempt's config copy.
+
+        It keeps the base's suffix, by which many scripts choose their parser.
+        """
         return f"{self.log.removesuffix('.log')}.config{base.path.suffix}" if base else None
 
 
 def unused_attempt_paths(output: Path, run_dir: str, first: int) -> tuple[int, AttemptPaths]:
-    """The attempt's number and paths. A damaged journal may have lost attempts whose files are still there."""
+    """Returns an attempt number and paths that are not yet used.
+
+    A damaged journal may have lost attempts whose files remain.
+    """
     for number in itertools.count(first):
         paths = AttemptPaths.of(run_dir, number)
         if not any(os.access(f"{output}/{path}", os.F_OK) for path in (paths.log, paths.metrics)):

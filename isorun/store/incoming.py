@@ -28,7 +28,10 @@ def reuse(old: Path, new: Path) -> None:
 
 
 def put_in_place(staging: Path, run_dir: Path) -> None:
-    """If this is killed half way, `tidy` brings the old folder back."""
+    """Replaces a run's folder with the one fetched from a node.
+
+    If this is killed half way, `tidy` brings the old folder back.
+    """
     old = staging.with_name(f"{run_dir.name}.old")
     remove_scratch(old)
     with contextlib.suppress(FileNotFoundError):
@@ -43,7 +46,9 @@ def sign_of_life(output: Path, run_id: str) -> Path:
 
 
 def may_be_alive(output: Path, timeout: float) -> bool:
-    """Whether an earlier start has an attempt on a node that may not have noticed its end, or is fetching a folder."""
+    """Returns whether an earlier start has an attempt on a node that may not have noticed its end, or is fetching a
+    folder.
+    """
     for path in (output / FOLDER).glob("*.alive"):
         with contextlib.suppress(OSError):
             if time.time() < path.stat().st_mtime + timeout + min(timeout, _KILL_SECONDS):

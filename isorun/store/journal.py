@@ -26,12 +26,12 @@ def replay(folder: Path) -> SweepHistory:
 
 
 def write_journal(folder: Path, entries: Iterable[Entry]) -> None:
-    """A whole journal at once, for a folder that nobody else uses yet."""
+    """Writes a whole journal at once, in a folder that nobody else uses yet."""
     _replace_file(folder / NAME, _HEADER + _encode_lines(entries))
 
 
 class JournalReader:
-    """Safe while another process appends. Each update reads only what is new."""
+    """Reads a journal, safely while another process appends. Each update reads only what is new."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / NAME
@@ -56,8 +56,8 @@ class JournalReader:
         return self._history
 
     def _start_over(self) -> None:
-        self.size = 0  # of its whole lines
-        self.header = b""  # empty if the first line is none
+        self.size = 0  # bytes in its complete lines
+        self.header = b""  # empty if the first line is not a header
         self._history, self._count, self._last_line = SweepHistory(), 0, b""
         self._has_entries = self._has_text = False
 
@@ -80,7 +80,7 @@ def _check_format(header: Header, place: str) -> None:
 
 
 class Journal:
-    """Takes the folder's lock, and holds it until `close`."""
+    """Writes the journal. It takes the output folder's lock, and holds it until `close`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._path = folder, folder / NAME
@@ -105,11 +105,11 @@ class Journal:
         self.append(entry)
 
     def append(self, entry: Entry) -> None:
-        """For an entry that `history` already has."""
+        """Adds an entry to the next commit. `history` must already have it."""
         self._unwritten.append(entry)
 
     def commit(self) -> None:
-        """All of the added entries, or none: after a failure they wait for the next commit.
+        """Writes all of the added entries, or none: after a failure they wait for the next commit.
 
         Once it returns, they are in the file that readers will find. It checks that file even with nothing to write.
         """
@@ -141,14 +141,20 @@ class Journal:
         self._unwritten.clear()
 
     def _upgrade(self) -> None:
-        """Every format keeps the entries of those before it, so only the header changes."""
+        """Upgrades the journal to the current format.
+
+        Every format keeps the entries of those before it, so only the header changes.
+        """
         self._keep_in_place()
         self._switch_to(_HEADER + self._contents()[len(self._header) :])
         self._header = _HEADER
         _sync_folder(self.folder.parent)  # the output folder itself may be new
 
     def _keep_in_place(self) -> None:
-        """Tools such as git and rsync replace a file by a copy, and our writes would then go to a deleted file."""
+        """Reopens the journal if git or rsync has replaced it with a copy.
+
+        Our writes would otherwise go to a deleted file.
+        """
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.stat(self._path), os.fstat(self._fd)):
                 return
@@ -185,7 +191,7 @@ class Journal:
 
 
 def _replace_file(path: Path, contents: bytes, mode: int | None = None) -> None:
-    """A crash leaves either the old file or the new one."""
+    """Replaces a file's contents so that a crash leaves either the old file or the new one."""
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
@@ -202,7 +208,7 @@ def _replace_file(path: Path, contents: bytes, mode: int | None = None) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # not every file system can
+    with contextlib.suppress(OSError):  # not every file system can sync a folder
         fd = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(fd)

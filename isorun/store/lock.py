@@ -38,7 +38,7 @@ def live_holder(folder: Path) -> LockHolder | None:
 
 
 def dead_holder(folder: Path) -> tuple[LockHolder, float] | None:
-    """A sweep that never gave its lock back, and the time of its last heartbeat."""
+    """Returns the sweep that died holding the lock, if any, and the time of its last heartbeat."""
     with contextlib.suppress(OSError), (folder / NAME).open("rb") as file:
         if not _living(file.fileno(), _try_flock(file.fileno(), fcntl.LOCK_SH)) and (
             holder := _named_in(file.fileno())
@@ -48,7 +48,7 @@ def dead_holder(folder: Path) -> tuple[LockHolder, float] | None:
 
 
 def _try_flock(fd: int, kind: int) -> bool | None:
-    """None where the file system has no locks."""
+    """Tries to lock a file without waiting. Returns whether it did, or None where the file system has no locks."""
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except OSError as error:
@@ -116,7 +116,10 @@ class Lock:
         os.fsync(self._fd)
 
     def check(self) -> bool:
-        """Whether the folder is still ours. If the file was replaced by a copy, as git does, this locks the copy."""
+        """Returns whether the folder is still ours.
+
+        If the file was replaced by a copy, as git does, this locks the copy.
+        """
         with self._checking:
             try:
                 with self._path.open("r+b") as file:  # opened anew, since that is when NFS looks for changes
@@ -129,7 +132,7 @@ class Lock:
         return not self.lost
 
     def _adopt(self, fd: int) -> None:
-        if _try_flock(fd, fcntl.LOCK_EX) is not False:  # otherwise the next beat shows who has it
+        if _try_flock(fd, fcntl.LOCK_EX) is not False:  # if it is locked, the next heartbeat shows who holds it
             os.dup2(fd, self._fd, inheritable=False)
 
     def _beat(self) -> None:

@@ -26,7 +26,9 @@ def missing_entries(output: Path, history: SweepHistory, sweep: Sweep | None) ->
 
 
 def _plans_from_file(history: SweepHistory, sweep: Sweep) -> Iterator[RunPlanned]:
-    """Format 1 did not record a run's experiment, nor format 2 its version."""
+    """Yields entries that add what old formats lack, from the sweep file: a run's experiment (format 1) and its version
+    (format 2).
+    """
     for run in sweep.runs:
         known = history.runs.get(run.id)
         if known and (not known.plan.experiment or known.plan.version != run.version):
@@ -34,7 +36,10 @@ def _plans_from_file(history: SweepHistory, sweep: Sweep) -> Iterator[RunPlanned
 
 
 def _guessed_plans(history: SweepHistory) -> Iterator[RunPlanned]:
-    """Without the file, the name must do. Runs that have left the file are most likely of an earlier version."""
+    """Yields entries that group format 1's runs into experiments by name, for when there is no sweep file.
+
+    Unlisted runs count as an earlier version.
+    """
     for id, run in history.runs.items():
         if not run.plan.experiment:
             yield structs.replace(run.plan, experiment=f"{run.plan.name} {id in history.listed}")

@@ -12,7 +12,7 @@ from isorun.study.selection import Selection
 
 
 class SweepReader:
-    """It adds to the history that it is given, and writes nothing."""
+    """Brings a journal's history up to date with the sweep file, in memory. It writes nothing."""
 
     def __init__(self, output: Path, history: SweepHistory, sweep: Sweep | None, *, rereads_logs: bool = True) -> None:
         self._output, self._history, self._sweep, self._rereads_logs = output, history, sweep, rereads_logs

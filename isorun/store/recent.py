@@ -22,7 +22,10 @@ class RecentSweep(msgspec.Struct, frozen=True):
 
 @contextlib.contextmanager
 def noted(file: Path | None, output: Path, *, stays: bool) -> Iterator[None]:
-    """The note outlasts the sweep only if that is killed, or with `stays`, since nobody then saw it end."""
+    """Lists this sweep for a bare `isorun status` while it runs.
+
+    It stays listed if it is killed, or with `stays`, since nobody saw it end.
+    """
     path = _folder() / f"{hashlib.sha256(os.fsencode(output)).hexdigest()[:16]}.json"
     with contextlib.suppress(OSError, ValueError):  # a home that is read-only must not keep a sweep from running
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +45,10 @@ def recent_sweeps() -> list[RecentSweep]:
 
 
 def _folder() -> Path:
-    """A cluster's machines share one home."""
+    """Returns the folder that lists recent sweeps.
+
+    There is one for each host, since a cluster's machines share a home.
+    """
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state, "isorun", socket.gethostname())
 

@@ -153,7 +153,7 @@ class Results:
         ]
 
     def record(self, run: RunHistory) -> Record:
-        """Without the warnings that take every other record to find."""
+        """Returns one run's record, without the warnings that come from comparing it with others."""
         planned, outcome = self.planned.get(run.plan.id), self._outcome(run)
         ends = [self._end_of(run, attempt) for attempt in run.attempts]
         attempts = [self._attempt(run, attempt, end) for attempt, end in zip(run.attempts, ends, strict=True)]
@@ -219,20 +219,20 @@ class Results:
         return [by_id[id] for id in self.ranks(by_id.values())]
 
     def in_file_order(self, ids: Iterable[str]) -> list[RunHistory]:
-        """Equal results keep this order, however a table is then sorted."""
+        """Returns these runs in the sweep file's order, which breaks ties in every table."""
         return [self.runs[at] for at in sorted(map(self._positions.__getitem__, ids))]
 
     def shown_params(self, id: str) -> Params:
-        """Those that tell a run apart from the others of its name, its parent's among them."""
+        """Returns the params that tell a run apart from the others of its name, including its parent's."""
         plan = self.by_id[id].plan
         return self._shown_versions(plan) | plan.parent_params | only(plan.params, self._swept[plan.name])
 
     def parent_params(self, id: str) -> Params:
-        """Those that tell its parent apart."""
+        """Returns the params that tell this run's parent apart from other parents."""
         return self.by_id[id].plan.parent_params
 
     def selected_with(self, id: str) -> float | None:
-        """For a run that repeats a setting which was chosen for its result, returns that result."""
+        """Returns the earlier result for which this run's setting was chosen, or None if it was not chosen by one."""
         values = (self.ranking.outcome(run).value for run in runs_repeated_by(self.by_id[id], self.sweep_history))
         known = [value for value in values if value is not None]
         return mean_of(known) if known else None
@@ -293,7 +293,7 @@ class Results:
         return None
 
     def _end_of(self, run: RunHistory, attempt: AttemptHistory) -> AttemptConcluded:
-        """For an attempt that is open, it stands for how things are now."""
+        """Returns an attempt's ending, or for one that has not ended, a stand-in with its state now."""
         if attempt.end:
             return attempt.end
         cut_short: Status = "cancelled" if attempt.cancel_requested else "interrupted"
@@ -322,7 +322,9 @@ class Results:
         )
 
     def _missing_objectives(self, records: dict[str, Record]) -> Iterator[tuple[str, AttemptWarning]]:
-        """An experiment none of whose runs logs the objective, such as one that prepares data, is not meant to."""
+        """Yields a warning for each finished run that lacks the objective, unless its whole experiment does, as one
+        that prepares data would.
+        """
         ranked_ones = {self.by_id[id].plan.experiment for id, record in records.items() if record.objective is not None}
         for id, record in records.items():
             if self.objective and record.status == "ok" and record.objective is None:
@@ -332,7 +334,7 @@ class Results:
 
 
 def _latest_of_each_kind(ends: list[AttemptConcluded], discarded: int) -> Iterator[AttemptWarning]:
-    """A later attempt's warnings replace earlier ones of the same kind. Of a discarded one, only the reason stays."""
+    """Yields each kind of warning from the last attempt that gave it. Of a discarded attempt, only the reason stays."""
     by_kind: dict[str, list[AttemptWarning]] = {}
     for at, end in enumerate(ends):
         for kind in dict.fromkeys(warning.kind for warning in end.warnings):
@@ -342,7 +344,7 @@ def _latest_of_each_kind(ends: list[AttemptConcluded], discarded: int) -> Iterat
 
 
 def _distinguishing_params(plans: Iterable[RunPlanned]) -> dict[str, tuple[str, ...]]:
-    """For each name, the params to show: those swept, and any in which runs of the same name differ."""
+    """Returns, for each experiment name, the params to show: those swept, and any others in which its runs differ."""
     first: dict[str, RunPlanned] = {}
     differing: dict[str, dict[str, None]] = {}
     for plan in plans:

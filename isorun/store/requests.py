@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 120  # NFS may take a minute to show a new file
 
 
 class Request(msgspec.Struct, frozen=True):
-    to: lock.LockHolder  # so that a later sweep does not obey it
+    to: lock.LockHolder  # the sweep that it is meant for, so that a later one does not obey it
     what: Literal["interrupt", "drain", "cancel", "delete", "join"]
     call: Call = Call()  # to cancel or to join
     paths: dict[str, list[str]] = {}  # to delete, by run id
@@ -79,7 +79,10 @@ def pending(output: Path, me: lock.LockHolder) -> dict[Path, Request]:
 
 
 def acknowledge(path: Path, answer: Answer | None = None) -> None:
-    """Call it only once the journal has what follows from the request, so that a kill cannot undo it."""
+    """Answers a request and removes it.
+
+    Call it only once the journal has its effects, so that a kill cannot undo them.
+    """
     with contextlib.suppress(OSError):
         if answer:
             path.with_suffix(".answer").write_bytes(msgspec.json.encode(answer))

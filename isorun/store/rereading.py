@@ -56,7 +56,7 @@ class RunFiles:
         is_format_1 = path in self._of_format_1
         for point in read_points(path):
             is_from_log = names.source_of(point) in (FROM_LOG, PRINTED)
-            if is_from_log or is_format_1:  # that did not mark them
+            if is_from_log or is_format_1:  # format 1 did not mark the points that came from the log
                 replaced = self._patterns if is_from_log else as_written(self._patterns)
                 point = {name: value for name, value in point.items() if name not in replaced}
                 if point.keys() <= NOT_METRICS:
@@ -118,7 +118,9 @@ class RunFiles:
         )
 
     def _without_points(self, curve: CurveSummary) -> CurveSummary:
-        """If metrics files have been deleted, each attempt's lowest and highest values are still in the journal."""
+        """Returns the curve's summary from the journal's lowest and highest values, for when the metrics files have
+        been deleted.
+        """
         if not (objective := self._outdated.objective):
             return curve
         attempts = self._run.attempts

@@ -14,7 +14,10 @@ _OTHERS = ("aside", "code", "displaced", "functions", "requests", "notify.log")
 
 
 def check(sweep: Sweep) -> None:
-    """Raises UsageError. Call it before anything is written there."""
+    """Raises UsageError if the output folder has a user's file under a name that isorun needs.
+
+    Call it before anything is written there.
+    """
     output = sweep.output
     taken = [name for name, start in _FILES.items() if _holds_something_else(output / name, start)]
     if not any(os.path.lexists(output / name) for name in (journal.NAME, lock.NAME)):

@@ -15,14 +15,14 @@ class MeanAndDeviation(NamedTuple):
     mean: float
     deviation: float | None  # of the sample; None for a single value
     averaged: int
-    lacking: int  # finished runs that logged no such number
+    lacking: int  # how many finished runs logged no such number
 
 
 class SeedGroup(NamedTuple):
     """The seeds of one setting that ran under the same conditions."""
 
     records: list[Record]
-    all_seeds: Sequence[Record] = ()  # of its setting
+    all_seeds: Sequence[Record] = ()  # all runs of this setting
     rank: int | None = None
     setting: RankedSetting | None = None
 

@@ -15,7 +15,10 @@ def commit_and_dirty(folder: Path) -> tuple[str | None, bool | None]:
 
 
 def repository_of(folder: Path) -> Path | None:
-    """None also for a repository that is only above it by chance: a home folder's, or one that ignores it."""
+    """Returns the git repository that holds a folder, or None.
+
+    A home folder's, or one that ignores the folder, does not count.
+    """
     top = next((one for one in (folder, *folder.parents) if os.path.lexists(one / ".git")), None)
     if top is None or top == folder:
         return top
@@ -23,7 +26,7 @@ def repository_of(folder: Path) -> Path | None:
 
 
 def ignored(repository: Path, paths: Iterable[str]) -> set[str]:
-    """Those of the paths that git ignores. A tracked file never is, nor a folder that holds one."""
+    """Returns those of the paths that git ignores. A tracked file never is, nor a folder that holds one."""
     return set(_ask(repository, "check-ignore", "-z", "--stdin", stdin="\0".join(paths)).split("\0")) - {""}
 
 

@@ -24,12 +24,12 @@ _PATH = re.compile(r"[\w./+-]+\.\w+")
 
 class ExpectedCode(NamedTuple):
     info: CodeInfo
-    files: Manifest  # of its fingerprint
+    files: Manifest  # the files that its fingerprint covers
     known: KnownCode
 
 
 class CodeInspector:
-    """Not safe for two threads at once."""
+    """Works out which code an attempt will run. It is not safe for two threads at once."""
 
     def __init__(self, sweep: Sweep, snapshots: Snapshots) -> None:
         self._snapshots = snapshots
@@ -44,7 +44,10 @@ class CodeInspector:
         return snapshot.locate(path) if snapshot else path
 
     def inspect(self, experiment: Experiment, command: list[str], cwd: str, used_before: Iterable[str]) -> ExpectedCode:
-        """`used_before` are the files of the run's earlier attempts, whose values count only if those are unchanged."""
+        """Returns the code that an attempt is expected to use.
+
+        `used_before` are the files of the run's earlier attempts, whose values count only if those are unchanged.
+        """
         snapshot = self._snapshots.of(experiment)
         entry = project.own_code(experiment, self._workdir)
         config = project.in_real_folder(experiment.config_file.path) if experiment.config_file else None

@@ -33,7 +33,7 @@ class CodeAtCall:
         self.fingerprint = fingerprint_of(self.manifest)
 
     def equals(self, earlier: Manifest) -> bool:
-        """Whether no file has changed, come or gone, apart from what runs write."""
+        """Returns whether no file has changed, come or gone, apart from what runs write."""
         changed = {path for path, _ in self.manifest.items() ^ earlier.items()} - self._history.run_outputs
         # The journal learns what a run writes only once that has ended.
         return bool(earlier) and all(kinds.may_be_data(path) and kinds.looks_like_results(path) for path in changed)
@@ -89,7 +89,8 @@ def read_kept(sweep: Sweep, fingerprint: str) -> dict[Path, bytes]:
             contents = todays
         if contents is not None:
             files[path] = contents
-        elif name.endswith(kinds.SOURCE_SUFFIXES):  # a token may have been renewed, and the run's record shows that
+        # Only source files must match, since a config may hold a token that was renewed.
+        elif name.endswith(kinds.SOURCE_SUFFIXES):
             raise LookupError(name)
     return files
 

@@ -31,7 +31,9 @@ def move_written_files(sweep: Sweep, history: SweepHistory) -> Iterator[Message]
 
 
 def make_private(output: Path, history: SweepHistory) -> None:
-    """Their copies could be more readable than the originals, and a killed sweep left links to the project behind."""
+    """Hides the code copies of format 2 from other users, and removes the links to the project that a killed sweep left
+    in them.
+    """
     snapshots = [output / _FOLDER / fingerprint for fingerprint in history.code] if (output / _FOLDER).is_dir() else []
     archive = CodeArchive(output).files
     for folder in filter(Path.is_dir, [archive, *snapshots] if history.code else []):
@@ -81,7 +83,10 @@ def _move(snapshot: Path, manifest: dict[str, str], sweep: Sweep) -> Iterator[Me
 
 
 def _copy_of_workdir(snapshot: Path, files: list[Path], manifest: dict[str, str], workdir: Path) -> Path:
-    """A snapshot began two folders above the project, which may have been moved or renamed since."""
+    """Returns the project's folder inside a snapshot of format 2.
+
+    A snapshot began two folders above the project, which may have been moved or renamed since.
+    """
     inside = [Path(name).parts for name in manifest if not name.startswith("..")]
     for parts in inside[:1]:
         for path in sorted(files, key=lambda path: len(path.parts)):

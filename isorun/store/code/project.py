@@ -81,7 +81,7 @@ def files_to_keep(root: Path) -> Iterator[Path]:
 
 
 def _walk(folders: list[Path], root: Path) -> Iterator[Path]:
-    """Goes through the upper folders first, where code usually is, and not into data."""
+    """Yields the project's files, upper folders first, since code is usually there. It skips folders of data."""
     waiting, seen = deque(folders), 0
     while waiting and seen < _MOST_ENTRIES:
         folder = waiting.popleft()
@@ -95,7 +95,7 @@ def _walk(folders: list[Path], root: Path) -> Iterator[Path]:
 
 
 def is_made_by_a_tool(folder: Path) -> bool:
-    """Whether it is an environment, a cache, or the output of isorun or a tracker."""
+    """Returns whether a folder is an environment, a cache, or the output of isorun or a tracker."""
     if folder.name in _TOOL_FOLDERS or folder.name.startswith("."):
         return True
     return any(os.path.lexists(folder / mark) for mark in _MARKS_OF_NO_CODE)

@@ -23,7 +23,10 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 
 class Snapshot:
     def __init__(self, folder: Path, files: Mapping[Path, bytes], *, is_of_a_call: bool = False) -> None:
-        """After a call, an edit usually follows at once. So then JSON counts as config, and not as data."""
+        """Saves copies of `files`.
+
+        For an `isorun run` call, JSON counts as config too, since an edit usually follows at once.
+        """
         self.folder = str(folder)
         self.git_state: tuple[str | None, bool | None] = None, None
         folder.parent.mkdir(mode=0o700, exist_ok=True)
@@ -42,7 +45,10 @@ class Snapshot:
         return copy if copy.exists() else path
 
     def why_not_as_it_was(self, mentioned: Iterable[str]) -> str | None:
-        """A shell reads today's files, so one that has been edited would give a wrong result under the old version."""
+        """Returns an error if a shell file has been edited since the snapshot.
+
+        A shell would read today's file, under the old version's name.
+        """
         for path in mentioned:
             if path.endswith(project.SHELL_SUFFIXES) and edited_copy(self.folder, path):
                 return (
@@ -70,7 +76,7 @@ class Snapshot:
 
 
 class Snapshots:
-    """Those of one start of a sweep. Not safe for two threads at once."""
+    """The code snapshots of one start of a sweep. It is not safe for two threads at once."""
 
     def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
         self._sweep, self._history, self._folder = sweep, history, sweep.output / SNAPSHOT

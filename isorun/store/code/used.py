@@ -15,7 +15,7 @@ from isorun.worker.files import kinds
 class UsedFile(NamedTuple):
     path: str  # relative to the workdir
     hash: str
-    contents: bytes | None  # None if it is private now, or has no copy since it was then
+    contents: bytes | None  # None if the file is private now, or was when the run used it
 
 
 def used_files(output: Path, history: SweepHistory, run: RunHistory, workdir: Path | None) -> Iterator[UsedFile]:
