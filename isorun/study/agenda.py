@@ -28,7 +28,7 @@ from isorun.study.selection import Selection
 from isorun.study.standings import RunningCurves, Standings
 
 Order = tuple[int, ...]  # sorts runs as the file lists them, and a stage's by their parents
-News = Entry | Notice | Run  # a run is one that has joined the agenda, or that no longer has to wait
+News = Entry | Notice | Run  # a Run here has just joined the agenda, or no longer has to wait
 
 
 class Agenda:
@@ -39,7 +39,7 @@ class Agenda:
         selection: Selection | None = None,
         running: RunningCurves | None = None,
     ) -> None:
-        """It changes neither `sweep` nor `history`."""
+        """Works out the runs that exist and are owed. It changes neither `sweep` nor `history`."""
         self.sweep, self.selection, self._history = sweep, selection or Selection(), history
         self.runs: dict[str, Run] = {}
         self.searches: dict[Hashable, SearchProgress] = {}  # by their key
@@ -47,7 +47,7 @@ class Agenda:
         self.open_searches = OpenSearches()
         self.standings = Standings(history, sweep.objective, running or {})
         self.must_be_rebuilt = False  # after a rare change that would take runs away
-        self._is_new = True  # while this method runs
+        self._is_new = True  # True only during __init__
         self._order: dict[str, Order] = {}
         self._order_of_search: dict[SearchProgress, Order] = {}
         self._parents_taken: set[tuple[Stage, str]] = set()
@@ -75,7 +75,7 @@ class Agenda:
         return self._sorted(self.runs.values())
 
     def is_picked(self, run: Run) -> bool:
-        """Whether `--only` selects it."""
+        """Returns whether `--only` selects it."""
         if not self.selection.globs:
             return True
         progress = self.search_of.get(run.id)
@@ -91,7 +91,7 @@ class Agenda:
         return [stage for stage in self.sweep.stages if self.selection.picks_name(stage.experiment.name)]
 
     def waits(self, stage: Stage) -> bool:
-        """Whether it may still get more parents."""
+        """Returns whether it may still get more parents."""
         return not self._followed[stage.after.name].is_complete
 
     def waiting_stages(self) -> list[Stage]:
@@ -111,7 +111,7 @@ class Agenda:
         return any(self.is_picked(run) and not self.has_ended(run) for run in self.runs.values())
 
     def owes_runs(self, identities: Container[str] | None = None) -> bool:
-        """Whether a search, race or stage will make more runs, of these experiments or of any."""
+        """Returns whether a search, race or stage will make more runs, of these experiments or of any."""
         experiments = [progress.search.experiment for progress in self.searches.values() if progress.left]
         experiments += (stage.experiment for stage in self.waiting_stages())
         experiments += (one.runs[0].experiment for race in self.open_races() for one in race.entrants)
@@ -122,7 +122,7 @@ class Agenda:
         return bool(known and known.has_ended)
 
     def holds(self, run: Run) -> bool:
-        """Whether a run must not start, since its parent may not stay among the best, or has lost its files."""
+        """Returns whether a run must not start, since its parent may not stay among the best, or has lost its files."""
         return self._awaits_choice(run.experiment) or self.cleaned_ancestor(run) is not None
 
     def cleaned_ancestor(self, run: Run) -> str | None:
@@ -136,7 +136,7 @@ class Agenda:
         return bool(known and is_outdated(self._history, known, run.experiment.patterns, self.sweep.objective))
 
     def take(self, entry: Entry) -> None:
-        """Call it with each entry, once the history has it. `advance` then draws the consequences."""
+        """Notes a journal entry that the history already has. `advance` then makes any runs that follow from it."""
         match entry:
             case entries.AttemptStarted() | entries.AttemptConcluded() | entries.RunRequeued() | entries.RunCancelled():
                 self.review(entry.id)
@@ -208,7 +208,7 @@ class Agenda:
             self._add_more_seeds(run, self.races.add(run, is_settled=self._is_settled(run)))
 
     def _add_more_seeds(self, usual: Run, runs: list[Run]) -> None:
-        """They are listed after `usual`, which is the last of the seeds that every setting gets."""
+        """Adds a race's extra seeds. They are listed after `usual`, the last of the seeds that every setting gets."""
         for run in runs:
             if progress := self.search_of.get(usual.id):
                 self.search_of[run.id] = progress
@@ -306,13 +306,16 @@ class Agenda:
             heapq.heappush(self._due, (followed.turn, followed.name))
 
     def _has_all_settings(self, name: str) -> bool:
-        """`name` is that of a table."""
+        """Returns whether no search or stage will add a setting to the table of this name."""
         searches = (progress for progress in self.searches.values() if name in ("", progress.search.experiment.name))
         stages = (stage for stage in self.sweep.stages if stage.experiment.name == name)
         return not any(progress.left for progress in searches) and not any(map(self.waits, stages))
 
     def _advance_stages_and_races(self) -> None:
-        """A race that ends lets a stage begin, which may be a race itself."""
+        """Advances stages and races until nothing changes.
+
+        A race that ends lets a stage begin, which may be a race itself.
+        """
         while not self.must_be_rebuilt:
             self._advance_stages()
             for race in self.open_races():
@@ -324,7 +327,10 @@ class Agenda:
                 return
 
     def _advance_stages(self) -> None:
-        """Earlier stages go first, so that each name is looked at with all the runs that it can have by now."""
+        """Makes the runs of the stages that are due.
+
+        Earlier stages go first, so that later ones see all of their parents.
+        """
         while self._due and not self.must_be_rebuilt:
             _, name = heapq.heappop(self._due)
             if self._due and self._due[0][1] == name:
@@ -412,7 +418,7 @@ class Agenda:
 
     @functools.cached_property
     def _earlier_parents(self) -> set[tuple[str | None, str | None]]:
-        """The pairs of a stage's identity and a parent for which the journal has runs."""
+        """Returns the pairs of a stage's identity and a parent for which the journal has runs."""
         return {(run.plan.experiment, run.plan.parent) for run in self._history.runs.values() if run.plan.parent}
 
     def _sorted(self, runs: Iterable[Run]) -> list[Run]:

@@ -109,7 +109,7 @@ class AttemptMetrics:
             for tag, value in point.items():
                 if name := names_of.get(Origin(source, tag)):
                     values[name] = value
-                # A value keeps its own position, and a name that is past the limit has no owner.
+                # Counters are kept with each value, and names past the limit on metrics are dropped.
                 elif tag in COUNTERS or (tag not in NOT_METRICS and not self._has_tally(source, tag)):
                     values[tag] = value
             has_lost_its_metrics = values.keys() <= {*COUNTERS} and point.keys() - NOT_METRICS - {*COUNTERS}
@@ -133,7 +133,7 @@ class AttemptMetrics:
 
     @property
     def cyclic(self) -> set[str]:
-        """The counters that have begun anew within this attempt, and so do not tell how far it has come."""
+        """Returns the counters that have begun anew within this attempt, and so do not tell how far it has come."""
         return {name for stream in self._streams.values() for name in stream.cyclic}
 
     def first_position(self) -> Position:
@@ -193,7 +193,7 @@ class AttemptMetrics:
         return any(its_source == source and tag in stream.tallies for (its_source, _), stream in self._streams.items())
 
     def _tally(self, origin: Origin) -> "_Tally":
-        """Of several ranks that give a metric, the lowest speaks for all."""
+        """Returns the running totals of one metric. If several ranks give it, the lowest rank's count."""
         ranks = [
             rank
             for (source, rank), stream in self._streams.items()

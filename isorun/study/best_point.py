@@ -29,7 +29,7 @@ _MISSING: Any = object()
 
 class BestPoint(NamedTuple):
     values: dict[str, Any]
-    elsewhere: set[str]  # metrics whose values belong to other positions
+    elsewhere: set[str]  # metrics that have values only at other positions
 
 
 class _Sightings:
@@ -39,15 +39,15 @@ class _Sightings:
         self.count = 0
         self.with_reports = False  # in a point that holds the objective too
         self.same_number = _MISSING  # its nth value, where the best report is the nth
-        # By order, in the objective's own stream.
+        # A gap is the stretch between two reports of the objective, numbered in order.
         self.first_gap: int | None = None
         self.last_gap: int | None = None
-        self.inner_gaps = 0  # how many of those between two reports it was in
+        self.inner_gaps = 0  # how many gaps between two reports it appeared in
         self.varies_in_a_gap = False
         self.last_value = _MISSING
         self.before = _MISSING  # its last value in the gap before the best report
         self.after = _MISSING  # its first in the gap after it
-        # By counters.
+        # The lowest and highest counters at which it appeared.
         self.first: Position = {}
         self.furthest: Position = {}
         self.same_position = _MISSING
@@ -56,7 +56,10 @@ class _Sightings:
 def find_best_point(
     read: Callable[[], Iterable[Point]], attempt: AttemptMetrics, best: Value, *, ran_to_end: bool
 ) -> BestPoint:
-    """`read` gives the points that `attempt` was made from. Only if it `ran_to_end` is its last gap whole."""
+    """Returns the values of all metrics at the objective's best point.
+
+    `read` gives the points that `attempt` was made from. Only if it `ran_to_end` is its last gap whole.
+    """
     series = best.piece.series
     source = attempt.origin_of(series).source
     point = next(itertools.islice(read(), series.rows[best.at], None), {})
@@ -159,7 +162,9 @@ class _Finder:
         return BestPoint(values, elsewhere)
 
     def _counters_may_follow_reports(self) -> bool:
-        """Whether the script may print a round's counter after its report, as in `val 0.3` and then `Epoch 1 done`."""
+        """Returns whether the script may print a round's counter after its report, as in `val 0.3` and then `Epoch 1
+        done`.
+        """
         reports = self._series.count
         everywhere = (seen for seen in self._seen.values() if self._is_in_every_inner_gap(seen))
         if any((seen.first_gap, seen.last_gap) == (1, reports - 1) for seen in everywhere):
@@ -169,7 +174,7 @@ class _Finder:
         return any(self._follows_each_report(seen) and not seen.varies_in_a_gap for seen in counters)
 
     def _counters_tell(self, seen: _Sightings) -> bool:
-        """Whether the counters that a metric shares with the objective pick out the best report, and no other."""
+        """Returns whether the counters that a metric shares with the objective pick out just the best report."""
         shared = seen.furthest.keys() & self._position.keys()
         if not shared or shared & self._series.cyclic:
             return False
@@ -184,7 +189,7 @@ class _Finder:
         return all(any(position.get(name) != self._position[name] for name in shared) for position in positions)
 
     def _may_count_from_another_number(self, seen: _Sightings) -> bool:
-        """Whether a counter both begins and ends one away from the objective's, as when `epoch + 1` is printed."""
+        """Returns whether a counter begins and ends one away from the objective's, as when `epoch + 1` is printed."""
         first, last = self._series.position(0), self._series.position(len(self._series) - 1)
         shared = seen.first.keys() & first.keys()
         shifts = ((seen.first[name] - first[name], seen.furthest[name] - last[name]) for name in shared)
@@ -208,7 +213,10 @@ class _Finder:
         return self._is_in_every_inner_gap(seen) and seen.first_gap == 1 and seen.last_gap == self._series.count
 
     def _belongs_to_other_positions(self, name: str, seen: _Sightings) -> bool:
-        """A constant, or a score from before or after the training, belongs to the whole run."""
+        """Returns whether a metric varies over the run, and so may not be shown beside the best value.
+
+        A constant, or a score from before or after training, may.
+        """
         if not seen.with_reports and (seen.last_gap == 0 or seen.first_gap == self._series.count):
             return False
         is_single_amid_reports = seen.count == 1 and (seen.with_reports or bool(seen.inner_gaps))

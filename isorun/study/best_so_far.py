@@ -18,7 +18,7 @@ class BestSoFar:
 
     @property
     def score(self) -> float:
-        """Lower is better, whatever the goal."""
+        """Returns the best value so far, signed so that lower is better."""
         return self.sign * self.improvements[-1][1] if self.improvements else math.inf
 
     def best_after(self, report: int) -> float | None:

@@ -14,13 +14,13 @@ class Choice(NamedTuple):
     """The ranking of an experiment that has ended, for the stages that follow its best settings."""
 
     name: str
-    rows: list[RankedSetting]  # those that have a rank
+    rows: list[RankedSetting]  # only the settings that have a rank
     stages: Sequence[Stage]
-    sign: int  # of the objective
+    sign: int  # -1 if higher is better
 
     @property
     def best(self) -> list[list[str]]:
-        """The finished runs of as many settings as any of the stages takes."""
+        """Returns the ids of the finished runs of each top setting, for as many settings as any stage takes."""
         most = max(stage.after.top or 0 for stage in self.stages)
         return [[run.plan.id for run in row.finished] for row in self.rows[:most]]
 

@@ -48,7 +48,10 @@ def among_the_best(agenda: Agenda, ranking: Ranking, history: SweepHistory, keep
 
 
 def _possibly_best(rows: list[RankedSetting], keep: int, ranking: Ranking) -> Iterator[RunHistory]:
-    """A setting with a seed still to come may rise or fall, so it stays and takes none of the places."""
+    """Yields the runs that may end up among the `keep` best.
+
+    A setting with a seed still to come stays, and takes none of the places.
+    """
     places: dict[str, RankedSetting] = {}
     for row in rows:
         setting = row.all_seeds[0].plan.id
@@ -62,7 +65,7 @@ def _possibly_best(rows: list[RankedSetting], keep: int, ranking: Ranking) -> It
 
 
 def _could_rise_above(row: RankedSetting, last_kept: RankedSetting, ranking: Ranking) -> bool:
-    """Whether its values are better, and it is behind only for seeds that failed or that ran other code."""
+    """Returns whether its values are better, and it is behind only for seeds that failed or that ran other code."""
     if len(row.runs) == len(row.all_seeds) and all(run.status in ENDED_WELL for run in row.all_seeds):
         return False
     outcomes = (outcome for outcome in map(ranking.outcome, row.all_seeds) if outcome.is_sound)
@@ -71,7 +74,10 @@ def _could_rise_above(row: RankedSetting, last_kept: RankedSetting, ranking: Ran
 
 
 def _without_objective(rows: list[RankedSetting]) -> Iterator[RunHistory]:
-    """A setting that finishes without the objective, as when it prepares data, is not worse than any other."""
+    """Yields the runs of settings that finish without the objective, such as one that prepares data.
+
+    They are not worse than any other.
+    """
     with_value = {row.all_seeds[0].plan.id for row in rows if row.mean is not None}
     for row in rows:
         if row.all_seeds[0].plan.id not in with_value:

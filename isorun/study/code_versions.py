@@ -27,7 +27,10 @@ def changed_files(history: SweepHistory, first: AttemptHistory, second: AttemptH
 
 
 def differing_files(history: SweepHistory, ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
-    """A file that only one of the two versions has does not count, since code that uses it has changed too."""
+    """Returns the files whose hashes differ.
+
+    One that only one version has does not count, since the code that uses it has changed too.
+    """
     if ours is theirs:
         return []
     differing = (path for path, hash in ours.items() if theirs.get(path, hash) != hash)
@@ -63,7 +66,10 @@ def package_name(name: str) -> str:
 
 
 def is_entry_ignored(history: SweepHistory, code_file: str) -> bool:
-    """The journal has an entry's path from the output folder, so only its end can be compared."""
+    """Returns whether `ignore_changes` covers the entry's file.
+
+    The journal has its path from the output folder, so only the end is compared.
+    """
     parts = code_file.split("/")
     return any(_is_ignored(history, "/".join(parts[at:])) for at in range(len(parts)))
 

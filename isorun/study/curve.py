@@ -22,7 +22,7 @@ class Curve:
     def __init__(self, attempts: Sequence[AttemptMetrics], files: Sequence[MetricsFile], name: str | None) -> None:
         self.pieces: list[Piece] = []
         self.finals: list[Piece] = []  # results such as a returned value, which count but are no reports
-        self.first_attempt = 0  # the last one that began the training anew
+        self.first_attempt = 0  # the last attempt that began the training anew
         self.may_repeat = False
         self._attempts, self._files = attempts, files
         for number, attempt in enumerate(attempts):
@@ -57,7 +57,7 @@ class Curve:
         attempt, series = self._attempts[number], found[0] if found else Series()
         finals = [Piece(number, final, 0, len(final)) for final in found]
         if self.pieces and (not series or attempt.origin_of(series).source == RETURNED):
-            self.finals = finals  # it resumed after the last report, and only had to test or to return
+            self.finals = finals  # it resumed after the last report, and only tested or returned a result
             return
         start, overlap = 0, None
         if self.pieces:
@@ -73,7 +73,7 @@ class Curve:
             self.finals = finals[1:]
 
     def _starts_over(self, number: int, overlap: Overlap | None) -> bool:
-        """Whether an attempt began again from where the run had begun. Whatever can tell must say so."""
+        """Returns whether an attempt restarted training from the beginning. Every available sign must agree."""
         attempt = self._attempts[number]
         first = next((earlier for earlier in self._attempts[self.first_attempt : number] if earlier.has_values), None)
         if not first or attempt.notes:  # with a note, a Trainer has said that it resumed

@@ -55,7 +55,10 @@ def _diverged(run: RunHistory, outcome: Outcome, name: str) -> AttemptWarning:
 
 
 def _requirement_missed(required: Requirement, value: float | None) -> AttemptWarning:
-    """The text is the same for all runs that miss it, so that it is given once."""
+    """Returns the warning for a run that misses `require`.
+
+    Its text is the same for all such runs, so that it is printed once.
+    """
     show = show_size if required.name.endswith("_bytes") else "{:g}".format
     if value is None or math.isnan(value):
         why = f"it logged no number for `{required.name}`"
@@ -117,7 +120,7 @@ def missing_objective(objective: Objective, logged: Any) -> AttemptWarning:
 
 
 def no_effect(run: RunPlanned, twin: RunPlanned) -> AttemptWarning:
-    """For two runs of one experiment that logged identical values."""
+    """Returns the warning for two runs of one experiment that logged identical values."""
     names = sorted(name for name in run.params | twin.params if run.params.get(name) != twin.params.get(name))
     fix = "check that the program sets no seed of its own" if names == ["seed"] else "check that the program uses that"
     differ = " and ".join(f"`{name}`" for name in names) or "their parent"
@@ -125,6 +128,6 @@ def no_effect(run: RunPlanned, twin: RunPlanned) -> AttemptWarning:
 
 
 def changed(kind: str, names: Sequence[str], *, between: str, fix: str) -> AttemptWarning:
-    """For files or packages. `kind` is `code_changed` or `environment_changed`."""
+    """Returns the warning that files or packages changed. `kind` is `code_changed` or `environment_changed`."""
     named = ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
     return AttemptWarning(kind, f"{named} changed {between}; {fix}. If that is harmless, list it in `ignore_changes`")

@@ -44,7 +44,7 @@ class ReportFollower:
             return None
         if report > self.inherited:
             return self._overdue or self._judge(rules, value, leader)
-        # A stop that an interruption forestalled waits for a new report, which shows where the run has resumed.
+        # A stop that was due when the run was interrupted waits for a new report, which shows where it resumed.
         self._overdue = self._overdue or self._judge(rules, value, None)
         return None
 

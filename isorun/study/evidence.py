@@ -33,7 +33,7 @@ class Evidence:
         self._history, self._ranking = history, ranking
 
     def sample_of(self, row: RankedSetting, value_of: Callable[[RunHistory], float | None] | None = None) -> Sample:
-        """`value_of` gives another metric than the objective."""
+        """Returns one setting's values by seed. `value_of` gives a metric other than the objective."""
         value_of = value_of or (lambda run: self._ranking.outcome(run).value)
         finite = [(run, value) for run in row.finished if math.isfinite(value := _or_nan(value_of(run)))]
         fresh = [(run, value) for run, value in finite if not self._is_replay(run)]
@@ -52,7 +52,7 @@ class Evidence:
         )
 
     def _is_replay(self, run: RunHistory) -> bool:
-        """Whether it only repeats a run that was selected for its result, luck included."""
+        """Returns whether it only repeats a run that was selected for its result, luck included."""
         selected = runs_repeated_by(run, self._history)
         if "seed" in run.plan.params and any(other.plan.params == run.plan.params for other in selected):
             return True
@@ -70,7 +70,10 @@ class Evidence:
         return seeds
 
     def _trace_of(self, run_and_value: tuple[RunHistory, float]) -> Hashable:
-        """Seeds that all reach a cap, but by different paths, have had an effect."""
+        """Returns what tells a run's curve from another's.
+
+        Seeds that reach the same cap by different paths have had an effect.
+        """
         run, value = run_and_value
         return value, run.digest, tuple(map(tuple, self._ranking.outcome(run).curve.improvements))
 

@@ -11,21 +11,24 @@ class Followed:
     """The experiments of one name, which stages follow. It is complete once none of its results can change."""
 
     def __init__(self, name: str, turn: int) -> None:
-        self.name, self.turn = name, turn  # it comes after all that it follows itself
+        self.name, self.turn = name, turn  # `turn` orders it after all the names that it follows
         self.stages: list[Stage] = []
         self.runs: list[Run] = []
         self.unsettled: set[str] = set()  # runs that have not ended, or whose metrics must be read again
         self.searching: set[SearchProgress] = set()
-        self.waits_for: set[str] = set()  # names that are not complete, and whose runs may yet give it more
+        self.waits_for: set[str] = set()  # unfinished experiments whose runs may yet add runs to this one
         self.newly_ok: list[Run] = []
-        self.held: list[Run | SearchProgress] = []  # made for an earlier choice of its best
+        self.held: list[Run | SearchProgress] = []  # runs and searches made for an earlier choice of the best settings
         self.has_earlier_choice = False
         self.is_complete = False
         self.choice: Choice | None = None
 
 
 def followed_names(all_stages: Sequence[Stage]) -> dict[str, Followed]:
-    """The file's reader has put each stage after all those whose name it follows."""
+    """Returns, for each name that `after` mentions, the stages that follow it.
+
+    The stages must be in the order in which they run.
+    """
     followed: dict[str, Followed] = {}
     for stage in all_stages:
         if stage.after.name not in followed:

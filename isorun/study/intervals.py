@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 Verdict = Literal["baseline", "better", "worse", "same", "undecided"]
 Values = Mapping[Hashable, float]  # by seed
 
-RISK = 0.045  # that any interval of a comparison is wrong. The rest of 5% is for noise that is not quite normal
+RISK = 0.045  # the chance that any interval is wrong. The rest of 5% allows for noise that is not quite normal
 _MOST_SEEDS = 1000
-_FINEST_STEP = 1e-4  # of the values' range. Anything finer is as good as continuous
+_FINEST_STEP = 1e-4  # as a share of the values' range. Anything finer counts as continuous
 
 
 class Difference(NamedTuple):
@@ -20,10 +20,13 @@ class Difference(NamedTuple):
 
     mean: float
     error: float  # its standard error
-    seeds: int  # on the side that has fewer
+    seeds: int  # the smaller of the two settings' seed counts
 
     def interval(self, risk: float, seeds: int | None = None) -> tuple[float, float]:
-        """With `seeds`, it is what so many would give, were the spread the same."""
+        """Returns the confidence interval.
+
+        With `seeds`, it is the one that so many seeds would give at the same spread.
+        """
         seeds = seeds or self.seeds
         reach = _t_quantile(seeds - 1, risk / 2) * self.error * math.sqrt(self.seeds / seeds)
         return self.mean - reach, self.mean + reach
@@ -36,7 +39,7 @@ class Difference(NamedTuple):
 
 
 def risk_of_each(settings: int, looks: int, *, is_baseline_picked: bool) -> float:
-    """Shares the risk out over the comparisons, and over the times that a race has looked at them.
+    """Returns the risk allowed to each comparison: 5%, divided by the comparisons and by the times that a race looks.
 
     A baseline that was picked for its result could have been any of the settings, so every pair counts.
     """
@@ -66,7 +69,7 @@ def difference_of(values: Values, baseline: Values) -> Difference | None:
 
 
 def verdict_of(interval: tuple[float, float], sign: int, margin: float | None) -> Verdict:
-    """`sign` is the objective's."""
+    """Returns the verdict for a difference's interval. `sign` is -1 where higher is better."""
     low, high = interval
     if margin is not None and -margin <= low and high <= margin:
         return "same"

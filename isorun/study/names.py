@@ -83,7 +83,7 @@ def find_name(name: str, logged: Collection[str]) -> str | None:
 
 
 def may_be_called(name: str, source: str, tag: str) -> bool:
-    """Whether a source's tag may end up with this name, once all sources are known."""
+    """Returns whether a source's tag may end up with this name, once all sources are known."""
     if source == "trainer":
         return tag in (name, _trainers_name(name))
     return tag == name or (is_tensorboard(source) and name.endswith(f"/{tag}"))
@@ -104,7 +104,7 @@ def origin_of_curve(counts: Mapping[Origin, int]) -> Origin | None:
 
 
 def _trainers_name(name: str) -> str:
-    """The transformers Trainer gives W&B its `eval_loss` as `eval/loss`, and its `loss` as `train/loss`."""
+    """Returns the transformers Trainer's name for a W&B metric, such as `eval_loss` for `eval/loss`."""
     group, _, rest = name.partition("/")
     if group not in _GROUPS or not rest:
         return name
@@ -121,7 +121,10 @@ def _called_otherwise(name: str, origins: Mapping[str, list[Origin]]) -> str | N
 
 
 def _unused_name(source: str, tag: str, taken: set[str]) -> str:
-    """Writers for training and validation often use the same tag, so all but the first get their folder's name."""
+    """Returns a name for a TensorBoard tag that no other metric has.
+
+    Writers for training and validation often use the same tag, so all but the first get their folder's name.
+    """
     folder = source.partition(":")[2]
     for name in (tag, f"{folder.rpartition('/')[2]}/{tag}"):
         if name not in taken:

@@ -67,7 +67,10 @@ def totals_of(run: RunHistory) -> dict[str, float | None]:
 def _missed(
     run: RunHistory, curve: CurveSummary, last: dict[str, Any], objective: Objective
 ) -> Iterator[tuple[Requirement, float | None]]:
-    """A run that was stopped early, or a stage's, need not log what is required."""
+    """Yields each requirement that the run misses, with its value.
+
+    A run that was stopped early, or a stage's, need not log it.
+    """
     values = totals_of(run) | last | ((curve.best or {}) if objective.at == "best" else {})
     for required in objective.require:
         if (value := number(values.get(required.name))) is None:

@@ -46,7 +46,7 @@ def outdated_runs(sweep: Sweep, history: SweepHistory) -> Iterator[OutdatedRun]:
 
 
 def is_outdated(history: SweepHistory, run: RunHistory, patterns: dict[str, str], objective: Objective | None) -> bool:
-    """Whether the files of a run must be read again before the journal tells its outcome."""
+    """Returns whether the files of a run must be read again before the journal tells its outcome."""
     if not run.attempts or not run.attempts[-1].end:
         return False
     if patterns and any(needs_rereading(attempt, patterns) for attempt in run.attempts[run.discarded :]):
@@ -60,7 +60,7 @@ def is_outdated(history: SweepHistory, run: RunHistory, patterns: dict[str, str]
 
 
 def needs_summary(run: RunHistory, objective: Objective | None) -> bool:
-    """Whether there is anything to say of a run's curve: it has the objective, or it may have started over."""
+    """Returns whether there is anything to say of a run's curve: it has the objective, or it may have started over."""
     logged = [attempt.metrics.last for attempt in run.attempts[run.discarded :] if attempt.metrics.last]
     if len(run.attempts) > 1:
         return bool(logged)
@@ -68,7 +68,7 @@ def needs_summary(run: RunHistory, objective: Objective | None) -> bool:
 
 
 def needs_rereading(attempt: AttemptHistory, patterns: dict[str, str]) -> bool:
-    """Whether an ended attempt's metrics lack what these patterns would find in its log."""
+    """Returns whether an ended attempt's metrics lack what these patterns would find in its log."""
     if not (patterns and attempt.end):
         return False
     written, fallback, found = as_written(patterns), fallback_in(patterns), attempt.metrics.last

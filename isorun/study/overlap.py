@@ -33,7 +33,7 @@ def cut_at(pieces: list[Piece], stop: int) -> list[Piece]:
 
 class Overlap:
     def __init__(self, pieces: list[Piece], series: Series, *, has_other_batch: bool) -> None:
-        """`pieces` are the curve so far, and `series` is the later attempt's."""
+        """Lines up a later attempt's `series` with `pieces`, the curve so far."""
         self._pieces, self._series = pieces, series
         self._earliest, self._latest = pieces[0], pieces[-1]
         self._end = self._latest.series.position(self._latest.stop - 1)
@@ -47,7 +47,10 @@ class Overlap:
 
     @property
     def repeats_first_value(self) -> bool:
-        """A seeded run that starts over repeats itself, while a flat curve just goes on."""
+        """Returns whether the attempt begins with the run's first value, as a seeded restart does.
+
+        A flat curve does not count.
+        """
         first, last = self._first_and_last_value()
         is_flat = first == last and sum(piece.reports for piece in self._pieces) > 1
         return self._series.values[0] == first and not is_flat
@@ -63,7 +66,10 @@ class Overlap:
         return piece.start + at if known[at : at + overlap] == values[:overlap] else None
 
     def _after_first_evaluation(self) -> int:
-        """Many scripts evaluate once before they train. An unbroken run would have done that only at its very start."""
+        """Returns the index after an evaluation that the attempt made before training.
+
+        An unbroken run would make that only at its very start.
+        """
         series, earliest = self._series, self._earliest
         first = _first_with_position(series)
         if first:
@@ -97,12 +103,14 @@ class Overlap:
         return None if kept == [] and self._is_next_epoch(resumed_at) else kept
 
     def _holds_only_evaluation(self, kept: list[Piece]) -> bool:
-        """Whether all that stays is from before the first counter, and the series has its own such values."""
+        """Returns whether all that stays is from before the first counter, and the series has its own such values."""
         last = kept[-1]
         return not self.start and len(kept) == 1 and not last.series.position(last.stop - 1)
 
     def _counts_on(self, resumed_at: Position) -> bool:
-        """Whether a step goes on rising, although the epoch begins anew, as it may in a second phase of training."""
+        """Returns whether a step goes on rising, although the epoch begins anew, as it may in a second phase of
+        training.
+        """
         piece = self._latest
         before = piece.series.position(max(piece.start, piece.stop - 2))
         for name in (_INNER_COUNTERS & resumed_at.keys() & before.keys()) - piece.series.restarting - self.ignored:
@@ -130,7 +138,9 @@ class Overlap:
         return min(stop, series.index_of_report(series.reports_before(first) + kept + 1)) if kept else first
 
     def _is_next_epoch(self, resumed_at: Position) -> bool:
-        """A step alone cannot tell a restart from a new epoch. A value that goes on from the last one can."""
+        """Returns whether a lower step means a new epoch rather than a restart, judging by whether the value goes on
+        from the last one.
+        """
         if not resumed_at.keys() <= _INNER_COUNTERS:
             return False
         first, last = self._first_and_last_value()
@@ -160,7 +170,7 @@ def _first_with_position(series: Series) -> int | None:
 
 
 def _is_evenly_spaced(series: Series) -> bool:
-    """Whether the first three values are as far apart as each other, as after a restart with a smaller batch."""
+    """Returns whether the first three values are evenly spaced, as after a restart with a smaller batch."""
     if len(series) < 3:
         return False
     first, second, third = map(series.position, range(3))

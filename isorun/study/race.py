@@ -13,7 +13,8 @@ from isorun.study.intervals import risk_of_each
 from isorun.study.ranking import Ranking
 from isorun.study.verdicts import compare
 
-_GROWTH = 1.25  # each look makes all intervals wider, and each gap between looks wastes seeds
+# Seeds grow by this factor between comparisons. More comparisons widen the intervals, and fewer waste seeds.
+_GROWTH = 1.25
 
 
 def counts_to_compare_at(fewest: int, most: int) -> tuple[int, ...]:
@@ -44,7 +45,7 @@ class Entrant:
 
     @property
     def last_usual(self) -> Run:
-        """The last of the runs that every setting gets."""
+        """Returns the last of the runs that every setting gets."""
         rules = self.runs[0].experiment.race
         assert rules
         return self.runs[: rules.counts[0]][-1]
@@ -62,8 +63,8 @@ class Race:
         self._history, self._ranking = history, ranking
         self._seed_numbers: dict[str, int] = {}  # by run id
         self._in: list[Entrant] = []
-        self._look = 0  # how many have been taken
-        self._asked_for = 0  # seeds, of those that are in
+        self._look = 0  # how many comparisons have been made
+        self._asked_for = 0  # how many seeds the remaining settings have been given
 
     @property
     def is_over(self) -> bool:
@@ -79,14 +80,17 @@ class Race:
             self._in.append(entrant)
 
     def note(self, id: str, seed_number: int | None = None, *, is_settled: bool) -> None:
-        """Call it for each new run, with its seed's number, and whenever the journal has news of one."""
+        """Notes whether a run's result is final.
+
+        Call it for each new run, with its seed's number, and whenever the journal changes for one.
+        """
         number = self._seed_numbers.setdefault(id, seed_number or 0)
         if is_settled:
             self.unsettled.discard(id)
         else:
             self.unsettled.add(id)
         if self._look and number < self.rules.counts[self._look - 1] and seed_number is None:
-            self._start_over()  # a look has gone by its old result
+            self._start_over()  # an earlier comparison used this run's old result
 
     def advance(self) -> Iterator[tuple[Entrant, int]]:
         """Takes each look that is due. Yields the entrants that need more seeds, each with its new count."""
@@ -121,7 +125,7 @@ class Race:
         return self._history.of(run).has_ended
 
     def _sample_of(self, runs: list[Run]) -> Sample:
-        """If the code has changed, the race goes by the seeds that ran the newest."""
+        """Returns a setting's values by seed. If the code has changed, only seeds that ran the newest code count."""
         rows = self._ranking.of_settings(map(self._history.of, runs))
         newest = max(rows, key=lambda row: max((run.attempts[-1].start.at for run in row.finished), default=0))
         return Evidence(self._history, self._ranking).sample_of(newest)

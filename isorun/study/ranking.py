@@ -30,10 +30,10 @@ class RankedSetting(NamedTuple):
     """The seeds of one setting that ran under the same conditions."""
 
     runs: list[RunHistory]
-    all_seeds: list[RunHistory]  # of its setting, under any conditions
-    mean: float | None  # of the finished ones
+    all_seeds: list[RunHistory]  # all runs of its setting, whatever their code or batch
+    mean: float | None  # over its finished runs
     rank: int | None
-    has_missed: bool = False  # a requirement, in any of its seeds
+    has_missed: bool = False  # whether any of its seeds misses `require`
 
     @property
     def finished(self) -> list[RunHistory]:
@@ -41,7 +41,10 @@ class RankedSetting(NamedTuple):
 
 
 class Ranking:
-    """Equal results keep the order in which they are given, which should be that of the sweep file."""
+    """Sorts runs and settings by the objective.
+
+    Equal results keep the order given, which should be that of the sweep file.
+    """
 
     def __init__(self, history: SweepHistory, objective: Objective | None) -> None:
         self.objective, self._history = objective, history
@@ -54,11 +57,14 @@ class Ranking:
         return self._outcomes[run.plan.id]
 
     def forget(self, id: str) -> None:
-        """Call it when the journal has news of that run."""
+        """Drops a run's cached outcome. Call it when the journal changes for that run."""
         self._outcomes.pop(id, None)
 
     def key_of_run(self, run: RunHistory) -> SortKey:
-        """Finished runs come first, and then pruned ones. Among each, a miss of `require` or divergence goes last."""
+        """Returns a run's sort key.
+
+        Finished runs come first, and then pruned ones. Among each, a miss of `require` or divergence goes last.
+        """
         outcome = self.outcome(run)
         by_status = _BY_STATUS.get(run.status, 2)
         if outcome.value is None:
@@ -92,7 +98,10 @@ class Ranking:
         return [row._replace(rank=rank) for row, rank in zip(rows, ranks, strict=True)]
 
     def key_of_setting(self, row: RankedSetting) -> SortKey:
-        """A mean that lacks a seed which has ended may have lost the worst one, so it follows the whole ones."""
+        """Returns a setting's sort key.
+
+        A mean that lacks a failed seed may have lost its worst value, so it ranks after the complete ones.
+        """
         if row.mean is None or not math.isfinite(row.mean):
             return 1, 0, 0
         outcomes = list(map(self.outcome, row.finished))
@@ -125,7 +134,7 @@ class Ranking:
         """Splits a setting's seeds by their code and effective batch. One without a result joins the newest code."""
         if len(seeds) == 1:
             return [seeds]
-        versions: list[RunHistory] = []  # a run of each, the newest first
+        versions: list[RunHistory] = []  # one run of each version of the code, the newest first
         version_of: dict[str, int] = {}
         ended_well = (run for run in seeds if run.status in ENDED_WELL)
         for run in sorted(ended_well, key=lambda run: run.attempts[-1].start.at, reverse=True):

@@ -20,14 +20,14 @@ class SearchProgress:
         self.settings: list[tuple[Params, list[Run]]] = []  # in the order proposed
         self.unfinished: set[str] = set()  # run ids
         self.at_target: set[str] = set()  # the runs that have reached it
-        self.has_converged = False  # by its `patience`
-        self.seconds_spent = 0.0  # for which it has had runs going, if it has a `time`
+        self.has_converged = False  # `patience` has run out
+        self.seconds_spent = 0.0  # how long it has had runs going; counted only if it has a `time`
         self.is_cancelled = False
         self.untried = 0  # settings that it may still propose
 
     @property
     def left(self) -> int:
-        """How many more settings it will propose."""
+        """Returns how many more settings it will propose."""
         return 0 if self.at_target or self.has_converged or self.is_out_of_time or self.is_cancelled else self.untried
 
     @property
@@ -36,7 +36,7 @@ class SearchProgress:
 
     @property
     def runs_left(self) -> int:
-        """With a `time`, this is a guess from the pace so far."""
+        """Returns how many more runs it will make. With a `time`, this is a guess from the pace so far."""
         settings = self.left
         if self.search.seconds and self.seconds_spent:
             pace = len(self.settings) / self.seconds_spent
@@ -46,7 +46,7 @@ class SearchProgress:
         return settings * max(1, len(self.search.seeds))
 
     def review_time(self, history: SweepHistory) -> None:
-        """Time in which several of its runs were going counts once."""
+        """Updates `seconds_spent`. Time in which several of its runs were going counts once."""
         if not self.search.seconds:
             return
         runs = (history.runs.get(run.id) for _, runs in self.settings for run in runs)

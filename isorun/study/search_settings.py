@@ -15,7 +15,7 @@ _MOST_EXCLUDED = 100_000  # in a row, after which a space is taken to hold no mo
 
 
 def setting_at(search: Search, positions: Sequence[float], given: Params | None = None) -> Params:
-    """One position for each axis. `given` values replace theirs."""
+    """Returns the setting at these positions, one for each axis. Values in `given` are used as they are."""
     setting = dict(search.fixed)
     for axis, position in zip(search.axes, positions, strict=True):
         if axis.applies_to(setting):
@@ -28,7 +28,7 @@ def matches(params: Params, partial: Params) -> bool:
 
 
 def runs_of(search: Search, setting: Params) -> list[Run]:
-    """One for each seed, less those that are excluded or whose `batch` allows no size."""
+    """Returns a setting's runs, one for each seed, except those that are excluded or whose `batch` allows no size."""
     seeded = [setting | {"seed": seed} for seed in search.seeds] or [setting]
     kept = (params for params in seeded if is_allowed(search.experiment, search.excludes, params))
     return [Run.of(search.experiment, params, search.parent) for params in kept]
@@ -43,13 +43,13 @@ def is_allowed(experiment: Experiment, excludes: Sequence[Params], params: Param
 
 
 def is_new(search: Search, setting: Params, taken: Container[str]) -> bool:
-    """`taken` holds run ids."""
+    """Returns whether a setting has runs, and none of their ids is in `taken`."""
     runs = runs_of(search, setting)
     return bool(runs) and not any(run.id in taken for run in runs)
 
 
 def new_settings(search: Search, taken: Container[str]) -> Iterator[Params]:
-    """All that are left, in a fixed order."""
+    """Yields every setting that has not been tried, in a fixed order."""
     excluded = 0
     for setting in _completions(search, search.fixed, search.axes):
         excluded = 0 if (runs := runs_of(search, setting)) else excluded + 1
@@ -60,7 +60,7 @@ def new_settings(search: Search, taken: Container[str]) -> Iterator[Params]:
 
 
 def count_left(search: Search, tried: int, taken: Container[str]) -> int:
-    """How many more settings it will try, unless it reaches its target."""
+    """Returns how many more settings it will try, unless it reaches its target."""
     wanted = max(0, search.runs - tried)
     at_least = math.prod(axis.size for axis in search.axes if not axis.when)
     if at_least > 2 * search.runs and not search.excludes:  # the usual space, which need not be gone through
@@ -82,7 +82,7 @@ def _completions(search: Search, setting: Params, axes: Sequence[Axis]) -> Itera
 
 
 def _varying_names(experiment: Experiment, searched: Sequence[str]) -> set[str]:
-    """The params in which an earlier proposal may differ: a param can move between `params` and `space`."""
+    """Returns the params in which an earlier proposal may differ, as one can move between `params` and `space`."""
     return {*experiment.searched, *(name for name in searched if name not in experiment.swept)}
 
 
@@ -91,7 +91,10 @@ def fixed_part(params: Params, free: Container[str]) -> str:
 
 
 def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> dict[Search, list[SettingProposed]]:
-    """Those of the same experiment, parent and fixed params. One that is waiting is dropped once the space lacks it."""
+    """Returns the journal's proposals that belong to each search: same experiment, parent and fixed params.
+
+    A waiting one is dropped once the space lacks it.
+    """
     by_identity: dict[tuple[str, str | None], list[Search]] = defaultdict(list)
     for search in searches:
         by_identity[search.experiment.identity_hash, search.parent.id if search.parent else None].append(search)
@@ -100,7 +103,7 @@ def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> di
     def by_fixed_params(
         identity: tuple[str, str | None], searched: tuple[str, ...]
     ) -> list[tuple[set[str], dict[str, Search]]]:
-        """For each experiment of that identity: the params that may vary, and its searches by all the others."""
+        """Returns each such experiment's varying params, and its searches keyed by the other params."""
         tables = []
         for experiment, siblings in itertools.groupby(by_identity[identity], key=lambda search: search.experiment):
             varying = _varying_names(experiment, searched)

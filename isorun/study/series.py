@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from isorun.model.metrics import COUNTERS, OUTER_COUNTERS, Position, number
 
-_REMEMBERED = 1000  # positions. No rank lags further behind the others
+_REMEMBERED = 1000  # how many recent positions to keep. No rank lags further behind
 _HAS_FOLD, _NO_NUMBER = 1, 2
 
 
@@ -19,7 +19,7 @@ class Place(NamedTuple):
     row: int  # the index of its point in the metrics file
     position: Position  # the latest value of each counter
     laps: int  # how often its source's counters have gone back so far
-    own_counters: Collection[str]  # those that its very point holds
+    own_counters: Collection[str]  # the counters that were logged in the same point
     rank: int | None  # None unless one of several ranks is known to have logged it
     ranks: int  # how many unnamed ranks may each have given it
 
@@ -47,14 +47,17 @@ def gone_back(before: Position, now: Position) -> list[str]:
 
 
 class Series:
-    """It keeps arrays, since a run may log millions of values. A copy of a value that it already has is left out."""
+    """One metric's values from one source, without duplicates.
+
+    It keeps arrays, since a run may log millions of values.
+    """
 
     def __init__(self) -> None:
         self.values = array("d")
         self.rows = array("I")
         self.reports = array("I")  # for each value, how many reports there have been up to and with it
         self.cyclic: set[str] = set()  # counters that begin anew, such as a step within an epoch that is not logged
-        self.restarting: set[str] = set()  # those, and any that begin anew with an outer one
+        self.restarting: set[str] = set()  # the cyclic counters, and those that begin anew with an outer one
         self._counters: dict[str, array[float]] = {}  # NaN where a counter was not known yet
         self._flags = bytearray()
         self._last_place: Place | None = None  # of the last report
@@ -107,7 +110,10 @@ class Series:
             self.cyclic.update(gone_back(before, now))
 
     def _is_first_at_its_position(self, logged: Any, place: Place) -> bool:
-        """Of the values that several ranks give for one position, only the first begins a report."""
+        """Returns whether a value begins a new report.
+
+        Of those that several ranks give for one position, only the first does.
+        """
         last = self._last_place
         if last and last.own_counters and not place.own_counters and place.position == last.position:
             return False  # a line such as `best loss 0.3`, after one that named its epoch
@@ -125,7 +131,7 @@ class Series:
         return visits[place.rank] > most
 
     def _is_copy(self, logged: Any, place: Place, *, is_report: bool) -> bool:
-        """Whether the same value has already been given for the same position."""
+        """Returns whether the same value has already been given for the same position."""
         position, last = place.position, self._last_place
         has_lapped = place.laps != self._laps
         self._laps = place.laps

@@ -62,12 +62,15 @@ def _params_after(stage: Stage, parent: Run, own: Params) -> Params:
 
 
 def seen_from_child(text: str) -> str:
-    """What a run calls its parent is its child's `parent.parent`."""
+    """Rewrites a run's `{parent.X}` placeholders as its child would write them: `{parent.parent.X}`."""
     return PARENT_PLACEHOLDER.sub(lambda one: f"{{parent.{one[0][1:]}", text)
 
 
 def _with_parent_params(text: str, parent: Run) -> Any:
-    """Folders and ids stay placeholders, so that a run's id does not depend on where the output lies."""
+    """Fills in the parent's params and metrics.
+
+    Folders and ids stay placeholders, so that a run's id does not depend on where the output lies.
+    """
 
     def value_of(placeholder: re.Match[str]) -> Any:
         if placeholder[2].startswith("best."):
@@ -82,7 +85,7 @@ def _with_parent_params(text: str, parent: Run) -> Any:
 
 
 def ancestor_params(parent: Run, generations: int) -> Params:
-    """With their placeholders as the child of `parent` would write them."""
+    """Returns an ancestor's params, with their placeholders as the child of `parent` would write them."""
     params = parent.params if generations == 1 or not parent.parent else ancestor_params(parent.parent, generations - 1)
     return dict(map_texts(params, lambda text: seen_from_child(text).replace("{run_dir}", "{parent.dir}")))
 

@@ -18,7 +18,7 @@ RunningCurves = dict[str, BestSoFar | None]  # by run id, as nodes report them. 
 
 
 class Standings:
-    """A score is an objective turned so that lower is better."""
+    """Tracks which run leads while the sweep runs. A score is the objective, signed so that lower is better."""
 
     def __init__(self, history: SweepHistory, objective: Objective | None, running: RunningCurves) -> None:
         self.ranking = Ranking(history, objective)
@@ -30,7 +30,7 @@ class Standings:
         self._full_lengths: dict[Hashable, int] = defaultdict(int)  # by group: the most reports of a full run
 
     def update(self, run: Run) -> None:
-        """Call it for each new run, and whenever the journal has news of one."""
+        """Updates a run's standing. Call it for each new run, and whenever the journal changes for one."""
         self.ranking.forget(run.id)
         known = self._history.runs.get(run.id)
         if not (run.experiment.early_stop and known and known.attempts):
@@ -118,7 +118,7 @@ class Standings:
 
 
 def _group_of_rivals(run: Run) -> Hashable:
-    """The runs of an experiment compete. With a search, only those of the same parent and point of its grid."""
+    """Returns a key shared by the runs that compete in early stopping: an experiment's, or a single search's."""
     experiment = run.experiment
     if not experiment.searched:
         return experiment

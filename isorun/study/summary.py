@@ -126,7 +126,10 @@ def _counted_values(curve: Curve, window: int, *, with_finals: bool = True) -> I
 
 
 def _mean(curve: Curve, window: int) -> float | None:
-    """Beside values with a `fold`, one without is a summary of those, and is left out."""
+    """Returns the mean of the objective's values.
+
+    Where some have a `fold`, one without is their summary, and is left out.
+    """
     by_fold, others = array("d"), array("d")
     for reported, value in _counted_values(curve, window, with_finals=False):
         (by_fold if reported.piece.series.has_fold(reported.at) else others).append(value)

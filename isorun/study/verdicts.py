@@ -11,11 +11,11 @@ class Comparison(NamedTuple):
     verdict: Verdict
     difference: float | None = None
     interval: tuple[float, float] | None = None
-    seeds_needed: int | None = None  # in all, for each of the two
+    seeds_needed: int | None = None  # the total number for each of the two settings
 
 
 def compare_all(samples: Sequence[Sample], baseline: int, sign: int, margin: float | None) -> list[Comparison]:
-    """`baseline` is an index. Each sample has a mean."""
+    """Compares every sample with the one at index `baseline`. Each sample must have a mean."""
     scores = [(sample.tier, sign * (sample.mean or 0)) for sample in samples]
     is_picked = scores[baseline] in (min(scores), max(scores))
     risk = risk_of_each(len(samples), max(sample.looks for sample in samples), is_baseline_picked=is_picked)

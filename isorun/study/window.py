@@ -9,14 +9,14 @@ from isorun.model.metrics import mean_of
 class MovingMean:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._earlier: deque[float] = deque()  # the reports in the window before the current one
-        self._sum = 0.0  # of those
+        self._earlier: deque[float] = deque()  # the window's reports before the current one
+        self._sum = 0.0  # the sum of `_earlier`
         self._report = 0
         self._current: list[float] = []  # one value for each rank
 
     @property
     def mean(self) -> float:
-        """Of the reports in the window, however few."""
+        """Returns the mean of the reports in the window, even if it is not yet full."""
         return (self._sum + mean_of(self._current)) / (len(self._earlier) + 1)
 
     def add(self, report: int, value: float) -> float | None:
@@ -29,7 +29,8 @@ class MovingMean:
             self._current = []
             if len(self._earlier) == self._size:
                 self._sum -= self._earlier.popleft()
-            if report % self._size == 0 or not math.isfinite(self._sum):  # rounding and a NaN would stay for good
+            # Add up again now and then, or rounding errors and a NaN would stay for good.
+            if report % self._size == 0 or not math.isfinite(self._sum):
                 self._sum = sum(self._earlier)
         self._report = report
         self._current.append(value)
