@@ -54,5 +54,5 @@ def sweep(
 
 
 def results(path: str | os.PathLike[str]) -> list[Record]:
-    """The records of a sweep file or an output folder, also while its sweep runs. Nothing is run or written."""
+    """Returns the records of a sweep file or an output folder, also while its sweep runs. Nothing is run or written."""
     return open_results(os.path.expanduser(path)).records()

@@ -81,7 +81,10 @@ for commands in _TASKS.values():
 
 
 def _open_closed_streams() -> None:
-    """After `>&-`, the next file to be opened would become stdout, even the journal."""
+    """Opens /dev/null for any closed standard stream.
+
+    After `>&-`, the next file opened would become stdout, even the journal.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             os.set_inheritable(fd := os.open(os.devnull, os.O_RDWR), True)

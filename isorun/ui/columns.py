@@ -16,7 +16,7 @@ from isorun.ui.numbers import show_apart, show_number
 from isorun.ui.text import short, show_status
 
 MOST_METRICS = 3
-_UNINTERESTING = 3  # and later places
+_UNINTERESTING = 3  # metrics from this place in `_INTEREST` on are shown last
 # The first that matches gives a metric's place. Lower comes first.
 _INTEREST = [
     (re.compile(r"(?i)runtime|second|time|flos|norm|(^|[^a-z])(lr|mfu|tokens)([^a-z]|$)|learning.rate|memory"), 3),
@@ -26,12 +26,12 @@ _INTEREST = [
 
 
 class Column(NamedTuple):
-    key: str  # as programs see it
+    key: str  # the column's name in JSON and CSV
     title: str
     value: Callable[[Record], Any]
     is_averaged: bool = False  # over a setting's finished runs
     show: Callable[[Any], str] = as_text
-    of_row: Callable[[SeedGroup], Any] | None = None  # in place of `value`
+    of_row: Callable[[SeedGroup], Any] | None = None  # computes the cell from a whole row, in place of `value`
 
 
 class Grid(NamedTuple):
@@ -80,7 +80,7 @@ def _show_in_unit(value: Any, show: Callable[[Any], str]) -> str:
 
 
 def metric_names(records: Iterable[Record], objective: Objective | None) -> list[str]:
-    """Besides the objective. Validation and test metrics come first, and mere counters last."""
+    """Returns the metrics other than the objective: validation and test metrics first, and counters last."""
     names = dict.fromkeys(name for record in records for name in record.metrics)
     return sorted((name for name in names if not objective or name != objective.metric), key=_place_of)
 
@@ -103,7 +103,10 @@ def _place_of(name: str) -> int:
 
 
 def make_table(rows: list[SeedGroup], results: Results, names: Sequence[str], *, is_grouped: bool) -> Table:
-    """With no `names`, the usual columns. Warnings always get one, and so do runs that did not finish."""
+    """Builds a table with the named columns, or the usual ones.
+
+    Status and warnings are added where there is something to say.
+    """
     records = [record for row in rows for record in row.records]
     known = known_columns(records, results)
     keys = [_key_of(name, known) for name in names] or _usual_keys(records, results, is_grouped=is_grouped)

@@ -47,7 +47,7 @@ def common_objective(found: dict[str, Results], metric: str | None = None, goal:
 def contenders_across(
     found: dict[str, Results], metric: str | None = None, baseline: str | None = None
 ) -> list[Contender]:
-    """Stages are not compared with each other. Unless one is named, it is the last that has several settings."""
+    """Returns the settings to compare, all from one stage: the baseline's, or else the last that has several."""
     by_stage: dict[str, list[Contender]] = {}
     for results in found.values():
         for records in tables.by_stage(results.selected(results.records()), results):

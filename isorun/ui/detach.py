@@ -12,7 +12,7 @@ LOG = "sweep.log"
 
 
 class Detached:
-    """Made only in the sweep's new process. The one that the shell started waits for `let_go`, and exits."""
+    """The sweep's new process under `--detach`. The one that the shell started waits for `let_go`, and exits."""
 
     def __init__(self) -> None:
         ready, self._ready_sender = os.pipe()
@@ -29,7 +29,10 @@ class Detached:
                 os.dup2(nothing.fileno(), standard)
 
     def let_go(self, output: Path) -> None:
-        """Until now it has printed to the terminal, so that any error in starting shows there."""
+        """Moves the output from the terminal to the log.
+
+        It waits until now so that errors in starting show on the terminal.
+        """
         try:
             with open(output / LOG, "ab") as log:
                 for stream in (sys.stdout, sys.stderr):
@@ -42,7 +45,7 @@ class Detached:
 
 
 def leave_terminal(output: Path) -> None:
-    """For a new process that has printed nothing yet. All its output goes to the sweep's log."""
+    """Detaches a new process from its terminal, and sends all its output to the sweep's log."""
     os.setsid()
     output.mkdir(parents=True, exist_ok=True)
     with open(os.devnull, "rb") as nothing, open(output / LOG, "ab") as log:

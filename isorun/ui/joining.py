@@ -66,7 +66,7 @@ class _Background:
 
     def __init__(self, file: str, sweep: Sweep, call: Call, pipe: int) -> None:
         self._file, self._output, self._call = os.path.abspath(file), sweep.output, call
-        self._sweep: Sweep | None = sweep  # as the file is for as long as the caller waits for its answer
+        self._sweep: Sweep | None = sweep  # the sweep file as it was at the call
         self._pipe: int | None = pipe
 
     def serve(self, *, is_answered: bool) -> NoReturn:

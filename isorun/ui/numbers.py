@@ -50,6 +50,6 @@ def _to_two_digits(value: float) -> float:
 
 
 def _as_read(text: str) -> str:
-    """0.50 and 0.5 look equal."""
+    """Returns a number's text without trailing zeros, since 0.50 and 0.5 look equal to a reader."""
     mean = text.partition(" ")[0]
     return mean.rstrip("0").rstrip(".") if "." in mean and "e" not in mean else mean

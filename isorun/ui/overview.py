@@ -20,7 +20,7 @@ def overview_rows(records: Sequence[Record], results: Results, *, each_run: bool
 
 
 def overview(rows: list[SeedGroup], results: Results, also: str = "", *, is_grouped: bool) -> Table:
-    """`also` names a metric that must have a column. Columns that would be empty are left out."""
+    """Builds the default results table, without empty columns. `also` names a metric that must have a column."""
     records = [record for row in rows for record in row.records]
     known = known_columns(records, results)
     metrics = [name for name in telling_metrics(records, results) if not (is_grouped and name in COUNTERS)]
@@ -43,7 +43,7 @@ def overview(rows: list[SeedGroup], results: Results, also: str = "", *, is_grou
 
 
 def run_label(record: Record, results: Results) -> str:
-    """With what it really got, where that differs from what was asked."""
+    """Returns a run's label, with the params that it really got where isorun changed them."""
     changed = {name: value for name, value in record.used.items() if value != record.params.get(name)}
     asked = label(record.name, results.shown_params(record.id))
     return f"{asked} ({label('used', changed)})" if changed else asked

@@ -30,7 +30,7 @@ def markdown(grid: Grid) -> Iterator[str]:
 
 
 def latex(grid: Grid) -> Iterator[str]:
-    """It needs no package."""
+    """Yields the lines of a LaTeX `tabular` that needs no package."""
     right, (header, *rows) = _escaped(grid, lambda text: re.sub("-(?=-)", "-{}", text.translate(_LATEX)))
     yield rf"\begin{{tabular}}{{{''.join('r' if at in right else 'l' for at in range(len(header)))}}}"
     yield from (r"\hline", " & ".join(header) + r" \\", r"\hline")
@@ -39,7 +39,7 @@ def latex(grid: Grid) -> Iterator[str]:
 
 
 def _escaped(grid: Grid, escape: Callable[[str], str]) -> tuple[list[int], list[list[str]]]:
-    """The columns that hold numbers, and every row's padded cells."""
+    """Returns the columns that hold numbers, and every row's padded cells."""
     rows, right = [grid.titles, *grid.rows], grid.number_columns
     return right, list(aligned(lambda: ([escape(printable(cell)) for cell in row] for row in rows), right))
 

@@ -23,7 +23,7 @@ from isorun.study.agenda import Agenda
 from isorun.ui import export
 from isorun.ui.terminal.progress import Terminal
 
-LAST_OUTPUT_SECONDS = 3.0  # for a terminal to take the rest, once the sweep has been told to end
+LAST_OUTPUT_SECONDS = 3.0  # how long a terminal may take to print the rest, once the sweep has been told to end
 
 _LEAST_NOTIFY_SECONDS = 1.0
 
@@ -45,13 +45,15 @@ class SweepSummary(Struct, frozen=True):
 
     @property
     def news(self) -> list[Record]:
-        """The runs whose failures and warnings are this start's to tell, so that each is told once."""
+        """Returns the runs whose failures and warnings this start of the sweep should print, so that each is printed
+        once.
+        """
         ended = [record for record in self.selected if record.status not in ("pending", "interrupted")]
         ours = [record for record in ended if record.id in self.outcome.worked_on]
         earlier = [
             record for record in ended if record.status in ENDED_WELL and record.id not in self.outcome.worked_on
         ]
-        # Had an earlier run been free of such a warning, an earlier start would have told it of the others.
+        # These warnings are new for the earlier runs only if all of them now have one.
         for kind in ("code_changed", "environment_changed", "no_objective") if ours else ():
             if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):
                 ours += (
@@ -74,14 +76,14 @@ class SweepSummary(Struct, frozen=True):
 
     @property
     def _lacks_cleaned_files(self) -> bool:
-        """Whether a search could not go on, since `isorun clean` has deleted what its parent made."""
+        """Returns whether a search could not go on, since `isorun clean` has deleted what its parent made."""
         return any(
             progress.left and self.agenda.lacks_files(progress.search) for progress in self.agenda.picked_searches()
         )
 
     @property
     def seconds_for_output(self) -> float | None:
-        """How long a terminal that takes no output is waited for. A pager may take as long as it likes."""
+        """Returns how long a terminal that takes no output is waited for. A pager may take as long as it likes."""
         if self.outcome.signal or self.outcome.stopped_early:
             return LAST_OUTPUT_SECONDS
         return max(LAST_OUTPUT_SECONDS, self.ends_at - time.monotonic()) if self.ends_at < math.inf else None
@@ -90,7 +92,10 @@ class SweepSummary(Struct, frozen=True):
 def run_and_report(
     plan: Sweep, options: SweepOptions, terminal: Terminal, print_summary: Callable[[SweepSummary], None] | None = None
 ) -> SweepSummary:
-    """The summary comes before the notification, which may hang or be killed."""
+    """Runs a sweep, prints its summary, and then notifies.
+
+    The summary comes first, since `notify` may hang or be killed.
+    """
     ends_at = time.monotonic() + (options.seconds or math.inf)
     outcome = run_sweep(plan, options, terminal)
     terminal.close_view()

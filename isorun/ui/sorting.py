@@ -21,7 +21,7 @@ class SortKey(NamedTuple):
 
 
 def sort_key(records: Sequence[Record], key: str, metrics_of: Callable[[Record], dict[str, Any]]) -> SortKey:
-    """A field, a metric or a param, after an optional `-`."""
+    """Parses `--sort`: a field, a metric or a param, after an optional `-`."""
     name, highest_first = key.removeprefix("-"), key.startswith("-")
     metrics = {metric for record in records for metric in record.metrics}
     params = {param for record in records for param in record.params}
@@ -40,7 +40,7 @@ def sort_records(records: Sequence[Record], key: SortKey) -> list[Record]:
 
 
 def sort_groups(groups: Sequence[SeedGroup], key: SortKey) -> list[SeedGroup]:
-    """Numbers count with their mean over the finished runs."""
+    """Sorts settings by a key, using the mean over their finished runs for a number."""
 
     def of_group(group: SeedGroup) -> Any:
         spread = spread_of(number(key.value_of(record)) for record in group.finished)
@@ -50,7 +50,7 @@ def sort_groups(groups: Sequence[SeedGroup], key: SortKey) -> list[SeedGroup]:
 
 
 def _sorted(rows: Sequence[Row], value_of: Callable[[Row], Any], *, reverse: bool) -> list[Row]:
-    """Missing values and NaN go last."""
+    """Sorts rows by a value. Missing values and NaN go last."""
 
     def is_known(row: Row) -> bool:
         value = value_of(row)

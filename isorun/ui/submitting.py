@@ -25,7 +25,7 @@ from isorun.store import journal, reserved_names
 from isorun.store.code.kept import CodeAtCall
 from isorun.study.code_versions import files_of
 
-_MOST_REPEATS_TRIED = 20  # of earlier versions of the same call
+_MOST_REPEATS_TRIED = 20  # how many earlier versions of the same call are compared with today's code
 
 
 class Submission(NamedTuple):
@@ -37,7 +37,10 @@ class Submission(NamedTuple):
 
 @contextlib.contextmanager
 def one_call_at_a_time(file: Path) -> Iterator[None]:
-    """Locks the file's folder, since the file itself is replaced, and may not be there yet."""
+    """Makes `isorun run` calls on one file take turns.
+
+    It locks the folder, since the file itself is replaced and may not exist yet.
+    """
     try:
         folder = os.open(os.path.dirname(os.path.realpath(file)), os.O_RDONLY)
     except OSError as error:
@@ -80,7 +83,7 @@ def prepare(options: CallOptions, file: Path) -> Submission:
 
 
 class _Draft:
-    """The file without the call's experiment."""
+    """The sweep file, before the call's experiment is added."""
 
     def __init__(self, text: str, file: Path) -> None:
         self._file, problems = file, Problems(str(file))
@@ -140,13 +143,18 @@ class _Versions:
         return keys | {"version": version, "code": self._code.fingerprint}, True
 
     def _is_same(self, fingerprint: str, *, is_tried: bool) -> bool:
-        """Only with `is_tried` are the files compared one by one."""
+        """Returns whether today's code is the same as this version.
+
+        Only with `is_tried` are the files compared one by one.
+        """
         if fingerprint == self._code.fingerprint:
             return True
         return is_tried and self._code.equals(self._archive.manifest(fingerprint))
 
     def _has_used_no_edited_file(self, keys: dict[str, Any]) -> bool:
-        """Whether all its runs have ended well, and no file that they used has changed, such as after a new plot.py."""
+        """Returns whether all its runs have ended well, and no file that they used has changed, such as after a new
+        plot.py.
+        """
         sweep, own = self._draft.load_with(keys)
         identities = {experiment.identity_hash for experiment in own}
         runs = [run for run in self._history.runs.values() if run.plan.experiment in identities]

@@ -25,7 +25,7 @@ def short(value: Any, digits: int = 4) -> str:
 
 
 def near_path(path: str) -> str:
-    """Relative to the current folder, where it lies below that."""
+    """Returns a path relative to the current folder, if it lies below that."""
     try:
         return path.removeprefix(os.getcwd().rstrip("/") + "/") if os.getcwd() != "/" else path
     except OSError:
@@ -33,5 +33,5 @@ def near_path(path: str) -> str:
 
 
 def show_status(status: str, kind: str | None) -> str:
-    """`kind` is that of an OOM, or the rule that stopped it early."""
+    """Returns a status with its detail, such as `oom (gpu)` or `pruned (behind)`."""
     return f"{status} ({kind})" if kind else status

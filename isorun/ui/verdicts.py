@@ -35,7 +35,7 @@ class Contender(NamedTuple):
 
     @property
     def flaws(self) -> str:
-        """Why it ranks lower than its mean would have it."""
+        """Returns why it ranks lower than its mean would have it."""
         flaws = {"lost a seed": self.sample.lacks_a_seed, "misses `require`": self.sample.misses_a_requirement}
         return " and ".join(flaw for flaw, applies in flaws.items() if applies)
 
@@ -62,7 +62,7 @@ def verdict_lines(stages: Sequence[Sequence[Record]], results: Results) -> list[
 
 
 def conclusion_about(contenders: Sequence[Contender], sequel: str = "") -> Conclusion:
-    """The winner comes first."""
+    """Returns the verdict on these settings, of which the first is the winner."""
     comparisons = _against_winner(contenders)
     return Conclusion(
         _describe_winner(contenders, comparisons) + sequel, list(zip(contenders, comparisons, strict=True))
@@ -97,7 +97,7 @@ def left_out(records: Sequence[Record], contenders: Sequence[Contender], results
 
 
 def _against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
-    """The winner comes first. The margin is that of their race, if they had one."""
+    """Compares each setting with the first, using their race's margin if they had one."""
     results = contenders[0].results
     assert results.objective
     planned = results.planned.get(contenders[0].group.records[0].id)

@@ -24,7 +24,7 @@ _GAP_SECONDS = 1.5  # until a sweep that has waited for another starts, or a sav
 
 class Waiter:
     def __init__(self, open_results: Callable[[], Results], call: Call | None) -> None:
-        """It waits for the runs of `call`, or for all."""
+        """Waits for the runs of `call`, or for all runs if it is None."""
         self._open, self._call = open_results, call
         self.results = open_results()
         self._journal = JournalReader(self.results.output)
@@ -46,7 +46,7 @@ class Waiter:
 
     @property
     def exit_code(self) -> int:
-        """As that of `isorun sweep` for these runs."""
+        """Returns the exit code that `isorun sweep` would give for these runs."""
         if not self.has_ended:
             return os.EX_TEMPFAIL
         agenda = self.results.agenda

@@ -63,7 +63,7 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
 
 
 def _record(found: list[Deletable], own_journal: Journal) -> list[Deletable]:
-    """The journal comes first, so that no stage ever takes a half-deleted folder for a whole one."""
+    """Journals the deletions before they happen, so that no stage ever takes a half-deleted folder for a whole one."""
     for deletable in found:
         own_journal.add(FilesDeleted(id=deletable.record.id, paths=deletable.outermost))
     own_journal.commit()

@@ -31,7 +31,7 @@ target_argument = click.argument("target", metavar="[FILE|DIR]", type=_PATH, def
 
 
 def run_argument(*, required: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a command whose other argument, the sweep, comes first and may be left out."""
+    """Adds a RUN argument to a command, after its optional argument for the sweep."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
@@ -80,7 +80,7 @@ def print_table(
 def print_stages(
     stages: list[list[SeedGroup]], found: Results, form: str, names: Sequence[str] = (), *, is_grouped: bool
 ) -> None:
-    """A table for each, unless they must share their columns."""
+    """Prints a table for each stage, or a single one for JSON, CSV and named columns."""
     if names or form in ("json", "csv"):
         stages = [[row for rows in stages for row in rows]]
     for at, rows in enumerate(stages):
@@ -89,7 +89,7 @@ def print_stages(
 
 
 def _print_columns(table: Table, found: Results, form: str) -> None:
-    """The table is data, so what is said about its runs goes to stderr, unless both are for a person."""
+    """Prints one table. Failures and warnings go to stderr, unless the table is for a terminal."""
     if form == "json":
         export.write_json(export.table_as_json(table), sys.stdout)
     elif form == "csv":
@@ -106,7 +106,10 @@ def print_grid(grid: Grid, form: str) -> None:
 
 
 def print_rows(rows: Callable[[], Iterable[list[str]]]) -> None:
-    """`rows` is called twice, first for the columns' widths, so that no table has to fit in memory."""
+    """Prints aligned rows.
+
+    `rows` is called twice, first for the columns' widths, so that no table has to fit in memory.
+    """
     sys.stdout.writelines("  ".join(row).rstrip() + "\n" for row in tables.aligned(rows))
 
 

@@ -48,7 +48,7 @@ def debug(file: str, run: str, devices: str | None, output: str | None) -> None:
 
 
 def _take_gpus(gpus: NodeGpus, sweep: Sweep, experiment: Experiment, *, is_chosen: bool) -> list[str]:
-    """Leases them, so that no sweep starts a run there. GPUs that the user has chosen need not be free."""
+    """Leases GPUs for the run, so that no sweep starts another there. GPUs that the user has named need not be free."""
     if gpus.driver_fault and experiment.gpus != 0:
         raise FatalError(f"the NVIDIA driver does not work ({gpus.driver_fault}); check `nvidia-smi`")
     wanted, taken = gpus_of(experiment, has_gpus=bool(gpus.by_uuid)), list[str]()

@@ -65,7 +65,7 @@ def _check_nodes(sweep: Sweep, say: Say) -> bool:
 
 
 def _check_machine(say: Say) -> bool:
-    """True if isorun can keep its promise here."""
+    """Prints what this machine has. Returns whether isorun can isolate runs here."""
     say("isorun", f"{_version('isorun')}, on Python {platform.python_version()} ({sys.platform})")
     say("torch", _version("torch"))
     gpus = NodeGpus(describe_host())

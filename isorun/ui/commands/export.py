@@ -62,7 +62,10 @@ def export(file: str, run: str, out: Path) -> None:
 
 
 def _workdir_in_export(files: list[UsedFile], workdir: Path) -> Path:
-    """A run may have used files above its workdir, so the export begins at the folder that holds them all."""
+    """Returns the workdir's path inside the export.
+
+    A run may have used files above its workdir, so the export begins at the folder that holds them all.
+    """
     top = os.path.commonpath([workdir, *(os.path.normpath(workdir / used.path) for used in files)])
     return workdir.relative_to(top)
 

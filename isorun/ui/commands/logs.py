@@ -55,7 +55,7 @@ def print_log(record: Record, attempt: int | None, out: BinaryIO) -> None:
 
 
 def follow_log(look: Callable[[], tuple[Record, bool]], attempt: int | None, out: BinaryIO) -> None:
-    """`look` gives the run as it is now, and whether its sweep is still running."""
+    """Prints a run's log as it grows. `look` gives the run as it is now, and whether its sweep is still running."""
     record, sweeping = look()
     at, offset, looked = attempt or max(1, len(record.attempts)), 0, time.monotonic()
     while True:

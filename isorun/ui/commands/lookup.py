@@ -29,12 +29,15 @@ def split_target(words: Sequence[str]) -> tuple[str, Sequence[str]]:
 
 
 def _is_sweep(word: str) -> bool:
-    """An experiment may have the name of one of the project's folders."""
+    """Returns whether a word names a sweep file or an output folder, and not just any folder of the project."""
     return os.path.isfile(word) or os.path.isfile(Path(word, journal.NAME))
 
 
 def open_results(target: str, only: Sequence[str] = ()) -> Results:
-    """`target` is a sweep file or an output folder. Raises UsageError for a glob of `only` that picks nothing."""
+    """Opens the results of a sweep file or an output folder.
+
+    Raises UsageError for a glob of `only` that picks nothing.
+    """
     if folder := _output_folder(target):
         results = Results(folder, only=only)
         plans = [run.plan for run in results.runs]
@@ -50,7 +53,10 @@ def open_results(target: str, only: Sequence[str] = ()) -> Results:
 
 
 def open_several(targets: Sequence[str], only: Sequence[str]) -> dict[str, Results]:
-    """A glob of `only` need pick something in just one of them. A sweep that is named twice counts once."""
+    """Opens the results of several sweeps.
+
+    A glob of `only` need pick something in just one of them. A sweep that is named twice counts once.
+    """
     if len(targets) < 2:
         return {target: open_results(target, only) for target in targets or [DEFAULT_FILE]}
     by_output: dict[Path, tuple[str, Results]] = {}
@@ -65,7 +71,9 @@ def open_several(targets: Sequence[str], only: Sequence[str]) -> dict[str, Resul
 
 
 def open_running(target: str) -> Results:
-    """As `open_results`, but a file that is half edited must not keep its sweep from being stopped."""
+    """Opens results as `open_results` does, but also if the sweep file is half edited, so that its sweep can still be
+    stopped.
+    """
     try:
         return open_results(target)
     except UsageError:
@@ -73,7 +81,7 @@ def open_running(target: str) -> Results:
 
 
 def find_output(target: str) -> tuple[str | None, Path]:
-    """The sweep file if it is one, and the output folder, even of a running sweep whose file is half edited."""
+    """Returns the sweep file if it is one, and the output folder, even of a running sweep whose file is half edited."""
     if folder := _output_folder(target):
         return None, folder
     try:
@@ -98,7 +106,7 @@ def _output_folder(target: str) -> Path | None:
 
 
 def find_run(results: Results, wanted: str, *, prefer_started: bool = True) -> RunHistory:
-    """By name, by label or by the start of its id. Of several, the only one that has started will do."""
+    """Finds a run by name, by label or by the start of its id. Of several, the only one that has started will do."""
     found = find_runs(results, wanted)
     found = [run for run in found if run.attempts and prefer_started] or found
     if len(found) > 1:

@@ -54,7 +54,7 @@ def _pause(found: dict[str, Results], seconds: float) -> None:
 
 
 def _write_page(path: Path, found: dict[str, Results], *, is_live: bool, has_readers: bool) -> None:
-    """A page that is open in a browser gets its news from a script beside it."""
+    """Writes the report, and for `--follow` a script beside it, from which an open page gets its updates."""
     from isorun.ui.report import page
 
     updates = path.with_name(f"{path.name}.updates.js")

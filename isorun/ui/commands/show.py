@@ -60,7 +60,10 @@ def show(target: str, run: str, form: str) -> None:
 
 
 def _call_of(run: RunHistory, results: Results) -> dict[str, Any]:
-    """Only the sweep file knows it. Each of the sweep's own variables stands as `$NAME`, since it may be a token."""
+    """Returns a run's command, folder and variables, if the sweep file is known.
+
+    The sweep's own variables appear as `$NAME`, since they may be tokens.
+    """
     if not (sweep := results.sweep):
         return dict.fromkeys(("argv", "cwd", "env"))
     hidden = structs.replace(sweep, env={name: f"${name}" for name in sweep.env})
@@ -88,7 +91,10 @@ def _command_line(call: dict[str, Any], results: Results) -> Iterator[str]:
 
 
 def _quoted(word: str) -> str:
-    """A newline or an escape must neither reach the terminal nor be lost in pasting."""
+    """Quotes a word for a shell.
+
+    Newlines and escapes are spelled out, so that they neither reach the terminal nor get lost in pasting.
+    """
     if word.isprintable():
         return shlex.quote(word)
     return "$'" + os.fsencode(word).decode("latin-1").encode("unicode_escape").decode().replace("'", r"\'") + "'"
@@ -162,7 +168,7 @@ def _edit_since(before: RunHistory, run: RunHistory, results: Results) -> Iterat
     workdir = results.sweep.workdir if results.sweep else None
     old = {file.path: file for file in used_files(results.output, results.sweep_history, before, workdir)}
     for file in used_files(results.output, results.sweep_history, run, workdir):
-        if file.path in old or before.status in ENDED_WELL:  # otherwise it may only not have come to that file
+        if file.path in old or before.status in ENDED_WELL:  # a run that failed may just not have reached that file
             yield from difference(old.get(file.path, UsedFile(file.path, "", b"")), file, "before", "after")
 
 

@@ -43,7 +43,7 @@ def _stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
 
 
 def cancel(results: Results, call: Call) -> None:
-    """Through the running sweep, or else in the journal."""
+    """Cancels a call's runs, through the running sweep or else directly in the journal."""
     holder = lock.live_holder(results.output)
     if holder and requests.send(results.output, requests.Request(holder, "cancel", call)):
         return

@@ -29,7 +29,7 @@ _TAIL_BYTES, _TAIL_LINES = 8000, 25
 
 
 def run_for_page(record: Record, results: Results, runs: int) -> dict[str, Any]:
-    """`runs` is how many the page has."""
+    """Returns the report's data for one run. `runs` is how many runs the page has."""
     kept = results.by_id[record.id].attempts
     stop = kept[-1].stopped_by if record.stopped else None
     others = metric_names([record], results.objective)
@@ -91,7 +91,7 @@ def _attempt(attempt: Attempt, kept: AttemptHistory, runs: int) -> dict[str, Any
 
 
 def _curves(record: Record, results: Results, others: list[str], runs: int) -> dict[str, Any]:
-    """The objective gets half of the run's share of points."""
+    """Returns a run's thinned curves. The objective gets half of the run's share of points."""
     shares = dict.fromkeys((name for name in others if name not in COUNTERS), 2 * len(others))
     if results.objective:
         shares = {results.objective.metric: 2} | shares

@@ -19,7 +19,7 @@ _COSTS = ("seconds", "peak_gpu_bytes", "peak_host_bytes")
 
 
 def table_for_page(records: Sequence[Record], results: Results, prefix: str) -> dict[str, Any]:
-    """`prefix` tells this sweep's run ids from another's."""
+    """Returns the report's data for one table. `prefix` tells this sweep's run ids from another's."""
     rows, is_grouped = overview_rows(results.ranked(records), results, each_run=False)
     usual = overview(rows, results, is_grouped=is_grouped)
     table = usual._replace(columns=_all_columns(records, results, usual))
@@ -118,7 +118,7 @@ def _goal_of(column: Column, results: Results) -> str | None:
 
 
 def _place_pruned_rows(rows: list[dict[str, Any]]) -> None:
-    """They follow the finished ones in the ranking. Parentheses show that they might have risen."""
+    """Gives pruned rows their places after the finished ones, in parentheses, since they might have risen."""
     for place, row in enumerate(rows, 1):
         if row["values"][0] is None and row["score"] is not None:
             row["values"][0], row["cells"][0] = place, f"({place})"

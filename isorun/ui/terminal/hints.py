@@ -15,9 +15,9 @@ from isorun.model.units import show_size
 from isorun.store.records import Record, Results
 
 _LOG_TAIL_BYTES, _LONGEST_LINE, _MOST_LINES = 256 << 10, 200, 3
-_LEAST_LIKENESS = 0.6  # for any but the closest
+_LEAST_LIKENESS = 0.6  # how alike a name must be to be suggested, unless it is the closest
 _WORDS = re.compile(r"[A-Za-z][\w@]*(?:[ /.-][A-Za-z][\w@]*){0,2}(?=\W{1,4}(?:\w+\()?[-+]?\.?\d)")
-_MOST_MEMORY, _MOST_BUSY = 0.8, 0.9  # of a GPU, that runs which share it should use together
+_MOST_MEMORY, _MOST_BUSY = 0.8, 0.9  # the share of a GPU's memory and time that its runs should use together
 
 
 def objective_hint(records: Sequence[Record], results: Results) -> list[str]:
@@ -67,7 +67,7 @@ def _closest_lines(log: str, wanted: str) -> list[tuple[str, str]]:
 
 
 def _likeness(name: str, wanted: str) -> float:
-    """Scripts call their held-out data by many names."""
+    """Returns how alike two metric names are, from 0 to 1. Words such as `val`, `eval` and `test` count as equal."""
     held_out = re.compile(r"(?<![a-z])(val(id(ation)?)?|eval|test|dev)(?![a-z])")
     return difflib.SequenceMatcher(None, held_out.sub("val", name), held_out.sub("val", wanted)).ratio()
 

@@ -35,7 +35,7 @@ class LiveView:
         self._live.start()
 
     def say(self, at: time.struct_time, text: str, level: Level) -> None:
-        if level != "routine":  # the snapshot shows those
+        if level != "routine":  # the live view already shows routine events
             self._console.print(message(at, text, level))
 
     def show(self, snapshot: StatusSnapshot) -> None:

@@ -24,7 +24,7 @@ class NotebookView:
         self._next_draw = 0.0
 
     def open(self) -> None:
-        """The output was made by the cell's own thread, so that it belongs to that cell."""
+        """Does nothing: the output was already made by the cell's own thread, so that it belongs to that cell."""
 
     def say(self, at: time.struct_time, text: str, level: Level) -> None:
         if level != "routine":

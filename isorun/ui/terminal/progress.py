@@ -52,7 +52,7 @@ class Terminal:
             self._last_snapshot = self.print(functools.partial(self._view.show, snapshot))
 
     def print(self, job: Callable[[], object]) -> futures.Future[None]:
-        """Has the thread call `job`, after all earlier output."""
+        """Calls `job` on the printing thread, after all earlier output."""
 
         def run() -> None:
             with contextlib.suppress(OSError, ValueError):  # a closed or full stream must not end the trainings
@@ -67,7 +67,7 @@ class Terminal:
         self._view = None
 
     def wait(self, seconds: float | None) -> bool:
-        """True once everything has been printed."""
+        """Waits for earlier output. Returns whether all of it has been printed."""
         self._has_waited = True
         if done := futures.wait([self._last_job], seconds).done:
             self._last_job.result()

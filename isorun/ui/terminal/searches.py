@@ -63,7 +63,10 @@ def describe_early_stopping(experiments: Sequence[Experiment]) -> Iterator[str]:
 
 
 def misspelt_objective(experiments: Sequence[Experiment], objective: Objective | None) -> Iterator[str]:
-    """A hint and not an error, since the script may report the objective without a pattern."""
+    """Yields a hint if the objective looks like a misspelt pattern name.
+
+    It is no error, since the script may report it without a pattern.
+    """
     for one in (one for one in experiments if one.needs_objective):
         written = as_written(one.patterns)
         if objective and objective.metric not in written and (hint := suggest(objective.metric, written)):
@@ -114,7 +117,9 @@ def doubts_about_choice(chosen: ParentsChosen) -> Iterator[str]:
 
 
 def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]:
-    """Against runs of the same search, or else the same experiment, that went on to their end."""
+    """Yields a sentence on how much training early stopping saved, against runs of the same search or experiment that
+    ran to their end.
+    """
 
     def kind_of(record: Record) -> Hashable:
         return results.search_of(record) or record.name
@@ -135,7 +140,7 @@ def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]
 
 
 def best_settings(records: Sequence[Record], results: Results) -> Iterator[str]:
-    """Of each search, as YAML that can take the place of an experiment's `params`."""
+    """Yields each search's best setting, as YAML that can replace an experiment's `params`."""
     by_search = defaultdict(list)
     for record in records:
         if search := results.search_of(record):

@@ -46,7 +46,10 @@ def results_table(
     *,
     each_run: bool = False,
 ) -> Iterator[str]:
-    """`records` come in the order to show. `also` names the metric that they are sorted by, to give it a column."""
+    """Yields the lines of the results.
+
+    `records` come in the order to show, and `also` names the metric that they are sorted by.
+    """
     if not records:
         yield "0 runs"
         return
@@ -71,7 +74,7 @@ def results_table(
 
 
 def by_stage(records: Sequence[Record], results: Results) -> list[Sequence[Record]]:
-    """Stages are not ranked against each other. Without them, it is all one table."""
+    """Splits records by stage, since stages are not ranked against each other. Without stages, there is one list."""
     if not results.has_stages:
         return [records]
     by_name: dict[str, list[Record]] = {run.plan.name: [] for run in results.runs}

@@ -27,7 +27,7 @@ _SEARCH_ENDINGS = {
 
 
 def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
-    """Its lines, if it has any."""
+    """Yields the lines to print for a notice, each with its level."""
     match notice:
         case notices.Message(text, level):
             yield text, level
@@ -111,7 +111,7 @@ def describe_place(place: Place) -> str:
 
 
 def _level_of(warning: AttemptWarning) -> Level:
-    """Under --quiet the others wait for the run's end, which a stalled run may never reach."""
+    """Returns how urgent a warning is. A stall is printed at once even under --quiet, since that run may never end."""
     return "alert" if warning.kind == "stalled" else "warning"
 
 
