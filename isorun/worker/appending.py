@@ -9,7 +9,10 @@ from typing import Any
 
 
 class AppendingFile:
-    """Written directly, so that it depends on no other process. It stays open, as closing is slow on NFS."""
+    """A file that a training appends to directly, so that it depends on no other process.
+
+    It stays open, as closing is slow on NFS.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path

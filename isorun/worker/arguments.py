@@ -18,9 +18,13 @@ _OTHER_PARSERS = ("hydra", "fire", "absl.app")  # these read sys.argv themselves
 
 
 def follow_argparse(args: list[str], seed: int | None, report_ignored: Callable[[list[str]], None]) -> None:
-    """`report_ignored` gets the params whose flags the parsers so far have left, after each parse."""
+    """Watches argparse for params that the script ignores.
+
+    After each parse, `report_ignored` gets those that no parser has taken.
+    """
     run = client.current() if args else None
-    names = {f"--{name}" for name in (run.params if run else ()) if name != "seed" or seed is None}  # isorun seeds
+    # `seed` is left out where isorun seeds the run itself.
+    names = {f"--{name}" for name in (run.params if run else ()) if name != "seed" or seed is None}
     names |= {name.replace("_", "-") for name in names}  # as `flags.dashes` spells them
     if flags := {word: name[2:] for word in args if (name := word.partition("=")[0]) in names}:
         when_imported("argparse", lambda module: _watch(module.ArgumentParser, flags, report_ignored))
@@ -29,7 +33,7 @@ def follow_argparse(args: list[str], seed: int | None, report_ignored: Callable[
 
 
 def follow_fire(args: list[str]) -> None:
-    """Fire reads Python's literals, so `false` is text to it, and text is true."""
+    """Watches for `false` being passed to Fire, which reads it as text, and so as true."""
 
     run = client.current() if any(word.endswith("false") for word in args) else None
     if run and any(value is False for value in run.params.values()):
@@ -92,7 +96,7 @@ def _watch_booleans(parser_type: Any) -> None:
 
 
 def _drops_the_rest(file: str, line: int) -> bool:
-    """Whether the code at this line ignores the second result of parse_known_args, or only prints it."""
+    """Returns whether the code at this line ignores the second result of parse_known_args, or only prints it."""
     with open(file, "rb") as source:
         nodes = list(ast.walk(ast.parse(source.read())))
 

@@ -36,7 +36,7 @@ class CurrentRun(NamedTuple):
 
 
 def current() -> CurrentRun | None:
-    """The run that this process is part of, or None outside a sweep."""
+    """Returns the run that this process is part of, or None outside a sweep."""
     if "ISORUN_PARAMS" not in os.environ:
         return None
     return CurrentRun(
@@ -128,7 +128,7 @@ def warn(kind: str, text: str) -> None:
 
 
 def plain(value: Any) -> Any:
-    """The value as strict JSON data. Raises TypeError where it has no such form."""
+    """Returns the value as strict JSON data. Raises TypeError where it has no such form."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(float(value))
     if value is None or isinstance(value, (int, str)):

@@ -29,7 +29,7 @@ def with_startup_folder(python_path: str | None) -> str:
 
 
 def follow_children(seed: int | None) -> None:
-    """The Pythons that an entry starts, such as its spawned ranks, are followed as a command's are."""
+    """Makes the Python processes that an entry starts, such as spawned ranks, load isorun's hooks too."""
     from isorun.worker import seeding
 
     seeding.mark_as_program()
@@ -38,7 +38,7 @@ def follow_children(seed: int | None) -> None:
 
 
 def _follow(seed: int | None, probe_steps: int | None) -> None:
-    """Most commands are neither seeded nor probes, and are spared those imports."""
+    """Installs the hooks in a command's Python. Those for seeding and probing are imported only if needed."""
     if seed is not None:
         from isorun.worker import seeding
 

@@ -22,7 +22,7 @@ CALL = "ISORUN_CALL"
 
 
 def import_folder(target: str, workdir: str) -> str:
-    """What comes first on sys.path."""
+    """Returns the folder that comes first on the run's sys.path."""
     return os.path.dirname(os.path.realpath(target)) if target.endswith(".py") else workdir
 
 
@@ -68,7 +68,9 @@ def call_function(target: str, name: str, folder: str, seed: int | None, import_
 
 
 def _become_main(program: str, args: list[str], folder: str) -> ModuleType:
-    """A blank `__main__`, since multiprocessing runs that module again in each child that it spawns."""
+    """Replaces `__main__` with a blank module for the script, since multiprocessing runs that module again in each
+    child that it spawns.
+    """
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __cached__=None)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
@@ -80,7 +82,7 @@ def _become_main(program: str, args: list[str], folder: str) -> ModuleType:
 
 
 def _import_file(path: str) -> ModuleType:
-    """Under the file's own name where that is free, so that pickle and spawned children find it again."""
+    """Imports a file under its own name where that is free, so that pickle and spawned children find it again."""
     name = os.path.basename(path).removesuffix(".py")
     spec = importlib.util.spec_from_file_location(f"_{name}_entry" if name in sys.modules else name, path)
     assert spec and spec.loader

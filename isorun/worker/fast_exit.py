@@ -37,7 +37,10 @@ _DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-[\w-]+)\.so")
 
 
 class FastExit:
-    """Made before the run's code starts, so that it can tell which libraries and objects the run added."""
+    """Skips Python's slow shutdown where that loses nothing.
+
+    It is made before the run's code starts, to tell what the run has added.
+    """
 
     def __init__(self) -> None:
         self._libraries = _native_libraries()
@@ -47,16 +50,19 @@ class FastExit:
 
     @classmethod
     def if_safe(cls) -> FastExit | None:
-        """What was loaded ahead of the run is not looked at again, so it must be known to save nothing."""
+        """Returns a FastExit if every preloaded package is known to save nothing at exit, or else None."""
         loaded = preload.loaded_packages()
         return cls() if loaded and loaded <= _SAFE_PACKAGES and "LD_PRELOAD" not in os.environ else None
 
     def note_own_files(self) -> None:
-        """Any other that is open at the end may be a native library's, with data in a buffer."""
+        """Notes the files that isorun itself has open.
+
+        Any other that is open at the end may have unwritten data in a native library's buffer.
+        """
         self._files = _files_on_disk()
 
     def take(self) -> None:
-        """Exits with code 0, or returns, and leaves the rest to Python."""
+        """Exits at once with code 0 if that is safe. Otherwise it returns, and Python shuts down as usual."""
         # Python has no public names for its first two steps; multiprocessing's children call these too.
         join_threads, run_hooks = getattr(threading, "_shutdown", None), getattr(atexit, "_run_exitfuncs", None)
         if not (join_threads and run_hooks and self._libraries):
@@ -89,7 +95,10 @@ class FastExit:
 
 @functools.cache
 def _safe_folders() -> tuple[str, ...]:
-    """Where the safe packages are really installed. Any other folder, such as a conda environment, may share a name."""
+    """Returns the folders in which the safe packages are installed.
+
+    A name is not enough, since a conda environment may share it.
+    """
     folders = [os.path.join(sysconfig.get_path("stdlib"), "lib-dynload")]
     for spec in filter(None, map(importlib.util.find_spec, _SAFE_PACKAGES)):
         for folder in spec.submodule_search_locations or ():
@@ -110,7 +119,7 @@ def _put_off_torchs_teardown() -> list[Callable[[], object]]:
 
 def _finalizers_remain() -> bool:
     gc.collect()
-    objects = gc.get_objects()  # only the run's: the rest are frozen
+    objects = gc.get_objects()  # only the run's own objects, since gc.freeze() hides the rest
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
     return not all(_is_spent(one) for one in objects if type(one) in kinds)
 
@@ -128,7 +137,7 @@ def _files_on_disk() -> set[str]:
 
 
 def _native_libraries() -> set[str]:
-    """Empty where they cannot be listed."""
+    """Returns the paths of the native libraries that are loaded, or nothing where they cannot be listed."""
     try:
         with open("/proc/self/maps", errors="replace") as maps:
             return {line[line.index("/") : -1] for line in maps if " r-xp " in line and "/" in line}

@@ -17,7 +17,7 @@ _OTHER_GENERATORS = {"numpy.random": ("RandomState", "Generator"), "torch": ("Ge
 
 
 class ForkCheck:
-    """Looks at what each import has left behind."""
+    """Checks that each import has left the process safe to fork."""
 
     def __init__(self) -> None:
         self._files = procs.own_data_files()
@@ -37,7 +37,10 @@ class ForkCheck:
 
 
 def separate_from_siblings() -> None:
-    """For a new fork, which would otherwise draw the same numbers as the others. `random` reseeds itself."""
+    """Reseeds NumPy and torch in a new fork, which would otherwise draw the same numbers as the others.
+
+    `random` reseeds itself.
+    """
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
@@ -45,14 +48,19 @@ def separate_from_siblings() -> None:
 
 
 def keep_temporary_folders() -> None:
-    """Those that libraries have made as they loaded, which the first fork to exit would otherwise delete."""
+    """Protects the temporary folders that libraries made as they loaded, which the first fork to exit would otherwise
+    delete.
+    """
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
         if (held := finalizer.peek()) and isinstance(held[0], tempfile.TemporaryDirectory):
             finalizer.detach()
 
 
 def _has_threads() -> bool:
-    """A fork has none of them, and hangs if it waits for one."""
+    """Returns whether this process has other threads.
+
+    A fork would have none of them, and would hang if it waited for one.
+    """
     if len(sys._current_frames()) > 1:
         return True
     if _other_threads():  # OpenBLAS ends its own before any fork, and starts them again when they are needed
@@ -69,7 +77,7 @@ def _other_threads() -> list[str]:
 
 
 def _has_made_a_generator() -> bool:
-    """Among the objects of the last import, since the earlier ones are frozen."""
+    """Returns whether the last import made a random generator of its own, which every fork would then share."""
     modules = {sys.modules[name]: kinds for name, kinds in _OTHER_GENERATORS.items() if name in sys.modules}
     kinds = {random.Random, *(getattr(module, kind) for module, names in modules.items() for kind in names)}
     usual = [random.random.__self__, getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)]  # type: ignore[attr-defined]

@@ -21,7 +21,7 @@ class ImportWatch:
     """
 
     def __init__(self, listed: Collection[str], report: Callable[[str, bool], None]) -> None:
-        """With `listed`, it watches just those."""
+        """Watches the imports of the `listed` modules, or if there are none, of the well-known libraries."""
         self._listed, self._report = listed, report
         self._folders = tuple(os.path.join(folder, "") for folder in sys.path if folder)
         self._environment = variables()
@@ -32,7 +32,7 @@ class ImportWatch:
         hooks.around_imports(self._is_watched, self._before, self._after)
 
     def _is_watched(self, name: str) -> bool:
-        """What a watched module imports in turn comes with it."""
+        """Returns whether to watch this import. Those that happen inside a watched one are part of it."""
         return not self._depth and (name in self._listed if self._listed else preload.is_known(name))
 
     def _before(self) -> None:
@@ -43,12 +43,12 @@ class ImportWatch:
 
     def _after(self, name: str, module: ModuleType | None) -> None:
         self._depth -= 1
-        self._environment = variables()  # what a library sets, it would set ahead of time too
+        self._environment = variables()  # variables that the library set would also be set if it were preloaded
         random.setstate(self._draws)  # Lightning draws a number as it loads, which a warm run would not see
         if module:
             # A copy beside the script is the user's code, and not what a standby would find.
             installed = (getattr(module, "__file__", None) or self._folders[0]).startswith(self._folders)
-            # The others decide where their own messages go by the handlers that they find.
+            # Libraries decide where their log messages go by the handlers that they find as they load.
             sees_logging = self._logging_is_set_up and "." not in name and not name.startswith(("numpy", "torch"))
             self._report(name, self._untouched and installed and not sees_logging)
 

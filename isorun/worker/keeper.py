@@ -101,12 +101,12 @@ class _Keeper:
         report(self._control, "Emptied", stragglers=list(self._stragglers.values())[:100])
 
     def _reap(self) -> list[int]:
-        """The children that remain."""
+        """Collects the children that have ended, and returns those that remain."""
         while True:
             for pid, code, usage in procs.reap():
                 if pid == self._worker:
                     self._worker_ended, self._worker_succeeded = time.monotonic(), code == 0
-                    # The kernel's figure starts from the keeper's own, so only a higher one means anything.
+                    # The kernel's peak for a child starts from the keeper's own, so only a higher one means anything.
                     inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
                     peak = usage.ru_maxrss * _MAXRSS_UNIT if usage.ru_maxrss > inherited * 1.25 else None
                     report(self._control, "Exited", code=code, peak_host=peak)
@@ -142,7 +142,7 @@ class _Keeper:
             procs.send(pid, signal.SIGKILL)
 
     def _kill_group(self) -> None:
-        """Where orphans cannot be adopted, the worker's process group is the nearest thing to its tree."""
+        """Kills the worker's process group, on systems where orphans cannot be adopted."""
         if not procs.adopt_orphans():
             with contextlib.suppress(OSError):
                 os.killpg(self._worker, signal.SIGKILL)
@@ -176,7 +176,10 @@ def _is_cleanup_helper(command: str) -> bool:
 
 
 def _terminate(parent: int, pids: list[int], done: set[int]) -> None:
-    """Reaches the training behind a wrapper script, but spares its DataLoader workers and the `tee` that it feeds."""
+    """Sends SIGTERM to the training, also behind a wrapper script.
+
+    It spares DataLoader workers, and a `tee` that the training feeds.
+    """
     for pid in set(pids) - done:
         done.add(pid)
         program = procs.program(pid)

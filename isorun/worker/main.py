@@ -46,7 +46,7 @@ def main(queue_fd: str, orders_fd: str) -> None:
     stacks.answer_requests()
     with open(int(orders_fd), "rb") as orders:
         while True:
-            fast_exit = FastExit.if_safe()  # while there is time to spare
+            fast_exit = FastExit.if_safe()  # made now, while the worker is idle anyway
             if "preload" not in (order := json.loads(orders.readline() or sys.exit())):
                 break
             if problem := preload.load(**order["preload"]):
@@ -153,7 +153,7 @@ def _listen_for_signals() -> Callable[[], bool]:
 
 
 def _chain(last: BaseException | None) -> Iterator[BaseException]:
-    """An exception and all that led to it, even where `from None` hides that from the traceback."""
+    """Yields an exception and all that led to it, even where `from None` hides that from the traceback."""
     waiting, seen = [last], set[int]()
     while waiting and len(seen) < MAX_EXCEPTIONS:
         if isinstance(error := waiting.pop(0), BaseException) and id(error) not in seen:
@@ -176,7 +176,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _frames_of(error: BaseException) -> str:
-    """As a traceback shows them. The log's own may be in any form that a library prefers."""
+    """Returns an exception's frames in the standard form, since a library may print its own form to the log."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][-MAX_FRAMES:]
     return "\n".join(f'File "{code.co_filename}", line {line}, in {code.co_name}' for code, line in frames)
 

@@ -69,7 +69,10 @@ def is_known(module: str) -> bool:
 def load(
     leading: list[str], modules: list[str], check: Callable[[str], Problem | None] | None = None
 ) -> Problem | None:
-    """Each is a module's name, or `module:name,name` as in `from module import name, name`."""
+    """Imports modules ahead of the run, and returns the first problem.
+
+    Each is a name, or `module:a,b` for `from module import a, b`.
+    """
     if not _loaded:
         _installed[:] = _list_installed()
         for name in _GENERATORS:
@@ -81,13 +84,13 @@ def load(
             return problem
         if brought := frozenset(sys.modules) - before:
             steps.append(Step(module, brought))
-        gc.freeze()  # the collector then skips all this, at exit above all
+        gc.freeze()  # the garbage collector then skips these objects, which speeds up the exit most of all
     libraries.note_loaded_ahead()
     return None
 
 
 def _installed_prefix(modules: list[str]) -> list[str]:
-    """Those before the first that is missing, or is the user's own code, as an editable install is."""
+    """Returns the modules before the first that is missing or is the user's own code, as an editable install is."""
     for at, module in enumerate(modules):
         spec = importlib.util.find_spec(package_of(module))
         places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else [""]
@@ -126,7 +129,7 @@ def loaded_packages() -> set[str]:
 
 
 def is_outdated() -> bool:
-    """Whether a package has been installed or removed since the imports. A run must not mix two versions."""
+    """Returns whether a package has been installed or removed since the imports. A run must not mix two versions."""
     return bool(_loaded) and _list_installed() != _installed
 
 

@@ -21,7 +21,10 @@ from isorun.worker.import_watch import variables
 
 
 def install(report: Callable[[str], None]) -> None:
-    """Call it just before the run's code. A library that is loaded already raises no other sign of its import."""
+    """Starts checking that preloaded libraries would have loaded the same way in this run.
+
+    Call it just before the run's code.
+    """
     if preload.steps:
         _Guard(report)
 
@@ -33,7 +36,7 @@ def _set_hooks(statement: Any, function: Any) -> None:
 class _Guard:
     def __init__(self, report: Callable[[str], None]) -> None:
         self._report, self._pid = report, os.getpid()
-        self._waiting = list(preload.steps)  # that the run has yet to import
+        self._waiting = list(preload.steps)  # preloaded modules that the run has yet to import
         self._variables, self._path = variables(), set(sys.path)
         self._run_dir = os.environ["ISORUN_RUN_DIR"]
         self._was_empty = not os.listdir(self._run_dir)
@@ -63,7 +66,7 @@ class _Guard:
                 continue
             if os.getpid() == self._pid and (why := self._difference(preload.package_of(names[0]))):
                 self._give_up(step.module, why)
-            if is_reached:  # it has brought the earlier ones with it
+            if is_reached:  # this import has brought the earlier ones with it
                 del self._waiting[: at + 1]
             break
         if not self._waiting and builtins.__import__ == self._import:

@@ -19,7 +19,8 @@ def end_after(steps: int, on_first: Callable[[str], None], on_last: Callable[[],
             on_first(kind)
         if counts[id(source)] >= steps:
             on_last()
-            threading.Event().wait()  # not an exception, which the training could catch, or answer by saving
+            # Block rather than raise: the training could catch an exception, or answer it by saving.
+            threading.Event().wait()
 
     def watch_optimizers(module: Any) -> None:
         module.register_optimizer_step_post_hook(lambda optimizer, *_: count("optimizer", optimizer))

@@ -21,18 +21,21 @@ def _set(option: int, value: int) -> bool:
 
 
 def adopt_orphans() -> bool:
-    """From now on, a descendant that loses its parent becomes this process's child. False where it cannot."""
+    """Makes descendants that lose their parent become this process's children.
+
+    Returns False where that is not supported.
+    """
     return _set(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with(parent: int, by: int = signal.SIGKILL) -> None:
     _set(_PR_SET_PDEATHSIG, by)
-    if os.getppid() != parent:  # it went before the request was made
+    if os.getppid() != parent:  # the parent died before the request was made
         os._exit(1)
 
 
 def resume_when_orphaned() -> None:
-    """A process that has been suspended could not clean up after its parent's death."""
+    """Has the kernel wake this process when its parent dies, so that it can clean up even if it was suspended."""
     _set(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
@@ -44,7 +47,7 @@ def children(pid: int) -> list[int]:
 
 
 def command_line(pid: int) -> str:
-    """Empty for a process that is already on its way out."""
+    """Returns a process's command line, which is empty if it is already exiting."""
     return _read(f"/proc/{pid}/cmdline").replace("\0", " ").strip()
 
 
@@ -53,20 +56,23 @@ def name(pid: int) -> str:
 
 
 def reap() -> Iterator[tuple[int, int, struct_rusage]]:
-    """The (pid, exit code, usage) of each child that has ended."""
+    """Yields the (pid, exit code, usage) of each child that has ended."""
     with contextlib.suppress(ChildProcessError):
         while (ended := os.wait4(-1, os.WNOHANG))[0]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1]), ended[2]
 
 
 def send(pid: int, number: int) -> None:
-    """Only for one's own children, whose pids cannot pass to anyone else before they are reaped."""
+    """Signals one of this process's own children, whose pids cannot pass to anyone else before they are reaped."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
 
 def send_below(parent: int, pid: int, number: int) -> bool:
-    """For a process that is not one's own child. It is held by a descriptor while its parent is confirmed."""
+    """Signals a child of `parent`, and returns whether it did.
+
+    A descriptor holds the process meanwhile, so that a reused pid is never hit.
+    """
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         # Its folder in /proc serves as that descriptor. conda's builds of Python have no call for this.
         stack.callback(os.close, held := os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY))
@@ -76,7 +82,7 @@ def send_below(parent: int, pid: int, number: int) -> bool:
 
 
 def program(pid: int) -> str:
-    """The name of its executable, which for a script is its interpreter's."""
+    """Returns the name of a process's executable, which for a script is its interpreter's."""
     return os.path.basename(_link(f"/proc/{pid}/exe"))
 
 
@@ -100,7 +106,7 @@ def open_files(pid: int) -> set[str]:
 
 
 def own_data_files() -> set[str]:
-    """What this process has open, devices aside."""
+    """Returns the files that this process has open, except devices."""
     return {path for path in open_files(os.getpid()) if not path.startswith(("/dev/", "/proc/"))}
 
 

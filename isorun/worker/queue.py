@@ -27,7 +27,7 @@ def encode(message: dict[str, Any]) -> bytes:
 
 
 class Writer:
-    """Safe to share between threads and with forked children."""
+    """Sends a worker's reports to its node. It is safe to share between threads and with forked children."""
 
     def __init__(self, connection: Connection[Any, Any]) -> None:
         self._connection = connection
@@ -56,6 +56,6 @@ def _lock_out_other_processes(fd: int, operation: int) -> None:
 
 
 def body_of(line: bytes) -> bytes | None:
-    """The message that ends this line of the pipe, if it is whole."""
+    """Returns the message that ends this line of the pipe, if it is whole."""
     _, marked, body = line.rpartition(_START)
     return body if marked and body.startswith(b"{") and body.endswith(b"}") else None

@@ -15,7 +15,7 @@ from isorun.worker.appending import AppendingFile
 from isorun.worker.files import watch
 from isorun.worker.hooks import when_imported
 
-SEEDED_AS = "ISORUN_SEEDED"  # the rank of the nearest process above that is the program
+SEEDED_AS = "ISORUN_SEEDED"  # the rank of the nearest ancestor process that was seeded
 
 
 def seed_generators(seed: int | None) -> None:
@@ -30,7 +30,7 @@ def mark_as_program() -> None:
 
 
 def seed_if_program(seed: int) -> None:
-    """Call it as any Python of a run starts."""
+    """Seeds this Python if it is the training or one of its ranks. Call it as any Python of a run starts."""
     from isorun.worker import procs
 
     words = procs.command_line(os.getpid()).split()
@@ -52,18 +52,24 @@ def seed_if_program(seed: int) -> None:
 
 
 def _rank() -> str:
-    """Rank 0 of torchrun differs from the process that started it. In Lightning, that process is rank 0."""
+    """Returns a name for this rank.
+
+    torchrun's rank 0 differs from the process that started it, while in Lightning they are the same.
+    """
     return f"{os.environ.get('TORCHELASTIC_RUN_ID', '')}:{os.environ.get('LOCAL_RANK', '0')}"
 
 
 def _is_launcher() -> bool:
-    """As in `accelerate launch train.py`."""
+    """Returns whether this Python only launches the training, as in `accelerate launch train.py`."""
     names_a_program = any(word.endswith(".py") or word in ("-m", "--module") for word in sys.argv[1:])
     return names_a_program and not sys.argv[0].endswith(".py")
 
 
 def _count_earlier_starts(program: str) -> int:
-    """The attempt's log of files is the one place that all of its processes share."""
+    """Returns how often this program has already started in this attempt.
+
+    It uses the log of files, which all of its processes share.
+    """
     with contextlib.suppress(KeyError, OSError):
         log = json.loads(os.environ[watch.SETTINGS])["log"]
         start = json.dumps({"seeded": program})[:-1].encode()
@@ -76,7 +82,7 @@ def _count_earlier_starts(program: str) -> int:
 
 
 def _seed_spawned_ranks(seed: int, spawn: Any) -> None:
-    """`torch.multiprocessing.spawn` starts each rank in this function. A pool's workers never call it."""
+    """Seeds each rank that `torch.multiprocessing.spawn` starts, but not a pool's workers."""
     if original := getattr(spawn, "_wrap", None):
 
         @functools.wraps(original)

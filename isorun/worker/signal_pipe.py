@@ -10,7 +10,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
 class SignalPipe:
-    """Gets the number of each signal that has a Python handler."""
+    """A pipe that gets the number of each signal that has a Python handler."""
 
     def __init__(self) -> None:
         self.fd, self._write_end = os.pipe()
@@ -20,7 +20,7 @@ class SignalPipe:
         self._earlier_handlers: dict[int, signal._HANDLER] = {}
 
     def listen(self, catching: Iterable[int] = ()) -> None:
-        """Only for the main thread. The signals in `catching` then do nothing else."""
+        """Routes signals to the pipe. Those in `catching` then do nothing else. Call it on the main thread."""
         self._earlier_pipe = signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
         self._earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in catching}
 
@@ -40,5 +40,5 @@ class SignalPipe:
 
 
 def stop_signals_not_ignored() -> list[int]:
-    """One that is ignored, as SIGHUP is under nohup, must stay ignored."""
+    """Returns the stop signals to catch. One that is ignored, as SIGHUP is under nohup, must stay ignored."""
     return [number for number in STOP_SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]

@@ -7,7 +7,7 @@ handler in Python. Only if that gets no turn does it ask for the main thread alo
 import faulthandler
 import signal
 
-# Trainings have no use for these two.
+# Trainings do not use these two signals, so they can ask for stacks.
 ALL_THREADS = signal.SIGURG
 MAIN_THREAD = getattr(signal, "SIGRTMAX", signal.SIGWINCH)
 

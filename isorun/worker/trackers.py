@@ -16,7 +16,7 @@ from isorun.worker import client
 from isorun.worker.hooks import when_imported
 
 _COUNTERS = {"step", "epoch"}
-# What these pass on has been taken already, by their own hooks.
+# Calls from these libraries are skipped, since their own hooks have already recorded the values.
 _LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "transformers.", "mlflow.")
 _MARK = "_isorun_follows"
 
@@ -53,7 +53,10 @@ def _wrap_wandb_log(wandb: Any, record: Record) -> None:
     def values_of(
         data: Mapping[str, Any], step: Any = None, commit: Any = None, *_: Any, **__: Any
     ) -> Mapping[str, Any]:
-        """With `commit=False`, values wait for the rest of their row, which may have the epoch."""
+        """Returns the row that a `wandb.log` call completes.
+
+        With `commit=False`, values wait for the rest of their row, which may have the epoch.
+        """
         uncommitted.update(_numbers_in(data))
         if commit is False and step is None:
             return {}
@@ -76,7 +79,7 @@ def _wrap_wandb_log(wandb: Any, record: Record) -> None:
 
 
 def _wrap_wandb_summary(wandb: Any, record: Record) -> None:
-    """Only a summary's final values count, as in W&B."""
+    """Records the values of `run.summary` at exit. Only the final ones count, as in W&B."""
     latest: dict[str, Any] = {}
 
     def follow(run: Any) -> None:
@@ -90,7 +93,7 @@ def _wrap_wandb_summary(wandb: Any, record: Record) -> None:
 
 
 def _after_wandb_init(wandb: Any, follow: Callable[[Any], None]) -> None:
-    """A second `init` may give `follow` the same run."""
+    """Calls `follow` with the run after each `wandb.init`. A second `init` may give the same run."""
     original_init = wandb.init
 
     @functools.wraps(original_init)
@@ -121,7 +124,7 @@ def _wrap_mlflow(mlflow: Any, record: Record) -> None:
 
 
 def _wrap_fabric(fabric: Any, record: Record) -> None:
-    """Lightning's loggers all derive from Fabric's. Fabric itself may have no logger."""
+    """Records what Fabric and its loggers log. Lightning's loggers all derive from Fabric's."""
 
     def of_several(owner: Any, metrics: Mapping[str, Any], step: Any = None, *_: Any, **__: Any) -> Mapping[str, Any]:
         return {"step": step, **metrics}
@@ -147,7 +150,7 @@ def _wrap_fabric(fabric: Any, record: Record) -> None:
 
 
 def _wrap_keras(keras: Any, record: Record) -> None:
-    """Every `fit` has a History callback."""
+    """Records each epoch's metrics from the History callback, which every Keras `fit` has."""
 
     def values_of(history: Any, epoch: int, logs: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         iterations = getattr(getattr(history.model, "optimizer", None), "iterations", None)
@@ -157,7 +160,10 @@ def _wrap_keras(keras: Any, record: Record) -> None:
 
 
 def _recording(original: Any, values_of: Callable[..., Mapping[str, Any]], record: Record) -> Any:
-    """`values_of` takes the same arguments as `original`."""
+    """Wraps a logging function so that its values are recorded too.
+
+    `values_of` takes the same arguments as `original`.
+    """
 
     @functools.wraps(original)
     def log(*args: Any, **kwargs: Any) -> Any:
@@ -177,7 +183,10 @@ def _replace(module: Any, name: str, replacement: Any) -> None:
 
 
 def _numbers_in(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Pictures and tables are the tracker's alone. Nested names are joined with dots, as W&B does."""
+    """Returns the numbers in logged data, without pictures and tables.
+
+    Nested names are joined with dots, as W&B does.
+    """
     numbers: dict[str, Any] = {}
     for name, value in data.items():
         if isinstance(value, Mapping):

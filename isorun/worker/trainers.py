@@ -63,7 +63,10 @@ def _wrap_trainer(module: Any) -> None:
 
 
 def _listen_for_stop(*, is_first_rank: bool) -> bool:
-    """True under `patience`. Once the node finds this file, it writes to it, and sends the run no signal."""
+    """Creates the file through which the node asks a Trainer to stop, in place of a signal.
+
+    Returns whether it may be asked.
+    """
     if (path := os.environ.get(_STOP_FILE)) and is_first_rank:
         with contextlib.suppress(OSError), open(path, "wb"):
             pass
@@ -77,7 +80,7 @@ def _is_asked_to_stop() -> bool:
 
 
 def _confirm_stop() -> None:
-    """Without this, the run is shown as having run to its end."""
+    """Tells the node that the Trainer has stopped early. Otherwise the run is shown as having run to its end."""
     with contextlib.suppress(OSError), open(os.environ[_STOP_FILE], "ab") as file:
         file.write(HAS_STOPPED)
 
@@ -105,7 +108,10 @@ class _TrainerStopper:
 
 
 def _with_true_loss(logs: dict[str, Any], trainer: Any) -> dict[str, Any]:
-    """The Trainer leaves a NaN loss out of its average, so a model that has diverged logs a loss of 0."""
+    """Returns the logs with a NaN loss if the model has diverged.
+
+    The Trainer leaves NaN out of its average, and would log a loss of 0.
+    """
     with contextlib.suppress(Exception):
         if logs.get("loss") == 0 or "train_loss" in logs:
             shards = (getattr(one, "_local_tensor", one) for one in trainer.model.parameters() if one.requires_grad)
@@ -135,7 +141,10 @@ def _callbacks(package: str) -> list[Any]:
 
 
 def _give_own_log_version(package: str) -> None:
-    """The default logger takes Slurm's job id as its version, so a job's runs would share logs and checkpoints."""
+    """Gives Lightning's default logger a version for this run.
+
+    It would take Slurm's job id, so a job's runs would share logs and checkpoints.
+    """
     connector: Any = sys.modules[f"{package}.trainer.connectors.logger_connector.logger_connector"]
     if connector.SLURMEnvironment.job_id() is not None:
         version = os.path.basename(os.environ["ISORUN_RUN_DIR"])
@@ -179,7 +188,10 @@ class _LightningMetrics:
                 self._stop_if_asked(trainer)
 
     def on_train_epoch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        """The module's own hook of this name runs later, so what it logs is sent as the next epoch starts."""
+        """Sends the epoch's metrics.
+
+        The module's own hook of this name runs later, so what that logs is sent as the next epoch starts.
+        """
         self._send(trainer)
         with contextlib.suppress(Exception):
             self._epoch_end = _position_of(trainer)
@@ -213,7 +225,10 @@ class _LightningMetrics:
     on_train_epoch_start = on_validation_end = on_test_end = _send
 
     def on_exception(self, trainer: Any, *_: Any, **__: Any) -> None:
-        """A stop at an epoch's end comes after its checkpoint, so no resumed attempt would report that epoch."""
+        """Sends the last epoch's metrics.
+
+        A stop at an epoch's end comes after its checkpoint, so no resumed attempt would report them.
+        """
         if self._epoch_end and trainer.world_size == 1:  # other ranks may no longer take part in a reduction
             self._send(trainer)
 
@@ -223,7 +238,10 @@ def _position_of(trainer: Any) -> dict[str, int]:
 
 
 def _is_same_tensor(value: Any, sent: Any) -> bool:
-    """The Trainer keeps each metric's last tensor. Logging it again makes a new one, even with the same value."""
+    """Returns whether a metric is still the tensor that was last sent.
+
+    Logging it again makes a new one, even with the same value.
+    """
     if not (hasattr(value, "data_ptr") and hasattr(sent, "data_ptr")):
         return value is sent
     return bool(value.data_ptr() == sent.data_ptr())

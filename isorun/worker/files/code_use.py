@@ -17,7 +17,7 @@ class CodeUse:
         self._settings, self._libraries, self._log = settings, libraries, log
         self._roots = tuple(os.path.join(root, "") for root in settings["roots"])
         self._output, self._kept = os.path.join(settings["output"], ""), settings["snapshot"]
-        self._known: set[str] = set()  # logged as code, or written
+        self._known: set[str] = set()  # paths that are already logged as code, or as written
         self._commands: list[str] = list(settings["named_by_shell"])
 
     def note_read(self, name: str) -> None:
@@ -39,7 +39,10 @@ class CodeUse:
             kinds.save_once(self._kept + path + kinds.WAS_READ, b"")
 
     def note_write(self, path: str) -> None:
-        """What a run writes or deletes is no code, for any later run either."""
+        """Notes that the run has written or deleted a file.
+
+        It then counts as output and not as code, for later runs too.
+        """
         if path.endswith(kinds.SERVED_SUFFIXES):
             self._known.add(path)
             if self._kept:
@@ -51,12 +54,15 @@ class CodeUse:
             shutil.rmtree(self._kept + path, ignore_errors=True)
 
     def note_command(self, words: Any) -> None:
-        """Of a child process, which may be a `cp` or a `sed` that writes a config."""
+        """Remembers a child process's command if it names a config, since a `cp` or a `sed` may write that."""
         if any(suffix in (text := str(words)) for suffix in kinds.CONFIG_SUFFIXES):
             self._commands = [*self._commands[-100:], text]
 
     def may_serve_copy(self, path: str) -> bool:
-        """Whether a config that differs from its kept copy has been edited. If in doubt, the run gets the real one."""
+        """Returns whether a config that differs from its kept copy has been edited.
+
+        If in doubt, the run gets the real one.
+        """
         if self._was_made_unseen(path):
             return False
         return not self._may_be_data(path) or os.path.exists(self._kept + path + kinds.WAS_READ)
@@ -66,7 +72,9 @@ class CodeUse:
         return kinds.may_be_data(inside) and not (self._kept and os.path.exists(self._kept + path + kinds.IS_CONFIG))
 
     def _was_made_unseen(self, path: str) -> bool:
-        """Whether it has changed during this attempt, and a part of the run that is not followed may have done that."""
+        """Returns whether it has changed during this attempt, and a part of the run that is not followed may have done
+        that.
+        """
         name = os.path.basename(path)
         is_named = path.endswith(kinds.CONFIG_SUFFIXES) and any(name in command for command in self._commands)
         with contextlib.suppress(OSError):

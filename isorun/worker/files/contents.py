@@ -53,7 +53,10 @@ def sample_of_words(path: str) -> list[int] | None:
 
 
 def _hash_of_archive(path: str) -> str | None:
-    """torch and NumPy save ZIP archives, which list a checksum of each part, beside names and times that vary."""
+    """Returns a hash of a ZIP or gzip file's checksums, or None for other files.
+
+    Such files, as torch and NumPy save, also hold names and times that vary.
+    """
     with open(os.open(path, os.O_RDONLY), "rb") as file:
         if (start := file.read(4)).startswith(b"\x1f\x8b"):  # gzip has the time in its header
             file.seek(max(0, os.fstat(file.fileno()).st_size - 8))

@@ -57,7 +57,9 @@ def read_code(path: str) -> bytes | None:
 
 
 def is_private(path: str, top: str, umask: int) -> bool:
-    """Whether the user has kept a file, or a folder between it and `top`, from others who could read a new file."""
+    """Returns whether the user has kept a file, or a folder between it and `top`, from others who could read a new
+    file.
+    """
     with contextlib.suppress(OSError):
         if ~os.stat(path).st_mode & 0o044 & ~umask:
             return True
@@ -70,7 +72,10 @@ def is_private(path: str, top: str, umask: int) -> bool:
 
 
 def may_archive(path: str, top: str, umask: int) -> bool:
-    """A file that only a snapshot still has may have been private."""
+    """Returns whether a file may be copied to the code archive: it must exist and not be private.
+
+    A deleted one may have been private.
+    """
     return os.path.lexists(path) and not is_private(path, top, umask)
 
 
@@ -97,7 +102,7 @@ def looks_like_config(name: str) -> bool:
 
 
 def may_be_data(path_in_project: str) -> bool:
-    """Compiled code writes JSON too, as a tokenizer does its vocabulary."""
+    """Returns whether a JSON file may be data rather than config, as a tokenizer's vocabulary is."""
     return path_in_project.endswith(".json") and not looks_like_config(path_in_project)
 
 

@@ -44,7 +44,7 @@ def last_write(lines: list[Line]) -> Line | None:
 
 
 def was_changed_since(lines: list[Line], state: list[int] | None) -> bool:
-    """Whether something other than a run has changed the file, since the last run to write it left it."""
+    """Returns whether something other than a run has changed the file, since the last run to write it left it."""
     write = last_write(lines)
     for line in reversed(lines):
         if line is write:

@@ -16,7 +16,10 @@ _loaded_ahead: list[str] = []
 
 
 def note_loaded_ahead() -> None:
-    """For a warm worker. Going through all modules only after a fork would copy a page of memory for each."""
+    """Lists the packages that a warm worker has preloaded.
+
+    Doing so after a fork would copy a page of memory for each module.
+    """
     _loaded_ahead[:] = {name.partition(".")[0] for name in sys.modules}
 
 
@@ -44,14 +47,17 @@ class Libraries:
                 self._log({"module": name})
 
     def note_read(self, path: str) -> None:
-        """`importlib.import_module` raises no audit event, but it does open the package's files."""
+        """Notes a package whose file was opened.
+
+        This catches `importlib.import_module`, which raises no audit event.
+        """
         if path.endswith((".py", ".pyc")):
             for site in self._sites:
                 if path.startswith(site):
                     self.note_import(path[len(site) :].removeprefix("__pycache__/").partition("/")[0])
 
     def is_cache(self, path: str) -> bool:
-        """Whether a real path is one that libraries manage, and share safely."""
+        """Returns whether a real path is one that libraries manage, and share safely."""
         for root in self._roots:
             if path.startswith(root):  # the project itself may lie anywhere
                 inside = path[len(root) - 1 :]

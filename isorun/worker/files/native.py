@@ -32,7 +32,10 @@ def _try(wrap: Callable[[Any, Watch], None], watch: Watch, module: Any) -> None:
 
 
 def _wrap_torch(torch: Any, watch: Watch) -> None:
-    """Each is set under both of its names, so that it can still be pickled. `torch.load` opens through Python."""
+    """Wraps torch's functions that open files in compiled code.
+
+    Each is set under both of its names, so that it can still be pickled.
+    """
     torch.save = torch.serialization.save = _saving(torch.save, "f", watch)
     torch.jit.save = torch.jit._serialization.save = _saving(torch.jit.save, "f", watch)
     torch.jit.load = torch.jit._serialization.load = _loading(torch.jit.load, "f", watch)
@@ -78,7 +81,10 @@ def _wrap_h5py(h5py: Any, watch: Watch) -> None:
 
 
 def _wrap_tensorflow(tensorflow: Any, watch: Watch) -> None:
-    """Where TensorFlow is installed, torch's SummaryWriter writes through it too."""
+    """Wraps TensorFlow's writers to learn of event files.
+
+    Where it is installed, torch's SummaryWriter writes through it too.
+    """
     real_open, real_create = tensorflow.io.gfile.GFile.__init__, tensorflow.summary.create_file_writer
 
     @functools.wraps(real_open)
@@ -119,7 +125,7 @@ def _saving(original: Any, keyword: str, watch: Watch) -> Any:
 
 
 def _is_model(saved: Any, depth: int = 0) -> bool:
-    """Whether it is a module, the state of one or of an optimizer, or holds one of those."""
+    """Returns whether it is a module, the state of one or of an optimizer, or holds one of those."""
     with contextlib.suppress(Exception):
         if not isinstance(saved, (dict, list, tuple)):
             return callable(getattr(type(saved), "named_parameters", None))

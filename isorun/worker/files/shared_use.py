@@ -25,22 +25,25 @@ class SharedUse:
         output = settings["output"]
         self._own = (f"{settings['run_dir']}/", f"{output}/logs/", f"{output}/functions/", settings["snapshot"] or "\0")
         self._writes: dict[str, int] = {}  # by suffix
-        self._read_originals: set[str] = set()  # files that it has read as no run had written them
+        self._read_originals: set[str] = set()  # files that it read before any run had written them
         self._last_read: dict[str, object] = {}
         self._saved_at = -_SAVE_SECONDS - 1.0
         self._has_saved_model = False
 
     def note_saving(self, *, is_model: bool) -> None:
-        """A library is saving tensors, or has just done so."""
+        """Notes that a library is saving tensors, or has just done so."""
         self._saved_at, self._has_saved_model = time.monotonic(), is_model
 
     def note_saved(self, path: str) -> None:
-        """Any later change to the file is someone else's."""
+        """Notes the state in which this run left a file, so that any later change is known to be someone else's."""
         if path in self.written:
             self._ledger(path).append({"by": self._me, "left": ledger.state_of(path)})
 
     def note_read(self, name: str, *, is_mapped: bool = False) -> None:
-        """A link that a run has made, such as latest.pt, stands for the file that it leads to."""
+        """Notes that the run reads a file.
+
+        A link that a run has made, such as latest.pt, stands for the file that it leads to.
+        """
         given, path = os.path.abspath(name), os.path.realpath(name)
         while given != path and given != os.path.dirname(given):
             if os.path.islink(given) and self._ledger(link := kinds.in_real_folder(given)).lines(only_latest=True):
@@ -66,7 +69,10 @@ class SharedUse:
         return True
 
     def add_to_ledger(self, path: str, *, source: str | None = None, leads_to: str | None = None) -> None:
-        """`source` is the file that is being renamed to it. With `leads_to`, it is a new link."""
+        """Records in a file's ledger that this run writes it.
+
+        `source` is the file that is being renamed to it. With `leads_to`, it is a new link.
+        """
         book, state = self._ledger(path), ledger.state_of(path)
         if source and os.path.islink(source):
             leads_to = os.readlink(source)
@@ -99,7 +105,7 @@ class SharedUse:
             "follows_at_once": is_unfinished and now - newest < _SAME_MOMENT_SECONDS,  # the other may still be writing
             "is_in_place": not (source or leads_to) and state is not None,
             "is_weights": is_weights,
-            "is_saved_again": False,  # as a training's state is, and a cache is not
+            "is_saved_again": False,  # a training's state is saved again and again, and a cache is not
             "replaced_original": path in self._read_originals,
         }
         if path in self._last_read:

@@ -22,17 +22,20 @@ from isorun.worker.files.kinds import SERVED_SUFFIXES
 from isorun.worker.hooks import when_imported
 
 _real_open = io.open
-_comparing: set[int] = set()  # threads
+_comparing: set[int] = set()  # the threads that are comparing a file with its copy
 
 
 def serve(folder: str, libraries: tuple[str, ...], may_serve: Callable[[str], bool]) -> None:
-    """No file in the folders of `libraries` has a copy. `may_serve` is asked about each file that has changed."""
+    """Makes this Python read edited code from the snapshot in `folder`.
+
+    Files of `libraries` have no copy, and `may_serve` is asked about each file that has changed.
+    """
     opener: Any = _Open(folder, may_serve)
     builtins.open = io.open = opener
     io.open_code = functools.partial(opener, mode="rb")  # by which a spawned worker reads the main script
-    # These have their own names for it. Tracebacks and `inspect.getsource` read through the first.
+    # These modules keep their own reference to `open`. Tracebacks and `inspect.getsource` read through tokenize's.
     when_imported("tokenize", lambda module: setattr(module, "_builtin_open", opener))
-    # It takes a file's size from the real one.
+    # tarfile takes a file's size from the real file, so it must read that one.
     when_imported("tarfile", lambda module: setattr(module, "bltn_open", _real_open))
     if sys.version_info[:2] == (3, 10):
         when_imported("pathlib", lambda module: setattr(module._NormalAccessor, "open", opener))
@@ -118,7 +121,10 @@ def _serve_imports(folder: str, libraries: tuple[str, ...]) -> None:
         return edited_copy(folder, path) if path.endswith(SERVED_SUFFIXES) and not path.startswith(libraries) else None
 
     def get_code(self: Any, fullname: str) -> Any:
-        """The project's bytecode is that of the edited file, and must be neither read nor written."""
+        """Compiles a module from its snapshot, if it has been edited.
+
+        The project's bytecode is then neither read nor written.
+        """
         if copy := copy_of(self.path):
             return self.source_to_code(real_get_data(self, copy), self.path)
         return real_get_code(self, fullname)
@@ -164,7 +170,10 @@ class _DeletedModules:
 
 
 def _serve_main_script(folder: str, event: str, args: tuple[Any, ...]) -> None:
-    """Python opens the script of its command line in compiled code, just after this event. So the copy runs here."""
+    """Runs the snapshot's copy of the main script, if it has been edited.
+
+    Python itself opens that script in compiled code, just after this event.
+    """
     if event != "cpython.run_file" or not (copy := edited_copy(folder, args[0])):
         return
     path, main = os.fsdecode(args[0]), vars(sys.modules["__main__"])

@@ -43,7 +43,7 @@ _watch: Watch | None = None
 
 
 def start() -> None:
-    """Does nothing outside a run, or if it has been called before."""
+    """Starts watching this process's files. It does nothing outside a run, or if it has been called before."""
     global _watch
     if _watch or SETTINGS not in os.environ:
         return
@@ -79,7 +79,7 @@ def _hook_for(watch: Watch) -> Callable[[str, tuple[Any, ...]], None]:
 
 
 class Watch:
-    """Takes each event, keeps the cost of a data file low, and passes the rest on."""
+    """Receives Python's audit events for files, skips those of data files quickly, and logs the rest."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.latest: deque[str] = deque(maxlen=_LATEST_KEPT)
@@ -87,10 +87,10 @@ class Watch:
         self.libraries = Libraries(settings["roots"], self._log)
         self.code = CodeUse(settings, self.libraries, self._log)
         self.shared = SharedUse(settings, self.libraries, self._log)
-        self._busy: set[int] = set()  # the threads that are in here, whose opens are our own
+        self._busy: set[int] = set()  # the threads that are inside this hook, whose opens are isorun's own
         self._reads: dict[str, int] = {}  # by suffix
         self._seen: set[str] = set()  # names as they were given, which need no second look
-        self._watched: set[str] = set()  # names without their folders, which always do
+        self._watched: set[str] = set()  # file names that are checked at every open
         self._events_files: set[str] = set()
 
     def take(self, event: str, args: tuple[Any, ...]) -> None:
@@ -113,7 +113,7 @@ class Watch:
                     self._take_change(event, args)
 
     def reading(self, name: str) -> None:
-        """The first lines are all that a data file costs."""
+        """Notes that a file is opened for reading. It returns early for data files, so that loading them stays fast."""
         base = name.rpartition("/")[2]
         suffix = base.rpartition(".")[2]
         is_watched = base in self._watched
@@ -133,7 +133,7 @@ class Watch:
             self.shared.note_read(name)
 
     def mapping(self, name: str) -> None:
-        """A file that is mapped into memory goes on being read."""
+        """Notes that a file is mapped into memory, and so goes on being read."""
         if os.path.basename(name) in self._watched:
             with self._exclusively() as is_ours_to_note:
                 if is_ours_to_note:
@@ -151,7 +151,7 @@ class Watch:
                 self.shared.note_saved(os.path.realpath(name))
 
     def writing_events(self, name: str) -> None:
-        """Has the node read a TensorBoard file. Its name has the process id, so it is this run's alone."""
+        """Tells the node to read a TensorBoard file. Its name has the process id, so it is this run's alone."""
         if (path := os.path.realpath(name)) not in self._events_files:
             self._events_files.add(path)
             client.record({client.EVENTS_FILE: path})
@@ -168,7 +168,10 @@ class Watch:
                     self._note_write(name, os.path.realpath(name))
 
     def _take_change(self, event: str, args: tuple[Any, ...]) -> None:
-        """With a folder's descriptor other than -1, a name is relative to a folder that is not known here."""
+        """Handles an audit event that changes files or the current folder.
+
+        With a folder's descriptor other than -1, a name is relative to a folder that is not known here.
+        """
         if event == "os.chdir":
             self._seen.clear()
         elif event in ("subprocess.Popen", "os.system"):

@@ -29,7 +29,7 @@ def _start_isorun(boot_file):
 
 def _run_the_users_own():
     # type: () -> None
-    """The one that this file hides."""
+    """Imports the user's own `sitecustomize`, which this file hides."""
     ours = sys.modules.pop(__name__)
     try:
         __import__(__name__)
