@@ -25,7 +25,7 @@ class BackgroundThread:
         return future
 
     def close(self) -> None:
-        """The thread ends after the jobs that it has been given."""
+        """Ends the thread once it has done the jobs that it has been given."""
         self._jobs.put(None)
 
     def _work(self) -> None:

@@ -12,7 +12,10 @@ _PACKAGE = os.path.dirname(os.path.realpath(__file__))
 
 
 def import_isorun() -> None:
-    """By its file, since the folder above may hold all of isorun's dependencies, built for another Python."""
+    """Imports isorun by its file's path.
+
+    Its parent folder stays off sys.path, since it may hold dependencies built for another Python.
+    """
     if "isorun" not in sys.modules:
         spec = importlib.util.spec_from_file_location("isorun", os.path.join(_PACKAGE, "__init__.py"))
         assert spec and spec.loader

@@ -18,7 +18,7 @@ class Volume(NamedTuple):
 
 
 def size_of(path: str) -> int:
-    """The bytes that a file or a folder takes. For a very large folder, a lower bound."""
+    """Returns the bytes that a file or a folder takes. For a very large folder, a lower bound."""
     size = 0
     for one in itertools.islice(_paths_under(path), _MOST_FILES):
         with contextlib.suppress(OSError):
@@ -27,7 +27,7 @@ def size_of(path: str) -> int:
 
 
 def volume_of(path: str) -> Volume | None:
-    """The one that holds it, or would hold it."""
+    """Returns the disk that holds this path, or would hold it."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         real = Path(path).resolve()
         mount = next(one for one in (real, *real.parents) if os.path.ismount(one))
