@@ -20,9 +20,9 @@ class Volume(NamedTuple):
 def size_of(path: str) -> int:
     """Returns the bytes that a file or a folder takes. For a very large folder, a lower bound."""
     size = 0
-    for one in itertools.islice(_paths_under(path), _MOST_FILES):
+    for file in itertools.islice(_paths_under(path), _MOST_FILES):
         with contextlib.suppress(OSError):
-            size += os.lstat(one).st_blocks * 512
+            size += os.lstat(file).st_blocks * 512
     return size
 
 
@@ -30,13 +30,14 @@ def volume_of(path: str) -> Volume | None:
     """Returns the disk that holds this path, or would hold it."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         real = Path(path).resolve()
-        mount = next(one for one in (real, *real.parents) if os.path.ismount(one))
-        usage = shutil.disk_usage(next(one for one in (real, *real.parents) if one.exists()))
+        mount = next(folder for folder in (real, *real.parents) if os.path.ismount(folder))
+        usage = shutil.disk_usage(next(folder for folder in (real, *real.parents) if folder.exists()))
         return Volume(str(mount), usage.free, usage.total) if usage.total else None
     return None
 
 
 def _paths_under(path: str) -> Iterator[str]:
     yield path
-    for folder, _, names in () if os.path.islink(path) else os.walk(path):
-        yield from (os.path.join(folder, name) for name in names)
+    if not os.path.islink(path):
+        for folder, _, names in os.walk(path):
+            yield from (os.path.join(folder, name) for name in names)

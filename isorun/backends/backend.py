@@ -23,12 +23,13 @@ class Backend(abc.ABC):
 
     def poll(self, seconds: float) -> list[Event]:
         """Returns as soon as something has happened. A node's last event is `NodeLost`, however it went."""
-        for outbox in (one.outbox for one in self._connections() if one.outbox.backlog):
+        for outbox in (connection.outbox for connection in self._connections() if connection.outbox.backlog):
             outbox.flush()
             seconds = min(seconds, _BACKLOG_POLL)
         for key, _ in self._selector.select(0 if self._events else seconds):
             key.data()
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def wait_reasons(self) -> list[WaitReason]:

@@ -25,7 +25,8 @@ from isorun.model.plan import LOCAL_HOST, Experiment, Host, Sweep
 from isorun.node.process.environment import SWEEP_MARK
 from isorun.scheduler.sweep_state import SweepState
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+_FIRST_PAUSE = 5.0
+_LONGEST_PAUSE = 300.0
 _PATIENCE_SECONDS = 3600.0  # how long to keep trying with no host left, once one has worked
 # No prompt, and none of the config's terminal, command or forwarded ports. Its checking of host keys stands.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no")

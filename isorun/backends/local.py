@@ -73,7 +73,8 @@ class LocalBackend(Backend):
     def _as_event(self, message: FromNode) -> Event:
         match message:
             case NodeReady():
-                self._has_joined, by_torch = True, _held_by_our_torch()
+                self._has_joined = True
+                by_torch = _held_by_our_torch()
                 held = {uuid: status.caller or by_torch.get(uuid, 0) for uuid, status in message.statuses.items()}
                 return NodeJoined(_NODE, message, held_by_caller=held)
             case NodeSignalled():
@@ -91,5 +92,5 @@ def _held_by_our_torch() -> dict[str, int]:
     cuda: Any = sys.modules.get("torch.cuda")
     with contextlib.suppress(Exception):
         devices = range(cuda.device_count()) if cuda and cuda.is_initialized() else ()
-        return {f"GPU-{cuda.get_device_properties(one).uuid}": cuda.memory_reserved(one) for one in devices}
+        return {f"GPU-{cuda.get_device_properties(device).uuid}": cuda.memory_reserved(device) for device in devices}
     return {}

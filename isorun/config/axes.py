@@ -64,7 +64,8 @@ def _read_axis(name: str, node: YamlNode, problems: Problems) -> Axis:
 
 
 def _read_choice(name: str, node: YamlNode, when: dict[str, list[Any]], problems: Problems) -> Choice:
-    choices, seen = node.data(name, problems), set()
+    choices = node.data(name, problems)
+    seen = set()
     words = node.children[0].text.split()
     if len(choices) == 1 and len(words) > 1 and all(is_number(bare(word, node.line).value) for word in words):
         problems.add(node.line, f"`{name}` has one choice, which is text; put commas between its numbers")
@@ -91,7 +92,7 @@ def _why_no_range(low: float | None, high: float | None, step: float | None, *, 
     if max(abs(low), abs(high)) > _LARGEST_BOUND:
         return f"a bound may be at most {_LARGEST_BOUND:g} in size"
     if low >= high:
-        return "`min` must be below `max`" + "; a single value goes under `params`" * (low == high)
+        return "`min` must be below `max`" + ("; a single value goes under `params`" if low == high else "")
     if log and low <= 0:
         return "with `log`, `min` must be above 0. The bounds are real values, such as 1e-5, and not exponents"
     if (type(low), type(high), low, high, step) == (int, int, 0, 1, None):

@@ -37,7 +37,8 @@ def read_batch(experiment: Section, space: Space) -> BatchConfig | None:
 
 def check_sizes(experiment: Section, batch: BatchConfig, params: Params) -> None:
     if not batch.allowed(params):
-        total, hint = batch.per_replica(params), "widen `min` and `max`"
+        total = batch.per_replica(params)
+        hint = "widen `min` and `max`"
         experiment.complain("batch", f"no batch size from {batch.min} to {batch.max} divides {total}; {hint}")
 
 

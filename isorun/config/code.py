@@ -49,20 +49,25 @@ def _module_file(module: str, folders: list[str]) -> Path | None:
             return None
         # A namespace package's own list would look for its parent among the imported modules.
         subfolders = [os.path.join(folder, part) for folder in folders]
-        folders, origin = [os.path.dirname(spec.origin)] if spec.origin else subfolders, spec.origin
+        folders = [os.path.dirname(spec.origin)] if spec.origin else subfolders
+        origin = spec.origin
     return Path(origin) if origin else None
 
 
 class CodeChecker:
     def __init__(self, workdir: Path, env: dict[str, str], *, runs_elsewhere: bool = False) -> None:
         """With `runs_elsewhere`, only the nodes know which programs and absolute paths there are."""
-        self._workdir, self._runs_elsewhere = workdir, runs_elsewhere
+        self._workdir = workdir
+        self._runs_elsewhere = runs_elsewhere
         self._env = env
         self._parse = functools.cache(parse_source)
         self._why_unusable = functools.cache(interpreter.why_unusable)
 
     def check(self, section: Section, experiment: Experiment, space: Space) -> None:
-        program, python, cwd, env = experiment.program, experiment.python, experiment.cwd, self._env | experiment.env
+        program = experiment.program
+        python = experiment.python
+        cwd = experiment.cwd
+        env = self._env | experiment.env
         if experiment.config_file:
             check_paths(
                 section,
@@ -170,12 +175,15 @@ def _check_signature(section: Section, function: ast.FunctionDef, space: Space) 
     mappings: Params = {
         name: {} for name in space.names if all(isinstance(value, dict) for value in space.values(name))
     }
-    for name in [] if signature.kwarg else (name for name in space.names if not mapping_of(name, mappings)):
-        if name not in accepted and name not in optional:
-            hint = suggest(name, accepted, f"it takes {listing(accepted) or 'none'}")
-            section.problems.add(space.line_of(name), f"{function.name}() has no parameter `{name}`{hint}")
+    if not signature.kwarg:
+        for name in (name for name in space.names if not mapping_of(name, mappings)):
+            if name not in accepted and name not in optional:
+                hint = suggest(name, accepted, f"it takes {listing(accepted) or 'none'}")
+                section.problems.add(space.line_of(name), f"{function.name}() has no parameter `{name}`{hint}")
     required = signature.args[: len(signature.args) - len(signature.defaults)]
-    required += [one for one, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if not default]
+    required += [
+        argument for argument, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if not default
+    ]
     given = {seed_param if name == "seed" else name for name in space.in_every_run}
     if missing := [argument.arg for argument in required if argument.arg not in given]:
         section.complain("entry", f"{function.name}() needs {listing(missing)} in every run; add that under `params`")

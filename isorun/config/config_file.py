@@ -45,7 +45,7 @@ def check_paths(section: Section, space: Space, config: ConfigFile, resume_param
         return
     for name in space.names:
         try:
-            for value in [one for one in space.values(name) if isinstance(one, dict)] or [{}]:
+            for value in [value for value in space.values(name) if isinstance(value, dict)] or [{}]:
                 _with_params(base, {(seed_param or name) if name == "seed" else name: value}, config)
         except ValueError as error:
             section.problems.add(space.line_of(name), str(error))
@@ -133,7 +133,8 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     """
     if isinstance(value, dict) and value and not path.startswith("+"):
         for key, item in value.items():
-            yield from _leaves(f"{'+' * key.startswith('+')}{path}.{key.removeprefix('+')}", item)
+            plus = "+" if key.startswith("+") else ""
+            yield from _leaves(f"{plus}{path}.{key.removeprefix('+')}", item)
     else:
         yield path, value
 
@@ -184,16 +185,18 @@ def _items(node: yaml.Node) -> dict[str, yaml.Node]:
         return {str(at): item for at, item in enumerate(node.value)}
     own: dict[str, yaml.Node] = {}
     merged: dict[str, yaml.Node] = {}
-    for key, item in node.value if isinstance(node, yaml.MappingNode) else ():
-        if key.tag == _MERGE:
-            for source in item.value if isinstance(item, yaml.SequenceNode) else [item]:
-                merged = _items(source) | merged
-        elif isinstance(key, yaml.ScalarNode):
-            own[key.value] = item
+    if isinstance(node, yaml.MappingNode):
+        for key, item in node.value:
+            if key.tag == _MERGE:
+                for source in item.value if isinstance(item, yaml.SequenceNode) else [item]:
+                    merged = _items(source) | merged
+            elif isinstance(key, yaml.ScalarNode):
+                own[key.value] = item
     return merged | own
 
 
 def _paths_in(node: yaml.Node, prefix: str) -> Iterator[str]:
-    for key, item in _items(node).items() if prefix.count(".") < _DEEPEST_SUGGESTED else ():
-        yield prefix + key
-        yield from _paths_in(item, f"{prefix}{key}.")
+    if prefix.count(".") < _DEEPEST_SUGGESTED:
+        for key, item in _items(node).items():
+            yield prefix + key
+            yield from _paths_in(item, f"{prefix}{key}.")

@@ -18,7 +18,8 @@ def with_defaults(experiment: YamlNode, defaults: YamlNode, problems: Problems) 
 
 def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
     """Returns the defaults, less those that this experiment's own choices replace."""
-    own, kept = experiment.value, dict(defaults.value)
+    own = experiment.value
+    kept = dict(defaults.value)
     if "command" in own:
         kept.pop("entry", None)
     if "entry" in own:
@@ -29,7 +30,8 @@ def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
         kept.pop("config_file", None)
         if _item(kept.get("resume"), "args"):
             del kept["resume"]
-    fixed, searched = _names_in(own.get("params")), _names_in(_item(own.get("search"), "space"))
+    fixed = _names_in(own.get("params"))
+    searched = _names_in(_item(own.get("search"), "space"))
     if "grid" in kept:
         kept["grid"] = _without(kept["grid"], fixed | searched)
     if space := _item(kept.get("search"), "space"):

@@ -34,7 +34,8 @@ class SweepText:
             read_tree(file, Problems(str(file)))  # raises with a message that names the cause
             raise UsageError(f"{file}: {error}") from None
         if isinstance(self._root, yaml.CollectionNode) and not self._root.value:  # `{}` or `[]`
-            self.text, self._root = _HEADER, None
+            self.text = _HEADER
+            self._root = None
         if self._root is None or not self._root.value:
             self.text += "experiments:\n"
             self._root = yaml.compose(self.text, LOADER)
@@ -47,10 +48,11 @@ class SweepText:
         if not isinstance(self._root, yaml.MappingNode):
             raise UsageError(f"{self._name}:1: a bare list has no objective; put `experiments:` above it")
         written = _item(self._root, "objective")
-        for key, value in (("metric", metric), ("goal", goal)) if written else ():
-            if not (node := _item(written, key)):
-                raise UsageError(f"{self._name}: `objective` needs `metric` and `goal`; complete it, or delete it")
-            self._edits.append((self._at(node.start_mark), self._at(node.end_mark), _in_one_line(value)))
+        if written:
+            for key, value in (("metric", metric), ("goal", goal)):
+                if not (node := _item(written, key)):
+                    raise UsageError(f"{self._name}: `objective` needs `metric` and `goal`; complete it, or delete it")
+                self._edits.append((self._at(node.start_mark), self._at(node.end_mark), _in_one_line(value)))
         if not written:
             first = self._root.value[0][0].start_mark
             end = ", " if self._root.flow_style else "\n" + " " * first.column
@@ -61,7 +63,7 @@ class SweepText:
         listed = _item(self._root, "experiments") if isinstance(self._root, yaml.MappingNode) else self._root
         if isinstance(listed, yaml.SequenceNode) and listed.flow_style:
             at = self._at(listed.value[-1].end_mark) if listed.value else self._at(listed.end_mark) - 1
-            self._edits.append((at, at, ", " * bool(listed.value) + json.dumps(keys, ensure_ascii=False)))
+            self._edits.append((at, at, (", " if listed.value else "") + json.dumps(keys, ensure_ascii=False)))
         elif isinstance(listed, yaml.SequenceNode):
             indent = self._indent_of(listed)
             at = self._before_comments(listed.end_mark.line, indent)

@@ -57,7 +57,8 @@ def read_experiment(
         section.complain("seed_param", f"`{space.seed_param}` is the seed, so list its values as `seeds` instead")
     if program is None:
         return None
-    on_disk, python = _with_path_expanded(section, program), read_python(section, workdir)
+    on_disk = _with_path_expanded(section, program)
+    python = read_python(section, workdir)
     experiment = Experiment(
         identity={},
         identity_hash="",

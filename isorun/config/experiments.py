@@ -34,7 +34,8 @@ def read_experiments(
     sweep: Section, workdir: Path, checker: CodeChecker | None
 ) -> tuple[list[Run], list[Search], list[Stage]]:
     reader = _Reader(sweep, workdir, checker)
-    first, later = [], []
+    first = []
+    later = []
     for node in _listed(sweep):
         after = node.value.get("after", reader.defaults.value.get("after"))
         if after is None or after.value is None:
@@ -45,7 +46,7 @@ def read_experiments(
             later.append(stages.WrittenStage(node, name.text if name else None, follows, after.line))
     for written in first:
         reader.add_experiment(written)
-    names = {*reader.by_name, *(one.section["name"].text for one in first if "name" in one.section)}
+    names = {*reader.by_name, *(written.section["name"].text for written in first if "name" in written.section)}
     for stage in stages.in_order(later, names, sweep.problems):
         reader.add_stages(stage)
     check_searches_differ(reader.searches, sweep.problems, reader.search_lines)
@@ -54,7 +55,10 @@ def read_experiments(
 
 class _Reader:
     def __init__(self, sweep: Section, workdir: Path, checker: CodeChecker | None) -> None:
-        self._sweep, self._workdir, self._checker, self._problems = sweep, workdir, checker, sweep.problems
+        self._sweep = sweep
+        self._workdir = workdir
+        self._checker = checker
+        self._problems = sweep.problems
         self._size = self._weight = 0
         self.defaults = sweep["defaults"] if sweep.section("defaults", ExperimentKeys) else YamlNode({}, 0)
         self.runs: dict[str, Run] = {}
@@ -89,8 +93,9 @@ class _Reader:
                 self._drop_searches_like(found)
             self.searches += found
             self.search_lines[experiment], kept = section.line, len(found)
-            for search in found if space.has_dotted_names else ():
-                _check_nesting(section, search.fixed | {name: space.values(name)[0] for name in space.searched})
+            if space.has_dotted_names:
+                for search in found:
+                    _check_nesting(section, search.fixed | {name: space.values(name)[0] for name in space.searched})
         else:
             kept = _add_runs(section, space, experiment, self.runs)
         if not kept:
@@ -130,7 +135,8 @@ class _Reader:
         self.stages.append(Stage(experiment, follows, points, searches, space.excludes))
 
     def _read(self, written: _Written, after: After | None) -> Experiment | None:
-        sweep, section = self._sweep, written.section
+        sweep = self._sweep
+        section = written.section
         objective = sweep["objective"].value if "objective" in sweep else None
         metric = objective["metric"].text if isinstance(objective, dict) and "metric" in objective else None
         experiment = read_experiment(section, written.space, after, self._workdir, self._checker, metric)

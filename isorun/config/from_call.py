@@ -43,7 +43,8 @@ class CallOptions(Struct, frozen=True):
     def line(self) -> str:
         words = ["isorun", "run"]
         for name in self.__struct_fields__[1:]:
-            flag, value = f"--{name.replace('_', '-')}", getattr(self, name)
+            flag = f"--{name.replace('_', '-')}"
+            value = getattr(self, name)
             for given in value if isinstance(value, tuple) else [value] if value else []:
                 words += [flag] if given is True else [flag, str(given)]
         return shlex.join([*words, "--", *self.command])
@@ -228,7 +229,8 @@ def _with_params(words: list[str], keys: dict[str, Any], script: str) -> list[st
 
 
 def _param_names(keys: dict[str, Any]) -> list[str]:
-    search, cases = keys.get("search"), keys.get("cases")
+    search = keys.get("search")
+    cases = keys.get("cases")
     groups = [keys.get("params"), keys.get("grid"), search.get("space") if isinstance(search, dict) else None]
     groups += cases if isinstance(cases, list) else []
     names = [name for group in groups if isinstance(group, dict) for name in group]

@@ -58,7 +58,7 @@ class _LeadingImports:
             Path.is_file, (top / above / "__init__.py" for above in file.relative_to(top).parents[-2::-1])
         )
         if all(map(self._follow_file, packages)) and self._follow_file(file, is_main=not function):
-            named = [one for one in self.sources[file].body if getattr(one, "name", None) == function]
+            named = [node for node in self.sources[file].body if getattr(node, "name", None) == function]
             if named and isinstance(called := named[-1], ast.FunctionDef) and not called.decorator_list:
                 self._follow(called.body, file)
 
@@ -71,11 +71,14 @@ class _LeadingImports:
         packages = set(map(package_of, self.found))
         if "torch" not in packages or any(_writes_a_variable(node) for _, node in nodes):
             return []
-        imported = [one for file, node in nodes if _is_import(node) for one in self._resolve(node, file)]
-        if not all(one in self.sources if isinstance(one, Path) else package_of(one) in packages for one in imported):
+        imported = [module for file, node in nodes if _is_import(node) for module in self._resolve(node, file)]
+        if not all(
+            module in self.sources if isinstance(module, Path) else package_of(module) in packages
+            for module in imported
+        ):
             return []
         names = {getattr(node, "attr", getattr(node, "id", None)) for _, node in nodes}
-        return ["torch._dynamo"] if "optim" in names or any("torch.optim" in one for one in self.found) else []
+        return ["torch._dynamo"] if "optim" in names or any("torch.optim" in module for module in self.found) else []
 
     def _follow_file(self, file: Path, *, is_main: bool = False) -> bool:
         if file in self.sources:
@@ -105,9 +108,11 @@ class _LeadingImports:
     def _resolve(self, statement: ast.Import | ast.ImportFrom, file: Path) -> Iterator[Path | str]:
         """Returns the project's files that it runs, or else the library that it imports."""
         if isinstance(statement, ast.Import):
-            level, imports = 0, [(alias.name, list[str]()) for alias in statement.names]
+            level = 0
+            imports = [(alias.name, list[str]()) for alias in statement.names]
         else:
-            level, imports = statement.level, [(statement.module or "", [alias.name for alias in statement.names])]
+            level = statement.level
+            imports = [(statement.module or "", [alias.name for alias in statement.names])]
         starts = file.parents[level - 1 : level] if level else self._folders
         for module, names in imports:
             files = next(filter(None, (_files_run(start, module, names) for start in starts)), [])
@@ -135,7 +140,8 @@ def _run_at_once(node: ast.AST) -> Iterator[ast.AST]:
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
         later += node.body if isinstance(node.body, list) else [node.body]
     for child in ast.iter_child_nodes(node):
-        yield from () if child in later else _run_at_once(child)
+        if child not in later:
+            yield from _run_at_once(child)
 
 
 def _has_effect(node: ast.AST) -> bool:

@@ -43,7 +43,7 @@ def why_unusable(python: str, *, runs_an_entry: bool) -> str | None:
     except (ValueError, TypeError):
         return f"{python} does not run Python code ({answer.last_line or 'it printed nothing'}); check that path"
     if runs_an_entry and version < OLDEST:
-        found, needed = (".".join(map(str, one)) for one in (version, OLDEST))
+        found, needed = (".".join(map(str, numbers)) for numbers in (version, OLDEST))
         return f"{python} is Python {found}, and an `entry` needs {needed}; write a `command` with `{{python}}`"
     return None
 

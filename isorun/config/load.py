@@ -32,16 +32,19 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
     Raises UsageError with every problem. Results can be read with `check_code` off, after the code has gone.
     """
     if isinstance(source, str | os.PathLike):
-        problems, file = Problems(os.fspath(source)), Path(os.path.expanduser(source))
+        problems = Problems(os.fspath(source))
+        file = Path(os.path.expanduser(source))
         return load_tree(read_tree(file, problems), file, problems, check_code=check_code)
-    script, problems = getattr(sys.modules["__main__"], "__file__", None), Problems("sweep")
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    problems = Problems("sweep")
     sweep = load_tree(from_python(source, problems), Path("sweep"), problems, check_code=check_code)
     return structs.replace(sweep, file=Path(script).resolve() if script else None)
 
 
 def load_tree(root: YamlNode, file: Path, problems: Problems, *, check_code: bool = True) -> Sweep:
     """Reads a sweep as if this file held it."""
-    folder, name = file.absolute().parent, file.stem
+    folder = file.absolute().parent
+    name = file.stem
     top = Section(_as_mapping(root, problems), SweepKeys, problems)
     workdir = (folder / (top.parsed("workdir", values.expand_path) or ".")).resolve()
     if check_code and not os.path.isdir(workdir):

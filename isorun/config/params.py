@@ -64,8 +64,10 @@ def _with_item(holder: Any, path: str, value: Any, name: str) -> Any:
 
 def as_file(params: Params) -> str:
     """Returns the params as JSON that PyYAML reads to the same values, since many scripts load any config with it."""
-    text = _STRING_OR_BARE_EXPONENT.sub(lambda one: f"{one[1]}.0{one[2]}" if one[1] else one[0], json.dumps(params))
-    return _ESCAPED_PAIR.sub(lambda one: json.loads(f'"{one[1]}"') if one[1] else one[0], text)
+    text = _STRING_OR_BARE_EXPONENT.sub(
+        lambda match: f"{match[1]}.0{match[2]}" if match[1] else match[0], json.dumps(params)
+    )
+    return _ESCAPED_PAIR.sub(lambda match: json.loads(f'"{match[1]}"') if match[1] else match[0], text)
 
 
 def as_wandb_config(params: Params) -> str:

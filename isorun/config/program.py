@@ -112,7 +112,9 @@ def split_words(section: Section, key: str) -> tuple[str, ...] | None:
 
 def check_placeholders(section: Section, experiment: Experiment, space: Space) -> set[str]:
     """Returns the names that reach the program by a placeholder of their own, or by seeding."""
-    program, resume, before = experiment.program, experiment.resume, section.problems.count
+    program = experiment.program
+    resume = experiment.resume
+    before = section.problems.count
     words_key = "command" if program.kind == "command" else "args"
     templates = {words_key: program.words, "cwd": [experiment.cwd], "env": list(experiment.env.values())}
     copy = ["config_file"] if "config_file" in section else []
@@ -125,8 +127,9 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
         for text in texts
         for name in _checked(section, key, text, space, extra)
     }
-    for text in resume.args if resume else ():
-        _checked(section, "resume", text, space, [*extra, "checkpoint"])
+    if resume:
+        for text in resume.args:
+            _checked(section, "resume", text, space, [*extra, "checkpoint"])
     if copy and "config_file" not in used and not program.function:
         section.complain(words_key, f"nothing passes the copy of `config_file`; add `{{config_file}}` to `{words_key}`")
     names_its_seed = "seed_param" in section and experiment.seed_param
@@ -160,12 +163,13 @@ def _check_nothing_is_lost(
             f"no placeholder passes {listing(lost)} to the program, so its runs would be one training under "
             f"different labels; add `{{{lost[0]}}}` or `{{flags}}` to `{words_key}`",
         )
-    for name in (batch.param, batch.accumulate) if batch else ():
-        if name and name not in used and name not in lost:
-            fix = f"add `{{{name}}}` or `{{flags}}` to `{words_key}`, or write `batch: null`"
-            section.complain(
-                words_key, f"no placeholder passes `{name}` to the program, so `batch` has no effect; {fix}"
-            )
+    if batch:
+        for name in (batch.param, batch.accumulate):
+            if name and name not in used and name not in lost:
+                fix = f"add `{{{name}}}` or `{{flags}}` to `{words_key}`, or write `batch: null`"
+                section.complain(
+                    words_key, f"no placeholder passes `{name}` to the program, so `batch` has no effect; {fix}"
+                )
 
 
 def _checked(section: Section, key: str, template: str, space: Space, extra: list[str]) -> list[str]:

@@ -68,9 +68,10 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     message = f"this is not valid YAML: {error.problem}"
     if len(set(marks)) == 2:
         message += f" ({error.context} that starts on line {marks[1] + 1})"
-    for near in range(marks[0], max(-1, marks[0] - 3), -1) if marks else ():
-        if "\u00a0" in lines[near]:  # YAML stumbles over it only further down
-            return near + 1, f"{message}; replace the no-break space in this line with an ordinary one"
+    if marks:
+        for near in range(marks[0], max(-1, marks[0] - 3), -1):
+            if "\u00a0" in lines[near]:  # YAML stumbles over it only further down
+                return near + 1, f"{message}; replace the no-break space in this line with an ordinary one"
     hints = (hint for pattern, hint in _SYNTAX_HINTS if marks and pattern.search(lines[marks[0]][:1000]))
     return marks[0] + 1 if marks else 0, f"{message}; {next(hints, 'check the indentation, brackets and quotes')}"
 

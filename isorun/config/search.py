@@ -82,10 +82,10 @@ def is_same_search(first: Search, second: Search) -> bool:
 
 def check_searches_differ(searches: Sequence[Search], problems: Problems, lines: dict[Experiment, int]) -> None:
     """Refuses two searches with the same experiment and fixed params, which the journal could not tell apart."""
-    for one, other in itertools.combinations(lines, 2):
-        if one.identity_hash == other.identity_hash:
-            ours, theirs = ([search for search in searches if search.experiment is it] for it in (one, other))
-            free = {*one.searched, *other.searched}
+    for experiment, other in itertools.combinations(lines, 2):
+        if experiment.identity_hash == other.identity_hash:
+            ours, theirs = ([search for search in searches if search.experiment is it] for it in (experiment, other))
+            free = {*experiment.searched, *other.searched}
             taken = {search_settings.fixed_part(search.fixed, free) for search in ours}
             if any(search_settings.fixed_part(search.fixed, free) in taken for search in theirs):
                 problems.add(lines[other], f"the search `{other.name}` is listed twice; tell them apart with `name`")

@@ -37,7 +37,9 @@ def _holds_sections(annotation: Any) -> bool:
 
 def _choices(annotation: Any) -> list[str]:
     return (
-        [annotation] if isinstance(annotation, str) else [one for arg in get_args(annotation) for one in _choices(arg)]
+        [annotation]
+        if isinstance(annotation, str)
+        else [choice for arg in get_args(annotation) for choice in _choices(arg)]
     )
 
 
@@ -123,7 +125,8 @@ class Section:
         return True
 
     def _hint_for(self, name: str) -> str:
-        at_top, in_experiment = self._keys is _keys(SweepKeys), self._keys is _keys(ExperimentKeys)
+        at_top = self._keys is _keys(SweepKeys)
+        in_experiment = self._keys is _keys(ExperimentKeys)
         if at_top and name in _keys(ExperimentKeys):
             return "; it belongs in an experiment, or under `defaults`"
         if in_experiment and name in _keys(SweepKeys):

@@ -11,7 +11,8 @@ from isorun.study.race import counts_to_compare_at
 
 # People have often tuned their script on one of these.
 _USUAL = {0, 1, 42, 123, 777, 999, 1000, 1024, 1111, 1234, 1337, 12345}
-_FIRST, _PER_STAGE = 101, 10_000
+_FIRST = 101
+_PER_STAGE = 10_000
 
 
 class Seeds(NamedTuple):

@@ -18,7 +18,8 @@ from isorun.model.plan import Params, as_text
 
 class Space:
     def __init__(self, section: Section, parent: "Space | None" = None, *, inherits: bool = False) -> None:
-        self._section, self.parent = section, parent
+        self._section = section
+        self.parent = parent
         self._inherited = parent.names if parent and inherits else ()
         self.fixed: Params = self._data("params") or {}
         self.cases: list[Params] = self._data("cases") or [{}]
@@ -89,7 +90,7 @@ class Space:
         if self.parent and name in self._inherited and name not in {*self.fixed, *self.axes, *self.cases[0]}:
             return self.parent.values(name)
         written = self.axes.get(name) or [case.get(name, self.fixed.get(name)) for case in self.cases]
-        return [one for value in written for one in self._stands_for(value)] if self.parent else written
+        return [meant for value in written for meant in self._stands_for(value)] if self.parent else written
 
     def _stands_for(self, value: Any) -> list[Any]:
         """Returns what `value` may become: the parent's values, if it is just `{parent.params.NAME}`."""
@@ -129,7 +130,8 @@ class Space:
         return self._section[key].data(key, self._section.problems) if key in self._section else None
 
     def _read_axes(self) -> dict[str, list[Any]]:
-        section, axes = self._section, {}
+        section = self._section
+        axes = {}
         for name, node in (section["grid"].value if "grid" in section else {}).items():
             if node.value is None and node.text:  # an explicit null takes a default's axis away
                 continue
@@ -171,18 +173,20 @@ class Space:
     def _read_excludes(self) -> dict[tuple[str, ...], dict[Hashable, YamlNode]]:
         """Returns the excludes grouped by the params that they name, so that many cost no more than one."""
         excludes: dict[tuple[str, ...], dict[Hashable, YamlNode]] = {}
-        for node in self._section["exclude"].children if "exclude" in self._section else []:
-            pattern = node.data("exclude", self._section.problems)
-            if unknown := [name for name in pattern if name not in self.names]:
-                hint = suggest(unknown[0], self.names)
-                self._section.problems.add(node.line, f"`exclude` names `{unknown[0]}`, which is not a param{hint}")
-            else:
-                excludes.setdefault(tuple(pattern), {})[tuple(map(comparable, pattern.values()))] = node
+        if "exclude" in self._section:
+            for node in self._section["exclude"].children:
+                pattern = node.data("exclude", self._section.problems)
+                if unknown := [name for name in pattern if name not in self.names]:
+                    hint = suggest(unknown[0], self.names)
+                    self._section.problems.add(node.line, f"`exclude` names `{unknown[0]}`, which is not a param{hint}")
+                else:
+                    excludes.setdefault(tuple(pattern), {})[tuple(map(comparable, pattern.values()))] = node
         return excludes
 
     def _why_unmatched(self, exclude: YamlNode) -> str:
         for name, value in exclude.plain().items():
-            taken, axis = self.values(name), self.searched.get(name)
+            taken = self.values(name)
+            axis = self.searched.get(name)
             is_possible = (value in axis or bool(axis.when)) if axis else comparable(value) in map(comparable, taken)
             if not is_possible:
                 return f": `{name}` is never {brief(as_text(value))}, only {brief(as_text(taken))}"

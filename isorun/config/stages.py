@@ -109,7 +109,8 @@ def parent_placeholders_for(parent: Space | None) -> Iterator[str]:
     prefix = "parent."
     while parent:
         yield from (prefix + name for name in ("dir", "id", *(f"params.{param}" for param in parent.names)))
-        prefix, parent = f"{prefix}parent.", parent.parent
+        prefix = f"{prefix}parent."
+        parent = parent.parent
 
 
 def parents_best_in(section: Section) -> tuple[str, ...]:
@@ -128,7 +129,7 @@ def check_parent_placeholders(section: Section, space: Space, params: Mapping[st
     """Checks the `{parent...}` placeholders in params. Elsewhere they are checked with the other placeholders."""
     known = {*parent_placeholders(space), *known_best(section, space)}
     for param, value in params.items():
-        for found in (one for text in texts_in(value) for one in _MEANT_FOR_PARENT.finditer(text)):
+        for found in (match for text in texts_in(value) for match in _MEANT_FOR_PARENT.finditer(text)):
             if (name := found[0][1:-1]) not in known:
                 hint = suggest(
                     name, known, "there are `parent.dir`, `parent.id`, `parent.params.NAME` and `parent.best.NAME`"

@@ -75,7 +75,8 @@ def string(text: str, line: int) -> YamlNode:
 
 def bare(text: str, line: int) -> YamlNode:
     """Reads an unquoted scalar as its author meant it, rather than as YAML 1.1 would."""
-    node, word = string(text, line), text.lower()
+    node = string(text, line)
+    word = text.lower()
     if word in _WORDS:
         node.value = _WORDS[word]
     elif word in _OLD_BOOLEANS:
@@ -138,7 +139,8 @@ def from_python(value: object, problems: Problems, path: str = "", depth: int = 
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         value = value.tolist()
     if isinstance(value, list | tuple | range):
-        items, weight = [], 0
+        items = []
+        weight = 0
         for index, item in enumerate(value):
             items.append(from_python(item, problems, f"{path}[{index}]", depth + 1))
             if (weight := weight + items[-1].weight) > MAX_WEIGHT:

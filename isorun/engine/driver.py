@@ -68,8 +68,11 @@ def open_driver(sweep: Sweep, deadline: Deadline, reporter: Reporter) -> Iterato
 
 class Driver:
     def __init__(self, scheduler: Scheduler, journal: Journal, signals: SignalPipe, reporter: Reporter) -> None:
-        self.state, self.journal, self.reporter = scheduler.state, journal, reporter
-        self._scheduler, self._signals = scheduler, signals
+        self.state = scheduler.state
+        self.journal = journal
+        self.reporter = reporter
+        self._scheduler = scheduler
+        self._signals = signals
         self.orders = OrderBuilder(self.state.sweep, self.state.history)
         self._backend: Backend | None = None
         self._sources: Sequence[RunSource] = ()
@@ -134,8 +137,9 @@ class Driver:
         """Runs one turn of the loop. Returns whether runs may still start."""
         self._handle([*self._take_signals(), *new, *self._rereader.take_events()])
         self._handle(self._take_requests())
-        for source in () if self.state.shutdown.has_begun else self._sources:
-            self._handle(source.poll())
+        if not self.state.shutdown.has_begun:
+            for source in self._sources:
+                self._handle(source.poll())
         self._handle([events.Tick(self._backend.wait_reasons() if self._backend else [])])
         self._handle(self._take_disk_results())
         while self._warm_ups and not self._disk_results:  # by now their entries' imports have been read
@@ -217,7 +221,8 @@ class Driver:
             self._send()
             return
         self._send()
-        due, self._after_commit = self._after_commit, []
+        due = self._after_commit
+        self._after_commit = []
         for act in due:
             act()
 
@@ -233,7 +238,10 @@ class Driver:
             source.hear(notice)
 
     def _take_disk_results(self, seconds: float = _DISK_SECONDS) -> list[Event]:
-        jobs, plans, self._disk_jobs, self._to_prepare = self._disk_jobs, self._to_prepare, [], []
+        jobs = self._disk_jobs
+        plans = self._to_prepare
+        self._disk_jobs = []
+        self._to_prepare = []
         if jobs or plans:
             work = itertools.chain((job() for job in jobs), self.orders.prepare(plans))
             self._disk_results.append(self._disk.submit(lambda: list(work)))
@@ -281,5 +289,6 @@ class Driver:
 
 
 def _measure(output: Path, run: actions.MeasureRun) -> Event | None:
-    size, volume = sum(disk.size_of(f"{output}/{path}") for path in (run.dir, run.log)), disk.volume_of(str(output))
+    size = sum(disk.size_of(f"{output}/{path}") for path in (run.dir, run.log))
+    volume = disk.volume_of(str(output))
     return events.RunMeasured(run.experiment, size, volume.mount, volume.free) if volume else None

@@ -18,7 +18,8 @@ def find_batches(
     sweep: Sweep, runs: list[Run], mode: FindMode | None, reporter: Reporter
 ) -> tuple[list[BatchSearch], int | None]:
     """Finds batch sizes. Returns the searches that ended, and the signal that stopped the rest, if any."""
-    first, runs = runs[0].experiment, [run for run in runs if run.experiment.batch]
+    first = runs[0].experiment
+    runs = [run for run in runs if run.experiment.batch]
     if not runs:
         place = first.places.get("entry") or first.places["command"]
         raise UsageError(f"{place}: say which param is the batch size, with `batch: {{param: batch_size}}`")

@@ -22,16 +22,19 @@ class ImportsCache:
         return self._imports.get(_key_of(experiment))
 
     def refresh(self, experiment: Experiment, snapshot: Snapshot | None) -> None:
-        program, known = experiment.program, self.of(experiment)
+        program = experiment.program
+        known = self.of(experiment)
         key = _key_of(experiment)
         if not experiment.code or program.kind == "command" or (known and self._states[key] == _states_of(known)):
             return
-        file, workdir = experiment.code.resolve(), self._sweep.workdir
+        file = experiment.code.resolve()
+        workdir = self._sweep.workdir
         import_path = ChainMap(experiment.env, self._sweep.env, os.environ).get("PYTHONPATH", "")
         folders = [file.parent if program.target.endswith(".py") else workdir]
         folders += (workdir / folder.replace("{workdir}", ".") for folder in import_path.split(os.pathsep) if folder)
         if snapshot:
-            file, folders = snapshot.locate(file), list(map(snapshot.locate, folders))
+            file = snapshot.locate(file)
+            folders = list(map(snapshot.locate, folders))
         self._imports[key] = read_imports(file, program.function, folders)
         self._states[key] = _states_of(self._imports[key])
 

@@ -36,8 +36,10 @@ class InvocationBuilder:
         self.callers: dict[str, CallersVariables] = {}
 
     def build(self, plan: AttemptPlan, paths: RunPaths, checkpoint: Checkpoint | None) -> Invocation:
-        sweep, experiment = self._sweep, plan.run.experiment
-        placeholders, more_words = self._placeholders(plan, paths), list[str]()
+        sweep = self._sweep
+        experiment = plan.run.experiment
+        placeholders = self._placeholders(plan, paths)
+        more_words = list[str]()
         if experiment.resume and checkpoint and checkpoint.is_passed:
             found = {**placeholders.built_in, "checkpoint": f"{paths.run_dir}/{checkpoint.path}"}
             resuming = structs.replace(placeholders, built_in=found)
@@ -45,7 +47,8 @@ class InvocationBuilder:
             params = placeholders.params | with_paths(experiment.resume.params, found)
             placeholders = structs.replace(placeholders, params=params)
         cwd = os.path.normpath(os.path.join(sweep.workdir, placeholders.text(experiment.cwd)))
-        env, words = self._variables(plan, placeholders, cwd), placeholders.words(experiment.program.words) + more_words
+        env = self._variables(plan, placeholders, cwd)
+        words = placeholders.words(experiment.program.words) + more_words
         is_command = experiment.program.kind == "command"
         command = self._command(experiment.program, words, cwd) if is_command else None
         unset = self._caller_of(plan).lacking
@@ -53,7 +56,8 @@ class InvocationBuilder:
         return Invocation(placeholders.params, launch, None if is_command else self._python_entry(plan, words))
 
     def _placeholders(self, plan: AttemptPlan, paths: RunPaths) -> Placeholders:
-        run, experiment = plan.run, plan.run.experiment
+        run = plan.run
+        experiment = plan.run.experiment
         folders = {"run_dir": paths.run_dir, "workdir": str(self._sweep.workdir)}
         ancestors = self._ancestors(run, folders)
         params = with_paths(run.params | plan.changes, folders | ancestors)
@@ -111,7 +115,8 @@ class InvocationBuilder:
         return [_locate(word, cwd, self._sweep.workdir) if word in files else word for word in words] or [""]
 
     def _python_entry(self, plan: AttemptPlan, args: list[str]) -> PythonEntry:
-        sweep, program = self._sweep, plan.run.experiment.program
+        sweep = self._sweep
+        program = plan.run.experiment.program
         if program.pickled:
             target = str(sweep.output / function_path(program.pickled))
         else:

@@ -42,7 +42,8 @@ from isorun.store.folder import LEDGERS, AttemptPaths, unused_attempt_paths
 
 class OrderBuilder:
     def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
-        self.snapshots, self.invocations = Snapshots(sweep, history), InvocationBuilder(sweep)
+        self.snapshots = Snapshots(sweep, history)
+        self.invocations = InvocationBuilder(sweep)
         self._sweep, self._code = sweep, CodeInspector(sweep, self.snapshots)
         self._imports = ImportsCache(sweep)
         self._expected: dict[int, list[UpcomingRun]] = {}
@@ -67,16 +68,20 @@ class OrderBuilder:
             yield self._prepare(plan, None if plan.run.probe_only else problems[plan.run.experiment])
 
     def _prepare(self, plan: AttemptPlan, problem: str | None) -> AttemptPrepared:
-        output, experiment, at = self._sweep.output, plan.run.experiment, round(time.time(), 3)
+        output = self._sweep.output
+        experiment = plan.run.experiment
+        at = round(time.time(), 3)
         if plan.probe_steps:
-            number, paths = plan.number, AttemptPaths.beside(f"{plan.run_dir}.log")
+            number = plan.number
+            paths = AttemptPaths.beside(f"{plan.run_dir}.log")
         else:
             number, paths = unused_attempt_paths(output, plan.run_dir, plan.number)
         watch = self._watch_settings(plan, paths, at)
         problem = problem or self._clear_the_way(plan, watch)
         checkpoint = self._find_checkpoint(plan, number)
         order = self.order(structs.replace(plan, number=number), paths, checkpoint)
-        launch, snapshot = order.launch, self.snapshots.of(experiment)
+        launch = order.launch
+        snapshot = self.snapshots.of(experiment)
         code = self._code.inspect(experiment, launch.command or [], launch.cwd, plan.files.used_before)
         if launch.command and not (experiment.program.module or (experiment.program.script or "").endswith(".py")):
             watch = structs.replace(watch, named_by_shell=list(code.known.mentioned))
@@ -107,7 +112,8 @@ class OrderBuilder:
         )
 
     def _watch_settings(self, plan: AttemptPlan, paths: AttemptPaths, at: float) -> FileSettings:
-        output, snapshot = self._sweep.output, self.snapshots.of(plan.run.experiment)
+        output = self._sweep.output
+        snapshot = self.snapshots.of(plan.run.experiment)
         return FileSettings(
             log=f"{output}/{paths.files}",
             ledgers=f"{output}/{LEDGERS}",
@@ -151,7 +157,8 @@ class OrderBuilder:
         return [Send(action.node, ExpectRuns(upcoming))] if upcoming != before else []
 
     def order(self, plan: AttemptPlan, relative: AttemptPaths, checkpoint: Checkpoint | None = None) -> StartAttempt:
-        experiment, paths = plan.run.experiment, self._paths(plan, relative)
+        experiment = plan.run.experiment
+        paths = self._paths(plan, relative)
         params, launch, entry = self.invocations.build(plan, paths, checkpoint)
         try:
             config_text, problem = self._config_text(experiment, params), None
@@ -200,7 +207,8 @@ class OrderBuilder:
 
         A path that is absolute, as a scratch folder's is, stays as it is.
         """
-        output, experiment = str(self._sweep.output), plan.run.experiment
+        output = str(self._sweep.output)
+        experiment = plan.run.experiment
         rules = None if plan.probe_steps else experiment.early_stop
         may_ask_trainer = rules and (rules.patience or rules.seconds)
         config_copy = relative.config_file(experiment.config_file)
@@ -218,7 +226,8 @@ class OrderBuilder:
     def _find_checkpoint(self, plan: AttemptPlan, number: int) -> Checkpoint | None:
         if number == 1:
             return None
-        run_dir, resume = f"{self._sweep.output}/{plan.run_dir}", plan.run.experiment.resume
+        run_dir = f"{self._sweep.output}/{plan.run_dir}"
+        resume = plan.run.experiment.resume
         matching = resume and checkpoints.newest_matching(run_dir, resume.pattern, plan.skipped_checkpoints)
         return matching or (None if plan.skipped_checkpoints else checkpoints.newest_by_name(run_dir))
 
@@ -226,7 +235,8 @@ class OrderBuilder:
         known = self._imports.of(experiment)
         if experiment.ranks or (experiment.code and not known):  # libraries read a rank's variables as they load
             return None
-        name, listed = ":".join(filter(None, [entry.target, entry.function])), self._sweep.preload
+        name = ":".join(filter(None, [entry.target, entry.function]))
+        listed = self._sweep.preload
         leading, steers_the_rest, _ = known or EntryImports()
         return PreloadSpec(
             name, leading if listed is None else (), () if steers_the_rest else listed, self._sweep.start

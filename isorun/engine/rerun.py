@@ -19,10 +19,14 @@ def order_again(sweep: Sweep, run: Run, history: RunHistory, scratch: str | None
     last = history.attempts[-1].start if history.attempts else None
     settings, changes = (last.settings, last.changes) if last else (MemorySettings(), {})
     if scratch:
-        run_dir, number, checkpoint = os.path.join(scratch, history.plan.dir), 1, None
+        run_dir = os.path.join(scratch, history.plan.dir)
+        number = 1
+        checkpoint = None
         paths = AttemptPaths.beside(os.path.join(scratch, "attempt.log"))
     else:
-        run_dir, number, checkpoint = history.plan.dir, len(history.attempts) or 1, last.checkpoint if last else None
+        run_dir = history.plan.dir
+        number = len(history.attempts) or 1
+        checkpoint = last.checkpoint if last else None
         paths = AttemptPaths.beside(last.log) if last else AttemptPaths.of(run_dir, number)
     plan = AttemptPlan(run, run_dir, number, [], settings, changes, None, None)
     return OrderBuilder(sweep, SweepHistory()).order(plan, paths, checkpoint)

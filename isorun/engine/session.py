@@ -68,7 +68,8 @@ class SweepOutcome(Struct, frozen=True):
 def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepOutcome:
     grace = max((experiment.grace for experiment in _selected_experiments(sweep, options)), default=0)
     reserved_names.check(sweep)
-    now, seconds = time.monotonic(), min(options.seconds or math.inf, slurm_job.seconds_left())
+    now = time.monotonic()
+    seconds = min(options.seconds or math.inf, slurm_job.seconds_left())
     with (
         open_driver(sweep, plan_deadline(now, seconds, grace, notifies=bool(sweep.notify)), reporter) as driver,
         recent.noted(sweep.file, sweep.output, stays=bool(options.on_detach)),
@@ -112,7 +113,9 @@ def _selected_experiments(sweep: Sweep, options: SweepOptions) -> list[Experimen
 
 def _recover(driver: Driver, options: SweepOptions) -> bool:
     """Ends what a killed sweep left running, and brings the journal up to date. False if the sweep is stopped first."""
-    sweep, history, report = driver.state.sweep, driver.state.history, driver.reporter.report
+    sweep = driver.state.sweep
+    history = driver.state.history
+    report = driver.reporter.report
     left_open = [run for run in history.runs.values() if run.status == "running"]
     jobs = {job for run in left_open if (job := run.attempts[-1].start.job)} - {SSH, RAY}
     if not _await_remote_attempts(driver):
@@ -149,7 +152,8 @@ def _recover(driver: Driver, options: SweepOptions) -> bool:
 
 def _await_remote_attempts(driver: Driver) -> bool:
     """Returns False if the sweep is stopped first."""
-    sweep, says_so_at = driver.state.sweep, time.monotonic() + _OLD_NODE_SECONDS
+    sweep = driver.state.sweep
+    says_so_at = time.monotonic() + _OLD_NODE_SECONDS
     while incoming.may_be_alive(sweep.output, sweep.node_timeout):
         if time.monotonic() > says_so_at:
             says_so_at = math.inf
@@ -164,7 +168,9 @@ def _await_remote_attempts(driver: Driver) -> bool:
 
 def _begin(driver: Driver, options: SweepOptions) -> bool:
     """Gives the scheduler the file. Returns whether there is work, for which nodes are then ready."""
-    state, sweep, report = driver.state, driver.state.sweep, driver.reporter.report
+    state = driver.state
+    sweep = driver.state.sweep
+    report = driver.reporter.report
     start_over = StartOver(aside.new_aside_folder(), frozenset(os.listdir(sweep.output))) if options.fresh else None
     proposal = RunsProposed(sweep, tuple(options.only), options.retry_failed, start_over, options.calls)
     experiments = experiments_to_run(Agenda(sweep, state.history, Selection(options.only)), state.history, proposal)
@@ -212,7 +218,10 @@ def _describe_work(agenda: Agenda, todo: int, selected: int) -> str:
     searches = [progress for progress in agenda.picked_searches() if progress.left]
     counted = todo + sum(progress.runs_left for progress in searches if not progress.search.seconds)
     parts = [show_count(counted, "run")] if counted else []
-    if seconds := max((one.search.seconds - one.seconds_spent for one in searches if one.search.seconds), default=0):
+    if seconds := max(
+        (progress.search.seconds - progress.seconds_spent for progress in searches if progress.search.seconds),
+        default=0,
+    ):
         parts.append(f"{show_duration(seconds)} of search")
     text = f"{' and '.join(parts) or '0 runs'} to do"
     if selected > todo:
@@ -230,7 +239,8 @@ def _warnings_at_start(nodes: NodePool, requests: Requests) -> Iterator[str]:
             yield f"`{experiment.name}` keeps its batch: without a GPU, `find` needs `host_memory` as its limit"
     for node in (node for node in nodes.usable if not node.is_remote):
         yield from (f"{why}, and is left out" for why in why_out_of_use(node.machine))
-        for gpu in node.gpus if any(request.gpus for request in requests.values()) else ():
-            if held := node.held_by_caller.get(gpu.uuid):
-                yield f"this process holds {show_size(held)} on GPU {gpu.index}; runs get what is left"
+        if any(request.gpus for request in requests.values()):
+            for gpu in node.gpus:
+                if held := node.held_by_caller.get(gpu.uuid):
+                    yield f"this process holds {show_size(held)} on GPU {gpu.index}; runs get what is left"
         yield from node.ready.warnings

@@ -24,10 +24,12 @@ class SavedStatus(msgspec.Struct, frozen=True):
 
 
 class StatusWriter:
-    """Saves the sweep's status on a thread of its own, at most one write behind, so that a slow disk holds up nothing."""
+    """Saves the sweep's status on its own thread, at most one write behind, so that a slow disk holds up nothing."""
 
     def __init__(self, output: Path, holder: LockHolder) -> None:
-        self._path, self._holder, self._due_at = output / NAME, holder, 0.0
+        self._path = output / NAME
+        self._holder = holder
+        self._due_at = 0.0
         self._thread = BackgroundThread("status")
         self._last = self._thread.submit(lambda: None)
 

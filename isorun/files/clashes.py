@@ -10,7 +10,8 @@ from isorun.worker.files.ledger import Ledger, Line
 
 Event = dict[str, Any]  # a line of an attempt's log of files, as worker/files/watch.py writes it
 
-_OPENING_SECONDS, _READING_SECONDS = 0.005, 60.0
+_OPENING_SECONDS = 0.005
+_READING_SECONDS = 60.0
 _KEPT_SHARE = 0.9  # share of a table's words that must survive a rewrite, which may round a few numbers
 
 
@@ -21,7 +22,9 @@ class SharedFile:
         self.reads: list[Event] = []
         self.rewrite: Event | None = None  # set if the attempt replaced the file after reading it
         self.was_written = self.is_meant = False
-        self._settings, self._path, self._shown_as = settings, path, shown_as
+        self._settings = settings
+        self._path = path
+        self._shown_as = shown_as
         self._ledger = Ledger.of(settings.ledgers, path)
         self._me = settings.attempt
         self._own = {self._me, *settings.earlier_attempts}
@@ -127,12 +130,14 @@ class SharedFile:
 
     def _has_extended_it(self) -> bool:
         """Returns whether it is a table of results, which each run reads and writes back with more."""
-        name, state = os.path.basename(self._path), ledger.state_of(self._path)
+        name = os.path.basename(self._path)
+        state = ledger.state_of(self._path)
         if not (self.rewrite and self.rewrite["replaced"] and state) or kinds.looks_like_checkpoint(name):
             return False
         if kinds.looks_like_results(name):  # it need not have grown, as when each run updates its row in every epoch
             return bool(state[0] >= self.rewrite["replaced"][0] / 2)
-        before, now = self.rewrite["words"], contents.words_in(self._path)
+        before = self.rewrite["words"]
+        now = contents.words_in(self._path)
         if before is None or now is None or state[0] <= self.rewrite["replaced"][0]:
             return False
         return len(now.intersection(before)) >= _KEPT_SHARE * len(before)

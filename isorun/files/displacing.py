@@ -35,7 +35,8 @@ def displace_others_files(settings: FileSettings, families: Collection[str]) -> 
             continue
         path = write["path"]
         relative = os.path.relpath(path, settings.workdir)
-        family, state = family_of(relative), ledger.state_of(path)
+        family = family_of(relative)
+        state = ledger.state_of(path)
         if family not in families and os.path.dirname(family) not in folders:
             continue
         if state and not ledger.was_changed_since(lines, state) and not any("is_meant" in line for line in lines):

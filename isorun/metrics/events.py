@@ -8,10 +8,21 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_VARINT, _EIGHT_BYTES, _BYTES, _FOUR_BYTES = 0, 1, 2, 5
-_WALL_TIME, _STEP, _SUMMARY = 1, 2, 5
-_TAG, _SIMPLE_VALUE, _TENSOR = 1, 2, 8
-_DTYPE, _SHAPE, _CONTENT, _FLOATS, _DOUBLES = 1, 2, 4, 5, 6
+_VARINT = 0
+_EIGHT_BYTES = 1
+_BYTES = 2
+_FOUR_BYTES = 5
+_WALL_TIME = 1
+_STEP = 2
+_SUMMARY = 5
+_TAG = 1
+_SIMPLE_VALUE = 2
+_TENSOR = 8
+_DTYPE = 1
+_SHAPE = 2
+_CONTENT = 4
+_FLOATS = 5
+_DOUBLES = 6
 _FORMATS = {1: "<f", 2: "<d"}  # by dtype
 
 
@@ -64,5 +75,6 @@ def _varint(message: bytes, at: int) -> tuple[int, int]:
     value = shift = 0
     while message[at] & 0x80:
         value |= (message[at] & 0x7F) << shift
-        at, shift = at + 1, shift + 7
+        at = at + 1
+        shift = shift + 7
     return value | message[at] << shift, at + 1

@@ -44,8 +44,10 @@ class PatternReader:
         self.caught_up = True
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self._fallback = fallback_in(patterns)
-        self._log, self._progress = log, progress
-        self._offset, self._already_read = 0, progress.lines
+        self._log = log
+        self._progress = progress
+        self._offset = 0
+        self._already_read = progress.lines
         self._screen = Screen()
         self._lines: deque[ScreenLine] = deque()
         self._matching: str | None = None
@@ -54,7 +56,8 @@ class PatternReader:
     def read(self, *, last: bool) -> list[dict[str, Any]]:
         """Returns a point for each new line that matches."""
         has_more = bool(self._lines) or (bool(self._patterns) and self._read_chunk(last=last))
-        points, pause_at = [], time.monotonic() + _SLICE_SECONDS
+        points = []
+        pause_at = time.monotonic() + _SLICE_SECONDS
         with self._counting_ticks() if self._lines else contextlib.nullcontext():
             while self._lines and time.monotonic() < pause_at:
                 point = self._match((line := self._lines.popleft()).text)

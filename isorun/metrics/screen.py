@@ -47,7 +47,8 @@ class Screen:
 
 def _after_backspaces(text: str) -> str:
     """Returns the text as a terminal shows it. A backspace only moves the cursor, and what follows it overwrites."""
-    shown, cursor = "", 0
+    shown = ""
+    cursor = 0
     for piece in text.split("\b"):
         shown = shown[:cursor] + piece + shown[cursor + len(piece) :]
         cursor = max(0, cursor + len(piece) - 1)

@@ -125,7 +125,7 @@ class RunHistory(Struct, gc=False):
     @property
     def failures(self) -> int:
         """Returns how many attempts of this round count against `retries`."""
-        return sum(bool(one.end and one.end.verdict.uses_a_retry) for one in self.round)
+        return sum(bool(attempt.end and attempt.end.verdict.uses_a_retry) for attempt in self.round)
 
     @property
     def digest(self) -> str | None:
@@ -176,7 +176,8 @@ class SweepHistory:
             case RunPlanned():
                 self.runs.setdefault(entry.id, RunHistory(entry)).plan = entry
             case RunsListed():
-                self.listed, self.objective = dict.fromkeys(entry.ids), entry.objective
+                self.listed = dict.fromkeys(entry.ids)
+                self.objective = entry.objective
             case SettingProposed():
                 self.proposals.setdefault((entry.experiment, entry.parent), {})[entry.id] = entry
                 self.listed |= dict.fromkeys(entry.runs)
@@ -194,7 +195,8 @@ class SweepHistory:
                 self.superseded.update(entry.ids)
             case RunRequeued():
                 run = self.runs[entry.id]
-                run.queued, run.cancelled = entry, False
+                run.queued = entry
+                run.cancelled = False
                 if entry.settings is None:
                     run.round_start = len(run.attempts)
             case AttemptStarted():
@@ -215,8 +217,9 @@ class SweepHistory:
                 self.runs[entry.id].attempts[-1].early_stop = entry.stop
             case LogReread():
                 run = self.runs[entry.id]
-                attempt = {one.start.log: one for one in run.attempts}[entry.log]
-                attempt.end, attempt.reread_with = attempt.end_after(entry), entry.patterns_hash
+                attempt = {attempt.start.log: attempt for attempt in run.attempts}[entry.log]
+                attempt.end = attempt.end_after(entry)
+                attempt.reread_with = entry.patterns_hash
                 run.curve = _curve_of_format_2(run, entry.metrics)
             case CurveSummarized():
                 self.runs[entry.id].curve = entry.curve
@@ -284,7 +287,8 @@ class SweepHistory:
             yield RunsListed(ids=ids, objective=objective)
 
     def descendants(self, ids: Iterable[str]) -> list[str]:
-        family, found = set(ids), []
+        family = set(ids)
+        found = []
         for id, run in self.runs.items():  # a parent is planned before its children
             if run.plan.parent in family and id not in family:
                 family.add(id)

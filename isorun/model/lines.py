@@ -20,5 +20,6 @@ class LineBuffer:
 
     def flush(self) -> bytes:
         """Returns the line that has no newline yet."""
-        rest, self._unfinished = bytes(self._unfinished), bytearray()
+        rest = bytes(self._unfinished)
+        self._unfinished = bytearray()
         return rest

@@ -429,4 +429,4 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def experiments_in(*groups: Iterable[Run | Search | Stage]) -> list[Experiment]:
-    return list(dict.fromkeys(one.experiment for group in groups for one in group))
+    return list(dict.fromkeys(item.experiment for group in groups for item in group))

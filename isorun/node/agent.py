@@ -51,8 +51,10 @@ _NO_ADOPTION = "this system cannot adopt orphans, so clean-up relies on process 
 
 class NodeAgent:
     def __init__(self, orders: int, events: int, host_info: HostInfo, timeout: float, seconds_left: float) -> None:
-        self._host, self._ends_at = host_info, time.monotonic() + seconds_left
-        self._inbox, self._outbox = MessageReader[ToNode](orders, ToNode), MessageWriter(events, MARK)
+        self._host = host_info
+        self._ends_at = time.monotonic() + seconds_left
+        self._inbox = MessageReader[ToNode](orders, ToNode)
+        self._outbox = MessageWriter(events, MARK)
         self._is_leaving = self._was_signalled = False
         self._attempts: dict[str, AttemptSupervisor] = {}
         self._endings: dict[str, PendingEnding] = {}
@@ -95,7 +97,10 @@ class NodeAgent:
 
     def _wait(self) -> None:
         due = [self._next_status, self._pool.wake_at, math.inf if self._is_leaving else self._watchdog.wake_at]
-        due += [*(one.wake_at for one in self._attempts.values()), *(one.wake_at for one in self._endings.values())]
+        due += [
+            *(attempt.wake_at for attempt in self._attempts.values()),
+            *(ending.wake_at for ending in self._endings.values()),
+        ]
         seconds = max(0, min(due) - time.monotonic())
         for key, _ in self._selector.select(min(seconds, _BACKLOG_POLL) if self._outbox.backlog else seconds):
             key.data()
@@ -109,7 +114,7 @@ class NodeAgent:
             if ending := attempt.advance(now):
                 self._endings[id] = ending
                 del self._attempts[id]
-        may_free = sum(one.reads_beside_next_run for one in self._endings.values()) < _MOST_LATE_READERS
+        may_free = sum(ending.reads_beside_next_run for ending in self._endings.values()) < _MOST_LATE_READERS
         for id, ending in list(self._endings.items()):
             if ending.advance(
                 now, node_was_signalled=self._was_signalled, node_is_leaving=self._is_leaving, may_free=may_free
@@ -144,21 +149,22 @@ class NodeAgent:
         self._outbox.send(message)
 
     def _take_orders(self) -> None:
-        for order in () if self._watchdog.has_expired else self._inbox.receive():
-            match order:
-                case Heartbeat():
-                    self._watchdog.renew(order)
-                case StartAttempt():
-                    self._start(order)
-                case StopAttempt():
-                    self._stop(order.run_id, at_once=order.at_once)
-                case StopEarly() if order.run_id in self._attempts:
-                    self._attempts[order.run_id].stop_early(ask_trainer=order.ask_trainer)
-                case ExpectRuns():
-                    self._pool.expect(order.upcoming)
-                case LeaseGpus():
-                    self._lease = order
-                    self._renew_leases(is_for_order=True)
+        if not self._watchdog.has_expired:
+            for order in self._inbox.receive():
+                match order:
+                    case Heartbeat():
+                        self._watchdog.renew(order)
+                    case StartAttempt():
+                        self._start(order)
+                    case StopAttempt():
+                        self._stop(order.run_id, at_once=order.at_once)
+                    case StopEarly() if order.run_id in self._attempts:
+                        self._attempts[order.run_id].stop_early(ask_trainer=order.ask_trainer)
+                    case ExpectRuns():
+                        self._pool.expect(order.upcoming)
+                    case LeaseGpus():
+                        self._lease = order
+                        self._renew_leases(is_for_order=True)
 
     def _take_signals(self) -> None:
         for number in self._signals.take()[:1]:
@@ -179,8 +185,8 @@ class NodeAgent:
             self._emit(AttemptEnded.never_started(order.run_id))
         else:
             self._attempts[order.run_id] = attempt
-            for one in self._attempts.values():
-                one.count_neighbours(list(self._attempts.values()))
+            for running in self._attempts.values():
+                running.count_neighbours(list(self._attempts.values()))
 
     def _stop(self, id: str, *, at_once: bool) -> None:
         if attempt := self._attempts.get(id):

@@ -26,7 +26,8 @@ from isorun.node.process.ranks import NodeResources, RankGroup
 from isorun.policy.endings.verdict import confirmation_delay, judge
 from isorun.policy.memory.allocator import may_expand
 
-_FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.1, 1.0
+_FASTEST_SAMPLE = 0.1
+_SLOWEST_SAMPLE = 1.0
 _CAP_POLL = 0.1
 _ORPHAN_POLL = 0.02
 _LEAST_DEATH_SECONDS = 5.0
@@ -46,7 +47,11 @@ class AttemptSupervisor:
         host: HostInfo,
         emit: Callable[[FromNode], None],
     ) -> None:
-        self._order, self._limits, self._orphans, self._host, self._emit = order, order.limits, node.orphans, host, emit
+        self._order = order
+        self._limits = order.limits
+        self._orphans = node.orphans
+        self._host = host
+        self._emit = emit
         self._born = time.monotonic()
         self._began_at = math.inf  # when the user's code began
         self._stop_reason: StopReason | None = None
@@ -185,9 +190,11 @@ class AttemptSupervisor:
         if self._meter.over_cap and not ranks.has_exited:
             self.stop("host_memory", at_once=True)
         if self._meter.gpu_is_gone and not self._terminated:
-            self._terminated, self._kill_at = True, now + _LOST_GPU_SECONDS
+            self._terminated = True
+            self._kill_at = now + _LOST_GPU_SECONDS
         if ranks.has_exited and self._exited_at is None:
-            self._exited_at, self._deadline = now, math.inf
+            self._exited_at = now
+            self._deadline = math.inf
             if not self._terminated:  # ranks that the script started itself may still be saving
                 self._kill_at = now + self._limits.exit_timeout
         if time.monotonic() >= self._kill_at:
@@ -290,8 +297,12 @@ class AttemptSupervisor:
         return [AttemptWarning("no_effect", text)] if flags else []
 
     def _gather_evidence(self, seconds: float) -> AttemptEnded:
-        order, ranks, meter, cause = self._order, self._ranks, self._meter, self._ranks.cause
-        exit_code, is_empty = cause.tree.exit.code if cause.tree.exit else None, ranks.is_empty()
+        order = self._order
+        ranks = self._ranks
+        meter = self._meter
+        cause = self._ranks.cause
+        exit_code = cause.tree.exit.code if cause.tree.exit else None
+        is_empty = ranks.is_empty()
         log_tail = self._files.log_tail()
         for tree in ranks.trees:
             meter.record_host_peak(tree.exit.peak_host if tree.exit else None)
@@ -335,7 +346,9 @@ class AttemptSupervisor:
         return [self._gpus[self._ranks.rank_of_cause].uuid] if len(self._gpus) == self._order.ranks else []
 
     def _leftover_warnings(self, is_empty: bool) -> Iterator[AttemptWarning]:
-        self._shared_memory.add(path for one in self._ranks.members if one.finished for path in one.finished.written)
+        self._shared_memory.add(
+            path for member in self._ranks.members if member.finished for path in member.finished.written
+        )
         workers = {tree.worker for tree in self._ranks.trees if tree.worker}
         yield from self._shared_memory.clean_up(workers, has_neighbours=bool(self._meter.neighbours))
         if stragglers := Counter(name for tree in self._ranks.trees for name in tree.stragglers):

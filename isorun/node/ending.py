@@ -36,7 +36,11 @@ class PendingEnding:
         metrics: MetricsFeed,
         emit: Callable[[FromNode], None],
     ) -> None:
-        self._ended, self._path, self._meter, self._metrics, self._emit = ended, path, meter, metrics, emit
+        self._ended = ended
+        self._path = path
+        self._meter = meter
+        self._metrics = metrics
+        self._emit = emit
         self._since = time.monotonic()
         self._confirm_at = confirm_at  # None once the node has outlived the attempt for long enough
         self._give_up_at = math.inf
@@ -59,7 +63,8 @@ class PendingEnding:
         self._is_released = self._is_released or self._check_release(now)
         self._metrics.finish(self._ended, skip_log=now >= self._give_up_at)
         self._metrics.advance(now)
-        is_unconfirmed, is_slow = self._confirm_at is not None, now >= self._since + _USUAL_SECONDS
+        is_unconfirmed = self._confirm_at is not None
+        is_slow = now >= self._since + _USUAL_SECONDS
         if self._is_released and self._metrics.result and not is_unconfirmed:
             self._report()
             return True
@@ -84,11 +89,13 @@ class PendingEnding:
         if self._confirm_at is not None and (node_is_dying or now >= self._confirm_at):
             self._confirm_at = None
             if node_is_dying:
-                self._ended, self._seems_ok = structs.replace(self._ended, stop_reason="stop"), False
+                self._ended = structs.replace(self._ended, stop_reason="stop")
+                self._seems_ok = False
 
     def _check_release(self, now: float) -> bool:
         """Returns True once the GPU memory is back, or is no longer waited for."""
-        release, timeout = self._meter.release(), self._ended.limits.release_timeout
+        release = self._meter.release()
+        timeout = self._ended.limits.release_timeout
         patience = min({"held": math.inf, "unclear": _UNCLEAR_RELEASE_SECONDS}.get(release, 0), timeout)
         has_waited = now - self._since >= patience or not patience
         if not has_waited and now < self._give_up_at:
@@ -117,7 +124,8 @@ class PendingEnding:
 
     def _save(self) -> AttemptEnded:
         """Saves and returns the ending as it stands now, without the metrics, which have their own file."""
-        metrics, ended_well = self._metrics, self._ended.exit_code == 0
+        metrics = self._metrics
+        ended_well = self._ended.exit_code == 0
         ended = self._with(metrics.warnings(ended_well=ended_well) + metrics.warnings_if_unfinished())
         # A run that kept logging metrics survived whatever error its log ends with.
         survived = ended_well and metrics.result and metrics.result.outlived_its_log

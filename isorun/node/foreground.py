@@ -23,16 +23,19 @@ _POLL_SECONDS = 0.05
 def run_in_foreground(order: StartAttempt, pinning: dict[str, str]) -> int:
     """Returns its exit code as a shell gives it, once all of its processes are gone."""
     AttemptFiles(order).close()
-    env, ranks = base_environment(order.launch) | pinning | attempt_variables(order), list[subprocess.Popen[bytes]]()
+    env = base_environment(order.launch) | pinning | attempt_variables(order)
+    ranks = list[subprocess.Popen[bytes]]()
 
     def pass_on(number: int, _: object) -> None:
-        for rank in ranks if number != signal.SIGINT else ():  # the terminal sends Ctrl-C to them itself, as pdb needs
-            rank.send_signal(number)
+        if number != signal.SIGINT:  # the terminal sends Ctrl-C to them itself, as pdb needs
+            for rank in ranks:
+                rank.send_signal(number)
 
     for number in stop_signals_not_ignored():
         signal.signal(number, pass_on)
     procs.adopt_orphans()
-    port, me = PortAllocator().take() if order.ranks else None, os.getpid()
+    port = PortAllocator().take() if order.ranks else None
+    me = os.getpid()
     try:
         for rank in range(order.ranks or 1):
             ranks.append(

@@ -19,7 +19,8 @@ from isorun.policy.endings.machine_faults import find_disk_error
 from isorun.policy.endings.verdict import disk_error
 
 _FULL = 64 << 10
-_LOW, _LOW_SHARE = GIB, 0.05
+_LOW = GIB
+_LOW_SHARE = 0.05
 _MOST_PATHS = 200
 _BUS_ERROR = (-signal.SIGBUS, 128 + signal.SIGBUS)
 _PATH = re.compile(r"""'([^']+)'|"([^"]+)"|(?<![\w.])(/[^\s:;,]+)""")
@@ -51,7 +52,9 @@ def find_full_disk(suspicion: DiskSuspicion) -> FullDisk | None:
 
     It blocks if one of the run's paths is on a dead mount.
     """
-    order, error, written = suspicion.order, suspicion.error, suspicion.written
+    order = suspicion.order
+    error = suspicion.error
+    written = suspicion.written
     if not error:
         volume = _fullest([*written, *_likely_paths(order)])
         return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
@@ -72,13 +75,18 @@ def _fullest(paths: Sequence[str]) -> disk.Volume | None:
 
 
 def _likely_paths(order: StartAttempt) -> Iterator[str]:
-    cwd, env = order.launch.cwd, ChainMap(order.launch.env, os.environ)
+    cwd = order.launch.cwd
+    env = ChainMap(order.launch.env, os.environ)
     yield from (order.files.run_dir, cwd, env.get("TMPDIR", "/tmp"), os.path.expanduser("~/.cache"))
     arguments = order.launch.command[1:] if order.launch.command else order.entry.args if order.entry else []
     words = [*arguments, *order.launch.env.values(), *map(str, json.loads(order.params_json).values())]
     paths = [os.path.join(cwd, word.rpartition("=")[2]) for word in words[:_MOST_PATHS]]
     with contextlib.suppress(OSError), os.scandir(cwd) as entries:
         paths += [entry.path for entry in itertools.islice(entries, _MOST_PATHS) if entry.is_symlink()]
-    paths += [one.mountpoint for one in psutil.disk_partitions(all=True) if one.mountpoint.startswith(f"{cwd}/")]
+    paths += [
+        partition.mountpoint
+        for partition in psutil.disk_partitions(all=True)
+        if partition.mountpoint.startswith(f"{cwd}/")
+    ]
     # A data set on a read-only volume has no free space either.
     yield from (path for path in paths if os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK))

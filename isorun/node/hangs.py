@@ -20,10 +20,15 @@ _IDLE_SHARE = 0.05  # of a core, for each rank. Libraries' watchdog threads use 
 
 class HangWatch:
     def __init__(self, order: StartAttempt, ranks: RankGroup, tree: TreeMemory, files: AttemptFiles) -> None:
-        self._order, self._ranks, self._tree, self._files = order, ranks, tree, files
+        self._order = order
+        self._ranks = ranks
+        self._tree = tree
+        self._files = files
         self._silence: Silence | None = None  # from when the run's code starts
         self._idleness: Silence | None = None  # from when rank 0 has finished
-        self._cpu_seconds, self._cpu_read_at, self._last_busy = 0.0, 0.0, 0.0
+        self._cpu_seconds = 0.0
+        self._cpu_read_at = 0.0
+        self._last_busy = 0.0
         self._dump: stack_dump.StackDump | None = None
         self._is_dumping = self._is_stalled = False
         self._output = self._log_size = 0
@@ -43,10 +48,12 @@ class HangWatch:
 
     def observe(self, now: float, points: int) -> StopReason | None:
         """Returns the limit that it has passed, if any. `points` counts the metrics that it has logged."""
-        limits, members = self._order.limits, self._ranks.members
+        limits = self._order.limits
+        members = self._ranks.members
         if not self._silence or self._is_dumping or all(member.is_done for member in members):
             return None
-        before, self._log_size = self._log_size, self._files.log_size
+        before = self._log_size
+        self._log_size = self._files.log_size
         self._output += before != self._log_size
         self._silence.observe(now, (self._output, points))
         if members[0].is_done and not self._ranks.has_failed:
@@ -93,5 +100,6 @@ class HangWatch:
         if now >= self._cpu_read_at + 0.5:  # the kernel counts in steps of 10 ms
             if abs(used - self._cpu_seconds) > (now - self._cpu_read_at) * _IDLE_SHARE * len(self._ranks.members):
                 self._last_busy = now
-            self._cpu_seconds, self._cpu_read_at = used, now
+            self._cpu_seconds = used
+            self._cpu_read_at = now
         return self._last_busy

@@ -24,14 +24,22 @@ class StackDump:
         self, workers: dict[int, str], tree: Sequence[psutil.Process], files: AttemptFiles, workdir: str
     ) -> None:
         """`workers` maps pids to names. What a worker has forked, as for a DataLoader, can answer too."""
-        self._files, self._workdir, self._names = files, workdir, workers
-        able = [one for one in tree if procs.catches(one.pid, MAIN_THREAD) and "python" in procs.program(one.pid)]
-        children = [one for one in able if one.pid not in workers][:_MOST_CHILDREN]
-        self._to_ask = [*(one for one in able if one.pid in workers), *children]
+        self._files = files
+        self._workdir = workdir
+        self._names = workers
+        able = [
+            process
+            for process in tree
+            if procs.catches(process.pid, MAIN_THREAD) and "python" in procs.program(process.pid)
+        ]
+        children = [process for process in able if process.pid not in workers][:_MOST_CHILDREN]
+        self._to_ask = [*(process for process in able if process.pid in workers), *children]
         self._give_up_at = time.monotonic() + _SECONDS_IN_ALL
         self._asked: psutil.Process | None = None
         self._signals: list[int] = []  # signals that have yet to be sent to the process being asked
-        self._answer_due, self._start, self._size = -math.inf, 0, 0
+        self._answer_due = -math.inf
+        self._start = 0
+        self._size = 0
         self._places: dict[str, int] = {}  # place in the code → the first process that was there
 
     @property
@@ -46,7 +54,8 @@ class StackDump:
     def advance(self, now: float) -> bool:
         """Asks the next process for its stack. Returns True once all have answered, or are no longer waited for."""
         if self._asked:
-            before, self._size = self._size, self._files.log_size
+            before = self._size
+            self._size = self._files.log_size
             if not self._start < before == self._size and now < self._answer_due:
                 return False
             frames = stacks.frames_in_dump(self._files.log_tail(self._start))
@@ -58,7 +67,8 @@ class StackDump:
                 self._places.setdefault(place, self._asked.pid)
         if not self._to_ask or now >= self._give_up_at:
             return True
-        self._asked, self._signals = self._to_ask.pop(0), [ALL_THREADS, MAIN_THREAD]
+        self._asked = self._to_ask.pop(0)
+        self._signals = [ALL_THREADS, MAIN_THREAD]
         self._files.note(f"the Python stack of process {self._asked.pid}:")
         self._start = self._size = self._files.log_size
         self._signal(self._asked, now)

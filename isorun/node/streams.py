@@ -52,7 +52,7 @@ class MessageReader(LineReader, Generic[T]):
 
 
 class MarkedMessageReader(MessageReader[T]):
-    """Reads messages, which start with MARK, from a stream that login scripts and start-up hooks may print to as well."""
+    """Reads messages that start with MARK, from a stream that login scripts and start-up hooks may print to too."""
 
     def __init__(self, fd: int, messages: Any) -> None:
         super().__init__(fd, messages)

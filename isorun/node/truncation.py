@@ -5,7 +5,8 @@ import ctypes
 import os
 
 _KEEP_SIZE = 1
-_FAR_PAST_THE_END, _BLOCK = 1 << 36, 4096
+_FAR_PAST_THE_END = 1 << 36
+_BLOCK = 4096
 _fallocate = getattr(ctypes.CDLL(None), "fallocate", None)
 
 

@@ -34,7 +34,8 @@ def stop_for(state: SweepState, error: str | None, node: str | None) -> Actions:
 
 
 def after_finished_run(state: SweepState, run: Run) -> Actions:
-    disk, history = state.disk, state.history.runs[run.id]
+    disk = state.disk
+    history = state.history.runs[run.id]
     is_due = len(disk.sizes[run.experiment.identity_hash]) < _ALWAYS_MEASURED or state.now >= disk.next_measurement
     if is_due and not disk.has_warned:
         disk.next_measurement = state.now + _SECONDS_BETWEEN
@@ -42,7 +43,8 @@ def after_finished_run(state: SweepState, run: Run) -> Actions:
 
 
 def take_measurement(state: SweepState, measured: RunMeasured) -> Actions:
-    disk, runs = state.disk, state.history.runs
+    disk = state.disk
+    runs = state.history.runs
     disk.sizes[measured.experiment].append(measured.size)
     usual = {experiment: statistics.fmean(sizes) for experiment, sizes in disk.sizes.items() if sizes}
     to_come = [(experiment.identity_hash, count) for experiment, count in state.runs_to_propose().items()]

@@ -11,10 +11,13 @@ from isorun.study.early_stop import ReportFollower
 
 
 def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
-    id, current, objective = reported.run_id, state.runs.states[reported.run_id], state.objective
+    id = reported.run_id
+    current = state.runs.states[reported.run_id]
+    objective = state.objective
     if not isinstance(current, Running | Finishing) or state.history.runs[id].attempts[-1].early_stop:
         return
-    assignment, standings = current.assignment, state.agenda.standings
+    assignment = current.assignment
+    standings = state.agenda.standings
     if not objective or assignment.objective != objective:
         return  # the file has got another objective since it started
     rules = assignment.run.experiment.early_stop
@@ -34,7 +37,8 @@ def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
 
 def check_time(state: SweepState, assignment: Assignment, seconds: float) -> Actions:
     """Stops a run that has used up `early_stop.time`. `seconds` are those of the attempt that is running."""
-    run, rules = state.history.runs[assignment.run.id], assignment.run.experiment.early_stop
+    run = state.history.runs[assignment.run.id]
+    rules = assignment.run.experiment.early_stop
     if not (rules and rules.seconds) or run.attempts[-1].early_stop:
         return
     earlier = run.attempts[max(run.round_start, run.discarded) : -1]

@@ -38,13 +38,20 @@ _RECENT_LOG = 20_000  # a usage message can be long
 
 
 def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> Actions:
-    current, history = node.runs[progress.run_id], state.history.runs[progress.run_id]
+    current = node.runs[progress.run_id]
+    history = state.history.runs[progress.run_id]
     assignment = current.assignment
-    booked, before, assignment.progress = assignment.booked, assignment.progress, progress
+    booked = assignment.booked
+    before = assignment.progress
+    assignment.progress = progress
     if assignment.booked != booked:
         node.clear_cache()
     # Report every stall, a probe's too, since an earlier one may have been only a slow start.
-    stalls = [one for one in progress.warnings if one.kind == "stalled" and not (before and one in before.warnings)]
+    stalls = [
+        warning
+        for warning in progress.warnings
+        if warning.kind == "stalled" and not (before and warning in before.warnings)
+    ]
     if isinstance(current, Probing):
         yield from (RunWarned(history.plan, warning) for warning in stalls)
     elif isinstance(current, Running):
@@ -76,12 +83,14 @@ def lose(state: SweepState, node: NodeState, id: str, neighbours: int) -> Action
         run = state.history.runs[id]
         yield ReadEnding(run.attempts[-1].start, metrics_files(state.history, run, state.sweep.output))
     else:
-        yield from [RemoveProbeFiles(current.plan.run_dir)] if current.search else []
+        if current.search:
+            yield RemoveProbeFiles(current.plan.run_dir)
         state.requeue(id, current.search)
 
 
 def end(state: SweepState, ended: AttemptEnded) -> Actions:
-    id, current = ended.run_id, state.runs.states[ended.run_id]
+    id = ended.run_id
+    current = state.runs.states[ended.run_id]
     if isinstance(current, Probing):
         yield from _end_probe(state, current, ended)
         return
@@ -136,7 +145,7 @@ def _blame_for_killed_node(state: SweepState, lost: Lost, ended: AttemptEnded) -
 
     The second time counts as its host OOM, since some sites kill a whole Slurm step for one.
     """
-    if not any(one.end and one.end.verdict.node_killed for one in state.history.runs[ended.run_id].round):
+    if not any(attempt.end and attempt.end.verdict.node_killed for attempt in state.history.runs[ended.run_id].round):
         return ended, Verdict("interrupted", error=lost.node_problem, node_killed=True)
     state.ooms_that_killed_nodes += 1
     progress = lost.assignment.progress
@@ -182,12 +191,18 @@ def _conclude(
     stopped_early = stopped_early and not verdict.is_discarded
     warnings = [*ended.warnings, *exit_warnings(ended), *files.warnings]
     warnings += booking_warnings(run.experiment.gpu_memory if run else None, ended.usage.gpu)
-    early = [one for one in attempt.early_warnings if one.kind != "stalled" or verdict.status == "interrupted"]
+    early = [
+        warning for warning in attempt.early_warnings if warning.kind != "stalled" or verdict.status == "interrupted"
+    ]
     growth = assignment.growth.final_warnings() if assignment else early
-    warnings += [one for one in growth if one.kind not in {known.kind for known in warnings}]
+    warnings += [warning for warning in growth if warning.kind not in {known.kind for known in warnings}]
     oom = _measure_oom(ended, verdict, warnings)
 
-    past = [PastAttempt(one.start.settings, one.end.verdict, one.end.oom_details) for one in history.round if one.end]
+    past = [
+        PastAttempt(attempt.start.settings, attempt.end.verdict, attempt.end.oom_details)
+        for attempt in history.round
+        if attempt.end
+    ]
     past.append(last := PastAttempt(attempt.start.settings, verdict, oom))
     options = _retry_options(state, run, ended, has_run_out=bool(oom)) if run else RetryOptions()
     retry = next_step(past, options) if run else None
@@ -225,13 +240,14 @@ def _conclude(
         yield RunRequeued(id=ended.run_id, reason=retry.reason, settings=retry.settings)
     yield TidyAttemptFiles(attempt.start, assignment.growth.timeline.samples if assignment else [])
     yield RunEnded(history.plan, entry, ended.seconds, bool(attempt.start.gpus), attempt.stopped_by)
-    yield from searching.check_objective(state, run, entry) if run else ()
-    announced = {one.kind for one in attempt.early_warnings}
-    if run and history.digest and not any(one.kind == "no_effect" for one in warnings):
+    if run:
+        yield from searching.check_objective(state, run, entry)
+    announced = {warning.kind for warning in attempt.early_warnings}
+    if run and history.digest and not any(warning.kind == "no_effect" for warning in warnings):
         twin = state.first_with_digest.setdefault((run.experiment.identity_hash, history.digest), run.id)
         if twin != run.id:  # the results work this out again, for both runs
             warnings = [*warnings, doubts.no_effect(history.plan, state.history.runs[twin].plan)]
-    yield from (RunWarned(history.plan, one) for one in warnings if one.kind not in announced)
+    yield from (RunWarned(history.plan, warning) for warning in warnings if warning.kind not in announced)
     return verdict, retry
 
 
@@ -265,8 +281,11 @@ def _retry_options(state: SweepState, run: Run, ended: AttemptEnded, *, has_run_
 
 
 def _end_probe(state: SweepState, probing: Probing, ended: AttemptEnded) -> Actions:
-    search, assignment, verdict = probing.search, probing.assignment, judge(ended)
-    run, node = assignment.run, state.nodes.by_id[assignment.node]
+    search = probing.search
+    assignment = probing.assignment
+    verdict = judge(ended)
+    run = assignment.run
+    node = state.nodes.by_id[assignment.node]
     yield RemoveProbeFiles(probing.plan.run_dir)
     yield from _react_to_faults(state, assignment, ended, verdict)
     if verdict.status != "interrupted":

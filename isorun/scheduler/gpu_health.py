@@ -28,7 +28,7 @@ def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdi
     """Returns the verdict, given what other runs did on its GPUs."""
     streaks = (state.nodes.health[gpu.uuid].streak for gpu in _likely_faulty_gpus(state, assignment))
     if verdict.status == "failed" and any(
-        one and one.error == circuit_breaker.error_kind(verdict.error) for one in streaks
+        streak and streak.error == circuit_breaker.error_kind(verdict.error) for streak in streaks
     ):
         return Verdict("interrupted", error=f"an error that runs meet on one GPU only: {verdict.error}", gpu_lost=True)
     return verdict
@@ -39,18 +39,19 @@ def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdi
 
     One that only does not answer is left to its node, and may come back.
     """
-    node, health = state.nodes.by_id.get(assignment.node), state.nodes.health
+    node = state.nodes.by_id.get(assignment.node)
+    health = state.nodes.health
     blamed = _likely_faulty_gpus(state, assignment) or [
         gpu for gpu in assignment.gpus if gpu.uuid in ended.suspect_gpus
     ]
     new = [gpu for gpu in blamed or assignment.gpus if not health[gpu.uuid].is_retired]
     if node and new and not ended.gpu_lost:
-        for one in (health[gpu.uuid] for gpu in new):
-            one.is_retired = True
-            if one.is_likely_faulty and one.streak:
-                one.streak.runs[assignment.run.id] = None
+        for record in (health[gpu.uuid] for gpu in new):
+            record.is_retired = True
+            if record.is_likely_faulty and record.streak:
+                record.streak.runs[assignment.run.id] = None
             else:
-                one.streak = None  # with no streak, other runs' results cannot clear this GPU
+                record.streak = None  # with no streak, other runs' results cannot clear this GPU
         node.clear_cache()
         yield GpuRetired(node.place_of(new), verdict.error)
 
@@ -73,7 +74,8 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
         health.is_failing = False
         # A success from before the streak began proves nothing.
         if not health.streak or health.streak.since <= assignment.since:
-            health.streak, health.likely_faulty_since = None, math.inf
+            health.streak = None
+            health.likely_faulty_since = math.inf
     for health in _end_pauses(state, assignment.run.id):
         if health.streak:
             health.likely_faulty_since = state.now
@@ -95,7 +97,8 @@ def check_suspects(state: SweepState) -> Actions:
             pool.checked_runs.add(id)
             for other in (pool.health[uuid] for uuid in pool.suspects):  # a run may have had several GPUs
                 if other.streak and id in other.streak.runs:
-                    other.checked_by, other.paused_until = id, state.now + _LONGEST_PAUSE
+                    other.checked_by = id
+                    other.paused_until = state.now + _LONGEST_PAUSE
             pool.clear_caches()
             yield from _try_again(state, [id], "on another GPU, to tell whether the first is at fault")
 
@@ -128,8 +131,9 @@ def _run_to_check(state: SweepState, ids: Iterable[str]) -> str | None:
     untried = (id for id in ids if id not in state.nodes.checked_runs and _may_try_again(state, id))
     if not (run := next(map(state.proposed, untried), None)):
         return None
-    request, machines = state.requests[run.experiment], (node.machine for node in state.nodes.usable)
-    return run.id if any(fitting.has_gpus_for(request, one, is_idle_and_sound) for one in machines) else None
+    request = state.requests[run.experiment]
+    machines = (node.machine for node in state.nodes.usable)
+    return run.id if any(fitting.has_gpus_for(request, machine, is_idle_and_sound) for machine in machines) else None
 
 
 def _end_pauses(state: SweepState, id: str) -> list[GpuHealth]:
@@ -142,7 +146,8 @@ def _end_pauses(state: SweepState, id: str) -> list[GpuHealth]:
 
 
 def _may_try_again(state: SweepState, id: str) -> bool:
-    run, history = state.proposed(id), state.history.runs[id]
+    run = state.proposed(id)
+    history = state.history.runs[id]
     is_between_attempts = isinstance(state.runs.states.get(id), Done | BackingOff | Queued)
     has_failed = history.status == "failed" or (history.status == "pending" and bool(history.failures))
     return is_between_attempts and has_failed and run is not None and run.experiment in state.requests

@@ -17,7 +17,8 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
 
     The count outlasts an edit of the experiment's limits.
     """
-    id, experiment = assignment.run.id, assignment.run.experiment
+    id = assignment.run.id
+    experiment = assignment.run.experiment
     breaker = state.breakers[experiment.identity_hash]
     if breaker.is_tripped:
         return
@@ -26,23 +27,24 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
     if len(streak.runs) < breaker.limits.get((breaker.code, streak.error), circuit_breaker.RUNS):
         return
     ended = (id for id in state.agenda.runs if state.history.runs[id].has_ended)
-    earlier = [one for one in _siblings(state, assignment, ended) if one not in streak.runs]
-    statuses = [state.history.runs[one].status for one in earlier if _code_of(state, one) == breaker.code]
+    earlier = [other for other in _siblings(state, assignment, ended) if other not in streak.runs]
+    statuses = [state.history.runs[other].status for other in earlier if _code_of(state, other) == breaker.code]
     succeeded = sum(status in ENDED_WELL for status in statuses)
     limit = circuit_breaker.failures_to_trip(succeeded, statuses.count("failed"))
     if len(streak.runs) < limit:
         breaker.limits[breaker.code, streak.error] = limit
         return
-    breaker.is_tripped, breaker.has_worked = True, bool(succeeded)
+    breaker.is_tripped = True
+    breaker.has_worked = bool(succeeded)
     # Those that have failed keep their retries, which may outlast the cause.
     waiting = _siblings(state, assignment, state.runs.of_type(Queued, AwaitingBatchSize, Starting))
-    held = [one for one in waiting if not state.history.runs[one].failures]
+    held = [other for other in waiting if not state.history.runs[other].failures]
     if succeeded and held:  # it may be just one part of the grid that fails, so two runs from other parts still go
-        worked = [one for one in earlier if state.history.runs[one].status in ENDED_WELL]
+        worked = [other for other in earlier if state.history.runs[other].status in ENDED_WELL]
         spared = _least_like_failures(state, held, streak.runs, worked), held[-1]
-        held = [one for one in held if one not in spared]
-    for one in reversed(held):
-        state.runs.move(one, HeldBack())
+        held = [other for other in held if other not in spared]
+    for other in reversed(held):
+        state.runs.move(other, HeldBack())
     unproposed = state.agenda.open_searches.runs_left.items()
     to_propose = sum(runs for searched, runs in unproposed if searched.identity_hash == experiment.identity_hash)
     if count := len(held) + to_propose:

@@ -39,7 +39,8 @@ class MemoryProfiles:
 
     def next_settings(self, run: Run, hardware: str) -> MemorySettings:
         """Returns the memory settings for a run's next attempt: its own so far, or else its memory group's."""
-        sizes, own = sizes_of(run), self._history.runs[run.id].settings
+        sizes = sizes_of(run)
+        own = self._history.runs[run.id].settings
         if own is None:
             found = self.search_result(run, hardware)
             return memory_profiles.first_settings(self.of(run), sizes, hardware, found.batch_size if found else None)
@@ -52,7 +53,8 @@ class MemoryProfiles:
     def after_attempt(
         self, run: Run, attempts: Sequence[PastAttempt], retry: Retry | None, ended: AttemptEnded
     ) -> Iterator[ProfileUpdated]:
-        profile, last = memory_profiles.learn(self.of(run), attempts, retry, ended.hardware), attempts[-1]
+        profile = memory_profiles.learn(self.of(run), attempts, retry, ended.hardware)
+        last = attempts[-1]
         # A written booking stands unless it has led to an OOM.
         measures = run.experiment.gpu_memory == "auto" or (run.experiment.gpu_memory and last.settings.own_gpu)
         if measures and ended.usage.gpu and last.verdict.status in ENDED_WELL:

@@ -49,7 +49,8 @@ class LeaseState:
 
     def take_answer(self, answer: GpuStatuses) -> None:
         if answer.lease_serial == self._asked.serial:  # an older answer may name a GPU that we have given up since
-            self._granted, self.answer_due = set(answer.leased), math.inf
+            self._granted = set(answer.leased)
+            self.answer_due = math.inf
 
 
 class GpuHealth(Struct):
@@ -69,7 +70,10 @@ class GpuHealth(Struct):
 
 class NodeState:
     def __init__(self, joined: NodeJoined, sweep: Sweep, health: dict[str, GpuHealth]) -> None:
-        self.id, self.ready, self.name, self.job = joined.node, joined.ready, joined.ready.node, joined.job
+        self.id = joined.node
+        self.ready = joined.ready
+        self.name = joined.ready.node
+        self.job = joined.job
         self.is_remote = joined.job is not None
         self.held_by_caller = joined.held_by_caller
         self.gpus = [gpu for gpu in self.ready.gpus if gpu.is_among(sweep.devices)]
@@ -78,7 +82,8 @@ class NodeState:
         self.leases = LeaseState()
         self.leaving: str | None = None  # why it takes no more runs
         self.was_killed = False
-        self._sweep, self._health = sweep, health
+        self._sweep = sweep
+        self._health = health
         self.clear_cache()
 
     def clear_cache(self) -> None:
@@ -98,7 +103,8 @@ class NodeState:
     @property
     def machine(self) -> Machine:
         if self._machine is None:
-            sweep, running = self._sweep, [one.request for one in self.assignments]
+            sweep = self._sweep
+            running = [assignment.request for assignment in self.assignments]
             self._machine = Machine(
                 self._slots(), running, self.ready.host_total, sweep.parallel, sweep.per_gpu, sweep.busy_above
             )
@@ -142,7 +148,8 @@ class NodeState:
         ]
 
     def _status_of(self, gpu: Gpu) -> GpuStatus:
-        status, health = self.statuses[gpu.uuid], self._health[gpu.uuid]
+        status = self.statuses[gpu.uuid]
+        health = self._health[gpu.uuid]
         if health.is_retired or (health.checked_by and status.state == "ready"):
             return structs.replace(status, state="faulty" if health.is_retired else "suspect")
         return status

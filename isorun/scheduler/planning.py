@@ -38,7 +38,8 @@ from isorun.study.selection import Selection
 
 def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
     """Applies a new or edited sweep file: waiting runs are replaced by its runs, and running attempts carry on."""
-    selection, is_edit = Selection(proposal.only), state.has_agenda
+    selection = Selection(proposal.only)
+    is_edit = state.has_agenda
     yield from state.history.entries_to_ignore(proposal.sweep.ignore_changes)
     agenda = _new_agenda(state, proposal.sweep, selection)
     try:
@@ -77,7 +78,8 @@ def advance(state: SweepState) -> Actions:
 
 
 def _cancel(state: SweepState, id: str) -> Actions:
-    history, current = state.history.runs.get(id), state.runs.states.get(id)
+    history = state.history.runs.get(id)
+    current = state.runs.states.get(id)
     if history is None or history.has_ended:
         return
     state.cancelled.add(id)
@@ -121,8 +123,10 @@ def _waiting(state: SweepState) -> dict[str, RunState]:
 
 
 def _adopt(state: SweepState, agenda: Agenda, *, keeps_held_back: bool) -> Actions:
-    listed, news = agenda.in_order(), agenda.advance()
-    state.agenda, state.has_agenda = agenda, True
+    listed = agenda.in_order()
+    news = agenda.advance()
+    state.agenda = agenda
+    state.has_agenda = True
     yield from state.history.entries_to_list(listed, state.objective)
     yield from _take_news(state, news)
     before = _waiting(state)

@@ -14,7 +14,8 @@ def ask_if_outdated(state: SweepState, id: str) -> Actions:
     """Has a run's metrics read again if its attempt began under another objective or other patterns."""
     run = state.agenda.runs.get(id)
     if run and state.agenda.is_outdated(run):
-        history, patterns = state.history, run.experiment.patterns
+        history = state.history
+        patterns = run.experiment.patterns
         yield from ask(
             state, [OutdatedRun.of(history, history.runs[id], patterns, state.objective, state.sweep.output)]
         )

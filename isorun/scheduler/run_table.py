@@ -22,10 +22,10 @@ class RunTable:
 
     def of_type(self, *types: type[State]) -> dict[str, State]:
         """Returns the runs that are in these states. It is a copy, so the caller may move them."""
-        return {id: state for one in types for id, state in self._by_type[one].items()}  # type: ignore[misc]
+        return {id: state for kind in types for id, state in self._by_type[kind].items()}  # type: ignore[misc]
 
     def count(self, *types: type[RunState]) -> int:
-        return sum(len(self._by_type[one]) for one in types)
+        return sum(len(self._by_type[kind]) for kind in types)
 
     def move(self, id: str, new: RunState | None) -> None:
         old = self.states.get(id)

@@ -18,7 +18,9 @@ def experiments_to_run(agenda: Agenda, history: SweepHistory, proposal: RunsProp
     due = _due_runs(agenda, history, proposal)
     searches = [progress.search for progress in agenda.picked_searches() if progress.left or proposal.start_over]
     resumed = _resumed_experiments(agenda, history, proposal)
-    searches += [one.search for one in agenda.picked_searches() if one.search.experiment.identity_hash in resumed]
+    searches += [
+        progress.search for progress in agenda.picked_searches() if progress.search.experiment.identity_hash in resumed
+    ]
     if not (due or searches or resumed):
         return []
     reopens_stages = proposal.start_over or any(map(agenda.has_ended, due))
@@ -78,7 +80,8 @@ def _due_runs(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> 
 
 
 def _reset(state: SweepState, agenda: Agenda, runs: list[Run], start_over: StartOver) -> Actions:
-    history, ids = state.history, []
+    history = state.history
+    ids = []
     for run in runs:
         known = history.of(run)
         if known.attempts or known.plan.dir in start_over.folders:

@@ -32,7 +32,8 @@ class Scheduler:
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
         """Applies one event, and returns the actions that follow. `now` is on the monotonic clock."""
-        self.state.now, actions = now, []
+        self.state.now = now
+        actions = []
         for action in itertools.chain(_react(self.state, event), planning.advance(self.state)):
             if isinstance(action, Entry):  # at once, so that the code which yielded it sees its effect
                 self.state.history.apply(action)

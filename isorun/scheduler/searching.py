@@ -51,14 +51,17 @@ def add_spare_seed(state: SweepState) -> bool:
 
 
 def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
-    search, setting, agenda = sampled.search, sampled.setting, state.agenda
+    search = sampled.search
+    setting = sampled.setting
+    agenda = state.agenda
     progress = agenda.searches.get(search.key)
     if not (progress and progress.left):
         return  # the file was edited, or the target was reached, while the sampler worked
     if setting is None:
         agenda.mark_as_used_up(progress)
     else:
-        experiment, runs = search.experiment, search_settings.runs_of(search, setting)
+        experiment = search.experiment
+        runs = search_settings.runs_of(search, setting)
         proposed = SettingProposed(
             id=run_id(experiment.identity, setting, search.parent),
             experiment=experiment.identity_hash,
@@ -84,13 +87,15 @@ def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Ac
 
     A misspelt name would otherwise show only after a night of random, unstopped runs.
     """
-    experiment, objective = run.experiment, state.objective
+    experiment = run.experiment
+    objective = state.objective
     logged = state.history.runs[run.id].last_metrics
     if objective and experiment.needs_objective and experiment not in state.objective_checked:
         has_value = number(logged.get(objective.metric)) is not None
         if has_value or ending.verdict.status == "ok":
             state.objective_checked.add(experiment)
-            yield from [] if has_value else [ObjectiveMissing(experiment.name, objective.metric, list(logged))]
+            if not has_value:
+                yield ObjectiveMissing(experiment.name, objective.metric, list(logged))
 
 
 def _least_request(state: SweepState, experiment: Experiment) -> ResourceRequest:

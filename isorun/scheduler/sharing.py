@@ -82,7 +82,8 @@ def whose_turn(state: SweepState, waiting: list[ResourceRequest]) -> tuple[list[
     if not any(request.line for request in [*waiting, *(assignment.request for assignment in going)]):
         return waiting, []
     ahead = [assignment.run for assignment in going]
-    free, reasons = [], []
+    free = []
+    reasons = []
     for request in waiting:
         run = state.next_in_line(request)
         if not (why := next(_reasons_to_wait(state.history, run, ahead), None)):
@@ -114,7 +115,8 @@ def _names_of_attempts(run: RunHistory) -> list[str]:
 
 
 def _is_possible(history: SweepHistory, clash: Clash) -> bool:
-    at, other = clash.unless_ended_by, history.runs.get(clash.other_run or "")
+    at = clash.unless_ended_by
+    other = history.runs.get(clash.other_run or "")
     if at is None or not other:
         return True
     begun = (attempt for attempt in other.attempts if attempt.start.at <= at)
@@ -154,7 +156,8 @@ def _discarded(run: RunHistory, clash: Clash, verdict: Verdict) -> Verdict:
 
 
 def _warning(run: RunHistory, finding: Clash | Overwrite, *, takes_turns: bool) -> AttemptWarning:
-    own, other = f"run {run.plan.id[:8]}", _name_of(finding.other_run, run)
+    own = f"run {run.plan.id[:8]}"
+    other = _name_of(finding.other_run, run)
     if isinstance(finding, Clash) and finding.kind == "inherited":
         text = f"{own} began from the {finding.path} of {other}, so runs now take turns"
         text += ". Only the last run's copy stays, and the others go to displaced/"

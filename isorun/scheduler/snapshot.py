@@ -51,17 +51,21 @@ class StatusSnapshot(Struct, frozen=True):
 
 def take_snapshot(state: SweepState) -> StatusSnapshot:
     to_come = sum(state.runs_to_propose().values())
-    table, waiting = state.runs, state.waiting + to_come
-    rows = [_row(node, one, state.now) for node in state.nodes.by_id.values() for one in node.runs.values()]
+    table = state.runs
+    waiting = state.waiting + to_come
+    rows = [_row(node, placed, state.now) for node in state.nodes.by_id.values() for placed in node.runs.values()]
     seconds_left = None
     if rows and (done := table.done.total()):
         usual = state.busy_seconds / done
         seconds_left = (waiting * usual + sum(max(0, usual - row.seconds) for row in rows)) / len(rows)
-    nodes = [NodeRow(one.place_of([]).node, one.job, _slots(one), len(one.runs)) for one in state.nodes.usable]
-    total, why = len(table.states) - table.count(HeldBack) + to_come, [reason.text for reason in state.wait_reasons]
+    nodes = [NodeRow(node.place_of([]).node, node.job, _slots(node), len(node.runs)) for node in state.nodes.usable]
+    total = len(table.states) - table.count(HeldBack) + to_come
+    why = [reason.text for reason in state.wait_reasons]
     later = list(dict.fromkeys(stage.experiment.name for stage in state.agenda.waiting_stages()))
-    only, held_back = list(state.agenda.selection.globs), list(table.of_type(HeldBack))
-    ended, best = dict(table.done), _best(state)
+    only = list(state.agenda.selection.globs)
+    held_back = list(table.of_type(HeldBack))
+    ended = dict(table.done)
+    best = _best(state)
     return StatusSnapshot(nodes, rows, ended, total, waiting, why, later, seconds_left, best, only, held_back)
 
 
@@ -76,7 +80,8 @@ def _best(state: SweepState) -> BestRun | None:
 
 
 def _row(node: NodeState, current: OnNode, now: float) -> RunningRow:
-    assignment, progress = current.assignment, current.assignment.progress
+    assignment = current.assignment
+    progress = current.assignment.progress
     return RunningRow(
         label=assignment.run.label,
         is_probe=isinstance(current, Probing),

@@ -52,11 +52,14 @@ def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actio
 
 
 def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
-    plan, run = prepared.plan, prepared.plan.run
+    plan = prepared.plan
+    run = prepared.plan.run
     starting = state.runs.states.get(run.id)
     if not isinstance(starting, Starting) or starting.plan is not plan:
         return  # it was cancelled, edited or stopped meanwhile
-    node, history, sizes = state.nodes.by_id[starting.assignment.node], state.history.runs[run.id], sizes_of(run)
+    node = state.nodes.by_id[starting.assignment.node]
+    history = state.history.runs[run.id]
+    sizes = sizes_of(run)
     order = prepared.order
     if starting.search:
         state.runs.move(run.id, Probing(starting.assignment, plan, starting.search))
@@ -94,7 +97,9 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
 
 def _offers(state: SweepState, waiting: list[ResourceRequest]) -> dict[NodeState, NodeOffer]:
     nodes = state.nodes.usable
-    elsewhere = multi_node.waiting_elsewhere(state.runs.queue.counts(), nodes, lambda one, node: node.runs_ahead(one))
+    elsewhere = multi_node.waiting_elsewhere(
+        state.runs.queue.counts(), nodes, lambda request, node: node.runs_ahead(request)
+    )
     return {node: node.offer(waiting, elsewhere.get(node, frozenset())) for node in nodes}
 
 
@@ -104,8 +109,12 @@ def _best_leased(state: SweepState, offers: dict[NodeState, NodeOffer]) -> tuple
     A node that is slow to lease its idle GPU does not keep the others waiting.
     """
     placements = {node: offer.placement for node, offer in offers.items() if offer.placement}
-    leased = {node for node, one in placements.items() if node.leases.cover(one.gpus)}
-    prompt = {node: one for node, one in placements.items() if node in leased or state.now <= node.leases.answer_due}
+    leased = {node for node, placement in placements.items() if node.leases.cover(placement.gpus)}
+    prompt = {
+        node: placement
+        for node, placement in placements.items()
+        if node in leased or state.now <= node.leases.answer_due
+    }
     best = multi_node.best_offers(prompt)
     best = [node for node in best if _has_its_folder(state, node, placements[node])] or best
     return next(((node, placements[node]) for node in best if node in leased), None)
@@ -125,7 +134,8 @@ def _current_requests(state: SweepState) -> list[ResourceRequest]:
     changed.
     """
     while True:
-        requests, has_moved = state.runs.queue.requests(), False
+        requests = state.runs.queue.requests()
+        has_moved = False
         for run in list(map(state.next_in_line, requests)):
             queued = _queued(state, run)
             if (request := _request_now(state, run, queued)) != queued.request:
@@ -142,7 +152,8 @@ def _queued(state: SweepState, run: Run) -> Queued:
 
 
 def _request_now(state: SweepState, run: Run, queued: Queued) -> ResourceRequest:
-    request, profile = state.requests[run.experiment], state.profiles.of(run)
+    request = state.requests[run.experiment]
+    profile = state.profiles.of(run)
     settings = state.history.runs[run.id].settings
     if line := sharing.line_of(state.history, run):
         request = structs.replace(request, line=line)
@@ -158,7 +169,8 @@ def _request_now(state: SweepState, run: Run, queued: Queued) -> ResourceRequest
 
 
 def _assign(state: SweepState, node: NodeState, placement: Placement) -> Actions:
-    run, hardware = state.next_in_line(placement.request), hardware_of(placement.gpus)
+    run = state.next_in_line(placement.request)
+    hardware = hardware_of(placement.gpus)
     search = _queued(state, run).search
     if not search and _needs_search(state, run, placement.gpus):
         if (key := state.profiles.search_key(run, hardware)) in state.runs.searches:
@@ -182,22 +194,27 @@ def _needs_search(state: SweepState, run: Run, gpus: list[Gpu]) -> bool:
 def _plan(state: SweepState, run: Run, search: BatchProbing | None, node: NodeState, gpus: list[Gpu]) -> AttemptPlan:
     sharers = _most_at_once(state, node) * min(node.ready.sharers, _runs_in_all(state)) * (run.experiment.ranks or 1)
     threads = max(1, node.ready.cores // sharers) if sharers > 1 else None
-    history, sizes = state.history.runs[run.id], sizes_of(run)
+    history = state.history.runs[run.id]
+    sizes = sizes_of(run)
     files = sharing.plan_files(state.history, history, is_probe=bool(search))
     if search:
-        settings, folder = MemorySettings(expandable=state.profiles.of(run).expandable), f"{PROBE_FOLDER}/{run.id}/run"
+        settings = MemorySettings(expandable=state.profiles.of(run).expandable)
+        folder = f"{PROBE_FOLDER}/{run.id}/run"
         return AttemptPlan(
             run, folder, 1, gpus, settings, search.next_changes(), threads, None, search.steps, [], files
         )
     settings = state.profiles.next_settings(run, hardware_of(gpus))
     changes = sizes.changes(settings.batch) if sizes and settings.batch else {}
     changes = {name: value for name, value in changes.items() if value != run.params[name]}
-    number, objective, skipped = len(history.attempts) + 1, state.objective, skipped_checkpoints(history)
+    number = len(history.attempts) + 1
+    objective = state.objective
+    skipped = skipped_checkpoints(history)
     return AttemptPlan(run, history.plan.dir, number, gpus, settings, changes, threads, objective, None, skipped, files)
 
 
 def _most_at_once(state: SweepState, node: NodeState) -> int:
-    sweep, widths = state.sweep, {request.gpus for request in state.requests.values()}
+    sweep = state.sweep
+    widths = {request.gpus for request in state.requests.values()}
     shares = sweep.per_gpu if any(experiment.gpu_memory for experiment in state.requests) else 1
     on_gpus = len(node.gpus) * shares // min(widths - {0}) if widths - {0} else 0
     room = on_gpus + ((sweep.parallel or 1) if 0 in widths else 0)
@@ -212,8 +229,13 @@ def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
     """Yields, for each attempt on the node, the one that would take its place."""
     lines = {request: state.runs.queue.first(request, MAX_STANDBYS) for request in state.runs.queue.requests()}
     for assignment in node.assignments[:MAX_STANDBYS]:
-        gpus, current = assignment.gpus, node.runs[assignment.run.id]
-        fitting = [line for one, line in lines.items() if line and one.gpus == len(gpus) and all(map(one.allows, gpus))]
+        gpus = assignment.gpus
+        current = node.runs[assignment.run.id]
+        fitting = [
+            line
+            for request, line in lines.items()
+            if line and request.gpus == len(gpus) and all(map(request.allows, gpus))
+        ]
         if isinstance(current, Starting | Probing) and current.search:
             yield current.plan
         elif fitting and (run := state.selected[min(fitting).pop(0).position]).experiment.program.kind != "command":

@@ -40,7 +40,8 @@ def stop_as_asked(state: SweepState, cause: Literal["time_limit", "request"] | i
 
 
 def take_signal(state: SweepState, received: SignalReceived) -> Actions:
-    shutdown, number = state.shutdown, received.number
+    shutdown = state.shutdown
+    number = received.number
     if number == signal.SIGUSR1:
         yield from stop_as_asked(state, number)
         return
@@ -65,9 +66,12 @@ def stop_runs_on(state: SweepState, nodes: Iterable[NodeState], *, at_once: bool
 
 
 def _stop(state: SweepState, cause: Literal["time_limit", "request", "error"] | int) -> Actions:
-    shutdown, nodes = state.shutdown, state.nodes.by_id.values()
+    shutdown = state.shutdown
+    nodes = state.nodes.by_id.values()
     if shutdown.stopping_since == math.inf:
-        grace = max((one.assignment.run.experiment.grace for node in nodes for one in node.runs.values()), default=0)
+        grace = max(
+            (placed.assignment.run.experiment.grace for node in nodes for placed in node.runs.values()), default=0
+        )
         kill = min(shutdown.deadline.kill, state.now + grace + _NODE_KILLS_FIRST_SECONDS)
         shutdown.stopping_since, shutdown.deadline = state.now, structs.replace(shutdown.deadline, kill=kill)
         yield from stop_runs_on(state, nodes, at_once=False)

@@ -62,7 +62,8 @@ class DiskUse:
 
 class SweepState:
     def __init__(self, sweep: Sweep, history: SweepHistory, deadline: Deadline) -> None:
-        self.sweep, self.history = sweep, history
+        self.sweep = sweep
+        self.history = history
         self.now = -math.inf
         self.nodes = NodePool(sweep)
         self.runs = RunTable(self.nodes.by_id)
@@ -165,8 +166,8 @@ class SweepState:
     def workload(self) -> Counter[ResourceRequest]:
         """Counts the resource requests of all runs that are running or still to come."""
         load = Counter(self.runs.queue.counts())
-        load.update(one.assignment.request for node in self.nodes.by_id.values() for one in node.runs.values())
-        load.update(one.assignment.request for one in self.runs.of_type(Lost).values())
+        load.update(placed.assignment.request for node in self.nodes.by_id.values() for placed in node.runs.values())
+        load.update(lost.assignment.request for lost in self.runs.of_type(Lost).values())
         load.update([*self._requests_of(AwaitingBatchSize), *self._requests_of(BackingOff)])
         for experiment, count in self.runs_to_propose().items():
             load[self.requests[experiment]] += 1 if experiment.identity_hash in self.history.taking_turns else count

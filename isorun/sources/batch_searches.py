@@ -24,27 +24,32 @@ class BatchSearch(Struct):
 
 class BatchSearchSource(RunSource):
     def __init__(self, runs: list[Run], mode: FindMode | None, state: SweepState) -> None:
-        requests, seen = state.nodes.requests_for(run.experiment for run in runs), set()
+        requests = state.nodes.requests_for(run.experiment for run in runs)
+        seen = set()
         self.searches: dict[str, BatchSearch] = {}
         self._sweep = state.sweep
         self._unproposed: list[Run] = []
         for run in runs:
-            experiment, request = run.experiment, requests[run.experiment]
+            experiment = run.experiment
+            request = requests[run.experiment]
             assert experiment.batch
             if not request.gpus and not experiment.host_memory:
                 limit = "set `host_memory`, such as 4GiB, as the limit to search against"
-                limit += ", or start this command through srun" * bool(state.sweep.slurm)
+                if state.sweep.slurm:
+                    limit += ", or start this command through srun"
                 raise UsageError(f"{experiment.places['batch']}: `{experiment.name}` runs without a GPU here; {limit}")
             for hardware, devices in _kinds_of_gpu(request, state.nodes.usable[0].gpus):
                 if (key := state.profiles.search_key(run, hardware)) not in seen:
                     seen.add(key)
                     batch = structs.replace(experiment.batch, find=mode or experiment.batch.find or "fit")
-                    narrowed, id = structs.replace(experiment, batch=batch, devices=devices), f"{run.id}-{len(seen)}"
+                    narrowed = structs.replace(experiment, batch=batch, devices=devices)
+                    id = f"{run.id}-{len(seen)}"
                     self._unproposed.append(Run(id, narrowed, run.params, probe_only=True))
                     self.searches[id] = BatchSearch(run, hardware)
 
     def poll(self) -> list[Event]:
-        runs, self._unproposed = self._unproposed, []
+        runs = self._unproposed
+        self._unproposed = []
         return (
             [RunsProposed(structs.replace(self._sweep, runs=runs, searches=[], stages=[], objective=None))]
             if runs

@@ -33,9 +33,13 @@ class WatchedFile(Struct, frozen=True):
 
 class SweepFileSource(RunSource):
     def __init__(self, sweep: Sweep, only: Sequence[str], watched: WatchedFile, history: SweepHistory) -> None:
-        self._sweep, self._only, self._watched, self._history = sweep, tuple(only), watched, history
+        self._sweep = sweep
+        self._only = tuple(only)
+        self._watched = watched
+        self._history = history
         self._loading: Future[Sweep] | None = None
-        self._last_seen, self._next_check = watched.version, 0.0
+        self._last_seen = watched.version
+        self._next_check = 0.0
         self._joining: dict[Path, Call] = {}  # by the path of its request
         self._being_answered: dict[Path, Call] = {}  # those that had come when the last reading began
 
@@ -46,11 +50,15 @@ class SweepFileSource(RunSource):
 
     def poll(self) -> list[Event]:
         if self._loading and self._loading.done():
-            loaded, self._loading, self.is_working = self._loading, None, False
+            loaded = self._loading
+            self._loading = None
+            self.is_working = False
             return [self._take_edit(loaded)]
         if not self._loading and (self._joining or self._has_settled_on_an_edit()):
-            self._being_answered, self._joining = self._joining, {}
-            path, thread = self._watched.path, BackgroundThread("watch")
+            self._being_answered = self._joining
+            self._joining = {}
+            path = self._watched.path
+            thread = BackgroundThread("watch")
             self._watched = structs.replace(self._watched, version=version_of(path))
             self._loading, self.is_working = thread.submit(lambda: load(path)), bool(self._being_answered)
             thread.close()
@@ -70,7 +78,8 @@ class SweepFileSource(RunSource):
         if not self._watched.takes_edits or time.monotonic() < self._next_check:
             return False
         self._next_check = time.monotonic() + _SETTLE_SECONDS
-        before, self._last_seen = self._last_seen, version_of(self._watched.path)
+        before = self._last_seen
+        self._last_seen = version_of(self._watched.path)
         return before == self._last_seen != self._watched.version
 
     def _take_edit(self, loaded: Future[Sweep]) -> Event:

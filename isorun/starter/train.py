@@ -14,7 +14,8 @@ def fit(hidden: int = 64, lr: float = 3e-3, steps: int = 300) -> dict[str, float
     device = "cuda" if torch.cuda.is_available() else "cpu"
     text = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
     windows = torch.tensor(list(text), device=device).unfold(0, CONTEXT + 1, 1)
-    train, validation = windows[:-20_000], windows[-20_000 + CONTEXT :]
+    train = windows[:-20_000]
+    validation = windows[-20_000 + CONTEXT :]
 
     model = nn.Sequential(
         nn.Embedding(128, 16), nn.Flatten(), nn.Linear(CONTEXT * 16, hidden), nn.GELU(), nn.Linear(hidden, 128)

@@ -24,7 +24,8 @@ def finish_move(journal: Journal) -> None:
     if not journal.history.unfinished_move:
         return
     folder, (name, runs) = journal.folder, journal.history.unfinished_move
-    aside, dirs = folder / name, {run.plan.dir for run in runs}
+    aside = folder / name
+    dirs = {run.plan.dir for run in runs}
     try:
         (aside / LOGS).mkdir(parents=True, exist_ok=True)
         shutil.copymode(folder, aside)
@@ -42,7 +43,8 @@ def finish_move(journal: Journal) -> None:
 
 def _code_of(runs: Sequence[RunHistory], history: SweepHistory) -> Iterator[Entry]:
     attempts = [attempt for run in runs for attempt in run.attempts]
-    code, packages = {one.fingerprint for one in attempts}, {one.end.packages for one in attempts if one.end}
+    code = {attempt.fingerprint for attempt in attempts}
+    packages = {attempt.end.packages for attempt in attempts if attempt.end}
     yield from (entry for known, entry in history.packages.items() if known in packages)
     yield from (CodeRecorded(fingerprint=known, files=files) for known, files in history.code.items() if known in code)
     yield from SweepHistory().entries_to_ignore(history.ignored_changes)

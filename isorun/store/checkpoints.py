@@ -19,7 +19,7 @@ def newest_matching(run_dir: str, pattern: str, skipped: Container[tuple[str, in
     `skipped` holds paths with their modification times, so that a file which was saved again counts again.
     """
     found = _newest_first(run_dir, glob.glob(pattern, root_dir=run_dir, recursive=True))
-    left = [one for one in found if one not in skipped]
+    left = [candidate for candidate in found if candidate not in skipped]
     return Checkpoint(*left[0], is_passed=True, has_older=len(left) > 1) if left else None
 
 
@@ -45,4 +45,6 @@ def _newest_first(run_dir: str, paths: Iterable[str]) -> list[tuple[str, int]]:
     for path in paths:
         with contextlib.suppress(OSError, UnicodeError):  # a dead link, or a name that the journal could not hold
             dated.append((os.path.normpath(path.encode().decode()), os.stat(os.path.join(run_dir, path)).st_mtime_ns))
-    return sorted(dated, key=lambda one: (one[1], [*map(int, re.findall(r"\d+", one[0]))]), reverse=True)
+    return sorted(
+        dated, key=lambda dated_path: (dated_path[1], [*map(int, re.findall(r"\d+", dated_path[0]))]), reverse=True
+    )

@@ -27,7 +27,8 @@ class Deletable(NamedTuple):
 
 def find_deletable(results: Results, keep: int, globs: Sequence[str], sweep_text: str) -> Iterator[Deletable]:
     assert results.agenda
-    records, history = results.records(), results.sweep_history
+    records = results.records()
+    history = results.sweep_history
     kept = cleaning.needed_for_work(results.agenda, history) | {*_RUN_ID.findall(sweep_text)}
     kept |= cleaning.among_the_best(results.agenda, results.ranking, history, keep)
     for record in records:
@@ -56,10 +57,13 @@ def _paths_below(folder: str, prefix: str, globs: Sequence[str]) -> Iterator[str
         names = sorted(entry.name for entry in entries)
     for name in names:
         path = os.path.join(folder, name)
-        matches = not globs or any(fnmatch.fnmatchcase(one, glob) for glob in globs for one in (name, prefix + name))
+        matches = not globs or any(
+            fnmatch.fnmatchcase(spelling, glob) for glob in globs for spelling in (name, prefix + name)
+        )
         if not os.path.ismount(path):
             yield from _paths_below(path, f"{prefix}{name}/", () if matches else globs)
-            yield from [path] if matches else []
+            if matches:
+                yield path
 
 
 def _is_folder(path: str) -> bool:

@@ -20,7 +20,8 @@ class CodeComparison:
     """Compares each run's files and packages with those that the latest runs of its `version` used."""
 
     def __init__(self, output: Path, history: SweepHistory, runs: Sequence[RunHistory]) -> None:
-        self._output, self._history = output, history
+        self._output = output
+        self._history = history
         self._hash_now = functools.cache(file_hash)
         self._differences: dict[Hashable, list[str]] = {}
         self._latest: dict[Hashable, dict[str, str]] = defaultdict(dict)  # hashes or versions, by what shares them
@@ -28,7 +29,8 @@ class CodeComparison:
         finished = (run for run in runs if run.status in ENDED_WELL)
         merged: dict[Hashable, str | None] = {}  # the last code that was merged into each entry of `_latest`
         for run in sorted(finished, key=lambda run: run.attempts[-1].start.at):
-            last, version = run.attempts[-1], _version_of(run)
+            last = run.attempts[-1]
+            version = _version_of(run)
             self._latest_version[run.plan.name] = version
             if merged.get(version) != last.fingerprint:
                 merged[version] = last.fingerprint
@@ -45,7 +47,9 @@ class CodeComparison:
         return list(filter(None, [self._about_files(run, experiment), self._about_packages(run)]))
 
     def _about_files(self, run: RunHistory, experiment: Experiment | None) -> AttemptWarning | None:
-        history, last, version = self._history, run.attempts[-1], _version_of(run)
+        history = self._history
+        last = run.attempts[-1]
+        version = _version_of(run)
         earlier = run.attempts[run.discarded : -1]
         if files := sorted({file for other in earlier for file in code_versions.changed_files(history, other, last)}):
             return doubts.changed("code_changed", files, between="between this run's attempts", fix=_RESUMED)
@@ -64,7 +68,8 @@ class CodeComparison:
         return self._changed_since(last, experiment)
 
     def _about_packages(self, run: RunHistory) -> AttemptWarning | None:
-        history, kind = self._history, "environment_changed"
+        history = self._history
+        kind = "environment_changed"
         ours = packages_of(history, run.attempts[-1])
         for earlier in run.attempts[run.discarded : -1]:
             if names := changed_packages(history, packages_of(history, earlier), ours):

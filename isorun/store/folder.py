@@ -22,7 +22,9 @@ from isorun.study.summary import RunMetrics
 
 LOGS = "logs"
 # These are deleted at times, so they have names that no folder of the user's would.
-LEDGERS, SNAPSHOT, PRIVATE_CODE = ".isorun-written", ".isorun-snapshot", ".isorun-private"
+LEDGERS = ".isorun-written"
+SNAPSHOT = ".isorun-snapshot"
+PRIVATE_CODE = ".isorun-private"
 
 
 class AttemptPaths(NamedTuple):

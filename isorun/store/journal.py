@@ -58,7 +58,9 @@ class JournalReader:
     def _start_over(self) -> None:
         self.size = 0  # bytes in its complete lines
         self.header = b""  # empty if the first line is not a header
-        self._history, self._count, self._last_line = SweepHistory(), 0, b""
+        self._history = SweepHistory()
+        self._count = 0
+        self._last_line = b""
         self._has_entries = self._has_text = False
 
     def _take(self, line: bytes) -> None:
@@ -83,7 +85,8 @@ class Journal:
     """Writes the journal. It takes the output folder's lock, and holds it until `close`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._path = folder, folder / NAME
+        self.folder = folder
+        self._path = folder / NAME
         self._unwritten: list[Entry] = []
         self._rescued_size = 0
         with contextlib.ExitStack() as undo:

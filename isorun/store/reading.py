@@ -15,7 +15,10 @@ class SweepReader:
     """Brings a journal's history up to date with the sweep file, in memory. It writes nothing."""
 
     def __init__(self, output: Path, history: SweepHistory, sweep: Sweep | None, *, rereads_logs: bool = True) -> None:
-        self._output, self._history, self._sweep, self._rereads_logs = output, history, sweep, rereads_logs
+        self._output = output
+        self._history = history
+        self._sweep = sweep
+        self._rereads_logs = rereads_logs
         self._objective: Objective | None = sweep.objective if sweep else history.objective
         self._files: dict[str, RunFiles] = {}  # of the runs that have been read again
         for entry in missing_entries(output, history, sweep):

@@ -110,7 +110,9 @@ class Results:
         rereads: bool = True,
     ) -> None:
         """With `rereads`, the sweep's patterns are applied to logs that were read with others."""
-        self.output, self.sweep, self.selection = output, sweep, Selection(only)
+        self.output = output
+        self.sweep = sweep
+        self.selection = Selection(only)
         # Asked on both sides of the replay, so that a sweep that starts or ends meanwhile is not taken for dead.
         live = lock.live_holder(output)
         self.sweep_history = history or journal.replay(output)
@@ -154,7 +156,8 @@ class Results:
 
     def record(self, run: RunHistory) -> Record:
         """Returns one run's record, without the warnings that come from comparing it with others."""
-        planned, outcome = self.planned.get(run.plan.id), self._outcome(run)
+        planned = self.planned.get(run.plan.id)
+        outcome = self._outcome(run)
         ends = [self._end_of(run, attempt) for attempt in run.attempts]
         attempts = [self._attempt(run, attempt, end) for attempt, end in zip(run.attempts, ends, strict=True)]
         verdict = Verdict(run.status) if run.status in ("pending", "cancelled") else ends[-1].verdict
@@ -270,11 +273,13 @@ class Results:
     def _shown_versions(self, plan: RunPlanned) -> Params:
         """Returns its `version` and its ancestors', each if runs of that name have several."""
         shown: Params = {}
-        ancestor, prefix = self.by_id.get(plan.id) if self._versioned else None, ""
+        ancestor = self.by_id.get(plan.id) if self._versioned else None
+        prefix = ""
         while ancestor:
             if ancestor.plan.name in self._versioned:
                 shown[prefix + version_key(ancestor.plan.params)] = ancestor.plan.version
-            ancestor, prefix = self.by_id.get(ancestor.plan.parent or ""), f"parent.{prefix}"
+            ancestor = self.by_id.get(ancestor.plan.parent or "")
+            prefix = f"parent.{prefix}"
         return shown
 
     def _outcome(self, run: RunHistory) -> Outcome:
@@ -302,7 +307,8 @@ class Results:
         return AttemptConcluded(id=run.plan.id, verdict=verdict, metrics=attempt.metrics, warnings=warnings)
 
     def _attempt(self, run: RunHistory, attempt: AttemptHistory, end: AttemptConcluded) -> Attempt:
-        start, given = attempt.start, attempt.start.checkpoint
+        start = attempt.start
+        given = attempt.start.checkpoint
         return Attempt(
             status=end.verdict.status,
             oom=end.verdict.oom,

@@ -36,8 +36,10 @@ class Answer(Struct):
 
 class RunFiles:
     def __init__(self, output: Path, outdated: OutdatedRun) -> None:
-        self._output, self._outdated = output, outdated
-        self._run, self._patterns = outdated.run, outdated.patterns
+        self._output = output
+        self._outdated = outdated
+        self._run = outdated.run
+        self._patterns = outdated.patterns
         self._attempts = {file.path: attempt for file, attempt in zip(outdated.files, self._run.attempts, strict=True)}
         # By the path of their metrics file.
         self._discarded = {file.path for file in outdated.files if file.is_discarded}
@@ -137,7 +139,8 @@ def main(output: str, sweep_pid: str) -> None:
     """Takes a list of outdated runs on stdin, and prints an `Answer` for each."""
     procs.die_with(int(sweep_pid))
     for outdated in msgspec.json.decode(sys.stdin.buffer.read(), type=list[OutdatedRun]):
-        answer, files = Answer(outdated.run.plan.id, len(outdated.run.attempts), []), RunFiles(Path(output), outdated)
+        answer = Answer(outdated.run.plan.id, len(outdated.run.attempts), [])
+        files = RunFiles(Path(output), outdated)
         try:
             files.save()
             answer.entries = files.entries(files.metrics())

@@ -40,7 +40,9 @@ class Agenda:
         running: RunningCurves | None = None,
     ) -> None:
         """Works out the runs that exist and are owed. It changes neither `sweep` nor `history`."""
-        self.sweep, self.selection, self._history = sweep, selection or Selection(), history
+        self.sweep = sweep
+        self.selection = selection or Selection()
+        self._history = history
         self.runs: dict[str, Run] = {}
         self.searches: dict[Hashable, SearchProgress] = {}  # by their key
         self.search_of: dict[str, SearchProgress] = {}  # by run id
@@ -66,7 +68,9 @@ class Agenda:
         by_experiment: dict[Experiment, list[Search]] = defaultdict(list)
         for search in sweep.searches:
             by_experiment[search.experiment].append(search)
-        orders = {one: (0, 2 * own[0].listed_after, at) for at, (one, own) in enumerate(by_experiment.items())}
+        orders = {
+            experiment: (0, 2 * own[0].listed_after, at) for at, (experiment, own) in enumerate(by_experiment.items())
+        }
         self._add_searches(sweep.searches, orders)
         self._advance_stages_and_races()
         self._is_new = False
@@ -114,7 +118,7 @@ class Agenda:
         """Returns whether a search, race or stage will make more runs, of these experiments or of any."""
         experiments = [progress.search.experiment for progress in self.searches.values() if progress.left]
         experiments += (stage.experiment for stage in self.waiting_stages())
-        experiments += (one.runs[0].experiment for race in self.open_races() for one in race.entrants)
+        experiments += (entrant.runs[0].experiment for race in self.open_races() for entrant in race.entrants)
         return any(identities is None or experiment.identity_hash in identities for experiment in experiments)
 
     def has_ended(self, run: Run) -> bool:
@@ -174,9 +178,11 @@ class Agenda:
 
     def advance(self) -> list[News]:
         """Returns what follows from the changes since it was last called. The caller applies the entries."""
-        changed, self._changed = self._changed, {}
+        changed = self._changed
+        self._changed = {}
         for id in changed:
-            run, progress = self.runs[id], self.search_of.get(id)
+            run = self.runs[id]
+            progress = self.search_of.get(id)
             left = progress.left if progress else 0
             self._update_run(run)
             if progress and self.has_ended(run):
@@ -188,7 +194,8 @@ class Agenda:
                 self._update_search(progress)
                 self._news.append(SearchResumed(progress.search.label) if progress.left else progress.ending())
         self._advance_stages_and_races()
-        news, self._news = self._news, []
+        news = self._news
+        self._news = []
         return news
 
     def _add_run(self, run: Run, order: Order) -> None:
@@ -336,7 +343,8 @@ class Agenda:
             if self._due and self._due[0][1] == name:
                 continue
             followed = self._followed[name]
-            finished, followed.newly_ok = followed.newly_ok, []
+            finished = followed.newly_ok
+            followed.newly_ok = []
             for stage in followed.stages:
                 if not stage.after.top:
                     self._follow(stage, [(run, self._order[run.id]) for run in self._sorted(finished)])
@@ -368,7 +376,8 @@ class Agenda:
                 self._look_at(later)
 
     def _release(self, followed: Followed) -> None:
-        held, followed.held = followed.held, []
+        held = followed.held
+        followed.held = []
         for work in held:
             if isinstance(work, Run):
                 assert work.parent
@@ -391,7 +400,8 @@ class Agenda:
 
     def _follow(self, stage: Stage, parents: Sequence[tuple[Run, Order]]) -> None:
         """Makes a stage's runs and searches for these parents, each of which comes with its place among them all."""
-        experiment, taken = stage.experiment, [pair for pair in parents if pair[0].experiment in stage.follows]
+        experiment = stage.experiment
+        taken = [pair for pair in parents if pair[0].experiment in stage.follows]
         if stage.after.once_per_setting:
             # A seed that has been followed stays the parent, even if an earlier seed finishes later.
             taken.sort(key=lambda pair: (experiment.identity_hash, pair[0].id) not in self._earlier_parents)

@@ -38,7 +38,9 @@ _NOT_A_RESULT = re.compile(
 )
 # Shares of a small data set take few values, so different trainings often agree on them.
 _COARSE = re.compile(r"(?i)acc|f1|precision|recall|err|rate|auc|top|match|(^|[^a-z])(em|iou|wer|cer)([^a-z]|$)")
-_ENOUGH_VALUES, _ENOUGH_COARSE_VALUES, _ENOUGH_DIGITS = 3, 5, 6
+_ENOUGH_VALUES = 3
+_ENOUGH_COARSE_VALUES = 5
+_ENOUGH_DIGITS = 6
 
 
 def rank_of(point: Point) -> int | None:
@@ -50,7 +52,8 @@ class AttemptMetrics:
     def __init__(self, curves: Collection[str] = (), params: Container[str] = ()) -> None:
         """Every value is kept for the metrics in `curves`. A metric that echoes one of `params` is no result."""
         self.notes: list[str] = []
-        self._curves, self._params = curves, params
+        self._curves = curves
+        self._params = params
         self._streams: dict[tuple[str, int | None], _Stream] = {}  # by source and rank
         self._series: dict[Origin, Series] = {}
         self._rows = 0
@@ -63,7 +66,8 @@ class AttemptMetrics:
             self.notes.append(note)
         if type(ranks := point.get(RANKS)) is int:
             self._ranks = max(self._ranks, ranks)
-        source, rank = names.source_of(point), rank_of(point)
+        source = names.source_of(point)
+        rank = rank_of(point)
         stream = self._streams.get((source, rank)) or self._streams.setdefault((source, rank), _Stream())
         if counters := counters_in(point):
             stream.move_to(counters)
@@ -247,13 +251,15 @@ class _Tally:
     __slots__ = ("_highest", "_lowest", "count", "fingerprint", "high", "last", "low", "series", "varies")
 
     def __init__(self, series: Series | None, fingerprint: "_Fingerprint | None") -> None:
-        self.series, self.fingerprint = series, fingerprint
+        self.series = series
+        self.fingerprint = fingerprint
         self.count = 0
         self.varies = False
         self.last: Any = None
         self.low: Any = None
         self.high: Any = None
-        self._lowest, self._highest = math.inf, -math.inf
+        self._lowest = math.inf
+        self._highest = -math.inf
 
     def add(self, value: Any, *, is_overwritten: bool) -> None:
         self.varies = self.varies or (self.last is not None and value != self.last)
@@ -264,9 +270,11 @@ class _Tally:
         if (amount := number(value)) is None:
             return
         if amount <= self._lowest:
-            self._lowest, self.low = amount, value
+            self._lowest = amount
+            self.low = value
         if amount >= self._highest:
-            self._highest, self.high = amount, value
+            self._highest = amount
+            self.high = value
         if self.fingerprint and type(value) is float:
             self.fingerprint.add(value)
 
@@ -275,7 +283,8 @@ class _Fingerprint:
     """A hash of one metric's values, and whether another training could give the same ones by chance."""
 
     def __init__(self, *, is_coarse: bool) -> None:
-        self.hash, self.is_distinctive = 0, False
+        self.hash = 0
+        self.is_distinctive = False
         self._is_coarse = is_coarse
         self._seen: set[float] = set()
 

@@ -81,7 +81,8 @@ def find_best_point(
 class _Finder:
     def __init__(self, attempt: AttemptMetrics, best: Value, point: Point, *, ran_to_end: bool) -> None:
         self._keys_of_best = point.keys() | NOT_METRICS
-        self._series, self._ran_to_end = best.piece.series, ran_to_end
+        self._series = best.piece.series
+        self._ran_to_end = ran_to_end
         self._objective = attempt.origin_of(self._series)
         self._row, self._report = self._series.rows[best.at], self._series.reports[best.at]
         self._position = self._series.position(best.at)
@@ -139,11 +140,13 @@ class _Finder:
             seen.inner_gaps += 1
         if seen.first_gap is None:
             seen.first_gap = gap
-        seen.last_gap, seen.last_value = gap, value
+        seen.last_gap = gap
+        seen.last_value = value
 
     def result(self) -> BestPoint:
         is_sure = not self._counters_may_follow_reports()
-        values, elsewhere = {}, set()
+        values = {}
+        elsewhere = set()
         for name, origin in self._origins.items():
             seen = self._seen[origin]
             if is_sure and name in self._position:

@@ -13,7 +13,10 @@ class BestRun:
         self, sweep: Sweep, history: SweepHistory, standings: Standings, order: Mapping[str, tuple[int, ...]]
     ) -> None:
         """`order` breaks ties between runs, by their ids."""
-        self._sweep, self._history, self._standings, self._order = sweep, history, standings, order
+        self._sweep = sweep
+        self._history = history
+        self._standings = standings
+        self._order = order
         self._contenders: dict[str, set[str]] = defaultdict(set)  # by stage. Without stages, it is all one table
         self._tables = [""]
         if sweep.stages:

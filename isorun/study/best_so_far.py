@@ -9,7 +9,8 @@ class BestSoFar:
     """The best finite value of the objective after each report, in bounded space."""
 
     def __init__(self, sign: int, improvements: Sequence[tuple[int, float]] = (), count: int = 0) -> None:
-        self.sign, self.count = sign, count
+        self.sign = sign
+        self.count = count
         self.improvements = list(improvements)  # a report, and its value
 
     @property

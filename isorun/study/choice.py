@@ -46,10 +46,11 @@ class Choice(NamedTuple):
             return []
         news: list[Entry | Notice] = [SettingsRanked(name=self.name, best=self.best), *self.notices()]
         superseded: dict[str, list[str]] = {}
-        for id in self._superseded(history, before) if before else ():
-            if id not in known_superseded:
-                known_superseded.add(id)
-                superseded.setdefault(history.runs[id].plan.name, []).append(id)
+        if before:
+            for id in self._superseded(history, before):
+                if id not in known_superseded:
+                    known_superseded.add(id)
+                    superseded.setdefault(history.runs[id].plan.name, []).append(id)
         for stage_name, ids in superseded.items():
             plans = [history.runs[id].plan for id in ids]
             news += [RunsSuperseded(ids=ids), StageSuperseded(stage_name, self.name, plans)]

@@ -20,7 +20,8 @@ def changed_files(history: SweepHistory, first: AttemptHistory, second: AttemptH
     """Returns the files that differ between two attempts of one experiment."""
     if files := differing_files(history, files_of(history, first), files_of(history, second)):
         return files
-    hashes, entry = {first.start.code.entry_hash, second.start.code.entry_hash}, first.start.code_file
+    hashes = {first.start.code.entry_hash, second.start.code.entry_hash}
+    entry = first.start.code_file
     if len(hashes) == 1 or None in hashes or (entry and is_entry_ignored(history, entry)):
         return []
     return [PurePath(entry).name if entry else "the function"]
@@ -82,7 +83,8 @@ def other_code(history: SweepHistory, run: RunHistory) -> list[int]:
 
 def metrics_files(history: SweepHistory, run: RunHistory, output: PurePath) -> list[MetricsFile]:
     """Returns all that the run's curve is made from."""
-    outdated, discarded = other_code(history, run), run.discarded
+    outdated = other_code(history, run)
+    discarded = run.discarded
     return [
         MetricsFile(
             path=f"{output}/{attempt.start.metrics}",

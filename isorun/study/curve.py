@@ -24,7 +24,8 @@ class Curve:
         self.finals: list[Piece] = []  # results such as a returned value, which count but are no reports
         self.first_attempt = 0  # the last attempt that began the training anew
         self.may_repeat = False
-        self._attempts, self._files = attempts, files
+        self._attempts = attempts
+        self._files = files
         for number, attempt in enumerate(attempts):
             self._add_attempt(number, attempt.series_of(name) if name else [])
 
@@ -54,18 +55,23 @@ class Curve:
                 yield Value(self.count, piece.series.values[piece.stop - 1], piece, piece.stop - 1)
 
     def _add_attempt(self, number: int, found: list[Series]) -> None:
-        attempt, series = self._attempts[number], found[0] if found else Series()
+        attempt = self._attempts[number]
+        series = found[0] if found else Series()
         finals = [Piece(number, final, 0, len(final)) for final in found]
         if self.pieces and (not series or attempt.origin_of(series).source == RETURNED):
             self.finals = finals  # it resumed after the last report, and only tested or returned a result
             return
-        start, overlap = 0, None
+        start = 0
+        overlap = None
         if self.pieces:
             has_other_batch = self._files[number].changes != self._files[self.pieces[-1].attempt].changes
             overlap = Overlap(self.pieces, series, has_other_batch=has_other_batch)
             start = overlap.start
         if self._starts_over(number, overlap):
-            self.pieces, self.first_attempt, self.may_repeat, start = [], number, False, 0
+            self.pieces = []
+            self.first_attempt = number
+            self.may_repeat = False
+            start = 0
         elif overlap:
             self._go_back(number, overlap)
         if series:
@@ -106,7 +112,8 @@ class Curve:
 def _stop_by_other_source(piece: Piece, earlier: AttemptMetrics, later: AttemptMetrics) -> int | None:
     """Returns where a piece was redone from, if another source counted the epochs and each had one report."""
     for counter in OUTER_COUNTERS:
-        rounds, resumed_at = earlier.rounds(counter), later.first_position().get(counter)
+        rounds = earlier.rounds(counter)
+        resumed_at = later.first_position().get(counter)
         is_usable = rounds and counter not in earlier.cyclic and abs(len(rounds) - piece.series.count) <= 1
         if is_usable and resumed_at is not None and counter not in piece.series.position(piece.stop - 1):
             before_training = max(0, piece.series.count - len(rounds))

@@ -114,7 +114,8 @@ def missing_objective(objective: Objective, logged: Any) -> AttemptWarning:
     if logged is None:
         text = f"it logged no `{objective.metric}`, as other runs did, and is not ranked; see its log"
     else:
-        shown, fix = as_text(logged)[:40], "log one number, or narrow the pattern"
+        shown = as_text(logged)[:40]
+        fix = "log one number, or narrow the pattern"
         text = f"`{objective.metric}` is {shown!r}, not a number, so it is not ranked; {fix}"
     return AttemptWarning("no_objective", text)
 

@@ -23,13 +23,15 @@ class ReportFollower:
         """The first `inherited` reports are of earlier attempts, and were held against the leader of their time."""
         self.curve = BestSoFar(sign)
         self.inherited = inherited
-        self._rules, self._window = rules, MovingMean(window)
+        self._rules = rules
+        self._window = MovingMean(window)
         self._to_beat, self._improved_at = math.inf, 0  # for `patience`
         self._overdue: EarlyStop | None = None
 
     def take(self, report: int, value: float, leader: Leader | None) -> EarlyStop | None:
         """Returns the decision to stop, if any. `leader` is the best run of another setting."""
-        curve, rules = self.curve, self._rules
+        curve = self.curve
+        rules = self._rules
         is_new_report = report > curve.count
         if (mean := self._window.add(report, value)) is None and math.isfinite(value):
             curve.count = self._improved_at = report
@@ -39,7 +41,8 @@ class ReportFollower:
         if rules is None:
             return None
         if math.isfinite(value) and curve.sign * value < self._to_beat:
-            self._to_beat, self._improved_at = curve.sign * value - rules.min_delta, report
+            self._to_beat = curve.sign * value - rules.min_delta
+            self._improved_at = report
         if not is_new_report:
             return None
         if report > self.inherited:

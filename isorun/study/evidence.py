@@ -30,7 +30,8 @@ class Sample(NamedTuple):
 
 class Evidence:
     def __init__(self, history: SweepHistory, ranking: Ranking) -> None:
-        self._history, self._ranking = history, ranking
+        self._history = history
+        self._ranking = ranking
 
     def sample_of(self, row: RankedSetting, value_of: Callable[[RunHistory], float | None] | None = None) -> Sample:
         """Returns one setting's values by seed. `value_of` gives a metric other than the objective."""

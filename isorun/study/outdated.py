@@ -71,7 +71,9 @@ def needs_rereading(attempt: AttemptHistory, patterns: dict[str, str]) -> bool:
     """Returns whether an ended attempt's metrics lack what these patterns would find in its log."""
     if not (patterns and attempt.end):
         return False
-    written, fallback, found = as_written(patterns), fallback_in(patterns), attempt.metrics.last
+    written = as_written(patterns)
+    fallback = fallback_in(patterns)
+    found = attempt.metrics.last
     if attempt.patterns_hash is None:  # format 1 did not record its patterns
         has_written = all(number(found.get(name)) is not None for name in written)
     else:

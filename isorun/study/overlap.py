@@ -34,8 +34,10 @@ def cut_at(pieces: list[Piece], stop: int) -> list[Piece]:
 class Overlap:
     def __init__(self, pieces: list[Piece], series: Series, *, has_other_batch: bool) -> None:
         """Lines up a later attempt's `series` with `pieces`, the curve so far."""
-        self._pieces, self._series = pieces, series
-        self._earliest, self._latest = pieces[0], pieces[-1]
+        self._pieces = pieces
+        self._series = series
+        self._earliest = pieces[0]
+        self._latest = pieces[-1]
         self._end = self._latest.series.position(self._latest.stop - 1)
         self.has_positions = bool(self._end)
         # These are the counters that do not tell how far the training has come.
@@ -57,7 +59,8 @@ class Overlap:
 
     def start_of_repeat(self) -> int | None:
         """Returns the index from which the series repeats the last piece's end value for value."""
-        piece, values = self._latest, self._series.values[self.start :]
+        piece = self._latest
+        values = self._series.values[self.start :]
         known = piece.series.values[piece.start : piece.stop]
         if known.count(values[0]) != 1 or values[0] == float(f"{values[0]:.{_TELLING_DIGITS - 1}g}"):
             return None
@@ -70,7 +73,8 @@ class Overlap:
 
         An unbroken run would make that only at its very start.
         """
-        series, earliest = self._series, self._earliest
+        series = self._series
+        earliest = self._earliest
         first = _first_with_position(series)
         if first:
             return first if all(value in self._latest.series.values for value in series.values[:first]) else 0
@@ -121,7 +125,8 @@ class Overlap:
     def _stop_within_position(self, piece: Piece, resumed_at: Position) -> int | None:
         """Returns where a piece was redone from. One position, such as an epoch, may hold several reports."""
         series = piece.series
-        first, stop = self._index_of(piece, resumed_at, (0, 1)), self._index_of(piece, resumed_at, (1,))
+        first = self._index_of(piece, resumed_at, (0, 1))
+        stop = self._index_of(piece, resumed_at, (1,))
         later = Piece(-1, self._series, self.start, len(self._series))
         moves_on = self._index_of(later, resumed_at, (1,))
         old = series.reports_before(stop) - series.reports_before(first)
@@ -150,7 +155,8 @@ class Overlap:
     def _reports_at(self, piece: Piece, index: int) -> int:
         """Returns how many reports share the position of this value."""
         position = piece.series.position(index)
-        start, stop = self._index_of(piece, position, (0, 1)), self._index_of(piece, position, (1,))
+        start = self._index_of(piece, position, (0, 1))
+        stop = self._index_of(piece, position, (1,))
         return piece._replace(start=start, stop=stop).reports
 
     def _index_of(self, piece: Piece, position: Position, orders: tuple[int, ...]) -> int:

@@ -57,10 +57,12 @@ class Entrant:
 
 class Race:
     def __init__(self, name: str, rules: RaceRules, history: SweepHistory, ranking: Ranking) -> None:
-        self.name, self.rules = name, rules
+        self.name = name
+        self.rules = rules
         self.entrants: list[Entrant] = []
         self.unsettled: set[str] = set()  # runs that have not ended, or whose metrics must be read again
-        self._history, self._ranking = history, ranking
+        self._history = history
+        self._ranking = ranking
         self._seed_numbers: dict[str, int] = {}  # by run id
         self._in: list[Entrant] = []
         self._look = 0  # how many comparisons have been made
@@ -119,7 +121,9 @@ class Race:
         return min(with_room, key=lambda entrant: len(entrant.runs), default=None)
 
     def _start_over(self) -> None:
-        self._in, self._look, self._asked_for = list(self.entrants), 0, 0
+        self._in = list(self.entrants)
+        self._look = 0
+        self._asked_for = 0
 
     def _has_ended(self, run: Run) -> bool:
         return self._history.of(run).has_ended

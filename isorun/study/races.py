@@ -9,7 +9,9 @@ from isorun.study.ranking import Ranking
 class Races:
     def __init__(self, history: SweepHistory, ranking: Ranking, *, has_stages: bool) -> None:
         self.all: dict[tuple[str, RaceRules], Race] = {}
-        self._history, self._ranking, self._has_stages = history, ranking, has_stages
+        self._history = history
+        self._ranking = ranking
+        self._has_stages = has_stages
         self._entrants: dict[tuple[str, str, str | None], Entrant] = {}
         self._race_of: dict[str, Race] = {}  # by run id
 

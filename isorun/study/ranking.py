@@ -47,7 +47,8 @@ class Ranking:
     """
 
     def __init__(self, history: SweepHistory, objective: Objective | None) -> None:
-        self.objective, self._history = objective, history
+        self.objective = objective
+        self._history = history
         self._outcomes: dict[str, Outcome] = {}
         self._settings: dict[str, str] = {}
 

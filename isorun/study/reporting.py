@@ -14,12 +14,14 @@ _MOST_AT_ONCE = 20_000
 class CurveReporter:
     def __init__(self, run_id: str, attempt: int) -> None:
         """`attempt` is the index of the one that is running."""
-        self._run_id, self._attempt = run_id, attempt
+        self._run_id = run_id
+        self._attempt = attempt
         self._sent: list[Piece] | None = None
 
     def news(self, curve: Curve) -> Iterator[ObjectiveReported]:
         """Yields what has been added to the curve, or all of it if an earlier part has changed."""
-        sent, self._sent = self._sent, curve.pieces
+        sent = self._sent
+        self._sent = curve.pieces
         starts_anew = sent is None or not _has_only_grown(sent, curve.pieces)
         known = 0 if starts_anew or not sent else sum(piece.stop - piece.start for piece in sent)
         inherited = sum(piece.reports for piece in curve.pieces if piece.attempt != self._attempt)

@@ -16,7 +16,8 @@ _SETTINGS_BEFORE_ANY_PACE = 64  # enough to bring in some of a cluster's nodes
 class SearchProgress:
     def __init__(self, search: Search, number: int) -> None:
         """`number` tells searches apart in the order in which they were made."""
-        self.search, self.number = search, number
+        self.search = search
+        self.number = number
         self.settings: list[tuple[Params, list[Run]]] = []  # in the order proposed
         self.unfinished: set[str] = set()  # run ids
         self.at_target: set[str] = set()  # the runs that have reached it
@@ -51,7 +52,8 @@ class SearchProgress:
             return
         runs = (history.runs.get(run.id) for _, runs in self.settings for run in runs)
         spans = sorted((attempt.start.at, attempt.seconds) for run in runs if run for attempt in run.attempts)
-        self.seconds_spent, counted_until = 0.0, -math.inf
+        self.seconds_spent = 0.0
+        counted_until = -math.inf
         for start, seconds in spans:
             self.seconds_spent += max(0, start + seconds - max(start, counted_until))
             counted_until = max(counted_until, start + seconds)
@@ -59,12 +61,14 @@ class SearchProgress:
     def review_patience(self, score_of: Callable[[str], float | None]) -> None:
         if not self.search.patience:
             return
-        best, since_best = math.inf, 0
+        best = math.inf
+        since_best = 0
         for _, runs in self.settings:
             if self.unfinished.isdisjoint(run.id for run in runs):
                 scores = [score for run in runs if (score := score_of(run.id)) is not None]
                 if scores and mean_of(scores) < best:
-                    best, since_best = mean_of(scores), 0
+                    best = mean_of(scores)
+                    since_best = 0
                 elif scores and best < math.inf:
                     since_best += 1
         self.has_converged = since_best >= self.search.patience

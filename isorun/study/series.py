@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from isorun.model.metrics import COUNTERS, OUTER_COUNTERS, Position, number
 
 _REMEMBERED = 1000  # how many recent positions to keep. No rank lags further behind
-_HAS_FOLD, _NO_NUMBER = 1, 2
+_HAS_FOLD = 1
+_NO_NUMBER = 2
 
 
 class Place(NamedTuple):
@@ -132,7 +133,8 @@ class Series:
 
     def _is_copy(self, logged: Any, place: Place, *, is_report: bool) -> bool:
         """Returns whether the same value has already been given for the same position."""
-        position, last = place.position, self._last_place
+        position = place.position
+        last = self._last_place
         has_lapped = place.laps != self._laps
         self._laps = place.laps
         if not position:

@@ -18,13 +18,16 @@ _PLAIN_PATH = re.compile(r"(?:/\.?(?=/))*/([\w./-]*)")
 def runs_after(stage: Stage, parent: Run) -> list[Run]:
     points = (_params_after(stage, parent, point) for point in stage.points)
     return [
-        Run.of(stage.experiment, one, parent) for one in points if is_allowed(stage.experiment, stage.excludes, one)
+        Run.of(stage.experiment, point, parent)
+        for point in points
+        if is_allowed(stage.experiment, stage.excludes, point)
     ]
 
 
 def searches_after(stage: Stage, parent: Run) -> list[Search]:
     return [
-        structs.replace(one, fixed=_params_after(stage, parent, one.fixed), parent=parent) for one in stage.searches
+        structs.replace(search, fixed=_params_after(stage, parent, search.fixed), parent=parent)
+        for search in stage.searches
     ]
 
 
@@ -63,7 +66,7 @@ def _params_after(stage: Stage, parent: Run, own: Params) -> Params:
 
 def seen_from_child(text: str) -> str:
     """Rewrites a run's `{parent.X}` placeholders as its child would write them: `{parent.parent.X}`."""
-    return PARENT_PLACEHOLDER.sub(lambda one: f"{{parent.{one[0][1:]}", text)
+    return PARENT_PLACEHOLDER.sub(lambda match: f"{{parent.{match[0][1:]}", text)
 
 
 def _with_parent_params(text: str, parent: Run) -> Any:
@@ -81,7 +84,7 @@ def _with_parent_params(text: str, parent: Run) -> Any:
 
     if whole := PARENT_PLACEHOLDER.fullmatch(text):
         return value_of(whole)
-    return PARENT_PLACEHOLDER.sub(lambda one: as_text(value_of(one)), text)
+    return PARENT_PLACEHOLDER.sub(lambda match: as_text(value_of(match)), text)
 
 
 def ancestor_params(parent: Run, generations: int) -> Params:

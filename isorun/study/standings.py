@@ -23,7 +23,8 @@ class Standings:
     def __init__(self, history: SweepHistory, objective: Objective | None, running: RunningCurves) -> None:
         self.ranking = Ranking(history, objective)
         self.running = running
-        self._history, self._objective = history, objective
+        self._history = history
+        self._objective = objective
         self._rivals: dict[str, Hashable] = {}  # a run's id → the group in which it competes
         self._finished: dict[Hashable, list[tuple[float, int, str]]] = defaultdict(list)  # by group, the best first
         self._unfinished: dict[Hashable, dict[str, None]] = defaultdict(dict)  # by group: those that have begun
@@ -87,7 +88,8 @@ class Standings:
         """Returns the best run of another setting among those that this one competes with."""
         if id not in self._rivals:
             return None
-        group, runs = self._rivals[id], self._history.runs
+        group = self._rivals[id]
+        runs = self._history.runs
         setting = self.ranking.setting_of(runs[id].plan)
 
         def is_rival(other: str) -> bool:

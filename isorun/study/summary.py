@@ -26,7 +26,8 @@ class RunMetrics:
     def __init__(self, objective: Objective | None, read: ReadPoints, more_curves: Collection[str] = ()) -> None:
         self.attempts: list[AttemptMetrics] = []
         self._files: list[MetricsFile] = []
-        self._objective, self._read = objective, read
+        self._objective = objective
+        self._read = read
         self._curves = {*more_curves, objective.metric} if objective else more_curves
 
     def begin_attempt(self, file: MetricsFile, params: Container[str] = ()) -> AttemptMetrics:
@@ -70,13 +71,17 @@ class RunMetrics:
         )
         if not objective:
             return known
-        so_far, best, best_value = BestSoFar(objective.sign), None, math.nan
-        counted, last = _counted_values(curve, objective.window), None
+        so_far = BestSoFar(objective.sign)
+        best = None
+        best_value = math.nan
+        counted = _counted_values(curve, objective.window)
+        last = None
         for reported, last in counted:
             if reported.report >= objective.window or objective.window == 1:  # a shorter run may not have ended
                 so_far.add(reported.report, last)
             if not math.isnan(last) and (not best or objective.sign * (last - best_value) < 0):
-                best, best_value = reported, last
+                best = reported
+                best_value = last
         values, elsewhere = self._beside(best, curve, objective.metric) if best else (None, [])
         if values and objective.window > 1:
             values[objective.metric] = strict(best_value)
@@ -99,7 +104,8 @@ class RunMetrics:
         read = functools.partial(self._read, file.path)
         values, elsewhere = find_best_point(read, self.attempts[at], best, ran_to_end=file.ran_to_end)
         if number(values.get(metric)) != best.value:  # the file has been rewritten since it was first read
-            values, elsewhere = {metric: strict(best.value)}, self.attempts[at].varying()
+            values = {metric: strict(best.value)}
+            elsewhere = self.attempts[at].varying()
         for other in range(curve.first_attempt, len(self.attempts)):
             if other != at:
                 elsewhere |= self.attempts[other].varying()
@@ -117,7 +123,9 @@ def _counted_values(curve: Curve, window: int, *, with_finals: bool = True) -> I
         values = itertools.chain(curve.values(), curve.final_values() if with_finals else ())
         yield from ((reported, reported.value) for reported in values)
         return
-    moving, reported, mean = MovingMean(window), None, None
+    moving = MovingMean(window)
+    reported = None
+    mean = None
     for reported in curve.values():
         if (mean := moving.add(reported.report, reported.value)) is not None:
             yield reported, mean
@@ -130,7 +138,8 @@ def _mean(curve: Curve, window: int) -> float | None:
 
     Where some have a `fold`, one without is their summary, and is left out.
     """
-    by_fold, others = array("d"), array("d")
+    by_fold = array("d")
+    others = array("d")
     for reported, value in _counted_values(curve, window, with_finals=False):
         (by_fold if reported.piece.series.has_fold(reported.at) else others).append(value)
     if not (values := by_fold or others):

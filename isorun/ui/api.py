@@ -47,9 +47,10 @@ def sweep(
     if summary.outcome.signal:
         signal.raise_signal(summary.outcome.signal)  # the caller's own handling of it, now that the runs are stopped
     # No table is printed here, and a doubtful number must not go unremarked.
-    texts = (f"{one.kind}: {one.text}" for record in summary.selected for one in record.warnings)
-    for text in () if quiet else list(dict.fromkeys(texts))[:_MOST_WARNINGS]:
-        print(f"isorun: {printable(text)}", file=sys.stderr)
+    texts = (f"{warning.kind}: {warning.text}" for record in summary.selected for warning in record.warnings)
+    if not quiet:
+        for text in list(dict.fromkeys(texts))[:_MOST_WARNINGS]:
+            print(f"isorun: {printable(text)}", file=sys.stderr)
     return summary.records
 
 

@@ -44,7 +44,7 @@ class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for task, commands in _TASKS.items():
             with formatter.section(task):
-                formatter.write_dl([(f"{one.name:<10}", one.get_short_help_str(200)) for one in commands])
+                formatter.write_dl([(f"{command.name:<10}", command.get_short_help_str(200)) for command in commands])
 
     def main(self, *args: Any, **options: Any) -> NoReturn:
         _open_closed_streams()
@@ -58,7 +58,9 @@ class _Commands(click.Group):
             _exit(error.exit_code, str(error))
         except OSError as error:
             is_output = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EBADF) and not error.filename
-            _exit(FatalError.exit_code, "the output cannot be written: " * is_output + describe_os_error(error))
+            _exit(
+                FatalError.exit_code, ("the output cannot be written: " if is_output else "") + describe_os_error(error)
+            )
         _exit(0)
 
     def invoke(self, ctx: click.Context) -> None:

@@ -110,11 +110,17 @@ def make_table(rows: list[SeedGroup], results: Results, names: Sequence[str], *,
     records = [record for row in rows for record in row.records]
     known = known_columns(records, results)
     keys = [_key_of(name, known) for name in names] or _usual_keys(records, results, is_grouped=is_grouped)
-    keys += ["status"] * any(record.status != "ok" for record in records)
-    keys += ["warnings"] * any(record.warnings for record in records)
+    if any(record.status != "ok" for record in records):
+        keys.append("status")
+    if any(record.warnings for record in records):
+        keys.append("warnings")
     columns = [known[key] for key in dict.fromkeys(keys)]
     titles = Counter(column.title for column in columns)
-    return Table([one._replace(title=one.key) if titles[one.title] > 1 else one for one in columns], rows, is_grouped)
+    return Table(
+        [column._replace(title=column.key) if titles[column.title] > 1 else column for column in columns],
+        rows,
+        is_grouped,
+    )
 
 
 def _usual_keys(records: Sequence[Record], results: Results, *, is_grouped: bool) -> list[str]:
@@ -123,9 +129,9 @@ def _usual_keys(records: Sequence[Record], results: Results, *, is_grouped: bool
     return [
         "name",
         *(f"params.{name}" for name in params if name != "seed" or not is_grouped),
-        *(["count"] * (is_grouped and any(map(results.has_seed, records)))),
-        *(["objective"] * any(record.objective is not None for record in records)),
-        *(["selected_with"] * any(results.selected_with(record.id) is not None for record in records)),
+        *(["count"] if is_grouped and any(map(results.has_seed, records)) else []),
+        *(["objective"] if any(record.objective is not None for record in records) else []),
+        *(["selected_with"] if any(results.selected_with(record.id) is not None for record in records) else []),
         *(f"metrics.{name}" for name in metrics),
     ]
 
@@ -145,7 +151,9 @@ def known_columns(records: Sequence[Record], results: Results) -> dict[str, Colu
         *(Column(name, name, field(name)) for name in ("id", "name", "dir", "parent", "error")),
         Column("status", "status", lambda record: show_status(record.status, record.oom or record.stopped)),
         Column("count", "count", lambda record: int(record.status == "ok")),
-        Column("warnings", "warnings", lambda record: ", ".join(dict.fromkeys(one.kind for one in record.warnings))),
+        Column(
+            "warnings", "warnings", lambda record: ", ".join(dict.fromkeys(warning.kind for warning in record.warnings))
+        ),
         Column("objective", f"{objective.at} {objective.metric}" if objective else "", field("objective"), True, short),
         Column("selected_with", "when chosen", lambda record: results.selected_with(record.id), show=short),
         Column("seconds", "time", field("seconds"), True, show_duration),

@@ -56,11 +56,16 @@ def contenders_across(
     stages = [contenders for contenders in reversed(by_stage.values()) if contenders]
     if len(found) > 1 and "" in by_stage and len(stages) > 1:  # a sweep with stages against one without
         return [*by_stage[""], *next(contenders for contenders in stages if contenders is not by_stage[""])]
-    named = [contenders for contenders in stages if baseline and any(is_picked(baseline, one) for one in contenders)]
+    named = [
+        contenders
+        for contenders in stages
+        if baseline and any(is_picked(baseline, contender) for contender in contenders)
+    ]
     return next((contenders for contenders in [*named, *stages] if len(contenders) > 1), stages[0] if stages else [])
 
 
 def is_picked(selector: str, contender: Contender) -> bool:
-    results, selection = contender.results, Selection([selector])
+    results = contender.results
+    selection = Selection([selector])
     plans = (results.by_id[record.id].plan for record in contender.group.records)
     return selection.picks_name(contender.label) or any(selection.picks_run(plan, None) for plan in plans)

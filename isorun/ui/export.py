@@ -61,14 +61,16 @@ def write_csv(records: Sequence[Record], results: Results, out: TextIO) -> None:
     params = dict.fromkeys(name for record in records for name in record.used)
     metrics = dict.fromkeys(name for record in records for name in record.metrics)
     header = [*_FIELDS, "attempts", "warnings", *(f"params.{name}" for name in params)]
-    changed = [name for name in params if any(one.used.get(name) != one.params.get(name) for one in records)]
+    changed = [name for name in params if any(record.used.get(name) != record.params.get(name) for record in records)]
     header += (f"used.{name}" for name in changed)
     header += (f"metrics.{name}" for name in metrics)
     best = dict.fromkeys(name for record in records for name in record.best or ())
     header += (f"best.{name}" for name in best)
-    occasional = ["stopped"] * any(record.stopped for record in records)
-    occasional += ["parent"] * any(record.parent for record in records)
-    occasional += ["version"] * any(record.version is not None for record in records)
+    occasional = ["stopped"] if any(record.stopped for record in records) else []
+    if any(record.parent for record in records):
+        occasional.append("parent")
+    if any(record.version is not None for record in records):
+        occasional.append("version")
     of_parents = {record.id: results.parent_params(record.id) for record in records if record.parent}
     parent_params = dict.fromkeys(name for own in of_parents.values() for name in own)
     header += [*occasional, *(f"parent.{name.removeprefix('parent.')}" for name in parent_params)]
@@ -107,8 +109,8 @@ def write_table(table: Table, out: TextIO) -> None:
         return _parts_of(value).values() if isinstance(value, MeanAndDeviation) else (value, None, None)
 
     keys = (
-        [f"{one.key}.{part}" for part in _MEAN_PARTS] if is_mean else [one.key]
-        for one, is_mean in zip(table.columns, is_split, strict=True)
+        [f"{column.key}.{part}" for part in _MEAN_PARTS] if is_mean else [column.key]
+        for column, is_mean in zip(table.columns, is_split, strict=True)
     )
     rows = (zip(table.values(row), is_split, strict=True) for row in table.rows)
     cells = ([cell for value, is_mean in row for cell in (split(value) if is_mean else [value])] for row in rows)

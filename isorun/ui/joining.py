@@ -65,7 +65,9 @@ class _Background:
     """The forked process. It becomes the sweep, unless another one takes the runs first."""
 
     def __init__(self, file: str, sweep: Sweep, call: Call, pipe: int) -> None:
-        self._file, self._output, self._call = os.path.abspath(file), sweep.output, call
+        self._file = os.path.abspath(file)
+        self._output = sweep.output
+        self._call = call
         self._sweep: Sweep | None = sweep  # the sweep file as it was at the call
         self._pipe: int | None = pipe
 

@@ -32,7 +32,8 @@ def overview(rows: list[SeedGroup], results: Results, also: str = "", *, is_grou
     if is_grouped:
         seeds = known["id"]._replace(key="seeds", title="seeds", of_row=_count_seeds)
         columns = [rank, name._replace(title="setting"), seeds]
-        columns += [known["status"]] * any(record.status != "ok" or record.stopped for record in records)
+        if any(record.status != "ok" or record.stopped for record in records):
+            columns.append(known["status"])
     else:
         columns = [rank, known["id"]._replace(value=lambda record: record.id[:8]), name, known["status"]]
     keys = ["objective", "selected_with", *(f"metrics.{name}" for name in metrics[:MOST_METRICS]), "seconds"]
@@ -61,5 +62,6 @@ def setting_label(record: Record, results: Results) -> str:
 
 
 def _count_seeds(row: SeedGroup) -> str:
-    finished, planned = len(row.finished), len(row.all_seeds)
+    finished = len(row.finished)
+    planned = len(row.all_seeds)
     return str(finished) if finished == planned else f"{finished}/{planned}"

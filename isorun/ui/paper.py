@@ -40,7 +40,8 @@ def latex(grid: Grid) -> Iterator[str]:
 
 def _escaped(grid: Grid, escape: Callable[[str], str]) -> tuple[list[int], list[list[str]]]:
     """Returns the columns that hold numbers, and every row's padded cells."""
-    rows, right = [grid.titles, *grid.rows], grid.number_columns
+    rows = [grid.titles, *grid.rows]
+    right = grid.number_columns
     return right, list(aligned(lambda: ([escape(printable(cell)) for cell in row] for row in rows), right))
 
 

@@ -54,11 +54,13 @@ class SweepSummary(Struct, frozen=True):
             record for record in ended if record.status in ENDED_WELL and record.id not in self.outcome.worked_on
         ]
         # These warnings are new for the earlier runs only if all of them now have one.
-        for kind in ("code_changed", "environment_changed", "no_objective") if ours else ():
-            if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):
-                ours += (
-                    dataclasses.replace(one, warnings=[it for it in one.warnings if it.kind == kind]) for one in earlier
-                )
+        if ours:
+            for kind in ("code_changed", "environment_changed", "no_objective"):
+                if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):
+                    ours += (
+                        dataclasses.replace(record, warnings=[it for it in record.warnings if it.kind == kind])
+                        for record in earlier
+                    )
         return ours
 
     @property

@@ -22,7 +22,8 @@ class SortKey(NamedTuple):
 
 def sort_key(records: Sequence[Record], key: str, metrics_of: Callable[[Record], dict[str, Any]]) -> SortKey:
     """Parses `--sort`: a field, a metric or a param, after an optional `-`."""
-    name, highest_first = key.removeprefix("-"), key.startswith("-")
+    name = key.removeprefix("-")
+    highest_first = key.startswith("-")
     metrics = {metric for record in records for metric in record.metrics}
     params = {param for record in records for param in record.params}
     if name in _FIELDS:

@@ -86,7 +86,8 @@ class _Draft:
     """The sweep file, before the call's experiment is added."""
 
     def __init__(self, text: str, file: Path) -> None:
-        self._file, problems = file, Problems(str(file))
+        self._file = file
+        problems = Problems(str(file))
         root = parse_tree(text, problems)
         problems.raise_any()
         self.top: dict[str, YamlNode] = root.value if isinstance(root.value, dict) else {"experiments": root}
@@ -118,7 +119,10 @@ class _Versions:
     """Tells whether the code is that of an earlier call."""
 
     def __init__(self, draft: _Draft, alone: Sweep, history: SweepHistory, code: CodeAtCall) -> None:
-        self._draft, self._history, self._code, self._archive = draft, history, code, CodeArchive(alone.output)
+        self._draft = draft
+        self._history = history
+        self._code = code
+        self._archive = CodeArchive(alone.output)
         self._earlier = [_keys_of(node) for node in reversed(draft.experiments) if "code" in node.value]
 
     def choose(self, keys: dict[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -26,7 +26,8 @@ class Contender(NamedTuple):
     @property
     def label(self) -> str:
         text = setting_label(self.group.records[0], self.results)
-        own, planned = len(self.group.records), len(self.group.all_seeds)
+        own = len(self.group.records)
+        planned = len(self.group.all_seeds)
         return f"{text} ({own} of its {planned} seeds)" if own < planned else text
 
     @property
@@ -47,7 +48,8 @@ class Conclusion(NamedTuple):
 
 def contenders_among(records: Sequence[Record], results: Results, metric: str | None = None) -> list[Contender]:
     """Returns the settings that have a finite mean, in the order of the ranking. `metric` replaces the objective."""
-    by_id, evidence = {record.id: record for record in records}, Evidence(results.sweep_history, results.ranking)
+    by_id = {record.id: record for record in records}
+    evidence = Evidence(results.sweep_history, results.ranking)
 
     def value_of(run: RunHistory) -> float | None:
         return number((totals_of(run) | results.shown_metrics(by_id[run.plan.id])).get(metric or ""))

@@ -25,7 +25,8 @@ _GAP_SECONDS = 1.5  # until a sweep that has waited for another starts, or a sav
 class Waiter:
     def __init__(self, open_results: Callable[[], Results], call: Call | None) -> None:
         """Waits for the runs of `call`, or for all runs if it is None."""
-        self._open, self._call = open_results, call
+        self._open = open_results
+        self._call = call
         self.results = open_results()
         self._journal = JournalReader(self.results.output)
         # How many starts and endings of each run have been shown.
@@ -37,7 +38,8 @@ class Waiter:
 
     @property
     def has_ended(self) -> bool:
-        results, call = self.results, self._call
+        results = self.results
+        call = self._call
         if not all(run.has_ended for run in results.runs if self._is_ours(run.plan)):
             return False
         if not results.agenda:  # only the sweep knows what its file still owes
@@ -55,9 +57,12 @@ class Waiter:
 
     def wait(self, seconds: float | None, terminal: Terminal | None = None, *, is_later: bool = False) -> None:
         """Returns also after `seconds`, or if no sweep is at work on them. `is_later` if the next sweep will be."""
-        output, give_up_at = self.results.output, time.monotonic() + (math.inf if seconds is None else seconds)
-        seen_at, checked = time.monotonic() if is_later else -math.inf, -1
-        has_ended, idle_since = self.has_ended, math.inf
+        output = self.results.output
+        give_up_at = time.monotonic() + (math.inf if seconds is None else seconds)
+        seen_at = time.monotonic() if is_later else -math.inf
+        checked = -1
+        has_ended = self.has_ended
+        idle_since = math.inf
         while not has_ended and (now := time.monotonic()) < give_up_at:
             holder = lock.live_holder(output)
             history = self._journal.update()
@@ -75,7 +80,8 @@ class Waiter:
                 break
             # Reading the results takes longer, so it is done only once they may be complete.
             if not open_runs and checked != (news := sum(map(_news_count, ours))):
-                self.results, checked = self._open(), news
+                self.results = self._open()
+                checked = news
                 has_ended = self.has_ended
             else:
                 time.sleep(_POLL_SECONDS)
@@ -87,7 +93,8 @@ class Waiter:
     def _are_left_out(self, plans: list[RunPlanned], status: StatusSnapshot) -> bool:
         if not (plans and (status.only or status.held_back)):
             return False
-        selection, held_back = Selection(status.only), set(status.held_back)
+        selection = Selection(status.only)
+        held_back = set(status.held_back)
         labels = {plan.id: self.results.search_label(plan.id) for plan in plans if plan.id in self.results.by_id}
         return all(plan.id in held_back or not selection.picks_run(plan, labels.get(plan.id)) for plan in plans)
 

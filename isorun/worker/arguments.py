@@ -65,7 +65,8 @@ def _watch(parser_type: Any, unparsed: dict[str, str], report_ignored: Callable[
         return namespace, rest
 
     def note(caller: FrameType, given: set[str], rest: set[str]) -> None:
-        file, left = caller.f_code.co_filename, rest & unparsed.keys()
+        file = caller.f_code.co_filename
+        left = rest & unparsed.keys()
         is_users = caller.f_globals.get("__name__") != "argparse" and f"{os.sep}site-packages{os.sep}" not in file
         has_other_parser = any(name in sys.modules for name in _OTHER_PARSERS)
         is_dropped = is_users and bool(left) and not has_other_parser and _drops_the_rest(file, caller.f_lineno)

@@ -18,7 +18,10 @@ from isorun.worker.queue import Writer, encode
 
 MAX_ITEMS = 1000
 # The keys of a point that are no metrics, as in model/metrics.py.
-SOURCE, NOTE, RANK, RANKS = "_isorun_source", "_isorun_note", "_isorun_rank", "_isorun_ranks"
+SOURCE = "_isorun_source"
+NOTE = "_isorun_note"
+RANK = "_isorun_rank"
+RANKS = "_isorun_ranks"
 EVENTS_FILE = "_isorun_events"
 _MARKS = {SOURCE, RANK}
 

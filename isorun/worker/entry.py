@@ -35,7 +35,8 @@ def run(call: dict[str, Any]) -> None:
 
 def _run_script(path: str, args: list[str], seed: int | None) -> None:
     main = _become_main(path, args, import_folder(path, ""))
-    main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+    main.__file__ = path
+    main.__loader__ = SourceFileLoader("__main__", path)
     seed_generators(seed)
     with open(path, "rb") as file:
         code = compile(file.read(), path, "exec", dont_inherit=True)

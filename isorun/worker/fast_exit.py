@@ -64,7 +64,8 @@ class FastExit:
     def take(self) -> None:
         """Exits at once with code 0 if that is safe. Otherwise it returns, and Python shuts down as usual."""
         # Python has no public names for its first two steps; multiprocessing's children call these too.
-        join_threads, run_hooks = getattr(threading, "_shutdown", None), getattr(atexit, "_run_exitfuncs", None)
+        join_threads = getattr(threading, "_shutdown", None)
+        run_hooks = getattr(atexit, "_run_exitfuncs", None)
         if not (join_threads and run_hooks and self._libraries):
             return
         try:
@@ -121,7 +122,7 @@ def _finalizers_remain() -> bool:
     gc.collect()
     objects = gc.get_objects()  # only the run's own objects, since gc.freeze() hides the rest
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
-    return not all(_is_spent(one) for one in objects if type(one) in kinds)
+    return not all(_is_spent(thing) for thing in objects if type(thing) in kinds)
 
 
 def _is_spent(thing: Any) -> bool:

@@ -23,8 +23,10 @@ class ForkCheck:
         self._files = procs.own_data_files()
 
     def __call__(self, module: str) -> preload.Problem | None:
-        before, self._files = self._files, procs.own_data_files()
-        name, what = module.partition(":")[0], None
+        before = self._files
+        self._files = procs.own_data_files()
+        name = module.partition(":")[0]
+        what = None
         if not preload.is_known(name) and procs.children(os.getpid()):
             what = "starts a process"
         elif _has_threads():
@@ -81,4 +83,4 @@ def _has_made_a_generator() -> bool:
     modules = {sys.modules[name]: kinds for name, kinds in _OTHER_GENERATORS.items() if name in sys.modules}
     kinds = {random.Random, *(getattr(module, kind) for module, names in modules.items() for kind in names)}
     usual = [random.random.__self__, getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)]  # type: ignore[attr-defined]
-    return any(type(one) in kinds and not any(one is it for it in usual) for one in gc.get_objects())
+    return any(type(thing) in kinds and not any(thing is it for it in usual) for thing in gc.get_objects())

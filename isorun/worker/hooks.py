@@ -72,7 +72,8 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._real
-        hooks, imported = [hook for hook in _hooks if hook.matches(self._spec.name)], None
+        hooks = [hook for hook in _hooks if hook.matches(self._spec.name)]
+        imported = None
         for hook in hooks:
             hook.before()
         try:

@@ -22,7 +22,8 @@ class ImportWatch:
 
     def __init__(self, listed: Collection[str], report: Callable[[str, bool], None]) -> None:
         """Watches the imports of the `listed` modules, or if there are none, of the well-known libraries."""
-        self._listed, self._report = listed, report
+        self._listed = listed
+        self._report = report
         self._folders = tuple(os.path.join(folder, "") for folder in sys.path if folder)
         self._environment = variables()
         self._untouched = True

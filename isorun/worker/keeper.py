@@ -78,7 +78,8 @@ def report(control: socket.socket, event: str, **facts: object) -> None:
 
 class _Keeper:
     def __init__(self, control: socket.socket, sweep_pipe: int, worker: int) -> None:
-        self._control, self._sweep_pipe = control, sweep_pipe
+        self._control = control
+        self._sweep_pipe = sweep_pipe
         self._worker = worker
         self._worker_ended: float | None = None
         self._worker_succeeded = False
@@ -105,7 +106,8 @@ class _Keeper:
         while True:
             for pid, code, usage in procs.reap():
                 if pid == self._worker:
-                    self._worker_ended, self._worker_succeeded = time.monotonic(), code == 0
+                    self._worker_ended = time.monotonic()
+                    self._worker_succeeded = code == 0
                     # The kernel's peak for a child starts from the keeper's own, so only a higher one means anything.
                     inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
                     peak = usage.ru_maxrss * _MAXRSS_UNIT if usage.ru_maxrss > inherited * 1.25 else None
@@ -160,7 +162,8 @@ class _Keeper:
         if heard & set(STOP_SIGNALS):
             report(self._control, "KeeperSignalled")
         if signal.SIGTERM in heard and self._in_slurm:
-            self._terminated, self._terminate_at = set(), math.inf
+            self._terminated = set()
+            self._terminate_at = math.inf
         if self._sweep_pipe in ready:
             self._killing_since = time.monotonic()
         elif self._control.fileno() in ready:

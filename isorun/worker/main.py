@@ -91,7 +91,9 @@ def _apply_run_settings(cwd: str, env: dict[str, str], log: str) -> None:
 
 
 def _work(call: dict[str, Any], queue: Writer, *, is_warm: bool) -> None:
-    counters, pid, was_told_to_stop = MemoryCounters(queue), os.getpid(), _listen_for_signals()
+    counters = MemoryCounters(queue)
+    pid = os.getpid()
+    was_told_to_stop = _listen_for_signals()
     if os.environ.get("CUDA_VISIBLE_DEVICES"):
         counters.follow_torch()
 
@@ -100,7 +102,8 @@ def _work(call: dict[str, Any], queue: Writer, *, is_warm: bool) -> None:
             counters.report_end()
             how = "terminated" if error is None and was_told_to_stop() else how
             chain = list(_chain(error))
-            exceptions, tracebacks = list(map(_describe, chain)), list(map(_frames_of, chain))
+            exceptions = list(map(_describe, chain))
+            tracebacks = list(map(_frames_of, chain))
             queue.report(
                 "Finished", how=how, exceptions=exceptions, tracebacks=tracebacks, written=watch.last_written()
             )
@@ -154,7 +157,8 @@ def _listen_for_signals() -> Callable[[], bool]:
 
 def _chain(last: BaseException | None) -> Iterator[BaseException]:
     """Yields an exception and all that led to it, even where `from None` hides that from the traceback."""
-    waiting, seen = [last], set[int]()
+    waiting = [last]
+    seen = set[int]()
     while waiting and len(seen) < MAX_EXCEPTIONS:
         if isinstance(error := waiting.pop(0), BaseException) and id(error) not in seen:
             seen.add(id(error))

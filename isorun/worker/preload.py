@@ -105,7 +105,8 @@ def _note_state(module: Any) -> None:
 
 def _import(module: str) -> Problem | None:
     name, _, items = module.partition(":")
-    python_state, is_collecting = random.getstate(), gc.isenabled()
+    python_state = random.getstate()
+    is_collecting = gc.isenabled()
     gc.disable()  # an import makes little garbage, and looking for it takes a fifth of the time
     try:
         __import__(name, fromlist=items.split(",") if items else [])
@@ -116,7 +117,7 @@ def _import(module: str) -> Problem | None:
             gc.enable()
     if touched_cuda():
         return Problem(f"importing {name} starts CUDA", module)
-    states = {one: _GENERATORS[one](sys.modules[one]) for one in _last_states}
+    states = {name: _GENERATORS[name](sys.modules[name]) for name in _last_states}
     has_drawn = random.getstate() != python_state or states != _last_states
     _last_states.update(states)
     if has_drawn and not is_known(name):  # the run's seed comes before its imports
@@ -145,13 +146,14 @@ def unfit_for(folder: str) -> str | None:
     if touched_cuda():
         return "a library started CUDA while the worker waited"
     with contextlib.suppress(OSError):
-        for file in os.listdir(folder) if _loaded else ():
-            loaded, path = sys.modules.get(file.removesuffix(".py")), os.path.join(folder, file)
-            is_module = (
-                loaded and file != "__main__.py" and (file.endswith(".py") or os.path.isfile(f"{path}/__init__.py"))
-            )
-            if is_module and not (getattr(loaded, "__file__", None) or path).startswith(path):
-                return f"its {file} has the name of a module that was imported ahead of time"
+        if _loaded:
+            for file in os.listdir(folder):
+                loaded, path = sys.modules.get(file.removesuffix(".py")), os.path.join(folder, file)
+                is_module = (
+                    loaded and file != "__main__.py" and (file.endswith(".py") or os.path.isfile(f"{path}/__init__.py"))
+                )
+                if is_module and not (getattr(loaded, "__file__", None) or path).startswith(path):
+                    return f"its {file} has the name of a module that was imported ahead of time"
     return None
 
 

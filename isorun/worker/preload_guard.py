@@ -30,17 +30,21 @@ def install(report: Callable[[str], None]) -> None:
 
 
 def _set_hooks(statement: Any, function: Any) -> None:
-    builtins.__import__, importlib.import_module = statement, function
+    builtins.__import__ = statement
+    importlib.import_module = function
 
 
 class _Guard:
     def __init__(self, report: Callable[[str], None]) -> None:
-        self._report, self._pid = report, os.getpid()
+        self._report = report
+        self._pid = os.getpid()
         self._waiting = list(preload.steps)  # preloaded modules that the run has yet to import
-        self._variables, self._path = variables(), set(sys.path)
+        self._variables = variables()
+        self._path = set(sys.path)
         self._run_dir = os.environ["ISORUN_RUN_DIR"]
         self._was_empty = not os.listdir(self._run_dir)
-        self._real_import, self._real_import_module = builtins.__import__, importlib.import_module
+        self._real_import = builtins.__import__
+        self._real_import_module = importlib.import_module
         _set_hooks(self._import, self._import_module)
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:

@@ -31,13 +31,15 @@ def _holding_sigterm(original: Any) -> Any:
 def _sigterm_held() -> Iterator[None]:
     import ctypes
 
-    handler, held = signal.getsignal(signal.SIGTERM), list[int]()
+    handler = signal.getsignal(signal.SIGTERM)
+    held = list[int]()
     # Only the main thread may set handlers, and one that was set before Python began could not be put back.
     if handler is None or threading.current_thread() is not threading.main_thread():
         yield
         return
     # Python does not know of a handler that C code has set, so the kernel's record is saved too.
-    libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(_MORE_THAN_A_SIGACTION)
+    libc = ctypes.CDLL(None)
+    action = ctypes.create_string_buffer(_MORE_THAN_A_SIGACTION)
     libc.sigaction(signal.SIGTERM, None, action)
     signal.signal(signal.SIGTERM, lambda number, _: held.append(number))
     try:

@@ -114,8 +114,12 @@ def _with_true_loss(logs: dict[str, Any], trainer: Any) -> dict[str, Any]:
     """
     with contextlib.suppress(Exception):
         if logs.get("loss") == 0 or "train_loss" in logs:
-            shards = (getattr(one, "_local_tensor", one) for one in trainer.model.parameters() if one.requires_grad)
-            if not math.isfinite(logs.get("grad_norm") or 0) or not all(one.isfinite().all() for one in shards):
+            shards = (
+                getattr(weight, "_local_tensor", weight)
+                for weight in trainer.model.parameters()
+                if weight.requires_grad
+            )
+            if not math.isfinite(logs.get("grad_norm") or 0) or not all(shard.isfinite().all() for shard in shards):
                 return logs | {name: math.nan for name in ("loss", "train_loss") if name in logs}
     return logs
 

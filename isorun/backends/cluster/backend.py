@@ -29,7 +29,8 @@ class ClusterBackend(Backend):
 
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
         super().__init__()
-        self.sweep, self.grace = sweep, max((experiment.grace for experiment in experiments), default=0)
+        self.sweep = sweep
+        self.grace = max((experiment.grace for experiment in experiments), default=0)
         self._remotes: dict[int, RemoteNode] = {}
         self._ids = itertools.count()
         self._budget = NodeBudget(sweep.slurm.replacements if sweep.slurm else REPLACEMENTS)
@@ -100,7 +101,8 @@ class ClusterBackend(Backend):
     def on_ready(self, remote: RemoteNode, ready: NodeReady) -> None:
         self.emit(NodeJoined(remote.id, ready, remote.job))
         count = sum(gpu.is_among(self.sweep.devices) for gpu in ready.gpus)
-        gpus, cores = f"{show_count(count, 'GPU')} and " if count else "", show_count(ready.cores, "core")
+        gpus = f"{show_count(count, 'GPU')} and " if count else ""
+        cores = show_count(ready.cores, "core")
         job = "" if remote.job in (SSH, RAY) else f" (job {remote.job})"
         self.emit(Message(f"{'joined':<11} {ready.node}{job}, with {gpus}{cores}"))
         if ready.driver_fault:
@@ -175,7 +177,8 @@ class ClusterBackend(Backend):
             self._selector.unregister(remote.link.errors.fd)
 
     def _no_node_left(self) -> FatalError:
-        lines, budget = list(dict.fromkeys(self._problems))[-_SHOWN_PROBLEMS:], self._budget
+        lines = list(dict.fromkeys(self._problems))[-_SHOWN_PROBLEMS:]
+        budget = self._budget
         if budget.unfit:
             lines.append(f"left out as unfit: {', '.join(sorted(budget.unfit))}")
         if budget.is_over_budget:

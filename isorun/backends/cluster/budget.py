@@ -5,7 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+_FIRST_PAUSE = 5.0
+_LONGEST_PAUSE = 300.0
 _AVOIDED_SECONDS = 600.0
 _PATIENCE_AT_FIRST = 60.0  # seconds to keep trying a Slurm that does not answer
 _PATIENCE_LATER = 3600.0  # a request that has worked will work again, as after maintenance
@@ -57,7 +58,8 @@ class NodeBudget:
 
     def record_work(self, running: int, ended: int) -> None:
         if running or ended > self._runs_ended:
-            self._has_worked, self._refused_since = True, math.inf
+            self._has_worked = True
+            self._refused_since = math.inf
         if ended > self._runs_ended:
             self.losses = 0
         self._runs_ended = ended
@@ -69,7 +71,8 @@ class NodeBudget:
         """
         if problem.kind in ("lost", "unfit"):
             self.losses += 1
-            self._setbacks, self._paused_until = 0, now
+            self._setbacks = 0
+            self._paused_until = now
         elif now >= self._paused_until:  # requests that were made together fail together
             self._paused_until = now + min(_FIRST_PAUSE * 2 ** min(self._setbacks, 10), _LONGEST_PAUSE)
             self._setbacks += 1

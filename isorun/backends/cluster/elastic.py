@@ -24,7 +24,8 @@ class ElasticBackend(ClusterBackend):
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], gpus: int) -> None:
         """`gpus` is the number of GPUs to request for each node."""
         super().__init__(sweep, experiments)
-        self._gpus, self._shape = gpus, NodeShape(gpus, sweep.parallel, sweep.per_gpu)
+        self._gpus = gpus
+        self._shape = NodeShape(gpus, sweep.parallel, sweep.per_gpu)
         self._has_had_a_node = False
         self._blocked_since: dict[RemoteNode, float] = {}
         self.emit(NodesPromised(gpus))
@@ -69,7 +70,9 @@ class ElasticBackend(ClusterBackend):
     def _give_back(self, count: int, state: SweepState) -> None:
         """Releases `count` nodes: first the newest pending requests, which have the least priority, then idle nodes."""
         pending = [remote for remote in reversed(self._held) if remote.is_coming]
-        idle = [one for one in self._held if one.has_joined and not state.has_use_for(state.nodes.by_id[one.id])]
+        idle = [
+            remote for remote in self._held if remote.has_joined and not state.has_use_for(state.nodes.by_id[remote.id])
+        ]
         for remote in [*pending, *idle][: max(0, count)]:
             remote.dismiss()
             if remote.has_joined and not state.is_idle:
@@ -77,12 +80,17 @@ class ElasticBackend(ClusterBackend):
 
     def _replace_idle_nodes(self, state: SweepState) -> None:
         """Releases nodes that stay idle although runs are waiting, so that others can be requested."""
-        now, patience, queue = time.monotonic(), self.sweep.node_timeout, state.runs.queue
+        now = time.monotonic()
+        patience = self.sweep.node_timeout
+        queue = state.runs.queue
         idle = [remote for remote in self._held if remote.has_joined and not remote.has_runs and queue]
         self._blocked_since = {remote: self._blocked_since.get(remote, now) for remote in idle}
         for remote in idle:
-            node, title = state.nodes.by_id[remote.id], remote.title
-            if not any(node.could_run(state.requests[state.next_in_line(one).experiment]) for one in queue.requests()):
+            node = state.nodes.by_id[remote.id]
+            title = remote.title
+            if not any(
+                node.could_run(state.requests[state.next_in_line(request).experiment]) for request in queue.requests()
+            ):
                 remote.dismiss(NodeProblem("unfit", f"{title} cannot take the waiting runs: {_describe_gpus(node)}"))
             elif not state.has_use_for(node):
                 remote.dismiss(NodeProblem("unsuited", f"{title}, as the waiting runs need other GPUs"))

@@ -42,9 +42,12 @@ class RemoteNode:
 
     def __init__(self, id: int, link: RemoteConnection, owner: RemoteOwner, name: str | None) -> None:
         """`name` is None where the cluster chooses the machine."""
-        self.id, self.link, self.name = id, link, name
+        self.id = id
+        self.link = link
+        self.name = name
         self.has_joined = self.is_dismissed = self.has_runs = False
-        self._owner, self._timeout = owner, owner.sweep.node_timeout
+        self._owner = owner
+        self._timeout = owner.sweep.node_timeout
         self._is_own_job = name is None
         self._granted: JobGranted | None = None
         self._last_heard = time.monotonic()
@@ -91,7 +94,8 @@ class RemoteNode:
 
         Silence counts only up to the last poll, since it may be the sweep that was stalled.
         """
-        now, self.has_runs = time.monotonic(), has_runs
+        now = time.monotonic()
+        self.has_runs = has_runs
         if self.link.is_queued and not self._granted:
             self._last_heard = now
         if self.link.inbox.garbled:
@@ -148,7 +152,8 @@ class RemoteNode:
     def _take(self, message: FromNode) -> None:
         match message:
             case JobGranted():
-                self.name, self._granted = message.node, message
+                self.name = message.node
+                self._granted = message
             case NodeReady():
                 self.has_joined = True
                 self._deadline = plan_deadline(time.monotonic(), message.seconds_left or math.inf, self._owner.grace)

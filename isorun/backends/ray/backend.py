@@ -59,7 +59,8 @@ class _Report(Struct, frozen=True):
 class RayBackend(ElasticBackend):
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
         assert sweep.ray
-        self._wanted, place = sweep.ray, sweep.places["ray"]
+        self._wanted = sweep.ray
+        place = sweep.places["ray"]
         widest = max((gpus_of(experiment, has_gpus=True) for experiment in experiments), default=1)
         super().__init__(sweep, experiments, widest if sweep.ray.gpus_per_node is None else sweep.ray.gpus_per_node)
         if not importlib.util.find_spec("ray"):
@@ -74,7 +75,8 @@ class RayBackend(ElasticBackend):
         self._setup = structs.replace(setup_for(sweep, RAY), socket=f"{tempfile.mkdtemp(prefix='isorun-')}/ray")
         self._machines: list[_Machine] | None = None
         self._error: str | None = None
-        self._answer_due, self._asked_at = time.monotonic() + _ANSWER_SECONDS, dict[int, float]()
+        self._answer_due = time.monotonic() + _ANSWER_SECONDS
+        self._asked_at = dict[int, float]()
         sweep.output.mkdir(parents=True, exist_ok=True)
         with (sweep.output / self.log).open("ab") as log:
             command = [

@@ -139,7 +139,8 @@ def _accept(ray: Any, listener: socket.socket) -> None:
 
 
 def _carry(ray: Any, carrier: Any, connection: socket.socket) -> None:
-    actor, incoming = None, connection.makefile("rb")
+    actor = None
+    incoming = connection.makefile("rb")
     try:
         request = json.loads(incoming.readline())
         options = {"max_concurrency": 4, "runtime_env": {"env_vars": {"RAY_worker_niceness": "0"}}}

@@ -56,7 +56,8 @@ def has_nodes_elsewhere() -> bool:
 
     It is False under `srun -N1`.
     """
-    nodes, here = os.environ.get("SLURM_JOB_NODELIST"), (_node_name(), _node_name().split(".")[0])
+    nodes = os.environ.get("SLURM_JOB_NODELIST")
+    here = (_node_name(), _node_name().split(".")[0])
     step = os.environ.get("SLURM_STEP_ID", "")
     is_confined = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and os.environ.get("SLURM_STEP_NODELIST") in here
     return is_in_job() and bool(nodes) and nodes not in here and not is_confined

@@ -73,7 +73,8 @@ class SrunConnection(RemoteConnection):
         lines = super().read_errors()
         for line in (line for line in lines if re.search(r"srun: |slurmstepd|\*\*\* (STEP|JOB)", line)):
             if queued := re.search(r"job (\d+) (queued and waiting|has been allocated)", line):
-                self.queued_as, self.is_queued = queued[1], queued[2].startswith("queued")
+                self.queued_as = queued[1]
+                self.is_queued = queued[2].startswith("queued")
             self.task_has_ended |= bool(re.search(r"srun: error: \S+: task 0: ", line))
             self.end_reason = self.end_reason or next(
                 (reason for words, reason in _SLURM_REASONS.items() if re.search(words, line)), None

@@ -28,12 +28,13 @@ def cancel_leftovers(
     """Cancels Slurm jobs that a crashed sweep left behind, and waits until `jobs`, which may still hold its runs, have
     ended.
     """
-    name, has_said = commands.job_name(sweep.output), False
+    name = commands.job_name(sweep.output)
+    has_said = False
     give_up_at = time.monotonic() + sweep.node_timeout  # after this timeout, every node has killed its own runs
     while shutil.which("squeue") and time.monotonic() < give_up_at and may_go_on():
         try:
             known = commands.jobs(name) if jobs else []
-            failed = [one.id for one in known if one.id in jobs and one.state == "NODE_FAIL"]
+            failed = [job.id for job in known if job.id in jobs and job.state == "NODE_FAIL"]
             commands.cancel(left := commands.leftovers(name))
             unsettled = ", ".join([*left, *failed])
         except OSError as error:

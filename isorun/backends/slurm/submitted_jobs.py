@@ -17,7 +17,8 @@ from isorun.model.units import show_count
 from isorun.policy.placement.feasibility import gpus_of
 from isorun.scheduler.sweep_state import SweepState
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
+_SHORTEST_PAUSE = 1.0
+_LONGEST_PAUSE = 30.0
 
 
 class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
@@ -88,7 +89,8 @@ class _SqueuePoller:
         self.ask_soon()
 
     def ask_soon(self) -> None:
-        self._pause, self._due = _SHORTEST_PAUSE, time.monotonic() + _SHORTEST_PAUSE
+        self._pause = _SHORTEST_PAUSE
+        self._due = time.monotonic() + _SHORTEST_PAUSE
 
     def ask_if_due(self) -> None:
         if time.monotonic() >= self._due and (not self._asking or self._asking.done()):

@@ -23,7 +23,8 @@ from isorun.model.units import show_size
 from isorun.store import incoming
 
 _LOG_SECONDS = 0.25
-_CHECKPOINT_SECONDS, _RETRY_SECONDS = 180.0, 10.0
+_CHECKPOINT_SECONDS = 180.0
+_RETRY_SECONDS = 10.0
 _USUAL_FETCH_SECONDS = 0.5  # if it takes longer, the next run gets the GPU meanwhile
 _LARGEST_ENDING = 16 << 20
 
@@ -47,7 +48,8 @@ class _Withdrawn(Exception):
 
 class RemoteAttempt:
     def __init__(self, order: StartAttempt, link: Link) -> None:
-        self.order, self._link = order, link
+        self.order = order
+        self._link = link
         self.sign_of_life = incoming.sign_of_life(Path(link.setup.output), order.run_id)
         self._fetcher = Fetcher(order, link.setup.output, link.channel, link.node, link.paths)
         self._starting = threading.Lock()
@@ -97,7 +99,8 @@ class RemoteAttempt:
             raise _Withdrawn
 
     def _start(self) -> None:
-        link, order = self._link, self.order
+        link = self._link
+        order = self.order
         launch = structs.replace(order.launch, env=link.paths.variables_there(order.launch.env))
         if link.sender:
             self._fetcher.create_files()
@@ -106,8 +109,9 @@ class RemoteAttempt:
         theirs = with_texts_changed(structs.replace(order, launch=launch), self._translator())
         if link.sender and order.displaces:
             link.channel.call("displace", theirs.watch, order.displaces)
-        for folder, attempt in link.sender.writers_before(order).items() if link.sender else ():
-            link.channel.call("put_back", theirs.watch, link.paths.there(folder), attempt)
+        if link.sender:
+            for folder, attempt in link.sender.writers_before(order).items():
+                link.channel.call("put_back", theirs.watch, link.paths.there(folder), attempt)
         with self._starting:
             self._check()
             self.sign_of_life.parent.mkdir(exist_ok=True)
@@ -120,7 +124,8 @@ class RemoteAttempt:
 
         A path in the project that was not copied, such as that of a venv, stays if the node has it of its own.
         """
-        link, launch = self._link, self.order.launch
+        link = self._link
+        launch = self.order.launch
         words = [*(launch.command or []), *(self.order.entry.args if self.order.entry else []), launch.python or ""]
         paths = [
             path for path in project_files.outside_paths(words, [link.setup.output]) if link.paths.there(path) != path
@@ -132,7 +137,8 @@ class RemoteAttempt:
         )
 
     def _follow(self) -> AttemptEnded | None:
-        link, fetcher = self._link, self._fetcher
+        link = self._link
+        fetcher = self._fetcher
         checkpoints = threading.Thread(target=self._fetch_checkpoints, daemon=True)
         checkpoints.start()
         while not self._is_over.wait(_LOG_SECONDS):
@@ -213,7 +219,8 @@ class RemoteAttempt:
                 link.channel.call("unlock", holder)
 
     def _tidy_node(self, ended: AttemptEnded | None) -> None:
-        link, paths = self._link, self.order.files
+        link = self._link
+        paths = self.order.files
         if not link.sender:
             return
         with contextlib.suppress(NodeError, LinkLost):

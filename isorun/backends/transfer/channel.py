@@ -29,8 +29,10 @@ class NodeError(Exception):
 class Channel:
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         self.heard_at = time.monotonic()
-        self._incoming, self._outgoing = incoming, outgoing
-        self._writing, self._numbers = threading.Lock(), itertools.count(1)
+        self._incoming = incoming
+        self._outgoing = outgoing
+        self._writing = threading.Lock()
+        self._numbers = itertools.count(1)
         self._awaited: dict[int, Future[Any]] = {}
         self._is_closed = False
 

@@ -26,13 +26,18 @@ class Fetcher:
     """Copies one attempt's logs and folder back from its node."""
 
     def __init__(self, order: StartAttempt, output: str, channel: Channel, node: NodeFiles, paths: NodePaths) -> None:
-        self._order, self._output, self._channel, self._node, self._paths = order, Path(output), channel, node, paths
+        self._order = order
+        self._output = Path(output)
+        self._channel = channel
+        self._node = node
+        self._paths = paths
         self.dropped_links: set[str] = set()
         self._offsets = dict.fromkeys((order.files.log, order.files.metrics), 0)
 
     def create_files(self) -> None:
         """Creates the attempt's log, params and config files on this machine, as the node does on its own."""
-        order, paths = self._order, self._order.files
+        order = self._order
+        paths = self._order.files
         os.makedirs(os.path.dirname(paths.log), exist_ok=True)
         os.makedirs(paths.run_dir, exist_ok=True)
         for path in self._offsets:
@@ -63,7 +68,8 @@ class Fetcher:
     def fetch_folder(self, *, is_final: bool) -> bool:
         """Replaces the run's folder at once. Returns False if some file was being written, and was left as it was."""
         ours = self._order.files.run_dir
-        theirs, local = self._paths.there(ours), files.list_folder(ours)
+        theirs = self._paths.there(ours)
+        local = files.list_folder(ours)
         wanted = {name: info for name, info in self._node.list(theirs).items() if files.is_plain_path(name)}
         new = {name: info for name, info in wanted.items() if not files.is_same(info, local.get(name))}
         if not new and wanted.keys() == local.keys():
@@ -90,7 +96,8 @@ class Fetcher:
         """
         if not (watch := self._order.watch) or not use.fingerprint:
             return use
-        archive, code = CodeArchive(self._output), {}
+        archive = CodeArchive(self._output)
+        code = {}
         for name, hash in use.code.items():
             path = self._paths.here(os.path.normpath(os.path.join(self._paths.there(watch.workdir), name)))
             if not _HASH.fullmatch(hash):

@@ -18,7 +18,8 @@ T = TypeVar("T")
 
 CHUNK = 1 << 20
 # A heartbeat waits behind no more than these, however many files are on their way.
-_CHUNKS_IN_FLIGHT, _FILES_IN_FLIGHT = 2, 4
+_CHUNKS_IN_FLIGHT = 2
+_FILES_IN_FLIGHT = 4
 
 
 class FileInfo(NamedTuple):
@@ -78,7 +79,8 @@ def write_piece(path: str, offset: int, data: bytes) -> None:
 
 def put_in_place(path: str, partial: str, described: Iterable[Any]) -> None:
     """Makes a folder or a link, or gives a file that has been written its name."""
-    info, old = FileInfo(*described), info_of(path)
+    info = FileInfo(*described)
+    old = info_of(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     if old and (old.kind == "folder") != (info.kind == "folder"):
         remove(path)
@@ -130,7 +132,8 @@ class NodeFiles:
     """The node's files, as the sweep's side reaches them."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel, self._turns = channel, threading.Semaphore(_FILES_IN_FLIGHT)
+        self._channel = channel
+        self._turns = threading.Semaphore(_FILES_IN_FLIGHT)
 
     def list(self, folder: str) -> Listing:
         return decoded(self._channel.call("list", os.fsencode(folder)))
@@ -152,7 +155,8 @@ class NodeFiles:
 
     def download(self, theirs: str, ours: str, info: FileInfo) -> None:
         """Copies a file from the node, taking no more than its listed size."""
-        partial, pieces = _partial_beside(ours), range(0, max(1, info.size), CHUNK)
+        partial = _partial_beside(ours)
+        pieces = range(0, max(1, info.size), CHUNK)
         for at, data in self._in_turns(pieces, lambda at: ("read", os.fsencode(theirs), at, CHUNK)):
             write_piece(partial, at, data[: info.size - at])
         put_in_place(ours, partial, info)

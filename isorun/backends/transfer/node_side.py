@@ -78,7 +78,8 @@ def _remove_if_unused(folder: str, lock: str) -> None:
 class _Node:
     def __init__(self, channel: Channel, base: str) -> None:
         self.is_done = threading.Event()
-        self._channel, self._base = channel, base
+        self._channel = channel
+        self._base = base
         self._agent: subprocess.Popen[bytes] | None = None
         self._folder: str | None = None
         self._timeout = 60.0
@@ -127,7 +128,8 @@ class _Node:
             _remove_if_unused(self._folder, f"{self._folder}/.in-use")
 
     def _hello(self, sent: Any) -> Welcome:
-        hello, host = msgspec.convert(sent, Hello), socket.gethostname()
+        hello = msgspec.convert(sent, Hello)
+        host = socket.gethostname()
         self._timeout = hello.timeout
         for left in Path(self._base).glob("*/.in-use"):  # left by nodes that were killed
             _remove_if_unused(str(left.parent), str(left))
@@ -138,7 +140,8 @@ class _Node:
         # So that `python` and `torchrun` are this environment's, although no login script has activated it.
         os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
         command = [sys.executable, boot.__file__, "isorun.backends.node_main", "granted", str(hello.timeout)]
-        env, pipe = os.environ | {SWEEP_MARK: self._mark}, subprocess.PIPE
+        env = os.environ | {SWEEP_MARK: self._mark}
+        pipe = subprocess.PIPE
         self._agent = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, start_new_session=True)
         threading.Thread(target=self._relay, daemon=True).start()
         variables = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH")}
@@ -185,9 +188,10 @@ class _Node:
         for name in unwanted:
             _remove_if_unused(str(output / name), f"{self._folder}/locks/{name}")
         locks = (lock for lock in Path(f"{self._folder}/locks").iterdir() if (output / lock.name).is_dir())
-        for lock in sorted(locks, key=lambda lock: lock.stat().st_mtime) if _is_filling(output) else ():
-            if _is_filling(output):
-                _remove_if_unused(str(output / lock.name), str(lock))
+        if _is_filling(output):
+            for lock in sorted(locks, key=lambda lock: lock.stat().st_mtime):
+                if _is_filling(output):
+                    _remove_if_unused(str(output / lock.name), str(lock))
 
 
 def _is_filling(folder: Path) -> bool:

@@ -19,7 +19,8 @@ _ENDS_HERE = r"(?![^/\s\"',:;)\]}\\])"
 
 class NodePaths:
     def __init__(self, setup: Setup, welcome: Welcome) -> None:
-        self._setup, self._welcome = setup, welcome
+        self._setup = setup
+        self._welcome = welcome
         self.copies: dict[str, str] = {}  # our folder → its copy on the node
         if welcome.folder:
             # The whole path is kept, so that `../other` still leads to another part of the project.
@@ -35,7 +36,8 @@ class NodePaths:
             return self._welcome.python
         if not self.copies:
             return text
-        pieces, at = [], 0
+        pieces = []
+        at = 0
         while found := self._ours.search(text[at:]):
             pieces += [text[at : at + found.start()], self.copies[found[1]], found[2] or ""]
             at += found.end()

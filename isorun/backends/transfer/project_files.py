@@ -12,7 +12,8 @@ from isorun.model.plan import Sweep, experiments_in, texts_in
 from isorun.model.units import GIB, show_size
 from isorun.store.code import git, project
 
-MOST_BYTES, MOST_FILES = GIB, 100_000
+MOST_BYTES = GIB
+MOST_FILES = 100_000
 _MOST_PATHS = 1000
 _ABSOLUTE = re.compile(r"(?:[\w.+-]+=)?(/[^/\s{}*?:,][^{}*?:,\n]*)")
 
@@ -21,8 +22,10 @@ def list_project(root: Path, setup: Setup) -> Listing:
     """Returns what git tracks or does not ignore, and all under `ship`. Raises UsageError past the limits."""
     listing: Listing = {}
     # The sweep file is not sent, since its `env` may hold tokens.
-    ship, left_out = setup.ship, [setup.output, *filter(None, [setup.file])]
-    size, skipped = 0, tuple(os.path.join(path, "") for path in left_out)
+    ship = setup.ship
+    left_out = [setup.output, *filter(None, [setup.file])]
+    size = 0
+    skipped = tuple(os.path.join(path, "") for path in left_out)
     for path in _paths_in(root, [Path(path) for path in ship if Path(path).is_relative_to(root)]):
         if f"{path}/".startswith(skipped) or not (info := _as_shipped(path, root, ship)):
             continue

@@ -40,7 +40,9 @@ def keep(folder: str, watch: FileSettings, was_alone: bool) -> Kept:
     `folder` is the machine's private folder. Call it once the attempt's processes are gone, and before the next one
     starts.
     """
-    kept, room, own = Kept(), MOST_DATA, Path(watch.run_dir, OWN)
+    kept = Kept()
+    room = MOST_DATA
+    own = Path(watch.run_dir, OWN)
     if (own / _OVERWRITTEN).exists():  # otherwise a folder of that name is the run's own
         files.remove(str(own))
     for path, info in sorted(_new_files(folder).items(), key=lambda pair: pair[1].size):

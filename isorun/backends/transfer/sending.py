@@ -26,7 +26,11 @@ Check = Callable[[], None]  # raises if the attempt is no longer wanted
 
 class Sender:
     def __init__(self, setup: Setup, channel: Channel, node: NodeFiles, paths: NodePaths, folder: str) -> None:
-        self._setup, self._channel, self._node, self._paths, self._folder = setup, channel, node, paths, folder
+        self._setup = setup
+        self._channel = channel
+        self._node = node
+        self._paths = paths
+        self._folder = folder
         self._sent: dict[str, Listing] = {}  # by the node's folder
         self._one_at_a_time = threading.Lock()
 
@@ -74,9 +78,11 @@ class Sender:
                 self._node.upload(path, self._paths.there(path), info, check)
 
     def _mirror(self, ours: str, theirs: str, check: Check, *, deletes: bool) -> None:
-        wanted, there = files.list_folder(ours), self._node.list(theirs)
-        for name in there.keys() - wanted.keys() if deletes else ():
-            self._node.remove(f"{theirs}/{name}")
+        wanted = files.list_folder(ours)
+        there = self._node.list(theirs)
+        if deletes:
+            for name in there.keys() - wanted.keys():
+                self._node.remove(f"{theirs}/{name}")
         changed = {name: info for name, info in wanted.items() if not files.is_same(info, there.get(name))}
         self._upload(ours, theirs, changed | {".": FileInfo("folder")}, check)
 

@@ -69,14 +69,16 @@ def _connect(setup: Setup) -> tuple[subprocess.Popen[bytes] | None, IO[bytes], I
             sys.exit("isorun: the connection to Ray has ended")
         connection.sendall(setup.request.encode() + b"\n")
         return None, connection.makefile("rb"), connection.makefile("wb")
-    me, pipe = os.getpid(), subprocess.PIPE
+    me = os.getpid()
+    pipe = subprocess.PIPE
     carrier = subprocess.Popen(setup.command, stdin=pipe, stdout=pipe, preexec_fn=lambda: procs.die_with(me))
     assert carrier.stdin and carrier.stdout
     return carrier, carrier.stdout, carrier.stdin
 
 
 def _send_isorun(outgoing: IO[bytes]) -> None:
-    package, packed = Path(boot.__file__).parent, io.BytesIO()
+    package = Path(boot.__file__).parent
+    packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for path in [
             *package.glob("*.py"),
@@ -93,13 +95,16 @@ class _Link:
     paths: NodePaths
 
     def __init__(self, setup: Setup, channel: Channel) -> None:
-        self.setup, self.channel, self.node = setup, channel, NodeFiles(channel)
+        self.setup = setup
+        self.channel = channel
+        self.node = NodeFiles(channel)
         self.sender: Sender | None = None
         self.has_exited = threading.Event()
         self._welcome: Welcome | None = None
         self._attempts: dict[str, RemoteAttempt] = {}
         self._early_messages: list[FromNode] = []  # from before the welcome
-        self._changing, self._printing = threading.RLock(), threading.Lock()
+        self._changing = threading.RLock()
+        self._printing = threading.Lock()
         self._warned: set[str] = set()
         self._unshipped: list[str] = []
         self._has_left_well = False
@@ -119,9 +124,10 @@ class _Link:
             silence = time.monotonic() - self.channel.heard_at
             if silence > 2 * self.setup.timeout:
                 return
-            for attempt in list(self._attempts.values()) if silence < 1 else ():
-                with contextlib.suppress(OSError):
-                    os.utime(attempt.sign_of_life)
+            if silence < 1:
+                for attempt in list(self._attempts.values()):
+                    with contextlib.suppress(OSError):
+                        os.utime(attempt.sign_of_life)
         if self._has_left_well and not self._attempts:
             self.emit(messages.NodeGone())
 
@@ -177,8 +183,9 @@ class _Link:
         if isinstance(order, messages.StartAttempt):
             attempt = self._attempts[order.run_id] = RemoteAttempt(order, self)
             going = [other for other in list(self._attempts.values()) if not other.has_freed]
-            for other in going if len(going) > 1 or (self._welcome and self._welcome.sharers > 1) else ():
-                other.was_alone = False
+            if len(going) > 1 or (self._welcome and self._welcome.sharers > 1):
+                for other in going:
+                    other.was_alone = False
             threading.Thread(target=self._follow, args=[attempt], daemon=True).start()
         elif isinstance(order, messages.ExpectRuns):
             launches = (
@@ -232,7 +239,8 @@ class _Link:
                     path for path in self.setup.doubtful_paths if os.path.dirname(path) in self._welcome.missing_paths
                 )
                 warnings = [*message.warnings, *(f"it has no {path}, which the sweep file names" for path in lacking)]
-                name, sharers = self.setup.name or self._welcome.host, self._welcome.sharers
+                name = self.setup.name or self._welcome.host
+                sharers = self._welcome.sharers
                 warnings += (
                     f"it does not get `{path}`; if runs read that, add it to `ship`" for path in self._unshipped
                 )

@@ -77,7 +77,8 @@ def _bounds(kind: str, keys: dict[str, YamlNode], node: YamlNode, reading: Readi
     if kind == "beta":
         return 0.0, 1.0
     if kind in _BELL_SHAPED:
-        middle, spread = reading.number(keys, "mu", node, 0.0), 2 * reading.number(keys, "sigma", node, 1.0)
+        middle = reading.number(keys, "mu", node, 0.0)
+        spread = 2 * reading.number(keys, "sigma", node, 1.0)
         low, high = _tidy(middle - spread), _tidy(middle + spread)
     else:
         low, high = reading.number(keys, "min", node), reading.number(keys, "max", node)

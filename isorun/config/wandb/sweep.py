@@ -27,7 +27,8 @@ class ImportedSweep(NamedTuple):
 
 def import_sweep(file: str) -> ImportedSweep:
     problems = Problems(file)
-    root, reading = read_tree(Path(os.path.expanduser(file)), problems), Reading(problems)
+    root = read_tree(Path(os.path.expanduser(file)), problems)
+    reading = Reading(problems)
     if not (isinstance(root.value, dict) and "parameters" in root.value):
         problems.stop(root.line, "this is not a W&B sweep file, which is a mapping with `method` and `parameters`")
     top = reading.keys(root, "the file", (*_KEYS, *_VARIABLES))

@@ -55,10 +55,8 @@ class NvmlDevice:
         # Version 1 counts the driver's own reserve as used. The two are never mixed.
         self._version = pynvml.nvmlMemory_v2 if _optional(self._memory, pynvml.nvmlMemory_v2) else None
         memory = _optional(self._memory, self._version)
-        uuid, name = (
-            _text(pynvml.nvmlDeviceGetUUID(handle)),
-            _text(_optional(pynvml.nvmlDeviceGetName, handle) or "GPU"),
-        )
+        uuid = _text(pynvml.nvmlDeviceGetUUID(handle))
+        name = _text(_optional(pynvml.nvmlDeviceGetName, handle) or "GPU")
         self.uses_host_memory = not memory and not uuid.startswith("MIG-")  # as a GB10 does
         self.keeps_pages = bool(_NUMA_GPU.search(name))
         self.is_under_wsl = os.path.exists(_WSL_DEVICE)
@@ -103,7 +101,7 @@ class NvmlDevice:
 
         Some drivers give garbage here, so a size that no process could have counts as unknown.
         """
-        sizes = {one.pid: one.usedGpuMemory for one in _optional(query, self._handle) or []}
+        sizes = {process.pid: process.usedGpuMemory for process in _optional(query, self._handle) or []}
         return {pid: None if (size or 0) > (self.gpu.total or size or 0) else size for pid, size in sizes.items()}
 
 

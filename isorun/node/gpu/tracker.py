@@ -70,7 +70,8 @@ class GpuTracker:
         other_pids.sort(key=lambda pid: -(self.now.processes[pid] or 0))
         listed_as_ours = sum(size or 0 for pid, size in self.now.processes.items() if pid not in other_pids)
         ours = max(listed_as_ours, sum(claim.held or 0 for claim in self._claims))
-        used, listed = self.now.used, sum(size or 0 for size in self.now.processes.values())
+        used = self.now.used
+        listed = sum(size or 0 for size in self.now.processes.values())
         # The driver gives the rest back on demand.
         used = listed if self._device.keeps_pages and used is not None else used
         others = max(0, (listed if used is None else used) - ours)

@@ -10,7 +10,8 @@ from isorun.node.gpu.claim import SLACK
 from isorun.node.gpu.tracker import GpuTracker
 
 # A shorter run could have used its GPU between two samples, and has cost nothing if it did not.
-_LEAST_SECONDS, _LEAST_SAMPLES = 2.0, 10
+_LEAST_SECONDS = 2.0
+_LEAST_SAMPLES = 10
 
 
 class GpuUse:
@@ -18,7 +19,9 @@ class GpuUse:
         self.torch_has_started = False
         self._others = [tracker for tracker in on_machine if tracker not in given]
         self._at_start = {tracker: tracker.now for tracker in on_machine}
-        self._unused, self._is_single, self._samples = list(given), len(given) == 1, 0
+        self._unused = list(given)
+        self._is_single = len(given) == 1
+        self._samples = 0
 
     def observe(self, our_pids: Set[int]) -> list[Gpu]:
         """Returns the GPUs that it is using, but was not given."""
@@ -48,7 +51,8 @@ class GpuUse:
         return tracker.now.processes.keys() - self._at_start[tracker].processes.keys()
 
     def _may_be_using(self, tracker: GpuTracker, our_pids: Set[int]) -> bool:
-        now, new = tracker.now, self._new_pids(tracker)
+        now = tracker.now
+        new = self._new_pids(tracker)
         if now.used is None or not all(now.processes.values()):
             return True
         has_grown = now.unattributed > self._at_start[tracker].unattributed + SLACK

@@ -13,7 +13,8 @@ import psutil
 from isorun.worker import procs
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_CORE_USE_SECONDS, _IDLE_CORE = 0.5, 0.8
+_CORE_USE_SECONDS = 0.5
+_IDLE_CORE = 0.8
 
 
 class TreeMemory:
@@ -29,14 +30,17 @@ class TreeMemory:
         self._next_correction = 0.0
 
     def find(self, keepers: list[int]) -> None:
-        known, self.processes = self.processes, {}
+        known = self.processes
+        self.processes = {}
         for pid in (pid for keeper in keepers for pid in _descendants(keeper)):
             with contextlib.suppress(psutil.Error):
                 self.processes[pid] = known.get(pid) or psutil.Process(pid)
         if self.processes.keys() != known.keys():
             self._corrected_at_size = 0
         # Without adoption an orphan leaves the tree, but it is still ours.
-        self.processes |= {pid: one for pid, one in known.items() if pid not in self.processes and one.is_running()}
+        self.processes |= {
+            pid: process for pid, process in known.items() if pid not in self.processes and process.is_running()
+        }
 
     def size(self, cap: int | None) -> int | None:
         """Returns the host memory of the processes, or None if no figure can be trusted just now.
@@ -51,7 +55,8 @@ class TreeMemory:
         began = time.monotonic()
         if over_cap or (began >= self._next_correction and (moved or (cap and resident > cap))):
             shared_fairly = self._sum("memory_full_info", "pss")
-            self._counted_twice, self._corrected_at_size = resident - shared_fairly, resident
+            self._counted_twice = resident - shared_fairly
+            self._corrected_at_size = resident
             self._next_correction = began + (time.monotonic() - began) * (20 if cap else 100)
             return shared_fairly or None
         return None if moved else resident - self._counted_twice
@@ -117,7 +122,8 @@ class CoreUse:
     """How busy the cores that this process may use have been lately."""
 
     def __init__(self) -> None:
-        self._measured_at, self._has_idle_core = time.monotonic(), False
+        self._measured_at = time.monotonic()
+        self._has_idle_core = False
         psutil.cpu_percent(percpu=True)
 
     def has_idle_core(self) -> bool:
@@ -125,7 +131,8 @@ class CoreUse:
             percents = psutil.cpu_percent(percpu=True)  # since the last call
             allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(percents))
             idle = sum(1 - percent / 100 for core, percent in enumerate(percents) if core in allowed)
-            self._measured_at, self._has_idle_core = time.monotonic(), idle >= _IDLE_CORE
+            self._measured_at = time.monotonic()
+            self._has_idle_core = idle >= _IDLE_CORE
         return self._has_idle_core
 
 

@@ -25,7 +25,8 @@ class MemoryMeter:
         self._oom_kills_before = host.oom_kills()
         self._peak_host = 0
         self._peak_gpu = 0
-        self._busy_samples, self._busy_sum = 0, 0.0
+        self._busy_samples = 0
+        self._busy_sum = 0.0
         self._torch: reports.TorchMemory | None = None
         self._reserved_at_sample: int | None = None
         self._floor: int | None = None
@@ -84,7 +85,8 @@ class MemoryMeter:
 
     def point(self, seconds: float) -> MemorySample:
         """Returns a sample for the memory timeline. Each call begins a new interval."""
-        floor, self._floor = self._floor, None
+        floor = self._floor
+        self._floor = None
         return MemorySample(
             seconds=round(seconds, 2),
             gpu=self._gpu_bytes() or None,
@@ -101,7 +103,8 @@ class MemoryMeter:
             self.record_torch(self._torch)
 
     def usage(self) -> PeakMemory:
-        peak, needed = self._peak_gpu, self._peak_gpu
+        peak = self._peak_gpu
+        needed = self._peak_gpu
         if self._torch and self._claims:
             peak = needed = max(peak, self._torch.peak_reserved + (self._outside_torch or 0))
             if self._outside_torch is not None:

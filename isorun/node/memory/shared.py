@@ -35,7 +35,8 @@ class SharedSegments:
 
     def observe(self, pids: Set[int]) -> None:
         self._pids |= pids
-        known, self._known = self._known, _names()
+        known = self._known
+        self._known = _names()
         if any(not _CREATOR.match(name) for name in self._known - known):  # torch's come and go with every batch
             self.add(path for pid in pids for path in procs.open_and_mapped_files(pid))
 
@@ -49,7 +50,8 @@ class SharedSegments:
         """
         left: dict[str, int] = {}
         for name in _names() - self._before - self._reported:
-            creator, path = _CREATOR.match(name), f"{FOLDER}/{name}"
+            creator = _CREATOR.match(name)
+            path = f"{FOLDER}/{name}"
             is_ours = int(creator[1]) in {*self._pids, *workers} if creator else name in self._ours
             may_be_ours = is_ours or not (creator or has_neighbours)
             if not (may_be_ours and _is_abandoned(path)):

@@ -45,7 +45,10 @@ class MetricsCollector:
         self._attempt = attempt
         self._own_times: deque[Any] = deque(maxlen=_POINTS_OF_LIFE)
         self.points = self.bad_lines = self._next_line = 0
-        self._path, self._offset, self._last_read, self._buffer = paths.metrics, 0, b"", LineBuffer()
+        self._path = paths.metrics
+        self._offset = 0
+        self._last_read = b""
+        self._buffer = LineBuffer()
         self._log, self._metrics = os.open(paths.log, os.O_RDONLY), self._open()
         self._patterns = PatternReader(patterns, self._log, bookmark.patterns)
         self._tensorboard = TensorBoardReader(paths.run_dir, os.stat(paths.params).st_mtime, bookmark.tensorboard)

@@ -24,9 +24,11 @@ from isorun.node.streams import MessageReader, MessageWriter
 from isorun.study.reporting import CurveReporter
 from isorun.study.summary import RunMetrics
 
-_POLL_SECONDS, _POLL_SECONDS_FOR_REPORTS = 0.1, 0.015
+_POLL_SECONDS = 0.1
+_POLL_SECONDS_FOR_REPORTS = 0.015
 _SECONDS_AFTER_NODE = 2.0  # if the node dies, the lines that are already in the log still become metrics
-_LATEST, _TREND_POINTS = 12, 20
+_LATEST = 12
+_TREND_POINTS = 20
 _POINTS_BETWEEN_SIGNS_OF_LIFE = 5000
 
 
@@ -80,7 +82,8 @@ FromReader = Update | Busy | ObjectiveReported | Finished
 
 class MetricsReader:
     def __init__(self, fd: int) -> None:
-        self._inbox, self._outbox = MessageReader[ToReader](fd, ToReader), MessageWriter(fd)
+        self._inbox = MessageReader[ToReader](fd, ToReader)
+        self._outbox = MessageWriter(fd)
         self._orders: list[ToReader] = []
 
     def serve(self) -> None:
@@ -91,7 +94,8 @@ class MetricsReader:
                 self._follow(order)
 
     def _follow(self, order: Follow) -> None:
-        bookmark, run = order.bookmark, RunMetrics(order.objective, self._read_points)
+        bookmark = order.bookmark
+        run = RunMetrics(order.objective, self._read_points)
         *earlier, own = order.curve_files or [MetricsFile(order.paths.metrics)]
         for file in earlier:
             run.read_attempt(file)
@@ -100,7 +104,8 @@ class MetricsReader:
         collector = MetricsCollector(order.paths, order.patterns, attempt, bookmark)
         reporter = CurveReporter(order.run_id, len(earlier))
         points_reported = None
-        updated_at, leave_at = (0, bookmark.patterns.lines), math.inf
+        updated_at = (0, bookmark.patterns.lines)
+        leave_at = math.inf
         while time.monotonic() < leave_at:
             finishes = [later for later in self._orders if isinstance(later, Finish)]
             last = bool(self._orders) or self._inbox.closed

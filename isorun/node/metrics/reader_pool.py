@@ -31,7 +31,8 @@ from isorun.study.summary import RunMetrics
 from isorun.worker import procs
 
 _MOST_READERS_PER_ATTEMPT = 6
-_SILENT_SECONDS, _SILENT_SECONDS_WHEN_STOPPING = 30.0, 1.0
+_SILENT_SECONDS = 30.0
+_SILENT_SECONDS_WHEN_STOPPING = 1.0
 
 
 class _ReaderProcess:
@@ -56,8 +57,9 @@ class _ReaderProcess:
             self._close()
 
     def _read(self) -> None:
-        for message in self._inbox.receive() if self.is_alive else ():
-            self.on_message(message)
+        if self.is_alive:
+            for message in self._inbox.receive():
+                self.on_message(message)
         if self._inbox.closed and self.is_alive:
             self._close()
 
@@ -82,11 +84,12 @@ def _become_reader(fd: int) -> NoReturn:
 
 class ReaderPool:
     def __init__(self, selector: selectors.BaseSelector, orphans: OrphanReaper) -> None:
-        self._selector, self._orphans = selector, orphans
+        self._selector = selector
+        self._orphans = orphans
         self._idle: list[_ReaderProcess] = []
 
     def take(self) -> _ReaderProcess:
-        self._idle = [one for one in self._idle if one.is_alive]
+        self._idle = [reader for reader in self._idle if reader.is_alive]
         process = self._idle.pop() if self._idle else _ReaderProcess(self._selector)
         self._orphans.mark_as_ours(process.pid)
         return process
@@ -109,7 +112,9 @@ class MetricsFeed:
         self.bookmark = Bookmark()
         self.result: reader.Finished | None = None
         self.disk_suspicion: DiskSuspicion | None = None  # for the reader to look into as it finishes
-        self._order, self._pool, self._emit = order, pool, emit
+        self._order = order
+        self._pool = pool
+        self._emit = emit
         self._finish: reader.Finish | None = None
         self._readers_used = 0
         self._last_heard = math.inf
@@ -168,8 +173,10 @@ class MetricsFeed:
 
     def _start_reader(self) -> _ReaderProcess:
         self._readers_used += 1
-        process, order = self._pool.take(), self._order
-        process.on_message, self._last_heard = self._take, time.monotonic()
+        process = self._pool.take()
+        order = self._order
+        process.on_message = self._take
+        self._last_heard = time.monotonic()
         process.outbox.send(
             reader.Follow(
                 order.run_id,
@@ -196,7 +203,8 @@ class MetricsFeed:
             return
         self.points, self.bookmark = message.points, message.bookmark or self.bookmark
         if isinstance(message, reader.Update):
-            self.latest, self.trend = message.latest, message.trend
+            self.latest = message.latest
+            self.trend = message.trend
         else:
             self.result = message
             self._pool.give_back(self._process)

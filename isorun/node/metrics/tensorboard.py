@@ -18,7 +18,8 @@ _MOST_FOLDERS = 2000
 _MOST_EVENTS = 5000  # at a time, so that the reader stays responsive
 _LARGEST_SCALAR_EVENT = 1 << 16
 # A record is its length, a checksum, the event and another checksum.
-_HEADER, _FOOTER = struct.Struct("<QI"), 4
+_HEADER = struct.Struct("<QI")
+_FOOTER = 4
 
 
 class TensorBoardProgress(Struct):
@@ -29,11 +30,13 @@ class TensorBoardReader:
     def __init__(self, run_dir: str, started_at: float, progress: TensorBoardProgress) -> None:
         """`started_at` is on the file system's clock. Files that have not changed since are earlier attempts'."""
         self.caught_up = True
-        self._run_dir, self._offsets = os.path.realpath(run_dir), progress.offsets
+        self._run_dir = os.path.realpath(run_dir)
+        self._offsets = progress.offsets
         for path in self._search():
             if (status := os.stat(path)).st_mtime <= started_at:
                 self._offsets.setdefault(path, status.st_size)
-        self._pause, self._next_search = _SHORTEST_PAUSE, time.monotonic() + _SHORTEST_PAUSE
+        self._pause = _SHORTEST_PAUSE
+        self._next_search = time.monotonic() + _SHORTEST_PAUSE
 
     def read(self, *, last: bool) -> list[dict[str, Any]]:
         """Returns a point for each new event that holds a scalar."""

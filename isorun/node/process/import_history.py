@@ -23,7 +23,8 @@ class ImportHistory:
         if self._is_given_up or self.deaths >= _MAX_DEATHS or not (self.leading or self.has_run or self._safe):
             return None
         # A library that must wait for the run's own settings may be pulled in by any that follows it.
-        seen, unsafe = list(self._safe), [name for name, safe in self._safe.items() if not safe]
+        seen = list(self._safe)
+        unsafe = [name for name, safe in self._safe.items() if not safe]
         if self._spec.modules is None:
             later = seen[: seen.index(unsafe[0])] if unsafe else seen
         else:
@@ -41,9 +42,11 @@ class ImportHistory:
 
     def note_problem(self, problem: reports.Declined) -> str | None:
         """Gives up as little as it can. Returns how the runs start from now on, if that is news for the user."""
-        module, is_listed = problem.module or "", self._spec.modules is not None and problem.module not in self.leading
+        module = problem.module or ""
+        is_listed = self._spec.modules is not None and problem.module not in self.leading
         if problem.only_for_forks and (is_listed or is_known(module)):
-            was_asked_for, self.may_fork = self.may_fork and self._spec.start == "forkserver", False
+            was_asked_for = self.may_fork and self._spec.start == "forkserver"
+            self.may_fork = False
             return "are not forked" if was_asked_for else None
         if module in self.leading:
             del self.leading[self.leading.index(module) :]

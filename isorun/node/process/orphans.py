@@ -65,9 +65,11 @@ def kill_marked(output: str, wait: float = 0) -> int:
 
     The caller holds the folder's lock, so no process that carries its mark belongs to a living sweep.
     """
-    me, kill_at = psutil.Process(), time.monotonic() + wait
-    spared, killed = {me, *me.parents()}, set[psutil.Process]()
-    while marked := {one for one in psutil.process_iter() if _mark_of(one) == output} - spared - killed:
+    me = psutil.Process()
+    kill_at = time.monotonic() + wait
+    spared = {me, *me.parents()}
+    killed = set[psutil.Process]()
+    while marked := {process for process in psutil.process_iter() if _mark_of(process) == output} - spared - killed:
         if time.monotonic() < kill_at:
             time.sleep(0.05)
         else:

@@ -52,7 +52,10 @@ class RankGroup:
         files: AttemptFiles,
         on_report: Callable[[int, reports.FromWorker], None],
     ) -> None:
-        self._order, self._node, self._files, self._on_report = order, node, files, on_report
+        self._order = order
+        self._node = node
+        self._files = files
+        self._on_report = on_report
         self._port = node.ports.take() if order.ranks else None
         self._failures: list[Rank] = []
         self._stopping = False
@@ -110,7 +113,11 @@ class RankGroup:
             if member.warming_since is not None and not self._stopping and self._warm_start_failed(member):
                 self.members[rank] = self._start(rank, warm=False)
                 member.tree.close()
-            elif not self._is_decided and self._went_wrong(member) and not any(member is one for one in self._failures):
+            elif (
+                not self._is_decided
+                and self._went_wrong(member)
+                and not any(member is failed for failed in self._failures)
+            ):
                 self._failures.append(member)
 
     def is_empty(self) -> bool:
@@ -136,7 +143,9 @@ class RankGroup:
         self._node.ports.give_back(self._port)
 
     def _start(self, rank: int, *, warm: bool) -> Rank:
-        order, node, launch = self._order, self._node, self._order.launch
+        order = self._order
+        node = self._node
+        launch = self._order.launch
         own = attempt_variables(order) | {"PWD": launch.cwd}
         if order.ranks and self._port:
             own |= rank_variables(order, rank, self._port) | ({"ISORUN_METRICS": os.devnull} if rank else {})

@@ -56,7 +56,8 @@ class StandbyWorker:
 
 class ForkServer:
     def __init__(self, key: WorkerKey, context: TreeContext, on_keeper: Callable[[int], None]) -> None:
-        self._context, self._on_keeper = context, on_keeper
+        self._context = context
+        self._on_keeper = on_keeper
         self._spare: ProcessTree | None = None
         self.has_forked = False
         self.leading: list[str] = []
@@ -99,7 +100,8 @@ class ForkServer:
 
         Forking something this large takes a while, so the next fork is made while this one runs.
         """
-        tree, self._spare = self._spare or self._new_tree(), self._new_tree()
+        tree = self._spare or self._new_tree()
+        self._spare = self._new_tree()
         self.has_forked = True
         return tree
 
@@ -109,7 +111,8 @@ class ForkServer:
 
     def _new_tree(self) -> ProcessTree:
         tree = ProcessTree(self._fork_keeper, self._context)
-        tree.on_keeper, tree.give_up_start = self._on_keeper, self._process.kill
+        tree.on_keeper = self._on_keeper
+        tree.give_up_start = self._process.kill
         return tree
 
     def _drop_spare(self) -> None:

@@ -98,7 +98,8 @@ class ProcessTree:
         for report in self._inbox.receive():
             match report:
                 case reports.Forked():
-                    self.keeper, self.worker = report.keeper, report.worker
+                    self.keeper = report.keeper
+                    self.worker = report.worker
                     self.on_keeper(self.keeper)
                 case reports.NotStarted():
                     self.start_error = report.error
@@ -107,7 +108,8 @@ class ProcessTree:
                 case reports.KeeperSignalled():
                     self.signalled |= self.exit is None  # a signal cannot have cut short what had already ended
                 case reports.Emptied():
-                    self.empty, self.stragglers = True, report.stragglers
+                    self.empty = True
+                    self.stragglers = report.stragglers
         if self._inbox.closed:
             self._forget(self._control)
 

@@ -30,7 +30,10 @@ class WarmPool:
         trees: TreeContext,
         emit: Callable[[NodeWarning], None],
     ) -> None:
-        self._gpus, self._orphans, self._trees, self._emit = gpus, orphans, trees, emit
+        self._gpus = gpus
+        self._orphans = orphans
+        self._trees = trees
+        self._emit = emit
         self._imports: dict[PreloadSpec, ImportHistory] = {}
         self._expected: list[WorkerKey] = []
         self._waiting: list[tuple[WorkerKey, StandbyWorker | ForkServer]] = []  # the most recently used comes last
@@ -38,7 +41,7 @@ class WarmPool:
         self.wake_at = float("inf")
 
     def expect(self, upcoming: list[UpcomingRun]) -> None:
-        self._expected = [key for one in upcoming if (key := self._key(one.launch, one.preload_spec))]
+        self._expected = [key for run in upcoming if (key := self._key(run.launch, run.preload_spec))]
         self._check_soon()
 
     def learn(self, preload_spec: PreloadSpec, report: reports.FromWorker) -> None:
@@ -63,10 +66,11 @@ class WarmPool:
     def take(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> ProcessTree | None:
         """Returns a warm worker for this launch, or None. Even one that is still importing is ahead of a cold start."""
         self._discard_unfit()
-        key, known = self._key(launch, preload_spec), self._known(preload_spec)
+        key = self._key(launch, preload_spec)
+        known = self._known(preload_spec)
         if key is None or known.modules is None:
             return None
-        found = next((one for held, one in self._waiting if held == key), None)
+        found = next((standby for held, standby in self._waiting if held == key), None)
         if not (found := found or self._start(key)):
             return None
         self._load_missing(key, found)
@@ -82,17 +86,20 @@ class WarmPool:
         if now < self.wake_at:
             return
         self._discard_unfit()
-        wanted, has_idle_core = self._wanted(), self._cores.has_idle_core()
+        wanted = self._wanted()
+        has_idle_core = self._cores.has_idle_core()
         short_of_memory = host.memory_available() < _MEMORY_EACH
         # A retry may need the server that its run came from.
-        in_use = [one for _, one in reversed(self._waiting) if isinstance(one, ForkServer) and one.has_forked][:running]
-        for key, one in list(self._waiting):
+        in_use = [
+            standby for _, standby in reversed(self._waiting) if isinstance(standby, ForkServer) and standby.has_forked
+        ][:running]
+        for key, standby in list(self._waiting):
             if key in wanted and not short_of_memory:
                 wanted.remove(key)
                 if has_idle_core or key.preload_spec.start != "auto":
-                    self._load_missing(key, one)
-            elif one not in in_use:
-                self._discard(key, one)
+                    self._load_missing(key, standby)
+            elif standby not in in_use:
+                self._discard(key, standby)
         # Importing beside a training that has every core slows it by more than it saves.
         wanted = [key for key in wanted if has_idle_core or key.preload_spec.start != "auto"]
         affordable = host.memory_available() // _MEMORY_EACH - 2 - len(self._waiting)
@@ -103,8 +110,8 @@ class WarmPool:
 
     def close(self) -> None:
         self._expected = []
-        for key, one in list(self._waiting):
-            self._discard(key, one)
+        for key, standby in list(self._waiting):
+            self._discard(key, standby)
 
     def _known(self, preload_spec: PreloadSpec) -> ImportHistory:
         if preload_spec not in self._imports:
@@ -154,32 +161,33 @@ class WarmPool:
         self._waiting.append((key, started))
         return started
 
-    def _load_missing(self, key: WorkerKey, one: StandbyWorker | ForkServer) -> None:
+    def _load_missing(self, key: WorkerKey, standby: StandbyWorker | ForkServer) -> None:
         known = self._known(key.preload_spec)
-        leading = known.leading[len(one.leading) :]
-        if (missing := [name for name in known.modules or () if name not in one.loaded]) or leading:
-            one.load(leading, missing)
-            one.leading, one.loaded = one.leading + leading, one.loaded + missing
+        leading = known.leading[len(standby.leading) :]
+        if (missing := [name for name in known.modules or () if name not in standby.loaded]) or leading:
+            standby.load(leading, missing)
+            standby.leading, standby.loaded = standby.leading + leading, standby.loaded + missing
 
     def _discard_unfit(self) -> None:
-        for key, one in list(self._waiting):
-            alive, known = one.is_alive(), self._known(key.preload_spec)
-            if any(one.worker in tracker.now.processes for tracker in self._gpus.by_uuid.values()):
-                one.problem = reports.Declined("a library that was imported ahead of time took GPU memory")
-            if one.problem:
-                self._note_problem(key.preload_spec, one.problem)
+        for key, standby in list(self._waiting):
+            alive = standby.is_alive()
+            known = self._known(key.preload_spec)
+            if any(standby.worker in tracker.now.processes for tracker in self._gpus.by_uuid.values()):
+                standby.problem = reports.Declined("a library that was imported ahead of time took GPU memory")
+            if standby.problem:
+                self._note_problem(key.preload_spec, standby.problem)
             # A fork server's death is otherwise counted by its next run.
-            elif not alive and not (isinstance(one, ForkServer) and one.has_forked):
+            elif not alive and not (isinstance(standby, ForkServer) and standby.has_forked):
                 self.count_start(key.preload_spec, has_worked=False)
             is_allowed = (
-                known.modules is not None and {*one.loaded} <= {*known.modules} and one.leading == known.leading
+                known.modules is not None and {*standby.loaded} <= {*known.modules} and standby.leading == known.leading
             )
-            if one.problem or not alive or not is_allowed or isinstance(one, ForkServer) != known.may_fork:
-                self._discard(key, one)
+            if standby.problem or not alive or not is_allowed or isinstance(standby, ForkServer) != known.may_fork:
+                self._discard(key, standby)
 
-    def _discard(self, key: WorkerKey, one: StandbyWorker | ForkServer) -> None:
-        self._waiting.remove((key, one))
-        one.close()
+    def _discard(self, key: WorkerKey, standby: StandbyWorker | ForkServer) -> None:
+        self._waiting.remove((key, standby))
+        standby.close()
 
     def _note_problem(self, preload_spec: PreloadSpec, problem: reports.Declined) -> None:
         if outcome := self._known(preload_spec).note_problem(problem):

@@ -33,7 +33,8 @@ class CircuitBreaker(Struct):
         """
         if self.streak and self.is_tripped:
             self.limits[self.code, self.streak.error] = 2 * len(self.streak.runs)
-        self.streak, self.is_tripped = None, False
+        self.streak = None
+        self.is_tripped = False
 
 
 def error_kind(error: str | None) -> str:

@@ -69,19 +69,23 @@ def fatal_part(log: str, *, by_signal: bool) -> FatalPart:
     read = _ParsedLog(log)
     recent = read.not_survived(_AFTER_A_CRASH if by_signal else _AFTER_AN_EXIT)
     chain: list[_Traceback] = []
-    for one in (one for one in recent if not one.aside):
-        chain.append(one)
-        if not one.linked:
+    for traceback in (traceback for traceback in recent if not traceback.aside):
+        chain.append(traceback)
+        if not traceback.linked:
             break
-    if chain and not any(one.uncaught or is_secondary_error(one.lines[0]) for one in chain):
+    if chain and not any(traceback.uncaught or is_secondary_error(traceback.lines[0]) for traceback in chain):
         return _part_of(chain, [])
     earlier = read.not_survived(_AFTER_ONE_RANK) if chain else recent
-    others = [one for one in earlier if not any(one is member for member in chain)]
+    others = [traceback for traceback in earlier if not any(traceback is member for member in chain)]
     return _part_of(chain + others, read.loose[-_LAST_LINES:])
 
 
 def _part_of(raised: list[_Traceback], last_lines: list[str]) -> FatalPart:
-    return FatalPart(["\n".join(one.lines) for one in raised], last_lines, ["\n".join(one.frames) for one in raised])
+    return FatalPart(
+        ["\n".join(traceback.lines) for traceback in raised],
+        last_lines,
+        ["\n".join(traceback.frames) for traceback in raised],
+    )
 
 
 class _ParsedLog:
@@ -92,34 +96,46 @@ class _ParsedLog:
         self._bar_steps: deque[str] = deque(maxlen=4)
         self._message: list[str] | None = None
         frames: list[str] = []
-        open_tracebacks, linked, aside, source_follows = 0, False, False, False
+        open_tracebacks = 0
+        linked = False
+        aside = False
+        source_follows = False
         for printed, line in _without_prefixes(log):
-            is_source, source_follows = source_follows and line.startswith(" "), bool(_SOURCE_FOLLOWS.match(line))
+            is_source = source_follows and line.startswith(" ")
+            source_follows = bool(_SOURCE_FOLLOWS.match(line))
             frames += [line] if source_follows and open_tracebacks else []
             if _LINK.search(line):
-                linked, aside, self._message = True, bool(self._raised) and self._raised[-1].aside, None
+                linked = True
+                aside = bool(self._raised) and self._raised[-1].aside
+                self._message = None
             elif _IGNORED_EXCEPTION.search(line):
-                aside, self._message = True, None
+                aside = True
+                self._message = None
             if _HEADER in line:
-                open_tracebacks, self._message = open_tracebacks + 1, None
+                open_tracebacks = open_tracebacks + 1
+                self._message = None
             elif is_source or source_follows or not line or (open_tracebacks and line.startswith(_FRAME_STARTS)):
                 continue
             elif not self._is_sign_of_life(line, in_traceback=bool(open_tracebacks)) and open_tracebacks:
-                self._message, uncaught = [line], bool(_UNCAUGHT_ON_A_RANK.search(printed))
+                self._message = [line]
+                uncaught = bool(_UNCAUGHT_ON_A_RANK.search(printed))
                 self._raised.append(_Traceback(self._message, frames, copy.copy(self._signs), linked, aside, uncaught))
-                open_tracebacks, linked, aside, frames = open_tracebacks - 1, False, False, []
+                open_tracebacks = open_tracebacks - 1
+                linked = False
+                aside = False
+                frames = []
 
     def not_survived(self, most: _SignsOfLife) -> list[_Traceback]:
         """Returns the tracebacks that the run did not survive, the newest first."""
         now = self._signs
         return [
-            one
-            for one in reversed(self._raised)
-            if one.uncaught
+            traceback
+            for traceback in reversed(self._raised)
+            if traceback.uncaught
             or (
-                now.progress - one.signs_before.progress <= most.progress
-                and now.bars - one.signs_before.bars <= most.bars
-                and now.lines - one.signs_before.lines <= most.lines
+                now.progress - traceback.signs_before.progress <= most.progress
+                and now.bars - traceback.signs_before.bars <= most.bars
+                and now.lines - traceback.signs_before.lines <= most.lines
             )
         ]
 
@@ -133,7 +149,8 @@ class _ParsedLog:
             self._bar_steps.append(bar[1])
             self.loose = self.loose[-1:]
         elif _RECOVERY.search(line):
-            self._raised, self.loose = [one for one in self._raised if one.uncaught], []
+            self._raised = [traceback for traceback in self._raised if traceback.uncaught]
+            self.loose = []
         elif _PROGRESS.search(line) and not _PRINTED_AT_EXIT.search(line):
             self._signs.progress += 1
             self.loose = [line]

@@ -25,9 +25,9 @@ def skipped_checkpoints(run: RunHistory) -> list[tuple[str, int]]:
 
     Any other ending gives the newest another chance.
     """
-    ended = (one for one in reversed(run.round) if one.end)
-    failed = itertools.takewhile(lambda one: one.end and one.end.verdict.bad_checkpoint, ended)
-    return [(given.path, given.modified) for one in failed if (given := one.start.checkpoint)]
+    ended = (attempt for attempt in reversed(run.round) if attempt.end)
+    failed = itertools.takewhile(lambda attempt: attempt.end and attempt.end.verdict.bad_checkpoint, ended)
+    return [(given.path, given.modified) for attempt in failed if (given := attempt.start.checkpoint)]
 
 
 def review_failure(run: RunHistory, resume: ResumeConfig | None, ended: AttemptEnded, verdict: Verdict) -> Verdict:
@@ -37,7 +37,7 @@ def review_failure(run: RunHistory, resume: ResumeConfig | None, ended: AttemptE
     if not (resume and given and given.is_passed):
         return verdict
     is_cut_short = bool(_CUT_SHORT.search(f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}"))
-    usual_names = {name for one in earlier if one.end for name in one.end.metrics.last}
+    usual_names = {name for attempt in earlier if attempt.end for name in attempt.end.metrics.last}
     # A script may log a fact, such as the size of its model, before it loads the checkpoint.
     if (logged := ended.metrics.last) and (not is_cut_short or counters_in(logged) or usual_names <= logged.keys()):
         return verdict

@@ -19,8 +19,10 @@ class Silence:
         """Updates how long the run has been silent. `signs` is anything that changes when the run does something."""
         self.seconds += min(now - self._looked_at, _LONGEST_STEP)
         if signs != self._signs:
-            self._longest, self.seconds = max(self._longest, self.seconds), 0
-        self._looked_at, self._signs = now, signs
+            self._longest = max(self._longest, self.seconds)
+            self.seconds = 0
+        self._looked_at = now
+        self._signs = signs
 
     @property
     def is_stall(self) -> bool:

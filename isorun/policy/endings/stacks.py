@@ -65,7 +65,7 @@ def _users_frames(frames: Sequence[Frame], workdir: str) -> list[Frame]:
     editing.
     """
     own = [frame for frame in frames if frame.is_users]
-    return [one for one in own if one.file.startswith(f"{workdir}/") or not one.file.startswith("/")] or own
+    return [frame for frame in own if frame.file.startswith(f"{workdir}/") or not frame.file.startswith("/")] or own
 
 
 def _unescaped(text: str) -> str:

@@ -39,7 +39,8 @@ def usage_hint(params: Params, style: FlagStyle | None, output: str, *, is_from_
     if hint := _integer_hint(params, output):
         return hint
     if style and (fixes := dict(_flag_fixes(params, style, output))):
-        wanted, usual = structs.asdict(style) | fixes, structs.asdict(FlagStyle())
+        wanted = structs.asdict(style) | fixes
+        usual = structs.asdict(FlagStyle())
         changed = {key: value for key, value in wanted.items() if value != usual[key] or key in fixes}
         if is_from_call:
             options = (f"--set {shlex.quote(f'flags.{key}={as_text(value)}')}" for key, value in changed.items())

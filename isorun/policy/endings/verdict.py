@@ -14,7 +14,8 @@ from isorun.policy.endings.oom_rules import FULL_GPU, ON_A_FULL_GPU, find_oom, l
 
 _MAX_ERROR = 600
 _RECENT_LOG = 8000
-_SHORT_DELAY, _LONG_DELAY = 0.25, 1.0
+_SHORT_DELAY = 0.25
+_LONG_DELAY = 1.0
 _KILLED_FROM_OUTSIDE = {code for number in (signal.SIGKILL, signal.SIGTERM) for code in (-number, 128 + number)}
 _CRASH_DUMP = re.compile(r"Extension modules:|\(most recent call first\)")
 _SOMETHING_WAS_KILLED = re.compile(r"SIGKILL|\bKilled\b|(code|status)\W+(-9|137)\b|BrokenProcessPool|unexpectedly")
@@ -53,7 +54,8 @@ def disk_error(ended: AttemptEnded) -> str | None:
 def place_of_oom(ended: AttemptEnded) -> str | None:
     part = _cause_of(ended)
     frames = _frames_of(ended, part, next((text for text in part.exceptions if find_oom(text)), ""))
-    place, callers = stacks.users_place(frames, ended.workdir), stacks.callers(frames, ended.workdir)
+    place = stacks.users_place(frames, ended.workdir)
+    callers = stacks.callers(frames, ended.workdir)
     return f"{place}, under {' and '.join(callers)}" if place and callers else place
 
 
@@ -72,7 +74,8 @@ def _judge_ending(ended: AttemptEnded) -> Verdict:
         error = f"it printed and logged nothing for {show_duration(limits.stall_timeout or 0)} (`stall_timeout`)"
         return Verdict("timeout", error=error + ended.stack_summary)
     if ended.stop_reason == "host_memory":
-        held, cap = show_size(ended.usage.host or 0), show_size(limits.host_memory or 0)
+        held = show_size(ended.usage.host or 0)
+        cap = show_size(limits.host_memory or 0)
         return Verdict("oom", "host", f"its processes held {held}, above the `host_memory` cap of {cap}")
     if ended.stop_reason == "lost_keeper":
         return Verdict("failed", error="its keeper process was killed from outside, which ends the run")

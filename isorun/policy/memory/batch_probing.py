@@ -18,7 +18,10 @@ class BatchProbing:
     def __init__(self, run: Run, key: SearchKey, hardware: str) -> None:
         batch = run.experiment.batch
         assert batch
-        self.run, self.key, self.hardware, self.steps = run, key, hardware, batch.steps
+        self.run = run
+        self.key = key
+        self.hardware = hardware
+        self.steps = batch.steps
         self.result: BatchSearchResult | None = None
         self._sizes = BatchSizes(batch, run.params)
         self._search = BatchSizeSearch(batch.find or "fit", self._sizes.allowed, self._sizes.asked, batch.margin)
@@ -33,7 +36,8 @@ class BatchProbing:
 
         Sets `result` once the search is over.
         """
-        context, search = ended.memory_context, self._search
+        context = ended.memory_context
+        search = self._search
         others_grew = others_have_grown(context.gpu_others, context.gpu_others_at_start, context.gpu_total)
         if verdict.oom == "gpu" and (context.gpu_neighbours or others_grew) and self._repeats < _MAX_REPEATS:
             self._repeats += 1
@@ -60,7 +64,10 @@ class BatchProbing:
         return size
 
     def _measure(self, ended: AttemptEnded, verdict: Verdict) -> ProbeResult:
-        size, cap, context, usage = self._next_size, ended.limits.host_memory, ended.memory_context, ended.usage
+        size = self._next_size
+        cap = ended.limits.host_memory
+        context = ended.memory_context
+        usage = ended.usage
         # A peak between two polls of the cap was not caught this time, but soon would be.
         if verdict.status != "ok" or (cap and (usage.host or 0) > cap):
             return ProbeResult(size, fits=False)

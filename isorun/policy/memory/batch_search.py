@@ -74,11 +74,13 @@ class BatchSizeSearch(Struct):
 def _predict(points: Sequence[tuple[int, int]], room: int) -> float | None:
     """Returns the size at which memory fills `room`, along the last two points, or three where they curve upwards."""
     (x1, y1), (x2, y2) = points[-2:]
-    slope, curve = (y2 - y1) / (x2 - x1), 0.0
+    slope = (y2 - y1) / (x2 - x1)
+    curve = 0.0
     if y2 <= y1:
         return None
     if len(points) > 2 and y1 - points[-3][1] > room * _NOISE:
         x0, y0 = points[-3]
         curve = max(0, (slope - (y1 - y0) / (x1 - x0)) / (x2 - x0))
-    slope_at_end, left = slope + curve * (x2 - x1), max(0, room - y2)
+    slope_at_end = slope + curve * (x2 - x1)
+    left = max(0, room - y2)
     return x2 + 2 * left / (slope_at_end + math.sqrt(slope_at_end**2 + 4 * curve * left))

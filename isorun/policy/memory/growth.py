@@ -76,7 +76,8 @@ def find_growth(
 
 
 def _logs_throughout(logged_at: Sequence[float], now: float, window: float) -> bool:
-    start, middle = bisect.bisect(logged_at, now - window), bisect.bisect(logged_at, now - window / 2)
+    start = bisect.bisect(logged_at, now - window)
+    middle = bisect.bisect(logged_at, now - window / 2)
     return start < middle < len(logged_at)
 
 
@@ -86,11 +87,13 @@ def _is_half_full(held: int | None, room: int | None) -> bool:
 
 def _on_gpu(samples: Sequence[MemorySample], window: float, room: int | None) -> AttemptWarning | None:
     if samples[-1].tensor_floor is None:
-        rate, cause = _steady_climb(samples, "gpu", window) or _ratchet(samples, "gpu", window), _EITHER
+        rate = _steady_climb(samples, "gpu", window) or _ratchet(samples, "gpu", window)
+        cause = _EITHER
     elif rate := _steady_climb(samples, "tensor_floor", window):
         cause = _LEAK
     else:
-        rate, cause = _ratchet(samples, "reserved", window), _RATCHET
+        rate = _ratchet(samples, "reserved", window)
+        cause = _RATCHET
         # A leak also makes reserved memory set records, even if allocated memory drops at the run's end.
         floors = list(map(min, _stretches(samples, "tensor_floor", window)))
         if floors and max(floors) - floors[0] > rate * window / 4:

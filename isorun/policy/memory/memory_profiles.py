@@ -83,7 +83,8 @@ def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry |
         is_crowded(last.oom_details) and not (last.settings.own_gpu or last.settings.own_machine)
     ):
         return profile
-    ceilings, batch = profile.ceilings, retry.settings.batch
+    ceilings = profile.ceilings
+    batch = retry.settings.batch
     if retry.settings.total and batch and batch != last.settings.batch:
         ceilings = ceilings | {hardware: min(batch, ceilings.get(hardware, batch))}
     return structs.replace(profile, expandable=profile.expandable or retry.settings.expandable, ceilings=ceilings)

@@ -12,7 +12,8 @@ _LIGHTER_MODEL = ("mixed precision", "activation checkpointing", "a smaller mode
 
 
 def describe_oom(attempt: PastAttempt, oom_details: OomDetails) -> str:
-    kind, batch = attempt.verdict.oom or "gpu", attempt.settings.batch
+    kind = attempt.verdict.oom or "gpu"
+    batch = attempt.settings.batch
     size = oom_details.needed or oom_details.request
     needed = f"at least {show_size(size)}" if size else "an unknown amount"
     holder = {"gpu": "the GPU has", "shm": "/dev/shm has"}.get(kind, "the machine has")
@@ -23,7 +24,8 @@ def describe_oom(attempt: PastAttempt, oom_details: OomDetails) -> str:
 
 
 def describe_final_oom(history: Sequence[PastAttempt], oom_details: OomDetails, options: RetryOptions) -> str:
-    attempt, place = history[-1], oom_details.place
+    attempt = history[-1]
+    place = oom_details.place
     said = re.split(r"(?<=[a-z])\. (?=Tried|GPU|If |See |Error code)", attempt.verdict.error or "")[0][:160]
     source = "" if oom_details.capped else f" ({said}; {place})" if place else f" ({said})"
     if larger := _batch_that_failed_alike(history, oom_details):
@@ -36,8 +38,12 @@ def describe_final_oom(history: Sequence[PastAttempt], oom_details: OomDetails, 
 def _batch_that_failed_alike(history: Sequence[PastAttempt], last: OomDetails) -> int | None:
     if not (last.place and last.request):
         return None
-    alike = (one for one in history if (it := one.oom_details) and (it.place, it.request) == (last.place, last.request))
-    largest = max((one.settings.batch or 0 for one in alike), default=0)
+    alike = (
+        attempt
+        for attempt in history
+        if (it := attempt.oom_details) and (it.place, it.request) == (last.place, last.request)
+    )
+    largest = max((attempt.settings.batch or 0 for attempt in alike), default=0)
     return largest if largest > (history[-1].settings.batch or 0) else None
 
 

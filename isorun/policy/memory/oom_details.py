@@ -23,7 +23,8 @@ def measure(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
 
 
 def _figures(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
-    message, context = verdict.error or "", ended.memory_context
+    message = verdict.error or ""
+    context = ended.memory_context
     request = _size(_REQUEST, message)
     if verdict.oom == "gpu":
         return _on_gpu(ended, message, request)
@@ -43,7 +44,8 @@ def _on_gpu(ended: AttemptEnded, message: str, request: int | None) -> OomDetail
     context = ended.memory_context
     total, free, process = (_size(pattern, message) for pattern in (_TOTAL, _FREE, _PROCESS))
     room = context.gpu_total or total
-    allocated, unallocated = _size(_ALLOCATED, message), _size(_UNALLOCATED, message)
+    allocated = _size(_ALLOCATED, message)
+    unallocated = _size(_UNALLOCATED, message)
     if allocated is not None and (reserved := _size(_RESERVED, message)):
         unallocated = reserved - allocated
     others = context.gpu_others

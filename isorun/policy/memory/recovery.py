@@ -16,7 +16,8 @@ WAIT_FOR_EARLIER_USERS = 60.0
 WAIT_FOR_LATER_USERS = 1800.0
 
 _MAX_LOST_GPUS = 16  # more than a machine has GPUs; a GPU that comes and goes must not loop for ever
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 300.0
+_FIRST_BACKOFF = 5.0
+_LONGEST_BACKOFF = 300.0
 _CAREFUL_HALVINGS = 2
 _FRAGMENTED_SHARE = 0.05
 
@@ -126,7 +127,8 @@ def _machine_to_itself(settings: MemorySettings, oom_details: OomDetails) -> Ret
 
 
 def _expandable_segments(settings: MemorySettings, oom_details: OomDetails, options: RetryOptions) -> Retry | None:
-    unusable, room = oom_details.unusable or 0, oom_details.room or 0
+    unusable = oom_details.unusable or 0
+    room = oom_details.room or 0
     if (
         settings.expandable
         or not options.may_expand
@@ -149,7 +151,8 @@ def _bigger_gpu(settings: MemorySettings, oom_details: OomDetails, options: Retr
 
 
 def _smaller_batch(ooms: Sequence[PastAttempt], oom_details: OomDetails, options: RetryOptions) -> Retry | None:
-    last, sizes = ooms[-1], options.sizes
+    last = ooms[-1]
+    sizes = options.sizes
     batch = last.settings.batch
     if not sizes or not batch or batch <= sizes.allowed[0]:
         return None

@@ -80,12 +80,15 @@ def _why_it_cannot_fit(
     choices = [[gpu for gpu in node.gpus if gpu.is_among(sweep.devices) and unbooked.allows(gpu)] for node in nodes]
     if len(gpus := max(choices, key=len)) < request.gpus:
         has = f"it may use only {_names(gpus)}" if gpus else "the sweep may use none of its `devices`"
-        has += " of any one node" * (len(choices) > 1 and bool(gpus))
+        if len(choices) > 1 and bool(gpus):
+            has += " of any one node"
         has = has if any(node.gpus for node in nodes) else nodes[0].why_no_gpu
         return f"{_needs(experiment, request)}, but {has}; change `gpus` or `devices`, or leave them out"
     if any(sum(map(request.allows, gpus)) >= request.gpus for gpus in choices):
         return None
-    most = max(sorted(gpu.total or 0 for gpu in one)[-request.gpus] for one in choices if len(one) >= request.gpus)
+    most = max(
+        sorted(gpu.total or 0 for gpu in choice)[-request.gpus] for choice in choices if len(choice) >= request.gpus
+    )
     return f"{experiment.places['gpu_memory']}: `gpu_memory` is more than the {show_size(most)} that a GPU has"
 
 

@@ -118,9 +118,10 @@ def gpus_being_gathered(waiting: Sequence[ResourceRequest], machine: Machine) ->
     """Returns the GPUs that the first multi-GPU run is waiting to have together, which other sweeps must not take
     meanwhile.
     """
-    for request in () if _machine_is_full(machine) else waiting:
-        if 1 < request.gpus <= len(obtainable := _obtainable(request, machine)):
-            return [slot.gpu for slot in _nearest(request, obtainable, machine)]
+    if not _machine_is_full(machine):
+        for request in waiting:
+            if 1 < request.gpus <= len(obtainable := _obtainable(request, machine)):
+                return [slot.gpu for slot in _nearest(request, obtainable, machine)]
     return []
 
 
@@ -169,11 +170,13 @@ def has_gpus_for(request: ResourceRequest, machine: Machine, counts: Callable[[G
 
 
 def _machine_is_full(machine: Machine) -> bool:
-    return len(machine.running) >= (machine.parallel or math.inf) or any(one.own_machine for one in machine.running)
+    return len(machine.running) >= (machine.parallel or math.inf) or any(
+        running.own_machine for running in machine.running
+    )
 
 
 def _cpu_is_taken(request: ResourceRequest, machine: Machine) -> bool:
-    return not request.gpus and not machine.parallel and any(not one.gpus for one in machine.running)
+    return not request.gpus and not machine.parallel and any(not running.gpus for running in machine.running)
 
 
 def _lacks_host_memory(request: ResourceRequest, machine: Machine) -> bool:
@@ -181,7 +184,7 @@ def _lacks_host_memory(request: ResourceRequest, machine: Machine) -> bool:
 
     Alone, a run may start with any cap.
     """
-    booked = sum(one.host_memory for one in machine.running)
+    booked = sum(running.host_memory for running in machine.running)
     return bool(request.host_memory and booked) and booked + request.host_memory > machine.host_total
 
 
@@ -229,8 +232,10 @@ def _obtainable(request: ResourceRequest, machine: Machine) -> list[GpuSlot]:
 
 
 def _obstacle(slot: GpuSlot, request: ResourceRequest, machine: Machine) -> WaitReason | None:
-    gpu, status = slot.gpu, slot.status
-    name, kind = f"GPU {gpu.index}", f"{gpu.uuid} {status.state}"
+    gpu = slot.gpu
+    status = slot.status
+    name = f"GPU {gpu.index}"
+    kind = f"{gpu.uuid} {status.state}"
     if status.state == "lost":
         return WaitReason(
             kind, f"{name} no longer answers and is out of use; see `nvidia-smi` and the kernel's log", broken=True

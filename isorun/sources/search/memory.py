@@ -24,7 +24,11 @@ class MeasuredRun(NamedTuple):
 
     @classmethod
     def of(cls, params: Params, attempts: Sequence[AttemptHistory], profile: MemoryProfile) -> "MeasuredRun":
-        return cls(params, [(params | one.start.changes, need) for one in attempts if (need := _need(one))], profile)
+        return cls(
+            params,
+            [(params | attempt.start.changes, need) for attempt in attempts if (need := _need(attempt))],
+            profile,
+        )
 
 
 def _need(attempt: AttemptHistory) -> int | None:
@@ -40,15 +44,17 @@ def first_profile(experiment: Experiment, setting: Params, measured: Sequence[Me
 
     What helped a run after an OOM is passed on to every setting that is at least as large.
     """
-    own, batch = memory_params(experiment, setting), experiment.batch
+    own = memory_params(experiment, setting)
+    batch = experiment.batch
     batch_names = {batch.param, batch.accumulate} if batch else set()
     ceilings: dict[str, int] = {}
     smaller = []
     for run in measured:
         larger_in = set(_larger_or_different(memory_params(experiment, run.params), own))
         smaller += [] if larger_in else [run.profile]
-        for hardware, size in run.profile.ceilings.items() if larger_in <= batch_names else ():
-            ceilings[hardware] = min(size, ceilings.get(hardware, size))
+        if larger_in <= batch_names:
+            for hardware, size in run.profile.ceilings.items():
+                ceilings[hardware] = min(size, ceilings.get(hardware, size))
     needs = [(memory_params(experiment, params), need) for run in measured for params, need in run.needs]
     return MemoryProfile(
         expandable=any(profile.expandable for profile in smaller),
@@ -76,7 +82,9 @@ def estimate_need(params: Params, needs: Sequence[tuple[Params, int]]) -> int:
 
     columns = list(_features([*(known for known, _ in needs), params]))
     every_row = np.array([[_INTERCEPT] * (len(needs) + 1), *columns]).T
-    rows, new, targets = every_row[:-1], every_row[-1], np.log([need for _, need in needs])
+    rows = every_row[:-1]
+    new = every_row[-1]
+    targets = np.log([need for _, need in needs])
     covariance = np.linalg.inv(rows.T @ rows / _LEAST_ERROR**2 + np.eye(len(new)))
     slopes = covariance @ rows.T @ targets / _LEAST_ERROR**2
     leverage = np.einsum("ij,jk,ik->i", rows, covariance, rows) / _LEAST_ERROR**2

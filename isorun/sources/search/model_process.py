@@ -50,7 +50,8 @@ class ModelProcess:
         """Sends a question to the Optuna process, and waits for the point that it proposes."""
         process = self.start()
         assert process.stdin and process.stdout
-        inbox, answers = MarkedMessageReader[Answer](process.stdout.fileno(), Answer), list[Answer]()
+        inbox = MarkedMessageReader[Answer](process.stdout.fileno(), Answer)
+        answers = list[Answer]()
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(msgspec.json.encode(question) + b"\n")
             process.stdin.flush()

@@ -11,7 +11,9 @@ from isorun.model.plan import Params
 from isorun.sources.search.optuna_models import Dimension, Question
 
 # The best trials, and a sample of the rest, keep a proposal quick however many there are.
-_BEST_KEPT, _MOST_FOR_GP, _MOST_FOR_TPE = 21, 64, 300
+_BEST_KEPT = 21
+_MOST_FOR_GP = 64
+_MOST_FOR_TPE = 300
 _MOST_UNSCORED_FOR_GP = 8
 _MOST_INDEXED = 32  # a range with more values than this is treated as continuous
 _JUST_OUTSIDE = 0.1  # of a range. A trial from a wider one still says something about this one's end
@@ -31,13 +33,16 @@ def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Ra
     unscored = [trial for trial in trials if trial.score is None]
     uses_gp = len(trials) % 2 == 1 and len(unscored) <= _MOST_UNSCORED_FOR_GP
     scores = {at: trial.score for at, trial in enumerate(trials) if trial.score is not None}
-    ranked, in_order = sorted(scores, key=scores.__getitem__), sorted(scores.values())
+    ranked = sorted(scores, key=scores.__getitem__)
+    in_order = sorted(scores.values())
     if len(ranked) > (most := _MOST_FOR_GP if uses_gp else _MOST_FOR_TPE):
         ranked = ranked[:_BEST_KEPT] + draws.sample(ranked[_BEST_KEPT:], most - _BEST_KEPT)
     known = [(trials[at].setting, _normal_score(scores[at], in_order)) for at in sorted(ranked)]
     # Otherwise it would propose nearly the same setting for each GPU that is free.
     known += [(trial.setting, 0.0) for trial in unscored if uses_gp]
-    dimensions, question_points, question_scores = list(map(_dimension, axes)), [], []
+    dimensions = list(map(_dimension, axes))
+    question_points = []
+    question_scores = []
     for setting, score in known:
         if (point := _point(axes, dimensions, setting, draws if uses_gp else None)) is not None:
             question_points.append(point)
@@ -46,7 +51,9 @@ def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Ra
 
 
 def positions_in(point: Sequence[float], dimensions: Sequence[Dimension]) -> list[float]:
-    return [(at + 0.5) / one.size if one.size else at for at, one in zip(point, dimensions, strict=True)]
+    return [
+        (at + 0.5) / dimension.size if dimension.size else at for at, dimension in zip(point, dimensions, strict=True)
+    ]
 
 
 def _normal_score(score: float, in_order: Sequence[float]) -> float:

@@ -12,7 +12,9 @@ from isorun.study.search_settings import is_new, matches, new_settings, runs_of,
 
 RANDOM_TRIALS = 8  # `bayes` draws at random until this many runs have a result
 
-_NEARBY_TRIES, _RANDOM_TRIES, _LISTED_TRIES = 60, 200, 1000
+_NEARBY_TRIES = 60
+_RANDOM_TRIES = 200
+_LISTED_TRIES = 1000
 
 AskModel = Callable[[Question], list[float]]
 
@@ -24,15 +26,13 @@ def propose(
 
     `taken` holds the ids of the existing runs.
     """
-    draws, scores = (
-        random.Random(f"{search.seed} {len(trials)}"),
-        [one.score for one in trials if one.score is not None],
-    )
+    draws = random.Random(f"{search.seed} {len(trials)}")
+    scores = [trial.score for trial in trials if trial.score is not None]
     promising = []
     if ask and search.method == "bayes" and len(scores) >= RANDOM_TRIALS and min(scores) < math.inf:
         question = question_for(search.axes, trials, draws)
         promising = positions_in(ask(question), question.dimensions)
-    untried = (given for given in search.first if not any(_follows(search, one.setting, given) for one in trials))
+    untried = (given for given in search.first if not any(_follows(search, trial.setting, given) for trial in trials))
     for given in (*untried, None):
         candidates = itertools.chain(_near(promising, draws) if promising else (), _anywhere(search, draws))
         for setting in (setting_at(search, positions, given) for positions in candidates):

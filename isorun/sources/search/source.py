@@ -27,20 +27,23 @@ class SearchSource(RunSource):
         self._state = state
         self._thread: BackgroundThread | None = None
         self._sampling: Future[list[Event]] | None = None
-        self._models, self._failures = ModelProcess(), 0
+        self._models = ModelProcess()
+        self._failures = 0
 
     def poll(self) -> list[Event]:
         state = self._state
         if self._sampling:
             if not self._sampling.done():
                 return []
-            sampled, self._sampling = self._sampling, None
+            sampled = self._sampling
+            self._sampling = None
             return sampled.result()
         progress = searching.next_to_propose(state) if state.agenda.searches else None
         self.is_working = progress is not None
         if progress:
             self._thread = self._thread or BackgroundThread("search")
-            search, trials = progress.search, self._trials(progress)
+            search = progress.search
+            trials = self._trials(progress)
             taken = (
                 state.agenda.runs
             )  # the thread only looks ids up in it, and a copy would cost as much as there are runs
@@ -90,9 +93,12 @@ class SearchSource(RunSource):
         return mean_of(known) if known else None
 
     def _measured(self, progress: SearchProgress) -> list[memory.MeasuredRun]:
-        state, experiment, found = self._state, progress.search.experiment, []
+        state = self._state
+        experiment = progress.search.experiment
+        found = []
         for run in (run for _, runs in progress.settings[-_MOST_MEASURED:] for run in runs[:1]):
-            attempts, profile = state.history.runs[run.id].attempts, state.profiles.of(run)
+            attempts = state.history.runs[run.id].attempts
+            profile = state.profiles.of(run)
             if experiment.gpu_memory == "auto" or profile is not EMPTY_PROFILE:
                 found.append(memory.MeasuredRun.of(run.params, attempts, profile))
         return found

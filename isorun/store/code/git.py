@@ -5,7 +5,8 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-_ANSWER_SECONDS, _LISTING_SECONDS = 5, 600
+_ANSWER_SECONDS = 5
+_LISTING_SECONDS = 600
 
 
 def commit_and_dirty(folder: Path) -> tuple[str | None, bool | None]:
@@ -19,7 +20,7 @@ def repository_of(folder: Path) -> Path | None:
 
     A home folder's, or one that ignores the folder, does not count.
     """
-    top = next((one for one in (folder, *folder.parents) if os.path.lexists(one / ".git")), None)
+    top = next((above for above in (folder, *folder.parents) if os.path.lexists(above / ".git")), None)
     if top is None or top == folder:
         return top
     return None if top in (Path.home(), Path("/")) or ignored(top, [str(folder.relative_to(top))]) else top

@@ -35,7 +35,8 @@ class CodeInspector:
         self._snapshots = snapshots
         self.umask = current_umask()
         self.archive = CodeArchive(sweep.output)
-        self._workdir, self._output = sweep.workdir, sweep.output
+        self._workdir = sweep.workdir
+        self._output = sweep.output
         self._git_states: dict[Path, tuple[float, tuple[str | None, bool | None]]] = {}
         self._entry_hashes: dict[Path | None, str | None] = {}
 
@@ -71,7 +72,8 @@ class CodeInspector:
 
     def _mentioned(self, command: list[str], cwd: str) -> Iterator[Path]:
         """Yields the scripts and configs that a command names, and those that its shell scripts name in turn."""
-        texts, seen = [(word, cwd) for word in command], set[Path]()
+        texts = [(word, cwd) for word in command]
+        seen = set[Path]()
         for text, folder in texts:
             for name in _PATH.findall(text):
                 # After `$(dirname "$0")`, a name begins with a slash.

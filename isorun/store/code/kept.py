@@ -24,7 +24,8 @@ from isorun.worker.files import kinds
 class CodeAtCall:
     def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
         """Reads the files. It writes nothing."""
-        self._sweep, self._history = sweep, history
+        self._sweep = sweep
+        self._history = history
         self._contents, is_partial = project.read_files(sweep, history.run_outputs)
         if is_partial:
             limit = f"{project.MOST_FILES:,} code and config files"
@@ -43,13 +44,15 @@ class CodeAtCall:
         return bool(earlier) and all(self.manifest.get(path) == earlier.get(path) for path in counted)
 
     def save(self, umask: int) -> None:
-        output, workdir = self._sweep.output, self._sweep.workdir
+        output = self._sweep.output
+        workdir = self._sweep.workdir
         output.mkdir(parents=True, exist_ok=True)
         (output / lock.NAME).touch()  # which marks the folder as isorun's
         (archive := CodeArchive(output)).create()
         ignored = git.ignored(workdir, (name for name in self.manifest if not name.startswith("..")))
         for path, contents in self._contents.items():
-            name, folder = self._name_of(path), archive.files
+            name = self._name_of(path)
+            folder = archive.files
             if name in ignored or kinds.is_private(str(path), str(workdir), umask):
                 (folder := output / PRIVATE_CODE).mkdir(mode=0o700, exist_ok=True)
             kinds.save_once(copy := f"{folder}/{self.manifest[name]}", contents)

@@ -59,7 +59,8 @@ def _make_configs_private(output: Path, run: RunHistory) -> None:
 def _move(snapshot: Path, manifest: dict[str, str], sweep: Sweep) -> Iterator[Message]:
     files = [path for path in _paths_in(snapshot) if path.is_file() and not path.is_symlink()]
     workdir = _copy_of_workdir(snapshot, files, manifest, sweep.workdir)
-    moved, left = 0, []
+    moved = 0
+    left = []
     for path in files:
         name = os.path.relpath(path, workdir)
         if "__pycache__" in path.parts or manifest.get(name) == kinds.hash_of(kinds.read_code(str(path)) or b""):
@@ -78,7 +79,7 @@ def _move(snapshot: Path, manifest: dict[str, str], sweep: Sweep) -> Iterator[Me
             f"moved {show_count(moved, 'file')} that earlier runs wrote from {workdir} to the project", "alert"
         )
     if left:
-        names = ", ".join(left[:5]) + ", ..." * (len(left) > 5)
+        names = ", ".join(left[:5]) + (", ..." if len(left) > 5 else "")
         yield Message(f"runs now get the project's own {names}; what earlier runs wrote is still in {workdir}", "alert")
 
 

@@ -17,7 +17,8 @@ from isorun.worker.files.kinds import CONFIG_SUFFIXES, LARGEST_SOURCE, SERVED_SU
 MOST_FILES = 20_000
 SHELL_SUFFIXES = (".sh", ".bash")
 _KEPT_SUFFIXES = SERVED_SUFFIXES + SHELL_SUFFIXES
-_MOST_ENTRIES, _MOST_IN_A_FOLDER = 200_000, 2000
+_MOST_ENTRIES = 200_000
+_MOST_IN_A_FOLDER = 2000
 _DATA_SET = 100  # files of one kind or subfolders, in a folder that has no Python
 _TOOL_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns", "lightning_logs", "multirun"}
 # A folder that holds one of these is an environment, or the output of isorun or Hydra.
@@ -82,7 +83,8 @@ def files_to_keep(root: Path) -> Iterator[Path]:
 
 def _walk(folders: list[Path], root: Path) -> Iterator[Path]:
     """Yields the project's files, upper folders first, since code is usually there. It skips folders of data."""
-    waiting, seen = deque(folders), 0
+    waiting = deque(folders)
+    seen = 0
     while waiting and seen < _MOST_ENTRIES:
         folder = waiting.popleft()
         with contextlib.suppress(OSError), os.scandir(folder) as listing:
@@ -114,4 +116,4 @@ def _may_hold_code(folder: Path, root: Path) -> bool:
 
 def _top_package(folder: Path) -> Path:
     """Returns the folder that a package is imported from, or else the folder itself."""
-    return next(one for one in (folder, *folder.parents) if not (one / "__init__.py").exists())
+    return next(above for above in (folder, *folder.parents) if not (above / "__init__.py").exists())

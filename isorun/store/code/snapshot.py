@@ -79,7 +79,9 @@ class Snapshots:
     """The code snapshots of one start of a sweep. It is not safe for two threads at once."""
 
     def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
-        self._sweep, self._history, self._folder = sweep, history, sweep.output / SNAPSHOT
+        self._sweep = sweep
+        self._history = history
+        self._folder = sweep.output / SNAPSHOT
         self._made: dict[str | None, Snapshot] = {}  # by `code`. That of `snapshot: true` is under None
 
     def take_of_today(self) -> bool:

@@ -20,11 +20,13 @@ class UsedFile(NamedTuple):
 
 def used_files(output: Path, history: SweepHistory, run: RunHistory, workdir: Path | None) -> Iterator[UsedFile]:
     """Yields those of its last attempt."""
-    archive, umask = CodeArchive(output), current_umask()
-    for path, hash in sorted(files_of(history, run.attempts[-1]).items()) if run.attempts else ():
-        if path not in history.run_outputs:
-            is_hidden = workdir and kinds.is_private(os.path.normpath(workdir / path), str(workdir), umask)
-            yield UsedFile(path, hash, None if is_hidden else archive.file(hash))
+    archive = CodeArchive(output)
+    umask = current_umask()
+    if run.attempts:
+        for path, hash in sorted(files_of(history, run.attempts[-1]).items()):
+            if path not in history.run_outputs:
+                is_hidden = workdir and kinds.is_private(os.path.normpath(workdir / path), str(workdir), umask)
+                yield UsedFile(path, hash, None if is_hidden else archive.file(hash))
 
 
 def difference_from_today(file: UsedFile, workdir: Path) -> Iterator[str]:

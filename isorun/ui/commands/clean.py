@@ -49,11 +49,21 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
         found = list(cleaning.find_deletable(results, keep, [glob.rstrip("/") for glob in files], sweep_text))
         if yes and found:
             found = _record(found, own_journal) if own_journal else _have_sweep_record(found, results)
-        rows = [[one.record.id[:8], run_label(one.record, results), show_size(one.size), _names(one)] for one in found]
+        rows = [
+            [
+                deletable.record.id[:8],
+                run_label(deletable.record, results),
+                show_size(deletable.size),
+                _names(deletable),
+            ]
+            for deletable in found
+        ]
         if rows:
             print_rows(lambda: [["id", "run", "size", "files"], *rows])
-        problems = [text for one in found if yes for text in map(_delete, one.paths) if text]
-    amount = f"{show_size(sum(one.size for one in found))} in the folders of {show_count(len(found), 'run')}"
+        problems = [text for deletable in found if yes for text in map(_delete, deletable.paths) if text]
+    amount = (
+        f"{show_size(sum(deletable.size for deletable in found))} in the folders of {show_count(len(found), 'run')}"
+    )
     if problems:
         print_message(*problems[:10], f"{show_count(len(problems), 'file')} could not be deleted.")
         sys.exit(1)
@@ -76,7 +86,9 @@ def _have_sweep_record(found: list[Deletable], results: Results) -> list[Deletab
     if holder := lock.live_holder(results.output):
         requests.send(results.output, requests.Request(holder, "delete", paths=paths))
     runs = journal.replay(results.output).runs
-    agreed = [one for one in found if set(paths[one.record.id]) <= set(runs[one.record.id].deleted)]
+    agreed = [
+        deletable for deletable in found if set(paths[deletable.record.id]) <= set(runs[deletable.record.id].deleted)
+    ]
     if len(agreed) < len(found):
         kept = show_count(len(found) - len(agreed), "run")
         print_message(f"The files of {kept} stay, since the running sweep may need them. Try again when it has ended.")

@@ -77,7 +77,9 @@ def compare(
     for results in found.values():
         own = [contender for contender in contenders if contender.results is results]
         names = {contender.group.records[0].name for contender in own}
-        records = [one for one in results.selected(results.records()) if one.name in names or not results.has_stages]
+        records = [
+            record for record in results.selected(results.records()) if record.name in names or not results.has_stages
+        ]
         if sentence := left_out(records, own, results):
             print_message(sentence.strip().replace("That", "The comparison", 1))
         if remarks := "\n".join(tables.failures_and_warnings(records, results, 10)).strip():

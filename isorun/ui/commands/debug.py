@@ -32,7 +32,8 @@ def debug(file: str, run: str, devices: str | None, output: str | None) -> None:
     sweep = with_overrides(load(file), devices, output=output)
     results = Results(sweep.output, sweep)
     chosen = lookup.find_run(results, run)
-    planned, gpus = results.planned[chosen.plan.id], NodeGpus(describe_host())
+    planned = results.planned[chosen.plan.id]
+    gpus = NodeGpus(describe_host())
     if results.agenda and (cleaned := results.agenda.cleaned_ancestor(planned)):
         raise UsageError(
             f"run {planned.id[:8]} cannot start, since {doubts.parent_cleaned(results.by_id[cleaned].plan).text}"
@@ -51,7 +52,8 @@ def _take_gpus(gpus: NodeGpus, sweep: Sweep, experiment: Experiment, *, is_chose
     """Leases GPUs for the run, so that no sweep starts another there. GPUs that the user has named need not be free."""
     if gpus.driver_fault and experiment.gpus != 0:
         raise FatalError(f"the NVIDIA driver does not work ({gpus.driver_fault}); check `nvidia-smi`")
-    wanted, taken = gpus_of(experiment, has_gpus=bool(gpus.by_uuid)), list[str]()
+    wanted = gpus_of(experiment, has_gpus=bool(gpus.by_uuid))
+    taken = list[str]()
     for uuid, status in gpus.statuses().items():
         gpu = gpus.by_uuid[uuid].gpu
         is_allowed = gpu.is_among(sweep.devices) and (is_chosen or gpu.is_among(experiment.devices))

@@ -46,7 +46,8 @@ def doctor(file: str | None) -> None:
 
 def _check_nodes(sweep: Sweep, say: Say) -> bool:
     """Returns whether each can be used."""
-    is_well, cluster = True, open_cluster(sweep, experiments_in(sweep.runs, sweep.searches, sweep.stages))
+    is_well = True
+    cluster = open_cluster(sweep, experiments_in(sweep.runs, sweep.searches, sweep.stages))
     assert cluster
     with contextlib.closing(cluster):
         for node in cluster.survey():
@@ -158,7 +159,9 @@ def _describe_run(record: Record) -> str:
         return f"{record.status}: {record.error}"
     peak = record.peak_gpu_bytes or record.peak_host_bytes or 0
     child = (
-        "its child was killed" if any(one.kind == "stragglers" for one in record.warnings) else "its child had ended"
+        "its child was killed"
+        if any(warning.kind == "stragglers" for warning in record.warnings)
+        else "its child had ended"
     )
     back = {True: "memory is back", False: "memory did NOT come back", None: "release cannot be checked"}
     where = "on the GPU" if record.peak_gpu_bytes else "of host memory"

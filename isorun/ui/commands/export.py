@@ -40,7 +40,8 @@ def export(file: str, run: str, out: Path) -> None:
         raise UsageError(f"run {chosen.plan.id[:8]} has not ended, so what it uses is not known yet")
     if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
         raise UsageError(f"--out: {out} is not empty; name a new folder")
-    record, planned = results.record(chosen), results.planned[chosen.plan.id]
+    record = results.record(chosen)
+    planned = results.planned[chosen.plan.id]
     files = list(used_files(results.output, results.sweep_history, chosen, sweep.workdir))
     workdir = _workdir_in_export(files, sweep.workdir)
     (out / workdir).mkdir(parents=True, exist_ok=True)
@@ -78,7 +79,8 @@ def _write(path: Path, contents: bytes) -> None:
 
 def _sweep_of(run: Run, record: Record, sweep: Sweep) -> dict[str, Any]:
     """Returns a sweep file for just this run, with the batch that it really got."""
-    experiment, program = run.experiment, run.experiment.program
+    experiment = run.experiment
+    program = run.experiment.program
 
     def portable(path: object) -> str:
         return str(path).removeprefix(f"{sweep.workdir}/")
@@ -125,7 +127,8 @@ def _sweep_of(run: Run, record: Record, sweep: Sweep) -> dict[str, Any]:
 def _readme(record: Record, results: Results, workdir: Path, left_out: list[str]) -> Iterator[str]:
     """Yields its paragraphs. All of the user's text is in code blocks, where it stays text."""
     assert results.sweep
-    attempt, experiment = record.attempts[-1], results.planned[record.id].experiment
+    attempt = record.attempts[-1]
+    experiment = results.planned[record.id].experiment
     program = experiment.program
     yield f"# Run {record.id[:8]}"
     facts = {

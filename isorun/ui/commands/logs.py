@@ -57,12 +57,15 @@ def print_log(record: Record, attempt: int | None, out: BinaryIO) -> None:
 def follow_log(look: Callable[[], tuple[Record, bool]], attempt: int | None, out: BinaryIO) -> None:
     """Prints a run's log as it grows. `look` gives the run as it is now, and whether its sweep is still running."""
     record, sweeping = look()
-    at, offset, looked = attempt or max(1, len(record.attempts)), 0, time.monotonic()
+    at = attempt or max(1, len(record.attempts))
+    offset = 0
+    looked = time.monotonic()
     while True:
         if at <= len(record.attempts):
             offset = _copy(record.attempts[at - 1].log, offset, out) or offset
         if at < len(record.attempts):
-            at, offset = at + 1, 0
+            at = at + 1
+            offset = 0
             click.echo(f"--- attempt {at}: {record.attempts[at - 1].reason} ---", err=True)
             continue
         if not sweeping or (record.status not in ("running", "pending", "interrupted")):

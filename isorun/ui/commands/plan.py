@@ -28,7 +28,8 @@ from isorun.ui.text import printable
 def plan(file: str, only: tuple[str, ...], form: str) -> None:
     """Check FILE, and list what is done and what would run."""
     sweep = load(file)
-    history, is_live = journal.replay(sweep.output), bool(lock.live_holder(sweep.output))
+    history = journal.replay(sweep.output)
+    is_live = bool(lock.live_holder(sweep.output))
     agenda = SweepReader(sweep.output, history, sweep).agenda(Selection(only))
     check_selection(agenda)
     picked = agenda.picked_runs()
@@ -50,7 +51,7 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
     stages = agenda.picked_stages()
     searches = [
         *filter(agenda.selection.picks_search, sweep.searches),
-        *(one for stage in stages for one in stage.searches),
+        *(search for stage in stages for search in stage.searches),
     ]
     experiments = experiments_in(picked, searches)
     lines = [*describe_searches(searches), *describe_early_stopping(experiments)]
@@ -61,9 +62,13 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
     )
     if lines:
         click.echo("\n".join(map(printable, lines)).removeprefix("" if rows else "\n"))
-    total = show_count(len(runs), "run") + " so far" * bool(searches or agenda.waiting_stages() or agenda.open_races())
+    total = show_count(len(runs), "run") + (
+        " so far" if searches or agenda.waiting_stages() or agenda.open_races() else ""
+    )
     counts = list(_counts(Counter(status for _, status in runs)))
-    if counts and (more := sum(one.runs_left for one in agenda.picked_searches() if not one.search.seconds)):
+    if counts and (
+        more := sum(progress.runs_left for progress in agenda.picked_searches() if not progress.search.seconds)
+    ):
         counts.append(f"{more:,} for searches to propose")
     print_message(": ".join(filter(None, [total, ", ".join(counts)])))
 
@@ -81,12 +86,13 @@ def _counts(statuses: Counter[str]) -> Iterator[str]:
 
 
 def _describe_stage(stage: Stage, *, waits: bool) -> str:
-    after, each = stage.after, len(stage.points) or len(stage.searches)
+    after = stage.after
+    each = len(stage.points) or len(stage.searches)
     made = show_count(each, "run") if stage.points else f"{each:,} {'search' if each == 1 else 'searches'}"
     parents = f"each finished {'setting' if after.once_per_setting else 'run'} of {after.name}"
     if after.top:
         best = "best setting" if after.top == 1 else f"{after.top} best settings"
-        whose = "each run of " if not after.once_per_setting else "each of " * (after.top > 1)
+        whose = "each run of " if not after.once_per_setting else ("each of " if after.top > 1 else "")
         parents = f"{whose}the {best} of {after.name}"
-    waiting = f"; it waits for {'all of ' * bool(after.top)}{after.name}" if waits else ""
+    waiting = f"; it waits for {'all of ' if after.top else ''}{after.name}" if waits else ""
     return f"{stage.experiment.name}: {made} for {parents}{waiting}"

@@ -41,7 +41,8 @@ def report(sources: tuple[str, ...], out: Path | None, follow: bool) -> None:
         except KeyboardInterrupt:
             _write_page(path, found, is_live=False, has_readers=True)
             raise
-        began, is_live = time.monotonic(), any(lock.live_holder(results.output) for results in found.values())
+        began = time.monotonic()
+        is_live = any(lock.live_holder(results.output) for results in found.values())
         with contextlib.suppress(UsageError):  # the file is being edited
             found = lookup.open_several(sources, ())
         _write_page(path, found, is_live=is_live, has_readers=True)

@@ -118,7 +118,8 @@ def wait(words: tuple[str, ...], timeout: str | None, form: str) -> None:
 
 
 def _print_results(waiter: Waiter, form: str, *, is_call: bool) -> None:
-    results, own = waiter.results, waiter.records
+    results = waiter.results
+    own = waiter.records
     if form == "json":
         export.write_json(map(export.as_json, own), sys.stdout)
         if hint := objective_hint(own, results):
@@ -126,9 +127,9 @@ def _print_results(waiter: Waiter, form: str, *, is_call: bool) -> None:
     else:
         ids = {record.id for record in own}
         shown = [
-            one
-            for one in results.records()
-            if one.id in ids or (is_call and one.objective is not None and one.status == "ok")
+            record
+            for record in results.records()
+            if record.id in ids or (is_call and record.objective is not None and record.status == "ok")
         ]
         print_table(results.ranked(shown), results, most=_MOST_ROWS)
         if len(shown) > len(own) and (hint := objective_hint(own, results)):

@@ -26,7 +26,8 @@ from isorun.ui.commands.common import format_option, run_argument, target_argume
 from isorun.ui.terminal.searches import describe_stop
 from isorun.ui.text import near_path, printable, short, show_status
 
-_MOST_METRICS, _MOST_DIFF_LINES = 40, 200
+_MOST_METRICS = 40
+_MOST_DIFF_LINES = 200
 
 
 @click.command()
@@ -37,7 +38,8 @@ def show(target: str, run: str, form: str) -> None:
     """Show RUN in full: its params, attempts, warnings and command line."""
     results = lookup.open_results(target)
     chosen = lookup.find_run(results, run)
-    record, call = next(one for one in results.records() if one.id == chosen.plan.id), _call_of(chosen, results)
+    record = next(record for record in results.records() if record.id == chosen.plan.id)
+    call = _call_of(chosen, results)
     before = _version_before(chosen, results)
     edit = list(_edit_since(before, chosen, results)) if before else []
     if form == "json":
@@ -48,7 +50,7 @@ def show(target: str, run: str, form: str) -> None:
         "": _summary(record, chosen, results),
         "Params": _params(record),
         "Metrics": itertools.islice(_metrics(record), _MOST_METRICS),
-        "Attempts": (line for at, one in enumerate(record.attempts) for line in _attempt(at, one, chosen)),
+        "Attempts": (line for at, attempt in enumerate(record.attempts) for line in _attempt(at, attempt, chosen)),
         "Warnings": (f"{warning.kind}: {warning.text}" for warning in record.warnings),
         f"The edit that it tried, since run {before.plan.id[:8] if before else ''}": _first_lines(iter(edit)),
         "Code, from that of its last attempt to today's": _code_difference(chosen, results),
@@ -68,7 +70,8 @@ def _call_of(run: RunHistory, results: Results) -> dict[str, Any]:
         return dict.fromkeys(("argv", "cwd", "env"))
     hidden = structs.replace(sweep, env={name: f"${name}" for name in sweep.env})
     order = order_again(hidden, results.planned[run.plan.id], run)
-    entry, files = order.entry, list(filter(None, [order.files.params, order.files.config_file]))
+    entry = order.entry
+    files = list(filter(None, [order.files.params, order.files.config_file]))
     argv = [order.launch.python or sys.executable, entry.target, *entry.args] if entry else order.launch.command or []
     # A function has no command line of its own, and a first attempt has yet to write the files that its words name.
     lacks_files = not run.attempts and any(file in word for file in files for word in argv)
@@ -85,7 +88,8 @@ def _command_line(call: dict[str, Any], results: Results) -> Iterator[str]:
         return
     hidden = [name for name in results.sweep.env if call["env"][name] == f"${name}"]
     variables = [f"{name}={_quoted(value)}" for name, value in call["env"].items() if name not in hidden]
-    yield from [f"# First set {', '.join(hidden)} as in the sweep's `env`."] if hidden else []
+    if hidden:
+        yield f"# First set {', '.join(hidden)} as in the sweep's `env`."
     yield "# It may write in the run's own folder. `isorun debug` uses a scratch folder, and seeds as a sweep does."
     yield " ".join(["cd", _quoted(call["cwd"]), "&&", *variables, *map(_quoted, call["argv"])])
 
@@ -101,7 +105,8 @@ def _quoted(word: str) -> str:
 
 
 def _summary(record: Record, run: RunHistory, results: Results) -> Iterator[str]:
-    objective, stop = results.objective, run.attempts[-1].stopped_by if record.stopped else None
+    objective = results.objective
+    stop = run.attempts[-1].stopped_by if record.stopped else None
     parent = results.sweep_history.runs.get(record.parent or "")
     facts = {
         "status": show_status(record.status, record.oom or record.stopped),
@@ -137,11 +142,12 @@ def _attempt(at: int, attempt: Attempt, run: RunHistory) -> Iterator[str]:
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started))
     length = f", for {show_duration(attempt.ended - attempt.started)}" if attempt.ended else ""
     yield f"{at + 1}. {show_status(attempt.status, attempt.oom)}: {when} on {attempt.node}{gpus}{length}"
-    end, code = run.attempts[at].end, attempt.code
+    end = run.attempts[at].end
+    code = attempt.code
     facts = {
         "reason": attempt.reason,
         "error": end.verdict.error if end else None,
-        "commit": code.commit and code.commit[:12] + " with changes" * bool(code.dirty),
+        "commit": code.commit and code.commit[:12] + (" with changes" if code.dirty else ""),
         "config": attempt.config_file and near_path(attempt.config_file),
         "log": near_path(attempt.log),
     }
@@ -157,10 +163,11 @@ def _code_difference(run: RunHistory, results: Results) -> Iterator[str]:
 
 def _version_before(run: RunHistory, results: Results) -> RunHistory | None:
     """Returns the nearest earlier run of the same script that has another `version`."""
-    for other in reversed(results.runs[: results.runs.index(run)]) if run.attempts else ():
-        is_same_script = other.attempts and other.attempts[-1].start.code_file == run.attempts[-1].start.code_file
-        if is_same_script and other.plan.version != run.plan.version:
-            return other
+    if run.attempts:
+        for other in reversed(results.runs[: results.runs.index(run)]):
+            is_same_script = other.attempts and other.attempts[-1].start.code_file == run.attempts[-1].start.code_file
+            if is_same_script and other.plan.version != run.plan.version:
+                return other
     return None
 
 

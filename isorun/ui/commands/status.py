@@ -33,7 +33,9 @@ _SILENT_SECONDS = 15
 
 class _WatchedSweep:
     def __init__(self, file: str | None, output: Path) -> None:
-        self._file, self._output, self._journal = file, output, JournalReader(output)
+        self._file = file
+        self._output = output
+        self._journal = JournalReader(output)
         self.look()
 
     def look(self) -> None:
@@ -42,7 +44,9 @@ class _WatchedSweep:
         self._history = history = self._journal.update()
         self.holder = before or lock.live_holder(self._output)
         statuses = (history.runs[id].status for id in history.listed if id in history.runs)
-        self.counts = Counter("interrupted" if one == "running" and not self.holder else one for one in statuses)
+        self.counts = Counter(
+            "interrupted" if status == "running" and not self.holder else status for status in statuses
+        )
 
     def as_json(self) -> dict[str, Any]:
         return {"file": self._file, "output": str(self._output), "running": bool(self.holder), "counts": self.counts}

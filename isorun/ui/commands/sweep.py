@@ -44,7 +44,8 @@ from isorun.ui.terminal.hints import idle_gpu_hint
 from isorun.ui.terminal.progress import Terminal
 from isorun.ui.verdicts import verdict_lines
 
-_ROWS_AFTER_SWEEP, _SETTINGS_AFTER_SWEEP = 30, 10
+_ROWS_AFTER_SWEEP = 30
+_SETTINGS_AFTER_SWEEP = 10
 _STARTUP_SECONDS = 0.4  # Python and the imports, before any of this runs
 
 
@@ -78,7 +79,8 @@ def sweep(
     form: str,
 ) -> None:
     """Run the runs of FILE that have not ended yet."""
-    began, seconds = time.monotonic(), seconds_in(time_limit)
+    began = time.monotonic()
+    seconds = seconds_in(time_limit)
     watched = WatchedFile(file, version_of(file), takes_edits=watch)
     plan = with_overrides(load(file), devices, parallel, output)
     left = seconds and max(seconds - _STARTUP_SECONDS - (time.monotonic() - began), 1e-3)
@@ -118,9 +120,12 @@ def _print_summary(summary: SweepSummary, form: str) -> None:
     else:
         stages = [by_seed(own, results)[:_SETTINGS_AFTER_SWEEP] for own in tables.by_stage(summary.selected, results)]
         print_stages(stages, results, form, is_grouped=True)
-        for line in verdict_lines(tables.by_stage(summary.selected, results), results) if summary.selected else ():
-            print_message(line)
-    for line in idle_gpu_hint([one for one in summary.selected if one.id in summary.outcome.worked_on], results):
+        if summary.selected:
+            for line in verdict_lines(tables.by_stage(summary.selected, results), results):
+                print_message(line)
+    for line in idle_gpu_hint(
+        [record for record in summary.selected if record.id in summary.outcome.worked_on], results
+    ):
         print_message(line)
     if summary.exit_code > 1:
         print_message("Stopped. The same command continues from here.")
@@ -158,4 +163,4 @@ def find_batch(file: str, mode: FindMode | None, only: tuple[str, ...], devices:
     else:
         print_rows(lambda: tables.batch_search_rows(found))
     sys.stdout.flush()
-    sys.exit(128 + stopped_by if stopped_by else int(any(one["batch_size"] is None for one in found)))
+    sys.exit(128 + stopped_by if stopped_by else int(any(search["batch_size"] is None for search in found)))

@@ -22,11 +22,13 @@ def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
         return None
     ys = [mean_of([value.value for value in values]) for values in reports]  # over the ranks
     positions = [values[0].piece.series.position(values[0].at) for values in reports]
-    axis, xs = "report", [float(values[0].report) for values in reports]
+    axis = "report"
+    xs = [float(values[0].report) for values in reports]
     for counter in ("step", *reversed(COUNTERS)):
         counts = [position.get(counter, 0) for position in positions]
         if counter in positions[-1] and all(first < second for first, second in itertools.pairwise(counts)):
-            axis, xs = counter, counts
+            axis = counter
+            xs = counts
             break
     if len(ys) <= most:
         return {"axis": axis, "x": list(map(_short, xs)), "y": list(map(_rounded, ys))}

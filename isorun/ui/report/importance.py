@@ -7,7 +7,8 @@ from typing import Any
 
 from isorun.model.plan import as_text
 
-_MOST_BINS, _LEAST_IN_A_BIN = 5, 4
+_MOST_BINS = 5
+_LEAST_IN_A_BIN = 4
 
 
 def importance_of(values: Sequence[Any], scores: Sequence[float | None]) -> float | None:

@@ -26,7 +26,8 @@ _MOST_INTERVALS = 30
 def page_data(found: dict[str, Results], updates_from: str | None = None) -> str:
     """Returns it as JSON. `found` is by each sweep's name, and `updates_from` is the file that a live page reads."""
     records = {source: results.records() for source, results in found.items()}
-    count, page_tables = sum(map(len, records.values())), []
+    count = sum(map(len, records.values()))
+    page_tables = []
     runs: dict[str, Any] = {}
     for number, (source, results) in enumerate(found.items()):
         objective = results.objective
@@ -74,14 +75,17 @@ def _conclusions(found: dict[str, Results], records: dict[str, list[Record]]) ->
     if len(found) > 1:
         with contextlib.suppress(UsageError):  # each then has a verdict of its own
             sign = common_objective(found).sign
-            contenders = [one._replace(source=source_of[id(one.results)]) for one in contenders_across(found)]
+            contenders = [
+                contender._replace(source=source_of[id(contender.results)]) for contender in contenders_across(found)
+            ]
             contenders.sort(key=lambda contender: (contender.sample.tier, sign * (contender.sample.mean or 0)))
             if len(contenders) > 1 and any(contender.sample.runs > 1 for contender in contenders):
                 yield conclusion_about(contenders)
                 return
     for source, results in found.items():
-        for conclusion in conclusions(tables.by_stage(records[source], results), results) if records[source] else ():
-            yield conclusion._replace(sentence=f"{source}: {conclusion.sentence}") if len(found) > 1 else conclusion
+        if records[source]:
+            for conclusion in conclusions(tables.by_stage(records[source], results), results):
+                yield conclusion._replace(sentence=f"{source}: {conclusion.sentence}") if len(found) > 1 else conclusion
 
 
 def _verdict(conclusion: Conclusion) -> dict[str, Any]:

@@ -23,9 +23,12 @@ from isorun.ui.terminal.searches import describe_stop
 from isorun.ui.text import show_status
 
 # What the page holds in all, shared among its runs, so that it stays quick however many there are.
-_CURVE_POINTS, _MEMORY_POINTS = 400_000, 100_000
-_MOST_PER_CURVE, _LEAST_PER_CURVE = 600, 30
-_TAIL_BYTES, _TAIL_LINES = 8000, 25
+_CURVE_POINTS = 400_000
+_MEMORY_POINTS = 100_000
+_MOST_PER_CURVE = 600
+_LEAST_PER_CURVE = 30
+_TAIL_BYTES = 8000
+_TAIL_LINES = 25
 
 
 def run_for_page(record: Record, results: Results, runs: int) -> dict[str, Any]:
@@ -95,7 +98,8 @@ def _curves(record: Record, results: Results, others: list[str], runs: int) -> d
     shares = dict.fromkeys((name for name in others if name not in COUNTERS), 2 * len(others))
     if results.objective:
         shares = {results.objective.metric: 2} | shares
-    metrics, curves = results.metrics_of(record.id, shares), {}
+    metrics = results.metrics_of(record.id, shares)
+    curves = {}
     for name, share in shares.items():
         most = min(_MOST_PER_CURVE, max(_LEAST_PER_CURVE, _CURVE_POINTS // (runs * share)))
         if curve := curve_for_page(metrics.curve(name), most):

@@ -14,7 +14,9 @@ from isorun.model.patterns import by_name
 from isorun.model.units import show_size
 from isorun.store.records import Record, Results
 
-_LOG_TAIL_BYTES, _LONGEST_LINE, _MOST_LINES = 256 << 10, 200, 3
+_LOG_TAIL_BYTES = 256 << 10
+_LONGEST_LINE = 200
+_MOST_LINES = 3
 _LEAST_LIKENESS = 0.6  # how alike a name must be to be suggested, unless it is the closest
 _WORDS = re.compile(r"[A-Za-z][\w@]*(?:[ /.-][A-Za-z][\w@]*){0,2}(?=\W{1,4}(?:\w+\()?[-+]?\.?\d)")
 _MOST_MEMORY, _MOST_BUSY = 0.8, 0.9  # the share of a GPU's memory and time that its runs should use together
@@ -22,7 +24,8 @@ _MOST_MEMORY, _MOST_BUSY = 0.8, 0.9  # the share of a GPU's memory and time that
 
 def objective_hint(records: Sequence[Record], results: Results) -> list[str]:
     """Returns lines of advice if runs have finished, and none has the objective."""
-    objective, finished = results.objective, [record for record in records if record.status == "ok"]
+    objective = results.objective
+    finished = [record for record in records if record.status == "ok"]
     logged = dict.fromkeys(name for record in finished for name in record.metrics)
     if not objective or not finished or objective.metric in logged:
         return []

@@ -50,7 +50,8 @@ def message(at: time.struct_time, text: str, level: Level) -> Text:
 
 
 def render(snapshot: StatusSnapshot) -> RenderableType:
-    bars, running = _grid(), snapshot.running
+    bars = _grid()
+    running = snapshot.running
     jobs_on = Counter(node.name for node in snapshot.nodes)
     _add_progress(bars, snapshot)
     for node in snapshot.nodes[:_MOST_NODES]:
@@ -84,7 +85,8 @@ def _add_progress(grid: Table, snapshot: StatusSnapshot) -> None:
 
 
 def _add_node(grid: Table, node: NodeRow, title: str) -> None:
-    total, used = sum(slot.gpu.total or 0 for slot in node.slots), sum(slot.status.used or 0 for slot in node.slots)
+    total = sum(slot.gpu.total or 0 for slot in node.slots)
+    used = sum(slot.status.used or 0 for slot in node.slots)
     facts = [show_count(node.running, "run")]
     if node.slots:
         facts.append(f"{sum(bool(slot.runs) for slot in node.slots)}/{len(node.slots)} GPUs busy")
@@ -96,7 +98,8 @@ def _add_node(grid: Table, node: NodeRow, title: str) -> None:
 
 def _add_gpus(grid: Table, slots: list[GpuSlot]) -> None:
     for slot in slots:
-        total, used = slot.gpu.total, slot.status.used
+        total = slot.gpu.total
+        used = slot.status.used
         memory = f"{show_size(used)} / {show_size(total)}" if total and used is not None else "memory unknown"
         state = {"ready": "", "leased": "", "stuck": "  not drained"}.get(slot.status.state, f"  {slot.status.state}")
         bar = ProgressBar(total or 1, used or 0, _BAR_WIDTH, complete_style="cyan" if slot.runs else "yellow")
@@ -110,7 +113,8 @@ def _more(count: int, noun: str) -> list[Text]:
 def _running(row: RunningRow) -> list[Text]:
     metrics = " ".join(f"{name}={short(value)}" for name, value in row.metrics.items())
     host = f"RAM {show_size(row.host_bytes)}" if row.host_bytes else ""
-    place, label = describe_place(row.place).removeprefix("the "), row.label + " (probing)" * row.is_probe
+    place = describe_place(row.place).removeprefix("the ")
+    label = row.label + (" (probing)" if row.is_probe else "")
     title = _line(f"  {place}  {label}  {show_duration(round(row.seconds))}  {host}")
     return [title, _line(f"    {small_curve(row.trend)}{metrics}", "cyan")] if metrics else [title]
 
@@ -119,7 +123,8 @@ def small_curve(values: list[float]) -> str:
     """Returns a bar for each value and then a gap, or nothing for fewer than two."""
     if len(values) < 2:
         return ""
-    low, reach = min(values), max(values) - min(values)
+    low = min(values)
+    reach = max(values) - min(values)
     levels = ((value - low) / reach if 0 < reach < math.inf else 0.5 for value in values)
     return "".join(_BARS[round(level * (len(_BARS) - 1))] for level in levels) + "  "
 

@@ -33,10 +33,12 @@ class View(Protocol):
 
 class Terminal:
     def __init__(self, *, quiet: bool = False, plain: bool = False) -> None:
-        self._quiet, self._thread = quiet, BackgroundThread("terminal")
+        self._quiet = quiet
+        self._thread = BackgroundThread("terminal")
         self._view = None if quiet or plain else _live_view()
         self.wants_snapshots = self._view is not None
-        self._skipped, self._has_waited = 0, False
+        self._skipped = 0
+        self._has_waited = False
         self._last_job = self._last_snapshot = self.print(self._view.open if self._view else lambda: None)
 
     def report(self, notice: Notice) -> None:

@@ -35,7 +35,7 @@ def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
         target = "" if search.target is None else f", or until a run reaches {short(search.target)}"
         target += f", or until {search.patience:,} in a row are no better" if search.patience else ""
         count = count_left(search, 0, ())
-        size = show_count(count, "setting") + " (the whole space)" * (count < search.runs)
+        size = show_count(count, "setting") + (" (the whole space)" if count < search.runs else "")
         if search.seconds:
             limit = f"settings for {show_duration(search.seconds)}"
             size = limit if count == MOST_TIMED_SETTINGS else f"{limit}, at most {count:,}"
@@ -67,20 +67,22 @@ def misspelt_objective(experiments: Sequence[Experiment], objective: Objective |
 
     It is no error, since the script may report it without a pattern.
     """
-    for one in (one for one in experiments if one.needs_objective):
-        written = as_written(one.patterns)
+    for experiment in (experiment for experiment in experiments if experiment.needs_objective):
+        written = as_written(experiment.patterns)
         if objective and objective.metric not in written and (hint := suggest(objective.metric, written)):
-            yield f"{one.name}: `metrics` has no pattern for the objective `{objective.metric}`{hint}"
+            yield f"{experiment.name}: `metrics` has no pattern for the objective `{objective.metric}`{hint}"
 
 
 def _describe_axis(axis: Axis) -> str:
     if isinstance(axis, Choice):
         text = "one of " + ", ".join(map(as_text, axis.choices))
     else:
-        is_whole, highest = type(axis.low) is int, axis.value_at(1) if axis.step else axis.high
+        is_whole = type(axis.low) is int
+        highest = axis.value_at(1) if axis.step else axis.high
         text = f"{'a whole' if is_whole else 'any'} number from {axis.low} to {highest}"
         text += f" in steps of {axis.step}" if axis.step and (axis.step != 1 or not is_whole) else ""
-        text += ", on a log scale" * axis.log
+        if axis.log:
+            text += ", on a log scale"
     conditions = (f"{name} is {' or '.join(map(as_text, values))}" for name, values in axis.when.items())
     return f"{text}, when {' and '.join(conditions)}" if axis.when else text
 
@@ -108,7 +110,8 @@ def describe_settings(runs: Sequence[RunPlanned]) -> str:
 def doubts_about_choice(chosen: ParentsChosen) -> Iterator[str]:
     top = f"`top: {chosen.top}` of `{chosen.stage}`"
     if chosen.tied:
-        taken, left_out = describe_settings(chosen.settings[-1:]), describe_settings(chosen.tied)
+        taken = describe_settings(chosen.settings[-1:])
+        left_out = describe_settings(chosen.tied)
         fix = "Raise `top`, or add seeds"
         yield f"{top} cuts through a tie: it takes {taken}, which is listed first, and leaves out {left_out}. {fix}"
     if chosen.passed_over:

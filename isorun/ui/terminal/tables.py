@@ -56,7 +56,8 @@ def results_table(
     stages = by_stage(records, results)
     for own in stages:
         limit = top or (most and (most if len(stages) == 1 else _ROWS_OF_A_STAGE))
-        yield from [""] if own is not stages[0] else []
+        if own is not stages[0]:
+            yield ""
         rows, is_grouped = overview_rows(own, results, each_run=each_run or bool(also))
         yield from _coloured(overview(rows[:limit], results, also, is_grouped=is_grouped), rows[:limit])
         if limit and len(rows) > limit:
@@ -96,7 +97,8 @@ def failures_and_warnings(records: Sequence[Record], results: Results, most: int
 
 
 def _coloured(table: Table, shown: Sequence[SeedGroup]) -> Iterator[str]:
-    grid, keys = table.grid(), [column.key for column in table.columns]
+    grid = table.grid()
+    keys = [column.key for column in table.columns]
     header, *rows = aligned(lambda: [grid.titles, *grid.rows], grid.number_columns)
     yield click.style("  ".join(header).rstrip(), bold=True)
     for group, row in zip(shown, rows, strict=True):
@@ -134,14 +136,15 @@ def _warnings(records: Sequence[Record], most: int | None) -> Iterator[str]:
 
 def doubts_about_choices(records: Sequence[Record], results: Results) -> Iterator[str]:
     names = {record.name for record in records}
-    for choice in results.agenda.choices() if results.agenda else ():
-        for chosen in choice.notices():
-            if not names.isdisjoint([chosen.stage, chosen.follows]):
-                yield from doubts_about_choice(chosen)
+    if results.agenda:
+        for choice in results.agenda.choices():
+            for chosen in choice.notices():
+                if not names.isdisjoint([chosen.stage, chosen.follows]):
+                    yield from doubts_about_choice(chosen)
 
 
 def batch_search_rows(batch_searches: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:
     yield ["runs", "hardware", "probes", "largest batch"]
-    for one in batch_searches:
-        outcome = one["batch_size"] or (f"a probe failed: {one['error']}" if one["error"] else "none fits")
-        yield [label(one["name"], one["params"]), one["hardware"], str(one["probes"]), str(outcome)]
+    for search in batch_searches:
+        outcome = search["batch_size"] or (f"a probe failed: {search['error']}" if search["error"] else "none fits")
+        yield [label(search["name"], search["params"]), search["hardware"], str(search["probes"]), str(outcome)]

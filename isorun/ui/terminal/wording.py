@@ -32,7 +32,8 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
         case notices.Message(text, level):
             yield text, level
         case notices.RunStarted(run, place, attempt, reason):
-            why = f" ({f'attempt {attempt}: ' * (attempt > 1)}{reason})" if reason else ""
+            which = f"attempt {attempt}: " if attempt > 1 else ""
+            why = f" ({which}{reason})" if reason else ""
             yield _line("started", f"{_title(run)} on {describe_place(place)}{why}"), "plain" if why else "routine"
         case notices.RunWarned(run, warning):
             yield _line("warning", f"{_title(run)}: {warning.text}"), _level_of(warning)
@@ -77,7 +78,7 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
         case notices.OutputMovedAside(runs, to):
             yield f"moved the output of {show_count(runs, 'run')} to {to}", "plain"
         case notices.StageSuperseded(stage, follows, runs):
-            ids = ", ".join(run.id[:8] for run in runs[:_MOST_NAMED]) + ", ..." * (len(runs) > _MOST_NAMED)
+            ids = ", ".join(run.id[:8] for run in runs[:_MOST_NAMED]) + (", ..." if len(runs) > _MOST_NAMED else "")
             kept = "`isorun results` on the output folder still lists them"
             yield (
                 f"the best runs of `{follows}` have changed, so these runs of `{stage}` are superseded: {ids}. {kept}",
@@ -116,7 +117,8 @@ def _level_of(warning: AttemptWarning) -> Level:
 
 
 def _describe_ending(notice: notices.RunEnded) -> str:
-    verdict, released = notice.ending.verdict, notice.ending.released
+    verdict = notice.ending.verdict
+    released = notice.ending.released
     text = _title(notice.run) + ("" if notice.seconds is None else f" after {show_duration(notice.seconds)}")
     text += f": {describe_stop(notice.stopped_by)}" if notice.stopped_by else ""
     if verdict.error:

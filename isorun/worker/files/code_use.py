@@ -14,9 +14,12 @@ from isorun.worker.files.libraries import Libraries
 
 class CodeUse:
     def __init__(self, settings: dict[str, Any], libraries: Libraries, log: Callable[[dict[str, Any]], None]) -> None:
-        self._settings, self._libraries, self._log = settings, libraries, log
+        self._settings = settings
+        self._libraries = libraries
+        self._log = log
         self._roots = tuple(os.path.join(root, "") for root in settings["roots"])
-        self._output, self._kept = os.path.join(settings["output"], ""), settings["snapshot"]
+        self._output = os.path.join(settings["output"], "")
+        self._kept = settings["snapshot"]
         self._known: set[str] = set()  # paths that are already logged as code, or as written
         self._commands: list[str] = list(settings["named_by_shell"])
 

@@ -17,8 +17,10 @@ CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".in
 SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)  # what Python itself reads, and so can be given from a snapshot
 TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".tar", ".pkl", ".tmp")
 # Beside the kept copy of a JSON file: a run has read it unchanged, or it counts as a config from the start.
-WAS_READ, IS_CONFIG = ".read", ".config"
-LARGEST_SOURCE, LARGEST_CONFIG = 4 << 20, 256 << 10
+WAS_READ = ".read"
+IS_CONFIG = ".config"
+LARGEST_SOURCE = 4 << 20
+LARGEST_CONFIG = 256 << 10
 
 _MARKS_OF_A_SWEEP_FILE = (rb"""(?m)\bexperiments["']?\s*:|^- |^\[""", rb"""\b(entry|command)["']?\s*:""")
 _CHECKPOINT_NAME = (

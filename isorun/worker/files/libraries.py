@@ -26,7 +26,8 @@ def note_loaded_ahead() -> None:
 class Libraries:
     def __init__(self, roots: list[str], log: Callable[[dict[str, Any]], None]) -> None:
         """`roots` are the folders of the user's project."""
-        self._log, self._roots = log, tuple(os.path.join(root, "") for root in roots)
+        self._log = log
+        self._roots = tuple(os.path.join(root, "") for root in roots)
         self._modules: set[str] = set()
         installed = _installed_packages(self._roots)
         self._sites = tuple(os.path.join(folder, "") for folder in installed)

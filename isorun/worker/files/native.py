@@ -85,7 +85,8 @@ def _wrap_tensorflow(tensorflow: Any, watch: Watch) -> None:
 
     Where it is installed, torch's SummaryWriter writes through it too.
     """
-    real_open, real_create = tensorflow.io.gfile.GFile.__init__, tensorflow.summary.create_file_writer
+    real_open = tensorflow.io.gfile.GFile.__init__
+    real_create = tensorflow.summary.create_file_writer
 
     @functools.wraps(real_open)
     def __init__(self: Any, name: Any, mode: str = "r") -> None:

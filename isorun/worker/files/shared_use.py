@@ -12,7 +12,8 @@ from isorun.worker.files.ledger import Ledger
 from isorun.worker.files.libraries import Libraries
 
 # Past so many files with one suffix, they are a data set, and only those that some run has written are looked at.
-MOST_OF_A_KIND, MOST_KINDS = 100, 200
+MOST_OF_A_KIND = 100
+MOST_KINDS = 200
 _SAVE_SECONDS = 5  # a file that is written this soon after a save, or renamed, holds what was saved
 _SAME_MOMENT_SECONDS = 2
 
@@ -20,7 +21,10 @@ _SAME_MOMENT_SECONDS = 2
 class SharedUse:
     def __init__(self, settings: dict[str, Any], libraries: Libraries, log: Callable[[dict[str, Any]], None]) -> None:
         self.written: set[str] = set()
-        self._settings, self._me, self._libraries, self._log = settings, settings["attempt"], libraries, log
+        self._settings = settings
+        self._me = settings["attempt"]
+        self._libraries = libraries
+        self._log = log
         self._roots = tuple(os.path.join(root, "") for root in settings["roots"])
         output = settings["output"]
         self._own = (f"{settings['run_dir']}/", f"{output}/logs/", f"{output}/functions/", settings["snapshot"] or "\0")
@@ -32,7 +36,8 @@ class SharedUse:
 
     def note_saving(self, *, is_model: bool) -> None:
         """Notes that a library is saving tensors, or has just done so."""
-        self._saved_at, self._has_saved_model = time.monotonic(), is_model
+        self._saved_at = time.monotonic()
+        self._has_saved_model = is_model
 
     def note_saved(self, path: str) -> None:
         """Notes the state in which this run left a file, so that any later change is known to be someone else's."""
@@ -44,7 +49,8 @@ class SharedUse:
 
         A link that a run has made, such as latest.pt, stands for the file that it leads to.
         """
-        given, path = os.path.abspath(name), os.path.realpath(name)
+        given = os.path.abspath(name)
+        path = os.path.realpath(name)
         while given != path and given != os.path.dirname(given):
             if os.path.islink(given) and self._ledger(link := kinds.in_real_folder(given)).lines(only_latest=True):
                 path = link
@@ -73,7 +79,8 @@ class SharedUse:
 
         `source` is the file that is being renamed to it. With `leads_to`, it is a new link.
         """
-        book, state = self._ledger(path), ledger.state_of(path)
+        book = self._ledger(path)
+        state = ledger.state_of(path)
         if source and os.path.islink(source):
             leads_to = os.readlink(source)
         is_weights = self._is_checkpoint(path) or bool(leads_to and self._has_checkpoint_name(path))

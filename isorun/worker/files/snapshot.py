@@ -88,7 +88,8 @@ class _Open:
     """Stands in for `open`. Like that, and unlike a function, it does not turn into a method in a class."""
 
     def __init__(self, folder: str, may_serve: Callable[[str], bool]) -> None:
-        self._folder, self._may_serve = folder, may_serve
+        self._folder = folder
+        self._may_serve = may_serve
         functools.update_wrapper(self, _real_open)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,7 +116,8 @@ class _Builtins:
 
 def _serve_imports(folder: str, libraries: tuple[str, ...]) -> None:
     loader: Any = SourceFileLoader
-    real_get_code, real_get_data = loader.get_code, loader.get_data
+    real_get_code = loader.get_code
+    real_get_data = loader.get_data
 
     def copy_of(path: str) -> str | None:
         return edited_copy(folder, path) if path.endswith(SERVED_SUFFIXES) and not path.startswith(libraries) else None
@@ -132,7 +134,8 @@ def _serve_imports(folder: str, libraries: tuple[str, ...]) -> None:
     def get_data(self: Any, path: Any) -> Any:
         return real_get_data(self, copy_of(str(path)) or path)
 
-    loader.get_code, loader.get_data = get_code, get_data
+    loader.get_code = get_code
+    loader.get_data = get_data
 
 
 class _DeletedModules:
@@ -142,7 +145,8 @@ class _DeletedModules:
         self._folder = folder
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
-        folders, last = list(sys.path if path is None else path), name.rpartition(".")[2]
+        folders = list(sys.path if path is None else path)
+        last = name.rpartition(".")[2]
         if name in sys.builtin_module_names:
             return None
         for at, entry in enumerate(folders):
@@ -176,7 +180,8 @@ def _serve_main_script(folder: str, event: str, args: tuple[Any, ...]) -> None:
     """
     if event != "cpython.run_file" or not (copy := edited_copy(folder, args[0])):
         return
-    path, main = os.fsdecode(args[0]), vars(sys.modules["__main__"])
+    path = os.fsdecode(args[0])
+    main = vars(sys.modules["__main__"])
     main.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
     try:
         exec(compile(_contents(copy) or b"", path, "exec", dont_inherit=True), main)

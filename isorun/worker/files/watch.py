@@ -83,7 +83,8 @@ class Watch:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.latest: deque[str] = deque(maxlen=_LATEST_KEPT)
-        self._file, self._ledgers = AppendingFile(settings["log"]), settings["ledgers"]
+        self._file = AppendingFile(settings["log"])
+        self._ledgers = settings["ledgers"]
         self.libraries = Libraries(settings["roots"], self._log)
         self.code = CodeUse(settings, self.libraries, self._log)
         self.shared = SharedUse(settings, self.libraries, self._log)
