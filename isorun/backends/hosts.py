@@ -19,9 +19,10 @@ from isorun.backends.connection import node_command
 from isorun.backends.transfer.connection import TransferConnection, setup_for
 from isorun.backends.transfer.sweep_side import START_LOADER
 from isorun.model.errors import FatalError
+from isorun.model.machines import LOCAL_HOST, Host
 from isorun.model.messages import SSH, NodeReady
 from isorun.model.notices import WaitReason
-from isorun.model.plan import LOCAL_HOST, Experiment, Host, Sweep
+from isorun.model.plan import Experiment, Sweep
 from isorun.node.process.environment import SWEEP_MARK
 from isorun.scheduler.sweep_state import SweepState
 

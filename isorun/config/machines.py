@@ -7,7 +7,7 @@ from isorun.config.problems import Problems, brief, listing
 from isorun.config.schema import HostKeys, RayKeys
 from isorun.config.section import Section
 from isorun.config.tree import YamlNode
-from isorun.model.plan import LOCAL_HOST, Host, RayConfig
+from isorun.model.machines import LOCAL_HOST, Host, RayConfig
 
 _WAYS = {"slurm": "`slurm: {}` for one job", "ray": "`ray: {}`", "hosts": "a list of machines"}
 # ssh may put a name into a shell command, as for a ProxyCommand.

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from isorun.model.plan import REPLACEMENTS, FindMode, StartMethod
+from isorun.model.machines import REPLACEMENTS
+from isorun.model.plan import FindMode, StartMethod
 
 Text = str | int | float | bool  # taken as typed, whatever YAML would make of it
 Duration = str | float

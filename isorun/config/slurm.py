@@ -5,7 +5,7 @@ import re
 from isorun.config.schema import SlurmKeys
 from isorun.config.section import Section
 from isorun.config.tree import YamlNode
-from isorun.model.plan import SlurmConfig
+from isorun.model.machines import SlurmConfig
 from isorun.model.units import parse_duration
 
 _ONE_TASK = "each job is one task on one node; `nodes` says how many jobs"

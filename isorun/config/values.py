@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 
 from isorun.config.section import Section
-from isorun.model.plan import DeviceId, MemoryAmount
+from isorun.model.machines import DeviceId
+from isorun.model.plan import MemoryAmount
 from isorun.model.units import parse_duration, parse_size
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")

@@ -6,9 +6,10 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from isorun.model.file_use import FileSettings, FileUse, KnownCode
+from isorun.model.machines import DeviceId
 from isorun.model.metrics import CurveSummary, MetricsFile, MetricSummary
 from isorun.model.outcome import AttemptWarning, PeakMemory
-from isorun.model.plan import DeviceId, Objective, StartMethod
+from isorun.model.plan import Objective, StartMethod
 from isorun.model.timeline import MemorySample
 from isorun.model.units import show_size
 

@@ -10,11 +10,23 @@ StopRule = Literal["behind", "diverged", "patience", "time"]
 
 ENDED_WELL = ("ok", "pruned")
 
+# Journals hold these, so none may be removed.
+# fmt: off
+WarningKind = Literal[
+    "batch_changed", "batch_split", "code_changed", "diverged", "dropped_value", "environment_changed",
+    "exit_timeout", "gpu_growth", "gpu_unused", "host_growth", "inexact_resume", "log_erased", "no_effect",
+    "no_objective", "not_released", "over_booking", "parent_cleaned", "requirement_missed", "restarted",
+    "shared_file", "shm_left", "slow_pattern", "stalled", "stragglers", "superseded", "swallowed_oom", "unclean_exit",
+    "unread_metrics", "wrong_gpu",
+    "snapshot_bypassed",  # only format 2 has it
+]
+# fmt: on
+
 
 class AttemptWarning(Struct, frozen=True):
     """A warning about a run."""
 
-    kind: str
+    kind: WarningKind
     text: str
 
 

@@ -12,15 +12,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from isorun.model.axis import Axis
+from isorun.model.machines import DeviceId, Host, RayConfig, SlurmConfig
 
 Params = dict[str, Any]
-DeviceId = int | str  # an nvidia-smi index, or the start of a UUID
 FindMode = Literal["fit", "power", "binsearch"]
 StartMethod = Literal["auto", "spawn", "forkserver"]
 
 MOST_TIMED_SETTINGS = 10_000  # of a search that has a `time` and no `runs`
-LOCAL_HOST = "local"
-REPLACEMENTS = 3  # how often each node of a cluster may be replaced while no run ends
 
 
 class Requirement(Struct, frozen=True):
@@ -322,30 +320,6 @@ class Stage(Struct, frozen=True, eq=False):
     def after(self) -> After:
         assert self.experiment.after
         return self.experiment.after
-
-
-class SlurmConfig(Struct, frozen=True):
-    """The jobs to ask Slurm for, one for each node."""
-
-    nodes: int
-    gpus_per_node: int | None  # None for what the widest run needs
-    partition: str | None
-    time: float | None
-    options: tuple[str, ...]
-    replacements: int
-    gres: bool  # False where the cluster does not schedule GPUs
-
-
-class RayConfig(Struct, frozen=True):
-    address: str | None
-    gpus: int | None  # the most to hold. None for all that are free
-    gpus_per_node: int | None  # None for what the widest run needs
-
-
-class Host(Struct, frozen=True):
-    name: str  # as ssh takes it, or `LOCAL_HOST`
-    python: str | None
-    devices: tuple[DeviceId, ...] | None
 
 
 class Sweep(Struct, frozen=True):

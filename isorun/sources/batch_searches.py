@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from msgspec import Struct, structs
 
 from isorun.model.errors import UsageError
+from isorun.model.machines import DeviceId
 from isorun.model.messages import Gpu, hardware_of
 from isorun.model.notices import BatchSearchEnded, Notice
 from isorun.model.outcome import BatchSearchResult
-from isorun.model.plan import DeviceId, FindMode, Run
+from isorun.model.plan import FindMode, Run
 from isorun.policy.placement.fitting import ResourceRequest
 from isorun.scheduler.events import Event, RunsProposed
 from isorun.scheduler.sweep_state import SweepState

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from isorun.config.code import file_hash
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
-from isorun.model.outcome import ENDED_WELL, AttemptWarning
+from isorun.model.outcome import ENDED_WELL, AttemptWarning, WarningKind
 from isorun.model.plan import Experiment, canonical
 from isorun.study import code_versions, doubts
 from isorun.study.code_versions import changed_packages, files_of, packages_of
@@ -69,7 +69,7 @@ class CodeComparison:
 
     def _about_packages(self, run: RunHistory) -> AttemptWarning | None:
         history = self._history
-        kind = "environment_changed"
+        kind: WarningKind = "environment_changed"
         ours = packages_of(history, run.attempts[-1])
         for earlier in run.attempts[run.discarded : -1]:
             if names := changed_packages(history, packages_of(history, earlier), ours):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from isorun.model.entries import AttemptConcluded, RunPlanned, SettingProposed
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import TIME, from_strict, mean_of
-from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomKind, Status, StopRule, Verdict
+from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomKind, Status, StopRule, Verdict, WarningKind
 from isorun.model.plan import Params, Sweep, label, only, version_key
 from isorun.store import journal, lock
 from isorun.store.comparison import CodeComparison, identical_runs
@@ -26,7 +26,7 @@ from isorun.study.summary import RunMetrics
 
 @dataclass(frozen=True, slots=True)
 class RunWarning:
-    kind: str
+    kind: WarningKind
     text: str
 
 

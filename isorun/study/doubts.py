@@ -7,7 +7,7 @@ from typing import Any
 from isorun.model.entries import RunPlanned
 from isorun.model.history import AttemptHistory, RunHistory
 from isorun.model.metrics import number
-from isorun.model.outcome import ENDED_WELL, AttemptWarning, Checkpoint
+from isorun.model.outcome import ENDED_WELL, AttemptWarning, Checkpoint, WarningKind
 from isorun.model.plan import Objective, Requirement, as_text
 from isorun.model.units import show_size
 from isorun.study.outcome import Outcome, counted_attempts
@@ -128,7 +128,7 @@ def no_effect(run: RunPlanned, twin: RunPlanned) -> AttemptWarning:
     return AttemptWarning("no_effect", f"runs of `{run.name}` that differ in {differ} logged identical values; {fix}")
 
 
-def changed(kind: str, names: Sequence[str], *, between: str, fix: str) -> AttemptWarning:
+def changed(kind: WarningKind, names: Sequence[str], *, between: str, fix: str) -> AttemptWarning:
     """Returns the warning that files or packages changed. `kind` is `code_changed` or `environment_changed`."""
     named = ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
     return AttemptWarning(kind, f"{named} changed {between}; {fix}. If that is harmless, list it in `ignore_changes`")

@@ -12,9 +12,10 @@ from isorun.backends.cluster.budget import NodeBudget, NodeProblem
 from isorun.backends.cluster.connection import RemoteConnection
 from isorun.backends.cluster.remote import RemoteNode
 from isorun.model.errors import FatalError
+from isorun.model.machines import REPLACEMENTS
 from isorun.model.messages import RAY, SSH, NodeReady, ToNode
 from isorun.model.notices import Level, Message, WaitReason
-from isorun.model.plan import REPLACEMENTS, Experiment, Sweep
+from isorun.model.plan import Experiment, Sweep
 from isorun.model.units import show_count
 from isorun.scheduler.events import Event, NodeJoined, NodeLost
 from isorun.scheduler.sweep_state import SweepState

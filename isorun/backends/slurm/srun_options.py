@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Sequence
 
-from isorun.model.plan import SlurmConfig
+from isorun.model.machines import SlurmConfig
 
 _GPU_COUNTS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 

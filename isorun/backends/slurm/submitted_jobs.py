@@ -11,8 +11,9 @@ from isorun.backends.cluster.remote import RemoteNode
 from isorun.backends.slurm import commands, srun_options
 from isorun.backends.slurm.backend import SlurmBackend
 from isorun.background import BackgroundThread
+from isorun.model.machines import SlurmConfig
 from isorun.model.notices import WaitReason
-from isorun.model.plan import Experiment, SlurmConfig, Sweep
+from isorun.model.plan import Experiment, Sweep
 from isorun.model.units import show_count
 from isorun.policy.placement.feasibility import gpus_of
 from isorun.scheduler.sweep_state import SweepState

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from isorun.model.messages import Finish
+from isorun.model.outcome import WarningKind
 
 
 class Forked(Struct, tag=True):
@@ -69,7 +70,7 @@ class Probed(Struct, tag=True):
 
 
 class WorkerWarning(Struct, tag=True):
-    kind: str
+    kind: WarningKind
     text: str
 
 

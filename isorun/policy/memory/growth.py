@@ -4,6 +4,7 @@ import bisect
 import itertools
 import statistics
 from collections.abc import Sequence
+from typing import Literal
 
 from isorun.model.messages import Progress
 from isorun.model.outcome import AttemptWarning
@@ -150,8 +151,10 @@ def _rate(figures: Sequence[int], window: float) -> float:
     return (figures[-1] - figures[0]) / (window * (_STRETCHES - 1) / _STRETCHES)
 
 
-def _warning(kind: str, rate: float, held: int | None, room: int | None, cause: str) -> AttemptWarning:
+def _warning(
+    kind: Literal["gpu", "host"], rate: float, held: int | None, room: int | None, cause: str
+) -> AttemptWarning:
     text = f"{'GPU' if kind == 'gpu' else kind} memory grows by {show_size(rate * 60)} a minute"
     if held and room:
         text += f", and would reach the limit of {show_size(room)} in {show_duration(max(0, room - held) / rate)}"
-    return AttemptWarning(f"{kind}_growth", f"{text}: {cause}")
+    return AttemptWarning("gpu_growth" if kind == "gpu" else "host_growth", f"{text}: {cause}")

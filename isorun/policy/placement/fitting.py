@@ -5,9 +5,10 @@ from collections.abc import Callable, Container, Sequence
 
 from msgspec import Struct
 
+from isorun.model.machines import DeviceId
 from isorun.model.messages import Gpu, GpuStatus
 from isorun.model.notices import WaitReason
-from isorun.model.plan import DeviceId, MemoryAmount
+from isorun.model.plan import MemoryAmount
 from isorun.model.units import show_count, show_size
 from isorun.policy.memory.recovery import crowd_threshold
 
