@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from isorun.backends.cluster.budget import NodeBudget, NodeProblem
 from isorun.backends.slurm.job import gpus_in
 from isorun.backends.slurm.srun_options import for_job, gpus_asked_in
+from isorun.model.machines import SlurmConfig
 from isorun.model.messages import FromNode, NodeWarning
-from isorun.model.plan import SlurmConfig
 from isorun.node.streams import MARK, MarkedMessageReader, MessageWriter
 
 LOOK = {"entry": "trainings.py:look"}

@@ -167,7 +167,8 @@ def test_folders_of_every_format_open_whole_with_the_same_ids(lab, fixture):
     expected = json.loads((fixture / "results.json").read_text().replace("<folder>", str(lab.dir)))
     assert contains(lab.results("--history"), expected)
     in_folder = lab.results("--history", target=lab.dir / "out")
-    assert contains([record for record in in_folder if kinds(record) != ["superseded"]], expected)
+    current = {record["id"]: record for record in in_folder if kinds(record) != ["superseded"]}
+    assert len(current) == len(expected) and contains([current[record["id"]] for record in expected], expected)
     assert contains(lab.sweep(code=1), [{"id": one["id"], "attempts": one["attempts"]} for one in expected])
 
 

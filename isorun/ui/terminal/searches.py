@@ -138,7 +138,8 @@ def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]
         made = sum(map(results.reports_of, records))
         saved = round(sum(max(0, usual[kind_of(record)] - results.reports_of(record)) for record in stopped))
         share = saved / max(1, made + saved)
-        text += f" and saved about {share:.0%} of the training: {made:,} reports in place of {made + saved:,}"
+        if saved:
+            text += f" and saved about {share:.0%} of the training: {made:,} reports in place of {made + saved:,}"
     yield text + "."
 
 
