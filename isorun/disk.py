@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_MOST_FILES = 2000  # so that a folder with a data set in it costs no more than a moment
+_MOST_FILES = 2000  # stop counting here, so that a folder with a data set in it costs no more than a moment
 
 
 class Volume(NamedTuple):

@@ -22,7 +22,10 @@ class Backend(abc.ABC):
         self._selector.register(fd, selectors.EVENT_READ, read)
 
     def poll(self, seconds: float) -> list[Event]:
-        """Returns as soon as something has happened. A node's last event is `NodeLost`, however it went."""
+        """Returns the nodes' events as soon as there are any, or after `seconds`.
+
+        A node's last event is always `NodeLost`.
+        """
         for outbox in (connection.outbox for connection in self._connections() if connection.outbox.backlog):
             outbox.flush()
             seconds = min(seconds, _BACKLOG_POLL)

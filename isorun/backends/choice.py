@@ -8,7 +8,7 @@ from isorun.model.plan import Experiment, Sweep
 
 
 def open_cluster(sweep: Sweep, experiments: Sequence[Experiment]) -> ClusterBackend | None:
-    """Returns None if this machine is all that the sweep has."""
+    """Returns the backend for `hosts`, `ray` or Slurm, or None if the sweep uses only this machine."""
     if sweep.ray:
         from isorun.backends.ray.backend import RayBackend
 

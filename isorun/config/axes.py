@@ -21,7 +21,8 @@ def read_axes(space: YamlNode, others: Mapping[str, list[Any]], problems: Proble
     Each param comes after those that its `when` names. `others` holds the values of the params that are not searched.
     """
     nodes = {name: node for name, node in space.value.items() if node.value is not None or not node.text}
-    axes = {name: _read_axis(name, node, problems) for name, node in nodes.items()}  # null takes a default's away
+    # Null removes a param that `defaults` searches.
+    axes = {name: _read_axis(name, node, problems) for name, node in nodes.items()}
     for name, axis in axes.items():
         for problem in filter(None, (_why_never(axis, other, axes, others) for other in axis.when)):
             problems.add(nodes[name].line, f"`when` of `{name}` {problem}")

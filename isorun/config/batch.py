@@ -14,7 +14,7 @@ def read_batch(experiment: Section, space: Space) -> BatchConfig | None:
     section = experiment.section("batch", BatchKeys)
     if section is None:
         return None
-    if "param" not in section:  # it may come from `defaults`, so the schema cannot require it
+    if "param" not in section:  # `param` may come from `defaults`, so the schema cannot require it
         section.complain("param", "`batch` needs `param`, the name of the param that holds the batch size")
         return None
     values = {name: section.get(name) for name in BatchKeys.__struct_fields__}

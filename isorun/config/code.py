@@ -103,7 +103,7 @@ class CodeChecker:
 
     def _check_command(self, section: Section, name: str, cwd: str, env: dict[str, str], python: str | None) -> None:
         if name != escape(name) or (os.sep not in name and "PATH" in env):
-            return  # known only once a run starts
+            return  # the path is known only once a run starts
         if os.sep not in name:
             if not (shutil.which(name) or (python and shutil.which(name, path=os.path.dirname(python)))):
                 hint = "write `{python}` for isorun's own" if name.startswith("python") else "give its path"

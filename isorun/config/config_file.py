@@ -52,13 +52,17 @@ def check_paths(section: Section, space: Space, config: ConfigFile, resume_param
 
 
 def with_params(config: ConfigFile, params: Params, read_from: Path | None = None) -> str:
-    """Returns the text of the copy. Raises ValueError if the base cannot be read, or lacks a path."""
+    """Returns the text of the user's config file with the params set in it.
+
+    Raises ValueError if it cannot be read, or lacks a param.
+    """
     root = _with_params(_read(read_from or config.path), params, config)
     _anchor_includes(root, config.path.parent, set(), is_include=False)
     if _is_json(config.path):
         return as_file(SafeConstructor().construct_document(root))
     lines = (read_from or config.path).read_text(encoding="utf-8-sig", errors="replace").splitlines(keepends=True)
-    header = itertools.takewhile(lambda line: line.isspace() or line.startswith("#"), lines)  # as Hydra's `# @package`
+    # Keep the comments at the top, such as Hydra's `# @package`.
+    header = itertools.takewhile(lambda line: line.isspace() or line.startswith("#"), lines)
     return "".join(line for line in header if line.endswith("\n")) + str(
         yaml.serialize(root, allow_unicode=True, width=1 << 30)
     )
@@ -164,12 +168,15 @@ def _with_item(node: yaml.Node, path: str, value: Any, *, may_add: bool) -> yaml
 
 
 def _in_place_of(old: yaml.Node | None, value: Any) -> yaml.Node:
-    """Keeps a tag such as `!path` or `!!python/tuple`, unless it stood alone, as `!PLACEHOLDER` does."""
+    """Returns the YAML node for a new value.
+
+    It keeps the old one's tag, such as `!path`, unless that stood alone, as `!PLACEHOLDER` does.
+    """
     new = as_node(value)
     if not old or type(old) is not type(new) or old.value == "" or value is None:
         return new
     is_own_tag = not old.tag.startswith(_STANDARD) or old.tag.startswith(f"{_STANDARD}python/")
-    # A number in place of `!ref <lr>` is meant as it is.
+    # A number that replaces a tagged value, such as `!ref <lr>`, is written without the tag.
     if is_own_tag and (isinstance(value, str) or not isinstance(new, yaml.ScalarNode) or _is_number(old.value)):
         new.tag = old.tag
     return new

@@ -15,7 +15,7 @@ from isorun.config.writer import as_yaml
 from isorun.model.errors import UsageError
 
 _HEADER = "# `isorun run` adds to this file, and keeps your edits. `isorun sweep` runs what has not ended yet.\n"
-_LINES = re.compile("[^\n\x85\u2028\u2029]*[\n\x85\u2028\u2029]")  # as YAML counts them
+_LINES = re.compile("[^\n\x85\u2028\u2029]*[\n\x85\u2028\u2029]")  # splits lines as YAML does
 
 
 class SweepText:
@@ -40,7 +40,7 @@ class SweepText:
             self.text += "experiments:\n"
             self._root = yaml.compose(self.text, LOADER)
         self._name = str(file)
-        self._edits: list[tuple[int, int, str]] = []  # each replaces a span of the text
+        self._edits: list[tuple[int, int, str]] = []  # (start, end, new text) for each span to replace
         self._line_starts = [0, *(line.end() for line in _LINES.finditer(self.text))]
 
     def set_objective(self, metric: str, goal: str) -> None:
@@ -118,12 +118,15 @@ class SweepText:
         return self._line_starts[mark.line] + mark.column
 
     def _indent_of(self, listed: yaml.SequenceNode) -> int:
-        """Returns the column of its dashes. Its own mark is that of its anchor, if it has one."""
+        """Returns the column of a YAML list's dashes.
+
+        PyYAML's own position is that of the anchor, if the list has one.
+        """
         dash = re.compile(r"(?m)^ *(?=-\s)").search(self.text, self._line_starts[listed.start_mark.line])
         return len(dash[0]) if dash else listed.start_mark.column
 
     def _before_comments(self, line: int, indent: int) -> int:
-        """Returns where a list ends, given the line of what follows it, to which comments above that belong."""
+        """Returns where a YAML list ends, given the line of the next key. Comments just above that key stay with it."""
         belongs_to_next = re.compile(rf"\s*$|\s{{0,{max(0, indent - 1)}}}#")
         starts = self._line_starts
         while line < len(starts) - 1 and belongs_to_next.match(self.text[starts[line - 1] : starts[line]]):

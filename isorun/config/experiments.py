@@ -25,7 +25,7 @@ MAX_PARAMS_WEIGHT = 500_000_000
 
 
 class _Written(NamedTuple):
-    node: YamlNode  # with its defaults
+    node: YamlNode  # the experiment's keys, merged with `defaults`
     section: Section
     space: Space
 
@@ -89,7 +89,7 @@ class _Reader:
         (_, section, space), experiment = written, self._read(written, None)
         if experiment and space.search:
             found = list(read_searches(space, experiment, len(self.runs)))
-            if experiment.kept_code:  # a later call goes on with the search of an earlier one
+            if experiment.kept_code:  # a later `isorun run` call continues an earlier call's search
                 self._drop_searches_like(found)
             self.searches += found
             self.search_lines[experiment], kept = section.line, len(found)
@@ -109,7 +109,7 @@ class _Reader:
         self.searches = kept
 
     def add_stages(self, stage: stages.WrittenStage) -> None:
-        """Adds one for each kind of experiment that it follows, since those may differ in their params and keys."""
+        """Adds a stage for each kind of experiment that it follows, since those may differ in their params and keys."""
         if stage.after.top and "objective" not in self._sweep:
             self._problems.add(stage.line, _needs_objective("top"))
         alike: dict[str, list[tuple[Experiment, _Written]]] = {}
@@ -197,7 +197,7 @@ def _check_stage(section: Section, space: Space, experiment: Experiment, points:
 
 
 def _add_runs(section: Section, space: Space, experiment: Experiment | None, runs: dict[str, Run]) -> int:
-    """Returns how many `exclude` has left."""
+    """Adds an experiment's runs, and returns how many remain after `exclude`."""
     kept = 0
     for params in space.combinations():
         kept += 1

@@ -208,13 +208,15 @@ def _is_own_python(path: str) -> bool:
 
 
 def _with_params(words: list[str], keys: dict[str, Any], script: str) -> list[str]:
-    """Returns the words with every brace doubled that is no placeholder, and with one for the remaining params."""
+    """Returns the command's words as templates: literal braces are doubled, and a placeholder is added for the
+    remaining params.
+    """
     params = _param_names(keys)
     known = {*params, *BUILT_IN, *UNLESS_A_PARAM, "config_file"}
     named: set[str] = set()
     templates = []
     for word in words:
-        pieces = _PLACEHOLDER.split(word)  # text and names in turn
+        pieces = _PLACEHOLDER.split(word)  # literal text and placeholder names alternate
         for at, piece in enumerate(pieces):
             is_placeholder = at % 2 and (piece in known or ("after" in keys and piece.startswith("parent.")))
             named.update([piece] if is_placeholder else [])
@@ -246,5 +248,5 @@ def _uses_hydra_main(script: str) -> bool:
 
 
 def _as_text(words: list[str]) -> str | list[str]:
-    """Returns one line as it would be typed, unless a word needs quotes."""
+    """Returns the words as one line, as it would be typed, or as a list if a word needs quotes."""
     return " ".join(words) if all(re.fullmatch(r"[\w@%+=:,./{}-]+", word) for word in words) else words

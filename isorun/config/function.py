@@ -47,7 +47,7 @@ def _facts(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
     elif _is_array(thing):
         yield _digest(_values_of(thing))
     elif id(thing) not in seen:
-        seen[id(thing)] = thing  # kept alive, or its id could pass to another
+        seen[id(thing)] = thing  # keep the object alive, or its id could be reused
         for part in _parts(thing):
             yield from _facts(part, seen)
 

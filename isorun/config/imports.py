@@ -24,7 +24,7 @@ _MOST_FILES = 300
 class EntryImports(NamedTuple):
     # What it imports before it does anything else, in order: `module`, or `module:name,name` for `from ... import`.
     leading: tuple[str, ...] = ()
-    # It may set a variable or the import path before a later library loads, which then must not load earlier.
+    # True if the entry may set a variable or sys.path before importing a library, which then must not be preloaded.
     steers_the_rest: bool = False
     sources: tuple[Path, ...] = ()  # the files that were read to find this out
 

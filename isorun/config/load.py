@@ -42,7 +42,7 @@ def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
 
 
 def load_tree(root: YamlNode, file: Path, problems: Problems, *, check_code: bool = True) -> Sweep:
-    """Reads a sweep as if this file held it."""
+    """Reads a sweep from its parsed YAML. Paths in it are relative to `file`."""
     folder = file.absolute().parent
     name = file.stem
     top = Section(_as_mapping(root, problems), SweepKeys, problems)

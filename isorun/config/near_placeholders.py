@@ -16,7 +16,7 @@ _PATHS = ("run_dir", "workdir", "parent.dir")
 
 
 def near_placeholders(sweep: Sweep) -> list[str]:
-    """Returns a line for each."""
+    """Returns a note for each piece of text that looks like a placeholder but is not one."""
     notes = dict.fromkeys(_about_sweep_env(sweep))
     seen: set[tuple[Experiment, str]] = set()
     for experiment, params in _all_params(sweep):

@@ -12,7 +12,7 @@ from isorun.config.problems import brief, listing, suggest
 from isorun.config.schema import ResumeKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.config.stages import known_best, parent_placeholders
+from isorun.config.stages import parent_placeholders, valid_best_placeholders
 from isorun.model.plan import Experiment, Params, Program, ResumeConfig
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+(?:\.\w+)*)")
@@ -111,7 +111,10 @@ def split_words(section: Section, key: str) -> tuple[str, ...] | None:
 
 
 def check_placeholders(section: Section, experiment: Experiment, space: Space) -> set[str]:
-    """Returns the names that reach the program by a placeholder of their own, or by seeding."""
+    """Checks an experiment's placeholders.
+
+    Returns the params that reach the program by their own placeholder, or as its seed.
+    """
     program = experiment.program
     resume = experiment.resume
     before = section.problems.count
@@ -119,7 +122,7 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
     templates = {words_key: program.words, "cwd": [experiment.cwd], "env": list(experiment.env.values())}
     copy = ["config_file"] if "config_file" in section else []
     extra = [*copy, *(name for name in parent_placeholders(space) if name not in space.names)]
-    extra += known_best(section, space)
+    extra += valid_best_placeholders(section, space)
     extra += [experiment.seed_param] if experiment.seeded and experiment.seed_param not in space.names else []
     used = {
         name

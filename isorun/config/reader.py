@@ -34,7 +34,7 @@ def parse_tree(text: str, problems: Problems) -> YamlNode:
         return _Composer(yaml.parse(text, LOADER), problems).document()
     except yaml.MarkedYAMLError as error:
         line, message = _explain(error, text.split("\n"))
-        if "nesting depth" in message:  # libyaml looks ahead, and meets its own limit first
+        if "nesting depth" in message:  # libyaml reads ahead, and so reaches its own depth limit before ours
             check_depth(MAX_DEPTH + 1, line, problems)
         problems.stop(line, message)
 
@@ -70,7 +70,7 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
         message += f" ({error.context} that starts on line {marks[1] + 1})"
     if marks:
         for near in range(marks[0], max(-1, marks[0] - 3), -1):
-            if "\u00a0" in lines[near]:  # YAML stumbles over it only further down
+            if "\u00a0" in lines[near]:  # YAML reports a no-break space only on a later line
                 return near + 1, f"{message}; replace the no-break space in this line with an ordinary one"
     hints = (hint for pattern, hint in _SYNTAX_HINTS if marks and pattern.search(lines[marks[0]][:1000]))
     return marks[0] + 1 if marks else 0, f"{message}; {next(hints, 'check the indentation, brackets and quotes')}"
@@ -149,7 +149,7 @@ class _Composer:
                 if value.value is None and not value.text and re.search(r"[:=]|^[0-9]+(e-?[0-9]+)?$", name):
                     hint = "write `name: value` with a space after the colon, and numbers with a decimal point"
                     self._problems.add(key.line, f"`{brief(name)}` reads as a name with no value; {hint}")
-                # A block's first line is the one under its key, and an alias's is its anchor's.
+                # Errors should point at the key's line, and not at the line below it or at an alias's anchor.
                 own[name] = YamlNode(value.value, key.line, value.text, value.doubt, value.weight, value.depth)
         return inherited | own
 

@@ -69,7 +69,8 @@ def _read_first(node: YamlNode, space: Space, problems: Problems) -> Params:
         ):
             problems.add(node.line, f"`first` sets `{name}`, but not so that its `when` holds; add or correct that")
         elif isinstance(axis, Choice):
-            setting[name] = axis.choices[axis.index(value) or 0]  # 1.0 for 1, so that it is the same run
+            # Use the space's own spelling, such as 1 for 1.0, so that the run id is the same.
+            setting[name] = axis.choices[axis.index(value) or 0]
     return setting
 
 

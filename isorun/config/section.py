@@ -89,7 +89,7 @@ class Section:
         return None
 
     def fits(self, name: str) -> bool:
-        """Checks a key that may be a section, where it is none."""
+        """Checks the value of a key that can be a mapping, when something else was written."""
         return self._fits(name, self[name])
 
     def places(self) -> dict[str, str]:
@@ -111,7 +111,7 @@ class Section:
         if node.value is None and key.default is not msgspec.NODEFAULT:
             return False
         if _holds_sections(key.type):
-            return True  # checked when that section is opened
+            return True  # a nested mapping is checked when it is opened
         return self._fits(name, node)
 
     def _fits(self, name: str, node: YamlNode) -> bool:

@@ -74,7 +74,7 @@ class Space:
         return self._listed_values(name)
 
     def used_seeds(self) -> list[Any]:
-        """Returns those of this experiment and of all that it follows."""
+        """Returns the seeds of this experiment and of all the experiments before it in the chain of `after`."""
         names = (name for name in ("seed", self.seed_param) if name in self.names)
         own = [*self.seeds.values, *(value for name in names for value in self.values(name))]
         return own + (self.parent.used_seeds() if self.parent else [])
@@ -133,7 +133,7 @@ class Space:
         section = self._section
         axes = {}
         for name, node in (section["grid"].value if "grid" in section else {}).items():
-            if node.value is None and node.text:  # an explicit null takes a default's axis away
+            if node.value is None and node.text:  # an explicit null removes a grid param that `defaults` has
                 continue
             axes[name] = node.data(name, section.problems)
             if not isinstance(node.value, list) or not node.value:
@@ -151,7 +151,8 @@ class Space:
     def _read_searched(self) -> dict[str, Axis]:
         if not (search := self.search):
             return {}
-        written = self._section["search"].value  # these two may come from `defaults`, so the schema cannot require them
+        # `runs` and `space` may come from `defaults`, so the schema cannot require them.
+        written = self._section["search"].value
         if all(key not in written or written[key].value is None for key in ("runs", "time")):
             search.complain("runs", "`search` needs `runs`, the number of settings to try, or a `time`")
         if "space" not in search or not isinstance(search["space"].value, dict):

@@ -26,7 +26,7 @@ class WrittenStage(NamedTuple):
     """An experiment with `after`, before its parent is known."""
 
     node: YamlNode
-    name: str | None  # None if it is left to the entry
+    name: str | None  # None if the name will be taken from the entry
     after: After
     line: int
 
@@ -105,7 +105,7 @@ def parent_placeholders(space: Space) -> Iterator[str]:
 
 
 def parent_placeholders_for(parent: Space | None) -> Iterator[str]:
-    """Yields the placeholders that a child of this experiment may use."""
+    """Yields the `{parent...}` placeholders that a stage after this experiment may use."""
     prefix = "parent."
     while parent:
         yield from (prefix + name for name in ("dir", "id", *(f"params.{param}" for param in parent.names)))
@@ -114,20 +114,23 @@ def parent_placeholders_for(parent: Space | None) -> Iterator[str]:
 
 
 def parents_best_in(section: Section) -> tuple[str, ...]:
-    """Returns its placeholders such as `parent.best.step`. Which metrics the parent has shows only once it has run."""
+    """Returns the experiment's placeholders such as `parent.best.step`.
+
+    Their metric names can be checked only once the parent has run.
+    """
     written = [section[key].plain() for key in (*_TEMPLATES, "params", "grid", "cases") if key in section]
     found = (placeholder for text in texts_in(written) for placeholder in PARENT_PLACEHOLDER.finditer(text))
     return tuple(sorted({placeholder[0][1:-1] for placeholder in found if placeholder[2].startswith("best.")}))
 
 
-def known_best(section: Section, space: Space) -> list[str]:
-    """Returns those of them that reach back no further than its ancestors do."""
+def valid_best_placeholders(section: Section, space: Space) -> list[str]:
+    """Returns the experiment's `parent.best.*` placeholders, except those that go back more stages than there are."""
     return [name for name in parents_best_in(section) if name.partition("best.")[0].count(".") <= space.depth]
 
 
 def check_parent_placeholders(section: Section, space: Space, params: Mapping[str, object]) -> None:
     """Checks the `{parent...}` placeholders in params. Elsewhere they are checked with the other placeholders."""
-    known = {*parent_placeholders(space), *known_best(section, space)}
+    known = {*parent_placeholders(space), *valid_best_placeholders(section, space)}
     for param, value in params.items():
         for found in (match for text in texts_in(value) for match in _MEANT_FOR_PARENT.finditer(text)):
             if (name := found[0][1:-1]) not in known:

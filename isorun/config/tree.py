@@ -28,10 +28,10 @@ class YamlNode(Struct, gc=False):
     value: Any  # a scalar, a list of nodes, or a dict of nodes
     line: int
     text: str = ""  # a scalar as it was typed
-    doubt: str = ""  # why this scalar cannot be a param's value
+    doubt: str = ""  # if the text is ambiguous, such as `yes`, the reason to show the user
     weight: int = 4  # roughly its length in characters once every alias is written out
     depth: int = 0
-    function: Callable[..., Any] | None = None  # an `entry` from Python
+    function: Callable[..., Any] | None = None  # set if `entry` is a function that was passed from Python
 
     @property
     def children(self) -> list["YamlNode"]:

@@ -16,7 +16,7 @@ _NOT_FOR_RUNS = re.compile(
 class CallersVariables(Struct, frozen=True):
     """The environment variables in which an `isorun run` call differs from the sweep.
 
-    They may hold tokens, and so are never saved.
+    They may hold API keys, and so are never saved.
     """
 
     differing: dict[str, str] = {}

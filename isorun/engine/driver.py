@@ -90,7 +90,7 @@ class Driver:
         self._next_request_check = self._next_snapshot = 0.0
 
     def connect(self, backend: Backend) -> bool:
-        """Waits for its first nodes. False if a signal or the time limit came first."""
+        """Waits for the backend's first nodes. Returns False if a signal or the time limit came first."""
         self._backend = backend
         backend.wake_on(self._signals.fd)
         backend.wake_on(self._disk_done.fileno(), functools.partial(self._disk_done.recv, 1024))
@@ -142,7 +142,7 @@ class Driver:
                 self._handle(source.poll())
         self._handle([events.Tick(self._backend.wait_reasons() if self._backend else [])])
         self._handle(self._take_disk_results())
-        while self._warm_ups and not self._disk_results:  # by now their entries' imports have been read
+        while self._warm_ups and not self._disk_results:  # by now the imports of the runs' entries have been read
             self._sends += self.orders.warm_up(self._warm_ups.popitem()[1])
         self._commit_and_act()
         try:
@@ -171,7 +171,7 @@ class Driver:
         self._status.close()
         self._disk_done_sender.close()
         self._disk_done.close()
-        self._handle(self._take_signals())  # one that came this late must still end the process
+        self._handle(self._take_signals())  # a signal that came this late must still end the process
 
     def _handle(self, batch: Iterable[Event]) -> None:
         for event in batch:
@@ -193,7 +193,7 @@ class Driver:
                 self._disk_jobs.append(lambda: events.EndingRead(read()))
             case actions.RereadRuns():
                 self._rereader.submit(action.runs)
-            case actions.MoveOutputAside():  # only before any run starts, so the loop may wait for it
+            case actions.MoveOutputAside():  # this happens only before any run starts, so the loop may wait for it
                 self._after_commit.append(functools.partial(aside.finish_move, self.journal))
             case actions.RemoveProbeFiles():
                 self._disk_jobs.append(functools.partial(folder.remove_scratch, (output / action.run_dir).parent))
@@ -245,7 +245,7 @@ class Driver:
         if jobs or plans:
             work = itertools.chain((job() for job in jobs), self.orders.prepare(plans))
             self._disk_results.append(self._disk.submit(lambda: list(work)))
-            # The wait lets an ending and the next start share one sync.
+            # Waiting briefly lets one run's ending and the next run's start share one sync of the journal.
             for late in futures.wait([self._disk_results[-1]], seconds).not_done:
                 late.add_done_callback(self._wake)
         results: list[Event | None] = []

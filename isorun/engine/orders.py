@@ -64,7 +64,7 @@ class OrderBuilder:
         for experiment in {plan.run.experiment for plan in plans}:
             problems[experiment] = self.snapshots.restore(experiment)
             self._imports.refresh(experiment, self.snapshots.of(experiment))
-        for plan in plans:  # `find-batch` has no output folder, and makes do with today's code
+        for plan in plans:  # `find-batch` has no output folder, so it uses today's code
             yield self._prepare(plan, None if plan.run.probe_only else problems[plan.run.experiment])
 
     def _prepare(self, plan: AttemptPlan, problem: str | None) -> AttemptPrepared:
@@ -133,7 +133,10 @@ class OrderBuilder:
         )
 
     def _clear_the_way(self, plan: AttemptPlan, watch: FileSettings) -> str | None:
-        """Moves aside what the attempt must not begin from. Returns why it cannot start, if that fails."""
+        """Moves aside other runs' files that the attempt must not start from.
+
+        Returns an error message if that fails.
+        """
         try:
             if plan.files.follows_discarded:
                 displacing.displace_run_folder(self._sweep.output, plan.run_dir, plan.number - 1)
@@ -197,7 +200,10 @@ class OrderBuilder:
         )
 
     def _config_text(self, experiment: Experiment, params: Params) -> str:
-        """Returns its copy of `config_file`. Raises ValueError if the base has been spoilt since the sweep was read."""
+        """Returns the text of a run's copy of `config_file`.
+
+        Raises ValueError if the user's file has been broken since the sweep began.
+        """
         if not (config := experiment.config_file):
             return ""
         return config_file.with_params(config, params, self._code.as_runs_get(experiment, config.path))
@@ -233,7 +239,8 @@ class OrderBuilder:
 
     def _preload_spec(self, experiment: Experiment, entry: PythonEntry) -> PreloadSpec | None:
         known = self._imports.of(experiment)
-        if experiment.ranks or (experiment.code and not known):  # libraries read a rank's variables as they load
+        # Ranks start cold, since libraries read RANK and the like as they load.
+        if experiment.ranks or (experiment.code and not known):
             return None
         name = ":".join(filter(None, [entry.target, entry.function]))
         listed = self._sweep.preload

@@ -29,7 +29,7 @@ class Rereader:
         self._is_closed = False
 
     def submit(self, runs: list[OutdatedRun]) -> None:
-        question = msgspec.json.encode(runs)  # now, since their histories go on changing
+        question = msgspec.json.encode(runs)  # encode now, since the runs' histories go on changing
         self._thread = self._thread or BackgroundThread("reread")
         self._thread.submit(lambda: self._work(question, len(runs)))
 
@@ -69,7 +69,7 @@ class Rereader:
             process.stdin.write(question)
             process.stdin.close()
             for line in process.stdout:
-                with contextlib.suppress(msgspec.DecodeError):  # what a start-up hook has printed
+                with contextlib.suppress(msgspec.DecodeError):  # skip lines that a Python start-up hook has printed
                     yield msgspec.json.decode(line, type=Answer)
 
     def _tell(self, event: Event) -> None:

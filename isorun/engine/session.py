@@ -56,12 +56,12 @@ class SweepOptions(Struct, frozen=True):
 
 
 class SweepOutcome(Struct, frozen=True):
-    sweep: Sweep  # as last edited
-    history: SweepHistory | None  # None if the journal on the disk may lack some of it
+    sweep: Sweep  # the sweep file, as last edited
+    history: SweepHistory | None  # None if the journal on the disk may be incomplete
     worked_on: set[str]
     was_cut_short: bool  # it was stopped before it could queue anything
     signal: int | None
-    stopped_early: bool  # by a time limit, `isorun stop` or SIGUSR1
+    stopped_early: bool  # a time limit, `isorun stop` or SIGUSR1 ended it
     error: SweepError | None  # the error that ended the sweep, once it had begun
 
 
@@ -151,7 +151,10 @@ def _recover(driver: Driver, options: SweepOptions) -> bool:
 
 
 def _await_remote_attempts(driver: Driver) -> bool:
-    """Returns False if the sweep is stopped first."""
+    """Waits until an earlier start's attempts on other machines must be dead.
+
+    Returns False if the sweep is stopped first.
+    """
     sweep = driver.state.sweep
     says_so_at = time.monotonic() + _OLD_NODE_SECONDS
     while incoming.may_be_alive(sweep.output, sweep.node_timeout):
@@ -167,7 +170,7 @@ def _await_remote_attempts(driver: Driver) -> bool:
 
 
 def _begin(driver: Driver, options: SweepOptions) -> bool:
-    """Gives the scheduler the file. Returns whether there is work, for which nodes are then ready."""
+    """Passes the sweep file to the scheduler. Returns whether there is work, in which case the nodes are connected."""
     state = driver.state
     sweep = driver.state.sweep
     report = driver.reporter.report

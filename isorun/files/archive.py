@@ -35,7 +35,8 @@ class CodeArchive:
         self.files = self._folder / "files"
 
     def create(self) -> None:
-        for folder in (self._folder, self.files):  # never the output folder, which may have been removed
+        # Do not create the output folder itself, which the user may have removed.
+        for folder in (self._folder, self.files):
             folder.mkdir(mode=0o700, exist_ok=True)
 
     def add_file(self, path: str, contents: bytes, workdir: Path, umask: int) -> str:

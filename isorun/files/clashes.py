@@ -47,7 +47,7 @@ class SharedFile:
         if write and write["by"] == self._me:
             if state := ledger.state_of(self._path):
                 self._ledger.append({"by": self._me, "left": state})
-            else:  # such as a temporary file
+            else:  # the file is gone, as a temporary one would be
                 self._ledger.delete()
 
     def _judge_read(self, read: Event, lines: list[Line], *, has_failed: bool) -> Clash | None:
@@ -134,7 +134,7 @@ class SharedFile:
         state = ledger.state_of(self._path)
         if not (self.rewrite and self.rewrite["replaced"] and state) or kinds.looks_like_checkpoint(name):
             return False
-        if kinds.looks_like_results(name):  # it need not have grown, as when each run updates its row in every epoch
+        if kinds.looks_like_results(name):  # a results table need not have grown, as when each run updates its own row
             return bool(state[0] >= self.rewrite["replaced"][0] / 2)
         before = self.rewrite["words"]
         now = contents.words_in(self._path)

@@ -24,7 +24,7 @@ def displace_run_folder(output: Path, run_dir: str, attempt: int) -> None:
 
 
 def displace_others_files(settings: FileSettings, families: Collection[str]) -> None:
-    """Takes away what other runs have left at such paths, and the rest of each checkpoint's folder with it."""
+    """Moves away the files that other runs left at these paths, together with the rest of each checkpoint's folder."""
     folders = {os.path.dirname(family) for family in families}
     folders = {folder for folder in folders if kinds.looks_like_checkpoint(os.path.basename(folder))}
     ours = {*settings.earlier_attempts, *settings.ancestors}
@@ -59,7 +59,7 @@ def _move(path: str, folder: Path, name: Path) -> None:
         return
     folder.mkdir(mode=0o700, exist_ok=True)
     target = folder / name
-    if os.path.lexists(target):  # from an earlier attempt
+    if os.path.lexists(target):  # an earlier attempt has already moved a file of this name
         target.rename(_unused(target))
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(path, target)

@@ -26,7 +26,7 @@ def versions_of(modules: Collection[str], installed: dict[str, list[str]]) -> di
 @functools.cache
 def _modules_of(site: str, folder: str) -> frozenset[str]:
     name = folder.partition("-")[0]
-    # If it has been upgraded since, its modules are most likely called as before.
+    # If the package has been upgraded since, its modules most likely have the same names.
     for path in [
         Path(site, folder),
         *([] if os.path.exists(f"{site}/{folder}") else Path(site).glob(f"{name}-*-info")),

@@ -15,7 +15,7 @@ from isorun.files.clashes import Event, SharedFile
 from isorun.model.file_use import Clash, FileSettings, FileUse, KnownCode, Overwrite, family_of
 from isorun.worker.files import kinds
 
-_CONFIGS_BEFORE_DATA = 10  # a training reads its configs before it reads a data set of files with their suffix
+_CONFIGS_BEFORE_DATA = 10  # after this many files with a config's suffix, further ones are taken for a data set
 
 
 def begin_log(settings: FileSettings, known: KnownCode) -> None:
@@ -62,7 +62,7 @@ def read_log(log: str, *, has_failed: bool) -> FileUse:
 def _events_in(log: str) -> Iterator[Event]:
     with contextlib.suppress(OSError), open(log, "rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError):  # cut off by a kill
+            with contextlib.suppress(ValueError):  # skip a line that a kill has cut off
                 yield json.loads(line)
 
 

@@ -23,7 +23,7 @@ _SHAPE = 2
 _CONTENT = 4
 _FLOATS = 5
 _DOUBLES = 6
-_FORMATS = {1: "<f", 2: "<d"}  # by dtype
+_FORMATS = {1: "<f", 2: "<d"}  # struct formats for TensorFlow's float and double dtypes
 
 
 class Event(NamedTuple):
@@ -33,7 +33,7 @@ class Event(NamedTuple):
 
 
 def parse_event(record: bytes) -> Event | None:
-    """Returns None for a damaged record."""
+    """Parses one TensorBoard event. Returns None if it is damaged."""
     try:
         fields = dict(_fields(record))
         values = (dict(_fields(value)) for _, value in _fields(fields.get(_SUMMARY, b"")))
@@ -71,7 +71,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _varint(message: bytes, at: int) -> tuple[int, int]:
-    """Returns the number that begins there, and where it ends."""
+    """Returns the protobuf integer that begins at this offset, and the offset after it."""
     value = shift = 0
     while message[at] & 0x80:
         value |= (message[at] & 0x7F) << shift

@@ -39,7 +39,8 @@ def as_value(text: str) -> Any:
     r"""Returns a number where the text is one, allowing for the punctuation and the wrappers that `\S+` picks up."""
     bare = text.strip().rstrip(",;)]}%").strip("'\"").removesuffix(".")
     wrapped = _WRAPPED.fullmatch(text.strip()) if "(" in text or "[" in text else None
-    if wrapped and len(wrapped["open"]) == len(wrapped["close"]):  # otherwise it is the first of several
+    # Unbalanced brackets mean that the number is the first of a list.
+    if wrapped and len(wrapped["open"]) == len(wrapped["close"]):
         bare = wrapped["number"]
     for parse in (int, float):
         with contextlib.suppress(ValueError):

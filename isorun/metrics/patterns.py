@@ -25,11 +25,11 @@ _SLICE_SECONDS = 0.1
 # A pattern's cost is counted in ticks of CPU time, so a busy machine skips no more lines than an idle one.
 _TICK_SECONDS = 0.005
 _TICKS_PER_LINE = 100
-_SPARE_TICKS = 400  # once a pattern has spent these on slow lines, it gets only a tick or two for each
+_SPARE_TICKS = 400  # once a pattern has spent this many ticks on slow lines, it gets only a tick or two for each line
 
 
 class PatternProgress(Struct):
-    lines: int = 0  # without overwritten frames, whose number depends on where each read happened to end
+    lines: int = 0  # lines read so far, not counting a progress bar's overwritten frames
     matched: set[str] = set()
     slow_ticks: dict[str, int] = {}
     too_slow: set[str] = set()
@@ -72,7 +72,10 @@ class PatternReader:
         return points
 
     def note_logged(self, point: dict[str, Any]) -> None:
-        """Takes a point from another source. If that has the objective, the log need not be searched for it."""
+        """Notes a point that the run logged itself.
+
+        If it has the objective, the printed output need not be searched for that.
+        """
         if self._fallback in point:
             self._patterns.pop(self._fallback or "", None)
 
@@ -117,7 +120,8 @@ class PatternReader:
 
     def _tick(self, number: int, frame: FrameType | None) -> None:
         self._ticks += 1
-        if (name := self._matching) is not None and self._ticks > 1:  # any line can be hit by one tick
+        # One tick can hit any line by chance, so wait for a second.
+        if (name := self._matching) is not None and self._ticks > 1:
             spent = self._progress.slow_ticks[name] = self._progress.slow_ticks.get(name, 0) + 1
             if self._ticks > _TICKS_PER_LINE or spent > _SPARE_TICKS:
                 self._matching = None

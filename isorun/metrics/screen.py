@@ -24,7 +24,7 @@ class ScreenLine(NamedTuple):
 class Screen:
     def __init__(self) -> None:
         self._buffer = LineBuffer(_LONGEST_LINE)
-        self._frame = b""  # ended by \r, and so far neither drawn over nor followed by a newline
+        self._frame = b""  # the last text that ended in \r, until it is drawn over or a newline follows
 
     def feed(self, data: bytes, *, last: bool = False) -> list[ScreenLine]:
         """Returns the lines that `data` adds to the screen.

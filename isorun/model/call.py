@@ -5,8 +5,9 @@ from msgspec import Struct
 
 class Call(Struct, frozen=True):
     runs: frozenset[str] = frozenset()  # ids of the runs that are known in advance
-    open_ended: frozenset[str] = frozenset()  # the identities of its searches, races and stages
-    identities: frozenset[str] = frozenset()  # of all its experiments
+    # Identity hashes of its searches, races and stages, whose runs are not known yet.
+    open_ended: frozenset[str] = frozenset()
+    identities: frozenset[str] = frozenset()  # identity hashes of all its experiments
     retry_failed: bool = False
     env: dict[str, str] = {}
 

@@ -43,14 +43,14 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     params: Params
     swept: tuple[str, ...]
     dir: str
-    # These are from format 2.
+    # The fields below were added in format 2.
     experiment: str | None = None  # a hash of what else its id depends on
     parent: str | None = None
-    parent_params: Params = {}  # those that tell the parent apart
-    # These are from format 3.
+    parent_params: Params = {}  # the params that tell its parent apart from other parents
+    # The fields below were added in format 3.
     version: Any = None
     looks: int = 1  # how many times a race may compare its setting with the others
-    from_best: tuple[str, ...] = ()  # params that come from its parent's best point, and are no part of its setting
+    from_best: tuple[str, ...] = ()  # params that hold `{parent.best...}`. They differ between seeds of one setting
 
     @classmethod
     def of(cls, run: Run) -> "RunPlanned":
@@ -100,7 +100,7 @@ class SettingProposed(_Entry, frozen=True, tag="proposed"):
     id: str  # the id that a run with just these params would have
     experiment: str
     params: Params  # without the seed
-    searched: tuple[str, ...]  # the names in the space at the time
+    searched: tuple[str, ...]  # the params that the search space had at the time
     runs: list[str]
     parent: str | None = None
 
@@ -114,7 +114,7 @@ class RunsAdded(_Entry, frozen=True, tag="added"):
 class SeedsRaised(_Entry, frozen=True, tag="seeds"):
     """A race gives a setting this many seeds. From format 3."""
 
-    first: str  # the id of the run with its first seed
+    first: str  # the id of the setting's run with the first seed
     count: int
 
 
@@ -136,7 +136,7 @@ class RunRequeued(_Entry, frozen=True, tag="queued"):
 
     id: str
     reason: str
-    # None when the user asked, or a bad GPU was to blame. It then starts afresh, with all of its retries.
+    # None if the user asked for the retry, or a bad GPU was to blame. The run then gets all of its retries again.
     settings: MemorySettings | None = field(default=None, name="tuning")
 
 
@@ -156,7 +156,7 @@ class AttemptStarted(_Entry, frozen=True, tag="started"):
     settings: MemorySettings = field(default=MemorySettings(), name="tuning")
     changes: Params = {}  # params that OOM recovery has changed
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
-    # These are from format 2.
+    # The fields below were added in format 2.
     patterns_hash: str | None = None  # of the `metrics` patterns
     checkpoint: Checkpoint | None = None
     config_file: str | None = None  # the path of this attempt's copy of the config
@@ -188,10 +188,10 @@ class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
     usage: PeakMemory = PeakMemory()
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
     oom_details: OomDetails | None = field(default=None, name="shortage")
-    log: str | None = None  # tells which attempt it is, should the line of its start be damaged
+    log: str | None = None  # the log's path identifies the attempt, in case the journal's line for its start is damaged
     log_is_read: bool = True  # the metric patterns have read the log to its end
     stopped_early: bool = False  # early stopping ended it. From format 2
-    # These are from format 3.
+    # The fields below were added in format 3.
     code: str | None = None  # the fingerprint of the files that it used
     packages: str | None = None  # the fingerprint of the packages that it imported
 
@@ -252,7 +252,7 @@ class FilesDeleted(_Entry, frozen=True, tag="deleted"):
     """`isorun clean` is about to delete these from a run's folder. From format 3."""
 
     id: str
-    paths: list[str]  # relative to that folder. A folder stands for all that it holds
+    paths: list[str]  # relative to the run's folder. A folder means all that it holds
 
 
 class RunOutputsFound(_Entry, frozen=True, tag="outputs"):
@@ -285,8 +285,8 @@ class RunsReset(_Entry, frozen=True, tag="reset"):
 
     ids: list[str]
     aside: str
-    moved: bool = True  # False from format 2, where the files move afterwards
-    settings: list[str] = []  # proposals to forget, since their search begins anew. From format 2
+    moved: bool = True  # whether the folders had moved already. From format 2 they move afterwards
+    settings: list[str] = []  # the search proposals to forget. From format 2
 
 
 class OutputMoved(_Entry, frozen=True, tag="moved"):
@@ -296,7 +296,7 @@ class OutputMoved(_Entry, frozen=True, tag="moved"):
 class ExperimentCancelled(_Entry, frozen=True, tag="experiment_cancelled"):
     """An experiment's search or race makes no more runs, since its `isorun run` got a Ctrl-C. From format 3."""
 
-    experiment: str  # its identity
+    experiment: str  # the experiment's identity hash
     is_undone: bool = False
 
 

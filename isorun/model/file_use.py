@@ -26,11 +26,11 @@ class FileSettings(Struct, frozen=True):
     umask: int
     run: str
     experiment: str
-    # Attempts, each as `attempt_name` gives it.
+    # The fields below name attempts as `attempt_name` does.
     attempt: str
     earlier_attempts: list[str]  # attempts of the same run, whose files count as its own
     ancestors: list[str]
-    began: str  # a file that was last changed as the attempt began
+    began: str  # a file whose modification time marks the start of the attempt
     named_by_shell: list[str] = []  # files that the attempt's shell script may write
 
 
@@ -46,7 +46,8 @@ class Clash(Struct, frozen=True, omit_defaults=True):
     path: str
     other_run: str | None  # None if it was no run of this sweep
     is_proven: bool = True  # the other run's version is known to differ
-    unless_ended_by: float | None = None  # the other run may have been writing at this time, if it was still alive
+    # No clash if the other run had ended by this time, since it cannot have been writing then.
+    unless_ended_by: float | None = None
 
 
 class Overwrite(Struct, frozen=True, omit_defaults=True):
@@ -58,7 +59,7 @@ class Overwrite(Struct, frozen=True, omit_defaults=True):
 
 
 class FileUse(Struct, frozen=True, omit_defaults=True):
-    fingerprint: str | None = None  # of `code`
+    fingerprint: str | None = None  # a hash of all the hashes in `code`
     code: dict[str, str] = {}  # path → hash
     environment: str | None = None  # tells one installation of Python from another
     packages: dict[str, str] = {}  # name → version
@@ -77,5 +78,5 @@ def attempt_name(run_id: str, started_at: float) -> str:
 
 
 def family_of(path: str) -> str:
-    """Returns what paths have in common that differ only in a date, a step or another number."""
+    """Returns a pattern shared by paths that differ only in a number, such as `ckpt-100.pt` and `ckpt-200.pt`."""
     return re.sub(r"\d+", "#", path)

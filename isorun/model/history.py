@@ -49,7 +49,7 @@ class AttemptHistory(Struct, gc=False):
     cancel_requested: bool = False
     early_stop: EarlyStop | None = None  # the decision to stop it early, if one was made
     reread_with: str | None = None  # hash of the patterns with which its log was read again
-    metrics_so_far: MetricSummary | None = None  # of an open attempt, as a reader of the results has found them
+    metrics_so_far: MetricSummary | None = None  # the metrics of a running attempt, once `isorun results` has read them
 
     @property
     def metrics(self) -> MetricSummary:
@@ -147,17 +147,19 @@ class RunHistory(Struct, gc=False):
 class SweepHistory:
     def __init__(self) -> None:
         self.runs: dict[str, RunHistory] = {}
-        self.listed: dict[str, None] = {}  # ids, in order
+        # The ids of the sweep's current runs, in the file's order. `runs` also has removed ones.
+        self.listed: dict[str, None] = {}
         self.objective: Objective | None = None
-        # By experiment and parent, and then by id in the order proposed.
+        # Search proposals, by (experiment, parent) and then by id, in the order proposed.
         self.proposals: dict[tuple[str, str | None], dict[str, SettingProposed]] = {}
         self.code: dict[str, dict[str, str]] = {}  # fingerprint → path → hash
         self.packages: dict[str, PackagesRecorded] = {}  # by fingerprint
         self.ignored_changes: list[str] = []
-        self.shared_files: set[str] = set()  # the families of all that runs have been seen to share
-        self.taking_turns: dict[str, dict[str, bool]] = {}  # experiment → family → whether it is inherited
-        self.seed_counts: dict[str, int] = {}  # of a race's settings, by the id of the run with the first seed
-        self.cancelled_experiments: set[str] = set()  # by identity
+        self.shared_files: set[str] = set()  # path patterns of all the files that runs have been seen to share
+        # Experiment → shared file's pattern → whether runs start from it.
+        self.taking_turns: dict[str, dict[str, bool]] = {}
+        self.seed_counts: dict[str, int] = {}  # how many seeds each setting of a race has, by the id of its first run
+        self.cancelled_experiments: set[str] = set()  # identity hashes
         self.rankings: dict[str, list[list[str]]] = {}
         self.superseded: set[str] = set()  # runs that were ever superseded; they may have been listed again since
         self.profiles: dict[str, MemoryProfile] = {}
@@ -206,7 +208,8 @@ class SweepHistory:
                 run.queued = self.unfinished_move = None  # nothing starts before a move has finished
             case AttemptConcluded():
                 run = self.runs[entry.id]
-                if entry.log and entry.log != (start := run.attempts[-1].start).log:  # its start's line is damaged
+                # The journal's line for this attempt's start is damaged.
+                if entry.log and entry.log != (start := run.attempts[-1].start).log:
                     metrics = f"{entry.log.removesuffix('.log')}.metrics.jsonl"
                     run.attempts.append(AttemptHistory(structs.replace(start, log=entry.log, metrics=metrics)))
                 run.attempts[-1].end, run.queued = entry, None

@@ -14,7 +14,7 @@ from isorun.model.timeline import MemorySample
 from isorun.model.units import show_size
 
 SSH, RAY = "ssh", "ray"  # used in place of a Slurm job id
-MAX_STANDBYS = 8  # workers that a node keeps ready
+MAX_STANDBYS = 8  # the most warm workers that a node keeps ready
 
 StopReason = Literal[
     "stop", "timeout", "stall_timeout", "exit_timeout", "host_memory", "lost_keeper", "probed", "early_stop"
@@ -22,11 +22,11 @@ StopReason = Literal[
 Finish = Literal["returned", "exited", "raised", "terminated"]
 GpuState = Literal[
     "ready",
-    "leased",  # by another sweep
+    "leased",  # another sweep holds it
     "stuck",  # an ended run's memory has not come back
     "lost",
-    "prohibited",  # by its compute mode
-    # Only the scheduler knows these two.
+    "prohibited",  # its compute mode forbids all use
+    # The node never reports the next two; the scheduler adds them.
     "suspect",
     "faulty",
 ]
@@ -38,7 +38,7 @@ class Gpu(Struct, frozen=True):
     index: int
     uuid: str
     name: str
-    total: int | None  # what programs can use, which is the host's memory for a GPU that has none of its own
+    total: int | None  # usable memory in bytes. A GPU with none of its own uses the host's
 
     @property
     def is_mig(self) -> bool:
@@ -56,7 +56,7 @@ class Gpu(Struct, frozen=True):
 
 
 def hardware_of(gpus: Sequence[Gpu]) -> str:
-    """Names a kind of GPU. Of several, the smallest decides what fits. Journals hold these names."""
+    """Returns a name for this kind of GPU, going by the smallest of several. Journals hold these names."""
     smallest = min(gpus, key=lambda gpu: gpu.total or 0, default=None)
     return smallest.kind if smallest else "CPU"
 
@@ -66,11 +66,11 @@ class GpuStatus(Struct, frozen=True):
 
     state: GpuState = "ready"
     exclusive: bool = False  # its compute mode allows one process
-    exclusive_holder: str | None = None  # that process, if it is someone else's
+    exclusive_holder: str | None = None  # the other user's process that holds a GPU in exclusive mode
     used: int | None = None
     others: int = 0  # the part of `used` that is not this sweep's
-    holders: tuple[str, ...] = ()  # who those others are
-    caller: int = 0  # the part of `others` that the process which runs the sweep holds, as a notebook may
+    holders: tuple[str, ...] = ()  # descriptions of the other users' processes
+    caller: int = 0  # the part of `others` that the sweep's own process holds, as a notebook may
 
 
 class ProcessSpec(Struct, frozen=True):
@@ -78,9 +78,9 @@ class ProcessSpec(Struct, frozen=True):
 
     command: list[str] | None  # None for a Python worker
     cwd: str
-    env: dict[str, str]  # on top of the node's own
+    env: dict[str, str]  # added to the node's own environment
     gpus: list[str]
-    python: str | None = None  # the worker's interpreter, unless that is the node's own
+    python: str | None = None  # the worker's interpreter, or None for the node's own
     unset: tuple[str, ...] = ()  # variables to remove from the node's environment
 
 
@@ -101,7 +101,7 @@ class PythonEntry(Struct, frozen=True):
     function: str
     args: list[str]
     workdir: str
-    import_path: list[str]  # the caller's, for a pickled function
+    import_path: list[str]  # the caller's sys.path, for a pickled function
 
 
 class HookSettings(Struct, frozen=True):
@@ -119,7 +119,7 @@ class RunPaths(Struct, frozen=True):
     metrics: str
     params: str
     ending: str  # where the node keeps `AttemptEnded` until the journal has it
-    wandb_config: str | None  # for the params in W&B's format
+    wandb_config: str | None  # the file for the params, in W&B's format
     trainer_stop: str | None  # a Trainer makes this file, and stops once the node has written to it
     config_file: str | None
 
@@ -136,7 +136,7 @@ class Limits(Struct, frozen=True):
 class StartAttempt(Struct, frozen=True, tag=True):
     run_id: str
     attempt: int
-    problem: str | None  # why it must fail without starting
+    problem: str | None  # if set, the attempt fails with this message instead of starting
     params_json: str
     wandb_config_json: str
     config_text: str
@@ -214,7 +214,7 @@ class NodeReady(Struct, frozen=True, tag=True):
     warnings: list[str]
     seconds_left: float | None = None  # until the node's own Slurm job ends
     python: str = ""  # the node's interpreter and its torch version
-    sharers: int = 1  # how many nodes like it may be using its machine's cores
+    sharers: int = 1  # how many nodes may be sharing its machine's cores
 
 
 class GpuStatuses(Struct, frozen=True, tag=True):
@@ -229,19 +229,19 @@ class NodeWarning(Struct, frozen=True, tag=True):
 
 class Progress(Struct, frozen=True, tag=True):
     run_id: str
-    metrics: dict[str, Any]  # a few of the latest
+    metrics: dict[str, Any]  # a few of the latest values
     memory: MemorySample
     warnings: list[AttemptWarning] = []
-    points: int = 0  # logged so far
-    seconds: float = 0  # since its code began
-    trend: list[float] = []  # a few values from along this attempt's curve of the objective
+    points: int = 0  # how many points it has logged so far
+    seconds: float = 0  # since the user's code began
+    trend: list[float] = []  # a sample of the objective's values, for the small curve in `status`
 
 
 class ObjectiveReported(Struct, frozen=True, tag=True):
     """More of a run's curve. Unlike `Progress` it is never dropped, and it comes before the attempt's ending."""
 
     run_id: str
-    values: list[tuple[int, float | str]]  # each after the number of its report, and spelled as strict JSON
+    values: list[tuple[int, float | str]]  # (report number, value) pairs, with NaN and infinity as text
     starts_anew: bool  # the values replace all earlier ones, as when a resumed attempt has gone back
     inherited: int  # how many of the curve's reports earlier attempts have made
 
@@ -255,12 +255,12 @@ class MemoryContext(Struct, frozen=True):
     holders: tuple[str, ...] = ()
     host_total: int | None = None
     shm_total: int | None = None
-    neighbours: int = 0  # the most attempts that ran on its node at the same time
-    gpu_neighbours: int = 0  # the same, on its GPUs
+    neighbours: int = 0  # the most other attempts that ran on its node at the same time
+    gpu_neighbours: int = 0  # the most other attempts that shared its GPUs
 
 
 class FullDisk(Struct, frozen=True):
-    volume: str  # its mount point
+    volume: str  # the disk's mount point
     free: int
     is_certain: bool
     words: str = ""  # the run's own error message
@@ -280,14 +280,14 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     seconds: float | None = None  # until the worker ended, on the node's monotonic clock
     exit_code: int | None = None  # minus the signal's number, if one killed it
     limits: Limits = Limits()
-    must_return: bool = False  # it is a function, whose exit code 0 proves nothing if it never returned
+    must_return: bool = False  # True for a function entry, whose exit code 0 proves nothing if it never returned
     hardware: str = "CPU"
     may_expand: bool = False  # the user's allocator settings allow isorun to turn on expandable segments
     stop_reason: StopReason | None = None
     trainer_has_stopped: bool = False  # its Trainer stopped early, as it was asked to
-    finish: Finish | None = None  # as the worker reported it
+    finish: Finish | None = None  # how the worker said that the code ended
     exceptions: list[str] = []  # "Type: message", from the one raised last back to its first cause
-    tracebacks: list[str] = []  # the frames of each
+    tracebacks: list[str] = []  # the stack frames of each exception
     workdir: str = ""
     stack_summary: str = ""  # where its processes were when a time limit ended it
     start_error: str | None = None
@@ -299,7 +299,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     probe_saw: list[str] = []  # the kinds of step that a batch probe has taken
     gpu_lost: bool = False
     suspect_gpus: list[str] = []  # GPUs to blame if the error is the hardware's. Empty if it could be any
-    gpu_fullness: float | None = None  # near the end, from 0 to 1
+    gpu_fullness: float | None = None  # the share of GPU memory in use near the end, from 0 to 1
     released: bool | None = None
     usage: PeakMemory = PeakMemory()
     memory_context: MemoryContext = MemoryContext()

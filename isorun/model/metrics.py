@@ -9,22 +9,23 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-# A point is one line of a metrics file. These keys of it are no metrics. The worker side spells them out again.
+# A point is one line of a metrics file. The keys below are not metrics. worker/client.py repeats them.
 TIME = "_time"
-SOURCE = "_isorun_source"  # what gave the point, unless the run logged it itself. study/names.py lists the sources
-NOTE = "_isorun_note"  # what a Trainer says of itself: "resumed", "resumed_mid_epoch" or "trainer_resumed"
+SOURCE = "_isorun_source"  # where the point came from, such as W&B. study/names.py lists the sources
+NOTE = "_isorun_note"  # a Trainer's note that it resumed: "resumed", "resumed_mid_epoch" or "trainer_resumed"
 RANK = "_isorun_rank"  # which of several ranks logged it
 RANKS = "_isorun_ranks"  # how many ranks write to the run's log
-LINE = "_isorun_line"  # of the log, in which a pattern found it
+LINE = "_isorun_line"  # the number of the log's line in which a pattern found the point
 EVENTS_FILE = "_isorun_events"  # the path of a TensorBoard file that the run writes
 NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS, LINE, EVENTS_FILE})
 
-FROM_LOG = "log"  # a pattern found it
-PRINTED = "printed"  # it is the objective, and was found in the log by its name, unasked
-OVERWRITTEN = "frame"  # a pattern found it in a frame of a progress bar that was then drawn over
-FROM_TENSORBOARD = "tensorboard"  # followed by a colon and the writer's folder
+FROM_LOG = "log"  # source: one of the user's `metrics` patterns
+PRINTED = "printed"  # source: the objective, found in the printed output by its name
+OVERWRITTEN = "frame"  # source: a frame of a progress bar that was then drawn over
+FROM_TENSORBOARD = "tensorboard"  # source: followed by a colon and the writer's folder
 
-COUNTERS = ("fold", "epoch", "step", "global_step", "iter", "iteration")  # the outermost loop first
+# The metrics that count progress, from the outermost loop to the innermost.
+COUNTERS = ("fold", "epoch", "step", "global_step", "iter", "iteration")
 OUTER_COUNTERS = COUNTERS[:2]
 MAX_NAMES = 10_000
 
@@ -61,7 +62,7 @@ def parse_point(line: bytes) -> Point | None:
     try:
         return _decode_flat(line)
     except (ValueError, msgspec.DecodeError):
-        pass  # nested, or not strict JSON
+        pass  # the line has nested values, or is not strict JSON
     try:
         point = json.loads(line.decode(errors="replace"))
         if b"\\u" in line:  # half a surrogate pair can be read, but never written again
@@ -111,12 +112,12 @@ class CurveSummary(Struct, frozen=True, omit_defaults=True):
     first_attempt: int = 0  # the index of the last attempt that began the training anew
     count: int = 0  # how many reports the curve has
     best: dict[str, Any] | None = None  # each metric's value at the position where the objective was best
-    elsewhere: list[str] = []  # metrics that have values only for other positions than that
+    elsewhere: list[str] = []  # metrics that were logged only at other steps than the best
     mean: Any = None
     last: Any = None  # the last windowed value, if the objective has a `window`
-    improvements: list[tuple[int, float]] = []  # each report that set a new best, with its value
+    improvements: list[tuple[int, float]] = []  # (report number, value) for each new best
     non_numbers: int = 0  # values under the objective's name that are no numbers
-    may_repeat: bool = False  # it joins several attempts, and nothing shows whether they overlap
+    may_repeat: bool = False  # the curve joins attempts that may overlap, with no counter to tell
 
 
 class MetricSummary(Struct, omit_defaults=True):
@@ -125,7 +126,7 @@ class MetricSummary(Struct, omit_defaults=True):
     last: dict[str, Any] = {}
     low: dict[str, Any] = {}
     high: dict[str, Any] = {}
-    objective: CurveSummary | None = None  # only format 2 has it, and of this attempt alone
+    objective: CurveSummary | None = None  # only format 2 has this, and it covers just this attempt
     digest: str | None = None  # a hash of all its results, unless another training could match them by chance
     notes: list[str] = []
 

@@ -22,9 +22,9 @@ class Place(Struct, frozen=True):
 
 
 class WaitReason(Struct, frozen=True):
-    kind: str  # stays the same while only the figures in `text` move
+    kind: str  # identifies the reason, while the figures in `text` change
     text: str
-    routine: bool = False  # the sweep's own runs are in the way, as they should be
+    routine: bool = False  # the wait is only for the sweep's own runs
     broken: bool = False  # a GPU needs looking at
 
     def on_node(self, name: str) -> "WaitReason":
@@ -42,7 +42,7 @@ class RunStarted(Notice, frozen=True):
     run: RunPlanned
     place: Place
     attempt: int
-    reason: str | None  # None for a first attempt with the params as written
+    reason: str | None  # why this attempt differs. None for a first one with the params as written
 
 
 class RunWarned(Notice, frozen=True):
@@ -66,7 +66,7 @@ class ProbeEnded(Notice, frozen=True):
     run: Run
     place: Place
     verdict: Verdict
-    result: ProbeResult | None  # None if others filled the GPU, so that the probe says nothing
+    result: ProbeResult | None  # None if other users filled the GPU, so that the probe shows nothing
 
 
 class BatchSearchEnded(Notice, frozen=True):
@@ -119,7 +119,7 @@ class ParentsChosen(Notice, frozen=True):
     stage: str
     follows: str
     top: int
-    settings: list[RunPlanned]  # a run of each. Fewer than `top` if no more have finished
+    settings: list[RunPlanned]  # one run of each chosen setting. Fewer than `top` if no more have finished
     tied: list[RunPlanned]  # a run of each setting that is left out, although it equals the last one taken
     passed_over: list[RunPlanned]  # a run of each setting that has a better mean, but has lost a seed
 
@@ -168,5 +168,5 @@ class Draining(Notice, frozen=True):
 
 
 class Stopping(Notice, frozen=True):
-    cause: Literal["time_limit", "request", "error"] | int  # or a signal's number
+    cause: Literal["time_limit", "request", "error"] | int  # an int is the number of a signal
     running: int

@@ -36,7 +36,8 @@ class CodeInfo(Struct, frozen=True, omit_defaults=True):
     commit: str | None = None
     dirty: bool | None = None
     entry_hash: str | None = None
-    fingerprint: str | None = None  # of the files that it was expected to use. Up to format 2, of all the project's
+    # A hash of the code files that it was expected to use. Up to format 2, of all the project's.
+    fingerprint: str | None = None
     is_snapshot: bool = False
 
 
@@ -45,7 +46,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     oom: OomKind | None = None
     error: str | None = None
     gpu_lost: bool = False  # it was interrupted because its GPU is gone, or faulty
-    # These are from format 2.
+    # The fields below were added in format 2.
     disk_full: bool = False
     node_killed: bool = False
     bad_checkpoint: bool = False  # it failed as it resumed, and the next attempt gets an earlier one, or none
@@ -59,7 +60,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
 class Checkpoint(Struct, frozen=True, omit_defaults=True):
     """The newest checkpoint in a run's folder as an attempt starts."""
 
-    path: str  # relative to that folder
+    path: str  # relative to the run's folder
     modified: int  # in nanoseconds
     is_passed: bool = False  # whether `resume` passes it to the program
     has_older: bool = False
@@ -71,7 +72,7 @@ class EarlyStop(Struct, frozen=True, omit_defaults=True):
     rule: StopRule
     report: int  # the number of the report that decided it
     best: float | None  # the best value up to that report
-    leader: str | None = None  # the run that it was behind
+    leader: str | None = None  # the id of the run that it was behind
     leader_report: int | None = None
     leader_best: float | None = None
     improved_at: int | None = None  # the last report that counted as an improvement, for `patience`
@@ -82,23 +83,23 @@ class PeakMemory(Struct, frozen=True, omit_defaults=True):
 
     gpu: int | None = None
     host: int | None = None
-    gpu_needed: int | None = None  # `gpu` without what torch only kept cached
-    gpu_busy: float | None = None  # the share of time in which that GPU worked, while it held memory. From format 3
+    gpu_needed: int | None = None  # the peak without the memory that torch only kept cached
+    gpu_busy: float | None = None  # that GPU's mean utilization while the run held memory. From format 3
 
 
 class OomDetails(Struct, frozen=True, omit_defaults=True):
     """The sizes involved in an out-of-memory error, in bytes, as far as they are known."""
 
-    request: int | None = None  # the allocation that failed
-    needed: int | None = None  # a lower bound of the total
+    request: int | None = None  # the size of the allocation that failed
+    needed: int | None = None  # a lower bound on the memory that the run needed
     room: int | None = None  # the size of the memory that ran out
-    capped: bool = False  # `room` is the `host_memory` cap
+    capped: bool = False  # whether `room` is the `host_memory` cap
     others: int | None = None  # held by processes outside this sweep
     others_at_start: int | None = None
     holders: tuple[str, ...] = ()
-    neighbours: int = 0  # other runs of this sweep that shared the memory
+    neighbours: int = 0  # how many other runs of this sweep shared the memory
     grew: bool = False  # its memory had been climbing
-    allocated: int | None = None  # in tensors
+    allocated: int | None = None  # memory that tensors held
     unusable: int | None = None  # free or cached, but in pieces too small for the request
     place: str | None = None  # where in the user's code it happened. From format 2
 
@@ -107,7 +108,7 @@ class MemorySettings(Struct, frozen=True, omit_defaults=True):
     """The settings that OOM recovery may change for an attempt."""
 
     batch: int | None = None
-    total: int | None = None  # batch × accumulation, where that is kept
+    total: int | None = None  # batch size × accumulation steps, if that is kept constant
     own_gpu: bool = field(default=False, name="own_card")
     own_machine: bool = False
     expandable: bool = False
@@ -117,14 +118,14 @@ class MemorySettings(Struct, frozen=True, omit_defaults=True):
 class ProbeResult(Struct, frozen=True):
     size: int
     fits: bool
-    used: int | None = None  # bytes, where it fits
+    used: int | None = None  # peak bytes, if the batch fitted
     room: int | None = None
 
 
 class BatchSearchResult(Struct, frozen=True, omit_defaults=True):
     batch_size: int | None
     probes: int
-    error: str | None = None  # a probe failed, and not for lack of memory
+    error: str | None = None  # set if a probe failed for another reason than memory
 
 
 class MemoryProfile(Struct, frozen=True, omit_defaults=True):
@@ -134,7 +135,7 @@ class MemoryProfile(Struct, frozen=True, omit_defaults=True):
     cannot_expand: bool = False  # its torch has refused expandable segments. From format 2
     gpu_size: int = field(default=0, name="card_size")
     booking: int = 0  # a run's measured need on a GPU, plus a margin
-    estimate: int = 0  # stands in for `booking` until there is one, from a search's other runs. From format 2
+    estimate: int = 0  # an estimate from a search's other runs, used until `booking` is measured. From format 2
     ceilings: dict[str, int] = {}  # the largest batch that is worth trying
     fitted: dict[str, int] = {}  # a batch with which a run finished after an OOM
     batch_searches: dict[str, BatchSearchResult] = field(default_factory=dict, name="findings")

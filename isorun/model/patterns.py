@@ -39,7 +39,7 @@ def with_fallback(patterns: Patterns, objective: str | None) -> Patterns:
 
 
 def as_written(patterns: Patterns) -> Patterns:
-    """Returns those of the experiment's `metrics`."""
+    """Returns the patterns that the user wrote under `metrics`, without the objective's default one."""
     return {name: pattern for name, pattern in patterns.items() if not pattern.startswith(_FALLBACK)}
 
 
@@ -48,6 +48,6 @@ def fallback_in(patterns: Patterns) -> str | None:
 
 
 def patterns_hash(patterns: Patterns) -> str:
-    """Returns the hash of those that are written, and after a colon the name of any fallback."""
+    """Returns a hash of the user's patterns, then a colon and the objective's name if it has a default pattern."""
     written = f"{zlib.crc32(json.dumps(as_written(patterns), sort_keys=True).encode()):x}"
     return f"{written}:{fallback}" if (fallback := fallback_in(patterns)) else written

@@ -22,7 +22,7 @@ MOST_TIMED_SETTINGS = 10_000  # of a search that has a `time` and no `runs`
 
 
 class Requirement(Struct, frozen=True):
-    name: str  # of a metric, or of a record's field
+    name: str  # a metric, or a field of the record such as `peak_gpu_bytes`
     min: float | None
     max: float | None
 
@@ -34,7 +34,7 @@ class Objective(Struct, frozen=True, omit_defaults=True):
     metric: str
     goal: Literal["min", "max"]
     at: Literal["best", "last", "mean"] = "best"
-    # These are from format 3.
+    # The fields below were added in format 3.
     window: int = 1
     require: tuple[Requirement, ...] = ()
 
@@ -127,7 +127,7 @@ class ResumeConfig(Struct, frozen=True):
 
 class ConfigFile(Struct, frozen=True):
     path: Path
-    passed_otherwise: frozenset[str]  # params that the file need not have
+    passed_otherwise: frozenset[str]  # params that reach the program another way, and so need not be in the config
 
 
 class BatchConfig(Struct, frozen=True):
@@ -175,9 +175,9 @@ class Experiment(Struct, frozen=True, eq=False):
     identity: dict[str, Any]  # what decides a run's result, besides its params
     identity_hash: str
     program: Program
-    code: Path | None  # the file that holds the training, where there is one to point at
+    code: Path | None  # the file that holds the training, if it is known
     kept_code: str | None  # the fingerprint of the project's files as `isorun run` found them
-    entry_hash: str | None  # of `code`, or of the function, when the sweep was read
+    entry_hash: str | None  # a hash of that file, or of the function, when the sweep was read
     cwd: str
     env: dict[str, str]
     switches: frozenset[str]
@@ -193,7 +193,7 @@ class Experiment(Struct, frozen=True, eq=False):
     seed_param: str
     parents_best: tuple[str, ...]  # the placeholders such as `parent.best.step` that it uses
     swept: tuple[str, ...]  # the params that tell its runs apart
-    from_best: tuple[str, ...]  # the other params that hold such a placeholder, and so differ between seeds
+    from_best: tuple[str, ...]  # params that hold `{parent.best...}`, and so differ between seeds
     gpus: int | None
     devices: tuple[DeviceId, ...] | None
     timeout: float | None
@@ -210,7 +210,7 @@ class Experiment(Struct, frozen=True, eq=False):
     early_stop: EarlyStopRules | None
     after: After | None
     searched: tuple[str, ...]  # the params in its search's space
-    places: dict[str, str]  # key → file:line, for problems that only the machine can show
+    places: dict[str, str]  # each key's file:line, for errors that are found only later
 
     @property
     def needs_objective(self) -> bool:
@@ -223,12 +223,13 @@ class Run(Struct, frozen=True):
     params: Params
     probe_only: bool = False  # find its batch size, and do not train
     parent: "Run | None" = None
-    best: Params | None = None  # its metrics at its best point, once it is a parent
+    best: Params | None = None  # its metrics at its best point, filled in once it becomes a parent
 
     @classmethod
     def of(cls, experiment: Experiment, params: Params, parent: "Run | None" = None) -> "Run":
         identity = experiment.identity
-        if parent and experiment.parents_best:  # another best point, as after an edit of the objective, is another run
+        # A child of another best point, as after an edit of the objective, gets another id.
+        if parent and experiment.parents_best:
             identity = identity | {"best": [parent.best_value(name) for name in experiment.parents_best]}
         return cls(run_id(identity, params, parent), experiment, params, parent=parent)
 
@@ -283,7 +284,7 @@ class Search(Struct, frozen=True, eq=False):
     experiment: Experiment
     fixed: Params
     seeds: tuple[int, ...]
-    axes: tuple[Axis, ...]  # each after those that its `when` names
+    axes: tuple[Axis, ...]  # each param comes after those that its `when` names
     excludes: tuple[Params, ...]
     runs: int  # how many settings to try
     seconds: float | None  # how long to search
@@ -333,7 +334,7 @@ class Sweep(Struct, frozen=True):
     busy_above: MemoryAmount
     release_timeout: float
     start: StartMethod
-    preload: tuple[str, ...] | None  # None for auto
+    preload: tuple[str, ...] | None  # the modules to import ahead of each run. None for auto
     per_gpu: int
     notify: tuple[str, ...] | None
     slurm: SlurmConfig | None
@@ -345,7 +346,7 @@ class Sweep(Struct, frozen=True):
     ignore_changes: tuple[str, ...]
     runs: list[Run]
     searches: list[Search]
-    stages: list[Stage]  # each after those that it follows
+    stages: list[Stage]  # each stage comes after those that it follows
     places: dict[str, str]
 
 
@@ -372,7 +373,7 @@ def label(name: str, params: Params, shown: Iterable[str] | None = None) -> str:
 
 
 def version_key(params: Params) -> str:
-    """Returns what a label calls the experiment's `version`, which a param may be called too."""
+    """Returns the name under which a label shows the experiment's `version`, avoiding a param of that name."""
     return "experiment.version" if "version" in params else "version"
 
 
@@ -394,7 +395,7 @@ def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
 
 
 def texts_in(value: Any) -> Iterator[str]:
-    """Yields those at any depth of a param."""
+    """Yields every string in a param, at any depth."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):

@@ -45,7 +45,7 @@ from isorun.worker.signal_pipe import SignalPipe, stop_signals_not_ignored
 _STATUS_SECONDS = 1.0
 _LAST_WAIT_SECONDS = 3.0
 _BACKLOG_POLL = 0.01
-_MOST_LATE_READERS = 2  # of logs whose runs have ended; more would take the CPU from the trainings
+_MOST_LATE_READERS = 2  # how many logs of ended runs are read at once; more would take the CPU from the trainings
 _NO_ADOPTION = "this system cannot adopt orphans, so clean-up relies on process groups and may miss a daemon"
 
 
@@ -62,7 +62,7 @@ class NodeAgent:
         self._lease = LeaseGpus(0, [])
         self._signals = SignalPipe()
         self._signals.listen(stop_signals_not_ignored())
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is inherited as ignored, exit codes are lost
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if SIGCHLD were inherited as ignored, exit codes would be lost
         procs.resume_when_orphaned()
         self._selector = selectors.DefaultSelector()
         self._selector.register(orders, selectors.EVENT_READ, self._take_orders)

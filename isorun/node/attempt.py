@@ -32,10 +32,10 @@ _CAP_POLL = 0.1
 _ORPHAN_POLL = 0.02
 _LEAST_DEATH_SECONDS = 5.0
 _PEER_GRACE_SECONDS = 3.0  # the other ranks are most likely stuck in a collective, and cannot save anything
-_LOST_GPU_SECONDS = 2.0  # a run that had done its work may still end well
+_LOST_GPU_SECONDS = 2.0  # wait this long after losing a GPU, since a run that had done its work may still end well
 _MAX_WARNINGS = 20
 _RECENT_LOG = 16 << 10
-_PATIENCE_WITH_FLAGS = 60.0  # a later parser may still take a flag that the first one left
+_PATIENCE_WITH_FLAGS = 60.0  # wait this long before reporting an ignored flag, since a later parser may still take it
 
 
 class AttemptSupervisor:
@@ -58,7 +58,7 @@ class AttemptSupervisor:
         self._warnings: list[AttemptWarning] = []
         self._steps_seen: list[str] = []
         self._ignored_params: list[str] = []
-        self._deadline = math.inf  # of `timeout` while the code runs, then of `exit_timeout`
+        self._deadline = math.inf  # set by `timeout` while the code runs, then by `exit_timeout`
         self._kill_at = self._give_up_at = self._first_failure = math.inf
         self._next_sample = self._born + _FASTEST_SAMPLE
         self._next_cap_poll = self._next_sample if self._limits.host_memory else math.inf
@@ -94,7 +94,7 @@ class AttemptSupervisor:
 
     def stop_early(self, *, ask_trainer: bool) -> None:
         if self._ranks.has_exited or any(member.finished for member in self._ranks.members):
-            return  # it has ended by itself, and may be writing its last files
+            return  # the run has ended by itself, and may be writing its last files
         if not (ask_trainer and self._files.ask_trainer_to_stop()):
             self.stop("early_stop")
 
@@ -112,7 +112,7 @@ class AttemptSupervisor:
         """Checks the processes and enforces the limits. Returns the ending once the processes are gone."""
         try:
             self._ranks.review()
-        except OSError as error:  # from the cold start that replaces a warm one
+        except OSError as error:  # review() starts a fresh process if a preloaded one fails, and that can fail too
             self._fail_node(f"a run could not be started: {describe_os_error(error)}")
         self._enforce(now)
         if not self._ranks.is_empty() and now < self._give_up_at:
@@ -235,7 +235,7 @@ class AttemptSupervisor:
                 )
             )
             if not self._order.entry and self._metrics.points >= (self._order.hooks.probe_steps or math.inf):
-                self._take_report(0, reports.Probed())  # a command has no other way to say so
+                self._take_report(0, reports.Probed())  # a `command` cannot report the end of its probe itself
         elif now >= self._next_cap_poll:
             self._meter.sample_host()
         else:

@@ -21,7 +21,7 @@ from isorun.node.metrics.reader_pool import MetricsFeed
 
 _RELEASE_POLL = 0.02
 _UNCLEAR_RELEASE_SECONDS = 5.0
-_USUAL_SECONDS = 0.05  # most endings are complete by then
+_USUAL_SECONDS = 0.05  # most attempts' memory and metrics are settled within this time
 _SHORT_WAIT_SECONDS = 1.5
 
 
@@ -58,7 +58,7 @@ class PendingEnding:
 
     def advance(self, now: float, *, node_was_signalled: bool, node_is_leaving: bool, may_free: bool) -> bool:
         """Checks on the memory and the metrics. Returns True once the ending has been reported."""
-        # When the sweep goes, keepers kill their runs unasked, which looks like a failure.
+        # When the sweep dies, keepers kill their runs, which must not count as the runs' failure.
         self._confirm(now, node_is_dying=node_was_signalled or (node_is_leaving and not self._seems_ok))
         self._is_released = self._is_released or self._check_release(now)
         self._metrics.finish(self._ended, skip_log=now >= self._give_up_at)
@@ -115,7 +115,7 @@ class PendingEnding:
         assert self._metrics.result
         ended = self._save()
         if not self._has_freed:
-            self._meter.refresh()  # the next run is placed by this, and the release check may be a second old
+            self._meter.refresh()  # the next run is placed by these figures, and the release check may be a second old
         read = self._metrics.result
         self._emit(structs.replace(ended, metrics=read.summary, curve=read.curve))
 
@@ -130,7 +130,7 @@ class PendingEnding:
         # A run that kept logging metrics survived whatever error its log ends with.
         survived = ended_well and metrics.result and metrics.result.outlived_its_log
         ended = structs.replace(ended, log_is_read=metrics.log_is_read, log_tail="" if survived else ended.log_tail)
-        if metrics.result:  # judging its files again later would see what other runs have done since
+        if metrics.result:  # save the files' verdict now, since other runs will change those files
             ended = structs.replace(ended, file_use=metrics.result.file_use)
         if metrics.result and metrics.result.full_disk:
             ended = structs.replace(ended, full_disk=metrics.result.full_disk)

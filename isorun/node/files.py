@@ -47,7 +47,7 @@ class AttemptFiles:
             if paths.wandb_config:
                 Path(paths.wandb_config).write_text(order.wandb_config_json, encoding="utf-8")
             if paths.config_file and not order.problem:
-                Path(paths.config_file).touch(mode=0o600)  # the base may hold a token
+                Path(paths.config_file).touch(mode=0o600)  # owner only, since the user's config may hold an API key
                 Path(paths.config_file).write_text(order.config_text, encoding="utf-8")
             is_inside = order.launch.cwd.startswith(paths.run_dir + os.sep)
             os.makedirs(order.launch.cwd if is_inside else paths.run_dir, exist_ok=True)

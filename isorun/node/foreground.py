@@ -21,7 +21,10 @@ _POLL_SECONDS = 0.05
 
 
 def run_in_foreground(order: StartAttempt, pinning: dict[str, str]) -> int:
-    """Returns its exit code as a shell gives it, once all of its processes are gone."""
+    """Runs an attempt on this terminal.
+
+    Returns its exit code as a shell gives it, once all of its processes are gone.
+    """
     AttemptFiles(order).close()
     env = base_environment(order.launch) | pinning | attempt_variables(order)
     ranks = list[subprocess.Popen[bytes]]()

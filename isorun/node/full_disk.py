@@ -31,8 +31,8 @@ class DiskSuspicion(Struct, frozen=True):
 
     order: StartAttempt
     error: str | None  # the run's error message. None after SIGBUS, which a memory-mapped write to a full disk gives
-    was_raised: bool  # by an entry, rather than found in a log
-    written: list[str]  # the paths that it last wrote to, the newest first
+    was_raised: bool  # True if an entry raised the error, False if it was found in a log
+    written: list[str]  # the paths that the run last wrote to, the newest first
 
 
 def full_output_disk(order: StartAttempt) -> FullDisk | None:

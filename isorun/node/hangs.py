@@ -15,7 +15,7 @@ from isorun.node.memory.host import TreeMemory
 from isorun.node.process.ranks import RankGroup
 from isorun.policy.endings.silence import Silence
 
-_IDLE_SHARE = 0.05  # of a core, for each rank. Libraries' watchdog threads use a little even in a deadlock
+_IDLE_SHARE = 0.05  # CPU use per rank below which it counts as idle. Watchdog threads use a little even in a deadlock
 
 
 class HangWatch:
@@ -24,8 +24,8 @@ class HangWatch:
         self._ranks = ranks
         self._tree = tree
         self._files = files
-        self._silence: Silence | None = None  # from when the run's code starts
-        self._idleness: Silence | None = None  # from when rank 0 has finished
+        self._silence: Silence | None = None  # measured from when the run's code starts
+        self._idleness: Silence | None = None  # measured from when rank 0 has finished
         self._cpu_seconds = 0.0
         self._cpu_read_at = 0.0
         self._last_busy = 0.0
@@ -47,7 +47,10 @@ class HangWatch:
         self._silence = Silence(time.monotonic())
 
     def observe(self, now: float, points: int) -> StopReason | None:
-        """Returns the limit that it has passed, if any. `points` counts the metrics that it has logged."""
+        """Returns the time limit that the attempt has passed, if any.
+
+        `points` counts the metrics that it has logged.
+        """
         limits = self._order.limits
         members = self._ranks.members
         if not self._silence or self._is_dumping or all(member.is_done for member in members):
@@ -82,7 +85,8 @@ class HangWatch:
     def advance(self, now: float) -> bool:
         """Moves a stack dump along. Returns False while stacks are still being written."""
         if self._is_dumping and self._dump and self._dump.advance(now):
-            self._is_dumping, self._log_size = False, self._files.log_size  # the stacks are no sign of life
+            # Writing the stacks must not count as progress.
+            self._is_dumping, self._log_size = False, self._files.log_size
         return not self._is_dumping
 
     def warnings(self) -> list[AttemptWarning]:

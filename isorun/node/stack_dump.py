@@ -23,7 +23,7 @@ class StackDump:
     def __init__(
         self, workers: dict[int, str], tree: Sequence[psutil.Process], files: AttemptFiles, workdir: str
     ) -> None:
-        """`workers` maps pids to names. What a worker has forked, as for a DataLoader, can answer too."""
+        """Prepares to ask `workers`, which maps pids to names, and their forked children, such as a DataLoader's."""
         self._files = files
         self._workdir = workdir
         self._names = workers

@@ -89,5 +89,5 @@ class MessageWriter:
                 del self.backlog[: os.write(self.fd, self.backlog)]
         except BlockingIOError:
             pass
-        except OSError:  # the other side is gone, which its own stream will show
+        except OSError:  # the other side is gone, which the reading end will notice
             self.backlog.clear()

@@ -32,7 +32,7 @@ class TruncationMark:
         return was_freed
 
     def _reserve(self) -> bool:
-        """Returns whether that took a new block."""
+        """Reserves the block. Returns whether it was not reserved already."""
         before = os.fstat(self._fd).st_blocks
         if _fallocate:
             _fallocate(self._fd, _KEEP_SIZE, ctypes.c_int64(_FAR_PAST_THE_END), ctypes.c_int64(_BLOCK))

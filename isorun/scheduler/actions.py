@@ -13,15 +13,15 @@ from isorun.model.plan import Objective, Params, Run
 from isorun.model.timeline import MemorySample
 from isorun.study.outdated import OutdatedRun
 
-PROBE_FOLDER = ".isorun-probes"  # it is deleted, so it has a name that no folder of the user's would
+PROBE_FOLDER = ".isorun-probes"  # this folder gets deleted, so its name is one that no user would choose
 
 
 class FilePlan(Struct, frozen=True):
     """What the journal knows about the files that an attempt will meet."""
 
-    used_before: list[str] = []  # the code of the run's earlier attempts
+    used_before: list[str] = []  # the code files that the run's earlier attempts used
     earlier_attempts: list[str] = []  # each as `attempt_name` gives it
-    ancestors: list[str] = []  # the attempts of its parent, and so on
+    ancestors: list[str] = []  # the attempts of its parent, its parent's parent, and so on
     follows_discarded: bool = False
     inherited: list[str] = []  # other runs' files that this run would start from, if they were left in place
 
@@ -35,7 +35,7 @@ class AttemptPlan(Struct, frozen=True):
     gpus: list[Gpu]
     settings: MemorySettings
     changes: Params
-    threads: int | None  # for each of its processes, where they share the node's cores
+    threads: int | None  # OMP_NUM_THREADS for each process, if several share the node's cores
     objective: Objective | None
     probe_steps: int | None = None
     skipped_checkpoints: list[tuple[str, int]] = []
@@ -79,7 +79,7 @@ class TidyAttemptFiles(Struct, frozen=True):
 class MeasureRun(Struct, frozen=True):
     """Find out how much room a finished run's files take, and how much is left."""
 
-    experiment: str  # its identity
+    experiment: str  # the experiment's identity hash
     dir: str
     log: str
 

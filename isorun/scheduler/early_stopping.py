@@ -19,7 +19,7 @@ def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
     assignment = current.assignment
     standings = state.agenda.standings
     if not objective or assignment.objective != objective:
-        return  # the file has got another objective since it started
+        return  # the objective has been edited since this attempt started
     rules = assignment.run.experiment.early_stop
     if reported.starts_anew or not assignment.reports:
         assignment.reports = ReportFollower(rules, objective.sign, reported.inherited, objective.window)
@@ -54,6 +54,7 @@ def apply_decision(attempt: AttemptHistory, ended: AttemptEnded, verdict: Verdic
     if not attempt.early_stop:
         return verdict, False
     was_stopped = verdict.status == "ok" and (ended.stop_reason == "early_stop" or ended.trainer_has_stopped)
-    if attempt.early_stop.rule in ("patience", "time"):  # if it was interrupted instead, its model may be unsaved
+    # Only a run that really stopped is `ok`; an interrupted one may not have saved its model.
+    if attempt.early_stop.rule in ("patience", "time"):
         return verdict, was_stopped
     return (Verdict("pruned"), True) if was_stopped or verdict.status == "interrupted" else (verdict, False)

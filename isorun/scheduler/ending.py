@@ -34,7 +34,7 @@ from isorun.study import doubts
 from isorun.study.code_versions import metrics_files
 from isorun.study.outdated import needs_summary
 
-_RECENT_LOG = 20_000  # a usage message can be long
+_RECENT_LOG = 20_000  # characters at the end of the log to search; a usage message can be long
 
 
 def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> Actions:
@@ -114,7 +114,7 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
         state.runs.move(id, Done(status))
     yield from _react_to_faults(state, assignment, ended, verdict)
     yield from rereading.ask_if_outdated(state, id)
-    if verdict.bad_checkpoint or verdict.is_discarded:  # it says nothing of the code or the GPU
+    if verdict.bad_checkpoint or verdict.is_discarded:  # such a failure says nothing about the code or the GPU
         return
     if status == "failed" and seconds <= AT_ONCE_SECONDS:
         yield from gpu_health.after_quick_failure(state, assignment, verdict)
@@ -169,7 +169,7 @@ def _conclude(
     assignment: Assignment | None,
     node_problem: str | None,
 ) -> Generator[Action, None, tuple[Verdict, Retry | None]]:
-    """Writes the ending, which nothing changes afterwards. `run` is None if it has left the file."""
+    """Records an attempt's final ending in the journal. `run` is None if it has left the sweep file."""
     history = state.history.runs[ended.run_id]
     attempt = history.attempts[-1]
     verdict, stopped_early = early_stopping.apply_decision(attempt, ended, verdict)
@@ -234,7 +234,7 @@ def _conclude(
     if ended.curve and needs_summary(history, state.objective):
         yield CurveSummarized(id=ended.run_id, curve=ended.curve)
     state.agenda.standings.running.pop(ended.run_id, None)
-    if run:  # an edit since its start may have put the run in another group, of which this attempt says nothing
+    if run:  # an edit may have moved the run to another memory group, about which this attempt says nothing
         yield from state.profiles.after_attempt(assignment.run if assignment else run, past, retry, ended)
     if retry:
         yield RunRequeued(id=ended.run_id, reason=retry.reason, settings=retry.settings)
@@ -245,7 +245,7 @@ def _conclude(
     announced = {warning.kind for warning in attempt.early_warnings}
     if run and history.digest and not any(warning.kind == "no_effect" for warning in warnings):
         twin = state.first_with_digest.setdefault((run.experiment.identity_hash, history.digest), run.id)
-        if twin != run.id:  # the results work this out again, for both runs
+        if twin != run.id:  # `isorun results` finds this warning again, for both runs
             warnings = [*warnings, doubts.no_effect(history.plan, state.history.runs[twin].plan)]
     yield from (RunWarned(history.plan, warning) for warning in warnings if warning.kind not in announced)
     return verdict, retry

@@ -23,7 +23,7 @@ class StartOver(Struct, frozen=True):
     """The user has passed `--fresh`."""
 
     aside: str  # where the old output goes, relative to the output folder
-    folders: frozenset[str]  # all that the output folder holds
+    folders: frozenset[str]  # the names of all that the output folder holds
 
 
 class RunsProposed(Struct, frozen=True):
@@ -33,7 +33,7 @@ class RunsProposed(Struct, frozen=True):
     only: tuple[str, ...] = ()
     retry_failed: bool = False
     start_over: StartOver | None = None
-    calls: tuple[Call, ...] = ()  # whose runs are wanted even if they have been cancelled
+    calls: tuple[Call, ...] = ()  # `isorun run` calls, whose runs are wanted even if they were cancelled before
 
 
 class EntriesRecovered(Struct, frozen=True):
@@ -58,8 +58,8 @@ class RunReread(Struct, frozen=True):
 
 class SettingSampled(Struct, frozen=True):
     search: Search
-    setting: Params | None  # None if none is left
-    profile: MemoryProfile = MemoryProfile()  # as estimated from the search's other runs
+    setting: Params | None  # None if the search space is used up
+    profile: MemoryProfile = MemoryProfile()  # the memory need, estimated from the search's other runs
 
 
 class NodesPromised(Struct, frozen=True):
@@ -71,7 +71,7 @@ class NodesPromised(Struct, frozen=True):
 class NodeJoined(Struct, frozen=True):
     node: int
     ready: NodeReady
-    job: str | None = None  # of a remote node
+    job: str | None = None  # the Slurm job's id, or SSH or RAY. None for the local node
     held_by_caller: dict[str, int] = {}  # bytes by GPU, held by the notebook that runs the sweep
 
 
@@ -86,7 +86,7 @@ class NodeLeaving(Struct, frozen=True):
     node: int
     reason: str
     at_once: bool = False
-    was_killed: bool = False  # by SIGKILL, as when the kernel or Slurm ends a whole step for one process's OOM
+    was_killed: bool = False  # the node got SIGKILL, as when Slurm ends a whole step for one process's OOM
 
 
 class NodeLost(Struct, frozen=True):
@@ -100,7 +100,7 @@ class AttemptPrepared(Struct, frozen=True):
 
     plan: AttemptPlan
     order: StartAttempt
-    at: float  # since the epoch
+    at: float  # the start time, in Unix seconds
     log: str
     metrics: str
     code: CodeInfo
@@ -108,7 +108,7 @@ class AttemptPrepared(Struct, frozen=True):
     patterns_hash: str
     checkpoint: Checkpoint | None = None
     config_file: str | None = None
-    code_files: dict[str, str] = {}  # each with its hash
+    code_files: dict[str, str] = {}  # path → hash
 
 
 class EndingRead(Struct, frozen=True):
@@ -136,7 +136,7 @@ class CancelCall(Struct, frozen=True):
 class DeletionAsked(Struct, frozen=True):
     """`isorun clean` asks to delete files. It deletes only those that the sweep then records in the journal."""
 
-    paths: dict[str, list[str]]  # by run id
+    paths: dict[str, list[str]]  # the paths to delete, by run id
 
 
 class StopSweep(Struct, frozen=True):

@@ -95,7 +95,8 @@ def check_suspects(state: SweepState) -> Actions:
             continue
         if health.streak and len(health.streak.runs) >= _FAILURES and (id := _run_to_check(state, health.streak.runs)):
             pool.checked_runs.add(id)
-            for other in (pool.health[uuid] for uuid in pool.suspects):  # a run may have had several GPUs
+            # Clear it from each suspect GPU, since a run may have had several.
+            for other in (pool.health[uuid] for uuid in pool.suspects):
                 if other.streak and id in other.streak.runs:
                     other.checked_by = id
                     other.paused_until = state.now + _LONGEST_PAUSE

@@ -39,7 +39,7 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
     # Those that have failed keep their retries, which may outlast the cause.
     waiting = _siblings(state, assignment, state.runs.of_type(Queued, AwaitingBatchSize, Starting))
     held = [other for other in waiting if not state.history.runs[other].failures]
-    if succeeded and held:  # it may be just one part of the grid that fails, so two runs from other parts still go
+    if succeeded and held:  # only one part of the grid may be failing, so two runs from other parts still go ahead
         worked = [other for other in earlier if state.history.runs[other].status in ENDED_WELL]
         spared = _least_like_failures(state, held, streak.runs, worked), held[-1]
         held = [other for other in held if other not in spared]
@@ -72,7 +72,10 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
 
 
 def hopeless_work(state: SweepState) -> Call | None:
-    """Returns what is held back of experiments with a `code`. No edit mends those, and they would delay new calls."""
+    """Returns the held-back work of `isorun run` calls.
+
+    Their code is frozen, so no edit can mend them, and they would delay new calls.
+    """
     if not state.is_idle or state.shutdown.has_begun:
         return None
     held = (id for id in state.runs.of_type(HeldBack) if (run := state.proposed(id)) and run.experiment.kept_code)

@@ -44,7 +44,7 @@ class MemoryProfiles:
         if own is None:
             found = self.search_result(run, hardware)
             return memory_profiles.first_settings(self.of(run), sizes, hardware, found.batch_size if found else None)
-        # The file's `batch` may have been edited since, as it is no part of the id.
+        # The file's `batch` may have been edited since the last attempt, as it is not part of the run id.
         if sizes is None:
             return structs.replace(own, batch=None, total=None)
         still_valid = own.batch and own.total == sizes.total and own.batch >= min(sizes.allowed[0], sizes.asked)
@@ -55,7 +55,7 @@ class MemoryProfiles:
     ) -> Iterator[ProfileUpdated]:
         profile = memory_profiles.learn(self.of(run), attempts, retry, ended.hardware)
         last = attempts[-1]
-        # A written booking stands unless it has led to an OOM.
+        # A `gpu_memory` size is used as written, unless it has led to an OOM.
         measures = run.experiment.gpu_memory == "auto" or (run.experiment.gpu_memory and last.settings.own_gpu)
         if measures and ended.usage.gpu and last.verdict.status in ENDED_WELL:
             profile = memory_profiles.after_measuring(profile, ended.usage.gpu)

@@ -25,7 +25,7 @@ class NodeOffer(Struct):
     waiting_elsewhere: frozenset[ResourceRequest]
     placement: Placement | None
     to_lease: list[str]
-    why_not: list[WaitReason] | None = None  # worked out when asked for
+    why_not: list[WaitReason] | None = None  # why no run can start here; worked out only when asked for
 
 
 class LeaseState:
@@ -58,7 +58,7 @@ class GpuHealth(Struct):
 
     is_failing: bool = False  # its latest attempt failed at once
     streak: FailureStreak | None = None
-    checked_by: str | None = None  # the run that is being tried elsewhere. The GPU is paused meanwhile
+    checked_by: str | None = None  # the run that is being tried on another GPU. This one is paused meanwhile
     paused_until: float = 0
     likely_faulty_since: float = math.inf  # when that run worked on another GPU
     is_retired: bool = False
@@ -78,7 +78,7 @@ class NodeState:
         self.held_by_caller = joined.held_by_caller
         self.gpus = [gpu for gpu in self.ready.gpus if gpu.is_among(sweep.devices)]
         self.statuses = self.ready.statuses
-        self.runs: dict[str, OnNode] = {}  # kept by `RunTable.move`
+        self.runs: dict[str, OnNode] = {}  # maintained by `RunTable.move`
         self.leases = LeaseState()
         self.leaving: str | None = None  # why it takes no more runs
         self.was_killed = False
@@ -129,7 +129,8 @@ class NodeState:
 
     def why_runs_wait(self, offer: NodeOffer) -> list[WaitReason]:
         if offer.why_not is None:
-            blocked = [] if offer.placement else offer.waiting  # with a placement, only its lease is on the way
+            # A run that has a placement is not blocked; it only awaits its GPU lease.
+            blocked = [] if offer.placement else offer.waiting
             found = ((request, why) for request in blocked for why in fitting.explain(request, self.machine))
             offer.why_not = [why for request, why in found if why.broken or self.could_run(request)]
         return offer.why_not
@@ -158,10 +159,10 @@ class NodeState:
 class NodePool:
     def __init__(self, sweep: Sweep) -> None:
         self.by_id: dict[int, NodeState] = {}
-        self.gpus_promised: int | None = None  # on each node, where nodes are granted only later
+        self.gpus_promised: int | None = None  # GPUs on each node, if nodes are requested only once there is work
         self.health: dict[str, GpuHealth] = defaultdict(GpuHealth)  # by UUID, since a GPU may be granted again
         self.suspects: set[str] = set()  # the UUIDs of those on which runs keep failing
-        self.checked_runs: set[str] = set()  # each is tried elsewhere only once
+        self.checked_runs: set[str] = set()  # runs that were tried on another GPU; each is tried only once
         self._sweep = sweep
 
     @property

@@ -113,7 +113,7 @@ def allow_deletion(state: SweepState, asked: DeletionAsked) -> Actions:
 
 
 def _new_agenda(state: SweepState, sweep: Sweep, selection: Selection) -> Agenda:
-    if sweep.objective != state.objective:  # attempts that are running go on reporting the old one
+    if sweep.objective != state.objective:  # running attempts go on reporting the old objective
         return Agenda(sweep, state.history, selection)
     return Agenda(sweep, state.history, selection, state.agenda.standings.running)
 

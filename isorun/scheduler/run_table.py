@@ -15,7 +15,7 @@ class RunTable:
     def __init__(self, nodes: dict[int, NodeState]) -> None:
         self.states: dict[str, RunState] = {}
         self.queue = RunQueue()
-        self.done: Counter[str] = Counter()  # by status
+        self.done: Counter[str] = Counter()  # the number of ended runs, by status
         self.searches: set[SearchKey] = set()  # the batch size searches that are under way
         self._nodes = nodes
         self._by_type: dict[type, dict[str, RunState]] = defaultdict(dict)

@@ -14,7 +14,7 @@ from isorun.study.search_settings import proposals_by_search
 
 
 def experiments_to_run(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> list[Experiment]:
-    """Returns those of which this start may run something, and for which it therefore needs nodes."""
+    """Returns the experiments that may have runs to do in this start of the sweep, and so need nodes."""
     due = _due_runs(agenda, history, proposal)
     searches = [progress.search for progress in agenda.picked_searches() if progress.left or proposal.start_over]
     resumed = _resumed_experiments(agenda, history, proposal)
@@ -88,7 +88,7 @@ def _reset(state: SweepState, agenda: Agenda, runs: list[Run], start_over: Start
             ids.append(run.id)
             if run.id not in history.runs:
                 yield RunPlanned.of(run)
-    # What followed a run was made from its old output.
+    # Reset later stages' runs too, since they were made from the old output.
     ids += (id for id in history.descendants(ids) if history.runs[id].attempts)
     owned = proposals_by_search([progress.search for progress in agenda.picked_searches()], history)
     settings = dict.fromkeys(proposed.id for proposals in owned.values() for proposed in proposals)

@@ -35,7 +35,7 @@ class Scheduler:
         self.state.now = now
         actions = []
         for action in itertools.chain(_react(self.state, event), planning.advance(self.state)):
-            if isinstance(action, Entry):  # at once, so that the code which yielded it sees its effect
+            if isinstance(action, Entry):  # apply it at once, so that the code which yielded it sees its effect
                 self.state.history.apply(action)
                 self.state.agenda.take(action)
             actions.append(action)

@@ -36,7 +36,10 @@ def next_to_propose(state: SweepState) -> SearchProgress | None:
 
 
 def add_spare_seed(state: SweepState) -> bool:
-    """Gives a race one more run if a GPU would otherwise wait for the race's next look. Returns whether it has."""
+    """Starts one more seed for a `seeds: {min, max}` race, if a GPU would otherwise wait for its next comparison.
+
+    Returns whether it did.
+    """
     if state.runs.queue or state.shutdown.has_begun or not state.in_progress:
         return False
     for race in state.agenda.open_races():
@@ -76,7 +79,7 @@ def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
             if not state.profiles.is_known(run):
                 yield from state.profiles.update(run, sampled.profile)
         agenda.add_proposal(progress, proposed)
-        for run in runs:  # a grid may have run it before
+        for run in runs:  # a grid may already have run this setting
             yield from rereading.ask_if_outdated(state, run.id)
     if not progress.left and (progress.at_target or progress.has_converged or len(progress.settings) < search.runs):
         yield progress.ending()
@@ -109,7 +112,7 @@ def _least_request(state: SweepState, experiment: Experiment) -> ResourceRequest
 
 def _waits(state: SweepState, progress: SearchProgress) -> bool:
     kinds: tuple[type, ...] = (Queued, AwaitingBatchSize)
-    if progress.search.seconds:  # the ending that is on its way may use up the time
+    if progress.search.seconds:  # wait for a finishing run's ending, which may use up the search's time
         kinds += (Finishing,)
     return any(isinstance(state.runs.states.get(id), kinds) for id in progress.unfinished)
 
@@ -117,7 +120,7 @@ def _waits(state: SweepState, progress: SearchProgress) -> bool:
 def _has_room(state: SweepState, request: ResourceRequest) -> bool:
     waiting, _ = sharing.whose_turn(state, state.runs.queue.requests())
     nodes = state.nodes.usable
-    # Only a run in the queue brings in a node, or has the sweep say what keeps it from an idle GPU.
+    # Propose anyway if nothing waits: only a queued run brings in a node, or makes the sweep say why a GPU is idle.
     if not waiting and (not nodes or any(_stands_idle(node, request) for node in nodes)):
         return True
     offers = (fitting.place([*waiting, request], node.machine) for node in nodes)

@@ -25,9 +25,9 @@ class Review(NamedTuple):
 
 
 def review(history: SweepHistory, run: RunHistory, use: FileUse, verdict: Verdict) -> Review:
-    """Returns what follows from the files that a run's last attempt has read and written."""
+    """Checks the files that a run's last attempt read and wrote for clashes with other runs, and returns what to do."""
     clashes = [clash for clash in use.clashes if _is_possible(history, clash)]
-    # A doubtful clash may be two runs that built one cache. The next attempt then finds the cache, and settles it.
+    # An unproven clash may be two runs building one cache. The next attempt then finds the cache, which settles it.
     proven = [clash for clash in clashes if clash.is_proven or _repeats(run)]
     findings: list[Clash | Overwrite] = [*proven, *use.overwrites]
     entries: list[FileShared | SharingEnded] = []
@@ -69,14 +69,14 @@ def plan_files(history: SweepHistory, run: RunHistory, *, is_probe: bool) -> Fil
 
 
 def line_of(history: SweepHistory, run: Run) -> str | None:
-    """Returns the line of the queue for a run that may have to wait for its turn, so that no other waits behind it."""
+    """Returns a separate queue's name for a run that takes turns at a file, so that no other run waits behind it."""
     if _repeats(history.runs[run.id]):
         return run.id
     return run.experiment.identity_hash if run.experiment.identity_hash in history.taking_turns else None
 
 
 def whose_turn(state: SweepState, waiting: list[ResourceRequest]) -> tuple[list[ResourceRequest], list[WaitReason]]:
-    """Returns those of the requests whose next run can clash with none that is going, and why the others wait."""
+    """Returns the requests whose next run shares no file with a running one, and why the others wait."""
     going = [current.assignment for node in state.nodes.by_id.values() for current in node.runs.values()]
     going += (lost.assignment for lost in state.runs.of_type(Lost).values())
     if not any(request.line for request in [*waiting, *(assignment.request for assignment in going)]):

@@ -18,7 +18,7 @@ class RunningRow(Struct, frozen=True):
     seconds: float
     metrics: dict[str, Any]
     host_bytes: int | None
-    trend: list[float] = []  # of the objective
+    trend: list[float] = []  # a sample of the objective's values, for the small curve
 
 
 class NodeRow(Struct, frozen=True):
@@ -37,11 +37,11 @@ class BestRun(Struct, frozen=True):
 class StatusSnapshot(Struct, frozen=True):
     nodes: list[NodeRow]
     running: list[RunningRow]
-    ended: dict[str, int]  # by status
+    ended: dict[str, int]  # the number of ended runs, by status
     total: int
     waiting: int
     why_waiting: list[str]
-    later_stages: list[str]  # whose runs are not counted yet
+    later_stages: list[str]  # the names of stages whose runs are not counted yet
     seconds_left: float | None
     best: BestRun | None
     # These tell which runs the sweep leaves out.
@@ -70,7 +70,8 @@ def take_snapshot(state: SweepState) -> StatusSnapshot:
 
 
 def _slots(node: NodeState) -> list[GpuSlot]:
-    return [structs.replace(slot, booked=0) for slot in node.machine.slots]  # it may be infinite, which JSON lacks
+    # `booked` may be infinite, which JSON cannot hold.
+    return [structs.replace(slot, booked=0) for slot in node.machine.slots]
 
 
 def _best(state: SweepState) -> BestRun | None:

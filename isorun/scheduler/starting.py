@@ -47,7 +47,7 @@ def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actio
         yield from (WarmUp(node.id, list(_likely_next(state, node))) for node in used)
     for node, offer in offers.items():
         if lease := node.leases.ask_for(offer.to_lease, state.now):
-            yield Send(node.id, lease)  # the node's answer leads to another tick
+            yield Send(node.id, lease)  # the node's answer causes another tick, which starts the run
     yield from _announce_waits(state, [*backend_waits, *turn_waits, *_wait_reasons(offers)])
 
 
@@ -56,7 +56,7 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
     run = prepared.plan.run
     starting = state.runs.states.get(run.id)
     if not isinstance(starting, Starting) or starting.plan is not plan:
-        return  # it was cancelled, edited or stopped meanwhile
+        return  # the run was cancelled, edited or stopped meanwhile
     node = state.nodes.by_id[starting.assignment.node]
     history = state.history.runs[run.id]
     sizes = sizes_of(run)

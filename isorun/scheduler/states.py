@@ -19,16 +19,16 @@ from isorun.study.early_stop import ReportFollower
 class Assignment(Struct):
     """The node and GPUs of one attempt or probe, and its latest progress."""
 
-    run: Run  # as it was when it got this place; the file may have been edited since
+    run: Run  # the run as it was when it got its GPUs; the file may have been edited since
     node: int
     gpus: list[Gpu]
     request: ResourceRequest
     since: float
     growth: GrowthMonitor
     objective: Objective | None
-    reports: ReportFollower | None = None  # once its node has sent its curve
+    reports: ReportFollower | None = None  # applies early stopping, once the node has sent the run's curve
     progress: Progress | None = None
-    has_started_well: bool = False  # it has run for too long to fail at once
+    has_started_well: bool = False  # it has run long enough that a failure would not count as immediate
 
     @property
     def booked(self) -> float:
@@ -40,8 +40,8 @@ class Assignment(Struct):
 class Queued(Struct, frozen=True, gc=False):
     turn: Turn
     request: ResourceRequest
-    search: BatchProbing | None = None  # between two probes
-    waits_for_empty_gpu_until: float = -math.inf  # after an OOM beside another user's process
+    search: BatchProbing | None = None  # its batch size search, if it waits between two probes
+    waits_for_empty_gpu_until: float = -math.inf  # set after an OOM beside another user's process
 
 
 class BackingOff(Struct, frozen=True):

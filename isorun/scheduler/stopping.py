@@ -16,7 +16,7 @@ from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Starting
 from isorun.scheduler.sweep_state import SweepState
 
-_NODE_KILLS_FIRST_SECONDS = 1.0  # a node that works enforces the grace itself
+_NODE_KILLS_FIRST_SECONDS = 1.0  # wait this long past the grace, since a working node kills the run itself
 _KILL_SECONDS = 6.0
 _ECHO_SECONDS = 0.3  # one Ctrl-C can arrive twice, from the terminal and from a wrapper that passes it on
 

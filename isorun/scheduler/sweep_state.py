@@ -40,7 +40,7 @@ class Shutdown:
         self.deadline = deadline
         self.signal: int | None = None
         self.error: SweepError | None = None
-        self.was_asked = False  # by a time limit, `isorun stop` or SIGUSR1
+        self.was_asked = False  # a time limit, `isorun stop` or SIGUSR1 asked the sweep to end
         self.stopping_since = math.inf
         self.has_killed = False
 
@@ -54,7 +54,7 @@ class DiskUse:
     """What runs have shown about the room on the disks. Experiments are known by their identity."""
 
     def __init__(self) -> None:
-        self.sizes: dict[str, list[int]] = defaultdict(list)  # of an experiment's finished runs
+        self.sizes: dict[str, list[int]] = defaultdict(list)  # folder sizes of each experiment's finished runs
         self.next_measurement = -math.inf
         self.has_warned = False
         self.first_space_error: dict[str, str] = {}  # an experiment → its first run to fail for space on a roomy disk
@@ -73,12 +73,13 @@ class SweepState:
         self.agenda = Agenda(structs.replace(sweep, runs=[], searches=[], stages=[]), history)
         self.has_agenda = False  # False until the file's runs have been proposed
         self.selected: list[Run] = []  # the agenda's runs that `--only` picks, in the order in which to start them
-        self.positions: dict[str, int] = {}  # in `selected`
+        self.positions: dict[str, int] = {}  # each run's index in `selected`
         self.rereading: set[str] = set()  # the runs whose files are being read again
-        self.cancelled: set[str] = set()  # during this start
+        self.cancelled: set[str] = set()  # the runs cancelled during this start of the sweep
         self.requests: Requests = {}  # each experiment's resource request, before any OOM has narrowed it
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
-        self.first_with_digest: dict[tuple[str, str], str] = {}  # an experiment and logged values → a run's id
+        # (experiment, hash of logged values) → the first run that had them.
+        self.first_with_digest: dict[tuple[str, str], str] = {}
         self.wait_reasons: list[WaitReason] = []
         self.announced_waits: set[str] = set()  # the kinds of routine ones, which are announced only once
         self.objective_checked: set[Experiment] = set()
@@ -108,8 +109,9 @@ class SweepState:
                 self.runs.move(id, None)
             self.runs.move(id, AwaitingParents())
         else:
-            search = search if search and search.run is run else None  # an edit may have changed what fits
-            # The plain request is cheap, and is narrowed when the run's turn comes.
+            # Drop a batch search from before an edit, which may have changed what fits.
+            search = search if search and search.run is run else None
+            # Queue it with the experiment's plain request, which is adjusted for past OOMs when its turn comes.
             turn = Turn(history.failures if history.settings else 0, self.positions[id])
             self.runs.move(id, Queued(turn, self.requests[run.experiment], search, waits_for_empty_gpu_until))
 
@@ -152,7 +154,7 @@ class SweepState:
 
     @property
     def is_stranded(self) -> bool:
-        """Runs wait, none is running, and no node could ever start one."""
+        """Returns whether runs wait, none is running, and no node could ever start one."""
         return bool(self.runs.queue) and not self.in_progress and not any(map(self.has_use_for, self.nodes.usable))
 
     def has_use_for(self, node: NodeState) -> bool:

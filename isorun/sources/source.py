@@ -23,11 +23,14 @@ class RunSource(abc.ABC):
         """Returns whether no proposal can still come. It is called when nothing runs or waits."""
 
     def join(self, request: Path, call: Call) -> bool:
-        """Returns whether it takes up this `isorun run`, and will acknowledge its request. It may be asked again."""
+        """Offers this source an `isorun run` call.
+
+        Returns whether it takes the call and will answer it. It may be offered again.
+        """
         return False
 
     def hear(self, notice: Notice) -> None:  # noqa: B027
-        """Gets each notice, such as a run's ending, once the journal has it."""
+        """Receives each notice, such as a run's ending, once the journal has it."""
 
     def close(self) -> None:  # noqa: B027
         """Frees what it holds, once the sweep is over."""

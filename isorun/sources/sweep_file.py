@@ -28,7 +28,7 @@ _SETTLE_SECONDS = 0.25  # a file that has just changed may still be being saved
 class WatchedFile(Struct, frozen=True):
     path: str
     version: object  # the file's size and time, from before it was read
-    takes_edits: bool = True  # otherwise it is read again only for an `isorun run`
+    takes_edits: bool = True  # if False, the file is read again only when an `isorun run` adds to it
 
 
 class SweepFileSource(RunSource):
@@ -40,8 +40,8 @@ class SweepFileSource(RunSource):
         self._loading: Future[Sweep] | None = None
         self._last_seen = watched.version
         self._next_check = 0.0
-        self._joining: dict[Path, Call] = {}  # by the path of its request
-        self._being_answered: dict[Path, Call] = {}  # those that had come when the last reading began
+        self._joining: dict[Path, Call] = {}  # calls that wait to join, by the path of their request file
+        self._being_answered: dict[Path, Call] = {}  # the calls that had arrived when the file was last read
 
     def join(self, request: Path, call: Call) -> bool:
         if request not in self._being_answered and not self._only:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from isorun.store.records import Record, Results
 from isorun.study import cleaning
 
-_RUN_ID = re.compile(r"-([0-9a-f]{12})\b")  # the end of the name of its folder
+_RUN_ID = re.compile(r"-([0-9a-f]{12})\b")  # a run's id, at the end of its folder's name
 
 
 class Deletable(NamedTuple):
     record: Record
-    paths: list[str]  # each folder after what it holds
+    paths: list[str]  # each folder comes after its contents
     size: int
 
     @property

@@ -24,8 +24,9 @@ class CodeComparison:
         self._history = history
         self._hash_now = functools.cache(file_hash)
         self._differences: dict[Hashable, list[str]] = {}
-        self._latest: dict[Hashable, dict[str, str]] = defaultdict(dict)  # hashes or versions, by what shares them
-        self._latest_version: dict[str, str] = {}  # by name
+        # The newest file hashes or package versions, by the group of runs that should share them.
+        self._latest: dict[Hashable, dict[str, str]] = defaultdict(dict)
+        self._latest_version: dict[str, str] = {}  # the newest `version` of each experiment name
         finished = (run for run in runs if run.status in ENDED_WELL)
         merged: dict[Hashable, str | None] = {}  # the last code that was merged into each entry of `_latest`
         for run in sorted(finished, key=lambda run: run.attempts[-1].start.at):
@@ -41,7 +42,7 @@ class CodeComparison:
                     self._latest[key] |= packages_of(history, last)
 
     def warnings(self, run: RunHistory, experiment: Experiment | None) -> list[AttemptWarning]:
-        """Returns at most one of each kind."""
+        """Returns a run's `code_changed` and `environment_changed` warnings, at most one of each."""
         if not run.attempts:
             return []
         return list(filter(None, [self._about_files(run, experiment), self._about_packages(run)]))
@@ -63,7 +64,7 @@ class CodeComparison:
             if not last.start.code.is_snapshot:
                 fix += ", and set `snapshot: true` to edit while runs wait"
             return doubts.changed("code_changed", files, between="between this run and later ones", fix=fix)
-        if self._latest_version.get(run.plan.name, version) != version:  # today's files belong to that version
+        if self._latest_version.get(run.plan.name, version) != version:  # today's files belong to a newer `version`
             return None
         return self._changed_since(last, experiment)
 
@@ -100,7 +101,7 @@ class CodeComparison:
         if experiment and (sent := experiment.program.pickled) and sent.code_hash != start.code.entry_hash:
             hint = "to run it again, pass fresh=True or change `version`"
             return AttemptWarning("code_changed", f"{experiment.program.function}() has changed since this ran; {hint}")
-        if not start.code_file or start.code.is_snapshot:  # a snapshot is there so that the files can be edited
+        if not start.code_file or start.code.is_snapshot:  # with a snapshot, editing the files is expected
             return None
         is_same_file = experiment and experiment.code and start.code_file.endswith(experiment.code.name)
         file = experiment.code if experiment and experiment.code and is_same_file else self._output / start.code_file

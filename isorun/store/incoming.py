@@ -19,7 +19,7 @@ def new_folder(output: Path) -> Path:
 
 
 def reuse(old: Path, new: Path) -> None:
-    """Gives a new folder a file that has not changed."""
+    """Puts an unchanged file from the old run folder into the new one."""
     new.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(old, new, follow_symlinks=False)
@@ -41,7 +41,9 @@ def put_in_place(staging: Path, run_dir: Path) -> None:
 
 
 def sign_of_life(output: Path, run_id: str) -> Path:
-    """Returns a file that is touched for as long as an attempt is heard of, and deleted once it is known to be dead."""
+    """Returns the path of a file that is touched while a remote attempt is heard from, and deleted once it is known to
+    be dead.
+    """
     return output / FOLDER / f"{run_id}.alive"
 
 

@@ -41,10 +41,11 @@ class JournalReader:
         try:
             with self._path.open("rb") as file:
                 file.seek(self.size - len(self._last_line))
-                if file.read(len(self._last_line)) != self._last_line:  # it was replaced, or a failed write undone
+                # The file was replaced, or a failed write was undone.
+                if file.read(len(self._last_line)) != self._last_line:
                     self._start_over()
                     file.seek(0)
-                # A line without its end is torn, so what it began to say was never acted on.
+                # A last line without a newline was cut off by a crash, and was never acted on.
                 for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
                     self._take(line)
         except FileNotFoundError:
@@ -166,7 +167,7 @@ class Journal:
                 return
         if not self.folder.is_dir():
             raise LockLost(f"the output folder {self.folder} was removed while the sweep ran; stopping")
-        # Under another name, since a file in its place would make `git stash pop` fail.
+        # Save under another name, since a file in the journal's place would make `git stash pop` fail.
         if self._rescued_size != self._size:
             _replace_file(self.folder / RESCUED, self._contents())
             self._rescued_size = self._size

@@ -21,7 +21,7 @@ from isorun.model.errors import AlreadyRunning, FatalError, describe_os_error
 NAME = "lock"
 HEARTBEAT_SECONDS = 1
 STALE_SECONDS = 90  # NFS may show an old modification time for a minute
-_PATIENCE_SECONDS = 0.3  # `live_holder` takes the flock for an instant
+_PATIENCE_SECONDS = 0.3  # retry for this long, since `live_holder` takes the flock for an instant
 
 
 class LockHolder(msgspec.Struct, frozen=True):

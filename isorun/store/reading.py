@@ -20,7 +20,7 @@ class SweepReader:
         self._sweep = sweep
         self._rereads_logs = rereads_logs
         self._objective: Objective | None = sweep.objective if sweep else history.objective
-        self._files: dict[str, RunFiles] = {}  # of the runs that have been read again
+        self._files: dict[str, RunFiles] = {}  # the files of the runs whose metrics have been read again
         for entry in missing_entries(output, history, sweep):
             history.apply(entry)
 

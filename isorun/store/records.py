@@ -94,7 +94,7 @@ class Record:
 
 class SearchName(NamedTuple):
     label: str
-    experiment: str  # which tells apart versions that have one label
+    experiment: str  # the identity hash, which tells apart versions that have one label
 
 
 class Results:
@@ -113,7 +113,8 @@ class Results:
         self.output = output
         self.sweep = sweep
         self.selection = Selection(only)
-        # Asked on both sides of the replay, so that a sweep that starts or ends meanwhile is not taken for dead.
+        # Check the lock before and after the replay, so that a sweep that starts or ends meanwhile is not
+        # taken for dead.
         live = lock.live_holder(output)
         self.sweep_history = history or journal.replay(output)
         self.live = bool(live or lock.live_holder(output))
@@ -145,7 +146,7 @@ class Results:
         return list(records.values())
 
     def selected(self, records: Iterable[Record]) -> list[Record]:
-        """Returns those that `only` picks."""
+        """Returns the records that `--only` selects."""
         if not self.selection.globs:
             return list(records)
         return [
@@ -203,7 +204,9 @@ class Results:
         return self._reader.files(self.by_id[id]).metrics(set(curves))
 
     def shown_metrics(self, record: Record) -> dict[str, Any]:
-        """Returns the objective as it ranks, and beside a best value only the others' values from the same position."""
+        """Returns the metrics to show for a run: the value by which it ranks, and the others from that same step or
+        epoch.
+        """
         if not self.objective or record.objective is None:
             return record.metrics
         shown = record.metrics
@@ -261,7 +264,9 @@ class Results:
         return label(plan.name, plan.parent_params | only(proposed.params, in_grid))
 
     def search_of(self, record: Record) -> SearchName | None:
-        """Returns the search that proposed it, told apart from any other of its name that the folder has had."""
+        """Returns a key for the search that proposed a run, which differs from that of any earlier search of the same
+        name.
+        """
         if not (text := self.search_label(record.id)):
             return None
         experiment = self.by_id[record.id].plan.experiment or ""
@@ -271,7 +276,7 @@ class Results:
         return SearchName(text if record.id in self._in_file else f"{text} (no longer in the file)", experiment)
 
     def _shown_versions(self, plan: RunPlanned) -> Params:
-        """Returns its `version` and its ancestors', each if runs of that name have several."""
+        """Returns the `version` of a run and of its ancestors, for each whose experiment has several."""
         shown: Params = {}
         ancestor = self.by_id.get(plan.id) if self._versioned else None
         prefix = ""

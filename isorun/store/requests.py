@@ -16,15 +16,15 @@ from isorun.model.errors import FatalError
 from isorun.store import lock
 
 FOLDER = "requests"
-WAKE_UP = signal.SIGURG  # has a sweep on this host look at once. Other programs ignore it
+WAKE_UP = signal.SIGURG  # makes a sweep on this host check for requests at once. Other programs ignore it
 _PATIENCE_SECONDS = 120  # NFS may take a minute to show a new file
 
 
 class Request(msgspec.Struct, frozen=True):
     to: lock.LockHolder  # the sweep that it is meant for, so that a later one does not obey it
     what: Literal["interrupt", "drain", "cancel", "delete", "join"]
-    call: Call = Call()  # to cancel or to join
-    paths: dict[str, list[str]] = {}  # to delete, by run id
+    call: Call = Call()  # the `isorun run` call to cancel or to add
+    paths: dict[str, list[str]] = {}  # the paths to delete, by run id
 
 
 class Answer(msgspec.Struct, frozen=True):

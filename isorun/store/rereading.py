@@ -41,7 +41,7 @@ class RunFiles:
         self._run = outdated.run
         self._patterns = outdated.patterns
         self._attempts = {file.path: attempt for file, attempt in zip(outdated.files, self._run.attempts, strict=True)}
-        # By the path of their metrics file.
+        # These are keyed by the path of each attempt's metrics file.
         self._discarded = {file.path for file in outdated.files if file.is_discarded}
         self._to_reread = {path for path, attempt in self._attempts.items() if needs_rereading(attempt, self._patterns)}
         self._to_reread -= self._discarded
@@ -72,13 +72,16 @@ class RunFiles:
                 yield from map(strict, reader.read(last=True))
 
     def history(self) -> Iterator[tuple[int, Point]]:
-        """Yields each attempt's number and points, without the values of a name that another source owns."""
+        """Yields each attempt's number and points. A metric that several sources give is taken from just one."""
         for number, (path, attempt) in enumerate(zip(self._attempts, self.metrics().attempts, strict=True), 1):
             if path not in self._discarded:
                 yield from ((number, point) for point in attempt.owned(self.points(path)))
 
     def save(self) -> None:
-        """Replaces the metrics files. If the journal never hears of that, doing it again gives the same."""
+        """Rewrites the metrics files.
+
+        It is safe to repeat, should the sweep be killed before the journal records it.
+        """
         for path in sorted(self._unsaved):
             partial = Path(path).with_suffix(".partial")
             with partial.open("wb") as file:
@@ -108,7 +111,7 @@ class RunFiles:
         if progress := self._progress.get(path):
             progress.matched |= matched
             warnings = pattern_warnings(self._patterns, progress, is_complete=attempt.end.exit_code == 0)
-        else:  # its log is gone
+        else:  # the attempt's log is gone
             metrics = attempt.metrics
             warnings = [warning for warning in attempt.end.warnings if warning.kind in PATTERN_WARNINGS]
         return LogReread(

@@ -8,7 +8,7 @@ from isorun.model.errors import UsageError
 from isorun.model.plan import Sweep
 from isorun.store import journal, lock
 
-# isorun replaces these files, and each of its own begins like this. To logs/ and its own logs it only adds.
+# How each file that isorun overwrites begins, if it is isorun's own. Logs are only appended to.
 _FILES = {"lock": b'{"host":', "status.json": b'{"holder":', "status.partial": b'{"holder":'}
 _OTHERS = ("aside", "code", "displaced", "functions", "requests", "notify.log")
 
@@ -36,5 +36,5 @@ def _holds_something_else(path: Path, start: bytes) -> bool:
             return not start.startswith(file.read(len(start)).rstrip(b"\0"))  # a crash can leave it empty, or zeros
     except IsADirectoryError:
         return True
-    except OSError:  # the lock reports a folder that cannot be used
+    except OSError:  # taking the lock will report a folder that cannot be used
         return False

@@ -13,7 +13,7 @@ from isorun.study.ranking import RankedSetting
 
 class MeanAndDeviation(NamedTuple):
     mean: float
-    deviation: float | None  # of the sample; None for a single value
+    deviation: float | None  # the sample standard deviation; None for a single value
     averaged: int
     lacking: int  # how many finished runs logged no such number
 

@@ -44,11 +44,11 @@ class Agenda:
         self.selection = selection or Selection()
         self._history = history
         self.runs: dict[str, Run] = {}
-        self.searches: dict[Hashable, SearchProgress] = {}  # by their key
+        self.searches: dict[Hashable, SearchProgress] = {}  # by `Search.key`
         self.search_of: dict[str, SearchProgress] = {}  # by run id
         self.open_searches = OpenSearches()
         self.standings = Standings(history, sweep.objective, running or {})
-        self.must_be_rebuilt = False  # after a rare change that would take runs away
+        self.must_be_rebuilt = False  # set by a rare change that would remove runs
         self._is_new = True  # True only during __init__
         self._order: dict[str, Order] = {}
         self._order_of_search: dict[SearchProgress, Order] = {}
@@ -148,7 +148,8 @@ class Agenda:
                 self.review(entry.id)
             case entries.FilesDeleted() | entries.ExperimentCancelled():
                 self.must_be_rebuilt = True
-            case entries.RunOutputsFound():  # seeds that seemed to have run other code may have run the same
+            # Some "code" turned out to be output, so seeds that seemed to differ in code may not.
+            case entries.RunOutputsFound():
                 hashes = ({files.get(path) for files in self._history.code.values()} - {None} for path in entry.paths)
                 self.must_be_rebuilt |= any(len(versions) > 1 for versions in hashes)
 
@@ -169,7 +170,7 @@ class Agenda:
         self._add_more_seeds(entrant.last_usual, list(map(entrant.run_with, range(len(entrant.runs), count))))
 
     def open_races(self) -> list[Race]:
-        """Returns those that have all their settings, and have not ended."""
+        """Returns the `seeds: {min, max}` races that have all their settings, and have not ended."""
         return [race for race in self.races.all.values() if not race.is_over and self._has_all_settings(race.name)]
 
     def mark_as_used_up(self, progress: SearchProgress) -> None:
@@ -177,7 +178,10 @@ class Agenda:
         self._update_search(progress)
 
     def advance(self) -> list[News]:
-        """Returns what follows from the changes since it was last called. The caller applies the entries."""
+        """Returns the new runs, journal entries and notices that are due since the last call.
+
+        The caller applies the entries.
+        """
         changed = self._changed
         self._changed = {}
         for id in changed:
@@ -199,7 +203,7 @@ class Agenda:
         return news
 
     def _add_run(self, run: Run, order: Order) -> None:
-        if run.id in self.runs:  # a search has proposed what a grid lists
+        if run.id in self.runs:  # a search has proposed a run that a grid already lists
             return
         self.runs[run.id] = run
         self._order[run.id] = order
@@ -214,12 +218,12 @@ class Agenda:
         if run.experiment.race:
             self._add_more_seeds(run, self.races.add(run, is_settled=self._is_settled(run)))
 
-    def _add_more_seeds(self, usual: Run, runs: list[Run]) -> None:
-        """Adds a race's extra seeds. They are listed after `usual`, the last of the seeds that every setting gets."""
+    def _add_more_seeds(self, last_required: Run, runs: list[Run]) -> None:
+        """Adds a setting's extra seeds under `seeds: {min, max}`. They are listed after the last of its `min` runs."""
         for run in runs:
-            if progress := self.search_of.get(usual.id):
+            if progress := self.search_of.get(last_required.id):
                 self.search_of[run.id] = progress
-            self._add_run(run, (*self._order[usual.id], run.params["seed"]))
+            self._add_run(run, (*self._order[last_required.id], run.params["seed"]))
 
     def _is_settled(self, run: Run) -> bool:
         return self.has_ended(run) and not self.is_outdated(run)
@@ -235,7 +239,8 @@ class Agenda:
         if not (followed := self._followed.get(run.name)):
             return
         is_settled = self._is_settled(run)
-        if not is_settled and run.id not in followed.unsettled:  # it is tried again, as after a faulty GPU
+        # An ended run is being tried again, as after a faulty GPU.
+        if not is_settled and run.id not in followed.unsettled:
             followed.unsettled.add(run.id)
             self.must_be_rebuilt |= followed.is_complete
         elif run.id in followed.unsettled:
@@ -352,7 +357,7 @@ class Agenda:
                 continue
             if not (followed.unsettled or followed.searching or followed.waits_for or self.races.holds_up(name)):
                 self._complete(followed)
-            elif self._is_new:  # what was made for the last choice stays listed until there is another
+            elif self._is_new:  # the runs made for the last choice of the best stay listed until there is a new one
                 self._follow_best(followed, self._history.rankings.get(name, []))
 
     def _complete(self, followed: Followed) -> None:

@@ -50,7 +50,10 @@ def rank_of(point: Point) -> int | None:
 
 class AttemptMetrics:
     def __init__(self, curves: Collection[str] = (), params: Container[str] = ()) -> None:
-        """Every value is kept for the metrics in `curves`. A metric that echoes one of `params` is no result."""
+        """Keeps every value of the metrics in `curves`, and totals for the rest.
+
+        A metric that only repeats one of `params` is no result.
+        """
         self.notes: list[str] = []
         self._curves = curves
         self._params = params
@@ -81,7 +84,7 @@ class AttemptMetrics:
                 tally.series.add(value, Place(row, stream.position, stream.laps, counters, rank, printers))
 
     def series_of(self, name: str) -> list[Series]:
-        """Returns a metric's curve, followed by any final results that better sources gave for it."""
+        """Returns a metric's curve, followed by any final values from preferred sources, such as a returned one."""
         tags: dict[str, list[str]] = {}
         for origin in self._series:
             tags.setdefault(origin.source, []).append(origin.tag)
@@ -96,7 +99,9 @@ class AttemptMetrics:
         return next(origin for origin, known in self._series.items() if known is series)
 
     def origins(self) -> dict[str, list[Origin]]:
-        """Returns, for each metric, the source of its last value and of its curve, and any between those two."""
+        """Returns, for each metric, the sources that count: that of its last value, that of its curve, and any ranked
+        between them.
+        """
         found = {}
         for name, origins in self._all_origins().items():
             owner = names.origin_of_curve({origin: self._tally(origin).count for origin in origins})
@@ -104,7 +109,10 @@ class AttemptMetrics:
         return found
 
     def owned(self, points: Iterable[Point]) -> Iterator[Point]:
-        """Yields what counts of this attempt's points, under each metric's name. Of the marks, only `TIME` stays."""
+        """Yields the points with only the values that count, under their final names.
+
+        Of isorun's own keys, only `TIME` stays.
+        """
         names_of = {origin: name for name, origins in self.origins().items() for origin in origins}
         previous: Point = {}
         for point in points:
@@ -186,7 +194,7 @@ class AttemptMetrics:
         for (source, _), stream in self._streams.items():
             tags.setdefault(source, {}).update(dict.fromkeys(itertools.islice(stream.tallies, most_per_source)))
         origins = names.origins_by_name(tags, self._curves)
-        # A tracker whose metrics all come from a better source adds nothing, not even its own count of steps.
+        # Ignore a tracker whose metrics all come from a preferred source, including its own step counter.
         useful = {names.OWN, names.RETURNED, FROM_LOG}
         useful.update(found[0].source for name, found in origins.items() if name not in COUNTERS)
         for name in origins.keys() & COUNTERS:
@@ -210,7 +218,7 @@ class AttemptMetrics:
         return [self._streams[key] for key in keys]
 
     def _new_tally(self, stream: "_Stream", source: str, tag: str) -> "_Tally | None":
-        """Returns None past the limit on names."""
+        """Starts the totals for a new metric. Returns None past the limit on the number of metrics."""
         is_curve = any(names.may_be_called(name, source, tag) for name in self._curves)
         if len(stream.tallies) >= MAX_NAMES and not is_curve and tag not in COUNTERS:
             return None
@@ -226,7 +234,7 @@ class _Stream:
 
     def __init__(self) -> None:
         self.tallies: dict[str, _Tally] = {}
-        self.position: Position = {}  # replaced and never changed, so that others may keep it
+        self.position: Position = {}  # never changed in place, so others may keep a reference
         self.first_position: Position = {}
         self.rounds: dict[str, array[float]] = {}
         self.cyclic: set[str] = set()
@@ -289,7 +297,7 @@ class _Fingerprint:
         self._seen: set[float] = set()
 
     def add(self, value: float) -> None:
-        self.hash = hash((self.hash, value))  # unlike that of text, the same in every process
+        self.hash = hash((self.hash, value))  # the hash of numbers, unlike that of text, is the same in every process
         if not self.is_distinctive and not value.is_integer():
             self._seen.add(value)
             is_precise = not self._is_coarse and value != float(f"{value:.{_ENOUGH_DIGITS - 1}g}")

@@ -37,7 +37,7 @@ class _Sightings:
 
     def __init__(self) -> None:
         self.count = 0
-        self.with_reports = False  # in a point that holds the objective too
+        self.with_reports = False  # whether it was logged in the same point as the objective
         self.same_number = _MISSING  # its nth value, where the best report is the nth
         # A gap is the stretch between two reports of the objective, numbered in order.
         self.first_gap: int | None = None
@@ -97,7 +97,7 @@ class _Finder:
         for row, point in enumerate(points):
             source = names.source_of(point)
             if source == self._objective.source and self._objective.tag in point and point.keys() <= self._keys_of_best:
-                continue  # another report, with no metric that is still to be found
+                continue  # this is another report, and holds no metric that is still to be found
             counters = counters_in(point)
             stream = source, rank_of(point)
             if len(point.keys() - NOT_METRICS) == len(counters):
@@ -199,14 +199,17 @@ class _Finder:
         return any(shift in ((1, 1), (-1, -1)) for shift in shifts)
 
     def _by_order(self, seen: _Sightings) -> Any:
-        """Returns the neighbouring value, for a metric that comes before every report or after every one."""
+        """Returns the value next to the best report, for a metric that is logged before every report or after every
+        one.
+        """
         reports = self._series.count
         follows_all_but_first = (seen.first_gap, seen.last_gap, seen.inner_gaps) == (2, reports, reports - 2)
-        if self._follows_each_report(seen) or follows_all_but_first:  # the first may have come before training
+        # The first report may have come before any training.
+        if self._follows_each_report(seen) or follows_all_but_first:
             # The last gap of an attempt that was cut short may hold the start of a round that has no report.
             return seen.after if self._ran_to_end else _MISSING
         if (seen.first_gap, seen.last_gap) == (0, reports) and not seen.varies_in_a_gap:
-            return _MISSING  # either its first value or its last has no report
+            return _MISSING  # it has one value too many, and either the first or the last could be the extra one
         return seen.before if self._is_in_every_inner_gap(seen) else _MISSING
 
     def _is_in_every_inner_gap(self, seen: _Sightings) -> bool:

@@ -27,10 +27,10 @@ class BestRun:
         self._contenders[run.name if self._sweep.stages else ""].add(run.id)
 
     def find(self) -> tuple[float, str] | None:
-        """Returns its score and id. With stages, it is the best of the last one that has a value."""
+        """Returns the best run's score and id. With stages, it is from the last stage that has a value."""
         for name in reversed(self._tables):
             contenders = sorted(self._contenders[name], key=self._order.__getitem__)
-            # A run that has ended behind another that has will never be the best.
+            # Drop ended runs that rank behind another ended run, since they can never be the best.
             ended = [id for id in contenders if self._history.runs[id].has_ended]
             self._contenders[name].difference_update(ended)
             if best_ended := self._standings.best_of(ended):

@@ -11,7 +11,7 @@ class BestSoFar:
     def __init__(self, sign: int, improvements: Sequence[tuple[int, float]] = (), count: int = 0) -> None:
         self.sign = sign
         self.count = count
-        self.improvements = list(improvements)  # a report, and its value
+        self.improvements = list(improvements)  # (report number, value) for each new best
 
     @property
     def best(self) -> float | None:
@@ -31,7 +31,7 @@ class BestSoFar:
         if not -math.inf < self.sign * value < self.score:
             return
         kept = self.improvements
-        # One is kept for each 1% of the reports, so that a million of them leave about a thousand.
+        # Keep one improvement for each 1% of the reports, so that a million leave about a thousand.
         if kept and (kept[-1][0] == report or (len(kept) > 1 and kept[-1][0] * 100 < kept[-2][0] * 101)):
             kept.pop()
         kept.append((report, value))

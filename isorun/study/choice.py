@@ -37,7 +37,7 @@ class Choice(NamedTuple):
             yield ParentsChosen(name, self.name, top, *plans)
 
     def changes(self, history: SweepHistory, known_superseded: set[str]) -> list[Entry | Notice]:
-        """Returns what the journal lacks to have this choice, and what the user must be told.
+        """Returns the journal entries and notices that record this choice of the best settings.
 
         It adds to `known_superseded`, since a new choice for one stage often brings one for the next.
         """

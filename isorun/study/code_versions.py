@@ -51,18 +51,18 @@ def changed_packages(history: SweepHistory, ours: Mapping[str, str], theirs: Map
 
 
 def files_of(history: SweepHistory, attempt: AttemptHistory) -> dict[str, str]:
-    """Returns the hash of each file that it used."""
+    """Returns the hash of each code file that an attempt used."""
     return history.code.get(attempt.fingerprint or "", {})
 
 
 def packages_of(history: SweepHistory, attempt: AttemptHistory) -> dict[str, str]:
-    """Returns the version of each package that it imported, once it has ended."""
+    """Returns the version of each package that an ended attempt imported."""
     recorded = history.packages.get(attempt.end.packages or "") if attempt.end else None
     return recorded.versions if recorded else {}
 
 
 def package_name(name: str) -> str:
-    """Returns the one spelling of those that pip takes for the same package."""
+    """Returns a package's name in the normalized spelling by which pip compares names."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
@@ -82,7 +82,7 @@ def other_code(history: SweepHistory, run: RunHistory) -> list[int]:
 
 
 def metrics_files(history: SweepHistory, run: RunHistory, output: PurePath) -> list[MetricsFile]:
-    """Returns all that the run's curve is made from."""
+    """Returns the metrics files of a run's attempts, from which its curve is made."""
     outdated = other_code(history, run)
     discarded = run.discarded
     return [

@@ -12,16 +12,16 @@ from isorun.study.series import Series, compare
 
 
 class Value(NamedTuple):
-    report: int  # from 1. Several ranks may give several values for one report
+    report: int  # numbered from 1. Several ranks may give several values for one report
     value: float
     piece: Piece
-    at: int  # its index in the piece's series
+    at: int  # the value's index in the piece's series
 
 
 class Curve:
     def __init__(self, attempts: Sequence[AttemptMetrics], files: Sequence[MetricsFile], name: str | None) -> None:
         self.pieces: list[Piece] = []
-        self.finals: list[Piece] = []  # results such as a returned value, which count but are no reports
+        self.finals: list[Piece] = []  # final results, such as a returned value. They count, but are not reports
         self.first_attempt = 0  # the last attempt that began the training anew
         self.may_repeat = False
         self._attempts = attempts
@@ -34,9 +34,10 @@ class Curve:
         return sum(piece.reports for piece in self.pieces)
 
     def values(self, skipped: int = 0) -> Iterator[Value]:
-        """Yields the numbers that count, in order, but for the first `skipped` entries of the pieces.
+        """Yields the curve's values in order, skipping the first `skipped`.
 
-        Values of other code may come from its bug, and are left out. Its reports are still numbered.
+        Values from attempts that ran other code may come from its bug, and are left out. Their reports are still
+        numbered.
         """
         reports = 0
         for piece in self.pieces:
@@ -82,7 +83,7 @@ class Curve:
         """Returns whether an attempt restarted training from the beginning. Every available sign must agree."""
         attempt = self._attempts[number]
         first = next((earlier for earlier in self._attempts[self.first_attempt : number] if earlier.has_values), None)
-        if not first or attempt.notes:  # with a note, a Trainer has said that it resumed
+        if not first or attempt.notes:  # a note means that a Trainer has said that it resumed
             return False
         ignored = attempt.cyclic | first.cyclic | (overlap.ignored if overlap else set())
         order = compare(attempt.first_position(), first.first_position(), ignored)
@@ -93,7 +94,7 @@ class Curve:
         return (order is not None and not overlap.has_positions) or overlap.repeats_first_value
 
     def _go_back(self, number: int, overlap: Overlap) -> None:
-        """Drops what the attempt does again."""
+        """Drops the part of the curve that a resumed attempt trains again."""
         if overlap.kept is not None:
             self.pieces = overlap.kept
             return
@@ -104,13 +105,15 @@ class Curve:
         if stop is not None:
             self.pieces = cut_at(self.pieces, stop)
         elif self._files[number].ran_final_code and not self._files[piece.attempt].ran_final_code:
-            self.pieces = []  # mended code that started over would not repeat the old values
+            self.pieces = []  # if the code was edited, a restart would not repeat the old values, so assume one
         else:
             self.may_repeat |= not overlap.has_positions
 
 
 def _stop_by_other_source(piece: Piece, earlier: AttemptMetrics, later: AttemptMetrics) -> int | None:
-    """Returns where a piece was redone from, if another source counted the epochs and each had one report."""
+    """Returns the index from which a resumed attempt repeats a piece, going by another source's epochs if each had one
+    report.
+    """
     for counter in OUTER_COUNTERS:
         rounds = earlier.rounds(counter)
         resumed_at = later.first_position().get(counter)

@@ -12,20 +12,20 @@ from isorun.study.window import MovingMean
 class Leader(NamedTuple):
     id: str
     curve: BestSoFar
-    score: float  # by which it ranks. Under `at: last` or `mean` that is worse than its best value
-    full_length: int = 0  # the most reports that a finished rival has made
+    score: float  # the value by which it ranks. Under `at: last` or `mean` that is worse than its best value
+    full_length: int = 0  # the most reports that any finished run of its group has made
 
 
 class ReportFollower:
     """Follows a run's curve from its first report, whichever attempt made that."""
 
     def __init__(self, rules: EarlyStopRules | None, sign: int, inherited: int = 0, window: int = 1) -> None:
-        """The first `inherited` reports are of earlier attempts, and were held against the leader of their time."""
+        """Follows a curve whose first `inherited` reports come from earlier attempts, and have already been judged."""
         self.curve = BestSoFar(sign)
         self.inherited = inherited
         self._rules = rules
         self._window = MovingMean(window)
-        self._to_beat, self._improved_at = math.inf, 0  # for `patience`
+        self._to_beat, self._improved_at = math.inf, 0  # the state for `patience`
         self._overdue: EarlyStop | None = None
 
     def take(self, report: int, value: float, leader: Leader | None) -> EarlyStop | None:

@@ -13,10 +13,10 @@ from isorun.study.ranking import RankedSetting, Ranking
 
 
 class Sample(NamedTuple):
-    values: Values  # empty if its seeds have no effect
+    values: Values  # the objective by seed. Empty if the seeds have no effect
     runs: int
     mean: float | None
-    tier: int  # in the ranking, where a mean that lacks a seed or misses a requirement comes after all others
+    tier: int  # its group in the ranking, where a mean that lacks a seed or misses a requirement comes last
     looks: int
 
     @property
@@ -61,7 +61,10 @@ class Evidence:
         return bool(run.digest) and any(other.digest == run.digest for other in selected)
 
     def _seeds_of(self, runs: Sequence[RunHistory]) -> list[Hashable]:
-        """Runs that go on from one model share its luck, so the earliest seed that varies tells them apart."""
+        """Returns the seed that identifies each run.
+
+        Runs that go on from one model share its luck, so it is the earliest ancestor's seed that varies.
+        """
         seeds: list[Hashable] = [repr(run.plan.params.get("seed", run.plan.id)) for run in runs]
         ancestors = list(runs)
         while ancestors and all(run.plan.parent in self._history.runs for run in ancestors):
@@ -80,7 +83,9 @@ class Evidence:
 
 
 def runs_repeated_by(run: RunHistory, history: SweepHistory) -> list[RunHistory]:
-    """Returns the runs for whose result a stage's `top` chose this one's setting, if it trains that again."""
+    """Returns the earlier runs whose result made a stage's `top` choose this run's setting, if this run trains that
+    setting again.
+    """
     parent = history.runs.get(run.plan.parent or "")
     if not parent or without_seed(parent.plan.params) != without_seed(run.plan.params):
         return []

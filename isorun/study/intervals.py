@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from typing import Literal, NamedTuple
 
 Verdict = Literal["baseline", "better", "worse", "same", "undecided"]
-Values = Mapping[Hashable, float]  # by seed
+Values = Mapping[Hashable, float]  # a setting's results, by seed
 
 RISK = 0.045  # the chance that any interval is wrong. The rest of 5% allows for noise that is not quite normal
 _MOST_SEEDS = 1000
@@ -19,7 +19,7 @@ class Difference(NamedTuple):
     """A setting's mean less the baseline's."""
 
     mean: float
-    error: float  # its standard error
+    error: float  # the standard error of the difference
     seeds: int  # the smaller of the two settings' seed counts
 
     def interval(self, risk: float, seeds: int | None = None) -> tuple[float, float]:
@@ -48,10 +48,10 @@ def risk_of_each(settings: int, looks: int, *, is_baseline_picked: bool) -> floa
 
 
 def difference_of(values: Values, baseline: Values) -> Difference | None:
-    """Returns None if either has fewer than two seeds.
+    """Returns the difference of two settings' means, or None if either has fewer than two seeds.
 
-    Shared seeds are paired. Otherwise the degrees of freedom are those of the smaller sample: Welch's own estimate
-    of them is too bold with three to five seeds.
+    Shared seeds are paired. Otherwise the degrees of freedom are those of the smaller sample: Welch's own estimate of
+    them is too bold with three to five seeds.
     """
     fewer = min(len(values), len(baseline))
     if fewer < 2:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from isorun.model.metrics import COUNTERS, FROM_LOG, FROM_TENSORBOARD, OVERWRITTEN, PRINTED, SOURCE, Point
 
-OWN = "own"  # `isorun.log`, or a line that any program appends to the metrics file
+OWN = "own"  # source: `isorun.log`, or a line that any program appends to the metrics file
 RETURNED = "returned"
 # A name that several sources give is taken from the first of these. Format 2 called every tracker "tracker".
 _SOURCES = (
@@ -46,7 +46,10 @@ def is_tensorboard(source: str) -> bool:
 
 
 def precedence(source: str) -> tuple[int, bool, int, bool, str]:
-    """Returns a key that sorts sources, the preferred first. Of TensorBoard's writers, that is the training's."""
+    """Returns a key that sorts sources, the preferred first.
+
+    Among TensorBoard folders, training logs come before validation logs.
+    """
     kind, _, folder = source.partition(":")
     last_folder = folder.rpartition("/")[2]
     depth = folder.count("/") + (folder != ".")
@@ -76,7 +79,9 @@ def origins_by_name(tags_by_source: Mapping[str, Iterable[str]], wanted: Iterabl
 
 
 def find_name(name: str, logged: Collection[str]) -> str | None:
-    """Returns the name under which a run may have a metric. It is spelt otherwise if the objective was."""
+    """Returns the name under which a run logged this metric, which may be another spelling, as `eval_loss` is of
+    `eval/loss`.
+    """
     if name in logged:
         return name
     return next((other for other in logged if _trainers_name(other) == _trainers_name(name)), None)

@@ -15,9 +15,10 @@ _SHOWS_DIVERGENCE = re.compile(r"(?i)(^|[^a-z])loss(_epoch|_step)?$|^loss/|grad(
 
 class Outcome(NamedTuple):
     curve: CurveSummary
-    value: float | None  # the objective, as `at` takes it from the curve
-    diverged: str | None  # the metric that shows it, if it has
-    missed: tuple[tuple[Requirement, float | None], ...] = ()  # each with the value that the run has
+    value: float | None  # the objective's best, last or mean value, as `at` says
+    diverged: str | None  # the name of the metric that became NaN or infinite, if any
+    # The requirements that it misses, each with the run's value.
+    missed: tuple[tuple[Requirement, float | None], ...] = ()
 
     @property
     def is_sound(self) -> bool:
@@ -25,7 +26,10 @@ class Outcome(NamedTuple):
 
 
 def outcome_of(run: RunHistory, objective: Objective | None) -> Outcome:
-    """Returns what the journal says of a run. It has no value while its summary is for another objective."""
+    """Returns a run's objective value and whether it is sound.
+
+    There is no value while its summary is for another objective.
+    """
     curve = run.curve if run.curve and is_for(run.curve, objective) else CurveSummary()
     last: dict[str, Any] = {}
     for attempt in counted_attempts(run, curve):
@@ -54,7 +58,7 @@ def at_best_point(run: RunHistory, curve: CurveSummary) -> dict[str, Any]:
 
 
 def totals_of(run: RunHistory) -> dict[str, float | None]:
-    """Returns the fields of its record that are measured over all its attempts."""
+    """Returns a run's time and peak memory, over all its attempts."""
     ended = [(attempt.start, attempt.end) for attempt in run.attempts if attempt.end]
     spans = [end.at - start.at for start, end in ended if end.at]
     return {

@@ -35,7 +35,10 @@ class OutdatedRun(Struct, frozen=True):
 
 
 def outdated_runs(sweep: Sweep, history: SweepHistory) -> Iterator[OutdatedRun]:
-    """Yields those of the file's experiments, listed or not: which runs a stage has may depend on the answers."""
+    """Yields the runs whose metrics must be read again.
+
+    It includes unlisted ones, since which runs a stage has may depend on them.
+    """
     by_id = {run.id: run.experiment for run in sweep.runs}
     by_identity = {experiment.identity_hash: experiment for experiment in experiments_in(sweep.searches, sweep.stages)}
     by_identity |= {experiment.identity_hash: experiment for experiment in by_id.values() if experiment.race}

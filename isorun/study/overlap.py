@@ -7,7 +7,7 @@ from typing import NamedTuple
 from isorun.model.metrics import COUNTERS, OUTER_COUNTERS, Position
 from isorun.study.series import Series, compare
 
-_TELLING_DIGITS = 4  # a value with this many is unlikely to come twice by chance
+_TELLING_DIGITS = 4  # a value with this many digits is unlikely to come twice by chance
 _MOST_BEFORE_TRAINING = 3  # values that an attempt may report before its first counter
 _INNER_COUNTERS = {*COUNTERS} - {*OUTER_COUNTERS}
 
@@ -58,7 +58,7 @@ class Overlap:
         return self._series.values[0] == first and not is_flat
 
     def start_of_repeat(self) -> int | None:
-        """Returns the index from which the series repeats the last piece's end value for value."""
+        """Returns the index from which the new attempt repeats the end of the old curve, value for value."""
         piece = self._latest
         values = self._series.values[self.start :]
         known = piece.series.values[piece.start : piece.stop]
@@ -95,7 +95,8 @@ class Overlap:
             return None
         if self._counts_on(resumed_at):
             return self._pieces
-        if self._latest.series.restarting & resumed_at.keys():  # in mid-epoch, the epoch's heading is not printed again
+        # After a resume in mid-epoch, the `Epoch N` line is not printed again.
+        if self._latest.series.restarting & resumed_at.keys():
             resumed_at = {name: self._end[name] for name in OUTER_COUNTERS if name in self._end} | resumed_at
         pieces = self._pieces
         while len(pieces) > 1 and self._index_of(pieces[-1], resumed_at, (0, 1)) == pieces[-1].start:

@@ -25,7 +25,10 @@ def counts_to_compare_at(fewest: int, most: int) -> tuple[int, ...]:
 
 
 def still_in(samples: list[Sample], settings: int, rules: RaceRules, sign: int) -> list[int]:
-    """Returns the indexes of the samples that more seeds could show to be the best. `settings` began the race."""
+    """Returns the indexes of the settings that more seeds could show to be the best.
+
+    `settings` is how many began the race.
+    """
     known = [at for at, sample in enumerate(samples) if sample.mean is not None]
     best_tier = min((samples[at].tier for at in known), default=0)
     contenders = [at for at in known if samples[at].tier == best_tier and samples[at].values]
@@ -41,7 +44,7 @@ class Entrant:
     """One setting of a race."""
 
     def __init__(self, first: Run) -> None:
-        self.runs = [first]  # in the order of its seeds
+        self.runs = [first]  # the setting's runs, in the order of its seeds
 
     @property
     def last_usual(self) -> Run:
@@ -95,7 +98,7 @@ class Race:
             self._start_over()  # an earlier comparison used this run's old result
 
     def advance(self) -> Iterator[tuple[Entrant, int]]:
-        """Takes each look that is due. Yields the entrants that need more seeds, each with its new count."""
+        """Makes each comparison that is due. Yields the settings that need more seeds, each with its new count."""
         while not self.is_over:
             count = self.rules.counts[self._look]
             if self._asked_for != count:
@@ -109,7 +112,7 @@ class Race:
             self._in, self._look = [self._in[at] for at in kept], self._look + 1
 
     def spare_seed(self) -> Entrant | None:
-        """Returns the entrant for a GPU that would wait for the next look: one of the two that most likely go on."""
+        """Returns the setting that an idle GPU should run another seed of: one of the two leaders."""
         if self.is_over or self._look + 1 == len(self.rules.counts):
             return None
         samples = {entrant: self._sample_of(entrant.runs) for entrant in self._in}

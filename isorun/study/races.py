@@ -16,7 +16,10 @@ class Races:
         self._race_of: dict[str, Race] = {}  # by run id
 
     def add(self, run: Run, *, is_settled: bool) -> list[Run]:
-        """Takes each run of a race. With a setting's last usual one, it returns those that the journal has added."""
+        """Adds a run to its race.
+
+        With the last of a setting's `min` seeds, it returns the extra seeds' runs that the journal has.
+        """
         experiment = run.experiment
         assert experiment.race
         name = run.name if self._has_stages else ""

@@ -18,7 +18,7 @@ SortKey = tuple[int, int, float]  # the lower, the better
 
 _BY_STATUS = {"ok": 0, "pruned": 1}
 _HAS_HAD_ITS_TURN = ("ok", "pruned", "failed", "oom", "timeout")
-_DIGITS = 12  # means that differ only by rounding are equal
+_DIGITS = 12  # means are rounded to this many digits, so that float error breaks no tie
 
 
 class RankedRun(NamedTuple):
@@ -76,11 +76,11 @@ class Ranking:
         return by_status, tier, _rounded(self.score(outcome.value))
 
     def score(self, value: float) -> float:
-        """Returns a value of the objective turned so that lower is better."""
+        """Returns a value of the objective, signed so that lower is better."""
         return self.objective.sign * value if self.objective else value
 
     def of_runs(self, runs: Iterable[RunHistory]) -> list[RankedRun]:
-        """Returns them with the best first."""
+        """Returns the runs with the best first."""
         if not self.objective:
             return [RankedRun(run, None) for run in runs]
         keyed = sorted(((self.key_of_run(run), run) for run in runs), key=lambda pair: pair[0])

@@ -10,7 +10,7 @@ from isorun.model.metrics import mean_of
 from isorun.model.notices import SearchEnded
 from isorun.model.plan import Experiment, Params, Run, Search
 
-_SETTINGS_BEFORE_ANY_PACE = 64  # enough to bring in some of a cluster's nodes
+_SETTINGS_BEFORE_ANY_PACE = 64  # assumed until a timed search has a pace; enough to request some of a cluster's nodes
 
 
 class SearchProgress:
@@ -19,8 +19,8 @@ class SearchProgress:
         self.search = search
         self.number = number
         self.settings: list[tuple[Params, list[Run]]] = []  # in the order proposed
-        self.unfinished: set[str] = set()  # run ids
-        self.at_target: set[str] = set()  # the runs that have reached it
+        self.unfinished: set[str] = set()  # ids of its runs that have not ended
+        self.at_target: set[str] = set()  # ids of the runs that have reached `target`
         self.has_converged = False  # `patience` has run out
         self.seconds_spent = 0.0  # how long it has had runs going; counted only if it has a `time`
         self.is_cancelled = False
@@ -91,8 +91,10 @@ class OpenSearches:
 
     def __init__(self) -> None:
         self.runs_left: Counter[Experiment] = Counter()
-        self._lines: dict[Experiment, list[tuple[int, int, SearchProgress]]] = {}  # the fewest settings first
-        self._known: dict[SearchProgress, tuple[int, int]] = {}  # its settings and runs left, when it was put in line
+        # Each experiment's searches, the one with the fewest settings first.
+        self._lines: dict[Experiment, list[tuple[int, int, SearchProgress]]] = {}
+        # Each search's settings tried and runs left, when it was queued.
+        self._known: dict[SearchProgress, tuple[int, int]] = {}
 
     def in_turn(self, experiment: Experiment) -> Iterator[SearchProgress]:
         return (progress for _, _, progress in self._lines.get(experiment, ()))

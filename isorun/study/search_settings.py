@@ -11,7 +11,7 @@ from isorun.model.entries import SettingProposed
 from isorun.model.history import SweepHistory
 from isorun.model.plan import Experiment, Params, Run, Search, canonical
 
-_MOST_EXCLUDED = 100_000  # in a row, after which a space is taken to hold no more
+_MOST_EXCLUDED = 100_000  # after this many excluded settings in a row, the space counts as used up
 
 
 def setting_at(search: Search, positions: Sequence[float], given: Params | None = None) -> Params:
@@ -63,7 +63,7 @@ def count_left(search: Search, tried: int, taken: Container[str]) -> int:
     """Returns how many more settings it will try, unless it reaches its target."""
     wanted = max(0, search.runs - tried)
     at_least = math.prod(axis.size for axis in search.axes if not axis.when)
-    if at_least > 2 * search.runs and not search.excludes:  # the usual space, which need not be gone through
+    if at_least > 2 * search.runs and not search.excludes:  # a large space without excludes need not be counted
         return wanted
     return sum(1 for _ in itertools.islice(new_settings(search, taken), wanted))
 

@@ -43,7 +43,7 @@ class Selection:
         if not self.globs or self.picks_name(run.name) or any(_starts_id(glob, run.id) for glob in self.globs):
             return True
         labels = [run.label, _SEED.sub("", run.label)]
-        if run.version is not None:  # tables show it after the name, where it tells runs apart
+        if run.version is not None:  # tables show the version after the name, so a glob may have it too
             versioned = label(run.name, {version_key(run.params): run.version})
             labels += [versioned, *(versioned + text.removeprefix(run.name) for text in labels)]
         return any(map(self.picks_name, labels)) or (search_label is not None and self.picks_name(search_label))

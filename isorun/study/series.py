@@ -18,11 +18,11 @@ class Place(NamedTuple):
     """Where in an attempt a value was given."""
 
     row: int  # the index of its point in the metrics file
-    position: Position  # the latest value of each counter
-    laps: int  # how often its source's counters have gone back so far
+    position: Position  # the latest value of each counter, such as epoch and step
+    laps: int  # how often the source's counters have gone back so far
     own_counters: Collection[str]  # the counters that were logged in the same point
     rank: int | None  # None unless one of several ranks is known to have logged it
-    ranks: int  # how many unnamed ranks may each have given it
+    ranks: int  # how many ranks may each have printed it, if they cannot be told apart
 
 
 def compare(first: Position, second: Position, ignored: Collection[str] = ()) -> int | None:
@@ -36,7 +36,10 @@ def compare(first: Position, second: Position, ignored: Collection[str] = ()) ->
 
 
 def gone_back(before: Position, now: Position) -> list[str]:
-    """Returns the counters that have fallen although no outer one has risen."""
+    """Returns the counters that fell while no enclosing loop's counter rose.
+
+    A `step` that resets as `epoch` rises does not count.
+    """
     fallen = []
     for name in COUNTERS:
         if name in before and name in now:
@@ -56,12 +59,12 @@ class Series:
     def __init__(self) -> None:
         self.values = array("d")
         self.rows = array("I")
-        self.reports = array("I")  # for each value, how many reports there have been up to and with it
+        self.reports = array("I")  # for each value, the number of the report that it belongs to
         self.cyclic: set[str] = set()  # counters that begin anew, such as a step within an epoch that is not logged
         self.restarting: set[str] = set()  # the cyclic counters, and those that begin anew with an outer one
         self._counters: dict[str, array[float]] = {}  # NaN where a counter was not known yet
         self._flags = bytearray()
-        self._last_place: Place | None = None  # of the last report
+        self._last_place: Place | None = None  # where the last report was made
         self._last_value: Any = None
         self._laps = self._equal_in_a_row = 0
         self._visits: dict[Hashable, Counter[int | None]] = {}  # position → how many values each rank gave there
@@ -120,7 +123,8 @@ class Series:
             return False  # a line such as `best loss 0.3`, after one that named its epoch
         if place.rank is None and place.ranks == 1:
             return True
-        if place.rank is None and not place.position:  # only their being equal shows that lines belong together
+        # With no rank or counter, only equal values show that lines are one report.
+        if place.rank is None and not place.position:
             self._equal_in_a_row = self._equal_in_a_row + 1 if logged == self._last_value else 0
             return self._equal_in_a_row % place.ranks == 0
         visits = self._visits.setdefault(tuple(place.position.values()), Counter())
@@ -150,9 +154,9 @@ class Series:
             return was_seen
         if not last:
             return False
-        if position != last.position:  # a process that lags behind repeats what the others have said
+        if position != last.position:  # a rank that lags behind repeats what the others have said
             return was_seen and has_outer_counter and place.rank is None and compare(position, last.position) == -1
-        if has_lapped and not has_outer_counter:  # the same step of the next epoch
+        if has_lapped and not has_outer_counter:  # the same step number, but in the next epoch
             self.cyclic.update(position)
             return False
         return bool(logged == self._last_value)

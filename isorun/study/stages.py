@@ -43,7 +43,7 @@ def cleaned_ancestor(experiment: Experiment, params: Params, parent: Run | None,
 
 
 def _ancestors_paths(experiment: Experiment, params: Params, parent: Run) -> Iterator[tuple[Run, str]]:
-    """Yields each ancestor whose folder is named, with the start of the path in it as far as that is plain text."""
+    """Yields each ancestor whose folder the params name, with the path in it as far as that is plain text."""
     resume = [list(experiment.resume.args), experiment.resume.params] if experiment.resume else []
     written = [params, list(experiment.program.words), experiment.cwd, experiment.env, resume]
     for text in texts_in(map_texts(written, lambda text: _with_parent_params(text, parent))):

@@ -11,10 +11,10 @@ from isorun.study.best_so_far import BestSoFar
 from isorun.study.early_stop import Leader
 from isorun.study.ranking import Ranking
 
-# A run that a timeout has ended got as far as it was allowed to, and its values hold.
+# A run that timed out still has valid values, up to where it got.
 _HAS_TRUE_VALUES = ("ok", "pruned", "timeout")
 
-RunningCurves = dict[str, BestSoFar | None]  # by run id, as nodes report them. None for one that has diverged
+RunningCurves = dict[str, BestSoFar | None]  # by run id, as nodes report them. None for a run that has diverged
 
 
 class Standings:
@@ -26,9 +26,12 @@ class Standings:
         self._history = history
         self._objective = objective
         self._rivals: dict[str, Hashable] = {}  # a run's id → the group in which it competes
-        self._finished: dict[Hashable, list[tuple[float, int, str]]] = defaultdict(list)  # by group, the best first
-        self._unfinished: dict[Hashable, dict[str, None]] = defaultdict(dict)  # by group: those that have begun
-        self._full_lengths: dict[Hashable, int] = defaultdict(int)  # by group: the most reports of a full run
+        # Each group's finished runs, the best first.
+        self._finished: dict[Hashable, list[tuple[float, int, str]]] = defaultdict(list)
+        # Each group's runs that have started and not ended.
+        self._unfinished: dict[Hashable, dict[str, None]] = defaultdict(dict)
+        # The most reports that a finished run of each group has made.
+        self._full_lengths: dict[Hashable, int] = defaultdict(int)
 
     def update(self, run: Run) -> None:
         """Updates a run's standing. Call it for each new run, and whenever the journal changes for one."""
@@ -41,7 +44,7 @@ class Standings:
             self._unfinished[group][run.id] = None
             return
         self._unfinished[group].pop(run.id, None)
-        # Any other run ranks below each one that finishes, and so may stop none.
+        # A run that failed ranks below every run that finishes, so it must not be the leader.
         outcome = self.ranking.outcome(known)
         if known.status == "ok" and outcome.is_sound and outcome.curve.improvements:
             finished = self._finished[group]
@@ -50,7 +53,8 @@ class Standings:
                 self._full_lengths[group] = max(self._full_lengths[group], outcome.curve.count)
 
     def score(self, id: str, *, when_stopped: bool = False) -> float | None:
-        """Returns what a search learns from a run: infinity if it went wrong or missed a requirement, or None.
+        """Returns the score that a search learns from a run: infinity if it went wrong or missed a requirement, None if
+        it has none yet.
 
         `when_stopped` leaves out what it logged between the report that stopped it and the signal, which is chance.
         """
@@ -108,7 +112,10 @@ class Standings:
         return self.ranking.score(outcome.value)
 
     def _curve_so_far(self, run: RunHistory) -> BestSoFar | None:
-        """Returns None if it has no finite value, or has diverged. Between attempts it is the journal's curve."""
+        """Returns a run's best-so-far curve, or None if it has no finite value or has diverged.
+
+        Between attempts it comes from the journal.
+        """
         assert self._objective
         if run.plan.id in self.running:
             curve = self.running[run.plan.id]

@@ -17,7 +17,7 @@ from isorun.study.best_so_far import BestSoFar
 from isorun.study.curve import Curve, Value
 from isorun.study.window import MovingMean
 
-ReadPoints = Callable[[str], Iterable[Point]]  # given the path of a metrics file
+ReadPoints = Callable[[str], Iterable[Point]]  # reads the points of a metrics file, given its path
 
 
 class RunMetrics:
@@ -77,7 +77,8 @@ class RunMetrics:
         counted = _counted_values(curve, objective.window)
         last = None
         for reported, last in counted:
-            if reported.report >= objective.window or objective.window == 1:  # a shorter run may not have ended
+            # Skip reports before the window is full, since the run may go on.
+            if reported.report >= objective.window or objective.window == 1:
                 so_far.add(reported.report, last)
             if not math.isnan(last) and (not best or objective.sign * (last - best_value) < 0):
                 best = reported
@@ -118,7 +119,10 @@ class RunMetrics:
 
 
 def _counted_values(curve: Curve, window: int, *, with_finals: bool = True) -> Iterator[tuple[Value, float]]:
-    """Yields each value with what it counts as. A curve that is shorter than the window counts with its mean."""
+    """Yields each value with its mean over the window.
+
+    A curve that is shorter than the window counts with its overall mean.
+    """
     if window == 1 or not curve.count:
         values = itertools.chain(curve.values(), curve.final_values() if with_finals else ())
         yield from ((reported, reported.value) for reported in values)

@@ -30,7 +30,8 @@ def compare(sample: Sample, baseline: Sample, risk: float, sign: int, margin: fl
     if not (difference := difference_of(sample.values, baseline.values)):
         return Comparison("undecided", gap)
     low, high = difference.interval(risk)
-    interval = min(low, gap), max(high, gap)  # only the shared seeds went into it
+    # The interval came from the shared seeds only, so widen it to the gap between all seeds' means.
+    interval = min(low, gap), max(high, gap)
     verdict = verdict_of(interval, sign, margin)
     # A mean that has lost a seed may have lost its worst.
     favoured = {"better": [sample], "worse": [baseline], "same": [sample, baseline]}.get(verdict, [])

@@ -12,7 +12,7 @@ class MovingMean:
         self._earlier: deque[float] = deque()  # the window's reports before the current one
         self._sum = 0.0  # the sum of `_earlier`
         self._report = 0
-        self._current: list[float] = []  # one value for each rank
+        self._current: list[float] = []  # the current report's values, one for each rank
 
     @property
     def mean(self) -> float:
@@ -20,7 +20,7 @@ class MovingMean:
         return (self._sum + mean_of(self._current)) / (len(self._earlier) + 1)
 
     def add(self, report: int, value: float) -> float | None:
-        """Returns what counts for this report, which is nothing until the window is full."""
+        """Adds a value. Returns the window's mean, or None until the window is full."""
         if self._size == 1:
             return value
         if report != self._report and self._current:

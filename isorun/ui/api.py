@@ -45,7 +45,8 @@ def sweep(
     if summary.outcome.error:
         raise summary.outcome.error
     if summary.outcome.signal:
-        signal.raise_signal(summary.outcome.signal)  # the caller's own handling of it, now that the runs are stopped
+        # Now that the runs are stopped, let the caller's own handler have the signal.
+        signal.raise_signal(summary.outcome.signal)
     # No table is printed here, and a doubtful number must not go unremarked.
     texts = (f"{warning.kind}: {warning.text}" for record in summary.selected for warning in record.warnings)
     if not quiet:

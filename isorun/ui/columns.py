@@ -17,7 +17,7 @@ from isorun.ui.text import short, show_status
 
 MOST_METRICS = 3
 _UNINTERESTING = 3  # metrics from this place in `_INTEREST` on are shown last
-# The first that matches gives a metric's place. Lower comes first.
+# The first pattern that matches a metric's name gives its place among the columns. Lower comes first.
 _INTEREST = [
     (re.compile(r"(?i)runtime|second|time|flos|norm|(^|[^a-z])(lr|mfu|tokens)([^a-z]|$)|learning.rate|memory"), 3),
     (re.compile(r"(?i)(^|[^a-z])(val(id(ation)?)?|eval|test|dev)([^a-z]|$)"), 0),
@@ -29,7 +29,7 @@ class Column(NamedTuple):
     key: str  # the column's name in JSON and CSV
     title: str
     value: Callable[[Record], Any]
-    is_averaged: bool = False  # over a setting's finished runs
+    is_averaged: bool = False  # whether it shows the mean over a setting's finished runs
     show: Callable[[Any], str] = as_text
     of_row: Callable[[SeedGroup], Any] | None = None  # computes the cell from a whole row, in place of `value`
 
@@ -44,9 +44,9 @@ class Grid(NamedTuple):
 
 class Table(NamedTuple):
     columns: list[Column]
-    rows: list[SeedGroup]  # of one run each, unless it is grouped
+    rows: list[SeedGroup]  # each row is a single run, unless the table is grouped
     is_grouped: bool
-    shows_pruned: bool = False  # a setting with no finished seed then has the values of its pruned ones
+    shows_pruned: bool = False  # whether a setting with no finished seed shows the values of its pruned ones
 
     def values(self, row: SeedGroup) -> list[Any]:
         return [self.value(column, row) for column in self.columns]

@@ -28,7 +28,8 @@ def write_json(items: Iterable[dict[str, Any]], out: TextIO, with_history: Resul
         if not with_history:
             out.write(text)
             continue
-        points = map(json.dumps, with_history.history(item["id"]))  # one run's may not fit in memory
+        # Stream the history, since even one run's may not fit in memory.
+        points = map(json.dumps, with_history.history(item["id"]))
         out.write(f'{text.removesuffix("}")}, "history": [{next(points, "")}')
         out.writelines(f", {point}" for point in points)
         out.write("]}")

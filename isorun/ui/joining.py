@@ -25,7 +25,9 @@ _POLL_SECONDS = 0.1
 
 
 def join(file: str, sweep: Sweep, call: Call) -> Answer:
-    """Returns once the journal has the runs. After "later", a process waits to start them when it can.
+    """Hands a call's runs to a sweep, and returns once the journal has them.
+
+    If it answers "later", a process waits to start them.
 
     Raises UsageError if the sweep refuses them, and FatalError if the machine is in the way.
     """
@@ -49,7 +51,7 @@ def _start_in_background(file: str, sweep: Sweep, call: Call, *, is_answered: bo
     theirs, ours = os.pipe()
     sys.stdout.flush()
     if not (child := os.fork()):
-        if os.fork():  # so that no caller has to reap it
+        if os.fork():  # fork twice, so that the caller has no child to reap
             os._exit(0)
         os.close(theirs)
         _Background(file, sweep, call, ours).serve(is_answered=is_answered)

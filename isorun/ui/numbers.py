@@ -23,7 +23,7 @@ def show_number(value: Any, extra_digits: int = 0) -> str:
 
 
 def show_apart(values: Sequence[Any]) -> list[str]:
-    """Returns a column in which the first few rows look equal only if they are."""
+    """Formats a column of numbers with enough digits that the first few rows look equal only if they are."""
     first = [value for value in values[:_ROWS_TO_TELL_APART] if value is not None]
     exact = {
         f"{mean:.12g}" if isinstance(mean := getattr(value, "mean", value), float) else str(mean) for value in first
@@ -35,7 +35,7 @@ def show_apart(values: Sequence[Any]) -> list[str]:
 
 
 def decimals_for(spread: float) -> int:
-    """Returns how many show two digits of it."""
+    """Returns how many decimals show two significant digits of a spread."""
     return max(0, 1 - math.floor(math.log10(_to_two_digits(spread)))) if 0 < spread < math.inf else 0
 
 

@@ -10,7 +10,8 @@ from isorun.ui.text import printable
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$]")
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
-    | {character: f"{{{character}}}" for character in "[*`'"}  # after a row's \\, the first two would be its options
+    # After a row's \\, LaTeX would read `[` and `*` as options.
+    | {character: f"{{{character}}}" for character in "[*`'"}
     | {
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",

@@ -31,8 +31,8 @@ _LEAST_NOTIFY_SECONDS = 1.0
 class SweepSummary(Struct, frozen=True):
     outcome: SweepOutcome
     results: Results
-    records: list[Record]  # of every run in the file
-    ends_at: float  # its time limit
+    records: list[Record]  # a record for every run in the file
+    ends_at: float  # the sweep's time limit, on the monotonic clock
 
     @property
     def selected(self) -> list[Record]:
@@ -114,7 +114,10 @@ def run_and_report(
 
 
 def _notify(plan: Sweep, summary: SweepSummary, seconds: float) -> str | None:
-    """Says what went wrong. By now the journal is complete and the lock is free, so nothing can be lost."""
+    """Runs the `notify` command, and returns a message if it fails.
+
+    The journal is complete by now, so nothing can be lost.
+    """
     assert plan.notify
     export.write_json(map(export.as_json, summary.records), results := io.StringIO())
     env = os.environ | plan.env | {"ISORUN_EXIT_CODE": str(summary.exit_code)}
@@ -133,7 +136,7 @@ def _notify(plan: Sweep, summary: SweepSummary, seconds: float) -> str | None:
                 check=True,
             )
         return None
-    # The command's own words may hold a token, so no message repeats them.
+    # The `notify` command may hold an API key, so no message repeats it.
     except subprocess.TimeoutExpired:
         why = f"it took more than {show_duration(seconds)}"
     except subprocess.CalledProcessError as error:

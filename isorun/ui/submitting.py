@@ -31,8 +31,8 @@ _MOST_REPEATS_TRIED = 20  # how many earlier versions of the same call are compa
 class Submission(NamedTuple):
     sweep: Sweep  # the whole file, with the call's experiment
     call: Call
-    text: SweepText  # which has not been saved yet
-    code: CodeAtCall | None  # None if the output folder has it already
+    text: SweepText  # the edited file, not saved yet
+    code: CodeAtCall | None  # the code to save, or None if the output folder has it already
 
 
 @contextlib.contextmanager
@@ -97,12 +97,12 @@ class _Draft:
 
     @property
     def workdir(self) -> Path:
-        with contextlib.suppress(KeyError, ValueError):  # loading the file reports that
+        with contextlib.suppress(KeyError, ValueError):  # loading the file will report the mistake
             return (self._file.parent / values.expand_path(self.top["workdir"].text)).resolve()
         return self._file.parent.resolve()
 
     def load_with(self, keys: dict[str, Any], *, is_alone: bool = True) -> tuple[Sweep, list[Experiment]]:
-        """Returns the sweep, and its experiments that these keys have made. They have no line in the file."""
+        """Returns the sweep with these keys added as an experiment, and the experiments that they made."""
         problems = Problems(str(self._file))
         others = [] if is_alone and "after" not in keys else self._listed
         listed = YamlNode([*others, from_python(keys, problems)], 0)

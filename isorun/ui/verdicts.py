@@ -21,7 +21,7 @@ class Contender(NamedTuple):
     results: Results
     group: SeedGroup
     sample: Sample
-    source: str = ""  # only where several sweeps are compared
+    source: str = ""  # the sweep's name, set only if several are compared
 
     @property
     def label(self) -> str:
@@ -43,7 +43,8 @@ class Contender(NamedTuple):
 
 class Conclusion(NamedTuple):
     sentence: str
-    compared: list[tuple[Contender, Comparison]]  # against the winner, which comes first. Empty without seeds
+    # Each setting against the winner, which comes first. Empty without seeds.
+    compared: list[tuple[Contender, Comparison]]
 
 
 def contenders_among(records: Sequence[Record], results: Results, metric: str | None = None) -> list[Contender]:
@@ -72,7 +73,7 @@ def conclusion_about(contenders: Sequence[Contender], sequel: str = "") -> Concl
 
 
 def conclusions(stages: Sequence[Sequence[Record]], results: Results) -> Iterator[Conclusion]:
-    """Yields one for each table that has one. A stage that confirms a search speaks for that search too."""
+    """Yields the verdict of each table that has one. A stage that confirms a search speaks for that search too."""
     if not results.objective:
         return
     confirmed = {
@@ -109,7 +110,7 @@ def _against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
 
 def _describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comparison]) -> str:
     winner, *others = contenders
-    # One that misses a requirement is no rival, whatever its mean.
+    # A setting that misses `require` is no rival to the winner, whatever its mean.
     rivals = [pair for pair in zip(others, comparisons[1:], strict=True) if _is_rival(pair[0], winner)]
     who = f"`{winner.title}`"
     if winner.sample.misses_a_requirement:

@@ -19,7 +19,7 @@ from isorun.study.selection import Selection
 from isorun.ui.terminal.progress import Terminal
 
 _POLL_SECONDS = 0.1
-_GAP_SECONDS = 1.5  # until a sweep that has waited for another starts, or a saved status is renewed
+_GAP_SECONDS = 1.5  # how long to allow for a queued sweep to start, or for a saved status to be renewed
 
 
 class Waiter:
@@ -42,7 +42,7 @@ class Waiter:
         call = self._call
         if not all(run.has_ended for run in results.runs if self._is_ours(run.plan)):
             return False
-        if not results.agenda:  # only the sweep knows what its file still owes
+        if not results.agenda:  # without the sweep file, only the running sweep knows whether more runs will come
             return bool(call) or not results.live
         return not results.agenda.owes_runs(call.open_ended if call else None)
 
@@ -56,7 +56,10 @@ class Waiter:
         return int(bool(has_no_parents) or any(record.status not in ENDED_WELL for record in self.records))
 
     def wait(self, seconds: float | None, terminal: Terminal | None = None, *, is_later: bool = False) -> None:
-        """Returns also after `seconds`, or if no sweep is at work on them. `is_later` if the next sweep will be."""
+        """Waits until the runs have ended, `seconds` have passed, or no sweep is at work on them.
+
+        `is_later` means that the next sweep will be.
+        """
         output = self.results.output
         give_up_at = time.monotonic() + (math.inf if seconds is None else seconds)
         seen_at = time.monotonic() if is_later else -math.inf
@@ -115,5 +118,5 @@ class Waiter:
 
 
 def _news_count(run: RunHistory) -> int:
-    """Returns how many starts and endings it has had."""
+    """Returns how many attempts of a run have started, plus how many have ended."""
     return 2 * len(run.attempts) - (run.status == "running")

@@ -21,7 +21,8 @@ class AppendingFile:
     def append(self, line: bytes) -> None:
         if not self._is_same(os.fstat, self._fd):  # the training has closed every descriptor
             self._open()
-        elif not self._is_same(os.stat, self._path):  # replaced by a copy; if it is gone, the reader still has this one
+        # The file was replaced by a copy. If it is only deleted, the reader still has it open.
+        elif not self._is_same(os.stat, self._path):
             with contextlib.suppress(OSError):
                 self._open()
         while line:

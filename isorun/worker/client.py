@@ -17,7 +17,7 @@ from isorun.worker.appending import AppendingFile
 from isorun.worker.queue import Writer, encode
 
 MAX_ITEMS = 1000
-# The keys of a point that are no metrics, as in model/metrics.py.
+# The keys of a point that are not metrics, as in model/metrics.py.
 SOURCE = "_isorun_source"
 NOTE = "_isorun_note"
 RANK = "_isorun_rank"
@@ -85,12 +85,12 @@ def _number_in(variable: str) -> int:
 
 
 def from_this_rank() -> dict[str, int]:
-    """Returns the mark by which the values that several ranks give for one step become one report."""
+    """Returns the key that tags a point with its rank, so that several ranks' values for one step become one report."""
     return {RANK: rank()} if world_size() > 1 else {}
 
 
 def announce_ranks() -> None:
-    """Says how many ranks share the log, where each may print the same metrics."""
+    """Records how many ranks share the log, since each may print the same metrics."""
     if (ranks := world_size()) > 1:
         record({RANKS: ranks})
 
@@ -107,16 +107,19 @@ def record(*mappings: Mapping[str, Any]) -> None:
         _metrics = _metrics or AppendingFile(os.environ.get("ISORUN_METRICS", os.devnull))
         _metrics.append(encode(point) + b"\n")
     except OSError as error:
-        if _queue and error.errno in (errno.ENOSPC, errno.EDQUOT):  # the next run would fare no better
+        # Report a full disk, since the next run would hit it too.
+        if _queue and error.errno in (errno.ENOSPC, errno.EDQUOT):
             _queue.report("MetricsNotSaved", error=error.strerror)
         warn("dropped_value", f"some metrics were not saved: {error.strerror}")
 
 
 def connect(queue: Writer) -> None:
-    """Opens the file now, since a training may use up its descriptors, or clear the environment."""
+    """Connects to the node and opens the metrics file now, since a training may use up its descriptors or clear the
+    environment.
+    """
     global _queue, _metrics
     _queue = queue
-    with contextlib.suppress(OSError):  # then each `log` tries again, and warns
+    with contextlib.suppress(OSError):  # if this fails, each `log` call tries again, and warns
         _metrics = AppendingFile(os.environ["ISORUN_METRICS"])
 
 

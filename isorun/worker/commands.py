@@ -47,7 +47,8 @@ def _follow(seed: int | None, probe_steps: int | None) -> None:
         from isorun.worker import probe
 
         def end_probe() -> None:
-            for _ in range(probe_steps if client.rank() == 0 else 0):  # the node counts a command's lines
+            # The node ends a command's probe by counting the lines in its metrics file.
+            for _ in range(probe_steps if client.rank() == 0 else 0):
                 client.record({"probed": True})
 
         probe.end_after(probe_steps, lambda kind: None, end_probe)

@@ -10,7 +10,7 @@ from typing import Any
 from isorun.worker.hooks import when_imported
 from isorun.worker.queue import Writer
 
-# Allocated memory swings with every step, so its floor takes several looks to find.
+# Allocated memory swings with every step, so it is sampled often to find its lowest level.
 _LOOK_SECONDS = 0.05
 _LOOKS_PER_REPORT = 5
 

@@ -95,14 +95,14 @@ def _import_file(path: str) -> ModuleType:
 def _call(function: Callable[..., Any], params: dict[str, Any], *, seeded: bool) -> Any:
     try:
         accepted = inspect.signature(function).parameters
-    except ValueError:  # a compiled function
+    except ValueError:  # a compiled function has no signature
         return function(**params)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     if list(accepted) == ["config"] and "config" not in params and not takes_any:
         by_keyword = accepted["config"].kind is inspect.Parameter.KEYWORD_ONLY
         return function(config=params) if by_keyword else function(params)
     if seeded and "seed" not in accepted and not takes_any:
-        params.pop("seed", None)  # under `seed_param` it has another name
+        params.pop("seed", None)  # under `seed_param` the seed is passed by another name
     return function(**params)
 
 

@@ -70,7 +70,7 @@ class FastExit:
             return
         try:
             join_threads()
-        except SystemExit as stopped:  # `exit_timeout` has passed; Python does not wait a second time
+        except SystemExit as stopped:  # `exit_timeout` has passed while waiting for threads
             print(stopped, file=sys.stderr)
             return
         put_off = _put_off_torchs_teardown()
@@ -108,7 +108,7 @@ def _safe_folders() -> tuple[str, ...]:
 
 
 def _put_off_torchs_teardown() -> list[Callable[[], object]]:
-    """Takes out of the exit hooks those by which torch unregisters its operators, which is half of a fork's exit."""
+    """Removes the exit hooks by which torch unregisters its operators, which take half of a forked worker's exit."""
     put_off: list[Callable[[], object]] = []
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
         if (held := finalizer.peek()) and type(held[0]).__module__ == "torch.library":

@@ -75,7 +75,7 @@ def _other_threads() -> list[str]:
     for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):
             names += [] if thread.name == str(os.getpid()) else [(thread / "comm").read_text()]
-    return [name for name in names if not name.startswith("jemalloc")]  # pyarrow's, which is made for forks
+    return [name for name in names if not name.startswith("jemalloc")]  # pyarrow's jemalloc thread is safe across forks
 
 
 def _has_made_a_generator() -> bool:

@@ -24,7 +24,10 @@ def main(requests_fd: str, node: str) -> None:
 
 
 def _serve(requests: socket.socket) -> list[int]:
-    """Returns a run's descriptors in its fork, and none in the server once that is done."""
+    """Forks for each request.
+
+    In the fork it returns the run's descriptors; in the server it returns nothing, once requests end.
+    """
     check = fork_safety.ForkCheck()
     while True:
         message, fds, _, _ = socket.recv_fds(requests, 1 << 20, 4)
@@ -35,7 +38,7 @@ def _serve(requests: socket.socket) -> list[int]:
         if not fds:
             problem = preload.load(**json.loads(message), check=check)
             fork_safety.keep_temporary_folders()
-        elif preload.touched_cuda():  # a thread of some library may have done it since
+        elif preload.touched_cuda():  # a library's thread may have started CUDA since the imports
             problem = preload.Problem("the fork server has started CUDA")
         elif not os.fork():
             return fds

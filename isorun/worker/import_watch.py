@@ -45,9 +45,10 @@ class ImportWatch:
     def _after(self, name: str, module: ModuleType | None) -> None:
         self._depth -= 1
         self._environment = variables()  # variables that the library set would also be set if it were preloaded
-        random.setstate(self._draws)  # Lightning draws a number as it loads, which a warm run would not see
+        # Lightning draws a random number as it loads; undo that, so that cold and warm runs match.
+        random.setstate(self._draws)
         if module:
-            # A copy beside the script is the user's code, and not what a standby would find.
+            # A module beside the script is the user's code, and not what a warm worker would import.
             installed = (getattr(module, "__file__", None) or self._folders[0]).startswith(self._folders)
             # Libraries decide where their log messages go by the handlers that they find as they load.
             sees_logging = self._logging_is_set_up and "." not in name and not name.startswith(("numpy", "torch"))
@@ -55,6 +56,6 @@ class ImportWatch:
 
 
 def variables() -> dict[str, str]:
-    """Returns those that a library may read as it loads."""
+    """Returns the environment variables that a library may read as it loads."""
     items = os.environ.items()
     return {name: value for name, value in items if not name.startswith("ISORUN_") and name not in _HARMLESS_VARIABLES}

@@ -23,9 +23,10 @@ import traceback
 from isorun.worker import procs
 from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe
 
-# A helper that ends when its owner does gets a moment to do so, and is no straggler.
+# A helper process that ends with its owner gets this long to do so before it counts as left behind.
 _SETTLE_SECONDS = 0.2
-# Libraries start these, and they end by themselves. Some first remove shared memory or save logs, so they go last.
+# Libraries start these helpers, which end by themselves. Some first free shared memory or save logs, so they
+# are killed last.
 _CLEANUP_HELPERS = (
     "multiprocessing.resource_tracker",
     "multiprocessing.forkserver",
@@ -130,7 +131,7 @@ class _Keeper:
         leftovers = self._worker_ended is not None and now > self._worker_ended + _SETTLE_SECONDS
         if leftovers and self._killing_since is None:
             if self._worker_succeeded and any(map(procs.is_self_launched_rank, living)):
-                return  # rank 0 was merely the first to finish; the node bounds this wait
+                return  # rank 0 was merely the first to finish; the node limits this wait
             self._killing_since = now
         if self._killing_since is None:
             return
@@ -156,7 +157,7 @@ class _Keeper:
         poll.register(self._signals.fd, select.POLLIN)
         if not killing:
             poll.register(self._control, select.POLLIN)
-            poll.register(self._sweep_pipe, select.POLLHUP)  # what it carries is for the node
+            poll.register(self._sweep_pipe, select.POLLHUP)  # only watch for the pipe closing; its data is for the node
         ready = dict(poll.poll(None if calm else _POLL_SECONDS * 1000))
         heard = set(self._signals.take())
         if heard & set(STOP_SIGNALS):
@@ -205,7 +206,10 @@ def _receive(control: socket.socket) -> bytes:
 
 
 def _has_children() -> bool:
-    """Asks the kernel, since a listing can miss a process that is being adopted."""
+    """Returns whether this process has children.
+
+    It asks the kernel, since a listing can miss one that is being adopted.
+    """
     if sys.platform != "linux":
         return False
     try:

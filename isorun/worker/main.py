@@ -146,7 +146,7 @@ def _stop_waiting_for_threads(number: int, frame: FrameType | None) -> None:
 
 
 def _listen_for_signals() -> Callable[[], bool]:
-    """Gives a way to ask whether the training's own handler took a signal to stop.
+    """Returns a function that tells whether the training's own handler took a signal to stop.
 
     Lightning and many scripts answer one by leaving quietly, as if they had finished.
     """

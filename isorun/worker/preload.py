@@ -37,12 +37,12 @@ _GENERATORS: dict[str, Callable[[Any], object]] = {
 
 class Step(NamedTuple):
     module: str
-    brought: frozenset[str]  # all the modules that importing it loaded
+    brought: frozenset[str]  # all the modules that this import loaded
 
 
 _loaded: list[str] = []
 steps: list[Step] = []  # the imports that loaded anything, in order
-_last_states: dict[str, object] = {}  # of the global generators
+_last_states: dict[str, object] = {}  # the last seen state of each global random generator
 _installed: list[tuple[str, int]] = []
 
 
@@ -50,7 +50,7 @@ class Problem(NamedTuple):
     """Why this process must not be given a run."""
 
     why: str
-    module: str | None = None  # as it was asked for
+    module: str | None = None  # the module that caused it, as it was named
     only_for_forks: bool = False
 
 
@@ -120,7 +120,8 @@ def _import(module: str) -> Problem | None:
     states = {name: _GENERATORS[name](sys.modules[name]) for name in _last_states}
     has_drawn = random.getstate() != python_state or states != _last_states
     _last_states.update(states)
-    if has_drawn and not is_known(name):  # the run's seed comes before its imports
+    # A cold run is seeded before its imports, so this import's random draws would differ.
+    if has_drawn and not is_known(name):
         return Problem(f"importing {name} draws random numbers, or seeds them", module)
     return None
 
@@ -135,14 +136,17 @@ def is_outdated() -> bool:
 
 
 def _list_installed() -> list[tuple[str, int]]:
-    """Names and inodes. A folder's own time will not do, since an import may add a `__pycache__` to it."""
+    """Returns the names and inodes of the installed packages.
+
+    A folder's time will not do, since an import may add a `__pycache__` to it.
+    """
     folders = (folder for folder in sys.path if folder.endswith(_INSTALL_FOLDERS) and os.access(folder, os.R_OK))
     entries = (entry for folder in folders for entry in os.scandir(folder))
     return sorted((entry.name, entry.inode()) for entry in entries if entry.name != "__pycache__")
 
 
 def unfit_for(folder: str) -> str | None:
-    """Says why this process, having waited, must not take a run whose imports look in `folder` first."""
+    """Returns why this waiting worker must not take a run whose imports look in `folder` first, or None."""
     if touched_cuda():
         return "a library started CUDA while the worker waited"
     with contextlib.suppress(OSError):
@@ -158,7 +162,10 @@ def unfit_for(folder: str) -> str | None:
 
 
 def touched_cuda() -> bool:
-    """Asks the driver, since `torch.cuda.is_initialized()` misses a start of the driver alone."""
+    """Returns whether CUDA has been started.
+
+    It asks the driver, since `torch.cuda.is_initialized()` misses a start of the driver alone.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
     except OSError:

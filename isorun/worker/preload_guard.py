@@ -88,7 +88,7 @@ class _Guard:
             f"isorun: the run {why} before it imported {preload.package_of(module)}, so it starts again in a new Python"
         )
         os.write(2, f"{text}\n".encode(errors="replace"))
-        if self._was_empty:  # a script may insist on making its folders itself
+        if self._was_empty:  # remove what was created, since a script may insist on making its folders itself
             for entry in os.scandir(self._run_dir):
                 with contextlib.suppress(OSError):
                     shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)

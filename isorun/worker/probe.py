@@ -10,7 +10,10 @@ from isorun.worker.hooks import when_imported
 
 
 def end_after(steps: int, on_first: Callable[[str], None], on_last: Callable[[], None]) -> None:
-    """Counts `isorun.log` calls and each optimizer's steps. The training then stands still until it is killed."""
+    """Ends a batch probe after this many optimizer steps or `isorun.log` calls.
+
+    The training then stands still until it is killed.
+    """
     counts: Counter[int] = Counter()
 
     def count(kind: str, source: object) -> None:

@@ -10,7 +10,7 @@ from resource import struct_rusage
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_PIDFD_SEND_SIGNAL = 424  # on every architecture
+_PIDFD_SEND_SIGNAL = 424  # this system call has the same number on every architecture
 _prctl = getattr(ctypes.CDLL(None), "prctl", None) if sys.platform == "linux" else None
 
 LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
@@ -115,7 +115,7 @@ def reads_a_pipe(pid: int) -> bool:
 
 
 def close_all_but(kept: set[int]) -> None:
-    # Listing them takes a descriptor too. If none is left, the limit is low enough to try them all.
+    # Listing the descriptors takes one too. If none is left, the limit is low enough to try them all.
     for fd in map(int, _listed("/proc/self/fd") or _listed("/dev/fd") or range(os.sysconf("SC_OPEN_MAX"))):
         if fd > 2 and fd not in kept:
             with contextlib.suppress(OSError):

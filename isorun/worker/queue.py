@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-_START = b"\x1e"  # as in RFC 7464; JSON text never holds it
+_START = b"\x1e"  # starts each message, as in RFC 7464; JSON text never holds this byte
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 

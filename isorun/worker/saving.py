@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _MARK = "_isorun_holds_sigterm"
-_MORE_THAN_A_SIGACTION = 512  # bytes
+_MORE_THAN_A_SIGACTION = 512  # bytes, enough for C's `struct sigaction` on any platform
 
 
 def protect(owner: type, *methods: str) -> None:

@@ -37,7 +37,7 @@ def seed_if_program(seed: int) -> None:
     if "--multiprocessing-fork" in words or "multiprocessing.forkserver" in words:
         when_imported("torch.multiprocessing.spawn", functools.partial(_seed_spawned_ranks, seed))
         return
-    # The keeper leads the session. Any other one-liner does a chore, such as picking a port.
+    # Do not seed a `python -c` that does a chore, such as picking a port, unless it is the run's own command.
     is_chore = sys.argv[:1] == ["-c"] and os.getppid() != os.getsid(0)
     if is_chore or os.environ.get(SEEDED_AS) == _rank():
         return

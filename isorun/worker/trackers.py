@@ -67,9 +67,9 @@ def _wrap_wandb_log(wandb: Any, record: Record) -> None:
     def follow(run: Any) -> None:
         if _MARK in vars(run.log):
             return
-        if "log" in vars(run):  # a disabled run of older versions does not use its class's
+        if "log" in vars(run):  # in older W&B versions, a disabled run has a `log` of its own
             run.log = _recording(run.log, values_of, record)
-        else:  # on the class, so that `wandb.log` stays a method, which can be pickled
+        else:  # patch the class, so that `wandb.log` stays a method and can be pickled
             type(run).log = _recording(type(run).log, lambda _, *args, **kwargs: values_of(*args, **kwargs), record)
         if run is wandb.run:
             wandb.log = run.log
@@ -85,7 +85,8 @@ def _wrap_wandb_summary(wandb: Any, record: Record) -> None:
     def follow(run: Any) -> None:
         # A disabled run's summary is a plain dict, in which `log` leaves its own values too.
         if not isinstance(run.summary, dict) and _MARK not in vars(run.summary.update):
-            # Assignments go through `update` too. A plain setattr would itself be one.
+            # Assignments to the summary go through `update` too. A plain setattr here would itself be such an
+            # assignment.
             vars(run.summary)["update"] = _recording(run.summary.update, _numbers_in, latest.update)
 
     _after_wandb_init(wandb, follow)
@@ -177,7 +178,7 @@ def _recording(original: Any, values_of: Callable[..., Mapping[str, Any]], recor
 
 
 def _replace(module: Any, name: str, replacement: Any) -> None:
-    """Sets it also in the module that defines it, where pickle looks for it."""
+    """Replaces a module's function, also in the module that defines it, where pickle looks for it."""
     setattr(module, name, replacement)
     setattr(sys.modules[replacement.__module__], replacement.__name__, replacement)
 

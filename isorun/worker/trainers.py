@@ -17,7 +17,7 @@ from isorun.worker.hooks import when_imported
 _FROM_TRAINER = {client.SOURCE: "trainer"}
 _STOP_FILE = "ISORUN_TRAINER_STOP"
 HAS_STOPPED = b"\nstopped"
-# As in pyproject.toml.
+# The same entry points as in pyproject.toml.
 ENTRY_POINTS = """\
 [lightning.pytorch.callbacks_factory]
 isorun = isorun.worker.trainers:lightning_callbacks
@@ -100,7 +100,8 @@ class _TrainerStopper:
                 if is_asked:
                     self._accelerator.set_trigger()
                 is_asked = self._accelerator.check_trigger()
-            if is_asked and not control.should_training_stop:  # otherwise it is ending by itself
+            # A Trainer that is already ending by itself was not stopped early.
+            if is_asked and not control.should_training_stop:
                 control.should_training_stop = True
                 _confirm_stop()
 
@@ -208,7 +209,8 @@ class _LightningMetrics:
 
     def on_train_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._send(trainer)
-        with contextlib.suppress(Exception):  # under `min_epochs` it may have gone on to its end
+        # Under `min_epochs`, Lightning may have ignored the request and trained to the end.
+        with contextlib.suppress(Exception):
             has_epochs_left = not 0 <= trainer.max_epochs <= trainer.current_epoch or not trainer.is_last_batch
             if self._has_asked and has_epochs_left and not 0 <= trainer.max_steps <= trainer.global_step:
                 _confirm_stop()

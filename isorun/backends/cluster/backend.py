@@ -26,7 +26,7 @@ _SHOWN_PROBLEMS = 3
 
 
 class ClusterBackend(Backend):
-    log = "nodes.log"  # in the output folder
+    log = "nodes.log"  # the file in the output folder that gets what nodes print
 
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ _FIRST_PAUSE = 5.0
 _LONGEST_PAUSE = 300.0
 _AVOIDED_SECONDS = 600.0
 _PATIENCE_AT_FIRST = 60.0  # seconds to keep trying a Slurm that does not answer
-_PATIENCE_LATER = 3600.0  # a request that has worked will work again, as after maintenance
+_PATIENCE_LATER = 3600.0  # seconds to keep trying once a request has worked, as the cluster may be in maintenance
 
 
 class NodeProblem(Struct, frozen=True):

@@ -17,10 +17,11 @@ class RemoteConnection(NodeConnection):
         self._stderr = self.process.stderr
         self.errors = LineReader(self._stderr.fileno())
         os.set_blocking(self.errors.fd, False)
-        self.queued_as: str | None = None  # a job that is granted at once is never queued
+        # The Slurm job's id while it is queued. A job that is granted at once has none.
+        self.queued_as: str | None = None
         self.is_queued = False
         self.task_has_ended = False  # the node's process is known to be dead
-        self.end_reason: str | None = None  # as its cluster gives it, such as "was preempted"
+        self.end_reason: str | None = None  # why the job ended, in the cluster's words, such as "was preempted"
         self.last_lines: deque[str] = deque(maxlen=20)
 
     @property
@@ -40,7 +41,7 @@ class RemoteConnection(NodeConnection):
         return "; ".join(self._telling_lines()[-2:]) or "no reason given"
 
     def read_errors(self) -> list[str]:
-        """Returns what it, and whatever it started, have written to their error stream."""
+        """Returns the new lines that the connection's process and its children have written to stderr."""
         lines = [text for line in self.errors.lines() if (text := line.decode(errors="replace").strip())]
         self.last_lines += lines
         return lines

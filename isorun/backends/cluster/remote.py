@@ -15,8 +15,8 @@ from isorun.scheduler.events import Event, NodeLeaving, NodeReported
 
 _LAUNCH_SECONDS = 900.0  # Slurm may have to boot the node, and run its prolog
 _LEAST_START_SECONDS = 60.0  # Python can be slow to load from a shared file system
-_KILL_SECONDS = 30.0  # for a kill to take effect on a node that cannot confirm it
-_SETTLE_SECONDS = 2.0  # keepers kill their runs as soon as their node dies
+_KILL_SECONDS = 30.0  # time for a kill to take effect on a node that cannot confirm it
+_SETTLE_SECONDS = 2.0  # time for a dead node's keepers to kill their runs
 
 
 class RemoteOwner(Protocol):

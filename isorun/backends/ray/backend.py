@@ -146,7 +146,7 @@ class RayBackend(ElasticBackend):
         return self._allowed_nodes()
 
     def _resize(self, state: SweepState) -> None:
-        # Others may have taken the room for which these were asked, and they must not make the cluster grow.
+        # Withdraw requests that Ray has not granted in time, or the autoscaler would add machines for them.
         since = time.monotonic() - _USUAL_GRANT_SECONDS
         waiting = [remote for remote in self._held if not remote.is_granted and self._asked_at[remote.id] < since]
         for remote in waiting[: max(0, len(self._held) - self._most_nodes())]:

@@ -165,7 +165,7 @@ def _carry(ray: Any, carrier: Any, connection: socket.socket) -> None:
 
 
 def _await_grant(ray: Any, started: Any, connection: socket.socket) -> bool:
-    """Returns False if the sweep withdraws its request first."""
+    """Waits until Ray grants the GPUs. Returns False if the sweep withdraws its request first."""
     closed = select.poll()
     closed.register(connection, select.POLLHUP)
     while not ray.wait([started], timeout=0.2)[0]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _ANSWER_SECONDS = 15
-_TRIES = 4  # for answers that a sweep cannot do without
+_TRIES = 4  # tries for the Slurm commands that a sweep cannot do without
 _TEMPORARY = re.compile(
     r"(?i)timed out|unable to contact|temporarily|zero bytes|connection|communication|did not answer"
 )

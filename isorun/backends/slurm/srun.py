@@ -12,7 +12,7 @@ from isorun.model.plan import Sweep
 from isorun.node.process.environment import SWEEP_MARK
 from isorun.node.streams import MARK
 
-# A shell goes first, since it is there even if Python is not. The lock's file shows that the folder is the same one.
+# A shell runs first, since the node may lack Python. It looks for the lock file to see that the folder is shared.
 _PREAMBLE = rf"""
 printf '%s{{"type":"JobGranted","node":"%s","job":"%s"}}\n' "$1" "$SLURMD_NODENAME" "$SLURM_JOB_ID"
 need() {{ test "$1" "$2" || {{ printf '\nisorun: it cannot %s; every node needs that path\n' "$3" >&2; exit 1; }}; }}
@@ -28,7 +28,7 @@ exec "$@"
 
 _STREAM_VARIABLES = ("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE")
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
-# People set these for every job that they submit.
+# Users set these for all their jobs, so a new job keeps them.
 _REQUEST_VARIABLES = ("SLURM_ACCOUNT", "SLURM_PARTITION", "SLURM_QOS")
 _KILLED = re.compile(r"task 0: (Killed|Out Of Memory)|Detected \d+ oom[-_]kill")
 _ROUTINE = re.compile(r"srun: (job \d|Force Terminated|Job step aborted|.*support for cpu binding)|Try ")

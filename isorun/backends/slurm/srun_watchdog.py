@@ -25,7 +25,8 @@ def main(sweep: str, *command: str) -> None:
     give_up_at = None
     while not (ended := os.waitpid(srun, os.WNOHANG))[0]:
         if give_up_at is None:
-            # Slurm signals srun itself when it ends the sweep's own job. A second would cost the runs their grace.
+            # Slurm signals srun itself when it ends the sweep's own job. A second signal would cost the runs
+            # their grace.
             heard = signal.sigwaitinfo(_AWAITED)
             if heard.si_signo == signal.SIGTERM and (heard.si_pid == int(sweep) or os.getppid() != int(sweep)):
                 give_up_at = time.monotonic() + _PATIENCE_SECONDS

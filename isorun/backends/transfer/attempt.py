@@ -25,7 +25,7 @@ from isorun.store import incoming
 _LOG_SECONDS = 0.25
 _CHECKPOINT_SECONDS = 180.0
 _RETRY_SECONDS = 10.0
-_USUAL_FETCH_SECONDS = 0.5  # if it takes longer, the next run gets the GPU meanwhile
+_USUAL_FETCH_SECONDS = 0.5  # if fetching a run's folder takes longer, the next run gets the GPU meanwhile
 _LARGEST_ENDING = 16 << 20
 
 
@@ -34,7 +34,7 @@ class Link(Protocol):
     channel: Channel
     node: NodeFiles
     paths: NodePaths
-    sender: Sender | None  # None if the folder is shared
+    sender: Sender | None  # None if the node shares the sweep's disk
     has_exited: threading.Event  # set once the node's process has exited
 
     def emit(self, message: FromNode) -> None: ...
@@ -61,7 +61,7 @@ class RemoteAttempt:
         self._is_probe = bool(order.hooks.probe_steps)
 
     def withdraw(self) -> bool:
-        """Returns False if it has started, and so only the node can stop it."""
+        """Cancels the attempt if it has not been sent to the node yet. Otherwise returns False."""
         with self._starting:
             self._is_withdrawn = not self._has_started
         return self._is_withdrawn
@@ -72,7 +72,9 @@ class RemoteAttempt:
         self._is_over.set()
 
     def run(self) -> AttemptEnded | None:
-        """Returns its ending once its files are here, or None if there is none to report."""
+        """Sends the attempt's files, follows it, and returns its ending once its folder is back, or None if there is
+        none.
+        """
         id = self.order.run_id
         try:
             with self._folders_held():
@@ -163,7 +165,8 @@ class RemoteAttempt:
             return None
         theirs = ended
         ended = with_texts_changed(ended, link.paths.here)
-        ended = structs.replace(ended, metrics=theirs.metrics, curve=theirs.curve)  # as its metrics file has them
+        # Take the metrics that the node worked out from the metrics file.
+        ended = structs.replace(ended, metrics=theirs.metrics, curve=theirs.curve)
         ended = structs.replace(ended, file_use=fetcher.fetch_code(theirs.file_use))
         partial = Path(f"{self.order.files.ending}.partial")
         partial.write_bytes(msgspec.json.encode(ended))

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import msgspec
 
-GREETING = b"\x1eisorun-channel\n"  # all that a login script prints comes before it
+GREETING = b"\x1eisorun-channel\n"  # marks the start of the stream, after whatever a login script prints
 
 _HEADER = struct.Struct("<I")
 _LARGEST_FRAME = 256 << 20
@@ -37,7 +37,7 @@ class Channel:
         self._is_closed = False
 
     def note(self, name: str, *args: Any) -> None:
-        """Notes are handled in order, and get no answer."""
+        """Sends a one-way message. These are handled in order, and get no answer."""
         self._send(0, name, args)
 
     def start_call(self, name: str, *args: Any) -> "Future[Any]":
@@ -52,7 +52,7 @@ class Channel:
         return self.start_call(name, *args).result()
 
     def serve(self, notes: dict[str, Callable[..., object]], calls: dict[str, Callable[..., object]]) -> None:
-        """Returns when the stream ends. The other side can reach only what is named here."""
+        """Handles the other side's messages until the stream ends. It can call only the functions given here."""
         pool = ThreadPoolExecutor(_MOST_CALLS_AT_ONCE)
         try:
             while frame := self._receive():

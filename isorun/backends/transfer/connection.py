@@ -33,7 +33,7 @@ class TransferConnection(RemoteConnection):
 
 
 def setup_for(sweep: Sweep, job: str) -> Setup:
-    """Returns what all of a sweep's nodes have in common."""
+    """Returns the transfer settings that all of a sweep's nodes share."""
     roots = list(map(str, project.roots_of(sweep)))
     ship = [os.path.normpath(sweep.workdir / path) for path in sweep.ship]
     for path in ship:

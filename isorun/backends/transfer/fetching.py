@@ -66,7 +66,10 @@ class Fetcher:
         self.follow_logs()
 
     def fetch_folder(self, *, is_final: bool) -> bool:
-        """Replaces the run's folder at once. Returns False if some file was being written, and was left as it was."""
+        """Replaces the run's folder with the node's, all at once.
+
+        Returns False if a file was skipped because it was being written.
+        """
         ours = self._order.files.run_dir
         theirs = self._paths.there(ours)
         local = files.list_folder(ours)
@@ -122,7 +125,10 @@ class Fetcher:
                 raise
 
     def _fill(self, staging: Path, wanted: Listing, theirs: str) -> None:
-        """Adds all that was not downloaded. Links come last, so that nothing is written through one."""
+        """Completes the fetched folder with subfolders, unchanged files and links.
+
+        Links come last, so that nothing is written through one.
+        """
         for name, info in wanted.items():
             if info.kind == "folder":
                 (staging / name).mkdir(parents=True, exist_ok=True)
@@ -141,7 +147,7 @@ class Fetcher:
 
 
 def _without_halves(wanted: Listing, local: Listing, unsettled: set[str], staging: Path) -> Listing:
-    """Returns the folder as it was, with those new files and subfolders that are whole."""
+    """Returns the listing to keep: the old folder, plus the new files and subfolders that are complete."""
     if not unsettled:
         return wanted
     # A checkpoint may be a folder of files that belong together.

@@ -17,7 +17,7 @@ from isorun.backends.transfer.channel import Channel
 T = TypeVar("T")
 
 CHUNK = 1 << 20
-# A heartbeat waits behind no more than these, however many files are on their way.
+# These limits keep the stream's backlog short, so that a heartbeat is never delayed for long.
 _CHUNKS_IN_FLIGHT = 2
 _FILES_IN_FLIGHT = 4
 
@@ -25,7 +25,7 @@ _FILES_IN_FLIGHT = 4
 class FileInfo(NamedTuple):
     kind: str  # "file", "folder" or "link"
     size: int = 0
-    modified: int = 0  # in nanoseconds. A copy gets the same, and `resume` goes by it
+    modified: int = 0  # in nanoseconds. A copy keeps it, since `resume` picks the newest checkpoint
     mode: int = 0
     target: str = ""  # where a link points
 
@@ -34,7 +34,7 @@ Listing = dict[str, FileInfo]  # by path within a folder
 
 
 def info_of(path: str) -> FileInfo | None:
-    """Returns None for what is gone, and for a socket or the like."""
+    """Returns a path's kind, size and time, or None if it is gone or is something like a socket."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):

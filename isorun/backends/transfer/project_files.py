@@ -21,7 +21,7 @@ _ABSOLUTE = re.compile(r"(?:[\w.+-]+=)?(/[^/\s{}*?:,][^{}*?:,\n]*)")
 def list_project(root: Path, setup: Setup) -> Listing:
     """Returns what git tracks or does not ignore, and all under `ship`. Raises UsageError past the limits."""
     listing: Listing = {}
-    # The sweep file is not sent, since its `env` may hold tokens.
+    # The sweep file is not sent, since its `env` may hold API keys.
     ship = setup.ship
     left_out = [setup.output, *filter(None, [setup.file])]
     size = 0
@@ -86,7 +86,7 @@ def _too_large(root: Path, listing: Listing) -> str:
 
 
 def named_texts(sweep: Sweep) -> list[str]:
-    """Returns the texts of a sweep file that may be paths."""
+    """Returns the strings in a sweep file that may be paths."""
     texts = dict.fromkeys(sweep.env.values())
     for experiment in experiments_in(sweep.runs, sweep.searches, sweep.stages):
         own = [experiment.program.target, *experiment.program.words, experiment.cwd, experiment.python or ""]
@@ -106,7 +106,7 @@ def outside_paths(texts: Sequence[str], copied: Sequence[str]) -> list[str]:
 
 
 def unshipped_paths(setup: Setup) -> list[str]:
-    """Returns the project's files that the sweep file names, and of which nodes get nothing."""
+    """Returns the project's files that the sweep file names, but that are not sent to nodes."""
     shipped = {f"{root}/{name}" for root in setup.roots for name in list_project(Path(root), setup)}
     folders = {str(parent) for path in shipped for parent in Path(path).parents}
     links = tuple(os.path.join(path, "") for path in shipped if os.path.islink(path))

@@ -24,7 +24,7 @@ UNSURE = "workdir-of-any-run"  # holds files that a non-Python program wrote whi
 MOST_DATA = GIB  # limit on the files that are not checkpoints
 
 _OVERWRITTEN = ".overwritten"  # lists the run's files that another run replaced before they could be kept
-_UP = "__parent__"  # stands for `..`
+_UP = "__parent__"  # replaces `..` in the path of a kept file
 
 
 class Kept(msgspec.Struct):
@@ -43,7 +43,7 @@ def keep(folder: str, watch: FileSettings, was_alone: bool) -> Kept:
     kept = Kept()
     room = MOST_DATA
     own = Path(watch.run_dir, OWN)
-    if (own / _OVERWRITTEN).exists():  # otherwise a folder of that name is the run's own
+    if (own / _OVERWRITTEN).exists():  # without this marker, a folder of that name was made by the run itself
         files.remove(str(own))
     for path, info in sorted(_new_files(folder).items(), key=lambda pair: pair[1].size):
         name = os.path.relpath(path, watch.workdir)
@@ -73,14 +73,15 @@ def keep(folder: str, watch: FileSettings, was_alone: bool) -> Kept:
 
 
 def put_back(watch: FileSettings, run_dir: str, attempt: str) -> None:
-    """Makes the project's copy as that attempt left it. The ledger then knows whose each file is."""
+    """Restores the files that an earlier attempt wrote in the project, and records that attempt as their writer."""
     own = Path(run_dir, OWN)
     if not (own / _OVERWRITTEN).exists():
         return
     run = attempt.partition("@")[0]
     for name in filter(None, os.fsdecode((own / _OVERWRITTEN).read_bytes()).split("\0")):
         path = os.path.normpath(os.path.join(watch.workdir, name))
-        if not Ledger.of(watch.ledgers, path).lines():  # it must not be taken for the version that is lost
+        # A file that no run has written must not be mistaken for the lost version.
+        if not Ledger.of(watch.ledgers, path).lines():
             files.remove(path)
     for name, info in files.list_folder(str(own)).items():
         path = os.path.normpath(os.path.join(watch.workdir, name.replace(f"{_UP}/", "../")))
@@ -102,15 +103,15 @@ def put_back(watch: FileSettings, run_dir: str, attempt: str) -> None:
 
 
 def record_path(folder: str, copy: str) -> str:
-    """Returns the file that lists what was last sent to a copy."""
+    """Returns the path of the list of files that were last sent to a copy of the project."""
     return f"{folder}/sent/{hash_of_values(copy)}"
 
 
 def _new_files(folder: str) -> Listing:
-    """Returns them by their whole paths."""
+    """Returns the files in the project's copy that the sweep did not send, by absolute path."""
     sent: Listing = {}
     for record in Path(folder, "sent").iterdir():
-        with contextlib.suppress(OSError, msgspec.DecodeError):  # it is being replaced
+        with contextlib.suppress(OSError, msgspec.DecodeError):  # the list is being replaced just now
             copy, rows = msgspec.msgpack.decode(record.read_bytes())
             sent |= {f"{copy}/{name}": info for name, info in files.decoded(rows).items()}
     found = ((f"{folder}/project/{name}", info) for name, info in files.list_folder(f"{folder}/project").items())
@@ -123,7 +124,7 @@ def _new_files(folder: str) -> Listing:
 
 
 def _claim(folder: str, path: str, info: FileInfo) -> bool:
-    """Returns True only the first time for each version of a file."""
+    """Claims a version of a file for this run. Returns False if it has been claimed before."""
     os.makedirs(f"{folder}/claimed", exist_ok=True)
     try:
         Path(folder, "claimed", hash_of_values(path, info)).touch(exist_ok=False)

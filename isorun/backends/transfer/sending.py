@@ -31,7 +31,7 @@ class Sender:
         self._node = node
         self._paths = paths
         self._folder = folder
-        self._sent: dict[str, Listing] = {}  # by the node's folder
+        self._sent: dict[str, Listing] = {}  # what was last sent, by the folder on the node
         self._one_at_a_time = threading.Lock()
 
     def send_code(self, order: StartAttempt, check: Check) -> None:
@@ -52,13 +52,15 @@ class Sender:
         return bool(self._sent)
 
     def folders_of(self, order: StartAttempt) -> list[str]:
-        """Returns the names of its own folder and of the other runs' that it mentions."""
+        """Returns the names of the run's own folder and of the other runs' folders that its order mentions."""
         mention = re.compile(re.escape(self._setup.output) + r"/([\w-]+-[0-9a-f]{12})(?![\w.-])")
         names = {name for text in texts_in(_as_plain(order)) for name in mention.findall(text)}
         return sorted(names.union(os.path.basename(folder) for folder in self.writers_before(order)))
 
     def writers_before(self, order: StartAttempt) -> dict[str, str]:
-        """Returns its ancestors' folders and its own, if they hold files from the project, with their last attempts."""
+        """Returns the run folders, of this run and its ancestors, that hold files written in the project, each with its
+        last attempt.
+        """
         attempts = [*reversed(order.watch.ancestors), *order.watch.earlier_attempts] if order.watch else []
         last = {
             name.partition("@")[0]: name for name in sorted(attempts, key=lambda name: float(name.partition("@")[2]))
@@ -109,7 +111,7 @@ class Sender:
     def _upload(self, ours: str, theirs: str, listing: Listing, check: Check) -> None:
         def upload(name: str) -> None:
             check()
-            with contextlib.suppress(FileNotFoundError):  # deleted since it was listed
+            with contextlib.suppress(FileNotFoundError):  # the file was deleted after it was listed
                 self._node.upload(f"{ours}/{name}", os.path.normpath(f"{theirs}/{name}"), listing[name], check)
 
         files.for_each(listing, upload)

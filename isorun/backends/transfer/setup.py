@@ -6,12 +6,12 @@ from msgspec import Struct
 class Setup(Struct, frozen=True):
     """The settings that the sweep gives its transfer process. They go by stdin, where no other user can see them."""
 
-    name: str | None  # None for the machine's own
+    name: str | None  # None to use the machine's host name
     job: str  # "ssh" or "ray"
     command: list[str]  # starts the process that carries the stream, such as ssh
     socket: str | None  # or else the Ray bridge's socket, which first gets `request`
     request: str
-    start: str  # tells this start of the sweep from any other
+    start: str  # a unique id for this start of the sweep
     file: str | None
     output: str
     workdir: str
@@ -37,6 +37,6 @@ class Welcome(Struct, frozen=True):
     folder: str | None  # where the node keeps its copies. None if the folder is shared
     python: str
     torch: str | None  # the node's version of torch
-    variables: dict[str, str]  # its own PATH and PYTHONPATH
+    variables: dict[str, str]  # the node's own PATH and PYTHONPATH
     missing_paths: list[str]
-    sharers: int  # how many such nodes its machine has room for
+    sharers: int  # how many such nodes fit on its machine

@@ -51,7 +51,7 @@ def main() -> None:
         print(line.decode(errors="replace").rstrip(), file=sys.stderr, flush=True)
     if line:
         link.serve()
-    if link.has_exited.is_set():  # the node's side then deletes its copies
+    if link.has_exited.is_set():  # once the node's process has exited, the node deletes its copies
         with contextlib.suppress(OSError):
             outgoing.close()
     if carrier:
@@ -102,7 +102,7 @@ class _Link:
         self.has_exited = threading.Event()
         self._welcome: Welcome | None = None
         self._attempts: dict[str, RemoteAttempt] = {}
-        self._early_messages: list[FromNode] = []  # from before the welcome
+        self._early_messages: list[FromNode] = []  # messages that arrived before the node's `Welcome`
         self._changing = threading.RLock()
         self._printing = threading.Lock()
         self._warned: set[str] = set()

@@ -41,7 +41,7 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
         del words[0]
     for word in words:
         keys |= {"flags": _FLAG_STYLES[word]} if word in _FLAG_STYLES else {}
-    # W&B spells each value as Python prints it. For plain numbers and text, that is how isorun does.
+    # W&B passes each value as Python prints it. For plain numbers and text, isorun does the same.
     kinds = {type(value) for taken in values.values() for value in taken}
     has_flags, has_overrides = (any(word in macros for word in words) for macros in (_FLAG_STYLES, _HYDRA_PREFIXES))
     if (kinds & {list, dict, type(None)} and (has_flags or has_overrides)) or (bool in kinds and has_overrides):

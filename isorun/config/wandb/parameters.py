@@ -60,7 +60,7 @@ def _range(keys: dict[str, YamlNode], node: YamlNode, title: str, reading: Readi
     is_log = "log" in kind
     if low > high or (is_log and low <= 0) or (step is not None and step <= 0):
         reading.problems.stop(node.line, f"{title} holds no value; check its `min`, `max` and `q`")
-    if step:  # W&B rounds to multiples of it
+    if step:  # W&B rounds values to multiples of `q`
         first, last = round(low / step), round(high / step)
         if is_log and not first:
             reading.note(node, f"{title} is never 0, to which W&B rounded its lowest values")

@@ -22,7 +22,7 @@ _USUAL_RUNS = 50
 
 class ImportedSweep(NamedTuple):
     contents: Params
-    notes: list[tuple[str, str]]  # file:line, and what differs from W&B there
+    notes: list[tuple[str, str]]  # (file:line, what differs from W&B there)
 
 
 def import_sweep(file: str) -> ImportedSweep:
@@ -74,7 +74,7 @@ def _objective(root: YamlNode, metric: dict[str, YamlNode], reading: Reading, *,
     name = metric["name"].text if "name" in metric else "loss" if is_needed else None
     if not name:
         return None
-    logged, _, summary = name.rpartition(".")  # as `define_metric(summary=...)` names it
+    logged, _, summary = name.rpartition(".")  # W&B's `define_metric(summary=...)` makes names such as `loss.min`
     if not logged or summary not in _SUMMARIES:
         return {"metric": name, "goal": _GOALS[goal]}
     if summary in _GOALS.values() and summary != _GOALS[goal]:

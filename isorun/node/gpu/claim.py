@@ -6,9 +6,9 @@ from typing import Literal
 from isorun.model.units import MIB
 from isorun.node.gpu.nvml import GpuSnapshot
 
-# Far below a CUDA context, so that no process can hide in it.
+# Memory within this margin counts as released. It is far below a CUDA context, so no process can hide in it.
 SLACK = 64 * MIB
-# The driver keeps a few MiB for each process that it lists under none.
+# For each process, the driver keeps a few MiB that it does not attribute to any.
 _SLACK_PER_PROCESS = 16 * MIB
 
 Release = Literal["back", "held", "unclear", "unknown"]
@@ -46,7 +46,7 @@ class GpuClaim:
         if listed := sum(now.processes.get(pid) or 0 for pid in self._ours):
             self.held = listed
         elif self._shared:
-            self.held = None  # what is new on the GPU may as well be a neighbour's
+            self.held = None  # new memory on a shared GPU may as well be another run's
         elif now.used is not None:
             unplaced = sum(now.processes[pid] or 0 for pid in self._unplaced(now))
             grown = unplaced + now.unattributed - self._idle
@@ -68,7 +68,7 @@ class GpuClaim:
         if self._ours & now.processes.keys():
             return "held"
         if now.unattributed > self._idle + SLACK + _SLACK_PER_PROCESS * len(now.processes):
-            # Where NVML sizes no process, a neighbour's memory looks just the same.
+            # If NVML gives no size for each process, another run's memory cannot be told from ours.
             is_unsized = self._saw_unsized or None in now.processes.values() or (self._shared and not self._saw_sizes)
             return "held" if can_attribute and not is_unsized else "unclear"
         one_has_left = bool(self._maybe_ours - now.processes.keys())

@@ -16,7 +16,7 @@ class GpuLeases:
         self.problem: str | None = None
         self._folder = os.environ.get("ISORUN_LOCK_DIR") or DEFAULT_FOLDER
         self._files: dict[str, int] = {}
-        # One host can be several Slurm nodes, and Slurm then says whose a GPU is.
+        # One host can be several Slurm nodes. Each then has leases of its own, and Slurm assigns the GPUs.
         self._prefix = "" if node.split(".")[0] == socket.gethostname().split(".")[0] else f"{node}-"
         if "ISORUN_RUN_DIR" in os.environ:
             return  # a sweep inside a run works under that run's lease
@@ -28,7 +28,7 @@ class GpuLeases:
             self.problem = f"other sweeps cannot see which GPUs this one uses ({error}); {hint}"
 
     def hold(self, wanted: Iterable[str]) -> None:
-        """Takes those that can be had, and gives up the rest."""
+        """Leases those of the wanted GPUs that are free, and releases all others."""
         wanted = set(wanted)
         for uuid in self.held - wanted:
             self._flock(uuid, fcntl.LOCK_UN)

@@ -15,7 +15,7 @@ from isorun.node.memory import host
 
 ComputeMode = Literal["shared", "exclusive", "prohibited"]
 
-_MOST_PIDS = 1 << 22  # on Linux
+_MOST_PIDS = 1 << 22  # the highest pid that Linux allows
 _MODES: dict[int | None, ComputeMode] = {
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
     pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
@@ -31,7 +31,7 @@ class DriverFault(Exception):
 
 class GpuLost(Exception):
     def __init__(self, *, for_good: bool) -> None:
-        self.for_good = for_good  # it fell off the bus; any other error may pass
+        self.for_good = for_good  # True if the GPU fell off the bus; any other error may pass
 
 
 class GpuSnapshot(Struct, frozen=True):
@@ -40,7 +40,7 @@ class GpuSnapshot(Struct, frozen=True):
     used: int | None
     processes: dict[int, int | None]
     mode: ComputeMode = "shared"
-    graphics: frozenset[int] = frozenset()  # those of the processes that only draw, such as a display server
+    graphics: frozenset[int] = frozenset()  # pids of the processes that only draw, such as a display server
 
     @property
     def unattributed(self) -> int:
@@ -57,7 +57,8 @@ class NvmlDevice:
         memory = _optional(self._memory, self._version)
         uuid = _text(pynvml.nvmlDeviceGetUUID(handle))
         name = _text(_optional(pynvml.nvmlDeviceGetName, handle) or "GPU")
-        self.uses_host_memory = not memory and not uuid.startswith("MIG-")  # as a GB10 does
+        # A GB10, for example, has no memory of its own.
+        self.uses_host_memory = not memory and not uuid.startswith("MIG-")
         self.keeps_pages = bool(_NUMA_GPU.search(name))
         self.is_under_wsl = os.path.exists(_WSL_DEVICE)
         own = memory and memory.total - getattr(memory, "reserved", 0)
@@ -65,7 +66,7 @@ class NvmlDevice:
 
     def snapshot(self) -> GpuSnapshot:
         try:
-            for _ in range(3):  # the calls are not one moment, so look again if memory moved between them
+            for _ in range(3):  # the two NVML calls are not atomic, so repeat them if memory changed in between
                 used = self._used()
                 graphics = self._processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses)
                 compute = self._processes(pynvml.nvmlDeviceGetComputeRunningProcesses)
@@ -77,7 +78,7 @@ class NvmlDevice:
         return GpuSnapshot(used, graphics | compute, _MODES.get(mode, "shared"), frozenset(graphics.keys() - compute))
 
     def busy(self) -> float | None:
-        """Returns the share of the last moment in which a kernel ran. MIG instances cannot tell."""
+        """Returns the GPU's utilization, from 0 to 1, or None for a MIG instance."""
         with contextlib.suppress(pynvml.NVMLError):
             return min(1.0, int(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu) / 100)
         return None
@@ -123,7 +124,7 @@ def find_devices() -> tuple[list[NvmlDevice], bool]:
         raise DriverFault(str(error)) from error
     devices: list[NvmlDevice] = []
     for index in range(count):
-        with contextlib.suppress(pynvml.NVMLError):  # lost, or kept from us by a cgroup
+        with contextlib.suppress(pynvml.NVMLError):  # skip a GPU that is lost, or that a cgroup keeps from us
             devices += _devices_of(pynvml.nvmlDeviceGetHandleByIndex(index), index)
     if count and not devices:
         raise DriverFault(f"it lists {count} GPU(s), but none answers")

@@ -14,7 +14,7 @@ from isorun.node.gpu.nvml import DriverFault, GpuLost, GpuSnapshot, NvmlDevice, 
 from isorun.node.host_info import HostInfo
 from isorun.node.memory.host import memory_available
 
-_MPS_SERVER = "nvidia-cuda-mps"  # it takes a GPU in exclusive mode on behalf of all its clients
+_MPS_SERVER = "nvidia-cuda-mps"  # the MPS server holds a GPU in exclusive mode on behalf of all its clients
 
 
 class GpuTracker:
@@ -52,7 +52,10 @@ class GpuTracker:
         return self._device.ecc_errors() > 0
 
     def settle(self, claim: GpuClaim) -> None:
-        """Ends a claim. If its memory is still held, the GPU stays out of use until it comes back."""
+        """Ends an attempt's use of the GPU.
+
+        If its memory is still held, the GPU stays out of use until it comes back.
+        """
         self._claims.remove(claim)
         if self.release(claim) == "held":
             self._overdue.append(claim)
@@ -127,7 +130,7 @@ class NodeGpus:
         self.on_machine = [self.by_uuid.get(device.gpu.uuid) or GpuTracker(device) for device in devices]
         self.leases = GpuLeases(self.by_uuid, host.name)
         self.warnings += filter(None, [self.leases.problem])
-        # Whoever handed us UUIDs may have had a reason, such as a scheduler that renumbers GPUs.
+        # Keep to UUIDs if CUDA_VISIBLE_DEVICES had them, since a cluster's scheduler may renumber GPUs.
         self._pin_by_index = indices_agree and not any(form in (inherited or "") for form in ("GPU-", "MIG-"))
         mixed = len({gpu.name for gpu in by_gpu}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
         if inherited and self._pin_by_index and mixed and 0 < len(allowed) < len(devices):

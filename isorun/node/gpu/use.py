@@ -24,7 +24,7 @@ class GpuUse:
         self._samples = 0
 
     def observe(self, our_pids: Set[int]) -> list[Gpu]:
-        """Returns the GPUs that it is using, but was not given."""
+        """Returns the GPUs that the attempt is using, but was not given."""
         self._samples += 1
         self._unused = [tracker for tracker in self._unused if not self._may_be_using(tracker, our_pids)]
         return [tracker.gpu for tracker in self._others if self._new_pids(tracker) & our_pids]

@@ -37,7 +37,7 @@ class TreeMemory:
                 self.processes[pid] = known.get(pid) or psutil.Process(pid)
         if self.processes.keys() != known.keys():
             self._corrected_at_size = 0
-        # Without adoption an orphan leaves the tree, but it is still ours.
+        # Where orphans cannot be adopted they leave the process tree, but still belong to the run.
         self.processes |= {
             pid: process for pid, process in known.items() if pid not in self.processes and process.is_running()
         }

@@ -37,7 +37,8 @@ class SharedSegments:
         self._pids |= pids
         known = self._known
         self._known = _names()
-        if any(not _CREATOR.match(name) for name in self._known - known):  # torch's come and go with every batch
+        # Torch's own files come and go with every batch, so they are not worth a look.
+        if any(not _CREATOR.match(name) for name in self._known - known):
             self.add(path for pid in pids for path in procs.open_and_mapped_files(pid))
 
     def add(self, paths: Iterable[str]) -> None:
@@ -82,6 +83,7 @@ def _is_abandoned(path: str) -> bool:
         stack.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
         if os.path.isfile(path):
             fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # should someone open it meanwhile, SIGIO would kill us
-            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # which the kernel grants only to a file's sole user
+            # The kernel grants a write lease only to a file's sole user.
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         return os.fstat(fd).st_uid == os.getuid()
     return False

@@ -54,10 +54,10 @@ class MetricsCollector:
         self._tensorboard = TensorBoardReader(paths.run_dir, os.stat(paths.params).st_mtime, bookmark.tensorboard)
 
     def read(self, *, last: bool, only_own_file: bool) -> bool:
-        """Takes in a bounded piece of what is new. True once there is nothing more."""
+        """Reads a limited amount of new metrics. Returns True once there is nothing more."""
         if not (is_done := self._read_own_file()) or only_own_file:
             return is_done
-        # A reader that was killed may have saved more than its bookmark says.
+        # A reader that was killed may have saved points beyond its bookmark, so skip those.
         matched = [point for point in self._patterns.read(last=last) if point[LINE] >= self._next_line]
         found = [{TIME: round(time.time(), 3)} | point for point in matched]
         found += self._tensorboard.read(last=last)
@@ -82,7 +82,8 @@ class MetricsCollector:
 
     def _read_own_file(self) -> bool:
         if os.pread(self._metrics, len(self._last_read), self._offset - len(self._last_read)) != self._last_read:
-            self._offset, self._last_read, self._buffer = 0, b"", LineBuffer()  # rewritten with `>`, not appended to
+            # The file was rewritten with `>`, so read it from the start.
+            self._offset, self._last_read, self._buffer = 0, b"", LineBuffer()
         data = os.pread(self._metrics, _CHUNK, self._offset)
         self._offset += len(data)
         self._last_read = (self._last_read + data[-_RECHECKED:])[-_RECHECKED:]

@@ -52,7 +52,8 @@ class _ReaderProcess:
 
     def kill(self) -> None:
         if self.is_alive:
-            if self.pid in procs.children(os.getpid()):  # otherwise it has been reaped, and its pid is free
+            # A pid that is no longer our child may belong to someone else by now.
+            if self.pid in procs.children(os.getpid()):
                 procs.send(self.pid, signal.SIGKILL)
             self._close()
 
@@ -111,7 +112,7 @@ class MetricsFeed:
         self.points = 0
         self.bookmark = Bookmark()
         self.result: reader.Finished | None = None
-        self.disk_suspicion: DiskSuspicion | None = None  # for the reader to look into as it finishes
+        self.disk_suspicion: DiskSuspicion | None = None  # a possibly full disk, which the reader checks as it finishes
         self._order = order
         self._pool = pool
         self._emit = emit
@@ -141,7 +142,7 @@ class MetricsFeed:
             with contextlib.suppress(OSError):
                 self._process = self._start_reader()
         elif self._finish:
-            # The loop waits for this once, rather than lose the results.
+            # With no reader left, read the file here and block the loop once, rather than lose the results.
             attempt = RunMetrics(self._order.objective, read_points).read_attempt(
                 MetricsFile(self._order.files.metrics)
             )

@@ -53,7 +53,10 @@ class TensorBoardReader:
         self._offsets.setdefault(path, 0)
 
     def _search(self) -> list[str]:
-        """Finds those of other programs than Python. W&B links to the files that it syncs."""
+        """Finds the event files in the run's folder, which programs other than Python may write.
+
+        It skips W&B's links to them.
+        """
         folders = itertools.islice(os.walk(self._run_dir), _MOST_FOLDERS)
         paths = (os.path.join(folder, name) for folder, _, names in folders for name in names if ".tfevents." in name)
         return sorted(path for path in paths if os.path.isfile(path) and not os.path.islink(path))
@@ -71,7 +74,7 @@ class TensorBoardReader:
             file.seek(self._offsets[path])
             length, _ = _HEADER.unpack(file.read(_HEADER.size))
             if (end := file.tell() + length + _FOOTER) > size:
-                return  # still being written
+                return  # the event is still being written
             self._offsets[path] = end
             yield file.read(length) if length < _LARGEST_SCALAR_EVENT else b""
 

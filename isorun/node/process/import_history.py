@@ -22,7 +22,8 @@ class ImportHistory:
         """Returns the modules that a worker may preload after the leading imports, or None if runs must start cold."""
         if self._is_given_up or self.deaths >= _MAX_DEATHS or not (self.leading or self.has_run or self._safe):
             return None
-        # A library that must wait for the run's own settings may be pulled in by any that follows it.
+        # If one library must wait for the run's own settings, those after it cannot be preloaded either, as
+        # they may import it.
         seen = list(self._safe)
         unsafe = [name for name, safe in self._safe.items() if not safe]
         if self._spec.modules is None:
@@ -41,7 +42,7 @@ class ImportHistory:
         self._safe[module.partition(":")[0]] = False
 
     def note_problem(self, problem: reports.Declined) -> str | None:
-        """Gives up as little as it can. Returns how the runs start from now on, if that is news for the user."""
+        """Preloads less after a problem. Returns a message about how runs now start, if the user should know."""
         module = problem.module or ""
         is_listed = self._spec.modules is not None and problem.module not in self.leading
         if problem.only_for_forks and (is_listed or is_known(module)):

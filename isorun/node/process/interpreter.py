@@ -14,7 +14,7 @@ _PINNING = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 class Interpreter(NamedTuple):
     path: str
-    activation: tuple[str, ...]  # goes before a command
+    activation: tuple[str, ...]  # the words that go before a command to activate a conda environment
 
     @classmethod
     def of(cls, launch: ProcessSpec) -> "Interpreter":

@@ -61,7 +61,7 @@ class OrphanReaper:
 
 
 def kill_marked(output: str, wait: float = 0) -> int:
-    """Kills what remains of a sweep after `wait` seconds in which it may leave by itself. Says how many that was.
+    """Kills a dead sweep's processes, after giving them `wait` seconds to exit. Returns how many it killed.
 
     The caller holds the folder's lock, so no process that carries its mark belongs to a living sweep.
     """

@@ -36,7 +36,7 @@ class NodeResources(Struct, frozen=True):
 
 class Rank(Struct):
     tree: ProcessTree
-    warming_since: float | None  # until a warm worker has begun the run
+    warming_since: float | None  # when a warm worker was given the run. None once it has begun
     finished: reports.Finished | None = None
 
     @property
@@ -185,7 +185,7 @@ class RankGroup:
         tree = member.tree
         if not (tree.exit or tree.keeper_lost or time.monotonic() > (member.warming_since or 0) + _LONGEST_WARM_UP):
             return False
-        tree.drain()  # it may have begun after all, and the user's code must not run twice
+        tree.drain()  # read its last reports: if the run had begun after all, it must not be started again
         if member.warming_since is not None and self._order.preload_spec:
             self._node.pool.count_start(self._order.preload_spec, has_worked=False)
         return member.warming_since is not None

@@ -25,7 +25,8 @@ class TreeContext(NamedTuple):
     """What all the trees on a node share."""
 
     selector: selectors.BaseSelector
-    sweep_pipe: int  # the node's orders come through it, and keepers watch it close
+    # The pipe that brings the node's orders. Keepers watch it close, which means that the sweep is gone.
+    sweep_pipe: int
 
 
 class KeeperFds(NamedTuple):
@@ -47,7 +48,8 @@ class ProcessTree:
         self.signalled = False
         self.empty = False
         self.on_keeper: Callable[[int], None] = lambda pid: None
-        self.give_up_start: Callable[[], None] = lambda: None  # for a tree that is ended before it has a keeper
+        # Cancels the start, if the tree is ended before it has a keeper.
+        self.give_up_start: Callable[[], None] = lambda: None
         self.on_report: Callable[[reports.FromWorker], None] = lambda report: None
 
         self._selector = selector = context.selector
@@ -77,13 +79,13 @@ class ProcessTree:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
             if self.keeper:
-                os.kill(self.keeper, signal.SIGCONT)  # a keeper that is suspended kills nothing
+                os.kill(self.keeper, signal.SIGCONT)  # a suspended keeper could not kill its processes
             else:
                 self.give_up_start()
 
     def drain(self) -> None:
         """Takes what the worker wrote before it ended."""
-        for _ in range(3):  # a pipe holds one read's worth, and a leftover process could write for ever
+        for _ in range(3):  # a few reads empty the pipe, while a leftover process could write for ever
             if not self._read_worker():
                 break
 
@@ -93,7 +95,7 @@ class ProcessTree:
         self._orders.close()
 
     def _read_keeper(self) -> None:
-        if self._control.fileno() < 0:  # closed earlier in the same turn
+        if self._control.fileno() < 0:  # the socket was closed earlier in this turn of the loop
             return
         for report in self._inbox.receive():
             match report:
@@ -142,7 +144,7 @@ def exec_keeper(command: list[str] | None, python: Interpreter, cwd: str, env: d
 def _become_keeper(
     fds: KeeperFds, command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int
 ) -> NoReturn:
-    """Runs in a fork of the node, which is small and starts in a millisecond."""
+    """Turns a fork of the node into a keeper. The node is small, so this takes only a millisecond."""
     worker_fds = [] if command else [fds.queue, fds.orders]
     command = command or [python.path, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
     control = socket.socket(fileno=fds.control)

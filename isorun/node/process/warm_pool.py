@@ -17,7 +17,7 @@ from isorun.node.process.orphans import OrphanReaper
 from isorun.node.process.standby import ForkServer, StandbyWorker, WorkerKey
 from isorun.node.process.tree import ProcessTree, TreeContext
 
-_MEMORY_EACH = GIB  # torch and the usual libraries take about half of this
+_MEMORY_EACH = GIB  # host memory to allow for each warm worker; torch and the usual libraries take about half
 _CHECK_SECONDS = 0.1
 _PATH_NAME = re.compile(r"^(PYTHONPATH|LD_LIBRARY_PATH|TMPDIR|(HF|TORCH|TRITON|XDG)\w*(HOME|DIR|CACHE))$")
 
@@ -82,14 +82,14 @@ class WarmPool:
         return found.tree
 
     def advance(self, now: float, running: int) -> None:
-        """Brings the waiting workers into line with the runs that are expected. `running` counts the attempts."""
+        """Starts and ends warm workers to match the runs that are expected next. `running` counts the attempts."""
         if now < self.wake_at:
             return
         self._discard_unfit()
         wanted = self._wanted()
         has_idle_core = self._cores.has_idle_core()
         short_of_memory = host.memory_available() < _MEMORY_EACH
-        # A retry may need the server that its run came from.
+        # Keep the fork servers that running runs came from, since a retry may need them.
         in_use = [
             standby for _, standby in reversed(self._waiting) if isinstance(standby, ForkServer) and standby.has_forked
         ][:running]
@@ -122,14 +122,16 @@ class WarmPool:
         wanted: list[WorkerKey] = []
         for key in self._expected:
             known = self._known(key.preload_spec)
-            if known.modules is not None and not (known.may_fork and key in wanted):  # one server serves them all
+            # One fork server serves all runs of its kind.
+            if known.modules is not None and not (known.may_fork and key in wanted):
                 wanted.append(key)
         return wanted[:MAX_STANDBYS]
 
     def _key(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> WorkerKey | None:
         env = base_environment(launch) | self._gpus.pin(launch.gpus)
         folder = launch.cwd
-        # A run's own folder is not there yet. Another will do, unless a library could resolve a path against it.
+        # The run's own folder does not exist yet, so the worker starts elsewhere, unless a library could
+        # resolve a path against it.
         if folder.startswith(os.environ[SWEEP_MARK] + os.sep):
             paths = (
                 path for name, value in env.items() if value and _PATH_NAME.search(name) for path in value.split(":")

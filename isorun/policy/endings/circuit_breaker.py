@@ -14,17 +14,17 @@ _BY_CHANCE = 5e-4
 class FailureStreak(Struct):
     """Runs that have failed at once with the same error, one after another."""
 
-    error: str  # as `error_kind` gives it
-    since: float  # when the first one started
+    error: str  # the error, as `error_kind` simplifies it
+    since: float  # when the first of these runs started
     runs: dict[str, None] = {}  # ids, in order
 
 
 class CircuitBreaker(Struct):
     streak: FailureStreak | None = None
-    code: str | None = None  # the fingerprint of what failed
+    code: str | None = None  # the fingerprint of the code that failed
     has_worked: bool = False  # whether the same code had worked before the breaker tripped
     is_tripped: bool = False
-    limits: dict[tuple[str | None, str], int] = {}  # code and error → the shortest streak that could trip it
+    limits: dict[tuple[str | None, str], int] = {}  # (code, error) → how long a streak must now be to trip the breaker
 
     def reset(self) -> None:
         """Ends the streak of failures, because a run has worked.

@@ -90,7 +90,7 @@ def _part_of(raised: list[_Traceback], last_lines: list[str]) -> FatalPart:
 
 class _ParsedLog:
     def __init__(self, log: str) -> None:
-        self.loose: list[str] = []  # lines outside tracebacks, since the last sign of life
+        self.loose: list[str] = []  # lines outside tracebacks, since the run last showed progress
         self._raised: list[_Traceback] = []
         self._signs = _SignsOfLife()
         self._bar_steps: deque[str] = deque(maxlen=4)
@@ -140,7 +140,10 @@ class _ParsedLog:
         ]
 
     def _is_sign_of_life(self, line: str, *, in_traceback: bool) -> bool:
-        """Adds any other line to the open exception's message, or else to the loose lines."""
+        """Returns whether a line shows progress.
+
+        Any other line is added to the open exception's message, or to `loose`.
+        """
         if in_traceback and _EXCEPTION.match(line):
             return False
         self._signs.lines += 1

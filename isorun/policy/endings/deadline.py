@@ -10,13 +10,16 @@ NOTIFY_SECONDS = 60.0
 class Deadline(Struct, frozen=True):
     """When a sweep must begin to stop and be over, on the monotonic clock."""
 
-    stop: float = math.inf  # runs get SIGTERM
+    stop: float = math.inf  # when runs get SIGTERM
     kill: float = math.inf
-    give_up: float = math.inf  # nothing is waited for any more
+    give_up: float = math.inf  # when the sweep stops waiting for them
 
 
 def plan_deadline(now: float, left: float, grace: float, *, notifies: bool = False) -> Deadline:
-    """Runs get their whole grace, unless that would take more than half of the time."""
+    """Returns when to stop runs before a time limit.
+
+    They get their whole grace, unless that is over half of the time.
+    """
     if left == math.inf:
         return Deadline()
     if notifies:

@@ -12,7 +12,7 @@ from isorun.model.outcome import Verdict
 from isorun.model.plan import ResumeConfig
 from isorun.policy.endings.circuit_breaker import AT_ONCE_SECONDS
 
-_MOST_SKIPPED = 3  # in a row, since the cause may lie elsewhere
+_MOST_SKIPPED = 3  # the most checkpoints to skip in a row, since the cause may lie elsewhere
 _CUT_SHORT = re.compile(
     r"PytorchStreamReader|UnpicklingError|EOFError|BadZipFile|SafetensorError|unexpected EOF|truncated file"
     r"|Can't find a valid checkpoint|trainer_state\.json|OSError: \[Errno 22\]"

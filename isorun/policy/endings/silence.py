@@ -5,7 +5,7 @@ from collections.abc import Hashable
 STALL_SECONDS = 600.0
 
 _TIMES_THE_LONGEST = 3  # a run that is silent for an hour of each epoch has not stalled after 61 minutes
-_LONGEST_STEP = 10.0  # between two looks. After a longer one, the job or the machine was suspended
+_LONGEST_STEP = 10.0  # a longer gap between two checks means that the job or the machine was suspended
 
 
 class Silence:

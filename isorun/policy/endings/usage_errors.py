@@ -30,9 +30,9 @@ _CONFIGURATOR = re.compile(r'File "<string>", line \d+, in <module>\s+AssertionE
 
 
 def usage_hint(params: Params, style: FlagStyle | None, output: str, *, is_from_call: bool = False) -> str:
-    """Returns the end of an error's sentence, or nothing.
+    """Returns a hint to append to a parser's error, or "". `style` is None for a program that gets no `{flags}`.
 
-    `style` is None for a program that gets no `{flags}`. For a run from `isorun run`, the fix is an option of that.
+    For a run from `isorun run`, the hint names that command's option.
     """
     if "BdbQuit" in output:
         return "; a run in a sweep has no keyboard, so remove the `breakpoint()`, or use `isorun debug`"
@@ -93,7 +93,7 @@ def _fixes_for(
     if other != spelled and is_unknown and _mentions(refusal, spelled) and _mentions(output, other):
         yield "dashes", not style.dashes
         return
-    is_from_tyro = bool(_FROM_TYRO.search(output))  # which names the value that it refuses, not the flag
+    is_from_tyro = bool(_FROM_TYRO.search(output))  # tyro names the value that it refuses, and not the flag
     is_named = _mentions(refusal, spelled) or _mentions(refusal, other)
     is_named = is_named or (is_from_tyro and as_text(value) in refusal.lower())
     if isinstance(value, bool) and is_named and style.booleans in ("lower", "python"):

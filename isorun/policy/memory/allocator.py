@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-# The older name, which every torch reads, and which overrides the newer one without merging.
+# torch's older name for this variable. Every version reads it, and it overrides the newer name.
 _VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _NEWER_VARIABLE = "PYTORCH_ALLOC_CONF"
 _REFUSAL = re.compile(

@@ -23,7 +23,7 @@ class BatchSizes:
     def changes(self, size: int, *, probing: bool = False) -> Params:
         changes = {self._batch.param: size}
         if self._batch.accumulate and self.total:
-            # Two pieces show all the memory that accumulation takes; more would only slow a probe.
+            # Two accumulation steps show all the memory that accumulation takes; more would only slow a probe.
             changes[self._batch.accumulate] = min(self.total // size, 2) if probing else self.total // size
         return changes
 

@@ -9,7 +9,7 @@ from isorun.policy.memory.batch import BatchSizes
 from isorun.policy.memory.batch_search import BatchSizeSearch
 from isorun.policy.memory.recovery import others_have_grown
 
-SearchKey = tuple[str, str]  # a memory group, and the search's name in its profile
+SearchKey = tuple[str, str]  # (memory group, the search's name in that group's profile)
 
 _MAX_REPEATS = 3
 
@@ -50,7 +50,7 @@ class BatchProbing:
         self._steps_seen.update(steps)
         search.probes.append(probe := self._measure(ended, verdict))
         so_far = BatchSearchResult(search.best, len(search.probes) + self._repeats)
-        # Above a size that works, any failure marks the limit. Before that, it is a bug and no size will help.
+        # Once some size has worked, any failure marks the limit. Before that, it is a bug and no size will help.
         if verdict.status not in ("ok", "oom") and not search.best:
             self.result = structs.replace(so_far, error=verdict.error)
         elif not search.next_size():
@@ -68,7 +68,7 @@ class BatchProbing:
         cap = ended.limits.host_memory
         context = ended.memory_context
         usage = ended.usage
-        # A peak between two polls of the cap was not caught this time, but soon would be.
+        # A peak above `host_memory` counts as not fitting, even if it fell between two checks this time.
         if verdict.status != "ok" or (cap and (usage.host or 0) > cap):
             return ProbeResult(size, fits=False)
         if self.hardware == "CPU":

@@ -15,7 +15,7 @@ MAX_FIT_PROBES = 12
 _CLOSE_ENOUGH = 1.15
 _BACK_OFF = 0.88
 _BLIND_GROWTH = 8
-_NOISE = 0.02  # of the room; resident memory differs by several MiB between equal runs
+_NOISE = 0.02  # as a share of the memory; resident size differs by several MiB between equal runs
 _FAR = 10
 
 
@@ -48,7 +48,7 @@ class BatchSizeSearch(Struct):
 
     def _by_model(self, untried: Sequence[int], low: int, high: float) -> int | None:
         if not low:
-            return at_most(untried, 2)  # not 1 at first, which BatchNorm refuses
+            return at_most(untried, 2)  # start at 2, since BatchNorm refuses a batch of 1
         if len(self.probes) >= MAX_FIT_PROBES or high <= low * _CLOSE_ENOUGH:
             return None
         points = sorted((probe.size, probe.used) for probe in self.probes if probe.fits and probe.used)
@@ -65,7 +65,7 @@ class BatchSizeSearch(Struct):
         if room and last - before < min(room * _NOISE, (room - last) / _FAR) and low * 2 < min(aim, high):
             # A slope this faint may be mostly noise. Measure it again over a longer stretch that is still safe.
             return at_most(untried, max(low * 2, min(aim, high) / 3))
-        if aim >= high:  # the model was too hopeful: by a little if memory is fragmented, by a lot if it is not linear
+        if aim >= high:  # the predicted size has already failed: memory is fragmented, or does not grow linearly
             misses = sum(not probe.fits for probe in self.probes[1:])
             return at_most(untried, high * _BACK_OFF if misses == 1 else math.sqrt(low * high))
         return at_most(untried, aim) if aim >= untried[0] and low < aim * 0.95 else None

@@ -43,7 +43,7 @@ def group_id(run: Run) -> str:
 
 
 def memory_params(experiment: Experiment, params: Params) -> Params:
-    """Runs of one experiment that agree on these params are taken to need the same memory."""
+    """Returns the params that decide memory use. Runs that agree on them are taken to need the same."""
     if experiment.memory_by is not None:
         return {name: params.get(name) for name in experiment.memory_by}
     return _relevant_to_memory(params)
@@ -69,7 +69,7 @@ def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry |
     last = history[-1]
     if last.verdict.status in ENDED_WELL:
         return _after_success(profile, history[0].settings, last.settings, hardware)
-    if last.refused_to_expand:  # the retry answers the OOM before it, if there was one
+    if last.refused_to_expand:  # torch refused expandable segments, so the retry is really for the OOM before that
         profile = structs.replace(profile, expandable=False, cannot_expand=True)
         return learn(profile, history[:-1], retry, hardware) if history[:-1] else profile
     if last.oom_details is None:

@@ -35,16 +35,16 @@ class PastAttempt(Struct, frozen=True):
 class RetryOptions(Struct, frozen=True):
     retries: int = 0
     sizes: BatchSizes | None = None
-    gpu_sizes: Sequence[int] = ()  # of the GPUs that the run could have, in rising order
+    gpu_sizes: Sequence[int] = ()  # memory sizes of the GPUs that the run could have, in rising order
     may_expand: bool = False  # the user's allocator settings leave expandable segments open
-    known_to_fit: int | None = None  # a batch with which a run of its group has finished
+    known_to_fit: int | None = None  # a batch size with which a run of its memory group has finished
 
 
 class Retry(Struct, frozen=True):
     settings: MemorySettings
     reason: str
     patience: float = 0  # seconds to wait for other users to leave a GPU
-    backoff: float = 0  # seconds before it joins the queue
+    backoff: float = 0  # seconds to wait before the retry joins the queue
 
 
 def crowd_threshold(gpu_size: int) -> int:

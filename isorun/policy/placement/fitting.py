@@ -20,9 +20,9 @@ class ResourceRequest(Struct, frozen=True):
 
     gpus: int
     devices: tuple[DeviceId, ...] | None = None
-    booking: int | None = None  # on each GPU; None takes the GPUs whole
+    booking: int | None = None  # bytes to reserve on each GPU; None takes the GPUs whole
     host_memory: int = 0
-    wants_empty_gpu: bool = False  # empty of other users too, however little they hold
+    wants_empty_gpu: bool = False  # wait for a GPU that no other user holds any memory on
     own_machine: bool = False
     gpu_size: int = 0  # the least memory that its GPUs must have
     gpu_kind: str | None = None
@@ -41,7 +41,7 @@ class ResourceRequest(Struct, frozen=True):
 class GpuSlot(Struct, frozen=True):
     gpu: Gpu
     status: GpuStatus
-    runs: int = 0  # this sweep's attempts on it
+    runs: int = 0  # how many of this sweep's attempts are on the GPU
     booked: float = 0  # memory that they have booked, or hold if that is more; infinite if one has the whole GPU
     caller: int = 0  # held by the notebook that started this sweep, and so not worth waiting for
 
@@ -67,8 +67,8 @@ class Machine(Struct, frozen=True):
 class Placement(Struct, frozen=True):
     request: ResourceRequest
     gpus: list[Gpu]
-    sharing_with: int  # the runs that it would share its GPUs with, or, without GPUs, its machine
-    competing: int  # the waiting requests that these GPUs could serve
+    sharing_with: int  # how many runs it would share its GPUs with, or, without GPUs, its machine
+    competing: int  # how many waiting requests these GPUs could serve
 
 
 def place(
@@ -218,7 +218,7 @@ def _competing(slot: GpuSlot, waiting: Sequence[ResourceRequest]) -> int:
 
 
 def _preference(request: ResourceRequest, slot: GpuSlot, waiting: Sequence[ResourceRequest]) -> tuple[float, ...]:
-    """Sorts first the GPUs that the fewest other waiting runs can use."""
+    """Returns a sort key that prefers the GPUs which the fewest other waiting runs can use."""
     competing = _competing(slot, waiting)
     if request.booking is None:
         return (competing,)

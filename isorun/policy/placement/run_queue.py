@@ -23,7 +23,7 @@ class RunQueue:
     """
 
     def __init__(self) -> None:
-        self._lines: dict[ResourceRequest, list[Turn]] = {}  # each is sorted
+        self._lines: dict[ResourceRequest, list[Turn]] = {}  # the waiting runs of each request, sorted
 
     def __len__(self) -> int:
         return sum(map(len, self._lines.values()))

@@ -11,10 +11,10 @@ from isorun.model.plan import Experiment, Params
 from isorun.policy.memory.memory_profiles import booking_for, memory_params
 from isorun.policy.memory.recovery import is_crowded
 
-_LEAST_ERROR = 0.05  # of a logarithm, so about 5%
+_LEAST_ERROR = 0.05  # in log space, so about 5%
 _STANDARD_ERRORS = 2.0
 _LARGEST_LOGARITHM = 50.0
-_INTERCEPT = 50.0  # a column so large that the prior leaves the overall level free
+_INTERCEPT = 50.0  # the intercept's column, so large that the prior does not pull it towards zero
 
 
 class MeasuredRun(NamedTuple):

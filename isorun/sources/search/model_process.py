@@ -13,9 +13,9 @@ from isorun.node.streams import MarkedMessageReader
 from isorun.sources.search.optuna_models import Answer, Question
 
 _COMMAND = [sys.executable, boot.__file__, "isorun.sources.search.optuna_models"]
-# Its matrices are small, and the cores are the trainings'.
+# Optuna gets no GPU and one thread: its matrices are small, and the trainings need the cores.
 _VARIABLES = {"CUDA_VISIBLE_DEVICES": ""} | {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL")}
-_LONGEST_ANSWER_SECONDS = 300  # the first includes importing torch, perhaps from a network file system
+_LONGEST_ANSWER_SECONDS = 300  # the first answer includes importing torch, perhaps from a network file system
 
 
 class SamplerFailed(Exception):
@@ -33,7 +33,7 @@ class ModelProcess:
         self._is_closed = False
 
     def start(self) -> subprocess.Popen[bytes]:
-        if self._is_closed:  # by another thread
+        if self._is_closed:  # another thread has closed it meanwhile
             raise SamplerFailed("the sweep is over")
         if not self._process or self._process.poll() is not None:
             self._process = subprocess.Popen(

@@ -14,7 +14,7 @@ _TPE_CANDIDATES = 48
 
 
 class Dimension(Struct, frozen=True):
-    size: int | None  # None for a number from 0 to 1. Otherwise a coordinate is an index
+    size: int | None  # the number of choices, or None for a continuous value from 0 to 1
     is_ordered: bool = True
 
 

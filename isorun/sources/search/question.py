@@ -16,7 +16,7 @@ _MOST_FOR_GP = 64
 _MOST_FOR_TPE = 300
 _MOST_UNSCORED_FOR_GP = 8
 _MOST_INDEXED = 32  # a range with more values than this is treated as continuous
-_JUST_OUTSIDE = 0.1  # of a range. A trial from a wider one still says something about this one's end
+_JUST_OUTSIDE = 0.1  # how far outside the range, as a share of it, an old trial still counts
 
 
 class Trial(NamedTuple):
@@ -38,7 +38,7 @@ def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Ra
     if len(ranked) > (most := _MOST_FOR_GP if uses_gp else _MOST_FOR_TPE):
         ranked = ranked[:_BEST_KEPT] + draws.sample(ranked[_BEST_KEPT:], most - _BEST_KEPT)
     known = [(trials[at].setting, _normal_score(scores[at], in_order)) for at in sorted(ranked)]
-    # Otherwise it would propose nearly the same setting for each GPU that is free.
+    # Count running trials too, or the Gaussian process would propose nearly the same setting for each free GPU.
     known += [(trial.setting, 0.0) for trial in unscored if uses_gp]
     dimensions = list(map(_dimension, axes))
     question_points = []

@@ -38,7 +38,8 @@ def propose(
         for setting in (setting_at(search, positions, given) for positions in candidates):
             if is_new(search, setting, taken):
                 return setting
-    left = list(itertools.islice(new_settings(search, taken), _LISTED_TRIES))  # too few to be hit by chance
+    # The settings that are left are too few for random draws to hit.
+    left = list(itertools.islice(new_settings(search, taken), _LISTED_TRIES))
     return draws.choice(left) if left else None
 
 

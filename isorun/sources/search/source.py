@@ -50,7 +50,7 @@ class SearchSource(RunSource):
             measured = self._measured(progress)
             self._sampling = self._thread.submit(lambda: self._sample(search, trials, taken, measured))
             if search.method == "bayes" and len(trials) + progress.left > sampler.RANDOM_TRIALS:
-                self._thread.submit(self._start_models)  # now, so that no GPU waits for its imports later
+                self._thread.submit(self._start_models)  # start Optuna now, so that no GPU waits for its imports later
         return []
 
     def is_exhausted(self) -> bool:

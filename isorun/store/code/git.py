@@ -32,15 +32,19 @@ def ignored(repository: Path, paths: Iterable[str]) -> set[str]:
 
 
 def listed(repository: Path) -> list[str]:
-    """Returns what git tracks, and what lies beside that. A folder with nothing tracked stands for its files."""
+    """Returns the tracked files, and the untracked ones beside them.
+
+    A folder with nothing tracked is listed as one path.
+    """
     tracked_and_new = _ask(repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--directory")
     ignored_ones = _ask(repository, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    ignored_files = (path for path in ignored_ones.split("\0") if not path.endswith("/"))  # such as a local.yaml
+    # Single ignored files, such as a local.yaml.
+    ignored_files = (path for path in ignored_ones.split("\0") if not path.endswith("/"))
     return [path for path in [*tracked_and_new.split("\0"), *ignored_files] if path]
 
 
 def not_ignored(repository: Path) -> list[str]:
-    """Returns each file that git tracks or would track. A submodule stands for its files."""
+    """Returns each file that git tracks or would track. A submodule is listed as one path."""
     listed = _ask(repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard", seconds=_LISTING_SECONDS)
     return [path.rstrip("/") for path in listed.split("\0") if path]
 

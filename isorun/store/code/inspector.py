@@ -63,7 +63,7 @@ class CodeInspector:
         return ExpectedCode(info, files, KnownCode(certain, mentioned))
 
     def _hashes(self, files: Iterable[tuple[Path, Path]]) -> dict[str, str]:
-        """Takes each file with where to read it, and archives it."""
+        """Archives files and returns their hashes. Each comes as a pair of its path and where to read it."""
         hashes = {}
         for path, read_from in files:
             if (contents := kinds.read_code(str(read_from))) is not None:
@@ -90,7 +90,10 @@ class CodeInspector:
                             )
 
     def _git_state(self, experiment: Experiment, entry: str | None) -> tuple[str | None, bool | None]:
-        """Asks git at most every few seconds, or sooner if the entry has changed."""
+        """Returns the git commit and whether it is dirty.
+
+        It asks git at most every few seconds, unless the entry has changed.
+        """
         folder = experiment.code.parent if experiment.code else self._workdir
         asked_at, state = self._git_states.get(folder, (-math.inf, (None, None)))
         has_changed = self._entry_hashes.get(experiment.code, entry) != entry

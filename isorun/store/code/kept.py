@@ -23,7 +23,7 @@ from isorun.worker.files import kinds
 
 class CodeAtCall:
     def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
-        """Reads the files. It writes nothing."""
+        """Reads the project's code files, and writes nothing yet."""
         self._sweep = sweep
         self._history = history
         self._contents, is_partial = project.read_files(sweep, history.run_outputs)
@@ -36,7 +36,7 @@ class CodeAtCall:
     def equals(self, earlier: Manifest) -> bool:
         """Returns whether no file has changed, come or gone, apart from what runs write."""
         changed = {path for path, _ in self.manifest.items() ^ earlier.items()} - self._history.run_outputs
-        # The journal learns what a run writes only once that has ended.
+        # The journal learns what a run writes only once it has ended, so guess by the name until then.
         return bool(earlier) and all(kinds.may_be_data(path) and kinds.looks_like_results(path) for path in changed)
 
     def agrees_on(self, earlier: Manifest, paths: Collection[str]) -> bool:
@@ -47,7 +47,7 @@ class CodeAtCall:
         output = self._sweep.output
         workdir = self._sweep.workdir
         output.mkdir(parents=True, exist_ok=True)
-        (output / lock.NAME).touch()  # which marks the folder as isorun's
+        (output / lock.NAME).touch()  # the lock file marks the folder as isorun's
         (archive := CodeArchive(output)).create()
         ignored = git.ignored(workdir, (name for name in self.manifest if not name.startswith("..")))
         for path, contents in self._contents.items():
@@ -75,9 +75,12 @@ def git_state_of(output: Path, fingerprint: str) -> tuple[str | None, bool | Non
 
 
 def read_kept(sweep: Sweep, fingerprint: str) -> dict[Path, bytes]:
-    """Returns each file's contents. Raises LookupError if they are gone, and today's differ."""
+    """Returns the contents of each file of a saved version of the code.
+
+    Raises LookupError if the copies are gone and today's files differ.
+    """
     archive = CodeArchive(sweep.output)
-    if not (manifest := archive.manifest(fingerprint)):  # as in a new clone
+    if not (manifest := archive.manifest(fingerprint)):  # the copy is missing, as in a new clone of the project
         today = CodeAtCall(sweep, SweepHistory())
         if today.fingerprint != fingerprint:
             raise LookupError("it")
@@ -92,7 +95,7 @@ def read_kept(sweep: Sweep, fingerprint: str) -> dict[Path, bytes]:
             contents = todays
         if contents is not None:
             files[path] = contents
-        # Only source files must match, since a config may hold a token that was renewed.
+        # Only source files must match, since a config may hold an API key that was renewed.
         elif name.endswith(kinds.SOURCE_SUFFIXES):
             raise LookupError(name)
     return files

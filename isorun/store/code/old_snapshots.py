@@ -18,7 +18,10 @@ _DONE = ".isorun-moved"
 
 
 def move_written_files(sweep: Sweep, history: SweepHistory) -> Iterator[Message]:
-    """Moves those files to the project, where runs now look for them. Nothing in the project is overwritten."""
+    """Moves files that runs wrote into a format 2 snapshot to the project, where runs now look for them.
+
+    Nothing is overwritten.
+    """
     if not (sweep.output / _FOLDER).is_dir():
         return
     starts = (attempt.start for run in history.runs.values() for attempt in run.attempts)

@@ -19,7 +19,7 @@ SHELL_SUFFIXES = (".sh", ".bash")
 _KEPT_SUFFIXES = SERVED_SUFFIXES + SHELL_SUFFIXES
 _MOST_ENTRIES = 200_000
 _MOST_IN_A_FOLDER = 2000
-_DATA_SET = 100  # files of one kind or subfolders, in a folder that has no Python
+_DATA_SET = 100  # a folder without Python is a data set if it has this many subfolders or files of one kind
 _TOOL_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns", "lightning_logs", "multirun"}
 # A folder that holds one of these is an environment, or the output of isorun or Hydra.
 _MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", JOURNAL, ".hydra")
@@ -46,7 +46,7 @@ def own_code(experiment: Experiment, workdir: Path) -> Path | None:
 
 
 def in_real_folder(path: Path) -> Path:
-    """Returns a file's path as workers name it."""
+    """Returns a file's absolute path with its folder's links resolved, as workers record it."""
     return Path(kinds.in_real_folder(str(path)))
 
 
@@ -68,11 +68,14 @@ def read_files(sweep: Sweep, run_outputs: Container[str]) -> tuple[dict[Path, by
 
 
 def files_to_keep(root: Path) -> Iterator[Path]:
-    """Yields its Python, shell and config files. An edit of one that is missed gets through, and is still noticed."""
+    """Yields the project's Python, shell and config files.
+
+    An edit of one that is missed reaches runs, but is still noticed.
+    """
     listed = git.listed(root) if os.path.lexists(root / ".git") else []
     paths = [root / path for path in listed] or [root]
     files = [path for path in paths if path.name.endswith(_KEPT_SUFFIXES)]
-    # A submodule, a linked package and a new folder are each one line to git.
+    # git lists a submodule, a linked package and an untracked folder each as one path.
     folders = [path for path in paths if not path.suffix and _may_hold_code(path, root)] if listed else [root]
     files += _walk(folders, root)
     configs = Counter((path.parent, path.suffix) for path in files if path.suffix in CONFIG_SUFFIXES)

@@ -17,7 +17,8 @@ from isorun.store.folder import SNAPSHOT, remove_scratch
 from isorun.worker.files import kinds
 from isorun.worker.files.snapshot import edited_copy
 
-_OF_A_TOKENIZER = re.compile(r"(?i)token|vocab|bpe")  # compiled code writes these, unseen
+# Tokenizers write these from compiled code, where isorun cannot see it.
+_OF_A_TOKENIZER = re.compile(r"(?i)token|vocab|bpe")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
@@ -82,10 +83,14 @@ class Snapshots:
         self._sweep = sweep
         self._history = history
         self._folder = sweep.output / SNAPSHOT
-        self._made: dict[str | None, Snapshot] = {}  # by `code`. That of `snapshot: true` is under None
+        # By the experiment's `code` key. The one for `snapshot: true` is under None.
+        self._made: dict[str | None, Snapshot] = {}
 
     def take_of_today(self) -> bool:
-        """Returns False if the project has too many files for all to be kept."""
+        """Takes the snapshot for `snapshot: true`.
+
+        Returns False if the project has too many files for all to be kept.
+        """
         files, is_partial = project.read_files(self._sweep, self._history.run_outputs)
         try:
             self._made[None] = Snapshot(self._folder / "today", files)
@@ -98,7 +103,10 @@ class Snapshots:
         return self._made.get(experiment.kept_code)
 
     def restore(self, experiment: Experiment) -> str | None:
-        """Unpacks an experiment's `code`, if it has any. Returns why that cannot be done."""
+        """Unpacks the saved code that an experiment's `code` key names, if any.
+
+        Returns an error message if that fails.
+        """
         if not (code := experiment.kept_code):
             return None
         try:

@@ -19,7 +19,7 @@ class UsedFile(NamedTuple):
 
 
 def used_files(output: Path, history: SweepHistory, run: RunHistory, workdir: Path | None) -> Iterator[UsedFile]:
-    """Yields those of its last attempt."""
+    """Yields the code files that a run's last attempt used."""
     archive = CodeArchive(output)
     umask = current_umask()
     if run.attempts:

@@ -38,7 +38,8 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
         raise UsageError(f"{file}: without an `objective` no run is the best; add one, or pass --keep 0")
     sweep_text = canonical(read_tree(Path(file), Problems(file)).plain())
     with contextlib.ExitStack() as held:
-        # With the lock, no --retry-failed can start meanwhile. A sweep that has it is asked instead.
+        # Holding the lock keeps --retry-failed from starting meanwhile. If a sweep holds it, that sweep is
+        # asked instead.
         own_journal = None
         with contextlib.suppress(AlreadyRunning):
             if yes and (sweep.output / journal.NAME).exists():
@@ -81,7 +82,7 @@ def _record(found: list[Deletable], own_journal: Journal) -> list[Deletable]:
 
 
 def _have_sweep_record(found: list[Deletable], results: Results) -> list[Deletable]:
-    """Returns those that the running sweep has agreed to, by writing them to the journal."""
+    """Asks the running sweep to journal the deletions, and returns those that it has agreed to."""
     paths = {deletable.record.id: deletable.outermost for deletable in found}
     if holder := lock.live_holder(results.output):
         requests.send(results.output, requests.Request(holder, "delete", paths=paths))

@@ -19,7 +19,7 @@ from isorun.ui.terminal.hints import objective_hint
 from isorun.ui.text import printable
 
 _MOST_REMARKS = 30
-_PATH = click.Path(readable=False)  # for the shell's completion. A wrong path gets our own message
+_PATH = click.Path(readable=False)  # a Path type gives shell completion. A wrong path gets our own message
 only_option = click.option(
     "--only", metavar="GLOB", multiple=True, help="Only runs whose name, label or id matches. May be repeated."
 )

@@ -57,7 +57,7 @@ def compare(
         logged = {name for results in found.values() for run in results.runs for name in run.last_metrics}
         raise UsageError(f"no finished run has a number for `{objective.metric}`{suggest(objective.metric, logged)}")
     source_of = {id(results): source for source, results in found.items()}
-    # Choosing the winner by the objective keeps a test metric honest.
+    # Pick the baseline by the objective, since picking it by a test metric would bias that metric.
     if not is_another or len(found) > 1 or not contenders[0].results.objective:
         contenders.sort(key=lambda contender: (contender.sample.tier, objective.sign * (contender.sample.mean or 0)))
     at = _find_baseline(contenders, source_of, baseline) if baseline else 0
@@ -127,7 +127,8 @@ def _grid(
     ]
     decimals = decimals_for(min(filter(None, widths)) / 2) if any(widths) else None
     ends = [end for row in rows for end in row["interval"] or () if isinstance(end, float) and end]
-    if decimals is not None and ends:  # an end that looks like 0 would hide the reason for its verdict
+    # Add digits if an end of the interval would look like 0, which would hide the reason for the verdict.
+    if decimals is not None and ends:
         decimals = min(decimals + 2, max(decimals, decimals_for(min(map(abs, ends))) - 1))
 
     def show(value: Any, sign: str = "") -> str:
@@ -158,7 +159,7 @@ def _grid(
 
 
 def _needed(row: dict[str, Any], sample: Sample, baseline: Sample) -> str:
-    """Returns what would decide it."""
+    """Returns text that says what would decide an undecided comparison."""
     if row["verdict"] != "undecided" or sample.misses_a_requirement:
         return ""
     if row["seeds_needed"]:

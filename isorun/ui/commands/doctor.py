@@ -45,7 +45,7 @@ def doctor(file: str | None) -> None:
 
 
 def _check_nodes(sweep: Sweep, say: Say) -> bool:
-    """Returns whether each can be used."""
+    """Prints what each node has. Returns whether all can be used."""
     is_well = True
     cluster = open_cluster(sweep, experiments_in(sweep.runs, sweep.searches, sweep.stages))
     assert cluster
@@ -92,7 +92,7 @@ def _version(package: str) -> str:
 
 
 def _describe_gpus(gpus: NodeGpus, say: Say) -> GpuTracker | None:
-    """Returns a free one."""
+    """Prints each GPU's state, and returns a free one."""
     if gpus.driver_fault:
         say("driver", f"PROBLEM: installed, but it does not work ({gpus.driver_fault}); check `nvidia-smi`")
     elif not gpus.by_uuid:

@@ -21,7 +21,7 @@ from isorun.ui.commands.common import file_argument, run_argument
 from isorun.ui.text import printable, short, show_status
 
 _SWEEP_FILE = "repeat.yaml"
-# Any other value of a variable may be a token.
+# Only these values of a variable are exported, since any other may be an API key.
 _NO_SECRET = re.compile(r"(?i)[\d.,]{0,8}|true|false|\{[\w.]+\}(/[\w./-]*)?")
 _KEYS_AS_WRITTEN = ("version", "switches", "flags", "seed_param", "gpus", "ranks", "wandb_config")
 

@@ -31,7 +31,8 @@ def logs(target: str, run: str, follow: bool, attempt: int | None) -> None:
     journal = JournalReader(found.output)
 
     def look() -> tuple[Record, bool]:
-        is_live = bool(lock.live_holder(found.output))  # before the journal is read, which then has the last ending
+        # Checked before reading the journal, so that a sweep's last ending is not missed.
+        is_live = bool(lock.live_holder(found.output))
         now = Results(found.output, history=journal.update())
         return now.record(now.sweep_history.runs.get(chosen.plan.id, chosen)), is_live or now.live
 
@@ -78,7 +79,7 @@ def follow_log(look: Callable[[], tuple[Record, bool]], attempt: int | None, out
 
 
 def _copy(path: str, offset: int, out: BinaryIO) -> int | None:
-    """Returns where the file ended, or None if there is none."""
+    """Prints a log from this offset. Returns where the file ended, or None if there is no such file."""
     try:
         file = open(path, "rb")  # noqa: SIM115
     except OSError:

@@ -120,7 +120,10 @@ def _label_of(run: RunHistory, results: Results) -> str:
 
 
 def find_runs(results: Results, wanted: str) -> list[RunHistory]:
-    """Returns those with this name or label, or else those whose id starts so. Raises UsageError if there is none."""
+    """Returns the runs with this name or label, or else those whose id starts so.
+
+    Raises UsageError if there is none.
+    """
     labels = {run.plan.id: _label_of(run, results) for run in results.runs}
     found = [run for run in results.runs if wanted in (run.plan.name, labels[run.plan.id])]
     found = found or [run for run in results.runs if run.plan.id.startswith(wanted)]

@@ -64,7 +64,7 @@ def show(target: str, run: str, form: str) -> None:
 def _call_of(run: RunHistory, results: Results) -> dict[str, Any]:
     """Returns a run's command, folder and variables, if the sweep file is known.
 
-    The sweep's own variables appear as `$NAME`, since they may be tokens.
+    The sweep's own variables appear as `$NAME`, since they may be API keys.
     """
     if not (sweep := results.sweep):
         return dict.fromkeys(("argv", "cwd", "env"))

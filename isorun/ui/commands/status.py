@@ -39,7 +39,8 @@ class _WatchedSweep:
         self.look()
 
     def look(self) -> None:
-        # On both sides of the journal, so that a sweep that starts or ends meanwhile is not taken for dead.
+        # Check the lock before and after reading the journal, so that a sweep that starts or ends meanwhile
+        # is not taken for dead.
         before = lock.live_holder(self._output)
         self._history = history = self._journal.update()
         self.holder = before or lock.live_holder(self._output)
@@ -86,12 +87,12 @@ class _WatchedSweep:
         return "not running; every run so far has ended", ""
 
     def _file_has_more(self) -> bool:
-        """Runs that its searches and stages have yet to make, or that an edit has added."""
+        """Returns whether the sweep file has more runs: from its searches and stages, or from an edit."""
         if not self._file:
             return False
         try:
             sweep = structs.replace(load(self._file, check_code=False), output=self._output)
-        except UsageError:  # it is being edited
+        except UsageError:  # the sweep file is being edited
             return False
         return SweepReader(self._output, self._history, sweep).agenda().has_work_left()
 

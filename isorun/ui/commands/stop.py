@@ -26,7 +26,7 @@ def stop(target: str, run: str | None, drain: bool) -> None:
 
 
 def _stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
-    """Says what was done."""
+    """Stops a run or the sweep, and returns a message that says what was done."""
     if run and drain:
         raise UsageError("--drain is for the whole sweep; leave out either it or the run")
     if run and run.has_ended:
@@ -54,6 +54,6 @@ def cancel(results: Results, call: Call) -> None:
             if call.includes(run.plan.id, run.plan.experiment):
                 journal.add(run.plan)
                 history = journal.history.runs[run.plan.id]
-                if not history.has_ended:  # an open attempt is closed by the next start, as it may have finished
+                if not history.has_ended:  # the next start closes an open attempt, since it may have finished
                     journal.add((CancelRequested if history.status == "running" else RunCancelled)(id=run.plan.id))
         journal.commit()

@@ -46,7 +46,7 @@ from isorun.ui.verdicts import verdict_lines
 
 _ROWS_AFTER_SWEEP = 30
 _SETTINGS_AFTER_SWEEP = 10
-_STARTUP_SECONDS = 0.4  # Python and the imports, before any of this runs
+_STARTUP_SECONDS = 0.4  # roughly the time that Python and the imports took before this code
 
 
 @click.command()
@@ -84,7 +84,7 @@ def sweep(
     watched = WatchedFile(file, version_of(file), takes_edits=watch)
     plan = with_overrides(load(file), devices, parallel, output)
     left = seconds and max(seconds - _STARTUP_SECONDS - (time.monotonic() - began), 1e-3)
-    detached = Detached() if detach else None  # before any thread starts
+    detached = Detached() if detach else None  # fork before any thread starts
     with Terminal(quiet=quiet, plain=detach) as terminal:
         on_detach = functools.partial(_let_go, detached, terminal, output or file, plan.output) if detached else None
         options = SweepOptions(only, retry_failed, fresh, left, watched, local, on_detach)
@@ -110,7 +110,7 @@ def _exit_after_output(terminal: Terminal, seconds: float | None, code: int) -> 
     with contextlib.suppress(KeyboardInterrupt):
         if terminal.wait(seconds):
             sys.exit(code)
-    os._exit(code)  # Python's own exit would wait for the stream too
+    os._exit(code)  # Python's own exit would block on the stuck output stream too
 
 
 def _print_summary(summary: SweepSummary, form: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from isorun.model.metrics import COUNTERS, mean_of
 from isorun.study.curve import Curve
 
-_POINTS_PER_STRETCH = 3  # its lowest, its highest and its mean
+_POINTS_PER_STRETCH = 3  # a thinned stretch keeps its lowest, highest and mean value
 
 
 def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
@@ -20,7 +20,7 @@ def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
     reports = [list(values) for _, values in itertools.groupby(curve.values(), key=lambda value: value.report)]
     if not reports:
         return None
-    ys = [mean_of([value.value for value in values]) for values in reports]  # over the ranks
+    ys = [mean_of([value.value for value in values]) for values in reports]  # the mean over the ranks
     positions = [values[0].piece.series.position(values[0].at) for values in reports]
     axis = "report"
     xs = [float(values[0].report) for values in reports]

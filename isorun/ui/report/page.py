@@ -24,7 +24,10 @@ _MOST_INTERVALS = 30
 
 
 def page_data(found: dict[str, Results], updates_from: str | None = None) -> str:
-    """Returns it as JSON. `found` is by each sweep's name, and `updates_from` is the file that a live page reads."""
+    """Returns the report's data as JSON.
+
+    `found` is by each sweep's name, and `updates_from` is the file that a live page reads.
+    """
     records = {source: results.records() for source, results in found.items()}
     count = sum(map(len, records.values()))
     page_tables = []
@@ -73,7 +76,7 @@ def render_update(data: str) -> str:
 def _conclusions(found: dict[str, Results], records: dict[str, list[Record]]) -> Iterator[Conclusion]:
     source_of = {id(results): source for source, results in found.items()}
     if len(found) > 1:
-        with contextlib.suppress(UsageError):  # each then has a verdict of its own
+        with contextlib.suppress(UsageError):  # sweeps that cannot be compared each keep their own verdict
             sign = common_objective(found).sign
             contenders = [
                 contender._replace(source=source_of[id(contender.results)]) for contender in contenders_across(found)

@@ -65,7 +65,7 @@ def _label_of(id: str, results: Results) -> str:
 
 
 def _params_as_passed(record: Record) -> Params:
-    """Returns them with their placeholders filled in, if it has run."""
+    """Returns a run's params with their placeholders filled in, if it has run."""
     if record.attempts and "{" in str(list(record.used.values())):
         with (
             contextlib.suppress(OSError, ValueError),

@@ -81,7 +81,7 @@ def _all_columns(records: Sequence[Record], results: Results, usual: Table) -> l
 
 
 def _swept_params(records: Sequence[Record], results: Results) -> set[str]:
-    """Returns the keys of the params that tell runs apart. A mapping's items stand for it."""
+    """Returns the column keys of the params that tell runs apart. A mapping is replaced by its items."""
     shown = (with_dotted_names(results.shown_params(record.id)) for record in records)
     return {f"params.{name}" for params in shown for name, value in params.items() if not isinstance(value, dict)}
 
@@ -91,7 +91,7 @@ def _as_plain(value: Any) -> Any:
 
 
 def _score_of(row: SeedGroup, table: Table) -> float | None:
-    """Returns its objective, if it has finished or was pruned."""
+    """Returns a row's objective value, if it has finished or was pruned."""
     column = next((column for column in table.columns if column.key == "objective"), None)
     score = number(_as_plain(table.value(column, row))) if column else None
     has_ended_well = any(record.status in ("ok", "pruned") for record in row.records)
@@ -99,7 +99,7 @@ def _score_of(row: SeedGroup, table: Table) -> float | None:
 
 
 def _state_of(row: SeedGroup, results: Results) -> str:
-    """Returns the word that gives its mark a colour."""
+    """Returns the status, such as `ok` or `diverged`, that decides a row's colour in the plots."""
     if any(map(results.has_diverged, row.records)):
         return "diverged"
     if row.finished:

@@ -29,7 +29,7 @@ def objective_hint(records: Sequence[Record], results: Results) -> list[str]:
     logged = dict.fromkeys(name for record in finished for name in record.metrics)
     if not objective or not finished or objective.metric in logged:
         return []
-    if any(record.objective is not None for record in records):  # under its other spelling
+    if any(record.objective is not None for record in records):  # the objective was found under its other spelling
         return []
     known = f"they logged {listing(list(logged)[:10])}" if logged else ""
     problem = f"no run logged the objective `{objective.metric}`{suggest(objective.metric, logged, known)}"
@@ -97,7 +97,7 @@ def idle_gpu_hint(records: Sequence[Record], results: Results) -> Iterator[str]:
 
 
 def _room_to_share(attempts: list[AttemptHistory], per_gpu: int) -> tuple[int, int, float] | None:
-    """Returns how many of them could have shared a GPU, their highest peak, and how busy the busiest kept it."""
+    """Returns how many of these attempts could have shared a GPU, their highest peak, and the highest utilization."""
     ends = [attempt.end for attempt in attempts if attempt.end]
     busy = [end.usage.gpu_busy for end in ends if end.usage.gpu_busy is not None]
     if any(len(attempt.start.gpus) != 1 for attempt in attempts) or any(end.verdict.oom for end in ends):

@@ -120,7 +120,7 @@ def _running(row: RunningRow) -> list[Text]:
 
 
 def small_curve(values: list[float]) -> str:
-    """Returns a bar for each value and then a gap, or nothing for fewer than two."""
+    """Returns a sparkline followed by spaces, or "" for fewer than two values."""
     if len(values) < 2:
         return ""
     low = min(values)

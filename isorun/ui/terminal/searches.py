@@ -100,7 +100,7 @@ def describe_stop(stop: EarlyStop) -> str:
 
 
 def describe_settings(runs: Sequence[RunPlanned]) -> str:
-    """Names the settings of which these are one seed each."""
+    """Returns the labels of these runs' settings, without their seeds."""
     shown = (label(run.name, without_seed(run.parent_params | only(run.params, run.swept))) for run in runs)
     labels = list(dict.fromkeys(shown))
     more = f"; and {len(labels) - _MOST_NAMED:,} more" if len(labels) > _MOST_NAMED else ""

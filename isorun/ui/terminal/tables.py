@@ -70,7 +70,7 @@ def results_table(
     yield from as_yaml
     if verdicts := verdict_lines(stages, results):
         yield ""
-    for sentence in verdicts:  # after YAML it is a comment, so that the end can be pasted whole
+    for sentence in verdicts:  # after YAML the verdict is a comment, so that the end can be pasted whole
         yield printable(f"# {sentence}" if as_yaml else sentence)
 
 

@@ -14,9 +14,10 @@ SOURCE_SUFFIXES = (
 )
 # fmt: on
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
-SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)  # what Python itself reads, and so can be given from a snapshot
+# The files that Python itself reads, and which a snapshot can therefore replace.
+SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)
 TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".tar", ".pkl", ".tmp")
-# Beside the kept copy of a JSON file: a run has read it unchanged, or it counts as a config from the start.
+# Marker files beside a snapshot's JSON file: a run has read it unchanged, or it counts as a config from the start.
 WAS_READ = ".read"
 IS_CONFIG = ".config"
 LARGEST_SOURCE = 4 << 20
@@ -37,7 +38,7 @@ def in_real_folder(name: str) -> str:
 
 
 def hash_of(contents: bytes) -> str:
-    """Returns a file's name in the archive, which is the same whichever line endings a checkout has."""
+    """Returns the hash under which a file is archived. It is the same whichever line endings a checkout has."""
     return hashlib.sha256(contents.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
@@ -48,11 +49,12 @@ def read_code(path: str) -> bytes | None:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode) or status.st_size > largest:
             return None
-        with open(os.open(path, os.O_RDONLY), "rb") as file:  # by its descriptor, so that no snapshot stands in
+        # Open by descriptor, to get the real file and not the snapshot's copy.
+        with open(os.open(path, os.O_RDONLY), "rb") as file:
             contents = file.read()
     except OSError:
         return None
-    # A sweep file's `env` is where tokens go.
+    # Never archive a sweep file, since its `env` may hold API keys.
     if path.endswith((".yaml", ".yml", ".json")) and all(re.search(mark, contents) for mark in _MARKS_OF_A_SWEEP_FILE):
         return None
     return contents

@@ -25,7 +25,7 @@ _LONGEST_NAME = 100
 
 
 def names_in(folder: str) -> set[str]:
-    """Returns the names, without their folders, of the files that have a ledger."""
+    """Returns the base names of the files that some run has written, and which therefore have a ledger."""
     with contextlib.suppress(OSError):
         return {name.partition("-")[2] for name in os.listdir(folder)}
     return set()
@@ -73,7 +73,7 @@ class Ledger:
             return []
         lines = []
         for text in texts:
-            with contextlib.suppress(ValueError):  # cut off, by the seek or by a kill
+            with contextlib.suppress(ValueError):  # skip a line that the seek or a kill has cut off
                 if isinstance(line := json.loads(text), dict) and "by" in line:
                     lines.append(line)
         return lines

@@ -43,7 +43,7 @@ class Libraries:
         name = module.partition(".")[0]
         if name not in self._modules:
             self._modules.add(name)
-            # Start-up hooks of installers have such names, and are in every process.
+            # Skip installers' start-up hooks, which have such names and are in every process.
             if name not in getattr(sys, "stdlib_module_names", ()) and not name.startswith("_"):
                 self._log({"module": name})
 
@@ -60,7 +60,7 @@ class Libraries:
     def is_cache(self, path: str) -> bool:
         """Returns whether a real path is one that libraries manage, and share safely."""
         for root in self._roots:
-            if path.startswith(root):  # the project itself may lie anywhere
+            if path.startswith(root):  # the project itself may lie inside a cache folder
                 inside = path[len(root) - 1 :]
                 return path.startswith(self._caches) or _is_in_cache_folder(inside)
         return path.startswith((*self.folders, *self._caches, self._hidden_in_home)) or _is_in_cache_folder(path)
@@ -71,7 +71,10 @@ def _is_in_cache_folder(path: str) -> bool:
 
 
 def _installed_packages(roots: tuple[str, ...]) -> dict[str, list[str]]:
-    """Returns the metadata folders in each folder of packages. Their names hold the versions, as they are just now."""
+    """Returns the `.dist-info` folders in each site-packages folder.
+
+    Their names give the versions installed just now.
+    """
     found = {}
     for folder in sys.path:
         is_site = folder.endswith(("site-packages", "dist-packages"))

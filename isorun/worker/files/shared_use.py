@@ -28,7 +28,7 @@ class SharedUse:
         self._roots = tuple(os.path.join(root, "") for root in settings["roots"])
         output = settings["output"]
         self._own = (f"{settings['run_dir']}/", f"{output}/logs/", f"{output}/functions/", settings["snapshot"] or "\0")
-        self._writes: dict[str, int] = {}  # by suffix
+        self._writes: dict[str, int] = {}  # how many files it has written, by suffix
         self._read_originals: set[str] = set()  # files that it read before any run had written them
         self._last_read: dict[str, object] = {}
         self._saved_at = -_SAVE_SECONDS - 1.0
@@ -60,7 +60,7 @@ class SharedUse:
             self._log_read(path, is_mapped=is_mapped)
 
     def note_write(self, path: str) -> bool:
-        """Returns whether another run could mind."""
+        """Notes that the run writes a file. Returns whether that could affect another run."""
         if path in self.written:
             return True
         if not self._is_shared(path):
@@ -109,7 +109,8 @@ class SharedUse:
             "experiment": self._settings["experiment"],
             "replaced": contents.digest(path) if before else None,
             "digest": link_digest or (contents.digest(source) if source and not is_weights else None),
-            "follows_at_once": is_unfinished and now - newest < _SAME_MOMENT_SECONDS,  # the other may still be writing
+            # The other run may still be writing.
+            "follows_at_once": is_unfinished and now - newest < _SAME_MOMENT_SECONDS,
             "is_in_place": not (source or leads_to) and state is not None,
             "is_weights": is_weights,
             "is_saved_again": False,  # a training's state is saved again and again, and a cache is not
@@ -132,7 +133,7 @@ class SharedUse:
         if self._last_read.get(path) == (state, len(lines)) and not is_mapped:
             return
         self._last_read[path] = state, len(lines)
-        # Reading a large file a second time is worth it only if it may have taken the place of one of ours.
+        # Hashing a large file is worth it only if it may have replaced one that this run wrote.
         writers = {line["by"] for line in lines}
         ours = writers & {self._me, *self._settings["earlier_attempts"], *self._settings["ancestors"]}
         is_in_doubt = write["by"] not in ours if ours else any(line.get("replaced") for line in lines)

@@ -32,7 +32,7 @@ def serve(folder: str, libraries: tuple[str, ...], may_serve: Callable[[str], bo
     """
     opener: Any = _Open(folder, may_serve)
     builtins.open = io.open = opener
-    io.open_code = functools.partial(opener, mode="rb")  # by which a spawned worker reads the main script
+    io.open_code = functools.partial(opener, mode="rb")  # a spawned worker reads the main script through this
     # These modules keep their own reference to `open`. Tracebacks and `inspect.getsource` read through tokenize's.
     when_imported("tokenize", lambda module: setattr(module, "_builtin_open", opener))
     # tarfile takes a file's size from the real file, so it must read that one.
@@ -41,7 +41,7 @@ def serve(folder: str, libraries: tuple[str, ...], may_serve: Callable[[str], bo
         when_imported("pathlib", lambda module: setattr(module._NormalAccessor, "open", opener))
     _serve_imports(folder, libraries)
     sys.meta_path.insert(0, _DeletedModules(folder))
-    if "__file__" not in vars(sys.modules["__main__"]):  # it is still starting
+    if "__file__" not in vars(sys.modules["__main__"]):  # Python has not opened the main script yet
         hook: Any = functools.partial(_serve_main_script, folder)
         hook.__cantrace__ = True  # or no debugger or profiler would see the script
         sys.addaudithook(hook)
@@ -71,7 +71,7 @@ def edited_copy(folder: str, name: Any) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _kept_in(folder: str, parent: str) -> tuple[str, frozenset[str]]:
-    """Returns a folder's real path, and the names in it that had a copy."""
+    """Returns a folder's real path, and the names in it of which the snapshot has a copy."""
     real = os.path.realpath(parent)
     with contextlib.suppress(OSError):
         return real, frozenset(os.listdir(folder + real))
@@ -96,7 +96,8 @@ class _Open:
         return getattr, (_Builtins(), "open")
 
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if type(file) is str and not file.endswith(SERVED_SUFFIXES):  # this is all that a data file costs
+        # Return early, so that data files cost almost nothing.
+        if type(file) is str and not file.endswith(SERVED_SUFFIXES):
             return _real_open(file, mode, *args, **kwargs)
         name = file if type(file) is str else os.fspath(file) if isinstance(file, os.PathLike) else None
         is_served = type(name) is str and name.endswith(SERVED_SUFFIXES) and mode in ("r", "rb", "rt")

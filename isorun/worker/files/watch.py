@@ -66,7 +66,7 @@ def last_written() -> list[str]:
 
 
 def _hook_for(watch: Watch) -> Callable[[str, tuple[Any, ...]], None]:
-    events, take = _EVENTS, watch.take  # the hook may run while Python shuts down
+    events, take = _EVENTS, watch.take  # local names, since the hook may run while Python shuts down
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if event in events:  # this runs very often
@@ -89,8 +89,8 @@ class Watch:
         self.code = CodeUse(settings, self.libraries, self._log)
         self.shared = SharedUse(settings, self.libraries, self._log)
         self._busy: set[int] = set()  # the threads that are inside this hook, whose opens are isorun's own
-        self._reads: dict[str, int] = {}  # by suffix
-        self._seen: set[str] = set()  # names as they were given, which need no second look
+        self._reads: dict[str, int] = {}  # how many files it has read, by suffix
+        self._seen: set[str] = set()  # paths that have been checked once, and need no second look
         self._watched: set[str] = set()  # file names that are checked at every open
         self._events_files: set[str] = set()
 
@@ -126,7 +126,7 @@ class Watch:
         with self._exclusively() as is_ours_to_note:
             if not is_ours_to_note or not (is_watched or self._count_read(name, suffix)):
                 return
-            if suffix == "pyc":  # Python looks for one, whether or not it then reads the source
+            if suffix == "pyc":  # Python looks for a .pyc whether or not it then reads the source
                 self.code.note_read(importlib.util.source_from_cache(name))
                 return
             if name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES):
@@ -226,7 +226,7 @@ class Watch:
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[bool]:
-        """Yields False if this thread is in here already."""
+        """Guards against the hook calling itself: yields False if this thread is already inside it."""
         thread = _thread.get_ident()
         if thread in self._busy or snapshot.is_comparing(thread):
             yield False
