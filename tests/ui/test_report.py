@@ -128,6 +128,11 @@ def test_the_filter_means_what_it_says_and_keeps_the_readers_choices(browser, la
         "ver=1.1 lr<=2e0": ["0.5", "2"],
         "loss<0.8 momentum=null": ["0.3", "0.4"],
         "lrr<1": "No column is called “lrr”. “Columns” lists the names.",
+        "status=diverged": ["0.4"],
+        "status=fine": "“fine” is no status. Try ok, pruned, diverged, failed, oom, timeout, cancelled, interrupted, "
+        "running, pending.",
+        "lr=>1": "“>1” is not a number.",
+        "lr<": "“lr<” needs a value.",
         "lr<abc": "“abc” is not a number.",
     }.items():
         assert reader.filtered(text, "lr") == expected, text
@@ -140,6 +145,32 @@ def test_the_filter_means_what_it_says_and_keeps_the_readers_choices(browser, la
     page.get_by_label("Details of tune lr=3").press("Enter")
     assert MARKUP in page.inner_text("#facts") and records[4]["dir"] in page.inner_text("#facts")
     assert MARKUP in page.inner_text("#remarks") and not page.evaluate("document.images.length") and not reader.errors
+
+
+SPIKY = """
+import isorun
+def fit(lr, seed):
+    for step in range(3000):
+        isorun.log(loss=50 if step == 1234 else 0.01 if step == 2000 else 1, big=1e6 + step / 1000, step=step)
+        assert not (lr == 2 and seed == 1 and step == 1000)
+"""
+
+
+def test_the_seeds_of_a_long_curve_keep_their_spikes_and_their_failures(browser, lab):
+    lab.script(SPIKY)
+    lab.write({"entry": "script.py:fit", "grid": {"lr": [1, 2]}, "seeds": [0, 1]}, objective=LOSS)
+    lab.sweep(code=1)
+    reader = read(browser, lab)
+    drawn = {y for trace in reader.traces("curves") if trace["mode"] == "lines" for y in trace["y"]}
+    assert {50, 0.01} <= drawn
+    assert [x for trace in reader.traces("curves") if trace["mode"] == "markers" for x in trace["x"]] == [1000]
+    assert reader.filtered("status=failed", "lr") == ["2"] and reader.filtered("status=ok", "lr") == ["1"]
+    assert reader.page.evaluate("Object.values(data.runs)[0].curves.big.y.at(-1)") == 1000002.999 and not reader.errors
+
+
+def test_a_u_shaped_effect_is_found_or_not_given_a_figure():
+    assert importance_of(range(9), [abs(x - 4) for x in range(9)]) > 0.5
+    assert importance_of(range(6), [abs(x - 2.5) for x in range(6)]) is None
 
 
 STAGED = """

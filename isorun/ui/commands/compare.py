@@ -130,11 +130,16 @@ def _grid(
     # Add digits if an end of the interval would look like 0, which would hide the reason for the verdict.
     if decimals is not None and ends:
         decimals = min(decimals + 2, max(decimals, decimals_for(min(map(abs, ends))) - 1))
+    if decimals is not None:  # wide intervals must not make different means look equal
+        means = {row["mean"] for row in rows[:10] if isinstance(row["mean"], float)}
+        for _ in range(2):
+            if len({round(mean, decimals) for mean in means}) < len(means):
+                decimals += 1
 
     def show(value: Any, sign: str = "") -> str:
         if not isinstance(value, float) or decimals is None:
             return short(value)
-        return sign * (value > 0) + with_decimals(value, decimals)
+        return (sign if value > 0 else "") + with_decimals(value, decimals)
 
     cells = []
     for row, contender in zip(rows, contenders, strict=True):

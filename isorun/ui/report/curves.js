@@ -25,19 +25,25 @@ function drawCurves(rows) {
   plot("curves", traces, { xaxis: titled([...axes].join(", or ")), yaxis, legend: LEGEND_BELOW, showlegend: true, uirevision: `${byId("stage").value} ${byId("metric").value} ${yaxis.type}` });
 }
 
+const wasCutShort = (run) => run.ending.includes("(") || !["ok", "running", "pending"].includes(run.status) || run.warnings.some((text) => text.startsWith("diverged"));
+
 // The mean ends with the shortest seed, or it would seem to rise where a bad one stopped. The others go on alone.
 function linesOf(row) {
   const runs = row.runs.filter(curveOf);
-  const lines = runs.map((run) => ({ ...smoothed(curveOf(run), runs.length > 1), key: run.key, label: run.label, isStopped: run.ending.includes("(") || run.status === "pruned" }));
+  const lines = runs.map((run) => ({ ...smoothed(curveOf(run), runs.length > 1), key: run.key, label: run.label, isStopped: wasCutShort(run) }));
   if (lines.length < 2) return lines;
   const [start, end] = [Math.max(...lines.map((line) => line.x[0])), Math.min(...lines.map((line) => line.x.at(-1)))];
   const xs = [...new Set([start, ...lines[0].x, end])].filter((x) => start <= x && x <= end).sort((a, b) => a - b);
   const columns = xs.map((x) => lines.map((line) => valueAt(line, x)));
   const means = columns.map((values) => (values.includes(null) ? null : values.reduce((a, b) => a + b) / values.length));
   const spread = columns.map((values, at) => (means[at] === null ? 0 : Math.sqrt(values.reduce((sum, value) => sum + (value - means[at]) ** 2, 0) / (values.length - 1))));
-  const rests = lines.filter((line) => !xs.length || line.x.at(-1) > end).map((line) => {
-    const from = xs.length ? Math.max(0, line.x.findIndex((x) => x > end) - 1) : 0;
-    return { ...line, x: line.x.slice(from), y: line.y.slice(from), isRest: true };
+  // A thinned mean has no spikes, so there each seed is also drawn whole, unless the reader has asked for smoothing.
+  const showsSeeds = !xs.length || (runs.some((run) => curveOf(run).mean_x) && !Number(byId("smoothing").value));
+  const rests = lines.flatMap((line, at) => {
+    if (showsSeeds) return [{ ...line, ...smoothed(curveOf(runs[at]), false), isRest: true }];
+    if (line.x.at(-1) <= end && !line.isStopped) return [];
+    const from = line.y.findLastIndex((y, index) => y !== null && line.x[index] <= end);
+    return [{ ...line, x: line.x.slice(Math.max(0, from)), y: line.y.slice(Math.max(0, from)), isRest: true }];
   });
   return xs.length ? [{ x: xs, y: means, spread, key: row.key, label: `${row.label}, the mean of ${lines.length}`, isStopped: lines.every((line) => line.isStopped) }, ...rests] : rests;
 }
@@ -63,7 +69,7 @@ function band(line, colour, row) {
   return { x: [...xs, ...[...xs].reverse()], y: [...edge(1), ...edge(-1).reverse()], fill: "toself", fillcolor: `${colour}30`, mode: "none", hoverinfo: "skip", showlegend: false, legendgroup: row.key };
 }
 
-// Many lines share a trace, with a gap between them. One that was stopped early is dotted, and ends in a cross.
+// Many lines share a trace, with a gap between them. One that was cut short is dotted, and ends in a cross.
 function lineTraces(lines, style, name, legendgroup) {
   const common = { name, legendgroup, showlegend: false, hovertemplate: "%{text}<br>%{y} at %{x}<extra></extra>" };
   const traces = [...groupBy(lines, (line) => `${line.isStopped} ${line.isRest}`).values()].map((some, at) => {
@@ -73,6 +79,7 @@ function lineTraces(lines, style, name, legendgroup) {
     return { ...common, ...points, mode: "lines", line, showlegend: Boolean(name) && at === 0 };
   });
   const marked = lines.filter((line) => line.isStopped || line.x.length === 1);
-  const ends = { x: marked.map((line) => line.x.at(-1)), y: marked.map((line) => line.y.at(-1)), text: marked.map((line) => plain(line.label)), customdata: marked.map((line) => line.key) };
+  const last = (line) => line.y.findLastIndex((y) => y !== null);
+  const ends = { x: marked.map((line) => line.x[last(line)]), y: marked.map((line) => line.y[last(line)]), text: marked.map((line) => plain(line.label)), customdata: marked.map((line) => line.key) };
   return [...traces, { ...common, ...ends, mode: "markers", marker: { color: name ? style.color : GREY, size: 6, symbol: marked.map((line) => (line.isStopped ? "x" : "circle")) } }];
 }

@@ -30,8 +30,9 @@ def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
             axis = counter
             xs = counts
             break
+    digits = _digits_for(ys)
     if len(ys) <= most:
-        return {"axis": axis, "x": list(map(_short, xs)), "y": list(map(_rounded, ys))}
+        return {"axis": axis, "x": list(map(_short, xs)), "y": [_rounded(y, digits) for y in ys]}
     size = math.ceil(len(ys) * _POINTS_PER_STRETCH / most)
     stretches = [range(start, min(start + size, len(ys))) for start in range(0, len(ys), size)]
     kept = {0, len(ys) - 1}
@@ -41,9 +42,9 @@ def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
     return {
         "axis": axis,
         "x": [_short(xs[at]) for at in sorted(kept)],
-        "y": [_rounded(ys[at]) for at in sorted(kept)],
+        "y": [_rounded(ys[at], digits) for at in sorted(kept)],
         "mean_x": [_short(statistics.fmean(xs[at] for at in stretch)) for stretch in stretches],
-        "mean_y": [_rounded(mean_of([ys[at] for at in stretch])) for stretch in stretches],
+        "mean_y": [_rounded(mean_of([ys[at] for at in stretch]), digits) for stretch in stretches],
     }
 
 
@@ -51,5 +52,14 @@ def _short(count: float) -> float:
     return int(count) if count == int(count) else round(count, 4)
 
 
-def _rounded(value: float) -> float | None:
-    return float(f"{value:.6g}") if math.isfinite(value) else None
+def _digits_for(values: list[float]) -> int:
+    """Returns how many significant digits show a curve's shape, which is more where it varies little."""
+    finite = [value for value in values if math.isfinite(value)]
+    span = max(finite, default=0) - min(finite, default=0)
+    if not 0 < span < math.inf:
+        return 6
+    return 6 + max(0, int(math.log10(max(map(abs, finite)) / span)))
+
+
+def _rounded(value: float, digits: int) -> float | None:
+    return float(f"{value:.{digits}g}") if math.isfinite(value) else None

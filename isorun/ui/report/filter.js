@@ -2,6 +2,7 @@
 
 const QUOTED = String.raw`"[^"]*"|'[^']*'|“[^”]*”`;
 const TERM = new RegExp(String.raw`(${QUOTED}|[^\s<>=!"'“]+)\s*(<=|>=|!=|==?|<|>)\s*(${QUOTED}|\S+)|${QUOTED}|\S+`, "g");
+const STATUSES = ["ok", "pruned", "diverged", "failed", "oom", "timeout", "cancelled", "interrupted", "running", "pending"];
 const HOLDS = { "<": (order) => order < 0, "<=": (order) => order <= 0, ">": (order) => order > 0, ">=": (order) => order >= 0 };
 
 const unquoted = (text) => (new RegExp(`^(${QUOTED})$`).test(text) ? text.slice(1, -1) : text);
@@ -20,13 +21,17 @@ function parseFilter(text) {
   const contains = (words) => (row) => textOf(row).includes(words.toLowerCase());
   for (const [whole, name, operator, wanted] of text.matchAll(TERM)) {
     const keys = name ? keysCalled(unquoted(name), columns) : [];
-    if (!name) {
+    if (!name && /[<>=]$/.test(whole) && !rows.some(contains(whole))) {
+      problems.push(`“${whole}” needs a value.`);
+    } else if (!name) {
       tests.push(contains(unquoted(whole)));
     } else if (keys.length > 1) {
       problems.push(`“${name}” is both a param and a metric. Write ${keys.join(" or ")}.`);
     } else if (keys.length) {
-      const needsNumber = operator in HOLDS && rows.some((row) => isNumber(valueOf(row, keys[0])));
-      if (needsNumber && Number.isNaN(Number(unquoted(wanted)))) problems.push(`“${wanted}” is not a number${/^\d/.test(wanted) ? "; give seconds or bytes with no unit" : ""}.`);
+      const isKnown = rows.some((row) => isEqual(row, keys[0], valueOf(row, keys[0]), unquoted(wanted)));
+      const needsNumber = (operator in HOLDS || !(isKnown || wanted === "null")) && rows.some((row) => isNumber(valueOf(row, keys[0])));
+      if (keys[0] === "status" && !isKnown && !STATUSES.includes(unquoted(wanted).split(" ")[0])) problems.push(`“${wanted}” is no status. Try ${STATUSES.join(", ")}.`);
+      else if (needsNumber && Number.isNaN(Number(unquoted(wanted)))) problems.push(`“${wanted}” is not a number${/^\d/.test(wanted) ? "; give seconds or bytes with no unit" : ""}.`);
       else tests.push((row) => compare(row, keys[0], operator, unquoted(wanted)));
     } else if (rows.some(contains(whole))) {
       tests.push(contains(whole));
@@ -55,7 +60,9 @@ function compare(row, key, operator, wanted) {
 }
 
 function isEqual(row, key, value, wanted) {
-  if (key === "status") return row.runs.every((run) => run.status === wanted || run.ending === wanted);
+  // A row is ok only if all its seeds are, and has failed if any has.
+  if (key === "status" && wanted === "ok") return row.runs.every((run) => run.status === "ok");
+  if (key === "status") return row.state === wanted || row.runs.some((run) => run.status === wanted || run.ending === wanted);
   if (key === "id") return row.runs.some((run) => run.id.startsWith(wanted));
   if (key === "warnings") return asText(value).split(", ").includes(wanted);
   if (value === null) return wanted === "null" || wanted === "";

@@ -9,7 +9,10 @@ const ABSENT = -0.22; // where on its axis a param lies that a row lacks
 const scored = (rows) => rows.filter((row) => row.score !== null);
 
 function axesOf(rows) {
-  const columns = columnsOf(rows).filter((column) => column.is_axis).sort((a, b) => (b.importance ?? -1) - (a.importance ?? -1));
+  // Importance is worked out for each table, and says nothing of several together.
+  const isOneTable = rows.every((row) => row.table === rows[0].table);
+  const columns = columnsOf(rows).filter((column) => column.is_axis).map((column) => (isOneTable ? column : { ...column, importance: null }));
+  columns.sort((a, b) => (b.importance ?? -1) - (a.importance ?? -1));
   return columns.map((column) => axisFor(column, rows.map((row) => valueOf(row, column.key)))).filter((axis) => axis.ticks.length > 1);
 }
 
@@ -58,7 +61,8 @@ function drawAgainstParams(rows) {
   const layout = { height: PANEL_HEIGHT * down + 40, margin: { l: 55, r: 12, t: 30, b: 0 }, showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom", tracegroupgap: 0 } };
   const traces = axes.flatMap((axis, at) => {
     const [number, column, line] = [at ? at + 1 : "", at % across, Math.floor(at / across)];
-    const title = isNumber(axis.importance) ? `${axis.title}: ${Math.round(100 * axis.importance)}%` : axis.title;
+    const share = Math.round(100 * axis.importance);
+    const title = !isNumber(axis.importance) ? axis.title : `${axis.title}: ${share ? `${share}%` : "within chance"}`;
     const ticks = { tickvals: axis.ticks.map(([place]) => place), ticktext: axis.ticks.map(([, text]) => text), tickfont: { size: 11 } };
     const domain = [column / across + (column ? 45 / width : 0), (column + 1) / across];
     layout[`xaxis${number}`] = titled(title, { ...ticks, range: [axis.low - 0.1, 1.1], zeroline: false, domain, anchor: `y${number}` });

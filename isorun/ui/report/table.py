@@ -26,11 +26,14 @@ def table_for_page(records: Sequence[Record], results: Results, prefix: str) -> 
     values = [[_as_plain(value) for value in table.values(row)] for row in rows]
     scores = [_score_of(row, table) for row in rows]
     swept = _swept_params(records, results)
+    states = [_state_of(row, results) for row in rows]
+    worst = math.inf * (results.objective.sign if results.objective else 1)
+    ranked_by = [worst if state == "diverged" else score for state, score in zip(states, scores, strict=True)]
+    by_column = {column.key: [row[at] for row in values] for at, column in enumerate(table.columns)}
+    axes = {key for key, own in by_column.items() if key in swept and len(set(map(as_text, own))) > 1}
     columns = []
-    for at, column in enumerate(table.columns):
-        own = [row[at] for row in values]
-        varies = len(set(map(as_text, own))) > 1
-        is_axis = column.key in swept and varies
+    for column in table.columns:
+        is_axis = column.key in axes
         is_telling = (
             is_axis or (column.key in swept and len(rows) == 1) or (column.key == "name" and not results.has_stages)
         )
@@ -41,7 +44,7 @@ def table_for_page(records: Sequence[Record], results: Results, prefix: str) -> 
                 "title": column.title,
                 "is_usual": is_usual,
                 "is_axis": is_axis,
-                "importance": importance_of(own, scores) if is_axis else None,
+                "importance": importance_of(by_column[column.key], ranked_by) if is_axis and len(axes) > 1 else None,
                 "goal": _goal_of(column, results),
             }
         )
@@ -49,12 +52,12 @@ def table_for_page(records: Sequence[Record], results: Results, prefix: str) -> 
         {
             "runs": [prefix + record.id for record in row.records],
             "label": group_label(row, results),
-            "state": _state_of(row, results),
+            "state": state,
             "score": score,
             "values": own,
             "cells": cells,
         }
-        for row, score, own, cells in zip(rows, scores, values, table.grid().rows, strict=True)
+        for row, state, score, own, cells in zip(rows, states, scores, values, table.grid().rows, strict=True)
     ]
     _place_pruned_rows(page_rows)
     return {"name": records[0].name if results.has_stages else "", "columns": columns, "rows": page_rows}
