@@ -14,7 +14,7 @@ class BackgroundThread:
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name=f"isorun-{name}", daemon=True).start()
+        threading.Thread(target=self._run_jobs, name=f"isorun-{name}", daemon=True).start()
 
     @property
     def backlog(self) -> int:
@@ -28,7 +28,7 @@ class BackgroundThread:
         """Ends the thread once it has done the jobs that it has been given."""
         self._jobs.put(None)
 
-    def _work(self) -> None:
+    def _run_jobs(self) -> None:
         for job, future in iter(self._jobs.get, None):
             try:
                 future.set_result(job())

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_MOST_FILES = 2000  # stop counting here, so that a folder with a data set in it costs no more than a moment
+_MAX_FILES = 2000  # stop counting here, so that a folder with a data set in it costs no more than a moment
 
 
 class Volume(NamedTuple):
@@ -20,7 +20,7 @@ class Volume(NamedTuple):
 def size_of(path: str) -> int:
     """Returns the bytes that a file or a folder takes. For a very large folder, a lower bound."""
     size = 0
-    for file in itertools.islice(_paths_under(path), _MOST_FILES):
+    for file in itertools.islice(_paths_under(path), _MAX_FILES):
         with contextlib.suppress(OSError):
             size += os.lstat(file).st_blocks * 512
     return size

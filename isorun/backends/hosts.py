@@ -101,24 +101,24 @@ class HostsBackend(ClusterBackend):
         else:
             super().on_dismissed(remote, problem)
 
-    def _most_nodes(self) -> int:
+    def _max_nodes_to_hold(self) -> int:
         is_patient = time.monotonic() < self._had_a_host_at + _PATIENCE_SECONDS
         return len(self._hosts.keys() - self._budget.unfit) if is_patient else 0
 
-    def _resize(self, state: SweepState) -> None:
+    def _adjust_nodes(self, state: SweepState) -> None:
         if joined := sum(remote.has_joined for remote in self._held):
             self._had_a_host_at = time.monotonic()
         if self._is_closing or not state.has_runs_to_start or not self._can_ask_again:
             return
         self._launch_everywhere()
-        if state.is_stranded and joined == self._most_nodes():
+        if state.is_stranded and joined == self._max_nodes_to_hold():
             raise FatalError(state.nodes.why_stranded())
 
     def _launch_everywhere(self) -> None:
         skipped = self._budget.unfit | {remote.title for remote in self._remotes.values()}
         for host in self._hosts.values():
             if host.name not in skipped and time.monotonic() >= self._retry_at[host.name]:
-                self._launch(functools.partial(self._connect, host), host.name)
+                self._launch_node(functools.partial(self._connect, host), host.name)
 
     def _connect(self, host: Host) -> RemoteConnection:
         if host.name != LOCAL_HOST:

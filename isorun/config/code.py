@@ -64,6 +64,7 @@ class CodeChecker:
         self._why_unusable = functools.cache(interpreter.why_unusable)
 
     def check(self, section: Section, experiment: Experiment, space: Space) -> None:
+        """Reports what would keep an experiment from starting: a missing file, function, program or param."""
         program = experiment.program
         python = experiment.python
         cwd = experiment.cwd
@@ -90,7 +91,7 @@ class CodeChecker:
             script = program.script or ""
             runs_it = program.words[1:2] == (script,) and program.words[0].strip("{}3") in ("python", "sh", "bash")
             if runs_it and script == escape(script) and " " not in script:
-                self._find(section, script, cwd)
+                self._find_script(section, script, cwd)
         elif program.pickled:
             return
         elif (file := experiment.code) is None:
@@ -110,10 +111,10 @@ class CodeChecker:
                 here = f"write ./{name}" if os.path.isfile(self._workdir / name) else hint
                 section.complain("command", f"`command`: no program `{name}` is on PATH; {here}")
             return
-        if (file := self._find(section, name, cwd)) and not os.access(file, os.X_OK):
+        if (file := self._find_script(section, name, cwd)) and not os.access(file, os.X_OK):
             section.complain("command", f"`command`: {file} is not executable; run `chmod +x` on it")
 
-    def _find(self, section: Section, name: str, cwd: str) -> Path | None:
+    def _find_script(self, section: Section, name: str, cwd: str) -> Path | None:
         for file in (self._workdir / cwd / name, self._workdir / name):
             if os.path.isfile(file):
                 return file

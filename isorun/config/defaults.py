@@ -33,9 +33,9 @@ def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
     fixed = _names_in(own.get("params"))
     searched = _names_in(_item(own.get("search"), "space"))
     if "grid" in kept:
-        kept["grid"] = _without(kept["grid"], fixed | searched)
+        kept["grid"] = _without_keys(kept["grid"], fixed | searched)
     if space := _item(kept.get("search"), "space"):
-        narrowed = _without(space, fixed | _names_in(own.get("grid")))
+        narrowed = _without_keys(space, fixed | _names_in(own.get("grid")))
         kept["search"] = structs.replace(kept["search"], value=kept["search"].value | {"space": narrowed})
     if "seed" in fixed:
         kept.pop("seeds", None)
@@ -50,7 +50,7 @@ def _names_in(node: YamlNode | None) -> set[str]:
     return set(node.value) if node and isinstance(node.value, dict) else set()
 
 
-def _without(node: YamlNode, names: set[str]) -> YamlNode:
+def _without_keys(node: YamlNode, names: set[str]) -> YamlNode:
     if not isinstance(node.value, dict):
         return node
     return structs.replace(node, value={name: child for name, child in node.value.items() if name not in names})

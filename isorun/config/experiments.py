@@ -36,7 +36,7 @@ def read_experiments(
     reader = _Reader(sweep, workdir, checker)
     first = []
     later = []
-    for node in _listed(sweep):
+    for node in _experiment_nodes(sweep):
         after = node.value.get("after", reader.defaults.value.get("after"))
         if after is None or after.value is None:
             # Open all experiments before expanding any, so that the limits are checked first.
@@ -70,6 +70,7 @@ class _Reader:
     def open(
         self, node: YamlNode, defaults: YamlNode, parent: Space | None = None, *, inherits: bool = False
     ) -> _Written:
+        """Merges an experiment with its defaults, and checks its size against the limits."""
         merged = with_defaults(node, defaults, self._problems)
         section = Section(merged, ExperimentKeys, self._problems)
         space = Space(section, parent, inherits=inherits)
@@ -158,7 +159,7 @@ class _Reader:
         return experiment
 
 
-def _listed(sweep: Section) -> Iterator[YamlNode]:
+def _experiment_nodes(sweep: Section) -> Iterator[YamlNode]:
     if "experiments" not in sweep:
         return
     listed = sweep["experiments"]

@@ -41,6 +41,7 @@ class CallOptions(Struct, frozen=True):
     file: str | None = None
 
     def line(self) -> str:
+        """Returns the `isorun run` command line for these options."""
         words = ["isorun", "run"]
         for name in self.__struct_fields__[1:]:
             flag = f"--{name.replace('_', '-')}"
@@ -68,7 +69,7 @@ def experiment_keys(call: CallOptions, folder: Path, *, has_objective: bool) -> 
     if call.seeds:
         keys["seeds"] = call.seeds
     for assignment in call.set:
-        _set(call, keys, assignment)
+        _apply_set_option(call, keys, assignment)
     if call.early_stop:
         keys["early_stop"] = {"behind": 3} | keys["early_stop"] if isinstance(keys.get("early_stop"), dict) else True
     words = list(call.command)
@@ -146,7 +147,7 @@ def _value(text: str, name: str) -> Any:
     return text if text.isspace() else value
 
 
-def _set(call: CallOptions, keys: dict[str, Any], assignment: str) -> None:
+def _apply_set_option(call: CallOptions, keys: dict[str, Any], assignment: str) -> None:
     path, equals, text = assignment.partition("=")
     first, dot, rest = path.partition(".")
     others = tuple(other for other in call.set if other != assignment)

@@ -18,7 +18,7 @@ _HARMLESS_CALLS = {
     "TypeVar", "namedtuple", "dict", "list", "tuple", "set", "frozenset", "range", "len", "int", "float", "str",
 }
 # fmt: on
-_MOST_FILES = 300
+_MAX_FILES = 300
 
 
 class EntryImports(NamedTuple):
@@ -83,7 +83,7 @@ class _LeadingImports:
     def _follow_file(self, file: Path, *, is_main: bool = False) -> bool:
         if file in self.sources:
             return True
-        if len(self.sources) >= _MOST_FILES or not (source := parse_source(file)):
+        if len(self.sources) >= _MAX_FILES or not (source := parse_source(file)):
             return False
         self.sources[file] = source
         return self._follow(source.body, file, is_main=is_main)

@@ -37,7 +37,7 @@ def read_python(section: Section, workdir: Path) -> str | None:
 def why_unusable(python: str, *, runs_an_entry: bool) -> str | None:
     if not os.path.isfile(python):
         return f"there is no interpreter {python}; give its path, or the folder of a venv or a conda environment"
-    answer = _ask(python, _QUESTION)
+    answer = _run_python(python, _QUESTION)
     try:
         version = tuple(json.loads(answer.last_line))
     except (ValueError, TypeError):
@@ -49,10 +49,10 @@ def why_unusable(python: str, *, runs_an_entry: bool) -> str | None:
 
 
 def has_module(python: str, package: str) -> bool:
-    return _ask(python, _HAS_MODULE, package).exit_code == 0
+    return _run_python(python, _HAS_MODULE, package).exit_code == 0
 
 
-def _ask(python: str, *words: str) -> _Answer:
+def _run_python(python: str, *words: str) -> _Answer:
     try:
         done = subprocess.run(
             [python, "-c", *words], cwd="/", input=b"", capture_output=True, timeout=_PATIENCE_SECONDS

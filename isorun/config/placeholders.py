@@ -46,14 +46,15 @@ class Placeholders(Struct, frozen=True):
         return _PIECE.sub(lambda piece: piece[0][0] if piece[1] is None else self._value(piece[1]), template)
 
     def words(self, templates: Sequence[str]) -> list[str]:
+        """Returns the command-line words that these templates expand to."""
         words = []
         for template in templates:
-            words += self._other_flags(templates) if template == "{other_flags}" else self._words(template)
+            words += self._other_flags(templates) if template == "{other_flags}" else self._expand_word(template)
         return words
 
     def _other_flags(self, templates: Sequence[str]) -> list[str]:
         named = {name for template in templates for name in names_in(template)}
-        return [flag for name in self.params if name not in named for flag in self._flag(name)]
+        return [flag for name in self.params if name not in named for flag in self._flag_words(name)]
 
     def _value(self, name: str) -> str:
         """Returns the text for one placeholder. A param that only some parents have is null for the others."""
@@ -66,16 +67,18 @@ class Placeholders(Struct, frozen=True):
         value = self.params.get(name)
         return nested(self.params).get(name, value) if isinstance(value, dict) else value
 
-    def _words(self, template: str) -> list[str]:
+    def _expand_word(self, template: str) -> list[str]:
         is_python = self.style.values == "python"
         if template == "{overrides}" and is_python:
             return [f"{name}={value}" for name, value in nested(self.params).items()]
         if template == "{overrides}":
             return [f"{name}={_override(value)}" for name, value in self.params.items()]
         if template == "{flags}":
-            return [flag for name in (nested(self.params) if is_python else self.params) for flag in self._flag(name)]
+            return [
+                flag for name in (nested(self.params) if is_python else self.params) for flag in self._flag_words(name)
+            ]
         if template[1:-1] in self.switches and template[0] + template[-1] == "{}":
-            return self._flag(template[1:-1])
+            return self._flag_words(template[1:-1])
         override = _OVERRIDE.fullmatch(template)
         if override and not is_python and (self.uses_hydra or template.startswith("+")):
             return [self.text(override[1]) + self._for_hydra(override[2])]
@@ -93,7 +96,7 @@ class Placeholders(Struct, frozen=True):
         needs_no_quotes = _UNQUOTED_FOR_HYDRA.fullmatch(text) or _HYDRAS_OWN_GRAMMAR.match(text)
         return text if needs_no_quotes or not list(names_in(template)) else _override(text)
 
-    def _flag(self, name: str) -> list[str]:
+    def _flag_words(self, name: str) -> list[str]:
         style = self.style
         value = self._param(name) if style.values == "python" else self.params.get(name)
         spelled = name.replace("_", "-") if style.dashes else name

@@ -7,7 +7,7 @@ from typing import NoReturn
 from isorun.model.errors import UsageError
 from isorun.model.units import show_count
 
-MOST_SHOWN = 200
+MAX_SHOWN = 200
 
 
 class Problems:
@@ -23,8 +23,8 @@ class Problems:
     def add(self, line: int, message: str) -> None:
         self.count += 1
         self._found[line, message] = None
-        if len(self._found) > MOST_SHOWN:
-            self._raise(f"stopped looking after {MOST_SHOWN} problems")
+        if len(self._found) > MAX_SHOWN:
+            self._raise(f"stopped looking after {MAX_SHOWN} problems")
 
     def stop(self, line: int, message: str) -> NoReturn:
         """Raises at once, for a problem that leaves the rest of the file unreadable."""

@@ -33,7 +33,7 @@ def parse_tree(text: str, problems: Problems) -> YamlNode:
     try:
         return _Composer(yaml.parse(text, LOADER), problems).document()
     except yaml.MarkedYAMLError as error:
-        line, message = _explain(error, text.split("\n"))
+        line, message = _explain_yaml_error(error, text.split("\n"))
         if "nesting depth" in message:  # libyaml reads ahead, and so reaches its own depth limit before ours
             check_depth(MAX_DEPTH + 1, line, problems)
         problems.stop(line, message)
@@ -63,7 +63,7 @@ def _decode(raw: bytes, problems: Problems) -> str:
     return text
 
 
-def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
+def _explain_yaml_error(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     marks = [min(mark.line, len(lines) - 1) for mark in (error.problem_mark, error.context_mark) if mark]
     message = f"this is not valid YAML: {error.problem}"
     if len(set(marks)) == 2:
@@ -85,14 +85,15 @@ class _Composer:
         self._anchors: dict[str, YamlNode] = {}
 
     def document(self) -> YamlNode:
+        """Returns the tree of the file's one YAML document."""
         starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
-        filled = (node for _ in starts if (node := self._node(next(self._events), 0)).value is not None)
+        filled = (node for _ in starts if (node := self._read_node(next(self._events), 0)).value is not None)
         root = next(filled, None) or self._problems.stop(1, "the file is empty; `isorun init` writes an example")
         if second := next(filled, None):
             self._problems.stop(second.line, "a second YAML document starts here; remove the `---` above it")
         return root
 
-    def _node(self, event: yaml.Event, depth: int) -> YamlNode:
+    def _read_node(self, event: yaml.Event, depth: int) -> YamlNode:
         assert isinstance(event, yaml.NodeEvent) and event.start_mark
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
@@ -103,13 +104,13 @@ class _Composer:
             )
         tag = (getattr(event, "tag", None) or "").replace(_TAG, "!!")
         if isinstance(event, yaml.ScalarEvent):
-            node = self._scalar(event, tag, line)
+            node = self._read_scalar(event, tag, line)
         else:
             check_depth(depth + 1, line, self._problems)
             if tag not in ("", "!!map", "!!seq"):
                 self._refuse(tag, line)
             items = self._items(depth + 1)
-            value = self._mapping(items) if isinstance(event, yaml.MappingStartEvent) else list(items)
+            value = self._read_mapping(items) if isinstance(event, yaml.MappingStartEvent) else list(items)
             node = collection(value, line, self._problems)
         if event.anchor:
             self._anchors[event.anchor] = node
@@ -117,9 +118,9 @@ class _Composer:
 
     def _items(self, depth: int) -> Iterator[YamlNode]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._node(event, depth)
+            yield self._read_node(event, depth)
 
-    def _scalar(self, event: yaml.ScalarEvent, tag: str, line: int) -> YamlNode:
+    def _read_scalar(self, event: yaml.ScalarEvent, tag: str, line: int) -> YamlNode:
         if "\0" in event.value:
             self._problems.add(line, "text cannot hold a NUL character; remove the \\0")
         if tag in ("!", "!!str") or (event.style and not tag):
@@ -134,7 +135,7 @@ class _Composer:
     def _refuse(self, tag: str, line: int) -> None:
         self._problems.add(line, f"the tag `{brief(tag)}` is not allowed here; a sweep file holds plain data only")
 
-    def _mapping(self, items: Iterator[YamlNode]) -> dict[str, YamlNode]:
+    def _read_mapping(self, items: Iterator[YamlNode]) -> dict[str, YamlNode]:
         own: dict[str, YamlNode] = {}
         inherited: dict[str, YamlNode] = {}
         for key, value in zip(items, items, strict=True):
@@ -142,7 +143,7 @@ class _Composer:
             if isinstance(key.value, dict | list):
                 self._problems.add(key.line, "a key must be text; a value that starts with a placeholder needs quotes")
             elif name == "<<":
-                inherited = self._merged(value) | inherited
+                inherited = self._read_merge_key(value) | inherited
             elif name in own:
                 self._problems.add(key.line, f"`{name}` is already set on line {own[name].line}; keep one of them")
             else:
@@ -153,7 +154,7 @@ class _Composer:
                 own[name] = YamlNode(value.value, key.line, value.text, value.doubt, value.weight, value.depth)
         return inherited | own
 
-    def _merged(self, value: YamlNode) -> dict[str, YamlNode]:
+    def _read_merge_key(self, value: YamlNode) -> dict[str, YamlNode]:
         merged: dict[str, YamlNode] = {}
         for source in value.value if isinstance(value.value, list) else [value]:
             if isinstance(source.value, dict):

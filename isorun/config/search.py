@@ -10,7 +10,7 @@ from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import YamlNode
 from isorun.model.axis import Choice
-from isorun.model.plan import MOST_TIMED_SETTINGS, EarlyStopRules, Experiment, Params, Search, as_text
+from isorun.model.plan import MAX_TIMED_SETTINGS, EarlyStopRules, Experiment, Params, Search, as_text
 from isorun.study import search_settings
 
 _USUAL_RULES = EarlyStopRules(behind=3, patience=None, min_delta=0, warmup=1)
@@ -41,7 +41,7 @@ def read_searches(space: Space, experiment: Experiment, listed_after: int) -> It
             seeds=seeds,
             axes=tuple(space.searched.values()),
             excludes=space.excludes,
-            runs=section.get("runs") or (MOST_TIMED_SETTINGS if "time" in section else 1),
+            runs=section.get("runs") or (MAX_TIMED_SETTINGS if "time" in section else 1),
             seconds=section.parsed("time", values.time_limit),
             method=section.get("method"),
             seed=section.get("seed"),

@@ -54,7 +54,7 @@ class Section:
         self.problems = problems
         self._keys = _keys(schema)
         self._nodes: dict[str, YamlNode] = {
-            name: value for name, value in node.value.items() if self._accepts(name, value)
+            name: value for name, value in node.value.items() if self._check_key(name, value)
         }
         for name, key in self._keys.items():
             if key.default is msgspec.NODEFAULT and name not in node.value:
@@ -70,6 +70,7 @@ class Section:
         return self[name].plain() if name in self else self._keys[name].default
 
     def parsed(self, name: str, parse: Callable[[str], T]) -> T | None:
+        """Returns a key's value as `parse` reads it. If it is absent, or `parse` refuses it, returns None."""
         if name in self:
             try:
                 return parse(self[name].text)
@@ -82,6 +83,7 @@ class Section:
         return parse(self._keys[name].default) if value is None else value
 
     def section(self, name: str, schema: type[msgspec.Struct]) -> "Section | None":
+        """Returns the mapping under a key, or None if there is none."""
         if name in self and not isinstance(self[name].value, dict):
             self.refuse(name, self[name])
         elif name in self:
@@ -90,7 +92,7 @@ class Section:
 
     def fits(self, name: str) -> bool:
         """Checks the value of a key that can be a mapping, when something else was written."""
-        return self._fits(name, self[name])
+        return self._check_value(name, self[name])
 
     def places(self) -> dict[str, str]:
         return {name: self.problems.place(node.line) for name, node in self._nodes.items()}
@@ -101,7 +103,7 @@ class Section:
     def refuse(self, name: str, node: YamlNode, hint: str = "") -> None:
         self.problems.add(node.line, f"`{name}` must be {self._keys[name].shape}, not {node.describe()}{hint}")
 
-    def _accepts(self, name: str, node: YamlNode) -> bool:
+    def _check_key(self, name: str, node: YamlNode) -> bool:
         if name.startswith("x-"):
             return False
         if name not in self._keys:
@@ -112,9 +114,9 @@ class Section:
             return False
         if _holds_sections(key.type):
             return True  # a nested mapping is checked when it is opened
-        return self._fits(name, node)
+        return self._check_value(name, node)
 
-    def _fits(self, name: str, node: YamlNode) -> bool:
+    def _check_value(self, name: str, node: YamlNode) -> bool:
         key = self._keys[name]
         try:
             msgspec.convert(node.plain(), key.type)

@@ -44,7 +44,10 @@ class Space:
 
     @property
     def seed_param(self) -> str:
-        """Returns the name under which the program gets its seed. Empty if it gets none, and is only seeded."""
+        """Returns the name of the param that passes the seed.
+
+        If it is empty none is passed, but isorun still seeds the random generators.
+        """
         written = self._section.get("seed_param")
         return "seed" if written is True else written or ""
 

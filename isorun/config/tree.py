@@ -40,6 +40,7 @@ class YamlNode(Struct, gc=False):
         return self.value if isinstance(self.value, list) else []
 
     def plain(self) -> Any:
+        """Returns the node as plain Python data, without checking it."""
         if isinstance(self.value, dict):
             return {key: child.plain() for key, child in self.value.items()}
         if isinstance(self.value, list):
@@ -103,6 +104,7 @@ def bare(text: str, line: int) -> YamlNode:
 
 
 def collection(value: list[YamlNode] | dict[str, YamlNode], line: int, problems: Problems) -> YamlNode:
+    """Returns the node for a list or a mapping, and checks its size and depth."""
     node = YamlNode(value, line)
     children = node.children
     node.weight += sum(child.weight for child in children) + (sum(map(len, value)) if isinstance(value, dict) else 0)

@@ -42,6 +42,7 @@ def memory_limit(text: str) -> int:
 
 
 def share(text: str) -> MemoryAmount:
+    """Parses an amount of GPU memory, written as a size or as a percentage."""
     if not text.endswith("%"):
         return MemoryAmount(size=parse_size(text))
     if not re.fullmatch(r"[0-9]+(\.[0-9]+)? ?%", text) or float(text[:-1]) > 100:

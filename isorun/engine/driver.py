@@ -103,7 +103,7 @@ class Driver:
 
     def apply(self, *new: Event) -> None:
         """Passes events to the scheduler before the loop runs, so that nothing starts yet."""
-        self._handle(new)
+        self._handle_events(new)
         self._commit_and_act()
 
     def wait_for_rereading(self) -> bool:
@@ -135,13 +135,13 @@ class Driver:
 
     def turn(self, new: Iterable[Event] = ()) -> bool:
         """Runs one turn of the loop. Returns whether runs may still start."""
-        self._handle([*self._take_signals(), *new, *self._rereader.take_events()])
-        self._handle(self._take_requests())
+        self._handle_events([*self._take_signals(), *new, *self._rereader.take_events()])
+        self._handle_events(self._take_requests())
         if not self.state.shutdown.has_begun:
             for source in self._sources:
-                self._handle(source.poll())
-        self._handle([events.Tick(self._backend.wait_reasons() if self._backend else [])])
-        self._handle(self._take_disk_results())
+                self._handle_events(source.poll())
+        self._handle_events([events.Tick(self._backend.wait_reasons() if self._backend else [])])
+        self._handle_events(self._take_disk_results())
         while self._warm_ups and not self._disk_results:  # by now the imports of the runs' entries have been read
             self._sends += self.orders.warm_up(self._warm_ups.popitem()[1])
         self._commit_and_act()
@@ -149,7 +149,7 @@ class Driver:
             if self._backend:
                 self._backend.scale(self.state)
         except SweepError as error:
-            self._handle([events.Failed(error)])
+            self._handle_events([events.Failed(error)])
             self._commit_and_act()
         if self.reporter.wants_snapshots and self._sources and self.state.now >= self._next_snapshot:
             self._next_snapshot = self.state.now + _TURN_SECONDS
@@ -171,9 +171,9 @@ class Driver:
         self._status.close()
         self._disk_done_sender.close()
         self._disk_done.close()
-        self._handle(self._take_signals())  # a signal that came this late must still end the process
+        self._handle_events(self._take_signals())  # a signal that came this late must still end the process
 
-    def _handle(self, batch: Iterable[Event]) -> None:
+    def _handle_events(self, batch: Iterable[Event]) -> None:
         for event in batch:
             for action in self._scheduler.handle(event, time.monotonic()):
                 self._defer(action)
@@ -198,7 +198,7 @@ class Driver:
             case actions.RemoveProbeFiles():
                 self._disk_jobs.append(functools.partial(folder.remove_scratch, (output / action.run_dir).parent))
             case actions.MeasureRun():
-                self._disk_jobs.append(functools.partial(_measure, output, action))
+                self._disk_jobs.append(functools.partial(_measure_run_folder, output, action))
             case actions.TidyAttemptFiles():
                 tidy = functools.partial(folder.tidy_attempt, output, action.start, action.timeline)
                 self._after_commit.append(lambda: self._disk_jobs.append(tidy))
@@ -216,8 +216,8 @@ class Driver:
             # Runs must still be stopped, but nothing may start or be announced that the journal does not have.
             starts = [(send.node, send.order.run_id) for send in self._sends if isinstance(send.order, StartAttempt)]
             self._sends = [send for send in self._sends if not isinstance(send.order, StartAttempt)]
-            self._handle(events.NodeReported(node, AttemptEnded.never_started(id)) for node, id in starts)
-            self._handle([events.Failed(error)])
+            self._handle_events(events.NodeReported(node, AttemptEnded.never_started(id)) for node, id in starts)
+            self._handle_events([events.Failed(error)])
             self._send()
             return
         self._send()
@@ -268,7 +268,7 @@ class Driver:
         self._next_request_check = self.state.now + _TURN_SECONDS
         for path, request in requests.pending(self.journal.folder, self.journal.lock.me).items():
             if request.what == "join":
-                self._join(path, request.call)
+                self._add_call(path, request.call)
                 continue
             if request.what == "cancel":
                 yield events.CancelCall(request.call)
@@ -278,7 +278,7 @@ class Driver:
                 yield events.StopSweep(drain=request.what == "drain")
             self._after_commit.append(functools.partial(requests.acknowledge, path))
 
-    def _join(self, request: Path, call: Call) -> None:
+    def _add_call(self, request: Path, call: Call) -> None:
         if not self._sources:  # the sweep is still starting
             return
         if not self.state.shutdown.has_begun and any(source.join(request, call) for source in self._sources):
@@ -288,7 +288,7 @@ class Driver:
             requests.acknowledge(request, requests.Answer("later"))
 
 
-def _measure(output: Path, run: actions.MeasureRun) -> Event | None:
+def _measure_run_folder(output: Path, run: actions.MeasureRun) -> Event | None:
     size = sum(disk.size_of(f"{output}/{path}") for path in (run.dir, run.log))
     volume = disk.volume_of(str(output))
     return events.RunMeasured(run.experiment, size, volume.mount, volume.free) if volume else None

@@ -36,6 +36,7 @@ class InvocationBuilder:
         self.callers: dict[str, CallersVariables] = {}
 
     def build(self, plan: AttemptPlan, paths: RunPaths, checkpoint: Checkpoint | None) -> Invocation:
+        """Returns an attempt's params, process and entry, with every placeholder filled in."""
         sweep = self._sweep
         experiment = plan.run.experiment
         placeholders = self._placeholders(plan, paths)

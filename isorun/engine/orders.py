@@ -160,6 +160,7 @@ class OrderBuilder:
         return [Send(action.node, ExpectRuns(upcoming))] if upcoming != before else []
 
     def order(self, plan: AttemptPlan, relative: AttemptPaths, checkpoint: Checkpoint | None = None) -> StartAttempt:
+        """Returns the message that tells a node to start this attempt."""
         experiment = plan.run.experiment
         paths = self._paths(plan, relative)
         params, launch, entry = self.invocations.build(plan, paths, checkpoint)

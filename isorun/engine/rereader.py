@@ -31,7 +31,7 @@ class Rereader:
     def submit(self, runs: list[OutdatedRun]) -> None:
         question = msgspec.json.encode(runs)  # encode now, since the runs' histories go on changing
         self._thread = self._thread or BackgroundThread("reread")
-        self._thread.submit(lambda: self._work(question, len(runs)))
+        self._thread.submit(lambda: self._ask_and_report(question, len(runs)))
 
     def take_events(self) -> Iterator[Event]:
         while not self._events.empty():
@@ -44,7 +44,7 @@ class Rereader:
         if self._thread:
             self._thread.close()
 
-    def _work(self, question: bytes, count: int) -> None:
+    def _ask_and_report(self, question: bytes, count: int) -> None:
         error: str | None = "the process that read them died"
         try:
             for answer in self._answers(question):

@@ -33,7 +33,7 @@ from isorun.sources.source import RunSource
 from isorun.sources.sweep_file import SweepFileSource, WatchedFile, check_selection
 from isorun.store import aside, folder, incoming, old_formats, recent, reserved_names
 from isorun.store.code import kept, old_snapshots
-from isorun.store.code.project import MOST_FILES
+from isorun.store.code.project import MAX_FILES
 from isorun.store.journal import NAME, replay
 from isorun.store.reading import SweepReader
 from isorun.study.agenda import Agenda
@@ -203,7 +203,7 @@ def _begin(driver: Driver, options: SweepOptions) -> bool:
     for message in old_snapshots.move_written_files(sweep, state.history):
         report(message)
     if sweep.snapshot and not driver.orders.snapshots.take_of_today():
-        report(Message(f"the snapshot keeps only {MOST_FILES:,} code files; edits of the rest reach runs", "alert"))
+        report(Message(f"the snapshot keeps only {MAX_FILES:,} code files; edits of the rest reach runs", "alert"))
     return True
 
 

@@ -30,6 +30,7 @@ class SharedFile:
         self._own = {self._me, *settings.earlier_attempts}
 
     def judge(self, *, has_failed: bool) -> Clash | Overwrite | None:
+        """Returns how another run's write has harmed this attempt, or this one's another, or None."""
         lines = self._ledger.lines(only_latest=not self.reads)
         self.is_meant = self._is_meant_to_be_shared(lines)
         if self.is_meant:
@@ -37,7 +38,7 @@ class SharedFile:
         for read in self.reads:
             if clash := self._judge_read(read, lines, has_failed=has_failed):
                 return clash
-        return self._overwrite(lines)
+        return self._find_overwrite(lines)
 
     def close(self) -> None:
         """Notes how the attempt left the file, so that a later change by the user is not taken for the run's."""
@@ -147,7 +148,7 @@ class SharedFile:
         moved = (line["displaced"] for line in lines if "displaced" in line and line["run"] != self._settings.run)
         return self.was_written and any(contents.is_same(version, contents.digest(self._path)) for version in moved)
 
-    def _overwrite(self, lines: list[Line]) -> Overwrite | None:
+    def _find_overwrite(self, lines: list[Line]) -> Overwrite | None:
         writes = [line for line in lines if "at" in line]
         for other, own in itertools.pairwise(writes):
             if own["by"] != self._me or other["by"] in self._own or not own["replaced"] or not own["replaced"][0]:

@@ -20,7 +20,7 @@ def displace_run_folder(output: Path, run_dir: str, attempt: int) -> None:
     """
     if (output / run_dir).is_dir() and any((output / run_dir).iterdir()):
         (output / FOLDER).mkdir(mode=0o700, exist_ok=True)
-        os.rename(output / run_dir, _unused(output / FOLDER / f"{run_dir}.{attempt}"))
+        os.rename(output / run_dir, _unused_path(output / FOLDER / f"{run_dir}.{attempt}"))
 
 
 def displace_others_files(settings: FileSettings, families: Collection[str]) -> None:
@@ -60,12 +60,12 @@ def _move(path: str, folder: Path, name: Path) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
     target = folder / name
     if os.path.lexists(target):  # an earlier attempt has already moved a file of this name
-        target.rename(_unused(target))
+        target.rename(_unused_path(target))
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(path, target)
 
 
-def _unused(path: Path) -> Path:
+def _unused_path(path: Path) -> Path:
     while os.path.lexists(path):
         path = path.with_name(f"{path.name}_")
     return path

@@ -37,7 +37,7 @@ def parse_event(record: bytes) -> Event | None:
     try:
         fields = dict(_fields(record))
         values = (dict(_fields(value)) for _, value in _fields(fields.get(_SUMMARY, b"")))
-        scalars = {value[_TAG].decode(errors="replace"): _scalar(value) for value in values if _TAG in value}
+        scalars = {value[_TAG].decode(errors="replace"): _read_scalar(value) for value in values if _TAG in value}
         (time,) = struct.unpack("<d", fields.get(_WALL_TIME, bytes(8)))
         step = _varint(fields.get(_STEP, b"\0"), 0)[0]
     except (IndexError, KeyError, struct.error):
@@ -46,7 +46,7 @@ def parse_event(record: bytes) -> Event | None:
     return Event(time, step - (1 << 64) if step >> 63 else step, numbers)
 
 
-def _scalar(value: dict[int, bytes]) -> float | None:
+def _read_scalar(value: dict[int, bytes]) -> float | None:
     if _SIMPLE_VALUE in value:
         return float(struct.unpack("<f", value[_SIMPLE_VALUE])[0])
     tensor = dict(_fields(value.get(_TENSOR, b"")))

@@ -60,7 +60,7 @@ class PatternReader:
         pause_at = time.monotonic() + _SLICE_SECONDS
         with self._counting_ticks() if self._lines else contextlib.nullcontext():
             while self._lines and time.monotonic() < pause_at:
-                point = self._match((line := self._lines.popleft()).text)
+                point = self._match_line((line := self._lines.popleft()).text)
                 objective = point.pop(self._fallback or "", None)
                 if objective is not None and not line.is_overwritten:
                     points.append({self._fallback or "": objective, SOURCE: PRINTED, LINE: self._progress.lines})
@@ -87,7 +87,7 @@ class PatternReader:
         """
         with contextlib.ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():
-                undo.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, self._tick))
+                undo.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, self._on_timer_tick))
                 undo.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
                 signal.setitimer(signal.ITIMER_VIRTUAL, _TICK_SECONDS, _TICK_SECONDS)
             yield
@@ -103,7 +103,7 @@ class PatternReader:
                 self._lines.append(line)
         return len(data) == _CHUNK
 
-    def _match(self, line: str) -> dict[str, Any]:
+    def _match_line(self, line: str) -> dict[str, Any]:
         point = {}
         for name, pattern in self._patterns.items():
             try:
@@ -118,7 +118,7 @@ class PatternReader:
                 self._progress.matched.add(name)
         return point
 
-    def _tick(self, number: int, frame: FrameType | None) -> None:
+    def _on_timer_tick(self, number: int, frame: FrameType | None) -> None:
         self._ticks += 1
         # One tick can hit any line by chance, so wait for a second.
         if (name := self._matching) is not None and self._ticks > 1:

@@ -67,15 +67,15 @@ def parse_point(line: bytes) -> Point | None:
         point = json.loads(line.decode(errors="replace"))
         if b"\\u" in line:  # half a surrogate pair can be read, but never written again
             point = json.loads(json.dumps(point, ensure_ascii=False).encode(errors="replace"))
-        return dict(_flat(point, "")) if isinstance(point, dict) else None
+        return dict(_flatten(point, "")) if isinstance(point, dict) else None
     except (ValueError, RecursionError):
         return None
 
 
-def _flat(point: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _flatten(point: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in point.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}/")
+            yield from _flatten(value, f"{prefix}{name}/")
         else:
             yield prefix + name, strict(value)
 

@@ -18,7 +18,7 @@ Params = dict[str, Any]
 FindMode = Literal["fit", "power", "binsearch"]
 StartMethod = Literal["auto", "spawn", "forkserver"]
 
-MOST_TIMED_SETTINGS = 10_000  # of a search that has a `time` and no `runs`
+MAX_TIMED_SETTINGS = 10_000  # of a search that has a `time` and no `runs`
 
 
 class Requirement(Struct, frozen=True):

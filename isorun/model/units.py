@@ -33,13 +33,13 @@ def parse_size(text: str) -> int:
 
 def parse_duration(text: str) -> float:
     """Parses `90`, `90s`, `1h30m` or `1:30:00` into seconds."""
-    seconds = _seconds(text.strip().lower().replace("_", ""))
+    seconds = _parse_seconds(text.strip().lower().replace("_", ""))
     if seconds is None or seconds > _LONGEST_DURATION:
         raise ValueError(f"{text!r} is not a duration; write seconds, or a form such as 90s, 1h30m or 1:30:00")
     return seconds
 
 
-def _seconds(text: str) -> float | None:
+def _parse_seconds(text: str) -> float | None:
     if len(text) > 100:
         return None
     if re.fullmatch(rf"{_NUMBER}(e[-+]?\d+)?", text):

@@ -45,7 +45,7 @@ from isorun.worker.signal_pipe import SignalPipe, stop_signals_not_ignored
 _STATUS_SECONDS = 1.0
 _LAST_WAIT_SECONDS = 3.0
 _BACKLOG_POLL = 0.01
-_MOST_LATE_READERS = 2  # how many logs of ended runs are read at once; more would take the CPU from the trainings
+_MAX_LATE_READERS = 2  # how many logs of ended runs are read at once; more would take the CPU from the trainings
 _NO_ADOPTION = "this system cannot adopt orphans, so clean-up relies on process groups and may miss a daemon"
 
 
@@ -68,14 +68,15 @@ class NodeAgent:
         self._selector.register(orders, selectors.EVENT_READ, self._take_orders)
         self._selector.register(self._signals.fd, selectors.EVENT_READ, self._take_signals)
         self._orphans, self._gpus, trees = OrphanReaper(), NodeGpus(host_info), TreeContext(self._selector, orders)
-        self._pool = WarmPool(self._gpus, self._orphans, trees, self._emit)
+        self._pool = WarmPool(self._gpus, self._orphans, trees, self._send_to_sweep)
         self._readers = ReaderPool(self._selector, self._orphans)
         self._resources = NodeResources(self._gpus, self._orphans, self._pool, PortAllocator(), trees)
         self._watchdog = HeartbeatWatchdog(timeout)
 
     def serve(self) -> None:
+        """Runs the node until its sweep hangs up and all attempts have ended."""
         gpus = self._gpus
-        self._emit(
+        self._send_to_sweep(
             NodeReady(
                 node=self._host.name,
                 gpus=[tracker.gpu for tracker in gpus.by_uuid.values()],
@@ -109,12 +110,12 @@ class NodeAgent:
         if not self._is_leaving and (self._inbox.closed or self._watchdog.has_expired):
             self._leave()
         elif beat := self._watchdog.beat_if_due():
-            self._emit(beat)
+            self._send_to_sweep(beat)
         for id, attempt in list(self._attempts.items()):
             if ending := attempt.advance(now):
                 self._endings[id] = ending
                 del self._attempts[id]
-        may_free = sum(ending.reads_beside_next_run for ending in self._endings.values()) < _MOST_LATE_READERS
+        may_free = sum(ending.reads_beside_next_run for ending in self._endings.values()) < _MAX_LATE_READERS
         for id, ending in list(self._endings.items()):
             if ending.advance(
                 now, node_was_signalled=self._was_signalled, node_is_leaving=self._is_leaving, may_free=may_free
@@ -139,7 +140,7 @@ class NodeAgent:
         if self._gpus.by_uuid:
             self._outbox.send(GpuStatuses(self._gpus.statuses(), self._lease.serial, sorted(self._gpus.leases.held)))
 
-    def _emit(self, message: FromNode) -> None:
+    def _send_to_sweep(self, message: FromNode) -> None:
         if self._is_leaving:
             return  # the sweep will read the endings from the disk
         if isinstance(message, Progress) and self._outbox.backlog:
@@ -169,20 +170,20 @@ class NodeAgent:
     def _take_signals(self) -> None:
         for number in self._signals.take()[:1]:
             self._was_signalled = True
-            self._emit(NodeSignalled(number))
+            self._send_to_sweep(NodeSignalled(number))
 
     def _start(self, order: StartAttempt) -> None:
         try:
-            attempt = AttemptSupervisor(order, self._resources, self._readers, self._host, self._emit)
+            attempt = AttemptSupervisor(order, self._resources, self._readers, self._host, self._send_to_sweep)
         except RunCannotStart as problem:
-            self._emit(AttemptEnded(run_id=order.run_id, seconds=0, start_error=str(problem)))
+            self._send_to_sweep(AttemptEnded(run_id=order.run_id, seconds=0, start_error=str(problem)))
         except OSError as error:
             # Too many ranks for the limit on open files is this run's fault.
             if error.errno == errno.EMFILE and (order.ranks or 1) > 1 and not self._attempts:
-                self._emit(AttemptEnded(run_id=order.run_id, seconds=0, start_error=describe_os_error(error)))
+                self._send_to_sweep(AttemptEnded(run_id=order.run_id, seconds=0, start_error=describe_os_error(error)))
                 return
-            self._emit(NodeFault(f"a run could not be started: {describe_os_error(error)}"))
-            self._emit(AttemptEnded.never_started(order.run_id))
+            self._send_to_sweep(NodeFault(f"a run could not be started: {describe_os_error(error)}"))
+            self._send_to_sweep(AttemptEnded.never_started(order.run_id))
         else:
             self._attempts[order.run_id] = attempt
             for running in self._attempts.values():

@@ -30,7 +30,7 @@ _FASTEST_SAMPLE = 0.1
 _SLOWEST_SAMPLE = 1.0
 _CAP_POLL = 0.1
 _ORPHAN_POLL = 0.02
-_LEAST_DEATH_SECONDS = 5.0
+_MIN_DEATH_SECONDS = 5.0
 _PEER_GRACE_SECONDS = 3.0  # the other ranks are most likely stuck in a collective, and cannot save anything
 _LOST_GPU_SECONDS = 2.0  # wait this long after losing a GPU, since a run that had done its work may still end well
 _MAX_WARNINGS = 20
@@ -114,10 +114,10 @@ class AttemptSupervisor:
             self._ranks.review()
         except OSError as error:  # review() starts a fresh process if a preloaded one fails, and that can fail too
             self._fail_node(f"a run could not be started: {describe_os_error(error)}")
-        self._enforce(now)
+        self._enforce_limits(now)
         if not self._ranks.is_empty() and now < self._give_up_at:
             self._metrics.advance(now)
-            self._sample(now)
+            self._sample_if_due(now)
             return None
         for tree in self._ranks.trees:
             tree.drain()
@@ -170,7 +170,7 @@ class AttemptSupervisor:
         self._terminated = True
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
 
-    def _enforce(self, now: float) -> None:
+    def _enforce_limits(self, now: float) -> None:
         ranks = self._ranks
         if any(tree.keeper_lost for tree in ranks.trees):
             self._stop_reason = self._stop_reason or "lost_keeper"
@@ -207,9 +207,9 @@ class AttemptSupervisor:
 
         One inside a hung driver or file system outlasts SIGKILL, and must not hold up the sweep.
         """
-        self._give_up_at = min(self._give_up_at, now + max(self._limits.release_timeout, _LEAST_DEATH_SECONDS))
+        self._give_up_at = min(self._give_up_at, now + max(self._limits.release_timeout, _MIN_DEATH_SECONDS))
 
-    def _sample(self, now: float) -> None:
+    def _sample_if_due(self, now: float) -> None:
         if now >= self._next_sample:
             # Often at first, so that a short run is measured too.
             self._next_sample = now + min(max((now - self._born) / 40, _FASTEST_SAMPLE), _SLOWEST_SAMPLE)
@@ -242,7 +242,7 @@ class AttemptSupervisor:
             return
         if self._limits.host_memory:
             self._next_cap_poll = now + _CAP_POLL
-            self._enforce(now)
+            self._enforce_limits(now)
 
     def _take_report(self, rank: int, report: reports.FromWorker) -> None:
         match report:

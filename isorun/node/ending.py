@@ -66,7 +66,7 @@ class PendingEnding:
         is_unconfirmed = self._confirm_at is not None
         is_slow = now >= self._since + _USUAL_SECONDS
         if self._is_released and self._metrics.result and not is_unconfirmed:
-            self._report()
+            self._report_ending()
             return True
         if is_slow and not is_unconfirmed and not self._is_saved and not self._metrics.disk_suspicion:
             self._is_saved = True
@@ -111,7 +111,7 @@ class PendingEnding:
         )
         return True
 
-    def _report(self) -> None:
+    def _report_ending(self) -> None:
         assert self._metrics.result
         ended = self._save()
         if not self._has_freed:

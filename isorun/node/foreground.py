@@ -43,7 +43,7 @@ def run_in_foreground(order: StartAttempt, pinning: dict[str, str]) -> int:
         for rank in range(order.ranks or 1):
             ranks.append(
                 subprocess.Popen(
-                    _command(order),
+                    _command_for(order),
                     cwd=order.launch.cwd,
                     env=env | (rank_variables(order, rank, port) if port else {}),
                     stdin=subprocess.DEVNULL if rank else None,
@@ -58,7 +58,7 @@ def run_in_foreground(order: StartAttempt, pinning: dict[str, str]) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _command(order: StartAttempt) -> list[str]:
+def _command_for(order: StartAttempt) -> list[str]:
     python = Interpreter.of(order.launch)
     if order.launch.command:
         return [*python.activation, *order.launch.command]

@@ -21,7 +21,7 @@ from isorun.policy.endings.verdict import disk_error
 _FULL = 64 << 10
 _LOW = GIB
 _LOW_SHARE = 0.05
-_MOST_PATHS = 200
+_MAX_PATHS = 200
 _BUS_ERROR = (-signal.SIGBUS, 128 + signal.SIGBUS)
 _PATH = re.compile(r"""'([^']+)'|"([^"]+)"|(?<![\w.])(/[^\s:;,]+)""")
 
@@ -80,9 +80,9 @@ def _likely_paths(order: StartAttempt) -> Iterator[str]:
     yield from (order.files.run_dir, cwd, env.get("TMPDIR", "/tmp"), os.path.expanduser("~/.cache"))
     arguments = order.launch.command[1:] if order.launch.command else order.entry.args if order.entry else []
     words = [*arguments, *order.launch.env.values(), *map(str, json.loads(order.params_json).values())]
-    paths = [os.path.join(cwd, word.rpartition("=")[2]) for word in words[:_MOST_PATHS]]
+    paths = [os.path.join(cwd, word.rpartition("=")[2]) for word in words[:_MAX_PATHS]]
     with contextlib.suppress(OSError), os.scandir(cwd) as entries:
-        paths += [entry.path for entry in itertools.islice(entries, _MOST_PATHS) if entry.is_symlink()]
+        paths += [entry.path for entry in itertools.islice(entries, _MAX_PATHS) if entry.is_symlink()]
     paths += [
         partition.mountpoint
         for partition in psutil.disk_partitions(all=True)

@@ -14,9 +14,9 @@ from isorun.worker.stacks import ALL_THREADS, MAIN_THREAD
 
 POLL_SECONDS = 0.02
 
-_MOST_CHILDREN = 16
+_MAX_CHILDREN = 16
 _SECONDS_EACH, _SECONDS_IN_ALL = 0.5, 10.0  # a process that is stuck in a driver never answers
-_MOST_PLACES = 3
+_MAX_PLACES = 3
 
 
 class StackDump:
@@ -32,7 +32,7 @@ class StackDump:
             for process in tree
             if procs.catches(process.pid, MAIN_THREAD) and "python" in procs.program(process.pid)
         ]
-        children = [process for process in able if process.pid not in workers][:_MOST_CHILDREN]
+        children = [process for process in able if process.pid not in workers][:_MAX_CHILDREN]
         self._to_ask = [*(process for process in able if process.pid in workers), *children]
         self._give_up_at = time.monotonic() + _SECONDS_IN_ALL
         self._asked: psutil.Process | None = None
@@ -48,7 +48,7 @@ class StackDump:
 
         It is empty if none was in the user's code.
         """
-        places = list(self._places.items())[:_MOST_PLACES]
+        places = list(self._places.items())[:_MAX_PLACES]
         return "".join(f"; {self._names.get(pid, 'a child process')} was at {place}" for place, pid in places)
 
     def advance(self, now: float) -> bool:
@@ -61,7 +61,7 @@ class StackDump:
             frames = stacks.frames_in_dump(self._files.log_tail(self._start))
             if not frames and self._signals:
                 if now >= self._answer_due:
-                    self._signal(self._asked, now)
+                    self._send_next_signal(self._asked, now)
                 return False
             if place := stacks.users_place(frames, self._workdir):
                 self._places.setdefault(place, self._asked.pid)
@@ -71,10 +71,10 @@ class StackDump:
         self._signals = [ALL_THREADS, MAIN_THREAD]
         self._files.note(f"the Python stack of process {self._asked.pid}:")
         self._start = self._size = self._files.log_size
-        self._signal(self._asked, now)
+        self._send_next_signal(self._asked, now)
         return False
 
-    def _signal(self, process: psutil.Process, now: float) -> None:
+    def _send_next_signal(self, process: psutil.Process, now: float) -> None:
         self._answer_due = now + _SECONDS_EACH
         with contextlib.suppress(psutil.Error):
             process.send_signal(self._signals.pop(0))

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _CHUNK = 1 << 16
 MARK = b"\x1eisorun "
 
-_MOST_NOISE = 100
+_MAX_NOISE = 100
 _decoder_for = functools.cache(msgspec.json.Decoder)
 
 
@@ -56,7 +56,7 @@ class MarkedMessageReader(MessageReader[T]):
 
     def __init__(self, fd: int, messages: Any) -> None:
         super().__init__(fd, messages)
-        self.noise: deque[str] = deque(maxlen=_MOST_NOISE)
+        self.noise: deque[str] = deque(maxlen=_MAX_NOISE)
         self.garbled = False  # a message was lost, so nothing after it can be trusted
 
     def receive(self) -> list[T]:

@@ -89,6 +89,7 @@ def lose(state: SweepState, node: NodeState, id: str, neighbours: int) -> Action
 
 
 def end(state: SweepState, ended: AttemptEnded) -> Actions:
+    """Judges an attempt that has ended, records that, and decides on a retry."""
     id = ended.run_id
     current = state.runs.states[ended.run_id]
     if isinstance(current, Probing):

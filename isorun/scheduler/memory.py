@@ -24,14 +24,14 @@ class MemoryProfiles:
 
     def of(self, run: Run) -> MemoryProfile:
         known = self._history.profiles
-        return known.get(self._group(run), EMPTY_PROFILE) if known else EMPTY_PROFILE
+        return known.get(self._group_id(run), EMPTY_PROFILE) if known else EMPTY_PROFILE
 
     def is_known(self, run: Run) -> bool:
         return self.of(run) != EMPTY_PROFILE
 
     def search_key(self, run: Run, hardware: str) -> SearchKey:
         sizes = sizes_of(run)
-        return self._group(run), f"{hardware}, dividing {sizes.total}" if sizes and sizes.total else hardware
+        return self._group_id(run), f"{hardware}, dividing {sizes.total}" if sizes and sizes.total else hardware
 
     def search_result(self, run: Run, hardware: str) -> BatchSearchResult | None:
         results = self.of(run).batch_searches
@@ -71,9 +71,9 @@ class MemoryProfiles:
 
     def update(self, run: Run, profile: MemoryProfile) -> Iterator[ProfileUpdated]:
         if profile != self.of(run):
-            yield ProfileUpdated(group=self._group(run), profile=profile)
+            yield ProfileUpdated(group=self._group_id(run), profile=profile)
 
-    def _group(self, run: Run) -> str:
+    def _group_id(self, run: Run) -> str:
         if (key := (run.experiment, run.id)) not in self._groups:
             self._groups[key] = memory_profiles.group_id(run)
         return self._groups[key]

@@ -102,6 +102,7 @@ class NodeState:
 
     @property
     def machine(self) -> Machine:
+        """Returns the node's GPUs and running runs, in the form that placement takes."""
         if self._machine is None:
             sweep = self._sweep
             running = [assignment.request for assignment in self.assignments]
@@ -114,6 +115,7 @@ class NodeState:
         return Place(self.name if self.is_remote else None, [gpu.index for gpu in gpus])
 
     def offer(self, waiting: Sequence[ResourceRequest], elsewhere: frozenset[ResourceRequest]) -> NodeOffer:
+        """Returns which waiting run could start on this node, and the GPUs to lease for that."""
         if not self._offer or (self._offer.waiting, self._offer.waiting_elsewhere) != (waiting, elsewhere):
             chosen = fitting.place(waiting, self.machine, elsewhere)
             here = [request for request in waiting if request not in elsewhere]

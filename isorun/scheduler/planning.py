@@ -53,7 +53,7 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
     if not proposal.calls or any(call.retry_failed for call in proposal.calls):
         state.breakers.clear()  # the edit may be the fix
     before = set(_waiting(state))
-    yield from _adopt(state, agenda, keeps_held_back=bool(state.breakers))
+    yield from _switch_to_agenda(state, agenda, keeps_held_back=bool(state.breakers))
     yield from rereading.ask_for_all(state)
     if is_edit:
         after = set(_waiting(state))
@@ -72,12 +72,14 @@ def advance(state: SweepState) -> Actions:
             break
         yield from _take_news(state, news)
         if agenda.must_be_rebuilt:
-            yield from _adopt(state, _new_agenda(state, agenda.sweep, agenda.selection), keeps_held_back=True)
+            yield from _switch_to_agenda(
+                state, _new_agenda(state, agenda.sweep, agenda.selection), keeps_held_back=True
+            )
     for experiment in list(state.agenda.open_searches.runs_left):
         yield from _require(state, experiment)
 
 
-def _cancel(state: SweepState, id: str) -> Actions:
+def _cancel_run(state: SweepState, id: str) -> Actions:
     history = state.history.runs.get(id)
     current = state.runs.states.get(id)
     if history is None or history.has_ended:
@@ -99,7 +101,7 @@ def cancel_call(state: SweepState, call: Call) -> Actions:
         yield ExperimentCancelled(experiment=identity)
     for id, run in list(state.history.runs.items()):
         if call.includes(id, run.plan.experiment):
-            yield from _cancel(state, id)
+            yield from _cancel_run(state, id)
 
 
 def allow_deletion(state: SweepState, asked: DeletionAsked) -> Actions:
@@ -122,7 +124,7 @@ def _waiting(state: SweepState) -> dict[str, RunState]:
     return state.runs.of_type(Queued, BackingOff, AwaitingBatchSize, HeldBack, AwaitingParents, Starting)
 
 
-def _adopt(state: SweepState, agenda: Agenda, *, keeps_held_back: bool) -> Actions:
+def _switch_to_agenda(state: SweepState, agenda: Agenda, *, keeps_held_back: bool) -> Actions:
     listed = agenda.in_order()
     news = agenda.advance()
     state.agenda = agenda

@@ -22,6 +22,7 @@ def ask_if_outdated(state: SweepState, id: str) -> Actions:
 
 
 def ask(state: SweepState, runs: list[OutdatedRun]) -> Actions:
+    """Has these runs' metrics read again, unless that is already under way."""
     new = [outdated for outdated in runs if outdated.run.plan.id not in state.rereading]
     if new and not state.shutdown.has_begun:
         state.rereading.update(outdated.run.plan.id for outdated in new)

@@ -28,6 +28,7 @@ class RunTable:
         return sum(len(self._by_type[kind]) for kind in types)
 
     def move(self, id: str, new: RunState | None) -> None:
+        """Changes a run's state, after checking that the transition is allowed. None removes the run."""
         old = self.states.get(id)
         assert type(new) in TRANSITIONS[type(old)], f"run {id} cannot go from {old} to {new}"
         if old is not None:

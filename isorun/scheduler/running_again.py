@@ -52,7 +52,7 @@ def requeue_or_reset(state: SweepState, agenda: Agenda, proposal: RunsProposed) 
     for run in anew:  # forget the memory settings too, since they may be what went wrong
         yield from state.profiles.update(run, EMPTY_PROFILE)
     if proposal.start_over:
-        yield from _reset(state, agenda, anew, proposal.start_over)
+        yield from _reset_runs(state, agenda, anew, proposal.start_over)
     for run in filter(agenda.has_ended, anew):
         yield RunRequeued(id=run.id, reason="asked for again")
 
@@ -79,7 +79,7 @@ def _due_runs(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> 
     return [run for run in agenda.runs.values() if is_due(run) and agenda.is_picked(run)]
 
 
-def _reset(state: SweepState, agenda: Agenda, runs: list[Run], start_over: StartOver) -> Actions:
+def _reset_runs(state: SweepState, agenda: Agenda, runs: list[Run], start_over: StartOver) -> Actions:
     history = state.history
     ids = []
     for run in runs:

@@ -34,7 +34,7 @@ class Scheduler:
         """Applies one event, and returns the actions that follow. `now` is on the monotonic clock."""
         self.state.now = now
         actions = []
-        for action in itertools.chain(_react(self.state, event), planning.advance(self.state)):
+        for action in itertools.chain(_dispatch(self.state, event), planning.advance(self.state)):
             if isinstance(action, Entry):  # apply it at once, so that the code which yielded it sees its effect
                 self.state.history.apply(action)
                 self.state.agenda.take(action)
@@ -42,7 +42,7 @@ class Scheduler:
         return actions
 
 
-def _react(state: SweepState, event: events.Event) -> Actions:
+def _dispatch(state: SweepState, event: events.Event) -> Actions:
     match event:
         case events.NodeReported() if event.node in state.nodes.by_id:
             yield from _on_report(state, state.nodes.by_id[event.node], event)

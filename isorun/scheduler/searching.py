@@ -29,9 +29,9 @@ def next_to_propose(state: SweepState) -> SearchProgress | None:
         return None
     ready: list[SearchProgress] = []
     for experiment in state.runs_to_propose():
-        if _has_room(state, _least_request(state, experiment)):
+        if _has_room(state, _smallest_request(state, experiment)):
             in_turn = state.agenda.open_searches.in_turn(experiment)
-            ready += itertools.islice((progress for progress in in_turn if not _waits(state, progress)), 1)
+            ready += itertools.islice((progress for progress in in_turn if not _has_waiting_run(state, progress)), 1)
     return min(ready, key=lambda progress: (len(progress.settings), progress.number), default=None)
 
 
@@ -44,7 +44,7 @@ def add_spare_seed(state: SweepState) -> bool:
         return False
     for race in state.agenda.open_races():
         experiment = race.entrants[0].runs[0].experiment
-        if experiment not in state.requests or not _has_room(state, _least_request(state, experiment)):
+        if experiment not in state.requests or not _has_room(state, _smallest_request(state, experiment)):
             continue
         entrant = race.spare_seed()
         if entrant and state.agenda.is_picked(entrant.run_with(len(entrant.runs))):
@@ -101,7 +101,7 @@ def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Ac
                 yield ObjectiveMissing(experiment.name, objective.metric, list(logged))
 
 
-def _least_request(state: SweepState, experiment: Experiment) -> ResourceRequest:
+def _smallest_request(state: SweepState, experiment: Experiment) -> ResourceRequest:
     """Returns the smallest request that a run of this experiment might make.
 
     Under `gpu_memory: auto` it may fit any gap.
@@ -110,7 +110,7 @@ def _least_request(state: SweepState, experiment: Experiment) -> ResourceRequest
     return structs.replace(request, booking=1) if experiment.gpu_memory == "auto" and request.gpus else request
 
 
-def _waits(state: SweepState, progress: SearchProgress) -> bool:
+def _has_waiting_run(state: SweepState, progress: SearchProgress) -> bool:
     kinds: tuple[type, ...] = (Queued, AwaitingBatchSize)
     if progress.search.seconds:  # wait for a finishing run's ending, which may use up the search's time
         kinds += (Finishing,)

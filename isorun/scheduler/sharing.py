@@ -14,7 +14,7 @@ from isorun.scheduler.actions import FilePlan
 from isorun.scheduler.states import Lost
 from isorun.scheduler.sweep_state import SweepState
 
-_MOST_REPEATS = 3
+_MAX_REPEATS = 3
 _CURE = 'save that file under {run_dir}, or set `cwd: "{run_dir}"`'
 
 
@@ -38,13 +38,13 @@ def review(history: SweepHistory, run: RunHistory, use: FileUse, verdict: Verdic
         if is_news or _adds_turns(history, entry):
             entries.append(entry)
         if is_news and not warnings:
-            warnings.append(_warning(run, finding, takes_turns=bool(entry.experiments)))
+            warnings.append(_shared_file_warning(run, finding, takes_turns=bool(entry.experiments)))
     if clashes:
         clash = max(clashes, key=lambda clash: (clash.kind == "lost", clash.is_proven))
         if proven and not warnings:
             text = f"it had to run again, since other runs write {clash.path} too; {_CURE}"
             warnings.append(AttemptWarning("shared_file", text))
-        return Review(_discarded(run, clash, verdict), warnings, entries)
+        return Review(_discarding_verdict(run, clash, verdict), warnings, entries)
     families = history.taking_turns.get(run.plan.experiment or "")
     if families and verdict.status == "ok" and use.fingerprint and families.keys().isdisjoint(use.written):
         entries.insert(0, SharingEnded(experiment=run.plan.experiment or ""))
@@ -138,14 +138,14 @@ def _adds_turns(history: SweepHistory, entry: FileShared) -> bool:
     return any(is_inherited is None or (entry.is_inherited and not is_inherited) for is_inherited in known)
 
 
-def _discarded(run: RunHistory, clash: Clash, verdict: Verdict) -> Verdict:
+def _discarding_verdict(run: RunHistory, clash: Clash, verdict: Verdict) -> Verdict:
     if verdict.status == "cancelled":
         return Verdict("cancelled", is_discarded=True)
     other = _name_of(clash.other_run, run)
     if clash.kind == "lost":
         error = f"it read {clash.path}, but {other} had overwritten the one that it needs; have each run {_CURE}"
         return Verdict("failed", error=error, is_discarded=True)
-    if _repeats(run) >= _MOST_REPEATS:
+    if _repeats(run) >= _MAX_REPEATS:
         error = f"{other} changes {clash.path} even while it runs on its own, so no result would be its own; {_CURE}"
         return Verdict("failed", error=error, is_discarded=True)
     if clash.kind == "inherited":
@@ -155,7 +155,7 @@ def _discarded(run: RunHistory, clash: Clash, verdict: Verdict) -> Verdict:
     return Verdict("interrupted", error=error, is_discarded=True)
 
 
-def _warning(run: RunHistory, finding: Clash | Overwrite, *, takes_turns: bool) -> AttemptWarning:
+def _shared_file_warning(run: RunHistory, finding: Clash | Overwrite, *, takes_turns: bool) -> AttemptWarning:
     own = f"run {run.plan.id[:8]}"
     other = _name_of(finding.other_run, run)
     if isinstance(finding, Clash) and finding.kind == "inherited":

@@ -53,7 +53,9 @@ def take_snapshot(state: SweepState) -> StatusSnapshot:
     to_come = sum(state.runs_to_propose().values())
     table = state.runs
     waiting = state.waiting + to_come
-    rows = [_row(node, placed, state.now) for node in state.nodes.by_id.values() for placed in node.runs.values()]
+    rows = [
+        _running_row(node, placed, state.now) for node in state.nodes.by_id.values() for placed in node.runs.values()
+    ]
     seconds_left = None
     if rows and (done := table.done.total()):
         usual = state.busy_seconds / done
@@ -65,7 +67,7 @@ def take_snapshot(state: SweepState) -> StatusSnapshot:
     only = list(state.agenda.selection.globs)
     held_back = list(table.of_type(HeldBack))
     ended = dict(table.done)
-    best = _best(state)
+    best = _best_run(state)
     return StatusSnapshot(nodes, rows, ended, total, waiting, why, later, seconds_left, best, only, held_back)
 
 
@@ -74,13 +76,13 @@ def _slots(node: NodeState) -> list[GpuSlot]:
     return [structs.replace(slot, booked=0) for slot in node.machine.slots]
 
 
-def _best(state: SweepState) -> BestRun | None:
+def _best_run(state: SweepState) -> BestRun | None:
     if not (objective := state.objective) or not (best := state.agenda.best_run.find()):
         return None
     return BestRun(state.history.runs[best[1]].plan.label, objective.metric, objective.sign * best[0])
 
 
-def _row(node: NodeState, current: OnNode, now: float) -> RunningRow:
+def _running_row(node: NodeState, current: OnNode, now: float) -> RunningRow:
     assignment = current.assignment
     progress = current.assignment.progress
     return RunningRow(

@@ -39,11 +39,11 @@ def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actio
         used: dict[NodeState, None] = {}
         while state.nodes.usable:
             waiting, turn_waits = sharing.whose_turn(state, _current_requests(state))
-            offers = _offers(state, waiting)
+            offers = _offers_by_node(state, waiting)
             if not (best := _best_leased(state, offers)):
                 break
             used[best[0]] = None
-            yield from _assign(state, *best)
+            yield from _assign_gpus(state, *best)
         yield from (WarmUp(node.id, list(_likely_next(state, node))) for node in used)
     for node, offer in offers.items():
         if lease := node.leases.ask_for(offer.to_lease, state.now):
@@ -95,7 +95,7 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
     yield Send(node.id, order)
 
 
-def _offers(state: SweepState, waiting: list[ResourceRequest]) -> dict[NodeState, NodeOffer]:
+def _offers_by_node(state: SweepState, waiting: list[ResourceRequest]) -> dict[NodeState, NodeOffer]:
     nodes = state.nodes.usable
     elsewhere = multi_node.waiting_elsewhere(
         state.runs.queue.counts(), nodes, lambda request, node: node.runs_ahead(request)
@@ -137,7 +137,7 @@ def _current_requests(state: SweepState) -> list[ResourceRequest]:
         requests = state.runs.queue.requests()
         has_moved = False
         for run in list(map(state.next_in_line, requests)):
-            queued = _queued(state, run)
+            queued = _queued_state(state, run)
             if (request := _request_now(state, run, queued)) != queued.request:
                 state.runs.move(run.id, structs.replace(queued, request=request))
                 has_moved = True
@@ -145,7 +145,7 @@ def _current_requests(state: SweepState) -> list[ResourceRequest]:
             return requests
 
 
-def _queued(state: SweepState, run: Run) -> Queued:
+def _queued_state(state: SweepState, run: Run) -> Queued:
     queued = state.runs.states[run.id]
     assert isinstance(queued, Queued)
     return queued
@@ -168,10 +168,10 @@ def _request_now(state: SweepState, run: Run, queued: Queued) -> ResourceRequest
     return resource_requests.for_first_attempt(request, profile, machines, state.sweep.busy_above)
 
 
-def _assign(state: SweepState, node: NodeState, placement: Placement) -> Actions:
+def _assign_gpus(state: SweepState, node: NodeState, placement: Placement) -> Actions:
     run = state.next_in_line(placement.request)
     hardware = hardware_of(placement.gpus)
-    search = _queued(state, run).search
+    search = _queued_state(state, run).search
     if not search and _needs_search(state, run, placement.gpus):
         if (key := state.profiles.search_key(run, hardware)) in state.runs.searches:
             state.runs.move(run.id, AwaitingBatchSize(key))
@@ -179,7 +179,7 @@ def _assign(state: SweepState, node: NodeState, placement: Placement) -> Actions
         search = BatchProbing(run, key, hardware)
     growth = GrowthMonitor(run.experiment.host_memory or node.ready.host_total)
     assignment = Assignment(run, node.id, placement.gpus, placement.request, state.now, growth, state.objective)
-    plan = _plan(state, run, search, node, placement.gpus)
+    plan = _plan_attempt(state, run, search, node, placement.gpus)
     state.runs.move(run.id, Starting(assignment, plan, search))
     yield PrepareAttempt(plan)
 
@@ -191,8 +191,12 @@ def _needs_search(state: SweepState, run: Run, gpus: list[Gpu]) -> bool:
     return state.history.runs[run.id].settings is None and not state.profiles.search_result(run, hardware_of(gpus))
 
 
-def _plan(state: SweepState, run: Run, search: BatchProbing | None, node: NodeState, gpus: list[Gpu]) -> AttemptPlan:
-    sharers = _most_at_once(state, node) * min(node.ready.sharers, _runs_in_all(state)) * (run.experiment.ranks or 1)
+def _plan_attempt(
+    state: SweepState, run: Run, search: BatchProbing | None, node: NodeState, gpus: list[Gpu]
+) -> AttemptPlan:
+    sharers = (
+        _max_runs_at_once(state, node) * min(node.ready.sharers, _runs_in_all(state)) * (run.experiment.ranks or 1)
+    )
     threads = max(1, node.ready.cores // sharers) if sharers > 1 else None
     history = state.history.runs[run.id]
     sizes = sizes_of(run)
@@ -212,7 +216,7 @@ def _plan(state: SweepState, run: Run, search: BatchProbing | None, node: NodeSt
     return AttemptPlan(run, history.plan.dir, number, gpus, settings, changes, threads, objective, None, skipped, files)
 
 
-def _most_at_once(state: SweepState, node: NodeState) -> int:
+def _max_runs_at_once(state: SweepState, node: NodeState) -> int:
     sweep = state.sweep
     widths = {request.gpus for request in state.requests.values()}
     shares = sweep.per_gpu if any(experiment.gpu_memory for experiment in state.requests) else 1
@@ -239,9 +243,11 @@ def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
         if isinstance(current, Starting | Probing) and current.search:
             yield current.plan
         elif fitting and (run := state.selected[min(fitting).pop(0).position]).experiment.program.kind != "command":
-            yield _plan(state, run, _queued(state, run).search, node, gpus)
+            yield _plan_attempt(state, run, _queued_state(state, run).search, node, gpus)
         elif not fitting and (progress := state.agenda.search_of.get(assignment.run.id)) and progress.left:
-            yield _plan(state, assignment.run, None, node, gpus)  # the search's next run will start just like this one
+            yield _plan_attempt(
+                state, assignment.run, None, node, gpus
+            )  # the search's next run will start just like this one
 
 
 def _reason_for_attempt(history: RunHistory, changes: Params) -> str | None:

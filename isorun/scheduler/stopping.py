@@ -25,10 +25,11 @@ def check_deadline(state: SweepState) -> Actions:
     if state.now >= state.shutdown.deadline.stop:
         yield from stop_as_asked(state, "time_limit")
     if state.now >= state.shutdown.deadline.kill:
-        yield from _kill(state)
+        yield from _kill_runs(state)
 
 
 def drain(state: SweepState) -> Actions:
+    """Starts no more runs, and lets the running ones finish."""
     if not state.shutdown.has_begun:
         state.shutdown.was_asked = True
         yield Draining(state.in_progress)
@@ -47,7 +48,7 @@ def take_signal(state: SweepState, received: SignalReceived) -> Actions:
         return
     shutdown.signal = shutdown.signal or number
     if number == signal.SIGINT and not received.by_node and state.now > shutdown.stopping_since + _ECHO_SECONDS:
-        yield from _kill(state)
+        yield from _kill_runs(state)
     yield from _stop(state, number)
 
 
@@ -78,7 +79,7 @@ def _stop(state: SweepState, cause: Literal["time_limit", "request", "error"] | 
         yield Stopping(cause, state.in_progress)
 
 
-def _kill(state: SweepState) -> Actions:
+def _kill_runs(state: SweepState) -> Actions:
     if not (shutdown := state.shutdown).has_killed:
         give_up = min(shutdown.deadline.give_up, state.now + _KILL_SECONDS)
         shutdown.has_killed, shutdown.deadline = True, structs.replace(shutdown.deadline, give_up=give_up)

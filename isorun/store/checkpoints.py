@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Iterator
 from isorun.model.outcome import Checkpoint
 
 _USUAL_NAME = re.compile(r"(?i).*\.(pt|pth|ckpt|safetensors|keras|pth\.tar)|(checkpoint|ckpt)[-_]?\d+")
-_MOST_LOOKED_AT = 2000
+_MAX_LOOKED_AT = 2000
 
 
 def newest_matching(run_dir: str, pattern: str, skipped: Container[tuple[str, int]]) -> Checkpoint | None:
@@ -25,7 +25,7 @@ def newest_matching(run_dir: str, pattern: str, skipped: Container[tuple[str, in
 
 def newest_by_name(run_dir: str) -> Checkpoint | None:
     """Returns the newest file that is named like a checkpoint, for a run with no `resume.from`."""
-    paths = itertools.islice(_walk(run_dir), _MOST_LOOKED_AT)
+    paths = itertools.islice(_walk(run_dir), _MAX_LOOKED_AT)
     found = _newest_first(run_dir, (path for path in paths if _USUAL_NAME.fullmatch(os.path.basename(path))))
     return Checkpoint(*found[0]) if found else None
 

@@ -48,6 +48,7 @@ class AttemptPaths(NamedTuple):
 
     @classmethod
     def beside(cls, log: str) -> "AttemptPaths":
+        """Returns the paths of an attempt's files, given that of its log."""
         stem = log.removesuffix(".log")
         suffixes = ("metrics.jsonl", "params.json", "memory.json", "ending.json", "wandb.yaml", "stop", "files")
         return cls(log, *(f"{stem}.{suffix}" for suffix in suffixes))

@@ -59,6 +59,7 @@ def may_be_alive(output: Path, timeout: float) -> bool:
 
 
 def tidy(output: Path) -> None:
+    """Deletes unfinished downloads, and restores a run's folder if a kill interrupted its replacement."""
     for old in (output / FOLDER).glob("*.old"):
         if not (output / old.stem).exists():
             old.rename(output / old.stem)

@@ -47,7 +47,7 @@ class JournalReader:
                     file.seek(0)
                 # A last line without a newline was cut off by a crash, and was never acted on.
                 for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
-                    self._take(line)
+                    self._apply_line(line)
         except FileNotFoundError:
             self._start_over()
         except OSError as error:
@@ -64,7 +64,7 @@ class JournalReader:
         self._last_line = b""
         self._has_entries = self._has_text = False
 
-    def _take(self, line: bytes) -> None:
+    def _apply_line(self, line: bytes) -> None:
         self.size, self._count, self._last_line = self.size + len(line), self._count + 1, line
         try:
             entry, self._has_entries = _decode(line), True

@@ -32,7 +32,7 @@ class LockHolder(msgspec.Struct, frozen=True):
 def live_holder(folder: Path) -> LockHolder | None:
     try:
         with (folder / NAME).open("rb") as file:
-            return _living(file.fileno(), _try_flock(file.fileno(), fcntl.LOCK_SH))
+            return _living_holder(file.fileno(), _try_flock(file.fileno(), fcntl.LOCK_SH))
     except OSError:
         return None
 
@@ -40,7 +40,7 @@ def live_holder(folder: Path) -> LockHolder | None:
 def dead_holder(folder: Path) -> tuple[LockHolder, float] | None:
     """Returns the sweep that died holding the lock, if any, and the time of its last heartbeat."""
     with contextlib.suppress(OSError), (folder / NAME).open("rb") as file:
-        if not _living(file.fileno(), _try_flock(file.fileno(), fcntl.LOCK_SH)) and (
+        if not _living_holder(file.fileno(), _try_flock(file.fileno(), fcntl.LOCK_SH)) and (
             holder := _named_in(file.fileno())
         ):
             return holder, os.fstat(file.fileno()).st_mtime
@@ -63,7 +63,7 @@ def _named_in(fd: int) -> LockHolder | None:
         return None
 
 
-def _living(fd: int, got_flock: bool | None) -> LockHolder | None:
+def _living_holder(fd: int, got_flock: bool | None) -> LockHolder | None:
     holder = _named_in(fd)
     if got_flock is False or holder is None:
         return holder
@@ -84,7 +84,7 @@ class Lock:
             folder.mkdir(parents=True, exist_ok=True)
             self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                self._take(folder)
+                self._acquire(folder)
             except BaseException:
                 os.close(self._fd)
                 raise
@@ -102,11 +102,11 @@ class Lock:
             fcntl.flock(self._fd, fcntl.LOCK_UN)  # a fork of this process may share the descriptor
         os.close(self._fd)
 
-    def _take(self, folder: Path) -> None:
+    def _acquire(self, folder: Path) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while (got_flock := _try_flock(self._fd, fcntl.LOCK_EX)) is False and time.monotonic() < deadline:
             time.sleep(0.02)
-        holder = _living(self._fd, got_flock)
+        holder = _living_holder(self._fd, got_flock)
         if holder or got_flock is False:
             who = f" (pid {holder.pid} on {holder.host})" if holder else ""
             hint = f"; if it has died, its lock lapses within {STALE_SECONDS} s" if got_flock else ""

@@ -30,7 +30,7 @@ def noted(file: Path | None, output: Path, *, stays: bool) -> Iterator[None]:
     with contextlib.suppress(OSError, ValueError):  # a home that is read-only must not keep a sweep from running
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(msgspec.json.encode(RecentSweep(str(file) if file else None, str(output))))
-        for old in (other for other, sweep in _notes() if not _is_recent(sweep)):
+        for old in (other for other, sweep in _saved_notes() if not _is_recent(sweep)):
             old.unlink()
     try:
         yield
@@ -41,7 +41,7 @@ def noted(file: Path | None, output: Path, *, stays: bool) -> Iterator[None]:
 
 
 def recent_sweeps() -> list[RecentSweep]:
-    return sorted((sweep for _, sweep in _notes() if _is_recent(sweep)), key=lambda sweep: sweep.output)
+    return sorted((sweep for _, sweep in _saved_notes() if _is_recent(sweep)), key=lambda sweep: sweep.output)
 
 
 def _folder() -> Path:
@@ -53,7 +53,7 @@ def _folder() -> Path:
     return Path(state, "isorun", socket.gethostname())
 
 
-def _notes() -> Iterator[tuple[Path, RecentSweep]]:
+def _saved_notes() -> Iterator[tuple[Path, RecentSweep]]:
     for path in _folder().glob("*.json"):
         with contextlib.suppress(OSError, msgspec.DecodeError):
             yield path, msgspec.json.decode(path.read_bytes(), type=RecentSweep)

@@ -160,7 +160,7 @@ class Results:
         planned = self.planned.get(run.plan.id)
         outcome = self._outcome(run)
         ends = [self._end_of(run, attempt) for attempt in run.attempts]
-        attempts = [self._attempt(run, attempt, end) for attempt, end in zip(run.attempts, ends, strict=True)]
+        attempts = [self._attempt_record(run, attempt, end) for attempt, end in zip(run.attempts, ends, strict=True)]
         verdict = Verdict(run.status) if run.status in ("pending", "cancelled") else ends[-1].verdict
         totals: dict[str, Any] = totals_of(run)
         warnings = [
@@ -311,7 +311,7 @@ class Results:
         warnings = list(attempt.early_warnings)
         return AttemptConcluded(id=run.plan.id, verdict=verdict, metrics=attempt.metrics, warnings=warnings)
 
-    def _attempt(self, run: RunHistory, attempt: AttemptHistory, end: AttemptConcluded) -> Attempt:
+    def _attempt_record(self, run: RunHistory, attempt: AttemptHistory, end: AttemptConcluded) -> Attempt:
         start = attempt.start
         given = attempt.start.checkpoint
         return Attempt(

@@ -69,6 +69,7 @@ def _await_answer(path: Path, output: Path, holder: lock.LockHolder) -> Answer |
 
 
 def pending(output: Path, me: lock.LockHolder) -> dict[Path, Request]:
+    """Returns the requests that wait for this sweep, by their files."""
     requests = {}
     with contextlib.suppress(OSError):
         for path in (output / FOLDER / name for name in os.listdir(output / FOLDER) if name.endswith(".json")):

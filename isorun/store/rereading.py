@@ -90,6 +90,7 @@ class RunFiles:
             self._unsaved.remove(path)
 
     def metrics(self, curves: Collection[str] = ()) -> RunMetrics:
+        """Reads the metrics of all the run's attempts."""
         run = RunMetrics(self._outdated.objective, self.points, curves)
         for file in self._outdated.files:
             run.read_attempt(file, self._run.plan.params)

@@ -356,11 +356,11 @@ class Agenda:
             if followed.is_complete:
                 continue
             if not (followed.unsettled or followed.searching or followed.waits_for or self.races.holds_up(name)):
-                self._complete(followed)
+                self._mark_complete(followed)
             elif self._is_new:  # the runs made for the last choice of the best stay listed until there is a new one
                 self._follow_best(followed, self._history.rankings.get(name, []))
 
-    def _complete(self, followed: Followed) -> None:
+    def _mark_complete(self, followed: Followed) -> None:
         followed.is_complete = True
         if with_top := [stage for stage in followed.stages if stage.after.top]:
             runs = (self._history.runs[run.id] for run in self._sorted(followed.runs))
@@ -373,14 +373,14 @@ class Agenda:
             if changes and followed.has_earlier_choice:
                 self.must_be_rebuilt = True
                 return
-            self._release(followed)
+            self._release_held_work(followed)
             self._follow_best(followed, followed.choice.best)
         for stage in followed.stages:
             if later := self._followed.get(stage.experiment.name):
                 later.waits_for.discard(followed.name)
                 self._look_at(later)
 
-    def _release(self, followed: Followed) -> None:
+    def _release_held_work(self, followed: Followed) -> None:
         held = followed.held
         followed.held = []
         for work in held:

@@ -107,9 +107,11 @@ class _Finder:
             position = headings.get(stream, {}) | counters
             for tag, value in point.items():
                 if sightings := self._seen.get(Origin(source, tag)):
-                    self._note(sightings, value, position, row, point, is_own_stream=source == self._objective.source)
+                    self._note_value(
+                        sightings, value, position, row, point, is_own_stream=source == self._objective.source
+                    )
 
-    def _note(
+    def _note_value(
         self, seen: _Sightings, value: Any, position: Position, row: int, point: Point, *, is_own_stream: bool
     ) -> None:
         seen.count += 1

@@ -29,6 +29,7 @@ class Choice(NamedTuple):
         return len({row.rank for row in self.rows}) < len(self.rows)
 
     def notices(self) -> Iterator[ParentsChosen]:
+        """Yields a notice for each stage: the settings that it takes, and those that tie or are passed over."""
         for name, top in dict.fromkeys((stage.experiment.name, stage.after.top or 0) for stage in self.stages):
             taken = self.rows[:top]
             tied = [row for row in self.rows[top:] if row.rank == taken[-1].rank]

@@ -18,7 +18,7 @@ SUPERSEDED = AttemptWarning("superseded", "its parent is no longer among the bes
 def about_curve(run: RunHistory, outcome: Outcome, objective: Objective | None) -> Iterator[AttemptWarning]:
     curve = outcome.curve
     if outcome.diverged:
-        yield _diverged(run, outcome, outcome.diverged)
+        yield _diverged_warning(run, outcome, outcome.diverged)
     if run.status in ENDED_WELL:
         yield from (_requirement_missed(required, value) for required, value in outcome.missed)
     yield from _inexact_resume(run.attempts[max(curve.first_attempt, run.discarded) :], objective)
@@ -45,7 +45,7 @@ def about_batch(run: RunHistory) -> list[AttemptWarning]:
     return warnings
 
 
-def _diverged(run: RunHistory, outcome: Outcome, name: str) -> AttemptWarning:
+def _diverged_warning(run: RunHistory, outcome: Outcome, name: str) -> AttemptWarning:
     logged = (attempt.metrics.last for attempt in reversed(counted_attempts(run, outcome.curve)))
     value = next((last[name] for last in logged if name in last), None)
     if math.isfinite(number(value) or 0):

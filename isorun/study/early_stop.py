@@ -46,12 +46,12 @@ class ReportFollower:
         if not is_new_report:
             return None
         if report > self.inherited:
-            return self._overdue or self._judge(rules, value, leader)
+            return self._overdue or self._apply_rules(rules, value, leader)
         # A stop that was due when the run was interrupted waits for a new report, which shows where it resumed.
-        self._overdue = self._overdue or self._judge(rules, value, None)
+        self._overdue = self._overdue or self._apply_rules(rules, value, None)
         return None
 
-    def _judge(self, rules: EarlyStopRules, value: float, leader: Leader | None) -> EarlyStop | None:
+    def _apply_rules(self, rules: EarlyStopRules, value: float, leader: Leader | None) -> EarlyStop | None:
         curve = self.curve
         if curve.count <= rules.warmup:
             return None

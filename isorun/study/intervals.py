@@ -11,7 +11,7 @@ Verdict = Literal["baseline", "better", "worse", "same", "undecided"]
 Values = Mapping[Hashable, float]  # a setting's results, by seed
 
 RISK = 0.045  # the chance that any interval is wrong. The rest of 5% allows for noise that is not quite normal
-_MOST_SEEDS = 1000
+_MAX_SEEDS = 1000
 _FINEST_STEP = 1e-4  # as a share of the values' range. Anything finer counts as continuous
 
 
@@ -33,9 +33,9 @@ class Difference(NamedTuple):
 
     def seeds_needed(self, risk: float, sign: int, margin: float | None) -> int | None:
         count = self.seeds + 1
-        while count <= _MOST_SEEDS and verdict_of(self.interval(risk, count), sign, margin) == "undecided":
+        while count <= _MAX_SEEDS and verdict_of(self.interval(risk, count), sign, margin) == "undecided":
             count += 1 + count // 20
-        return count if count <= _MOST_SEEDS else None
+        return count if count <= _MAX_SEEDS else None
 
 
 def risk_of_each(settings: int, looks: int, *, is_baseline_picked: bool) -> float:

@@ -8,7 +8,7 @@ from isorun.model.metrics import COUNTERS, OUTER_COUNTERS, Position
 from isorun.study.series import Series, compare
 
 _TELLING_DIGITS = 4  # a value with this many digits is unlikely to come twice by chance
-_MOST_BEFORE_TRAINING = 3  # values that an attempt may report before its first counter
+_MAX_BEFORE_TRAINING = 3  # values that an attempt may report before its first counter
 _INNER_COUNTERS = {*COUNTERS} - {*OUTER_COUNTERS}
 
 
@@ -58,7 +58,11 @@ class Overlap:
         return self._series.values[0] == first and not is_flat
 
     def start_of_repeat(self) -> int | None:
-        """Returns the index from which the new attempt repeats the end of the old curve, value for value."""
+        """Returns the index in the old curve's last series at which the new attempt starts to repeat its values
+        exactly.
+
+        Returns None if there is no such match, or if it could be chance.
+        """
         piece = self._latest
         values = self._series.values[self.start :]
         known = piece.series.values[piece.start : piece.stop]
@@ -173,7 +177,7 @@ class Overlap:
 
 
 def _first_with_position(series: Series) -> int | None:
-    return next((at for at in range(min(len(series), _MOST_BEFORE_TRAINING + 1)) if series.position(at)), None)
+    return next((at for at in range(min(len(series), _MAX_BEFORE_TRAINING + 1)) if series.position(at)), None)
 
 
 def _is_evenly_spaced(series: Series) -> bool:

@@ -93,7 +93,9 @@ class Ranking:
         by_setting: dict[str, list[RunHistory]] = {}
         for run in runs:
             by_setting.setdefault(self.setting_of(run.plan), []).append(run)
-        rows = [self._row(alike, seeds) for seeds in by_setting.values() for alike in self._by_conditions(seeds)]
+        rows = [
+            self._setting_row(alike, seeds) for seeds in by_setting.values() for alike in self._by_conditions(seeds)
+        ]
         rows.sort(key=self.key_of_setting)
         ranks = _shared_ranks(list(map(self.key_of_setting, rows)), [_is_finite(row.mean) for row in rows])
         return [row._replace(rank=rank) for row, rank in zip(rows, ranks, strict=True)]
@@ -125,7 +127,7 @@ class Ranking:
             key = self._settings[ancestor.id]
         return key
 
-    def _row(self, runs: list[RunHistory], all_seeds: list[RunHistory]) -> RankedSetting:
+    def _setting_row(self, runs: list[RunHistory], all_seeds: list[RunHistory]) -> RankedSetting:
         outcomes = [self.outcome(run) for run in runs if run.status == "ok"]
         known = [outcome.value for outcome in outcomes if outcome.value is not None]
         has_missed = any(outcome.missed for outcome in outcomes)

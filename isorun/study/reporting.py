@@ -8,7 +8,7 @@ from isorun.model.metrics import strict
 from isorun.study.curve import Curve
 from isorun.study.overlap import Piece
 
-_MOST_AT_ONCE = 20_000
+_MAX_AT_ONCE = 20_000
 
 
 class CurveReporter:
@@ -26,7 +26,7 @@ class CurveReporter:
         known = 0 if starts_anew or not sent else sum(piece.stop - piece.start for piece in sent)
         inherited = sum(piece.reports for piece in curve.pieces if piece.attempt != self._attempt)
         values = ((reported.report, strict(reported.value)) for reported in curve.values(skipped=known))
-        while (batch := list(itertools.islice(values, _MOST_AT_ONCE))) or starts_anew:
+        while (batch := list(itertools.islice(values, _MAX_AT_ONCE))) or starts_anew:
             yield ObjectiveReported(self._run_id, batch, starts_anew, inherited)
             starts_anew = False
 

@@ -74,6 +74,7 @@ class SearchProgress:
         self.has_converged = since_best >= self.search.patience
 
     def ending(self) -> SearchEnded:
+        """Returns the notice that says why the search has ended."""
         tried = len(self.settings)
         if self.at_target:
             return SearchEnded(self.search.label, "target", tried)

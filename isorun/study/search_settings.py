@@ -11,7 +11,7 @@ from isorun.model.entries import SettingProposed
 from isorun.model.history import SweepHistory
 from isorun.model.plan import Experiment, Params, Run, Search, canonical
 
-_MOST_EXCLUDED = 100_000  # after this many excluded settings in a row, the space counts as used up
+_MAX_EXCLUDED = 100_000  # after this many excluded settings in a row, the space counts as used up
 
 
 def setting_at(search: Search, positions: Sequence[float], given: Params | None = None) -> Params:
@@ -51,9 +51,9 @@ def is_new(search: Search, setting: Params, taken: Container[str]) -> bool:
 def new_settings(search: Search, taken: Container[str]) -> Iterator[Params]:
     """Yields every setting that has not been tried, in a fixed order."""
     excluded = 0
-    for setting in _completions(search, search.fixed, search.axes):
+    for setting in _all_settings_from(search, search.fixed, search.axes):
         excluded = 0 if (runs := runs_of(search, setting)) else excluded + 1
-        if excluded > _MOST_EXCLUDED:
+        if excluded > _MAX_EXCLUDED:
             return
         if runs and not any(run.id in taken for run in runs):
             yield setting
@@ -68,17 +68,17 @@ def count_left(search: Search, tried: int, taken: Container[str]) -> int:
     return sum(1 for _ in itertools.islice(new_settings(search, taken), wanted))
 
 
-def _completions(search: Search, setting: Params, axes: Sequence[Axis]) -> Iterator[Params]:
+def _all_settings_from(search: Search, setting: Params, axes: Sequence[Axis]) -> Iterator[Params]:
     open_names = {"seed", *(axis.name for axis in axes)}
     if any(open_names.isdisjoint(exclude) and matches(setting, exclude) for exclude in search.excludes if axes):
         return
     if not axes:
         yield setting
     elif not axes[0].applies_to(setting):
-        yield from _completions(search, setting, axes[1:])
+        yield from _all_settings_from(search, setting, axes[1:])
     else:
         for value in axes[0].values():
-            yield from _completions(search, setting | {axes[0].name: value}, axes[1:])
+            yield from _all_settings_from(search, setting | {axes[0].name: value}, axes[1:])
 
 
 def _varying_names(experiment: Experiment, searched: Sequence[str]) -> set[str]:

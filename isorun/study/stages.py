@@ -88,7 +88,10 @@ def _with_parent_params(text: str, parent: Run) -> Any:
 
 
 def ancestor_params(parent: Run, generations: int) -> Params:
-    """Returns an ancestor's params, with their placeholders as the child of `parent` would write them."""
+    """Returns the params of the ancestor `generations` up, where 1 is `parent`.
+
+    Placeholders are rewritten for a child of `parent`: `{run_dir}` becomes `{parent.dir}`, and so on.
+    """
     params = parent.params if generations == 1 or not parent.parent else ancestor_params(parent.parent, generations - 1)
     return dict(map_texts(params, lambda text: seen_from_child(text).replace("{run_dir}", "{parent.dir}")))
 

@@ -26,6 +26,7 @@ def compare_all(samples: Sequence[Sample], baseline: int, sign: int, margin: flo
 
 
 def compare(sample: Sample, baseline: Sample, risk: float, sign: int, margin: float | None) -> Comparison:
+    """Returns a setting's difference from the baseline, with its interval and verdict."""
     gap = (sample.mean or 0) - (baseline.mean or 0)
     if not (difference := difference_of(sample.values, baseline.values)):
         return Comparison("undecided", gap)

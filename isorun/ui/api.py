@@ -13,7 +13,7 @@ from isorun.ui.run import run_and_report, seconds_in, with_overrides
 from isorun.ui.terminal.progress import Terminal
 from isorun.ui.text import printable
 
-_MOST_WARNINGS = 30
+_MAX_WARNINGS = 30
 
 
 def sweep(
@@ -50,7 +50,7 @@ def sweep(
     # No table is printed here, and a doubtful number must not go unremarked.
     texts = (f"{warning.kind}: {warning.text}" for record in summary.selected for warning in record.warnings)
     if not quiet:
-        for text in list(dict.fromkeys(texts))[:_MOST_WARNINGS]:
+        for text in list(dict.fromkeys(texts))[:_MAX_WARNINGS]:
             print(f"isorun: {printable(text)}", file=sys.stderr)
     return summary.records
 

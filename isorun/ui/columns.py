@@ -15,7 +15,7 @@ from isorun.store.seeds import MeanAndDeviation, SeedGroup, spread_of
 from isorun.ui.numbers import show_apart, show_number
 from isorun.ui.text import short, show_status
 
-MOST_METRICS = 3
+MAX_METRICS = 3
 _UNINTERESTING = 3  # metrics from this place in `_INTEREST` on are shown last
 # The first pattern that matches a metric's name gives its place among the columns. Lower comes first.
 _INTEREST = [
@@ -52,11 +52,13 @@ class Table(NamedTuple):
         return [self.value(column, row) for column in self.columns]
 
     def value(self, column: Column, row: SeedGroup) -> Any:
+        """Returns the value of one cell."""
         if column.of_row:
             return column.of_row(row)
         return _of_setting(column, row, self.shows_pruned) if self.is_grouped else column.value(row.records[0])
 
     def grid(self) -> Grid:
+        """Returns the table with each cell as text."""
         by_column = [[self.value(column, row) for row in self.rows] for column in self.columns]
         cells = [_show_column(column, values) for column, values in zip(self.columns, by_column, strict=True)]
         has_text = (any(isinstance(value, str | list | dict) for value in values) for values in by_column)
@@ -125,7 +127,7 @@ def make_table(rows: list[SeedGroup], results: Results, names: Sequence[str], *,
 
 def _usual_keys(records: Sequence[Record], results: Results, *, is_grouped: bool) -> list[str]:
     params = dict.fromkeys(name for record in records for name in results.shown_params(record.id))
-    metrics = [name for name in telling_metrics(records, results) if name not in COUNTERS][:MOST_METRICS]
+    metrics = [name for name in telling_metrics(records, results) if name not in COUNTERS][:MAX_METRICS]
     return [
         "name",
         *(f"params.{name}" for name in params if name != "seed" or not is_grouped),

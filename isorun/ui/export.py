@@ -133,10 +133,10 @@ def history_rows(records: Sequence[Record], results: Results) -> Iterable[list[A
 def write_rows(header: list[str], rows: Iterable[list[Any]], out: TextIO) -> None:
     writer = csv.writer(out)
     writer.writerow(header)
-    writer.writerows([_cell(value) for value in row] for row in rows)
+    writer.writerows([_csv_cell(value) for value in row] for row in rows)
 
 
-def _cell(value: Any) -> str:
+def _csv_cell(value: Any) -> str:
     text = "" if value is None else as_text(strict(value))
     # A spreadsheet would run such text as a formula.
     is_formula = isinstance(value, str) and text != "-Infinity" and text.lstrip(" ").startswith(_FORMULA_STARTS)

@@ -74,6 +74,7 @@ class _Background:
         self._pipe: int | None = pipe
 
     def serve(self, *, is_answered: bool) -> NoReturn:
+        """Runs the sweep or hands the call to the one that is running, answers the caller, and exits."""
         try:
             leave_terminal(self._output)
             if is_answered:

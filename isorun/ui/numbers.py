@@ -7,7 +7,7 @@ from typing import Any
 from isorun.store.seeds import MeanAndDeviation
 from isorun.ui.text import short
 
-_MOST_EXTRA_DIGITS = 5
+_MAX_EXTRA_DIGITS = 5
 _ROWS_TO_TELL_APART = 10
 
 
@@ -28,7 +28,7 @@ def show_apart(values: Sequence[Any]) -> list[str]:
     exact = {
         f"{mean:.12g}" if isinstance(mean := getattr(value, "mean", value), float) else str(mean) for value in first
     }
-    for extra in range(_MOST_EXTRA_DIGITS + 1):
+    for extra in range(_MAX_EXTRA_DIGITS + 1):
         if len({_as_read(show_number(value, extra)) for value in first}) >= len(exact):
             break
     return [show_number(value, extra) for value in values]

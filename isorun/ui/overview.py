@@ -6,7 +6,7 @@ from isorun.model.metrics import COUNTERS
 from isorun.model.plan import label, without_seed
 from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup, by_seed
-from isorun.ui.columns import MOST_METRICS, Column, Table, known_columns, telling_metrics
+from isorun.ui.columns import MAX_METRICS, Column, Table, known_columns, telling_metrics
 
 
 def overview_rows(records: Sequence[Record], results: Results, *, each_run: bool) -> tuple[list[SeedGroup], bool]:
@@ -36,7 +36,7 @@ def overview(rows: list[SeedGroup], results: Results, also: str = "", *, is_grou
             columns.append(known["status"])
     else:
         columns = [rank, known["id"]._replace(value=lambda record: record.id[:8]), name, known["status"]]
-    keys = ["objective", "selected_with", *(f"metrics.{name}" for name in metrics[:MOST_METRICS]), "seconds"]
+    keys = ["objective", "selected_with", *(f"metrics.{name}" for name in metrics[:MAX_METRICS]), "seconds"]
     keys += ["warnings"] if is_grouped else ["peak_gpu_bytes", "peak_host_bytes", "warnings"]
     table = Table([*columns, *(known[key] for key in keys)], rows, is_grouped, shows_pruned=True)
     filled = (column for column in table.columns if any(table.value(column, row) not in (None, "") for row in rows))

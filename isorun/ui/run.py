@@ -25,7 +25,7 @@ from isorun.ui.terminal.progress import Terminal
 
 LAST_OUTPUT_SECONDS = 3.0  # how long a terminal may take to print the rest, once the sweep has been told to end
 
-_LEAST_NOTIFY_SECONDS = 1.0
+_MIN_NOTIFY_SECONDS = 1.0
 
 
 class SweepSummary(Struct, frozen=True):
@@ -107,7 +107,7 @@ def run_and_report(
     if print_summary:
         terminal.print(lambda: print_summary(summary))
     if plan.notify and outcome.worked_on:
-        seconds = max(_LEAST_NOTIFY_SECONDS, min(NOTIFY_SECONDS, ends_at - time.monotonic()))
+        seconds = max(_MIN_NOTIFY_SECONDS, min(NOTIFY_SECONDS, ends_at - time.monotonic()))
         if problem := _notify(plan, summary, seconds):
             terminal.say(problem)
     return summary

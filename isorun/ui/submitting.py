@@ -25,7 +25,7 @@ from isorun.store import journal, reserved_names
 from isorun.store.code.kept import CodeAtCall
 from isorun.study.code_versions import files_of
 
-_MOST_REPEATS_TRIED = 20  # how many earlier versions of the same call are compared with today's code
+_MAX_REPEATS_TRIED = 20  # how many earlier versions of the same call are compared with today's code
 
 
 class Submission(NamedTuple):
@@ -135,7 +135,7 @@ class _Versions:
             if canonical({key: value for key, value in earlier.items() if key not in ours}) == wanted
         )
         for tried, earlier in enumerate(repeats):
-            if self._is_same(earlier["code"], is_tried=tried < _MOST_REPEATS_TRIED) or (
+            if self._is_same(earlier["code"], is_tried=tried < _MAX_REPEATS_TRIED) or (
                 not tried and self._has_used_no_edited_file(earlier)
             ):
                 return earlier, False

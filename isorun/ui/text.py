@@ -18,6 +18,7 @@ def printable(text: str) -> str:
 
 
 def short(value: Any, digits: int = 4) -> str:
+    """Returns a value as short text: a number to a few digits, and long text cut off."""
     if isinstance(value, float) and isinstance(strict(value), float):
         return f"{value:.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:.{digits}g}"
     text = "" if value is None else as_text(strict(value))

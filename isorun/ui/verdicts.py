@@ -14,7 +14,7 @@ from isorun.study.outcome import totals_of
 from isorun.study.verdicts import Comparison, compare_all
 from isorun.ui.overview import setting_label
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 class Contender(NamedTuple):
@@ -90,7 +90,7 @@ def conclusions(stages: Sequence[Sequence[Record]], results: Results) -> Iterato
         if len(contenders) > 1 and any(len(contender.group.finished) > 1 for contender in contenders):
             yield conclusion_about(contenders, left_out(records, contenders, results))
         elif len(contenders) > 1 and is_searched:
-            yield Conclusion(_optimistic(contenders[0].group.records[0].name, len(records)), [])
+            yield Conclusion(_optimism_notice(contenders[0].group.records[0].name, len(records)), [])
 
 
 def left_out(records: Sequence[Record], contenders: Sequence[Contender], results: Results) -> str:
@@ -126,11 +126,11 @@ def _describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comp
         return f"{who} is better than {beaten}, at 95% confidence."
     if not open_ones:
         rest = ", and better than the rest" if len(same) < len(rivals) else ""
-        return f"{who} is within the margin of {_named(same)}{rest}, at 95% confidence."
-    close = _named([rival for rival, _ in open_ones])
+        return f"{who} is within the margin of {_list_names(same)}{rest}, at 95% confidence."
+    close = _list_names([rival for rival, _ in open_ones])
     if all(rival.sample.lacks_a_seed or winner.sample.lacks_a_seed for rival, _ in open_ones):
         return f"{who} ranks first, but cannot be told from {close}, since a seed has failed or diverged."
-    return f"{who} ranks first, but cannot be told from {close}{_advice(winner, open_ones)}."
+    return f"{who} ranks first, but cannot be told from {close}{_advice_on_seeds(winner, open_ones)}."
 
 
 def _is_rival(other: Contender, winner: Contender) -> bool:
@@ -138,7 +138,7 @@ def _is_rival(other: Contender, winner: Contender) -> bool:
     return winner.group.setting.has_missed or not other.group.setting.has_missed
 
 
-def _advice(winner: Contender, open_ones: Sequence[tuple[Contender, Comparison]]) -> str:
+def _advice_on_seeds(winner: Contender, open_ones: Sequence[tuple[Contender, Comparison]]) -> str:
     if any(len(side.group.finished) > 1 and not side.sample.values for side in (winner, open_ones[0][0])):
         return ", since seeds that give identical values or replay the chosen run are no evidence"
     needed = [comparison.seeds_needed for _, comparison in open_ones]
@@ -147,14 +147,14 @@ def _advice(winner: Contender, open_ones: Sequence[tuple[Contender, Comparison]]
     return ""
 
 
-def _named(contenders: Sequence[Contender]) -> str:
-    names = [f"`{contender.title}`" for contender in contenders[:_MOST_NAMED]]
-    if len(contenders) > _MOST_NAMED:
-        names.append(show_count(len(contenders) - _MOST_NAMED, "other"))
+def _list_names(contenders: Sequence[Contender]) -> str:
+    names = [f"`{contender.title}`" for contender in contenders[:_MAX_NAMED]]
+    if len(contenders) > _MAX_NAMED:
+        names.append(show_count(len(contenders) - _MAX_NAMED, "other"))
     return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _optimistic(name: str, runs: int) -> str:
+def _optimism_notice(name: str, runs: int) -> str:
     after = as_yaml({"after": {"name": name, "top": 3, "inherit": True}}, compact=True)
     advice = f"To confirm it, add the experiment `{{name: confirm, {after}, seeds: 5}}`."
     return f"The best of {runs:,} runs was probably lucky too, so its value is optimistic. {advice}"

@@ -72,7 +72,7 @@ class Waiter:
             ours = [history.runs[id] for id in history.listed if self._is_ours(history.runs[id].plan)]
             saved = read_status(output, holder) if holder else None
             if terminal:
-                self._show(ours, terminal)
+                self._print_progress(ours, terminal)
                 if saved:
                     terminal.show(saved[0])
             open_runs = [run.plan for run in ours if not run.has_ended]
@@ -91,7 +91,7 @@ class Waiter:
         if not has_ended:
             self.results = self._open()
         if terminal:
-            self._show([run for run in self.results.runs if self._is_ours(run.plan)], terminal)
+            self._print_progress([run for run in self.results.runs if self._is_ours(run.plan)], terminal)
 
     def _are_left_out(self, plans: list[RunPlanned], status: StatusSnapshot) -> bool:
         if not (plans and (status.only or status.held_back)):
@@ -104,7 +104,7 @@ class Waiter:
     def _is_ours(self, plan: RunPlanned) -> bool:
         return not self._call or self._call.includes(plan.id, plan.experiment)
 
-    def _show(self, runs: list[RunHistory], terminal: Terminal) -> None:
+    def _print_progress(self, runs: list[RunHistory], terminal: Terminal) -> None:
         for run in runs:
             for news in range(self._shown.get(run.plan.id, 0), _news_count(run)):
                 attempt = run.attempts[news // 2]

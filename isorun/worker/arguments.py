@@ -27,7 +27,7 @@ def follow_argparse(args: list[str], seed: int | None, report_ignored: Callable[
     names = {f"--{name}" for name in (run.params if run else ()) if name != "seed" or seed is None}
     names |= {name.replace("_", "-") for name in names}  # as `flags.dashes` spells them
     if flags := {word: name[2:] for word in args if (name := word.partition("=")[0]) in names}:
-        when_imported("argparse", lambda module: _watch(module.ArgumentParser, flags, report_ignored))
+        when_imported("argparse", lambda module: _watch_argparse(module.ArgumentParser, flags, report_ignored))
     if args:
         when_imported("argparse", lambda module: _watch_booleans(module.ArgumentParser))
 
@@ -53,7 +53,7 @@ def _watch_fire(parser: Any) -> None:
     parser.DefaultParseValue = parse_value
 
 
-def _watch(parser_type: Any, unparsed: dict[str, str], report_ignored: Callable[[list[str]], None]) -> None:
+def _watch_argparse(parser_type: Any, unparsed: dict[str, str], report_ignored: Callable[[list[str]], None]) -> None:
     parse = parser_type.parse_known_args
 
     @functools.wraps(parse)

@@ -96,9 +96,10 @@ def announce_ranks() -> None:
 
 
 def record(*mappings: Mapping[str, Any]) -> None:
+    """Appends one point to the run's metrics file."""
     point: dict[str, Any] = {}
     for values in mappings:
-        _gather(values, "", point)
+        _add_values(values, "", point)
     if point.keys() <= _MARKS:
         return
     point["_time"] = round(time.time(), 3)
@@ -152,14 +153,14 @@ def plain(value: Any) -> Any:
         raise TypeError from error
 
 
-def _gather(values: Mapping[Any, Any], prefix: str, point: dict[str, Any]) -> None:
+def _add_values(values: Mapping[Any, Any], prefix: str, point: dict[str, Any]) -> None:
     for key, value in values.items():
         name = f"{prefix}{key}"
         try:
             point[name] = plain(value)
         except TypeError:
             if isinstance(value, Mapping) and prefix.count("/") < 20:
-                _gather(value, f"{name}/", point)
+                _add_values(value, f"{name}/", point)
             elif name not in _dropped:
                 _dropped.add(name)
                 warn("dropped_value", f"the metric {name} is a {type(value).__name__}, not plain data, and was dropped")

@@ -33,13 +33,13 @@ class MemoryCounters:
                     self._queue.report("HostPeak", size=int(line.split()[1]) * 1024)
 
     def _start(self) -> None:
-        thread = threading.Thread(target=self._follow, name="isorun-counters", daemon=True)
+        thread = threading.Thread(target=self._sample_until_stopped, name="isorun-counters", daemon=True)
         thread.start()
         # A thread that is inside torch when the interpreter ends aborts the process.
         atexit.register(thread.join, 1)
         atexit.register(self._stopped.set)
 
-    def _follow(self) -> None:
+    def _sample_until_stopped(self) -> None:
         for look in itertools.count(1):
             if self._stopped.wait(_LOOK_SECONDS):
                 return

@@ -48,7 +48,7 @@ def _run_function(target: str, name: str, workdir: str, seed: int | None, import
     # Lightning starts its other ranks by running this module, and they must call the function too.
     main.__spec__ = ModuleSpec("isorun.worker.relaunch_rank", None)
     os.environ[CALL] = json.dumps([target, name, sys.path[0], seed, import_path])
-    _record(call_function(target, name, sys.path[0], seed, import_path))
+    _record_result(call_function(target, name, sys.path[0], seed, import_path))
 
 
 def call_function(target: str, name: str, folder: str, seed: int | None, import_path: list[str]) -> Any:
@@ -64,7 +64,7 @@ def call_function(target: str, name: str, folder: str, seed: int | None, import_
         module = _import_file(target) if target.endswith(".py") else importlib.import_module(target)
         function = functools.reduce(getattr, name.split("."), module)
     seed_generators(seed)  # again, so that the draws do not depend on what the imports consumed
-    result = _call(function, run.params, seeded=seed is not None)
+    result = _call_with_params(function, run.params, seeded=seed is not None)
     return importlib.import_module("asyncio").run(result) if inspect.iscoroutine(result) else result
 
 
@@ -92,7 +92,7 @@ def _import_file(path: str) -> ModuleType:
     return module
 
 
-def _call(function: Callable[..., Any], params: dict[str, Any], *, seeded: bool) -> Any:
+def _call_with_params(function: Callable[..., Any], params: dict[str, Any], *, seeded: bool) -> Any:
     try:
         accepted = inspect.signature(function).parameters
     except ValueError:  # a compiled function has no signature
@@ -106,7 +106,7 @@ def _call(function: Callable[..., Any], params: dict[str, Any], *, seeded: bool)
     return function(**params)
 
 
-def _record(result: Any) -> None:
+def _record_result(result: Any) -> None:
     marks = {client.SOURCE: "returned", **client.from_this_rank()}
     if isinstance(result, Mapping):
         client.record(result, marks)

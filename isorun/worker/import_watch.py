@@ -30,19 +30,19 @@ class ImportWatch:
         self._logging_is_set_up = False
         self._draws = random.getstate()
         self._depth = 0
-        hooks.around_imports(self._is_watched, self._before, self._after)
+        hooks.around_imports(self._is_watched, self._before_import, self._after_import)
 
     def _is_watched(self, name: str) -> bool:
         """Returns whether to watch this import. Those that happen inside a watched one are part of it."""
         return not self._depth and (name in self._listed if self._listed else preload.is_known(name))
 
-    def _before(self) -> None:
+    def _before_import(self) -> None:
         self._untouched &= variables() == self._environment
         self._logging_is_set_up = bool("logging" in sys.modules and sys.modules["logging"].root.handlers)
         self._draws = random.getstate()
         self._depth += 1
 
-    def _after(self, name: str, module: ModuleType | None) -> None:
+    def _after_import(self, name: str, module: ModuleType | None) -> None:
         self._depth -= 1
         self._environment = variables()  # variables that the library set would also be set if it were preloaded
         # Lightning draws a random number as it loads; undo that, so that cold and warm runs match.

@@ -95,10 +95,11 @@ class _Keeper:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def keep(self) -> None:
+        """Waits until the worker and all that it started have ended, and tells the node."""
         report(self._control, "Forked", keeper=os.getpid(), worker=self._worker)
         while living := self._reap():
-            self._signal(living)
-            self._listen()
+            self._send_due_signals(living)
+            self._wait_for_events()
         self._kill_group()
         report(self._control, "Emptied", stragglers=list(self._stragglers.values())[:100])
 
@@ -119,7 +120,7 @@ class _Keeper:
             if living or not _has_children():
                 return living
 
-    def _signal(self, living: list[int]) -> None:
+    def _send_due_signals(self, living: list[int]) -> None:
         now = time.monotonic()
         if self._terminated is not None and self._killing_since is None:
             if now >= self._terminate_at:
@@ -150,7 +151,7 @@ class _Keeper:
             with contextlib.suppress(OSError):
                 os.killpg(self._worker, signal.SIGKILL)
 
-    def _listen(self) -> None:
+    def _wait_for_events(self) -> None:
         killing = self._killing_since is not None
         calm = self._worker_ended is None and self._terminated is None and not killing
         poll = select.poll()

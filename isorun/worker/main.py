@@ -70,7 +70,7 @@ def main(queue_fd: str, orders_fd: str) -> None:
         fast_exit.note_own_files()
     pid = os.getpid()
     try:
-        _work(order["entry"] | order["hooks"], queue, is_warm=bool(order["run_settings"]))
+        _run_training(order["entry"] | order["hooks"], queue, is_warm=bool(order["run_settings"]))
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise
@@ -90,7 +90,7 @@ def _apply_run_settings(cwd: str, env: dict[str, str], log: str) -> None:
         os.dup2(file.fileno(), 2)
 
 
-def _work(call: dict[str, Any], queue: Writer, *, is_warm: bool) -> None:
+def _run_training(call: dict[str, Any], queue: Writer, *, is_warm: bool) -> None:
     counters = MemoryCounters(queue)
     pid = os.getpid()
     was_told_to_stop = _listen_for_signals()

@@ -49,7 +49,7 @@ class _Guard:
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if not level:
-            self._check([name, *(f"{name}.{item}" for item in fromlist or ())])
+            self._check_import([name, *(f"{name}.{item}" for item in fromlist or ())])
         try:
             return self._real_import(name, globals, locals, fromlist, level)
         except BaseException as error:
@@ -57,10 +57,10 @@ class _Guard:
             raise
 
     def _import_module(self, name: str, package: str | None = None) -> Any:
-        self._check([name])
+        self._check_import([name])
         return self._real_import_module(name, package)
 
-    def _check(self, names: Sequence[str]) -> None:
+    def _check_import(self, names: Sequence[str]) -> None:
         if names[0].partition(".")[0] in getattr(sys, "stdlib_module_names", ("os", "sys")):
             return
         for at, step in reversed(list(enumerate(self._waiting))):
@@ -68,7 +68,7 @@ class _Guard:
             is_reached = any(f"{name}.".startswith(f"{module}.") for name in names)
             if not is_reached and step.brought.isdisjoint(names):
                 continue
-            if os.getpid() == self._pid and (why := self._difference(preload.package_of(names[0]))):
+            if os.getpid() == self._pid and (why := self._what_has_changed(preload.package_of(names[0]))):
                 self._give_up(step.module, why)
             if is_reached:  # this import has brought the earlier ones with it
                 del self._waiting[: at + 1]
@@ -76,7 +76,7 @@ class _Guard:
         if not self._waiting and builtins.__import__ == self._import:
             _set_hooks(self._real_import, self._real_import_module)
 
-    def _difference(self, package: str) -> str | None:
+    def _what_has_changed(self, package: str) -> str | None:
         if changed := sorted({name for name, _ in variables().items() ^ self._variables.items()}):
             return f"set {changed[0]}"
         added_in_front = list(itertools.takewhile(lambda folder: folder not in self._path, sys.path))

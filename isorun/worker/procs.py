@@ -41,8 +41,10 @@ def resume_when_orphaned() -> None:
 
 def children(pid: int) -> list[int]:
     if not LISTS_CHILDREN:
-        return [int(other) for other in _listed("/proc") if other.isdigit() and _stat(int(other))[1:2] == [str(pid)]]
-    threads = _listed(f"/proc/{pid}/task")
+        return [
+            int(other) for other in _list_folder("/proc") if other.isdigit() and _stat(int(other))[1:2] == [str(pid)]
+        ]
+    threads = _list_folder(f"/proc/{pid}/task")
     return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
@@ -83,7 +85,7 @@ def send_below(parent: int, pid: int, number: int) -> bool:
 
 def program(pid: int) -> str:
     """Returns the name of a process's executable, which for a script is its interpreter's."""
-    return os.path.basename(_link(f"/proc/{pid}/exe"))
+    return os.path.basename(_read_link(f"/proc/{pid}/exe"))
 
 
 def is_self_launched_rank(pid: int) -> bool:
@@ -102,7 +104,7 @@ def open_and_mapped_files(pid: int) -> set[str]:
 
 
 def open_files(pid: int) -> set[str]:
-    return {_link(f"/proc/{pid}/fd/{fd}") for fd in _listed(f"/proc/{pid}/fd")} - {""}
+    return {_read_link(f"/proc/{pid}/fd/{fd}") for fd in _list_folder(f"/proc/{pid}/fd")} - {""}
 
 
 def own_data_files() -> set[str]:
@@ -111,12 +113,12 @@ def own_data_files() -> set[str]:
 
 
 def reads_a_pipe(pid: int) -> bool:
-    return _link(f"/proc/{pid}/fd/0").startswith("pipe:")
+    return _read_link(f"/proc/{pid}/fd/0").startswith("pipe:")
 
 
 def close_all_but(kept: set[int]) -> None:
     # Listing the descriptors takes one too. If none is left, the limit is low enough to try them all.
-    for fd in map(int, _listed("/proc/self/fd") or _listed("/dev/fd") or range(os.sysconf("SC_OPEN_MAX"))):
+    for fd in map(int, _list_folder("/proc/self/fd") or _list_folder("/dev/fd") or range(os.sysconf("SC_OPEN_MAX"))):
         if fd > 2 and fd not in kept:
             with contextlib.suppress(OSError):
                 os.close(fd)
@@ -126,14 +128,14 @@ def _stat(pid: int) -> list[str]:
     return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
-def _link(path: str) -> str:
+def _read_link(path: str) -> str:
     try:
         return os.readlink(path)
     except OSError:
         return ""
 
 
-def _listed(folder: str) -> list[str]:
+def _list_folder(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
     except OSError:

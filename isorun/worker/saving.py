@@ -12,6 +12,7 @@ _MORE_THAN_A_SIGACTION = 512  # bytes, enough for C's `struct sigaction` on any 
 
 
 def protect(owner: type, *methods: str) -> None:
+    """Wraps these saving methods so that SIGTERM waits until they return."""
     for name in methods:
         if (original := getattr(owner, name, None)) and not hasattr(original, _MARK):
             setattr(owner, name, _holding_sigterm(original))

@@ -25,6 +25,7 @@ class SignalPipe:
         self._earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in catching}
 
     def take(self) -> list[int]:
+        """Returns the numbers of the signals that have arrived since the last call."""
         try:
             return list(os.read(self.fd, 1 << 16))
         except OSError:

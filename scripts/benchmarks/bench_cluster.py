@@ -118,7 +118,7 @@ def measure(runs: int = 100_000, seconds: float = 0) -> None:
 
     # One decision: look at every node, choose among their offers, and plan the attempt.
     decisions: list[float] = []
-    offers, assign, began = starting._offers, starting._assign, [0.0]
+    offers, assign, began = starting._offers_by_node, starting._assign_gpus, [0.0]
 
     def begin(*args: Any) -> object:
         began[0] = time.perf_counter()
@@ -135,7 +135,7 @@ def measure(runs: int = 100_000, seconds: float = 0) -> None:
         Path(scratch, "train.py").write_text("def fit(a, b): ...")
         grid = {"a": list(range(100)), "b": list(range(runs // 100))}
         sweep = {"workdir": scratch, "experiments": [{"entry": "train.py:fit", "grid": grid}]}
-        with mock.patch.object(starting, "_offers", begin), mock.patch.object(starting, "_assign", finish):
+        with mock.patch.object(starting, "_offers_by_node", begin), mock.patch.object(starting, "_assign_gpus", finish):
             records = isorun.sweep(sweep, quiet=True)
 
     attempts = [attempt for record in records for attempt in record.attempts if attempt.status == "ok"]

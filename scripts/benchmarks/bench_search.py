@@ -43,7 +43,7 @@ from isorun.sources.search.question import Trial
 from isorun.study.early_stop import Leader, ReportFollower
 from isorun.study.search_settings import runs_of
 
-WORKERS, MOST_SPENT, RANDOM_TRAININGS = 4, 100, 100
+WORKERS, MAX_SPENT, RANDOM_TRAININGS = 4, 100, 100
 
 
 def search_over(space: Params, seed: int, method: str = "bayes") -> Search:
@@ -191,7 +191,7 @@ def training_spent(task: Task, method: Any, seed: int) -> float:
 
     for _ in range(WORKERS):
         start(0)
-    while due and due[0][0] * WORKERS < MOST_SPENT:
+    while due and due[0][0] * WORKERS < MAX_SPENT:
         now, number, row, report = heapq.heappop(due)
         if (value := task.curves[row][report]) <= task.target:
             return now * WORKERS
@@ -200,7 +200,7 @@ def training_spent(task: Task, method: Any, seed: int) -> float:
             start(now)
         else:
             heapq.heappush(due, (now + task.costs[row][report + 1], number, row, report + 1))
-    return MOST_SPENT
+    return MAX_SPENT
 
 
 def compare(folder: Path, methods: list[str], seeds: range, out: Path) -> None:

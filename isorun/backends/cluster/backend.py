@@ -41,10 +41,10 @@ class ClusterBackend(Backend):
         self._polled_at = self._next_check = 0.0
 
     @abc.abstractmethod
-    def _resize(self, state: SweepState) -> None: ...
+    def _adjust_nodes(self, state: SweepState) -> None: ...
 
     @abc.abstractmethod
-    def _most_nodes(self) -> int: ...
+    def _max_nodes_to_hold(self) -> int: ...
 
     def poll(self, seconds: float) -> list[Event]:
         self._polled_at = time.monotonic()
@@ -64,7 +64,7 @@ class ClusterBackend(Backend):
             if remote.is_over:
                 self._remove(remote)
         self._budget.record_work(state.in_progress, state.runs.done.total() + state.ooms_that_killed_nodes)
-        self._resize(state)
+        self._adjust_nodes(state)
         if state.runs.queue and not self._is_closing and not self._remotes and not self._can_ask_again:
             raise self._no_node_left()
 
@@ -137,12 +137,12 @@ class ClusterBackend(Backend):
 
     @property
     def _can_ask_again(self) -> bool:
-        return not self._budget.is_exhausted and self._most_nodes() > 0
+        return not self._budget.is_exhausted and self._max_nodes_to_hold() > 0
 
     def _connections(self) -> Iterable[RemoteConnection]:
         return (remote.link for remote in self._remotes.values())
 
-    def _launch(self, connect: Callable[[], RemoteConnection], name: str | None = None) -> RemoteNode:
+    def _launch_node(self, connect: Callable[[], RemoteConnection], name: str | None = None) -> RemoteNode:
         try:
             link = connect()
         except OSError as error:
@@ -167,13 +167,13 @@ class ClusterBackend(Backend):
         remote.read()
         if noise := remote.link.inbox.noise:
             self._say_once(f"ignoring what a login script or the like prints on the nodes; see {self.log}")
-            self._log(remote, list(noise))
+            self._write_node_log(remote, list(noise))
             noise.clear()
         if remote.link.inbox.closed:
             self._selector.unregister(remote.link.inbox.fd)
 
     def _read_errors(self, remote: RemoteNode) -> None:
-        self._log(remote, remote.link.read_errors())
+        self._write_node_log(remote, remote.link.read_errors())
         if remote.link.errors.closed:
             self._selector.unregister(remote.link.errors.fd)
 
@@ -199,7 +199,7 @@ class ClusterBackend(Backend):
             self._said.add(once_for or text)
             self.emit(Message(text, level))
 
-    def _log(self, remote: RemoteNode, lines: list[str]) -> None:
+    def _write_node_log(self, remote: RemoteNode, lines: list[str]) -> None:
         if lines:
             stamp = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {remote.title}"
             with contextlib.suppress(OSError), (self.sweep.output / self.log).open("a", encoding="utf-8") as log:

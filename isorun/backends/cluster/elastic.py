@@ -44,14 +44,14 @@ class ElasticBackend(ClusterBackend):
             self._shape, gpus=len(sizes) or self._gpus, gpu_size=min(sizes, default=None), host_total=ready.host_total
         )
 
-    def _most_nodes(self) -> int:
+    def _max_nodes_to_hold(self) -> int:
         """Returns how many nodes may be held.
 
         Until one node has worked, an unusable node is not replaced, since the others probably have the same fault.
         """
         return self._allowed_nodes() - (0 if self._has_had_a_node else len(self._budget.unfit))
 
-    def _resize(self, state: SweepState) -> None:
+    def _adjust_nodes(self, state: SweepState) -> None:
         if self._is_closing:
             for remote in self._remotes.values():
                 if not remote.has_runs:
@@ -65,7 +65,11 @@ class ElasticBackend(ClusterBackend):
 
     def _may_submit(self) -> bool:
         awaits_answer = self._budget.is_backing_off and any(remote.job is None for remote in self._remotes.values())
-        return len(self._remotes) < self._most_nodes() and self._budget.may_ask(time.monotonic()) and not awaits_answer
+        return (
+            len(self._remotes) < self._max_nodes_to_hold()
+            and self._budget.may_ask(time.monotonic())
+            and not awaits_answer
+        )
 
     def _give_back(self, count: int, state: SweepState) -> None:
         """Releases `count` nodes: first the newest pending requests, which have the least priority, then idle nodes."""

@@ -14,7 +14,7 @@ from isorun.policy.endings.deadline import Deadline, plan_deadline
 from isorun.scheduler.events import Event, NodeLeaving, NodeReported
 
 _LAUNCH_SECONDS = 900.0  # Slurm may have to boot the node, and run its prolog
-_LEAST_START_SECONDS = 60.0  # Python can be slow to load from a shared file system
+_MIN_START_SECONDS = 60.0  # Python can be slow to load from a shared file system
 _KILL_SECONDS = 30.0  # time for a kill to take effect on a node that cannot confirm it
 _SETTLE_SECONDS = 2.0  # time for a dead node's keepers to kill their runs
 
@@ -61,6 +61,7 @@ class RemoteNode:
 
     @property
     def title(self) -> str:
+        """Returns the node's name as messages show it, with its Slurm job if it has its own."""
         if not self._is_own_job or self.job == RAY:
             return str(self.name)
         job = f"job {self.job}" if self.job else "a job"
@@ -87,7 +88,7 @@ class RemoteNode:
         for message in self.link.inbox.receive():
             if not self._is_fenced:
                 self._last_heard = time.monotonic()
-                self._take(message)
+                self._handle_message(message)
 
     def check(self, polled_at: float, *, has_runs: bool) -> None:
         """Gives up on the node if it has exited or gone silent.
@@ -102,8 +103,10 @@ class RemoteNode:
             self._give_up(NodeProblem("unfit", f"something on {self.title} prints into the midst of isorun's messages"))
         if self.link.has_exited:
             self._give_up(self._cause_of_exit())
-        if polled_at > self._last_heard + self._patience:
-            self._give_up(NodeProblem("lost", f"{self.title} has been silent for {show_duration(self._patience)}"))
+        if polled_at > self._last_heard + self._silence_timeout:
+            self._give_up(
+                NodeProblem("lost", f"{self.title} has been silent for {show_duration(self._silence_timeout)}")
+            )
         if self.link.task_has_ended:
             self.confirm_dead()
         if now >= self._deadline.stop:
@@ -136,10 +139,10 @@ class RemoteNode:
         self.dismiss(problem)
 
     @property
-    def _patience(self) -> float:
+    def _silence_timeout(self) -> float:
         if self.has_joined:
             return self._timeout
-        return max(self._timeout, _LEAST_START_SECONDS if self.name else _LAUNCH_SECONDS)
+        return max(self._timeout, _MIN_START_SECONDS if self.name else _LAUNCH_SECONDS)
 
     def _fence(self) -> None:
         """Cuts the node off: its messages are ignored, and without heartbeats it will kill its own runs."""
@@ -149,7 +152,7 @@ class RemoteNode:
             self._dead_by = min(self._dead_by, killed_by)
             self.link.withdraw()
 
-    def _take(self, message: FromNode) -> None:
+    def _handle_message(self, message: FromNode) -> None:
         match message:
             case JobGranted():
                 self.name = message.node

@@ -32,7 +32,7 @@ from isorun.scheduler.sweep_state import SweepState
 
 _ANSWER_SECONDS = 45
 _USUAL_GRANT_SECONDS = 15
-_MOST_NODES = 256
+_MAX_NODES = 256
 _NODE_ID = "ray.io/node-id"
 _FIXES = {
     "Authentication": "Set RAY_AUTH_TOKEN to the cluster's token",
@@ -135,23 +135,23 @@ class RayBackend(ElasticBackend):
         if self._error:
             return 0
         if self._wanted.gpus and self._gpus:
-            return min(_MOST_NODES, self._wanted.gpus // self._gpus)
+            return min(_MAX_NODES, self._wanted.gpus // self._gpus)
         machines = [machine for machine in self._machines or () if machine.name not in self._budget.unfit]
         if self._machines and self._budget.unfit and not any(machine.gpus or not self._gpus for machine in machines):
             return 0
         free = sum(machine.free_gpus // self._gpus if self._gpus else machine.free_cpus for machine in machines)
-        return min(_MOST_NODES, max(1, free + sum(remote.is_granted for remote in self._remotes.values())))
+        return min(_MAX_NODES, max(1, free + sum(remote.is_granted for remote in self._remotes.values())))
 
-    def _most_nodes(self) -> int:
+    def _max_nodes_to_hold(self) -> int:
         return self._allowed_nodes()
 
-    def _resize(self, state: SweepState) -> None:
+    def _adjust_nodes(self, state: SweepState) -> None:
         # Withdraw requests that Ray has not granted in time, or the autoscaler would add machines for them.
         since = time.monotonic() - _USUAL_GRANT_SECONDS
         waiting = [remote for remote in self._held if not remote.is_granted and self._asked_at[remote.id] < since]
-        for remote in waiting[: max(0, len(self._held) - self._most_nodes())]:
+        for remote in waiting[: max(0, len(self._held) - self._max_nodes_to_hold())]:
             remote.dismiss()
-        super()._resize(state)
+        super()._adjust_nodes(state)
 
     def _ask_for_node(self, excluded: set[str]) -> None:
         options: dict[str, Any] = {"num_gpus": self._gpus, "num_cpus": 0 if self._gpus else 1}
@@ -168,7 +168,7 @@ class RayBackend(ElasticBackend):
 
     def _launch_actor(self, options: dict[str, Any], gpus: int, name: str | None = None) -> RemoteNode:
         request = json.dumps({"options": options, "arguments": [START_LOADER, SHARERS, gpus]})
-        remote = self._launch(lambda: TransferConnection(structs.replace(self._setup, request=request)), name)
+        remote = self._launch_node(lambda: TransferConnection(structs.replace(self._setup, request=request)), name)
         self._asked_at[remote.id] = time.monotonic()
         return remote
 

@@ -92,10 +92,10 @@ def main(address: str, path: str) -> None:
         return
     (listener := socket.socket(socket.AF_UNIX)).bind(path)
     listener.listen(256)
-    threading.Thread(target=_accept, args=[ray, listener], daemon=True).start()
+    threading.Thread(target=_accept_connections, args=[ray, listener], daemon=True).start()
     before = None
     while True:
-        if (now := _survey(ray)) != before:
+        if (now := _list_machines(ray)) != before:
             with contextlib.suppress(OSError):
                 print(json.dumps({"machines": (before := now)}), file=report)
         time.sleep(_SURVEY_SECONDS)
@@ -113,7 +113,7 @@ def _leave_with_the_sweep(path: str) -> None:
     os._exit(0)
 
 
-def _survey(ray: Any) -> list[dict[str, Any]]:
+def _list_machines(ray: Any) -> list[dict[str, Any]]:
     try:
         free = ray._private.state.available_resources_per_node()
     except Exception:  # this call is not available over ray://
@@ -131,14 +131,14 @@ def _survey(ray: Any) -> list[dict[str, Any]]:
     return machines
 
 
-def _accept(ray: Any, listener: socket.socket) -> None:
+def _accept_connections(ray: Any, listener: socket.socket) -> None:
     carrier = ray.remote(_actor_class())
     while True:
         _carrying.add(connection := listener.accept()[0])
-        threading.Thread(target=_carry, args=[ray, carrier, connection], daemon=True).start()
+        threading.Thread(target=_run_node_for, args=[ray, carrier, connection], daemon=True).start()
 
 
-def _carry(ray: Any, carrier: Any, connection: socket.socket) -> None:
+def _run_node_for(ray: Any, carrier: Any, connection: socket.socket) -> None:
     actor = None
     incoming = connection.makefile("rb")
     try:

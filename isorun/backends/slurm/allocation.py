@@ -30,15 +30,15 @@ class AllocationBackend(SlurmBackend):
         if number == signal.SIGUSR1:
             self.emit(SignalReceived(number, by_node=True))
 
-    def _most_nodes(self) -> int:
+    def _max_nodes_to_hold(self) -> int:
         return len(self._gpus.keys() - self._budget.unfit)
 
-    def _resize(self, state: SweepState) -> None:
+    def _adjust_nodes(self, state: SweepState) -> None:
         if self._is_closing or not state.has_runs_to_start:
             return
         self._start_missing()
         joined = sum(remote.has_joined for remote in self._held)
-        if state.is_stranded and (joined == self._most_nodes() or not self._can_ask_again):
+        if state.is_stranded and (joined == self._max_nodes_to_hold() or not self._can_ask_again):
             raise self._no_node_left() if self._problems else FatalError(state.nodes.why_stranded())
 
     def _start_missing(self) -> None:

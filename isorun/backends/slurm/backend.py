@@ -33,4 +33,4 @@ class SlurmBackend(ClusterBackend):
         return NodeProblem("refused", f"{self.sweep.places['slurm']}: Slurm refused a job: {words}{hint}")
 
     def _srun(self, options: list[str], step_on: str | None = None) -> None:
-        self._launch(lambda: SrunConnection(self.sweep, options, own_job=step_on is None), step_on)
+        self._launch_node(lambda: SrunConnection(self.sweep, options, own_job=step_on is None), step_on)

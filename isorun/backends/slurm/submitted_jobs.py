@@ -61,13 +61,13 @@ class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
         self._srun(srun_options.for_job(self._wanted, self._gpus, excluded))
         self._squeue.ask_soon()
 
-    def _resize(self, state: SweepState) -> None:
+    def _adjust_nodes(self, state: SweepState) -> None:
         for remote in self._remotes.values():
             if remote.is_coming or remote.may_have_live_runs:
                 self._squeue.ask_if_due()
             if remote.may_have_live_runs and (job := self._squeue.jobs.get(remote.job)) and job.is_cleaned_up:
                 remote.confirm_dead()
-        super()._resize(state)
+        super()._adjust_nodes(state)
 
 
 def gpus_per_node(wanted: SlurmConfig, experiments: Sequence[Experiment]) -> int:

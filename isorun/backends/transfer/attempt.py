@@ -79,7 +79,7 @@ class RemoteAttempt:
         try:
             with self._folders_held():
                 self._start()
-                ended = self._follow() if self._link.sender else self._is_over.wait() and self._ended
+                ended = self._follow_until_fetched() if self._link.sender else self._is_over.wait() and self._ended
             self._tidy_node(ended or None)
             return ended or None
         except _Withdrawn:
@@ -138,7 +138,7 @@ class RemoteAttempt:
             text if any(text == path or text.endswith(f"={path}") for path in own) else link.paths.there(text)
         )
 
-    def _follow(self) -> AttemptEnded | None:
+    def _follow_until_fetched(self) -> AttemptEnded | None:
         link = self._link
         fetcher = self._fetcher
         checkpoints = threading.Thread(target=self._fetch_checkpoints, daemon=True)
@@ -203,7 +203,7 @@ class RemoteAttempt:
         for name in kept.overwritten[:1]:
             link.emit(NodeWarning(f"runs overwrite each other's {name}, so only the last one's is kept. {fix}"))
         for name in kept.too_large[:1]:
-            limit = show_size(project_writes.MOST_DATA)
+            limit = show_size(project_writes.MAX_DATA)
             link.emit(NodeWarning(f"{name} stays on the node, as a run's new files that look like data exceed {limit}"))
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ GREETING = b"\x1eisorun-channel\n"  # marks the start of the stream, after whate
 
 _HEADER = struct.Struct("<I")
 _LARGEST_FRAME = 256 << 20
-_MOST_CALLS_AT_ONCE = 64
+_MAX_CALLS_AT_ONCE = 64
 
 
 class LinkLost(Exception):
@@ -53,7 +53,7 @@ class Channel:
 
     def serve(self, notes: dict[str, Callable[..., object]], calls: dict[str, Callable[..., object]]) -> None:
         """Handles the other side's messages until the stream ends. It can call only the functions given here."""
-        pool = ThreadPoolExecutor(_MOST_CALLS_AT_ONCE)
+        pool = ThreadPoolExecutor(_MAX_CALLS_AT_ONCE)
         try:
             while frame := self._receive():
                 number, name, args = frame
@@ -65,14 +65,14 @@ class Channel:
                 elif name == "error":
                     self._awaited.pop(number).set_exception(NodeError(args[0]))
                 else:
-                    pool.submit(self._answer, number, calls[name], args)
+                    pool.submit(self._run_call_and_reply, number, calls[name], args)
         finally:
             self._is_closed = True
             pool.shutdown(wait=False, cancel_futures=True)
             while self._awaited:
                 self._awaited.popitem()[1].set_exception(LinkLost())
 
-    def _answer(self, number: int, function: Callable[..., object], args: list[Any]) -> None:
+    def _run_call_and_reply(self, number: int, function: Callable[..., object], args: list[Any]) -> None:
         try:
             self._send(number, "result", [function(*args)])
         except Exception as error:

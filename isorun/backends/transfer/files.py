@@ -122,6 +122,7 @@ def encoded(listing: Listing) -> list[Any]:
 
 
 def decoded(rows: list[Any]) -> Listing:
+    """Turns the result of `encoded` back into a listing."""
     return {
         os.fsdecode(row[0]): FileInfo(str(row[1]), int(row[2]), int(row[3]), int(row[4]), os.fsdecode(row[5]))
         for row in rows

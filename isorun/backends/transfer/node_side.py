@@ -31,7 +31,7 @@ from isorun.node.process.environment import SWEEP_MARK
 from isorun.node.process.orphans import kill_marked
 
 SHARERS = "ISORUN_NODES_ON_MACHINE"
-_LEAST_FREE = 0.25  # share of the disk to keep free, by deleting folders that were kept for a stage
+_MIN_FREE = 0.25  # share of the disk to keep free, by deleting folders that were kept for a stage
 _EXIT_SECONDS = 20
 
 
@@ -87,8 +87,9 @@ class _Node:
         self._mark = f"{base}#{os.getpid()}"
 
     def listen(self) -> None:
+        """Serves the sweep's calls until its stream ends."""
         calls: dict[str, Callable[..., object]] = {
-            "hello": self._hello,
+            "hello": self._answer_hello,
             "list": lambda folder: files.encoded(files.list_folder(os.fsdecode(folder))),
             "read": files.read_piece,
             "write": files.write_piece,
@@ -101,7 +102,7 @@ class _Node:
             "unlock": self._unlock,
             "tidy": self._tidy,
             "displace": _displace,
-            "keep": self._keep,
+            "keep": self._keep_project_writes,
             "put_back": _put_back,
         }
         try:
@@ -127,7 +128,7 @@ class _Node:
         if self._folder:
             _remove_if_unused(self._folder, f"{self._folder}/.in-use")
 
-    def _hello(self, sent: Any) -> Welcome:
+    def _answer_hello(self, sent: Any) -> Welcome:
         hello = msgspec.convert(sent, Hello)
         host = socket.gethostname()
         self._timeout = hello.timeout
@@ -143,13 +144,13 @@ class _Node:
         env = os.environ | {SWEEP_MARK: self._mark}
         pipe = subprocess.PIPE
         self._agent = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, start_new_session=True)
-        threading.Thread(target=self._relay, daemon=True).start()
+        threading.Thread(target=self._relay_node_messages, daemon=True).start()
         variables = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH")}
         missing = [path for path in hello.paths if not os.path.exists(path)]
         torch = next((package.version for package in importlib.metadata.distributions(name="torch")), None)
         return Welcome(host, self._folder, sys.executable, torch, variables, missing, sharers)
 
-    def _relay(self) -> None:
+    def _relay_node_messages(self) -> None:
         assert self._agent and self._agent.stdout
         for line in self._agent.stdout:
             self._channel.note("message", line)
@@ -176,7 +177,7 @@ class _Node:
         if lock := self._locks.pop(holder, None):
             lock.close()
 
-    def _keep(self, watch: Any, was_alone: bool) -> project_writes.Kept:
+    def _keep_project_writes(self, watch: Any, was_alone: bool) -> project_writes.Kept:
         assert self._folder
         # No file may be on its way from the sweep meanwhile, or it would look new.
         with _lock(f"{self._folder}/locks/code", fcntl.LOCK_SH):
@@ -196,7 +197,7 @@ class _Node:
 
 def _is_filling(folder: Path) -> bool:
     usage = shutil.disk_usage(folder)
-    return usage.free < _LEAST_FREE * usage.total
+    return usage.free < _MIN_FREE * usage.total
 
 
 def _put_in_place(path: bytes, partial: bytes, rows: list[Any]) -> None:

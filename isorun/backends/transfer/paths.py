@@ -32,6 +32,7 @@ class NodePaths:
         self._theirs = re.compile(f"({_any_of(self._originals)})")
 
     def there(self, text: str) -> str:
+        """Returns the text with each of our paths replaced by the node's."""
         if text == sys.executable:
             return self._welcome.python
         if not self.copies:
@@ -59,14 +60,14 @@ class NodePaths:
 
 
 def with_texts_changed(message: T, change: Callable[[str], str]) -> T:
-    return msgspec.convert(_changed(msgspec.to_builtins(message), change), type(message))
+    return msgspec.convert(_map_strings(msgspec.to_builtins(message), change), type(message))
 
 
-def _changed(value: Any, change: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {change(key): _changed(item, change) for key, item in value.items()}
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_changed(item, change) for item in value]
+        return [_map_strings(item, change) for item in value]
     return map_texts(value, change)
 
 

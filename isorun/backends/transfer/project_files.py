@@ -12,9 +12,9 @@ from isorun.model.plan import Sweep, experiments_in, texts_in
 from isorun.model.units import GIB, show_size
 from isorun.store.code import git, project
 
-MOST_BYTES = GIB
-MOST_FILES = 100_000
-_MOST_PATHS = 1000
+MAX_BYTES = GIB
+MAX_FILES = 100_000
+_MAX_PATHS = 1000
 _ABSOLUTE = re.compile(r"(?:[\w.+-]+=)?(/[^/\s{}*?:,][^{}*?:,\n]*)")
 
 
@@ -31,7 +31,7 @@ def list_project(root: Path, setup: Setup) -> Listing:
             continue
         if (name := os.path.relpath(path, root)) not in listing:
             listing[name], size = info, size + info.size
-        if size > MOST_BYTES or len(listing) > MOST_FILES:
+        if size > MAX_BYTES or len(listing) > MAX_FILES:
             raise UsageError(_too_large(root, listing))
     return listing
 
@@ -77,8 +77,8 @@ def _too_large(root: Path, listing: Listing) -> str:
     sizes: dict[str, int] = {}
     for name, info in listing.items():
         top = name.partition("/")[0]
-        sizes[top] = sizes.get(top, 0) + info.size + MOST_BYTES // MOST_FILES
-    limit = f"{show_size(MOST_BYTES)} or {MOST_FILES:,} files"
+        sizes[top] = sizes.get(top, 0) + info.size + MAX_BYTES // MAX_FILES
+    limit = f"{show_size(MAX_BYTES)} or {MAX_FILES:,} files"
     fix = "Have git ignore data, put that on the nodes yourself, and name it by its absolute path"
     return (
         f"{root} is past the limit of {limit} for a node's copy, mostly by `{max(sizes, key=sizes.__getitem__)}`. {fix}"
@@ -94,7 +94,7 @@ def named_texts(sweep: Sweep) -> list[str]:
     settings = [run.params for run in sweep.runs] + [search.fixed for search in sweep.searches]
     settings += (point for stage in sweep.stages for point in stage.points)
     for text in texts_in(settings):
-        if len(texts) < _MOST_PATHS:
+        if len(texts) < _MAX_PATHS:
             texts[text] = None
     return [text for text in texts if text and "\0" not in text]
 

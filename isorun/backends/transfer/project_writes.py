@@ -21,7 +21,7 @@ from isorun.worker.files.ledger import Ledger
 
 OWN = "workdir"
 UNSURE = "workdir-of-any-run"  # holds files that a non-Python program wrote while several runs were going
-MOST_DATA = GIB  # limit on the files that are not checkpoints
+MAX_DATA = GIB  # limit on the files that are not checkpoints
 
 _OVERWRITTEN = ".overwritten"  # lists the run's files that another run replaced before they could be kept
 _UP = "__parent__"  # replaces `..` in the path of a kept file
@@ -41,7 +41,7 @@ def keep(folder: str, watch: FileSettings, was_alone: bool) -> Kept:
     starts.
     """
     kept = Kept()
-    room = MOST_DATA
+    room = MAX_DATA
     own = Path(watch.run_dir, OWN)
     if (own / _OVERWRITTEN).exists():  # without this marker, a folder of that name was made by the run itself
         files.remove(str(own))

@@ -72,14 +72,14 @@ class Sender:
         for name in self.folders_of(order):
             ours = f"{self._setup.output}/{name}"
             with self._locked(f"{name}.sending"):
-                self._mirror(ours, self._paths.there(ours), check, deletes=ours == order.files.run_dir)
+                self._mirror_folder(ours, self._paths.there(ours), check, deletes=ours == order.files.run_dir)
         single = [file.path for file in order.curve_files[:-1]]
         single += [order.entry.target] if order.entry and order.entry.target.startswith(self._setup.output) else []
         for path in single:
             if info := files.info_of(path):
                 self._node.upload(path, self._paths.there(path), info, check)
 
-    def _mirror(self, ours: str, theirs: str, check: Check, *, deletes: bool) -> None:
+    def _mirror_folder(self, ours: str, theirs: str, check: Check, *, deletes: bool) -> None:
         wanted = files.list_folder(ours)
         there = self._node.list(theirs)
         if deletes:

@@ -115,7 +115,7 @@ class _Link:
         listener = threading.Thread(target=self.channel.serve, args=[notes, {}], daemon=True)
         listener.start()
         try:
-            self._greet()
+            self._send_hello()
         except (LinkLost, NodeError, OSError, UsageError) as error:
             print(f"isorun: {error}" if str(error) else "", file=sys.stderr)
             return
@@ -155,7 +155,7 @@ class _Link:
     def pass_on(self, order: ToNode) -> None:
         self.channel.note("order", msgspec.json.encode(order) + b"\n")
 
-    def _greet(self) -> None:
+    def _send_hello(self) -> None:
         setup = self.setup
         (proof := Path(setup.output, incoming.FOLDER, uuid.uuid4().hex)).parent.mkdir(parents=True, exist_ok=True)
         proof.touch()
@@ -177,7 +177,7 @@ class _Link:
         with self._changing:
             self._welcome = welcome
             for message in self._early_messages:
-                self._handle(message)
+                self._handle_node_message(message)
 
     def _take_order(self, order: ToNode) -> None:
         if isinstance(order, messages.StartAttempt):
@@ -186,7 +186,7 @@ class _Link:
             if len(going) > 1 or (self._welcome and self._welcome.sharers > 1):
                 for other in going:
                     other.was_alone = False
-            threading.Thread(target=self._follow, args=[attempt], daemon=True).start()
+            threading.Thread(target=self._follow_attempt, args=[attempt], daemon=True).start()
         elif isinstance(order, messages.ExpectRuns):
             launches = (
                 structs.replace(run.launch, env=self.paths.variables_there(run.launch.env)) for run in order.upcoming
@@ -204,7 +204,7 @@ class _Link:
         else:
             self.pass_on(order)
 
-    def _follow(self, attempt: RemoteAttempt) -> None:
+    def _follow_attempt(self, attempt: RemoteAttempt) -> None:
         try:
             ended = attempt.run()
         except Exception as error:  # such as a node that answers nonsense
@@ -220,11 +220,11 @@ class _Link:
         message = msgspec.json.decode(line.partition(MARK)[2], type=FromNode)
         with self._changing:
             if self._welcome:
-                self._handle(message)
+                self._handle_node_message(message)
             else:
                 self._early_messages.append(message)
 
-    def _handle(self, message: FromNode) -> None:
+    def _handle_node_message(self, message: FromNode) -> None:
         assert self._welcome
         match message:
             case messages.AttemptEnded():

@@ -51,7 +51,7 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
     spelled = [
         piece
         for word in words[words.index(script) + 1 if is_script else 0 :]
-        for piece in _spell(word, node, values, reading)
+        for piece in _convert_word(word, node, values, reading)
     ]
     if is_script:
         return {"entry": script} | ({} if spelled == ["{flags}"] else {"args": spelled}) | keys
@@ -60,7 +60,7 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
     return ({"name": words[2]} if is_module else {}) | {"command": spelled} | keys
 
 
-def _spell(word: str, node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> Iterator[str]:
+def _convert_word(word: str, node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> Iterator[str]:
     if word in _FLAG_STYLES:
         yield "{flags}"
     elif prefix := _HYDRA_PREFIXES.get(word):

@@ -13,7 +13,7 @@ _KEYS = ("value", "values", "probabilities", "distribution", "min", "max", "q", 
 _UNIFORM = ("int_uniform", "uniform", "log_uniform", "log_uniform_values", "inv_log_uniform", "inv_log_uniform_values")
 _BELL_SHAPED = ("normal", "log_normal", "beta")
 _DISTRIBUTIONS = [f"{prefix}{name}" for name in (*_UNIFORM, *_BELL_SHAPED) for prefix in ("", "q_")]
-_MOST_IN_A_GRID = 10_000
+_MAX_IN_A_GRID = 10_000
 _LARGEST_EXPONENT = 600
 
 
@@ -30,14 +30,14 @@ def convert(node: YamlNode | None, reading: Reading, *, is_grid: bool, prefix: s
         elif "value" in keys:
             fixed[name] = reading.value(keys["value"])
         elif "values" in keys:
-            varied[prefix + name] = _choices(keys, title, reading)
+            varied[prefix + name] = _read_choices(keys, title, reading)
         else:
-            axis = _range(keys, child, title, reading)
+            axis = _read_range(keys, child, title, reading)
             varied[prefix + name] = _grid_values(axis, child, title, reading) if is_grid else _as_written(axis)
     return fixed, varied
 
 
-def _choices(keys: dict[str, YamlNode], title: str, reading: Reading) -> list[Any]:
+def _read_choices(keys: dict[str, YamlNode], title: str, reading: Reading) -> list[Any]:
     if not (isinstance(keys["values"].value, list) and (values := reading.value(keys["values"]))):
         reading.problems.stop(
             keys["values"].line, f"`values` of {title} must be a list, not {keys['values'].describe()}"
@@ -48,7 +48,7 @@ def _choices(keys: dict[str, YamlNode], title: str, reading: Reading) -> list[An
     return distinct
 
 
-def _range(keys: dict[str, YamlNode], node: YamlNode, title: str, reading: Reading) -> Range:
+def _read_range(keys: dict[str, YamlNode], node: YamlNode, title: str, reading: Reading) -> Range:
     has_integers = all(name in keys and type(keys[name].value) is int for name in ("min", "max"))
     written = keys["distribution"].text if "distribution" in keys else "int_uniform" if has_integers else "uniform"
     if written not in _DISTRIBUTIONS:
@@ -105,7 +105,7 @@ def _as_written(axis: Range) -> list[Any] | Params:
 
 def _grid_values(axis: Range, node: YamlNode, title: str, reading: Reading) -> list[float]:
     written = node.value["distribution"].text if "distribution" in node.value else "int_uniform"
-    if written not in ("int_uniform", "q_uniform") or not axis.step or axis.size > _MOST_IN_A_GRID:
+    if written not in ("int_uniform", "q_uniform") or not axis.step or axis.size > _MAX_IN_A_GRID:
         why = "has too many values" if axis.step else "is a continuous range, and has too many values"
         reading.problems.stop(node.line, f"{title} {why} for a grid; list them, or write `method: random`")
     if written == "int_uniform":

@@ -51,10 +51,10 @@ def import_sweep(file: str) -> ImportedSweep:
         experiment["grid"] = varied or None
         _note_what_a_grid_lacks(top, metric, math.prod(map(len, varied.values())), reading)
     else:
-        experiment["search"] = _search(top, metric, method, reading) | {"space": varied}
+        experiment["search"] = _convert_search(top, metric, method, reading) | {"space": varied}
     experiment["early_stop"] = _early_stop(top.get("early_terminate"), reading)
     contents = {
-        "objective": _objective(
+        "objective": _convert_objective(
             root, metric, reading, is_needed=bool(experiment.get("search") or experiment["early_stop"])
         ),
         "env": {"WANDB_MODE": "offline"} | {_VARIABLES[name]: top[name].text for name in _VARIABLES if name in top},
@@ -65,7 +65,9 @@ def import_sweep(file: str) -> ImportedSweep:
     return ImportedSweep(_without_nulls(contents), [(problems.place(line), text) for line, text in notes])
 
 
-def _objective(root: YamlNode, metric: dict[str, YamlNode], reading: Reading, *, is_needed: bool) -> Params | None:
+def _convert_objective(
+    root: YamlNode, metric: dict[str, YamlNode], reading: Reading, *, is_needed: bool
+) -> Params | None:
     goal = metric["goal"].text if "goal" in metric else "minimize"
     if goal not in _GOALS:
         reading.problems.stop(metric["goal"].line, f"`goal` must be minimize or maximize{suggest(goal, _GOALS)}")
@@ -82,7 +84,7 @@ def _objective(root: YamlNode, metric: dict[str, YamlNode], reading: Reading, *,
     return {"metric": logged, "goal": _GOALS[goal], "at": _SUMMARIES[summary]}
 
 
-def _search(top: dict[str, YamlNode], metric: dict[str, YamlNode], method: str, reading: Reading) -> Params:
+def _convert_search(top: dict[str, YamlNode], metric: dict[str, YamlNode], method: str, reading: Reading) -> Params:
     if "run_cap" not in top:
         reading.note(
             top["method"], f"without `run_cap` W&B goes on for ever; `runs` is {_USUAL_RUNS}, and can be raised"

@@ -39,6 +39,7 @@ class GpuClaim:
         self.others = before.used
 
     def observe(self, now: GpuSnapshot, our_pids: Set[int]) -> None:
+        """Updates which of the GPU's processes are the attempt's, and how much they hold."""
         self._ours |= our_pids & now.processes.keys()
         self._maybe_ours |= self._unplaced(now)
         self._saw_sizes |= any(now.processes.values())

@@ -15,7 +15,7 @@ from isorun.node.memory import host
 
 ComputeMode = Literal["shared", "exclusive", "prohibited"]
 
-_MOST_PIDS = 1 << 22  # the highest pid that Linux allows
+_MAX_PIDS = 1 << 22  # the highest pid that Linux allows
 _MODES: dict[int | None, ComputeMode] = {
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
     pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
@@ -109,7 +109,7 @@ class NvmlDevice:
 def process_of(pid: int) -> psutil.Process | None:
     """Returns the process for a pid from NVML, or None if that pid is from another namespace or is garbage."""
     with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid) if 0 < pid <= _MOST_PIDS else None
+        return psutil.Process(pid) if 0 < pid <= _MAX_PIDS else None
     return None
 
 

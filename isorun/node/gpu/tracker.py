@@ -38,6 +38,7 @@ class GpuTracker:
         self._overdue = [claim for claim in self._overdue if self.release(claim) in ("held", "unknown")]
 
     def claim(self) -> GpuClaim:
+        """Starts tracking a new attempt's memory on this GPU."""
         self.refresh()
         self._claims.append(GpuClaim(self.now, lambda pid: process_of(pid) is not None, self._claims))
         return self._claims[-1]

@@ -10,8 +10,8 @@ from isorun.node.gpu.claim import SLACK
 from isorun.node.gpu.tracker import GpuTracker
 
 # A shorter run could have used its GPU between two samples, and has cost nothing if it did not.
-_LEAST_SECONDS = 2.0
-_LEAST_SAMPLES = 10
+_MIN_SECONDS = 2.0
+_MIN_SAMPLES = 10
 
 
 class GpuUse:
@@ -30,7 +30,7 @@ class GpuUse:
         return [tracker.gpu for tracker in self._others if self._new_pids(tracker) & our_pids]
 
     def unused_warnings(self, seconds: float) -> list[AttemptWarning]:
-        is_certain = seconds >= _LEAST_SECONDS and self._samples >= _LEAST_SAMPLES
+        is_certain = seconds >= _MIN_SECONDS and self._samples >= _MIN_SAMPLES
         if not self._unused or not is_certain or (self.torch_has_started and self._is_single):
             return []
         if self._is_single:

@@ -30,6 +30,7 @@ class TreeMemory:
         self._next_correction = 0.0
 
     def find(self, keepers: list[int]) -> None:
+        """Lists the processes below these keepers."""
         known = self.processes
         self.processes = {}
         for pid in (pid for keeper in keepers for pid in _descendants(keeper)):
@@ -47,21 +48,21 @@ class TreeMemory:
 
         A figure above `cap` never counts shared pages twice.
         """
-        resident = self._sum("memory_info", "rss")
+        resident = self._sum_memory("memory_info", "rss")
         if len(self.processes) < 2 or not resident:
             return resident or None
         moved = abs(resident - self._corrected_at_size) > resident / 50
         over_cap = cap is not None and resident - self._counted_twice > cap
         began = time.monotonic()
         if over_cap or (began >= self._next_correction and (moved or (cap and resident > cap))):
-            shared_fairly = self._sum("memory_full_info", "pss")
+            shared_fairly = self._sum_memory("memory_full_info", "pss")
             self._counted_twice = resident - shared_fairly
             self._corrected_at_size = resident
             self._next_correction = began + (time.monotonic() - began) * (20 if cap else 100)
             return shared_fairly or None
         return None if moved else resident - self._counted_twice
 
-    def _sum(self, query: str, field: str) -> int:
+    def _sum_memory(self, query: str, field: str) -> int:
         total = 0
         for process in self.processes.values():
             with contextlib.suppress(psutil.Error):

@@ -12,7 +12,7 @@ from isorun.node.gpu.tracker import GpuTracker
 from isorun.node.memory import host
 from isorun.node.process import reports
 
-_LEAST_BUSY_SAMPLES = 5
+_MIN_BUSY_SAMPLES = 5
 
 
 class MemoryMeter:
@@ -103,13 +103,14 @@ class MemoryMeter:
             self.record_torch(self._torch)
 
     def usage(self) -> PeakMemory:
+        """Returns the attempt's peak memory so far."""
         peak = self._peak_gpu
         needed = self._peak_gpu
         if self._torch and self._claims:
             peak = needed = max(peak, self._torch.peak_reserved + (self._outside_torch or 0))
             if self._outside_torch is not None:
                 needed = self._torch.peak_allocated + self._outside_torch
-        is_measured = self._busy_samples >= _LEAST_BUSY_SAMPLES and not self.gpu_neighbours
+        is_measured = self._busy_samples >= _MIN_BUSY_SAMPLES and not self.gpu_neighbours
         busy = round(self._busy_sum / self._busy_samples, 2) if is_measured else None
         return PeakMemory(gpu=peak or None, host=self._peak_host or None, gpu_needed=needed or None, gpu_busy=busy)
 

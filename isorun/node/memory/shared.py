@@ -28,16 +28,17 @@ class SharedSegments:
 
     def __init__(self, reported: set[str]) -> None:
         """`reported` is shared by the attempts on a node, so that only one of them warns of each file."""
-        self._before = self._known = _names()
+        self._before = self._known = _shm_names()
         self._ours: set[str] = set()
         self._pids: set[int] = set()
         self._reported = reported
 
     def observe(self, pids: Set[int]) -> None:
+        """Notes the new files in /dev/shm that these processes have open."""
         self._pids |= pids
         known = self._known
-        self._known = _names()
-        # Torch's own files come and go with every batch, so they are not worth a look.
+        self._known = _shm_names()
+        # torch's own files come and go with every batch, so they are not worth a look.
         if any(not _CREATOR.match(name) for name in self._known - known):
             self.add(path for pid in pids for path in procs.open_and_mapped_files(pid))
 
@@ -50,7 +51,7 @@ class SharedSegments:
         Call it once its processes are gone.
         """
         left: dict[str, int] = {}
-        for name in _names() - self._before - self._reported:
+        for name in _shm_names() - self._before - self._reported:
             creator = _CREATOR.match(name)
             path = f"{FOLDER}/{name}"
             is_ours = int(creator[1]) in {*self._pids, *workers} if creator else name in self._ours
@@ -70,7 +71,7 @@ class SharedSegments:
         return [AttemptWarning("shm_left", f"{text}; delete them unless they are needed")]
 
 
-def _names() -> set[str]:
+def _shm_names() -> set[str]:
     try:
         return set(os.listdir(FOLDER))
     except OSError:

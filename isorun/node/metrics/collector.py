@@ -73,7 +73,7 @@ class MetricsCollector:
         return sum((number(at) or 0) > printed_at for at in self._own_times) == _POINTS_OF_LIFE
 
     def close(self) -> None:
-        self._take(self._buffer.flush())
+        self._add_line(self._buffer.flush())
         os.close(self._log)
         os.close(self._metrics)
 
@@ -88,7 +88,7 @@ class MetricsCollector:
         self._offset += len(data)
         self._last_read = (self._last_read + data[-_RECHECKED:])[-_RECHECKED:]
         for line in self._buffer.feed(data):
-            self._take(line)
+            self._add_line(line)
         return len(data) < _CHUNK and not self._reopen_if_replaced()
 
     def _reopen_if_replaced(self) -> bool:
@@ -99,7 +99,7 @@ class MetricsCollector:
                 return True
         return False
 
-    def _take(self, line: bytes) -> None:
+    def _add_line(self, line: bytes) -> None:
         if (point := parse_point(line)) is None:
             self.bad_lines += bool(line.strip())
             return

@@ -91,9 +91,9 @@ class MetricsReader:
             if not self._orders:
                 self._wait(None)
             elif isinstance(order := self._orders.pop(0), Follow):
-                self._follow(order)
+                self._follow_attempt(order)
 
-    def _follow(self, order: Follow) -> None:
+    def _follow_attempt(self, order: Follow) -> None:
         bookmark = order.bookmark
         run = RunMetrics(order.objective, self._read_points)
         *earlier, own = order.curve_files or [MetricsFile(order.paths.metrics)]
@@ -116,7 +116,7 @@ class MetricsReader:
                 for news in reporter.news(run.curve(order.objective.metric)):
                     self._outbox.send(news)
             if caught_up and last:
-                self._finish(order, run, collector, finishes)
+                self._finish_attempt(order, run, collector, finishes)
                 return
             progress = (collector.points, bookmark.patterns.lines)
             # The update also shows that the reader is alive.
@@ -128,7 +128,9 @@ class MetricsReader:
             if self._inbox.closed:
                 leave_at = min(leave_at, time.monotonic() + _SECONDS_AFTER_NODE)
 
-    def _finish(self, order: Follow, run: RunMetrics, collector: MetricsCollector, finishes: list[Finish]) -> None:
+    def _finish_attempt(
+        self, order: Follow, run: RunMetrics, collector: MetricsCollector, finishes: list[Finish]
+    ) -> None:
         outlived_its_log = collector.outlived_its_log
         collector.close()
         if not finishes:  # the node is gone

@@ -30,7 +30,7 @@ from isorun.node.streams import MessageReader, MessageWriter
 from isorun.study.summary import RunMetrics
 from isorun.worker import procs
 
-_MOST_READERS_PER_ATTEMPT = 6
+_MAX_READERS_PER_ATTEMPT = 6
 _SILENT_SECONDS = 30.0
 _SILENT_SECONDS_WHEN_STOPPING = 1.0
 
@@ -90,6 +90,7 @@ class ReaderPool:
         self._idle: list[_ReaderProcess] = []
 
     def take(self) -> _ReaderProcess:
+        """Returns an idle reader process, or starts one."""
         self._idle = [reader for reader in self._idle if reader.is_alive]
         process = self._idle.pop() if self._idle else _ReaderProcess(self._selector)
         self._orphans.mark_as_ours(process.pid)
@@ -122,6 +123,7 @@ class MetricsFeed:
         self._process = self._start_reader()
 
     def finish(self, ended: AttemptEnded, *, skip_log: bool) -> None:
+        """Asks the reader to read what is left, now that the attempt has ended."""
         if not self.result and not (self._finish and self._finish.skip_log == skip_log):
             self._finish = reader.Finish(skip_log, ended.ran_to_end, ended.exit_code != 0, self.disk_suspicion)
             self._last_heard = time.monotonic()
@@ -129,6 +131,7 @@ class MetricsFeed:
                 self._process.outbox.send(self._finish)
 
     def advance(self, now: float) -> None:
+        """Replaces the reader if it has died or hangs."""
         if self.result:
             return
         patience = _SILENT_SECONDS_WHEN_STOPPING if self._finish and self._finish.skip_log else _SILENT_SECONDS
@@ -138,7 +141,7 @@ class MetricsFeed:
             self._finish = structs.replace(self._finish, disk_suspicion=None)
         if self._process.is_alive:
             self._process.outbox.flush()
-        elif self._readers_used < _MOST_READERS_PER_ATTEMPT:
+        elif self._readers_used < _MAX_READERS_PER_ATTEMPT:
             with contextlib.suppress(OSError):
                 self._process = self._start_reader()
         elif self._finish:
@@ -176,7 +179,7 @@ class MetricsFeed:
         self._readers_used += 1
         process = self._pool.take()
         order = self._order
-        process.on_message = self._take
+        process.on_message = self._handle_message
         self._last_heard = time.monotonic()
         process.outbox.send(
             reader.Follow(
@@ -195,7 +198,7 @@ class MetricsFeed:
             process.outbox.send(self._finish)
         return process
 
-    def _take(self, message: reader.FromReader) -> None:
+    def _handle_message(self, message: reader.FromReader) -> None:
         self._last_heard = time.monotonic()
         if isinstance(message, reader.Busy):
             return

@@ -14,8 +14,8 @@ from isorun.metrics.events import Event, parse_event
 from isorun.model.metrics import FROM_TENSORBOARD, SOURCE, TIME
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0  # between searches for new files
-_MOST_FOLDERS = 2000
-_MOST_EVENTS = 5000  # at a time, so that the reader stays responsive
+_MAX_FOLDERS = 2000
+_MAX_EVENTS = 5000  # at a time, so that the reader stays responsive
 _LARGEST_SCALAR_EVENT = 1 << 16
 # A record is its length, a checksum, the event and another checksum.
 _HEADER = struct.Struct("<QI")
@@ -44,9 +44,9 @@ class TensorBoardReader:
             self._pause = min(self._pause * 1.25, _LONGEST_PAUSE)
             self._next_search = time.monotonic() + self._pause
             self._offsets.update(dict.fromkeys(self._search(), 0) | self._offsets)
-        events = list(itertools.islice(self._new_events(), _MOST_EVENTS))
-        self.caught_up = len(events) < _MOST_EVENTS
-        return [point for folder, event in events if event and (point := _point(folder, event))]
+        events = list(itertools.islice(self._new_events(), _MAX_EVENTS))
+        self.caught_up = len(events) < _MAX_EVENTS
+        return [point for folder, event in events if event and (point := _event_as_point(folder, event))]
 
     def add_file(self, path: str) -> None:
         """Follows an event file that the run says it writes, wherever that is."""
@@ -57,7 +57,7 @@ class TensorBoardReader:
 
         It skips W&B's links to them.
         """
-        folders = itertools.islice(os.walk(self._run_dir), _MOST_FOLDERS)
+        folders = itertools.islice(os.walk(self._run_dir), _MAX_FOLDERS)
         paths = (os.path.join(folder, name) for folder, _, names in folders for name in names if ".tfevents." in name)
         return sorted(path for path in paths if os.path.isfile(path) and not os.path.islink(path))
 
@@ -65,10 +65,10 @@ class TensorBoardReader:
         for path in self._offsets:
             folder = os.path.relpath(os.path.dirname(path), self._run_dir)
             with contextlib.suppress(OSError), open(path, "rb") as file:
-                for record in self._records(path, file):
+                for record in self._read_records(path, file):
                     yield folder, parse_event(record)
 
-    def _records(self, path: str, file: BinaryIO) -> Iterator[bytes]:
+    def _read_records(self, path: str, file: BinaryIO) -> Iterator[bytes]:
         size = os.fstat(file.fileno()).st_size
         while self._offsets[path] + _HEADER.size <= size:
             file.seek(self._offsets[path])
@@ -79,7 +79,7 @@ class TensorBoardReader:
             yield file.read(length) if length < _LARGEST_SCALAR_EVENT else b""
 
 
-def _point(folder: str, event: Event) -> dict[str, Any]:
+def _event_as_point(folder: str, event: Event) -> dict[str, Any]:
     # Lightning writes a placeholder of -1 under this tag.
     scalars = {tag: number for tag, number in event.scalars.items() if tag != "hp_metric"}
     if not scalars:

@@ -106,6 +106,7 @@ class RankGroup:
         return any(_has_own_error(member) or not member.finished for member in self._failures)
 
     def review(self) -> None:
+        """Reads each rank's reports, notes failures, and restarts a rank whose warm start failed."""
         for rank, member in enumerate(self.members):
             member.tree.outbox.flush()
             if member.tree.exit:

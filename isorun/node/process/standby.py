@@ -91,6 +91,7 @@ class ForkServer:
         return False
 
     def load(self, leading: list[str], modules: list[str]) -> None:
+        """Asks the server to import these modules before its next fork."""
         with contextlib.suppress(OSError):
             self._requests.send(json.dumps({"leading": leading, "modules": modules}).encode())
         self._drop_spare()

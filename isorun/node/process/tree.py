@@ -90,8 +90,8 @@ class ProcessTree:
                 break
 
     def close(self) -> None:
-        self._forget(self._control)
-        self._forget(self._queue)
+        self._close_stream(self._control)
+        self._close_stream(self._queue)
         self._orders.close()
 
     def _read_keeper(self) -> None:
@@ -113,20 +113,20 @@ class ProcessTree:
                     self.empty = True
                     self.stragglers = report.stragglers
         if self._inbox.closed:
-            self._forget(self._control)
+            self._close_stream(self._control)
 
     def _read_worker(self) -> bool:
         if self._queue.closed:
             return False
         lines = self._reports.lines()
         if self._reports.closed:
-            self._forget(self._queue)
+            self._close_stream(self._queue)
         for body in filter(None, map(queue.body_of, lines)):
             with contextlib.suppress(msgspec.DecodeError):
                 self.on_report(_decode_report(body))
         return bool(lines)
 
-    def _forget(self, stream: "socket.socket | multiprocessing.connection.Connection[object, object]") -> None:
+    def _close_stream(self, stream: "socket.socket | multiprocessing.connection.Connection[object, object]") -> None:
         with contextlib.suppress(KeyError, ValueError, OSError):  # already unregistered
             self._selector.unregister(stream)
         stream.close()

@@ -41,11 +41,12 @@ class WarmPool:
         self.wake_at = float("inf")
 
     def expect(self, upcoming: list[UpcomingRun]) -> None:
-        self._expected = [key for run in upcoming if (key := self._key(run.launch, run.preload_spec))]
+        self._expected = [key for run in upcoming if (key := self._worker_key(run.launch, run.preload_spec))]
         self._check_soon()
 
     def learn(self, preload_spec: PreloadSpec, report: reports.FromWorker) -> None:
-        known = self._known(preload_spec)
+        """Updates what is known about an entry's imports from a worker's report."""
+        known = self._history_of(preload_spec)
         if isinstance(report, reports.Imported):
             known.note_import(report.module, is_safe=report.safe)
         elif isinstance(report, reports.LoadedTooEarly):
@@ -60,14 +61,14 @@ class WarmPool:
 
     def count_start(self, preload_spec: PreloadSpec, *, has_worked: bool) -> None:
         """Counts the warm workers that have died in a row, so that preloading can be given up."""
-        known = self._known(preload_spec)
+        known = self._history_of(preload_spec)
         known.deaths = 0 if has_worked else known.deaths + 1
 
     def take(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> ProcessTree | None:
         """Returns a warm worker for this launch, or None. Even one that is still importing is ahead of a cold start."""
         self._discard_unfit()
-        key = self._key(launch, preload_spec)
-        known = self._known(preload_spec)
+        key = self._worker_key(launch, preload_spec)
+        known = self._history_of(preload_spec)
         if key is None or known.modules is None:
             return None
         found = next((standby for held, standby in self._waiting if held == key), None)
@@ -86,7 +87,7 @@ class WarmPool:
         if now < self.wake_at:
             return
         self._discard_unfit()
-        wanted = self._wanted()
+        wanted = self._wanted_workers()
         has_idle_core = self._cores.has_idle_core()
         short_of_memory = host.memory_available() < _MEMORY_EACH
         # Keep the fork servers that running runs came from, since a retry may need them.
@@ -113,21 +114,21 @@ class WarmPool:
         for key, standby in list(self._waiting):
             self._discard(key, standby)
 
-    def _known(self, preload_spec: PreloadSpec) -> ImportHistory:
+    def _history_of(self, preload_spec: PreloadSpec) -> ImportHistory:
         if preload_spec not in self._imports:
             self._imports[preload_spec] = ImportHistory(preload_spec)
         return self._imports[preload_spec]
 
-    def _wanted(self) -> list[WorkerKey]:
+    def _wanted_workers(self) -> list[WorkerKey]:
         wanted: list[WorkerKey] = []
         for key in self._expected:
-            known = self._known(key.preload_spec)
+            known = self._history_of(key.preload_spec)
             # One fork server serves all runs of its kind.
             if known.modules is not None and not (known.may_fork and key in wanted):
                 wanted.append(key)
         return wanted[:MAX_STANDBYS]
 
-    def _key(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> WorkerKey | None:
+    def _worker_key(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> WorkerKey | None:
         env = base_environment(launch) | self._gpus.pin(launch.gpus)
         folder = launch.cwd
         # The run's own folder does not exist yet, so the worker starts elsewhere, unless a library could
@@ -153,7 +154,7 @@ class WarmPool:
         try:
             started = (
                 ForkServer(key, self._trees, self._orphans.mark_as_ours)
-                if self._known(key.preload_spec).may_fork
+                if self._history_of(key.preload_spec).may_fork
                 else StandbyWorker(key, self._trees)
             )
         except OSError as error:
@@ -164,7 +165,7 @@ class WarmPool:
         return started
 
     def _load_missing(self, key: WorkerKey, standby: StandbyWorker | ForkServer) -> None:
-        known = self._known(key.preload_spec)
+        known = self._history_of(key.preload_spec)
         leading = known.leading[len(standby.leading) :]
         if (missing := [name for name in known.modules or () if name not in standby.loaded]) or leading:
             standby.load(leading, missing)
@@ -173,7 +174,7 @@ class WarmPool:
     def _discard_unfit(self) -> None:
         for key, standby in list(self._waiting):
             alive = standby.is_alive()
-            known = self._known(key.preload_spec)
+            known = self._history_of(key.preload_spec)
             if any(standby.worker in tracker.now.processes for tracker in self._gpus.by_uuid.values()):
                 standby.problem = reports.Declined("a library that was imported ahead of time took GPU memory")
             if standby.problem:
@@ -192,6 +193,6 @@ class WarmPool:
         standby.close()
 
     def _note_problem(self, preload_spec: PreloadSpec, problem: reports.Declined) -> None:
-        if outcome := self._known(preload_spec).note_problem(problem):
+        if outcome := self._history_of(preload_spec).note_problem(problem):
             entry = os.path.basename(preload_spec.entry)
             self._emit(NodeWarning(f"runs of {entry} {outcome}: {problem.why}; see `preload`"))

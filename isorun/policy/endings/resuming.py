@@ -12,7 +12,7 @@ from isorun.model.outcome import Verdict
 from isorun.model.plan import ResumeConfig
 from isorun.policy.endings.circuit_breaker import AT_ONCE_SECONDS
 
-_MOST_SKIPPED = 3  # the most checkpoints to skip in a row, since the cause may lie elsewhere
+_MAX_SKIPPED = 3  # the most checkpoints to skip in a row, since the cause may lie elsewhere
 _CUT_SHORT = re.compile(
     r"PytorchStreamReader|UnpicklingError|EOFError|BadZipFile|SafetensorError|unexpected EOF|truncated file"
     r"|Can't find a valid checkpoint|trainer_state\.json|OSError: \[Errno 22\]"
@@ -44,8 +44,8 @@ def review_failure(run: RunHistory, resume: ResumeConfig | None, ended: AttemptE
     # Loading a large model takes a while, so the time decides only for a run that never logs anything.
     if not (is_cut_short or usual_names or (ended.seconds or 0) <= AT_ONCE_SECONDS):
         return verdict
-    # Starting over would overwrite the only checkpoint, so that needs proof that it is damaged.
+    # Skipping the only checkpoint would restart the training and overwrite it, so it must be proven damaged.
     may_skip = resume.names_checkpoint if given.has_older else is_cut_short
-    if may_skip and len(skipped_checkpoints(run)) < _MOST_SKIPPED:
+    if may_skip and len(skipped_checkpoints(run)) < _MAX_SKIPPED:
         return structs.replace(verdict, bad_checkpoint=True)
     return structs.replace(verdict, error=f"{verdict.error}; it was resuming from {given.path}, so check `resume` too")

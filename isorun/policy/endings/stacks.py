@@ -9,7 +9,7 @@ _FRAME = re.compile(r'File "([^"\n]+)", line (\d+),? in (\S+)')
 _THREAD = re.compile(r"(?m)^(Current thread|Thread|Stack)\b.*\(most recent call first\):$")
 _LIBRARY = re.compile(r"(site|dist)-packages/|/lib(64)?/python3[\w.]*/|/isorun/(worker/|boot\.py)|/torchinductor_")
 _EVALUATION = re.compile(r"(?i)evaluat|(\b|_)eval(\b|_)|validat|predict|generate|test_step")
-_MOST_CALLERS = 4
+_MAX_CALLERS = 4
 
 
 class Frame(NamedTuple):
@@ -57,12 +57,13 @@ def callers(frames: Sequence[Frame], workdir: str) -> list[str]:
     # Also a library's evaluation loop, such as a Trainer's.
     evaluating = [frame.function for frame in frames if _EVALUATION.search(frame.function)][-1:]
     names = dict.fromkeys([*(frame.function for frame in reversed(own)), *evaluating])
-    return [name for name in list(names)[1:] if name not in ("<module>", "forward")][:_MOST_CALLERS]
+    return [name for name in list(names)[1:] if name not in ("<module>", "forward")][:_MAX_CALLERS]
 
 
 def _users_frames(frames: Sequence[Frame], workdir: str) -> list[Frame]:
-    """Returns the frames in the user's code, preferring the workdir's: other code may be a library installed for
-    editing.
+    """Returns the user's frames inside the workdir, or all the user's frames if there are none.
+
+    One outside may belong to an editable install.
     """
     own = [frame for frame in frames if frame.is_users]
     return [frame for frame in own if frame.file.startswith(f"{workdir}/") or not frame.file.startswith("/")] or own

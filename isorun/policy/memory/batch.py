@@ -21,6 +21,7 @@ class BatchSizes:
         return at_most(self.allowed, size)
 
     def changes(self, size: int, *, probing: bool = False) -> Params:
+        """Returns the params to change for a run to use this batch size."""
         changes = {self._batch.param: size}
         if self._batch.accumulate and self.total:
             # Two accumulation steps show all the memory that accumulation takes; more would only slow a probe.

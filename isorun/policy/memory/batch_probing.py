@@ -48,7 +48,7 @@ class BatchProbing:
         if verdict.status == "ok" and not ended.stop_reason and not self._steps_seen <= steps:
             verdict = Verdict("failed", error="it took no step, as smaller batches did; is the data set too small?")
         self._steps_seen.update(steps)
-        search.probes.append(probe := self._measure(ended, verdict))
+        search.probes.append(probe := self._probe_result(ended, verdict))
         so_far = BatchSearchResult(search.best, len(search.probes) + self._repeats)
         # Once some size has worked, any failure marks the limit. Before that, it is a bug and no size will help.
         if verdict.status not in ("ok", "oom") and not search.best:
@@ -63,7 +63,7 @@ class BatchProbing:
         assert size
         return size
 
-    def _measure(self, ended: AttemptEnded, verdict: Verdict) -> ProbeResult:
+    def _probe_result(self, ended: AttemptEnded, verdict: Verdict) -> ProbeResult:
         size = self._next_size
         cap = ended.limits.host_memory
         context = ended.memory_context

@@ -15,7 +15,7 @@ _SHORTEST_TRAINING = 8.0
 _SILENT_WARM_UP = 60.0  # a run that logs nothing may still be loading its data
 _SHORTEST_RECENT_WINDOW = 60.0
 _STRETCHES = 6
-_LEAST_GROWTH = 48 * MIB
+_MIN_GROWTH = 48 * MIB
 _STILL_RECENT = 0.8  # growth that had stopped before this share of the attempt's time was only warm-up
 
 _LEAK = "the floor of allocated memory is rising, so something keeps tensors, such as a loss stored with its graph"
@@ -72,7 +72,7 @@ def find_growth(
     on_host = windows if _is_half_full(samples[-1].host, host_room) else in_training
     gpu = next(filter(None, (_on_gpu(samples, window, gpu_room) for window in on_gpu)), None)
     rate = max((_steady_climb(samples, "host_floor", window) for window in on_host), default=0)
-    host = _warning("host", rate, samples[-1].host, host_room, _HOST) if rate else None
+    host = _growth_warning("host", rate, samples[-1].host, host_room, _HOST) if rate else None
     return [note for note in (gpu, host) if note]
 
 
@@ -99,7 +99,7 @@ def _on_gpu(samples: Sequence[MemorySample], window: float, room: int | None) ->
         floors = list(map(min, _stretches(samples, "tensor_floor", window)))
         if floors and max(floors) - floors[0] > rate * window / 4:
             return None
-    return _warning("gpu", rate, samples[-1].gpu or samples[-1].reserved, room, cause) if rate else None
+    return _growth_warning("gpu", rate, samples[-1].gpu or samples[-1].reserved, room, cause) if rate else None
 
 
 def _steady_climb(samples: Sequence[MemorySample], field: str, window: float) -> float:
@@ -112,7 +112,7 @@ def _steady_climb(samples: Sequence[MemorySample], field: str, window: float) ->
         return 0
     lows = list(map(min, stretches))
     noise = statistics.median(abs(after - before) for before, after in itertools.pairwise(itertools.chain(*stretches)))
-    if lows[-1] - lows[0] < max(_LEAST_GROWTH, lows[-1] / 50, 4 * noise):
+    if lows[-1] - lows[0] < max(_MIN_GROWTH, lows[-1] / 50, 4 * noise):
         return 0
     rises = [after - before for before, after in itertools.pairwise(lows)]
     real = (lows[-1] - lows[0]) / len(rises) / 4
@@ -131,7 +131,7 @@ def _ratchet(samples: Sequence[MemorySample], field: str, window: float) -> floa
     earlier = (getattr(sample, field) or 0 for sample in samples if sample.seconds <= samples[-1].seconds - window)
     records = list(itertools.accumulate(highs, max, initial=max(earlier, default=0)))[1:]
     rises = [after - before > after / 100 for before, after in itertools.pairwise(records)]
-    grown = records[-1] - records[0] >= max(_LEAST_GROWTH, records[-1] / 20)
+    grown = records[-1] - records[0] >= max(_MIN_GROWTH, records[-1] / 20)
     return _rate(records, window) if grown and sum(rises) >= 3 and any(rises[-2:]) else 0
 
 
@@ -151,7 +151,7 @@ def _rate(figures: Sequence[int], window: float) -> float:
     return (figures[-1] - figures[0]) / (window * (_STRETCHES - 1) / _STRETCHES)
 
 
-def _warning(
+def _growth_warning(
     kind: Literal["gpu", "host"], rate: float, held: int | None, room: int | None, cause: str
 ) -> AttemptWarning:
     text = f"{'GPU' if kind == 'gpu' else kind} memory grows by {show_size(rate * 60)} a minute"

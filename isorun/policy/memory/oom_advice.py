@@ -20,7 +20,7 @@ def describe_oom(attempt: PastAttempt, oom_details: OomDetails) -> str:
     holder = "`host_memory` allows" if oom_details.capped else holder
     room = f"{holder} {show_size(oom_details.room)}" if oom_details.room else "the room is unknown"
     at_batch = f" at a batch of {batch}" if batch else ""
-    return f"out of {_MEMORY[kind]}{at_batch}: it needed {needed}, {room}, and {_others(oom_details)}"
+    return f"out of {_MEMORY[kind]}{at_batch}: it needed {needed}, {room}, and {_describe_other_users(oom_details)}"
 
 
 def describe_final_oom(history: Sequence[PastAttempt], oom_details: OomDetails, options: RetryOptions) -> str:
@@ -47,7 +47,7 @@ def _batch_that_failed_alike(history: Sequence[PastAttempt], last: OomDetails) -
     return largest if largest > (history[-1].settings.batch or 0) else None
 
 
-def _others(oom_details: OomDetails) -> str:
+def _describe_other_users(oom_details: OomDetails) -> str:
     if oom_details.capped:
         return "nobody else counts against that"
     if oom_details.others:

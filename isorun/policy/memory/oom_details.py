@@ -19,13 +19,13 @@ _RESERVED = re.compile(rf"{_SIZE} reserved in total")
 
 
 def measure(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
-    return structs.replace(_figures(ended, verdict), place=place_of_oom(ended))
+    return structs.replace(_read_figures(ended, verdict), place=place_of_oom(ended))
 
 
-def _figures(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
+def _read_figures(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
     message = verdict.error or ""
     context = ended.memory_context
-    request = _size(_REQUEST, message)
+    request = _parse_size(_REQUEST, message)
     if verdict.oom == "gpu":
         return _on_gpu(ended, message, request)
     if verdict.oom == "shm":
@@ -42,11 +42,11 @@ def _figures(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
 
 def _on_gpu(ended: AttemptEnded, message: str, request: int | None) -> OomDetails:
     context = ended.memory_context
-    total, free, process = (_size(pattern, message) for pattern in (_TOTAL, _FREE, _PROCESS))
+    total, free, process = (_parse_size(pattern, message) for pattern in (_TOTAL, _FREE, _PROCESS))
     room = context.gpu_total or total
-    allocated = _size(_ALLOCATED, message)
-    unallocated = _size(_UNALLOCATED, message)
-    if allocated is not None and (reserved := _size(_RESERVED, message)):
+    allocated = _parse_size(_ALLOCATED, message)
+    unallocated = _parse_size(_UNALLOCATED, message)
+    if allocated is not None and (reserved := _parse_size(_RESERVED, message)):
         unallocated = reserved - allocated
     others = context.gpu_others
     if total and free is not None and process:  # torch's view of the very moment, which sampling can miss
@@ -68,7 +68,7 @@ def _on_gpu(ended: AttemptEnded, message: str, request: int | None) -> OomDetail
     )
 
 
-def _size(pattern: re.Pattern[str], message: str) -> int | None:
+def _parse_size(pattern: re.Pattern[str], message: str) -> int | None:
     if not (match := pattern.search(message)):
         return None
     amount, unit = filter(None, match.groups())

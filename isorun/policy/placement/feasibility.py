@@ -21,7 +21,7 @@ def checked_requests(
     `gpus_promised` is for each node, where nodes are granted only later.
     """
     has_gpus = bool(gpus_promised) or any(node.gpus for node in nodes)
-    requests = {experiment: _request(experiment, has_gpus=has_gpus) for experiment in dict.fromkeys(experiments)}
+    requests = {experiment: _request_of(experiment, has_gpus=has_gpus) for experiment in dict.fromkeys(experiments)}
     found = (
         _problems_on(nodes, sweep, requests) if gpus_promised is None else _problems_in_jobs(requests, gpus_promised)
     )
@@ -34,7 +34,7 @@ def gpus_of(experiment: Experiment, *, has_gpus: bool) -> int:
     return (experiment.ranks or 1) * has_gpus if experiment.gpus is None else experiment.gpus
 
 
-def _request(experiment: Experiment, *, has_gpus: bool) -> ResourceRequest:
+def _request_of(experiment: Experiment, *, has_gpus: bool) -> ResourceRequest:
     host_memory = experiment.host_memory or 0
     if not (count := gpus_of(experiment, has_gpus=has_gpus)):
         return ResourceRequest(0, host_memory=host_memory)
@@ -46,7 +46,7 @@ def _problems_in_jobs(requests: Requests, gpus_each: int) -> Iterator[str]:
     for experiment, request in requests.items():
         if request.gpus > gpus_each:
             fix = "raise `gpus_per_node`, and start the sweep again"
-            yield f"{_needs(experiment, request)}, but each job has {gpus_each}; {fix}"
+            yield f"{_describe_need(experiment, request)}, but each job has {gpus_each}; {fix}"
 
 
 def _problems_on(nodes: Sequence[NodeReady], sweep: Sweep, requests: Requests) -> list[str]:
@@ -83,7 +83,7 @@ def _why_it_cannot_fit(
         if len(choices) > 1 and bool(gpus):
             has += " of any one node"
         has = has if any(node.gpus for node in nodes) else nodes[0].why_no_gpu
-        return f"{_needs(experiment, request)}, but {has}; change `gpus` or `devices`, or leave them out"
+        return f"{_describe_need(experiment, request)}, but {has}; change `gpus` or `devices`, or leave them out"
     if any(sum(map(request.allows, gpus)) >= request.gpus for gpus in choices):
         return None
     most = max(
@@ -92,7 +92,7 @@ def _why_it_cannot_fit(
     return f"{experiment.places['gpu_memory']}: `gpu_memory` is more than the {show_size(most)} that a GPU has"
 
 
-def _needs(experiment: Experiment, request: ResourceRequest) -> str:
+def _describe_need(experiment: Experiment, request: ResourceRequest) -> str:
     keys = ("gpus", "ranks", "devices", "entry", "command")
     place = next(experiment.places[key] for key in keys if key in experiment.places)
     return f"{place}: `{experiment.name}` needs {show_count(request.gpus, 'GPU')}"

@@ -233,6 +233,7 @@ def _obtainable(request: ResourceRequest, machine: Machine) -> list[GpuSlot]:
 
 
 def _obstacle(slot: GpuSlot, request: ResourceRequest, machine: Machine) -> WaitReason | None:
+    """Returns why a GPU cannot take this request even when this sweep's runs end, or None."""
     gpu = slot.gpu
     status = slot.status
     name = f"GPU {gpu.index}"

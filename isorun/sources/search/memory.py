@@ -11,7 +11,7 @@ from isorun.model.plan import Experiment, Params
 from isorun.policy.memory.memory_profiles import booking_for, memory_params
 from isorun.policy.memory.recovery import is_crowded
 
-_LEAST_ERROR = 0.05  # in log space, so about 5%
+_MIN_ERROR = 0.05  # in log space, so about 5%
 _STANDARD_ERRORS = 2.0
 _LARGEST_LOGARITHM = 50.0
 _INTERCEPT = 50.0  # the intercept's column, so large that the prior does not pull it towards zero
@@ -26,12 +26,12 @@ class MeasuredRun(NamedTuple):
     def of(cls, params: Params, attempts: Sequence[AttemptHistory], profile: MemoryProfile) -> "MeasuredRun":
         return cls(
             params,
-            [(params | attempt.start.changes, need) for attempt in attempts if (need := _need(attempt))],
+            [(params | attempt.start.changes, need) for attempt in attempts if (need := _gpu_memory_needed(attempt))],
             profile,
         )
 
 
-def _need(attempt: AttemptHistory) -> int | None:
+def _gpu_memory_needed(attempt: AttemptHistory) -> int | None:
     if not (end := attempt.end):
         return None
     if end.verdict.oom == "gpu" and end.oom_details and not is_crowded(end.oom_details):
@@ -85,11 +85,11 @@ def estimate_need(params: Params, needs: Sequence[tuple[Params, int]]) -> int:
     rows = every_row[:-1]
     new = every_row[-1]
     targets = np.log([need for _, need in needs])
-    covariance = np.linalg.inv(rows.T @ rows / _LEAST_ERROR**2 + np.eye(len(new)))
-    slopes = covariance @ rows.T @ targets / _LEAST_ERROR**2
-    leverage = np.einsum("ij,jk,ik->i", rows, covariance, rows) / _LEAST_ERROR**2
-    misfit = np.mean((targets - rows @ slopes) ** 2 / np.maximum(1 - leverage, 1e-6)) / _LEAST_ERROR**2
-    error = math.sqrt((new @ covariance @ new + _LEAST_ERROR**2) * max(1.0, misfit))
+    covariance = np.linalg.inv(rows.T @ rows / _MIN_ERROR**2 + np.eye(len(new)))
+    slopes = covariance @ rows.T @ targets / _MIN_ERROR**2
+    leverage = np.einsum("ij,jk,ik->i", rows, covariance, rows) / _MIN_ERROR**2
+    misfit = np.mean((targets - rows @ slopes) ** 2 / np.maximum(1 - leverage, 1e-6)) / _MIN_ERROR**2
+    error = math.sqrt((new @ covariance @ new + _MIN_ERROR**2) * max(1.0, misfit))
     return round(math.exp(min(new @ slopes + _STANDARD_ERRORS * error, _LARGEST_LOGARITHM)))
 
 

@@ -12,10 +12,10 @@ from isorun.sources.search.optuna_models import Dimension, Question
 
 # The best trials, and a sample of the rest, keep a proposal quick however many there are.
 _BEST_KEPT = 21
-_MOST_FOR_GP = 64
-_MOST_FOR_TPE = 300
-_MOST_UNSCORED_FOR_GP = 8
-_MOST_INDEXED = 32  # a range with more values than this is treated as continuous
+_MAX_FOR_GP = 64
+_MAX_FOR_TPE = 300
+_MAX_UNSCORED_FOR_GP = 8
+_MAX_INDEXED = 32  # a range with more values than this is treated as continuous
 _JUST_OUTSIDE = 0.1  # how far outside the range, as a share of it, an old trial still counts
 
 
@@ -31,11 +31,11 @@ def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Ra
     of values, so that one huge loss does not flatten the rest.
     """
     unscored = [trial for trial in trials if trial.score is None]
-    uses_gp = len(trials) % 2 == 1 and len(unscored) <= _MOST_UNSCORED_FOR_GP
+    uses_gp = len(trials) % 2 == 1 and len(unscored) <= _MAX_UNSCORED_FOR_GP
     scores = {at: trial.score for at, trial in enumerate(trials) if trial.score is not None}
     ranked = sorted(scores, key=scores.__getitem__)
     in_order = sorted(scores.values())
-    if len(ranked) > (most := _MOST_FOR_GP if uses_gp else _MOST_FOR_TPE):
+    if len(ranked) > (most := _MAX_FOR_GP if uses_gp else _MAX_FOR_TPE):
         ranked = ranked[:_BEST_KEPT] + draws.sample(ranked[_BEST_KEPT:], most - _BEST_KEPT)
     known = [(trials[at].setting, _normal_score(scores[at], in_order)) for at in sorted(ranked)]
     # Count running trials too, or the Gaussian process would propose nearly the same setting for each free GPU.
@@ -64,7 +64,7 @@ def _normal_score(score: float, in_order: Sequence[float]) -> float:
 def _dimension(axis: Axis) -> Dimension:
     if isinstance(axis, Choice):
         return Dimension(axis.size, axis.is_ordered)
-    return Dimension(axis.size if not axis.log and axis.size <= _MOST_INDEXED else None)
+    return Dimension(axis.size if not axis.log and axis.size <= _MAX_INDEXED else None)
 
 
 def _point(

@@ -18,8 +18,8 @@ from isorun.sources.search.question import Trial
 from isorun.sources.source import RunSource
 from isorun.study.search_progress import SearchProgress
 
-_MOST_MEASURED = 200
-_MOST_FAILURES = 3  # after this many failures of Optuna in a row, settings are drawn at random
+_MAX_MEASURED = 200
+_MAX_FAILURES = 3  # after this many failures of Optuna in a row, settings are drawn at random
 
 
 class SearchSource(RunSource):
@@ -47,8 +47,8 @@ class SearchSource(RunSource):
             taken = (
                 state.agenda.runs
             )  # the thread only looks ids up in it, and a copy would cost as much as there are runs
-            measured = self._measured(progress)
-            self._sampling = self._thread.submit(lambda: self._sample(search, trials, taken, measured))
+            measured = self._measured_runs(progress)
+            self._sampling = self._thread.submit(lambda: self._propose_setting(search, trials, taken, measured))
             if search.method == "bayes" and len(trials) + progress.left > sampler.RANDOM_TRIALS:
                 self._thread.submit(self._start_models)  # start Optuna now, so that no GPU waits for its imports later
         return []
@@ -62,22 +62,22 @@ class SearchSource(RunSource):
         self._models.close()
 
     def _start_models(self) -> None:
-        if self._failures < _MOST_FAILURES:
+        if self._failures < _MAX_FAILURES:
             self._models.start()
 
-    def _sample(
+    def _propose_setting(
         self, search: Search, trials: list[Trial], taken: Container[str], measured: list[memory.MeasuredRun]
     ) -> list[Event]:
         events: list[Event] = []
         while True:
-            ask = self._models.ask if self._failures < _MOST_FAILURES else None
+            ask = self._models.ask if self._failures < _MAX_FAILURES else None
             try:
                 setting = sampler.propose(search, trials, taken, ask)
                 break
             except (SamplerFailed, OSError) as error:
                 self._failures += 1
                 text = f"the search goes on at random until the next start, since its sampler fails: {error}"
-                events += [Message(text, "alert")] if self._failures == _MOST_FAILURES else []
+                events += [Message(text, "alert")] if self._failures == _MAX_FAILURES else []
         self._failures = 0 if ask else self._failures
         profile = MemoryProfile() if setting is None else memory.first_profile(search.experiment, setting, measured)
         return [*events, SettingSampled(search, setting, profile)]
@@ -92,11 +92,11 @@ class SearchSource(RunSource):
         known = [score for score in scores if score is not None]
         return mean_of(known) if known else None
 
-    def _measured(self, progress: SearchProgress) -> list[memory.MeasuredRun]:
+    def _measured_runs(self, progress: SearchProgress) -> list[memory.MeasuredRun]:
         state = self._state
         experiment = progress.search.experiment
         found = []
-        for run in (run for _, runs in progress.settings[-_MOST_MEASURED:] for run in runs[:1]):
+        for run in (run for _, runs in progress.settings[-_MAX_MEASURED:] for run in runs[:1]):
             attempts = state.history.runs[run.id].attempts
             profile = state.profiles.of(run)
             if experiment.gpu_memory == "auto" or profile is not EMPTY_PROFILE:

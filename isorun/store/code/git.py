@@ -10,7 +10,7 @@ _LISTING_SECONDS = 600
 
 
 def commit_and_dirty(folder: Path) -> tuple[str | None, bool | None]:
-    lines = _ask(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no").splitlines()
+    lines = _run_git(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no").splitlines()
     commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid ")), "(initial)")
     return (None, None) if commit == "(initial)" else (commit, any(not line.startswith("#") for line in lines))
 
@@ -28,7 +28,7 @@ def repository_of(folder: Path) -> Path | None:
 
 def ignored(repository: Path, paths: Iterable[str]) -> set[str]:
     """Returns those of the paths that git ignores. A tracked file never is, nor a folder that holds one."""
-    return set(_ask(repository, "check-ignore", "-z", "--stdin", stdin="\0".join(paths)).split("\0")) - {""}
+    return set(_run_git(repository, "check-ignore", "-z", "--stdin", stdin="\0".join(paths)).split("\0")) - {""}
 
 
 def listed(repository: Path) -> list[str]:
@@ -36,8 +36,10 @@ def listed(repository: Path) -> list[str]:
 
     A folder with nothing tracked is listed as one path.
     """
-    tracked_and_new = _ask(repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--directory")
-    ignored_ones = _ask(repository, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    tracked_and_new = _run_git(
+        repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--directory"
+    )
+    ignored_ones = _run_git(repository, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     # Single ignored files, such as a local.yaml.
     ignored_files = (path for path in ignored_ones.split("\0") if not path.endswith("/"))
     return [path for path in [*tracked_and_new.split("\0"), *ignored_files] if path]
@@ -45,11 +47,13 @@ def listed(repository: Path) -> list[str]:
 
 def not_ignored(repository: Path) -> list[str]:
     """Returns each file that git tracks or would track. A submodule is listed as one path."""
-    listed = _ask(repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard", seconds=_LISTING_SECONDS)
+    listed = _run_git(
+        repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard", seconds=_LISTING_SECONDS
+    )
     return [path.rstrip("/") for path in listed.split("\0") if path]
 
 
-def _ask(folder: Path, *words: str, stdin: str = "", seconds: float = _ANSWER_SECONDS) -> str:
+def _run_git(folder: Path, *words: str, stdin: str = "", seconds: float = _ANSWER_SECONDS) -> str:
     command = ["git", "--no-optional-locks", *words]
     try:
         done = subprocess.run(command, cwd=folder, input=os.fsencode(stdin), capture_output=True, timeout=seconds)

@@ -18,7 +18,7 @@ from isorun.store.code.snapshot import Snapshots
 from isorun.worker.files import kinds
 
 _GIT_TRUSTED_SECONDS = 5
-_MOST_MENTIONED = 100
+_MAX_MENTIONED = 100
 _PATH = re.compile(r"[\w./+-]+\.\w+")
 
 
@@ -81,7 +81,7 @@ class CodeInspector:
                 if not name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES) or name.endswith(".py"):
                     continue
                 for path in map(project.in_real_folder, filter(os.path.isfile, paths)):
-                    if path not in seen and len(seen) < _MOST_MENTIONED and not path.is_relative_to(self._output):
+                    if path not in seen and len(seen) < _MAX_MENTIONED and not path.is_relative_to(self._output):
                         seen.add(path)
                         yield path
                         if name.endswith(project.SHELL_SUFFIXES):

@@ -28,7 +28,7 @@ class CodeAtCall:
         self._history = history
         self._contents, is_partial = project.read_files(sweep, history.run_outputs)
         if is_partial:
-            limit = f"{project.MOST_FILES:,} code and config files"
+            limit = f"{project.MAX_FILES:,} code and config files"
             raise UsageError(f"{sweep.workdir} has over {limit}; call from the project's own folder")
         self.manifest = {self._name_of(path): kinds.hash_of(contents) for path, contents in self._contents.items()}
         self.fingerprint = fingerprint_of(self.manifest)

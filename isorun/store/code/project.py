@@ -14,11 +14,11 @@ from isorun.store.journal import NAME as JOURNAL
 from isorun.worker.files import kinds
 from isorun.worker.files.kinds import CONFIG_SUFFIXES, LARGEST_SOURCE, SERVED_SUFFIXES, SOURCE_SUFFIXES
 
-MOST_FILES = 20_000
+MAX_FILES = 20_000
 SHELL_SUFFIXES = (".sh", ".bash")
 _KEPT_SUFFIXES = SERVED_SUFFIXES + SHELL_SUFFIXES
-_MOST_ENTRIES = 200_000
-_MOST_IN_A_FOLDER = 2000
+_MAX_ENTRIES = 200_000
+_MAX_IN_A_FOLDER = 2000
 _DATA_SET = 100  # a folder without Python is a data set if it has this many subfolders or files of one kind
 _TOOL_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns", "lightning_logs", "multirun"}
 # A folder that holds one of these is an environment, or the output of isorun or Hydra.
@@ -58,13 +58,13 @@ def read_files(sweep: Sweep, run_outputs: Container[str]) -> tuple[dict[Path, by
     experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)
     named = [own_code(experiment, sweep.workdir) for experiment in experiments]
     named += (experiment.config_file.path for experiment in experiments if experiment.config_file)
-    found = list(itertools.islice(itertools.chain(*map(files_to_keep, roots_of(sweep))), MOST_FILES + 1))
+    found = list(itertools.islice(itertools.chain(*map(files_to_keep, roots_of(sweep))), MAX_FILES + 1))
     files = {}
     for path in dict.fromkeys(map(in_real_folder, filter(None, [*named, *found]))):
         is_output = os.path.relpath(path, sweep.workdir) in run_outputs or path.is_relative_to(sweep.output)
         if not is_output and (contents := kinds.read_code(str(path))) is not None:
             files[path] = contents
-    return files, len(found) > MOST_FILES
+    return files, len(found) > MAX_FILES
 
 
 def files_to_keep(root: Path) -> Iterator[Path]:
@@ -88,10 +88,10 @@ def _walk(folders: list[Path], root: Path) -> Iterator[Path]:
     """Yields the project's files, upper folders first, since code is usually there. It skips folders of data."""
     waiting = deque(folders)
     seen = 0
-    while waiting and seen < _MOST_ENTRIES:
+    while waiting and seen < _MAX_ENTRIES:
         folder = waiting.popleft()
         with contextlib.suppress(OSError), os.scandir(folder) as listing:
-            entries = list(itertools.islice(listing, _MOST_IN_A_FOLDER))
+            entries = list(itertools.islice(listing, _MAX_IN_A_FOLDER))
             seen += len(entries)
             yield from (Path(entry.path) for entry in entries if entry.name.endswith(_KEPT_SUFFIXES))
             subfolders = [Path(entry.path) for entry in entries if entry.is_dir()]

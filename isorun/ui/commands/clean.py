@@ -22,7 +22,7 @@ from isorun.ui.commands.common import file_argument, output_option, print_messag
 from isorun.ui.overview import run_label
 from isorun.ui.run import with_overrides
 
-_MOST_NAMES = 4
+_MAX_NAMES = 4
 
 
 @click.command()
@@ -98,7 +98,7 @@ def _have_sweep_record(found: list[Deletable], results: Results) -> list[Deletab
 
 def _names(deletable: Deletable) -> str:
     top = deletable.outermost
-    return ", ".join(top[:_MOST_NAMES]) + (f" and {len(top) - _MOST_NAMES:,} more" if len(top) > _MOST_NAMES else "")
+    return ", ".join(top[:_MAX_NAMES]) + (f" and {len(top) - _MAX_NAMES:,} more" if len(top) > _MAX_NAMES else "")
 
 
 def _delete(path: str) -> str | None:

@@ -18,7 +18,7 @@ from isorun.ui.terminal import tables
 from isorun.ui.terminal.hints import objective_hint
 from isorun.ui.text import printable
 
-_MOST_REMARKS = 30
+_MAX_REMARKS = 30
 _PATH = click.Path(readable=False)  # a Path type gives shell completion. A wrong path gets our own message
 only_option = click.option(
     "--only", metavar="GLOB", multiple=True, help="Only runs whose name, label or id matches. May be repeated."
@@ -97,7 +97,7 @@ def _print_columns(table: Table, found: Results, form: str) -> None:
     else:
         print_grid(table.grid(), form)
     records = [record for row in table.rows for record in row.records]
-    if remarks := "\n".join(tables.failures_and_warnings(records, found, _MOST_REMARKS)):
+    if remarks := "\n".join(tables.failures_and_warnings(records, found, _MAX_REMARKS)):
         click.echo(remarks, err=form != "table")
 
 

@@ -63,7 +63,7 @@ def compare(
     at = _find_baseline(contenders, source_of, baseline) if baseline else 0
     comparisons = compare_all([contender.sample for contender in contenders], at, objective.sign, margin)
     rows = [
-        _row(source_of[id(contender.results)], contender, comparison)
+        _comparison_row(source_of[id(contender.results)], contender, comparison)
         for contender, comparison in zip(contenders, comparisons, strict=True)
     ]
     if form == "json":
@@ -71,7 +71,7 @@ def compare(
     elif form == "csv":
         export.write_rows(list(_FIELDS), ([row[field] for field in _FIELDS] for row in rows), sys.stdout)
     else:
-        print_grid(_grid(rows, contenders, contenders[at], objective, has_sources=len(found) > 1), form)
+        print_grid(_comparison_grid(rows, contenders, contenders[at], objective, has_sources=len(found) > 1), form)
         direction = "Lower" if objective.goal == "min" else "Higher"
         print_message(f"{direction} is better. The intervals hold together at 95%.")
     for results in found.values():
@@ -102,7 +102,7 @@ def _find_baseline(contenders: Sequence[Contender], source_of: dict[int, str], s
     raise UsageError(f"--baseline `{selector}` fits {count}; give one of:{choices}")
 
 
-def _row(source: str, contender: Contender, comparison: Comparison) -> dict[str, Any]:
+def _comparison_row(source: str, contender: Contender, comparison: Comparison) -> dict[str, Any]:
     first = contender.group.records[0]
     params = without_seed(contender.results.shown_params(first.id) | first.params)
     values = (source, first.name, params, contender.sample.runs, contender.sample.mean, comparison.difference)
@@ -112,7 +112,7 @@ def _row(source: str, contender: Contender, comparison: Comparison) -> dict[str,
     )
 
 
-def _grid(
+def _comparison_grid(
     rows: list[dict[str, Any]],
     contenders: Sequence[Contender],
     baseline: Contender,

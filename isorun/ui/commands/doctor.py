@@ -67,8 +67,8 @@ def _check_nodes(sweep: Sweep, say: Say) -> bool:
 
 def _check_machine(say: Say) -> bool:
     """Prints what this machine has. Returns whether isorun can isolate runs here."""
-    say("isorun", f"{_version('isorun')}, on Python {platform.python_version()} ({sys.platform})")
-    say("torch", _version("torch"))
+    say("isorun", f"{_installed_version('isorun')}, on Python {platform.python_version()} ({sys.platform})")
+    say("torch", _installed_version("torch"))
     gpus = NodeGpus(describe_host())
     free = _describe_gpus(gpus, say)
     say(
@@ -81,10 +81,10 @@ def _check_machine(say: Say) -> bool:
     adoption = "orphans are adopted, so no process can escape its run"
     say("isolation", adoption if sys.platform == "linux" else "process groups only, which a daemon can escape")
     say("OOM kills", "counted by the kernel" if host.counts_oom_kills() else "not counted, so they read as failures")
-    return _prove(free, say) and not gpus.driver_fault
+    return _prove_memory_returns(free, say) and not gpus.driver_fault
 
 
-def _version(package: str) -> str:
+def _installed_version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -118,7 +118,7 @@ def _describe_gpus(gpus: NodeGpus, say: Say) -> GpuTracker | None:
     return next(iter(free), None)
 
 
-def _prove(tracker: GpuTracker | None, say: Say) -> bool:
+def _prove_memory_returns(tracker: GpuTracker | None, say: Say) -> bool:
     say("proof", f"running two trainings that each leak {show_size(_LEAK)} and leave a child holding it ...")
     experiment = {
         "entry": f"{resources.files('isorun') / 'starter' / 'leak.py'}:fit",

@@ -65,7 +65,7 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
     total = show_count(len(runs), "run") + (
         " so far" if searches or agenda.waiting_stages() or agenda.open_races() else ""
     )
-    counts = list(_counts(Counter(status for _, status in runs)))
+    counts = list(_status_counts(Counter(status for _, status in runs)))
     if counts and (
         more := sum(progress.runs_left for progress in agenda.picked_searches() if not progress.search.seconds)
     ):
@@ -78,7 +78,7 @@ def _status(run: Run, history: SweepHistory, *, is_live: bool) -> str:
     return "interrupted" if status == "running" and not is_live else status
 
 
-def _counts(statuses: Counter[str]) -> Iterator[str]:
+def _status_counts(statuses: Counter[str]) -> Iterator[str]:
     if statuses.keys() - {"pending"}:
         due = statuses.pop("pending", 0) + statuses.pop("interrupted", 0)
         yield from (f"{count:,} {status}" for status, count in statuses.items())

@@ -37,7 +37,7 @@ def report(sources: tuple[str, ...], out: Path | None, follow: bool) -> None:
     click.echo(printable(str(path)))
     while is_live:
         try:
-            _pause(found, max(_SHORTEST_PAUSE, _PAUSE_PER_SECOND_OF_WORK * (time.monotonic() - began)))
+            _sleep_while_running(found, max(_SHORTEST_PAUSE, _PAUSE_PER_SECOND_OF_WORK * (time.monotonic() - began)))
         except KeyboardInterrupt:
             _write_page(path, found, is_live=False, has_readers=True)
             raise
@@ -48,7 +48,7 @@ def report(sources: tuple[str, ...], out: Path | None, follow: bool) -> None:
         _write_page(path, found, is_live=is_live, has_readers=True)
 
 
-def _pause(found: dict[str, Results], seconds: float) -> None:
+def _sleep_while_running(found: dict[str, Results], seconds: float) -> None:
     until = time.monotonic() + seconds
     while time.monotonic() < until and any(lock.live_holder(results.output) for results in found.values()):
         time.sleep(0.25)
@@ -63,15 +63,15 @@ def _write_page(path: Path, found: dict[str, Results], *, is_live: bool, has_rea
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if has_readers:
-            _replace(updates, page.render_update(data))
-            _replace(path, page.render(data, is_live=is_live))
+            _replace_file(updates, page.render_update(data))
+            _replace_file(path, page.render(data, is_live=is_live))
         else:
             path.write_text(page.render(data), encoding="utf-8")
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error.strerror}; name a file with --out") from None
 
 
-def _replace(path: Path, text: str) -> None:
+def _replace_file(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)

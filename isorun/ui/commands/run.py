@@ -27,8 +27,8 @@ from isorun.ui.terminal.progress import Terminal
 from isorun.ui.text import near_path
 from isorun.ui.waiting import Waiter
 
-_MOST_ROWS = 30
-_MOST_RESTARTS = 3  # how often a waiting call restarts a sweep that was killed
+_MAX_ROWS = 30
+_MAX_RESTARTS = 3  # how often a waiting call restarts a sweep that was killed
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -87,10 +87,10 @@ def run(retry_failed: bool, detach: bool, form: str, **given: Any) -> None:
 
 
 def _wait_for_call(waiter: Waiter, file: str, call: Call, *, is_later: bool) -> None:
-    for restarts in range(_MOST_RESTARTS + 1):
+    for restarts in range(_MAX_RESTARTS + 1):
         with Terminal() as terminal:
             waiter.wait(None, terminal, is_later=is_later)
-        if waiter.has_ended or not lock.dead_holder(waiter.results.output) or restarts == _MOST_RESTARTS:
+        if waiter.has_ended or not lock.dead_holder(waiter.results.output) or restarts == _MAX_RESTARTS:
             return
         print_message("The sweep was killed. Starting it again.")
         with submitting.one_call_at_a_time(Path(file)):
@@ -131,7 +131,7 @@ def _print_results(waiter: Waiter, form: str, *, is_call: bool) -> None:
             for record in results.records()
             if record.id in ids or (is_call and record.objective is not None and record.status == "ok")
         ]
-        print_table(results.ranked(shown), results, most=_MOST_ROWS)
+        print_table(results.ranked(shown), results, most=_MAX_ROWS)
         if len(shown) > len(own) and (hint := objective_hint(own, results)):
             print_message(*hint)
     for line in idle_gpu_hint(own, results):

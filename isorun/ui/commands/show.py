@@ -26,8 +26,8 @@ from isorun.ui.commands.common import format_option, run_argument, target_argume
 from isorun.ui.terminal.searches import describe_stop
 from isorun.ui.text import near_path, printable, short, show_status
 
-_MOST_METRICS = 40
-_MOST_DIFF_LINES = 200
+_MAX_METRICS = 40
+_MAX_DIFF_LINES = 200
 
 
 @click.command()
@@ -47,10 +47,12 @@ def show(target: str, run: str, form: str) -> None:
         return
     click.secho(printable(f"{record.id} {chosen.plan.label}"), bold=True)
     sections = {
-        "": _summary(record, chosen, results),
-        "Params": _params(record),
-        "Metrics": itertools.islice(_metrics(record), _MOST_METRICS),
-        "Attempts": (line for at, attempt in enumerate(record.attempts) for line in _attempt(at, attempt, chosen)),
+        "": _summary_lines(record, chosen, results),
+        "Params": _param_lines(record),
+        "Metrics": itertools.islice(_metric_lines(record), _MAX_METRICS),
+        "Attempts": (
+            line for at, attempt in enumerate(record.attempts) for line in _attempt_lines(at, attempt, chosen)
+        ),
         "Warnings": (f"{warning.kind}: {warning.text}" for warning in record.warnings),
         f"The edit that it tried, since run {before.plan.id[:8] if before else ''}": _first_lines(iter(edit)),
         "Code, from that of its last attempt to today's": _code_difference(chosen, results),
@@ -104,7 +106,7 @@ def _quoted(word: str) -> str:
     return "$'" + os.fsencode(word).decode("latin-1").encode("unicode_escape").decode().replace("'", r"\'") + "'"
 
 
-def _summary(record: Record, run: RunHistory, results: Results) -> Iterator[str]:
+def _summary_lines(record: Record, run: RunHistory, results: Results) -> Iterator[str]:
     objective = results.objective
     stop = run.attempts[-1].stopped_by if record.stopped else None
     parent = results.sweep_history.runs.get(record.parent or "")
@@ -125,19 +127,19 @@ def _summary(record: Record, run: RunHistory, results: Results) -> Iterator[str]
     return (f"{name:<11}{text}" for name, text in facts.items() if text)
 
 
-def _params(record: Record) -> Iterator[str]:
+def _param_lines(record: Record) -> Iterator[str]:
     for name, value in record.params.items():
         used = "" if record.used.get(name) == value else f" (it ran with {as_text(record.used.get(name))})"
         yield f"{name}: {as_text(value)}{used}"
 
 
-def _metrics(record: Record) -> Iterator[str]:
+def _metric_lines(record: Record) -> Iterator[str]:
     for name, last in record.metrics.items():
         best = (record.best or {}).get(name, last)
         yield f"{name}: {short(last)}" + ("" if strict(best) == strict(last) else f" ({short(best)} at the best point)")
 
 
-def _attempt(at: int, attempt: Attempt, run: RunHistory) -> Iterator[str]:
+def _attempt_lines(at: int, attempt: Attempt, run: RunHistory) -> Iterator[str]:
     gpus = f" GPU {','.join(map(str, attempt.gpus))}" if attempt.gpus else ""
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started))
     length = f", for {show_duration(attempt.ended - attempt.started)}" if attempt.ended else ""
@@ -180,6 +182,6 @@ def _edit_since(before: RunHistory, run: RunHistory, results: Results) -> Iterat
 
 
 def _first_lines(lines: Iterator[str]) -> Iterator[str]:
-    yield from (line.expandtabs() for line in itertools.islice(lines, _MOST_DIFF_LINES))
+    yield from (line.expandtabs() for line in itertools.islice(lines, _MAX_DIFF_LINES))
     if next(lines, None) is not None:
         yield "... and more"

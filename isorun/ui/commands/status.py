@@ -36,9 +36,10 @@ class _WatchedSweep:
         self._file = file
         self._output = output
         self._journal = JournalReader(output)
-        self.look()
+        self.refresh()
 
-    def look(self) -> None:
+    def refresh(self) -> None:
+        """Reads the lock and the journal again, and counts the runs by status."""
         # Check the lock before and after reading the journal, so that a sweep that starts or ends meanwhile
         # is not taken for dead.
         before = lock.live_holder(self._output)
@@ -53,19 +54,23 @@ class _WatchedSweep:
         return {"file": self._file, "output": str(self._output), "running": bool(self.holder), "counts": self.counts}
 
     def view(self) -> Iterator["RenderableType"]:
+        """Yields the parts of this sweep's live view."""
         from rich.text import Text
 
         from isorun.ui.terminal.live import render
 
         saved = read_status(self._output, self.holder) if self.holder else None
-        name, (state, style) = near_path(self._file or str(self._output)), self._state(saved[1] if saved else None)
+        name, (state, style) = (
+            near_path(self._file or str(self._output)),
+            self._state_and_style(saved[1] if saved else None),
+        )
         yield Text.assemble((printable(name), "bold"), ": ", (printable(state), style))
         if saved:
             yield render(saved[0])
         elif self.counts:
             yield Text("  " + ", ".join(f"{count:,} {status}" for status, count in self.counts.items()))
 
-    def _state(self, saved_at: float | None) -> tuple[str, str]:
+    def _state_and_style(self, saved_at: float | None) -> tuple[str, str]:
         if self.holder:
             who = f"pid {self.holder.pid} on {self.holder.host}"
             if saved_at and (silence := time.time() - saved_at) > _SILENT_SECONDS:
@@ -111,7 +116,7 @@ def status(target: str | None, follow: bool, form: str) -> None:
     else:
         sweeps = [_WatchedSweep(sweep.file, Path(sweep.output)) for sweep in recent]
     if form == "json":
-        for _ in _looks(sweeps, follow, only_changes=True):
+        for _ in _refreshes(sweeps, follow, only_changes=True):
             export.write_json((sweep.as_json() for sweep in sweeps), sys.stdout)
             sys.stdout.flush()
     elif sweeps:
@@ -120,13 +125,13 @@ def status(target: str | None, follow: bool, form: str) -> None:
         print_message("None of your sweeps is running on this machine. `isorun status FILE` shows one on any other.")
 
 
-def _looks(sweeps: list[_WatchedSweep], follow: bool, *, only_changes: bool) -> Iterator[None]:
+def _refreshes(sweeps: list[_WatchedSweep], follow: bool, *, only_changes: bool) -> Iterator[None]:
     yield
     while follow and any(sweep.holder for sweep in sweeps):
         before = [sweep.as_json() for sweep in sweeps]
         time.sleep(_LOOK_SECONDS)
         for sweep in sweeps:
-            sweep.look()
+            sweep.refresh()
         if not only_changes or before != [sweep.as_json() for sweep in sweeps]:
             yield
 
@@ -141,8 +146,8 @@ def _show(sweeps: list[_WatchedSweep], follow: bool) -> None:
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
     if follow and console.is_interactive:
         with Live(console=console, auto_refresh=False) as live:
-            for _ in _looks(sweeps, follow, only_changes=False):
+            for _ in _refreshes(sweeps, follow, only_changes=False):
                 live.update(view(), refresh=True)
     else:
-        for _ in _looks(sweeps, follow, only_changes=True):
+        for _ in _refreshes(sweeps, follow, only_changes=True):
             console.print(view())

@@ -7,9 +7,9 @@ from typing import Any
 
 from isorun.model.plan import as_text
 
-_LEAST_BINS = 3  # with two, the sides of a U-shaped effect would cancel
-_MOST_BINS = 5
-_LEAST_IN_A_BIN = 4
+_MIN_BINS = 3  # with two, the sides of a U-shaped effect would cancel
+_MAX_BINS = 5
+_MIN_IN_A_BIN = 4
 
 
 def importance_of(values: Sequence[Any], scores: Sequence[float | None]) -> float | None:
@@ -19,9 +19,9 @@ def importance_of(values: Sequence[Any], scores: Sequence[float | None]) -> floa
     """
     pairs = [(value, score) for value, score in zip(values, scores, strict=True) if score is not None]
     numbers = sorted(value for value, _ in pairs if type(value) in (int, float))
-    bins = max(_LEAST_BINS, min(_MOST_BINS, len(pairs) // _LEAST_IN_A_BIN))
-    is_binned = len(set(numbers)) > min(_MOST_BINS, len(numbers) // 2)
-    if is_binned and len(numbers) < 3 * _LEAST_BINS:
+    bins = max(_MIN_BINS, min(_MAX_BINS, len(pairs) // _MIN_IN_A_BIN))
+    is_binned = len(set(numbers)) > min(_MAX_BINS, len(numbers) // 2)
+    if is_binned and len(numbers) < 3 * _MIN_BINS:
         return None
     groups: dict[Any, list[float]] = defaultdict(list)
     for value, score in pairs:

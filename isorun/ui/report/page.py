@@ -20,7 +20,7 @@ from isorun.ui.terminal import tables
 from isorun.ui.verdicts import Conclusion, conclusion_about, conclusions
 
 _SCRIPTS = ("common", "filter", "ranking", "curves", "params", "plots", "details", "report")
-_MOST_INTERVALS = 30
+_MAX_INTERVALS = 30
 
 
 def page_data(found: dict[str, Results], updates_from: str | None = None) -> str:
@@ -45,7 +45,7 @@ def page_data(found: dict[str, Results], updates_from: str | None = None) -> str
         "title": ", ".join(results.output.name for results in found.values()),
         "written": time.time(),
         "updates_from": updates_from,
-        "verdicts": list(map(_verdict, _conclusions(found, records))),
+        "verdicts": list(map(_verdict_for_page, _conclusions(found, records))),
         "doubts": [
             text for source, results in found.items() for text in tables.doubts_about_choices(records[source], results)
         ],
@@ -91,7 +91,7 @@ def _conclusions(found: dict[str, Results], records: dict[str, list[Record]]) ->
                 yield conclusion._replace(sentence=f"{source}: {conclusion.sentence}") if len(found) > 1 else conclusion
 
 
-def _verdict(conclusion: Conclusion) -> dict[str, Any]:
+def _verdict_for_page(conclusion: Conclusion) -> dict[str, Any]:
     rows = [
         {
             "label": contender.title,
@@ -99,7 +99,7 @@ def _verdict(conclusion: Conclusion) -> dict[str, Any]:
             **comparison._asdict(),
             "interval": list(comparison.interval or ()),
         }
-        for contender, comparison in conclusion.compared[:_MOST_INTERVALS]
+        for contender, comparison in conclusion.compared[:_MAX_INTERVALS]
     ]
     objective = conclusion.compared[0][0].results.objective if conclusion.compared else None
     return {

@@ -18,15 +18,15 @@ from isorun.ui.columns import metric_names
 from isorun.ui.numbers import show_number
 from isorun.ui.overview import run_label
 from isorun.ui.report.curves import curve_for_page
-from isorun.ui.report.table import MOST_METRICS
+from isorun.ui.report.table import MAX_METRICS
 from isorun.ui.terminal.searches import describe_stop
 from isorun.ui.text import show_status
 
 # What the page holds in all, shared among its runs, so that it stays quick however many there are.
 _CURVE_POINTS = 400_000
 _MEMORY_POINTS = 100_000
-_MOST_PER_CURVE = 600
-_LEAST_PER_CURVE = 30
+_MAX_PER_CURVE = 600
+_MIN_PER_CURVE = 30
 _TAIL_BYTES = 8000
 _TAIL_LINES = 25
 
@@ -48,14 +48,14 @@ def run_for_page(record: Record, results: Results, runs: int) -> dict[str, Any]:
         "parent": record.parent and f"{record.parent[:8]} {_label_of(record.parent, results)}",
         "dir": record.dir,
         "params": _params_as_passed(record),
-        "metrics": {name: show_number(shown[name]) for name in list(shown)[: MOST_METRICS + 1]},
-        "metrics_left_out": max(0, len(others) - MOST_METRICS),
+        "metrics": {name: show_number(shown[name]) for name in list(shown)[: MAX_METRICS + 1]},
+        "metrics_left_out": max(0, len(others) - MAX_METRICS),
         "why_stopped": describe_stop(stop) if stop else None,
         "warnings": [f"{warning.kind}: {warning.text}" for warning in record.warnings],
-        "attempts": [_attempt(*pair, runs) for pair in zip(record.attempts, kept, strict=True)],
-        "curves": _curves(record, results, others[:MOST_METRICS], runs),
+        "attempts": [_attempt_for_page(*pair, runs) for pair in zip(record.attempts, kept, strict=True)],
+        "curves": _curves(record, results, others[:MAX_METRICS], runs),
         "log": record.attempts[-1].log if record.attempts else None,
-        "tail": _tail(record.attempts[-1].log) if record.error else None,
+        "tail": _log_tail(record.attempts[-1].log) if record.error else None,
     }
 
 
@@ -75,8 +75,8 @@ def _params_as_passed(record: Record) -> Params:
     return record.used
 
 
-def _attempt(attempt: Attempt, kept: AttemptHistory, runs: int) -> dict[str, Any]:
-    timeline = _timeline(AttemptPaths.beside(attempt.log).memory)
+def _attempt_for_page(attempt: Attempt, kept: AttemptHistory, runs: int) -> dict[str, Any]:
+    timeline = _read_timeline(AttemptPaths.beside(attempt.log).memory)
     stride = max(1, len(timeline) * runs // _MEMORY_POINTS)
     stretches = [timeline[at : at + stride] for at in range(0, len(timeline), stride)]
     usage = kept.end.usage if kept.end else None
@@ -101,13 +101,13 @@ def _curves(record: Record, results: Results, others: list[str], runs: int) -> d
     metrics = results.metrics_of(record.id, shares)
     curves = {}
     for name, share in shares.items():
-        most = min(_MOST_PER_CURVE, max(_LEAST_PER_CURVE, _CURVE_POINTS // (runs * share)))
+        most = min(_MAX_PER_CURVE, max(_MIN_PER_CURVE, _CURVE_POINTS // (runs * share)))
         if curve := curve_for_page(metrics.curve(name), most):
             curves[name] = curve
     return curves
 
 
-def _timeline(path: str) -> list[MemorySample]:
+def _read_timeline(path: str) -> list[MemorySample]:
     try:
         with open(path, "rb") as file:
             return msgspec.json.decode(file.read(), type=list[MemorySample])
@@ -115,7 +115,7 @@ def _timeline(path: str) -> list[MemorySample]:
         return []
 
 
-def _tail(log: str) -> str:
+def _log_tail(log: str) -> str:
     try:
         with open(log, "rb") as file:
             file.seek(max(0, os.path.getsize(log) - _TAIL_BYTES))

@@ -13,7 +13,7 @@ from isorun.ui.comparing import usual_goal
 from isorun.ui.overview import group_label, overview, overview_rows
 from isorun.ui.report.importance import importance_of
 
-MOST_METRICS = 200
+MAX_METRICS = 200
 _FIELDS = ("name", "id", "status", "objective", "selected_with")
 _COSTS = ("seconds", "peak_gpu_bytes", "peak_host_bytes")
 
@@ -70,7 +70,7 @@ def _all_columns(records: Sequence[Record], results: Results, usual: Table) -> l
         known.pop("params.seed", None)
     known.setdefault("rank", known["id"]._replace(key="rank", title="#", of_row=lambda row: row.rank))
     objective = [results.objective.metric] if results.objective else []
-    metrics = [*metric_names(records, results.objective)[:MOST_METRICS], *objective]
+    metrics = [*metric_names(records, results.objective)[:MAX_METRICS], *objective]
     params = [key for key in known if key.startswith("params.")]
     keys = ["rank", *_FIELDS[:2], *params, "seeds", *_FIELDS[2:], *(f"metrics.{name}" for name in metrics)]
     keys += [*_COSTS, "warnings", "error", "dir"]

@@ -16,10 +16,10 @@ from isorun.store.records import Record, Results
 
 _LOG_TAIL_BYTES = 256 << 10
 _LONGEST_LINE = 200
-_MOST_LINES = 3
-_LEAST_LIKENESS = 0.6  # how alike a name must be to be suggested, unless it is the closest
+_MAX_LINES = 3
+_MIN_LIKENESS = 0.6  # how alike a name must be to be suggested, unless it is the closest
 _WORDS = re.compile(r"[A-Za-z][\w@]*(?:[ /.-][A-Za-z][\w@]*){0,2}(?=\W{1,4}(?:\w+\()?[-+]?\.?\d)")
-_MOST_MEMORY, _MOST_BUSY = 0.8, 0.9  # the share of a GPU's memory and time that its runs should use together
+_MAX_MEMORY, _MAX_BUSY = 0.8, 0.9  # the share of a GPU's memory and time that its runs should use together
 
 
 def objective_hint(records: Sequence[Record], results: Results) -> list[str]:
@@ -63,10 +63,10 @@ def _closest_lines(log: str, wanted: str) -> list[tuple[str, str]]:
     closest: list[tuple[str, str]] = []
     for name in sorted(line_of, key=lambda name: -_likeness(name, wanted.lower()))[:50]:
         is_part_of_another = any(other.endswith(name) or name.endswith(other) for other, _ in closest)
-        is_unlike = closest and _likeness(name, wanted.lower()) < _LEAST_LIKENESS
+        is_unlike = closest and _likeness(name, wanted.lower()) < _MIN_LIKENESS
         if not is_part_of_another and not is_unlike and re.search(by_name(name), line_of[name]):
             closest.append((name, line_of[name]))
-    return closest[:_MOST_LINES]
+    return closest[:_MAX_LINES]
 
 
 def _likeness(name: str, wanted: str) -> float:
@@ -106,6 +106,6 @@ def _room_to_share(attempts: list[AttemptHistory], per_gpu: int) -> tuple[int, i
     if not busy or not peak:
         return None
     gpus = {(attempt.start.node, attempt.start.gpus[0]) for attempt in attempts}
-    by_memory = _MOST_MEMORY * min(attempt.start.gpu_total or 0 for attempt in attempts) / peak
-    by_time = _MOST_BUSY / max(*busy, 0.01)
+    by_memory = _MAX_MEMORY * min(attempt.start.gpu_total or 0 for attempt in attempts) / peak
+    by_time = _MAX_BUSY / max(*busy, 0.01)
     return math.floor(min(per_gpu, len(ends) / len(gpus), by_memory, by_time)), peak, max(busy)

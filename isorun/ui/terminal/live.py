@@ -21,7 +21,7 @@ from isorun.ui.text import printable, short
 _STYLES = {"good": "green", "warning": "yellow", "bad": "red", "alert": "bold red"}
 _BARS = "▁▂▃▄▅▆▇█"
 _BAR_WIDTH = 24
-_MOST_NODES = _MOST_RUNS = 8  # a cluster's would not all fit on a screen
+_MAX_NODES = _MAX_RUNS = 8  # a cluster's would not all fit on a screen
 
 
 class LiveView:
@@ -50,21 +50,23 @@ def message(at: time.struct_time, text: str, level: Level) -> Text:
 
 
 def render(snapshot: StatusSnapshot) -> RenderableType:
-    bars = _grid()
+    bars = _empty_grid()
     running = snapshot.running
     jobs_on = Counter(node.name for node in snapshot.nodes)
     _add_progress(bars, snapshot)
-    for node in snapshot.nodes[:_MOST_NODES]:
+    for node in snapshot.nodes[:_MAX_NODES]:
         if node.name:
             is_told_by_job = jobs_on[node.name] > 1 and node.job != RAY
             _add_node(bars, node, f"{node.name} (job {node.job})" if is_told_by_job else node.name)
-            running = running[:_MOST_RUNS]
+            running = running[:_MAX_RUNS]
         else:
             _add_gpus(bars, node.slots)
-    parts: list[RenderableType] = [Text(), bars, *_more(len(snapshot.nodes) - _MOST_NODES, "node")]
+    parts: list[RenderableType] = [Text(), bars, *_more(len(snapshot.nodes) - _MAX_NODES, "node")]
     if best := snapshot.best:
         parts.append(_line(f"Best   {best.metric} {short(best.value)}  {best.label}", "green"))
-    parts += [line for row in running for line in _running(row)] + _more(len(snapshot.running) - len(running), "run")
+    parts += [line for row in running for line in _running_lines(row)] + _more(
+        len(snapshot.running) - len(running), "run"
+    )
     if snapshot.waiting:
         parts += [_line(f"  {snapshot.waiting:,} waiting: {why}", "dim") for why in snapshot.why_waiting[:4]]
     return Group(*parts)
@@ -110,7 +112,7 @@ def _more(count: int, noun: str) -> list[Text]:
     return [_line(f"  and {show_count(count, f'more {noun}')}", "dim")] if count > 0 else []
 
 
-def _running(row: RunningRow) -> list[Text]:
+def _running_lines(row: RunningRow) -> list[Text]:
     metrics = " ".join(f"{name}={short(value)}" for name, value in row.metrics.items())
     host = f"RAM {show_size(row.host_bytes)}" if row.host_bytes else ""
     place = describe_place(row.place).removeprefix("the ")
@@ -129,7 +131,7 @@ def small_curve(values: list[float]) -> str:
     return "".join(_BARS[round(level * (len(_BARS) - 1))] for level in levels) + "  "
 
 
-def _grid() -> Table:
+def _empty_grid() -> Table:
     grid = Table.grid(padding=(0, 1))
     grid.add_column(min_width=6, no_wrap=True)
     grid.add_column(width=_BAR_WIDTH)

@@ -13,13 +13,13 @@ from isorun.scheduler.snapshot import StatusSnapshot
 from isorun.ui.terminal.live import message, render
 
 _PAGE = '<pre style="font-family: monospace; line-height: 1.3">{code}</pre>'
-_MOST_MESSAGES = 200
+_MAX_MESSAGES = 200
 _REDRAW_SECONDS = 0.5
 
 
 class NotebookView:
     def __init__(self) -> None:
-        self._messages: deque[Text] = deque(maxlen=_MOST_MESSAGES)
+        self._messages: deque[Text] = deque(maxlen=_MAX_MESSAGES)
         self._output = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
         self._next_draw = 0.0
 

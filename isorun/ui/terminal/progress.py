@@ -18,7 +18,7 @@ from isorun.scheduler.snapshot import StatusSnapshot
 from isorun.ui.terminal.wording import describe
 from isorun.ui.text import printable
 
-_MOST_UNPRINTED = 10_000
+_MAX_UNPRINTED = 10_000
 
 
 class View(Protocol):
@@ -86,7 +86,7 @@ class Terminal:
             self.wait(None)
 
     def _skips_line(self) -> bool:
-        if self._thread.backlog >= _MOST_UNPRINTED:
+        if self._thread.backlog >= _MAX_UNPRINTED:
             self._skipped += 1
             return True
         if self._skipped:

@@ -14,7 +14,7 @@ from isorun.model.entries import RunPlanned
 from isorun.model.notices import ParentsChosen
 from isorun.model.outcome import EarlyStop
 from isorun.model.patterns import as_written
-from isorun.model.plan import MOST_TIMED_SETTINGS, Experiment, Objective, Search, as_text, label, only, without_seed
+from isorun.model.plan import MAX_TIMED_SETTINGS, Experiment, Objective, Search, as_text, label, only, without_seed
 from isorun.model.units import show_count, show_duration
 from isorun.sources.search.sampler import sample_settings
 from isorun.store.records import Record, Results
@@ -23,8 +23,8 @@ from isorun.study.search_settings import count_left
 from isorun.ui.text import printable, short
 
 _SAMPLES = 3
-_MOST_SEARCHES = 10
-_MOST_NAMED = 5
+_MAX_SEARCHES = 10
+_MAX_NAMED = 5
 
 
 def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
@@ -38,7 +38,7 @@ def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
         size = show_count(count, "setting") + (" (the whole space)" if count < search.runs else "")
         if search.seconds:
             limit = f"settings for {show_duration(search.seconds)}"
-            size = limit if count == MOST_TIMED_SETTINGS else f"{limit}, at most {count:,}"
+            size = limit if count == MAX_TIMED_SETTINGS else f"{limit}, at most {count:,}"
         yield from ("", f"{search.experiment.name}: {search.method} search of {size}{seeds}{points}{target}")
         yield from (f"  {axis.name}: {_describe_axis(axis)}" for axis in search.axes)
         for setting in sample_settings(search, _SAMPLES):
@@ -103,8 +103,8 @@ def describe_settings(runs: Sequence[RunPlanned]) -> str:
     """Returns the labels of these runs' settings, without their seeds."""
     shown = (label(run.name, without_seed(run.parent_params | only(run.params, run.swept))) for run in runs)
     labels = list(dict.fromkeys(shown))
-    more = f"; and {len(labels) - _MOST_NAMED:,} more" if len(labels) > _MOST_NAMED else ""
-    return "; ".join(labels[:_MOST_NAMED]) + more
+    more = f"; and {len(labels) - _MAX_NAMED:,} more" if len(labels) > _MAX_NAMED else ""
+    return "; ".join(labels[:_MAX_NAMED]) + more
 
 
 def doubts_about_choice(chosen: ParentsChosen) -> Iterator[str]:
@@ -149,7 +149,7 @@ def best_settings(records: Sequence[Record], results: Results) -> Iterator[str]:
     for record in records:
         if search := results.search_of(record):
             by_search[search].append(record)
-    for search, own in list(by_search.items())[:_MOST_SEARCHES]:
+    for search, own in list(by_search.items())[:_MAX_SEARCHES]:
         best = by_seed(own, results)[0]
         if not (results.objective and best.objective) or any(results.has_diverged(record) for record in best.finished):
             continue

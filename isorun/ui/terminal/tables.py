@@ -59,7 +59,7 @@ def results_table(
         if own is not stages[0]:
             yield ""
         rows, is_grouped = overview_rows(own, results, each_run=each_run or bool(also))
-        yield from _coloured(overview(rows[:limit], results, also, is_grouped=is_grouped), rows[:limit])
+        yield from _coloured_lines(overview(rows[:limit], results, also, is_grouped=is_grouped), rows[:limit])
         if limit and len(rows) > limit:
             yield f"... and {len(rows) - limit:,} more; `isorun results` lists them all"
     yield from failures_and_warnings(records, results, most)
@@ -91,12 +91,12 @@ def grid_lines(grid: Grid) -> Iterator[str]:
 
 
 def failures_and_warnings(records: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
-    yield from _failures([record for record in records if record.error], results, most)
-    yield from _warnings(records, most)
+    yield from _failure_lines([record for record in records if record.error], results, most)
+    yield from _warning_lines(records, most)
     yield from ("\n" + click.style(printable(text), fg="yellow") for text in doubts_about_choices(records, results))
 
 
-def _coloured(table: Table, shown: Sequence[SeedGroup]) -> Iterator[str]:
+def _coloured_lines(table: Table, shown: Sequence[SeedGroup]) -> Iterator[str]:
     grid = table.grid()
     keys = [column.key for column in table.columns]
     header, *rows = aligned(lambda: [grid.titles, *grid.rows], grid.number_columns)
@@ -108,7 +108,7 @@ def _coloured(table: Table, shown: Sequence[SeedGroup]) -> Iterator[str]:
         yield "  ".join(row).rstrip()
 
 
-def _failures(failed: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
+def _failure_lines(failed: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
     by_error: dict[tuple[str, str | None], list[Record]] = {}
     for record in failed:
         by_error.setdefault((record.status, record.error), []).append(record)
@@ -122,7 +122,7 @@ def _failures(failed: Sequence[Record], results: Results, most: int | None) -> I
         yield f"\n... and {show_count(len(by_error) - most, 'more failure')}"
 
 
-def _warnings(records: Sequence[Record], most: int | None) -> Iterator[str]:
+def _warning_lines(records: Sequence[Record], most: int | None) -> Iterator[str]:
     runs: dict[str, list[str]] = {}
     for record in records:
         for warning in record.warnings:

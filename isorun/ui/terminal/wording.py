@@ -15,7 +15,7 @@ from isorun.ui.text import show_status
 
 _LEVELS: dict[str, Level] = {"ok": "good", "pruned": "plain", "interrupted": "warning", "cancelled": "warning"}
 _STOP_CAUSES = {"time_limit": "the time limit is near", "request": "asked to stop", "error": "cannot go on"}
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 _SEARCH_ENDINGS = {
     "runs": "has tried {}; raise `runs` to go on",
     "target": "has reached its target, after {}",
@@ -78,7 +78,7 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
         case notices.OutputMovedAside(runs, to):
             yield f"moved the output of {show_count(runs, 'run')} to {to}", "plain"
         case notices.StageSuperseded(stage, follows, runs):
-            ids = ", ".join(run.id[:8] for run in runs[:_MOST_NAMED]) + (", ..." if len(runs) > _MOST_NAMED else "")
+            ids = ", ".join(run.id[:8] for run in runs[:_MAX_NAMED]) + (", ..." if len(runs) > _MAX_NAMED else "")
             kept = "`isorun results` on the output folder still lists them"
             yield (
                 f"the best runs of `{follows}` have changed, so these runs of `{stage}` are superseded: {ids}. {kept}",

@@ -64,6 +64,7 @@ class Ledger:
         return cls(f"{folder}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}-{name}")
 
     def lines(self, *, only_latest: bool = False) -> list[Line]:
+        """Returns the ledger's entries in order, or with `only_latest` just the last few."""
         try:
             with open(os.open(self.location, os.O_RDONLY), "rb") as file:
                 if only_latest:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def follow(watch: Watch) -> None:
+    """Wraps each library's functions that open files in compiled code, once that library is imported."""
     for library, wrap in (
         ("torch", _wrap_torch),
         ("safetensors", _wrap_safetensors),
@@ -38,17 +39,17 @@ def _wrap_torch(torch: Any, watch: Watch) -> None:
     """
     torch.save = torch.serialization.save = _saving(torch.save, "f", watch)
     torch.jit.save = torch.jit._serialization.save = _saving(torch.jit.save, "f", watch)
-    torch.jit.load = torch.jit._serialization.load = _loading(torch.jit.load, "f", watch)
+    torch.jit.load = torch.jit._serialization.load = _wrap_loading(torch.jit.load, "f", watch)
     for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
         kind.save = _saving(vars(kind)["save"], "f", watch)
-    torch.UntypedStorage.from_file = staticmethod(_mapping(torch.UntypedStorage.from_file, watch))
+    torch.UntypedStorage.from_file = staticmethod(_wrap_mapping(torch.UntypedStorage.from_file, watch))
 
 
 def _wrap_safetensors(safetensors: Any, watch: Watch) -> None:
     real_open = safetensors.safe_open
 
     class SafeOpenType(type):
-        __call__ = staticmethod(_loading(real_open, "filename", watch))
+        __call__ = staticmethod(_wrap_loading(real_open, "filename", watch))
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, real_open)
@@ -72,9 +73,9 @@ def _wrap_h5py(h5py: Any, watch: Watch) -> None:
     @functools.wraps(original)
     def __init__(self: Any, name: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> None:
         if mode in ("w", "w-", "x"):
-            _tell(watch.replacing, name)
+            _note_if_path(watch.replacing, name)
         elif mode == "r":
-            _tell(watch.reading, name)
+            _note_if_path(watch.reading, name)
         original(self, name, mode, *args, **kwargs)
 
     h5py.File.__init__ = __init__
@@ -91,7 +92,7 @@ def _wrap_tensorflow(tensorflow: Any, watch: Watch) -> None:
     @functools.wraps(real_open)
     def __init__(self: Any, name: Any, mode: str = "r") -> None:
         if "r" not in mode and ".tfevents." in str(name):
-            _tell(watch.writing_events, name)
+            _note_if_path(watch.writing_events, name)
         real_open(self, name, mode)
 
     @functools.wraps(real_create)
@@ -115,11 +116,13 @@ def _saving(original: Any, keyword: str, watch: Watch) -> Any:
         target = args[1] if len(args) > 1 else kwargs.get(keyword)
         is_model = _is_model(args[0] if args else kwargs.get("obj"))
         watch.shared.note_saving(is_model=is_model)
-        _tell(watch.replacing, target)
-        _tell(watch.replacing, getattr(target, "name", None))  # an open file, which only now is known to hold weights
+        _note_if_path(watch.replacing, target)
+        _note_if_path(
+            watch.replacing, getattr(target, "name", None)
+        )  # an open file, which only now is known to hold weights
         result = original(*args, **kwargs)
         watch.shared.note_saving(is_model=is_model)
-        _tell(watch.saved, target)
+        _note_if_path(watch.saved, target)
         return result
 
     return save
@@ -137,25 +140,25 @@ def _is_model(saved: Any, depth: int = 0) -> bool:
     return False
 
 
-def _mapping(original: Any, watch: Watch) -> Any:
+def _wrap_mapping(original: Any, watch: Watch) -> Any:
     @functools.wraps(original)
     def from_file(*args: Any, **kwargs: Any) -> Any:
-        _tell(watch.mapping, args[0] if args else kwargs.get("filename"))
+        _note_if_path(watch.mapping, args[0] if args else kwargs.get("filename"))
         return original(*args, **kwargs)
 
     return from_file
 
 
-def _loading(original: Any, keyword: str, watch: Watch) -> Any:
+def _wrap_loading(original: Any, keyword: str, watch: Watch) -> Any:
     @functools.wraps(original, updated=())
     def load(*args: Any, **kwargs: Any) -> Any:
-        _tell(watch.reading, args[0] if args else kwargs.get(keyword))
+        _note_if_path(watch.reading, args[0] if args else kwargs.get(keyword))
         return original(*args, **kwargs)
 
     return load
 
 
-def _tell(note: Callable[[str], None], target: Any) -> None:
+def _note_if_path(note: Callable[[str], None], target: Any) -> None:
     if isinstance(target, (str, bytes, os.PathLike)):
         with contextlib.suppress(Exception):
             note(os.fsdecode(target))

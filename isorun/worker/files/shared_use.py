@@ -12,8 +12,8 @@ from isorun.worker.files.ledger import Ledger
 from isorun.worker.files.libraries import Libraries
 
 # Past so many files with one suffix, they are a data set, and only those that some run has written are looked at.
-MOST_OF_A_KIND = 100
-MOST_KINDS = 200
+MAX_OF_A_KIND = 100
+MAX_KINDS = 200
 _SAVE_SECONDS = 5  # a file that is written this soon after a save, or renamed, holds what was saved
 _SAME_MOMENT_SECONDS = 2
 
@@ -67,7 +67,7 @@ class SharedUse:
             return False
         suffix = path.rpartition("/")[2].rpartition(".")[2]
         self._writes[suffix] = self._writes.get(suffix, 0) + 1
-        is_mass = self._writes[suffix] > MOST_OF_A_KIND or len(self._writes) > MOST_KINDS
+        is_mass = self._writes[suffix] > MAX_OF_A_KIND or len(self._writes) > MAX_KINDS
         if is_mass and not (self._is_checkpoint(path) or path in self._last_read):
             return False
         self.written.add(path)

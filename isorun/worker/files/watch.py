@@ -20,11 +20,11 @@ from isorun.worker.appending import AppendingFile
 from isorun.worker.files import kinds, ledger, native, snapshot
 from isorun.worker.files.code_use import CodeUse
 from isorun.worker.files.libraries import Libraries
-from isorun.worker.files.shared_use import MOST_KINDS, MOST_OF_A_KIND, SharedUse
+from isorun.worker.files.shared_use import MAX_KINDS, MAX_OF_A_KIND, SharedUse
 
 SETTINGS = "ISORUN_FILES"  # `FileSettings` of model/file_use.py, as JSON
 
-_MOST_SOURCES = 5000
+_MAX_SOURCES = 5000
 _LATEST_KEPT = 20
 _WRITING = os.O_WRONLY | os.O_RDWR
 _CHANGES = (
@@ -95,6 +95,7 @@ class Watch:
         self._events_files: set[str] = set()
 
     def take(self, event: str, args: tuple[Any, ...]) -> None:
+        """Handles one audit event."""
         if event == "open":
             if type(name := args[0]) is not int:
                 name = name if type(name) is str else os.fsdecode(name)
@@ -141,12 +142,14 @@ class Watch:
                     self.shared.note_read(name, is_mapped=True)
 
     def replacing(self, name: str) -> None:
+        """Notes that a file is about to be overwritten."""
         self.latest.appendleft(name)
         with self._exclusively() as is_ours_to_note:
             if is_ours_to_note and self._note_write(name, path := os.path.realpath(name)):
                 self.shared.add_to_ledger(path)
 
     def saved(self, name: str) -> None:
+        """Notes that a library has finished saving a file."""
         with self._exclusively() as is_ours_to_note:
             if is_ours_to_note:
                 self.shared.note_saved(os.path.realpath(name))
@@ -187,9 +190,9 @@ class Watch:
             if self._note_write(name := os.fsdecode(args[1]), path := kinds.in_real_folder(name)):
                 self.shared.add_to_ledger(path, leads_to=os.fsdecode(args[0]))
         elif event == "os.rename" and args[2] == args[3] == -1:
-            self._renaming(kinds.in_real_folder(os.fsdecode(args[0])), kinds.in_real_folder(os.fsdecode(args[1])))
+            self._note_rename(kinds.in_real_folder(os.fsdecode(args[0])), kinds.in_real_folder(os.fsdecode(args[1])))
 
-    def _renaming(self, source: str, target: str) -> None:
+    def _note_rename(self, source: str, target: str) -> None:
         self.latest.appendleft(target)
         self.code.note_write(source)
         moves = {source: target}
@@ -210,9 +213,9 @@ class Watch:
     def _count_read(self, name: str, suffix: str) -> bool:
         """Returns False once there have been so many such files that they are a data set."""
         count = self._reads.get(suffix, 0) + 1
-        if count == 1 and len(self._reads) >= MOST_KINDS:
+        if count == 1 and len(self._reads) >= MAX_KINDS:
             return False
-        if count > (_MOST_SOURCES if suffix in ("py", "pyc") else MOST_OF_A_KIND):
+        if count > (_MAX_SOURCES if suffix in ("py", "pyc") else MAX_OF_A_KIND):
             self._reads[suffix] = -1
             self._watched |= ledger.names_in(self._ledgers)
             self._log({"data_suffix": f".{suffix}"})
