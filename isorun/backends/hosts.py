@@ -81,6 +81,7 @@ class HostsBackend(ClusterBackend):
         super().on_ready(remote, structs.replace(ready, node=host.name, gpus=gpus))
 
     def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
+        """Turns ssh's error text into the reason that a host did not join."""
         if any(line.startswith("isorun: ") for line in remote.link.last_lines):
             return super().why_not_started(remote, words)
         needs_a_person = "Host key" in words or "Permission denied" in words

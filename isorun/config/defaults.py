@@ -7,6 +7,7 @@ from isorun.config.tree import YamlNode, merge
 
 
 def with_defaults(experiment: YamlNode, defaults: YamlNode, problems: Problems) -> YamlNode:
+    """Returns an experiment merged with `defaults`, and checks that it has something to run."""
     merged = merge(_defaults_for(experiment, defaults), experiment, problems)
     if all(merged.value.get(key, YamlNode(None, 0)).value is None for key in ("entry", "command")):
         inherit = ", or `inherit: true` under `after`" if "after" in merged.value else ""
@@ -17,7 +18,9 @@ def with_defaults(experiment: YamlNode, defaults: YamlNode, problems: Problems) 
 
 
 def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
-    """Returns the defaults, less those that this experiment's own choices replace."""
+    """Returns the defaults without the keys that conflict with this experiment's own, such as `entry` if it has
+    `command`.
+    """
     own = experiment.value
     kept = dict(defaults.value)
     if "command" in own:

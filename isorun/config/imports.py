@@ -53,6 +53,7 @@ class _LeadingImports:
         self.sources: dict[Path, ast.Module] = {}
 
     def follow_entry(self, file: Path, function: str) -> None:
+        """Follows the entry's packages, its file and its function, in the order that Python runs them."""
         top = self._folders[0]
         packages = filter(
             Path.is_file, (top / above / "__init__.py" for above in file.relative_to(top).parents[-2::-1])

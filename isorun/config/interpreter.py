@@ -35,6 +35,7 @@ def read_python(section: Section, workdir: Path) -> str | None:
 
 
 def why_unusable(python: str, *, runs_an_entry: bool) -> str | None:
+    """Returns why isorun cannot run an entry with this interpreter, or None."""
     if not os.path.isfile(python):
         return f"there is no interpreter {python}; give its path, or the folder of a venv or a conda environment"
     answer = _run_python(python, _QUESTION)

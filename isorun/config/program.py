@@ -92,6 +92,7 @@ def read_resume(experiment: Section, program: Program) -> ResumeConfig | None:
 
 
 def split_words(section: Section, key: str) -> tuple[str, ...] | None:
+    """Splits a `command` or `args` into words as a shell would, and refuses pipes and other shell syntax."""
     node = section[key]
     if isinstance(node.value, list):
         return tuple(item.text for item in node.children)

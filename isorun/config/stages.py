@@ -78,6 +78,7 @@ def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, s
 
 
 def inherited_keys(parent: YamlNode) -> YamlNode:
+    """Returns the parent experiment's keys that a stage with `inherit: true` takes over."""
     kept = {key: node for key, node in parent.value.items() if key not in _NOT_INHERITED}
     rules = parent.value.get("early_stop")
     # `time` is inherited, since the script may never end by itself.

@@ -179,7 +179,10 @@ class Driver:
                 self._defer(action)
 
     def _defer(self, action: actions.Action) -> None:
-        """Puts the action with those of its kind, which `turn` carries out in the right order."""
+        """Queues one of the scheduler's actions.
+
+        `turn` carries them out by kind: journal entries, then orders, then notices.
+        """
         output = self.journal.folder
         match action:
             case actions.Send():

@@ -66,6 +66,7 @@ class SweepOutcome(Struct, frozen=True):
 
 
 def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepOutcome:
+    """Runs one start of a sweep, from taking its output folder until it ends."""
     grace = max((experiment.grace for experiment in _selected_experiments(sweep, options)), default=0)
     reserved_names.check(sweep)
     now = time.monotonic()

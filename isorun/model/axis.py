@@ -92,6 +92,7 @@ class Range(_Axis, frozen=True):
         return (value for value, _ in itertools.groupby(rising))
 
     def value_at(self, position: float) -> float:
+        """Returns the rounded value at a position from 0 to 1."""
         start, end = self._ends()
         scaled = start + position * (end - start)
         value = math.exp(scaled) if self.log else scaled

@@ -276,10 +276,7 @@ def _parent_params(experiment: Experiment, parent: Run | None) -> Params:
 
 
 class Search(Struct, frozen=True, eq=False):
-    """A hyperparameter search, of which each point of `grid` and `cases` has its own.
-
-    A setting is a run's params, without `seeds`.
-    """
+    """One hyperparameter search. An experiment has one for each point of its `grid` and `cases`."""
 
     experiment: Experiment
     fixed: Params

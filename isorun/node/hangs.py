@@ -73,6 +73,7 @@ class HangWatch:
         return None
 
     def dump_stacks(self) -> None:
+        """Starts having each of the attempt's Python processes write its stack to the log."""
         if not self._is_dumping:
             self._tree.find(self._ranks.keepers)
             trees = self._ranks.trees

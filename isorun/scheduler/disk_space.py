@@ -34,6 +34,7 @@ def stop_for(state: SweepState, error: str | None, node: str | None) -> Actions:
 
 
 def after_finished_run(state: SweepState, run: Run) -> Actions:
+    """Has a finished run's folder measured now and then, to predict whether the disk will fill."""
     disk = state.disk
     history = state.history.runs[run.id]
     is_due = len(disk.sizes[run.experiment.identity_hash]) < _ALWAYS_MEASURED or state.now >= disk.next_measurement
@@ -43,6 +44,7 @@ def after_finished_run(state: SweepState, run: Run) -> Actions:
 
 
 def take_measurement(state: SweepState, measured: RunMeasured) -> Actions:
+    """Notes a run folder's size, and warns if the runs to come will not fit on the disk."""
     disk = state.disk
     runs = state.history.runs
     disk.sizes[measured.experiment].append(measured.size)

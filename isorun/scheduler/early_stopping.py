@@ -11,6 +11,7 @@ from isorun.study.early_stop import ReportFollower
 
 
 def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
+    """Adds a running attempt's new objective values to its curve, and stops it if an `early_stop` rule applies."""
     id = reported.run_id
     current = state.runs.states[reported.run_id]
     objective = state.objective

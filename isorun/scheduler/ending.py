@@ -38,6 +38,7 @@ _RECENT_LOG = 20_000  # characters at the end of the log to search; a usage mess
 
 
 def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> Actions:
+    """Takes a running attempt's progress report, and passes on its new warnings."""
     current = node.runs[progress.run_id]
     history = state.history.runs[progress.run_id]
     assignment = current.assignment

@@ -57,6 +57,7 @@ def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdi
 
 
 def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
+    """Counts a run that failed at once against its GPUs, or clears a suspect GPU if the run fails elsewhere too."""
     for health in _end_pauses(state, assignment.run.id):
         health.streak = None  # the run fails elsewhere too
     if not any(state.nodes.health[gpu.uuid].is_failing for gpu in assignment.gpus):
@@ -69,6 +70,10 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
 
 
 def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
+    """Notes that a run works on these GPUs, which clears them.
+
+    If it had failed on a suspect GPU, that one is likely faulty.
+    """
     for gpu in assignment.gpus:
         health = state.nodes.health[gpu.uuid]
         health.is_failing = False

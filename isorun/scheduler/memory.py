@@ -53,6 +53,7 @@ class MemoryProfiles:
     def after_attempt(
         self, run: Run, attempts: Sequence[PastAttempt], retry: Retry | None, ended: AttemptEnded
     ) -> Iterator[ProfileUpdated]:
+        """Updates the run's memory group with what this attempt needed."""
         profile = memory_profiles.learn(self.of(run), attempts, retry, ended.hardware)
         last = attempts[-1]
         # A `gpu_memory` size is used as written, unless it has led to an OOM.
@@ -64,6 +65,7 @@ class MemoryProfiles:
     def after_search(
         self, run: Run, key: SearchKey, result: BatchSearchResult, bigger_gpu: int | None
     ) -> Iterator[ProfileUpdated]:
+        """Stores the result of a batch size search in the run's memory group."""
         profile = self.of(run)
         if bigger_gpu and not result.batch_size and not result.error:
             profile = structs.replace(profile, gpu_size=max(profile.gpu_size, bigger_gpu))

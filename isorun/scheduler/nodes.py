@@ -40,6 +40,7 @@ class LeaseState:
         return all(gpu.uuid in self._granted for gpu in gpus)
 
     def ask_for(self, uuids: list[str], now: float) -> LeaseGpus | None:
+        """Returns the message that asks the node to lease these GPUs, or None if it has been asked already."""
         if uuids == self._asked.gpus:
             return None
         self._asked = LeaseGpus(self._asked.serial + 1, uuids)
@@ -130,6 +131,7 @@ class NodeState:
         return self._runs_ahead[request]
 
     def why_runs_wait(self, offer: NodeOffer) -> list[WaitReason]:
+        """Returns the reasons that the waiting runs cannot start on this node."""
         if offer.why_not is None:
             # A run that has a placement is not blocked; it only awaits its GPU lease.
             blocked = [] if offer.placement else offer.waiting

@@ -30,6 +30,7 @@ def ask(state: SweepState, runs: list[OutdatedRun]) -> Actions:
 
 
 def take_answer(state: SweepState, reread: RunReread) -> Actions:
+    """Records a run's metrics as they were read again, unless it has had another attempt since."""
     state.rereading.discard(reread.run_id)
     if len(state.history.runs[reread.run_id].attempts) == reread.attempts:
         yield from reread.entries

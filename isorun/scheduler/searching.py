@@ -54,6 +54,7 @@ def add_spare_seed(state: SweepState) -> bool:
 
 
 def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
+    """Adds the runs for a setting that the sampler has proposed."""
     search = sampled.search
     setting = sampled.setting
     agenda = state.agenda

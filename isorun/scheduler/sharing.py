@@ -52,6 +52,7 @@ def review(history: SweepHistory, run: RunHistory, use: FileUse, verdict: Verdic
 
 
 def plan_files(history: SweepHistory, run: RunHistory, *, is_probe: bool) -> FilePlan:
+    """Returns what the journal knows about the files that a run's next attempt will meet."""
     ancestors: list[str] = []
     ancestor = run
     while parent := history.runs.get(ancestor.plan.parent or ""):

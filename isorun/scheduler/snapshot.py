@@ -50,6 +50,7 @@ class StatusSnapshot(Struct, frozen=True):
 
 
 def take_snapshot(state: SweepState) -> StatusSnapshot:
+    """Returns the sweep's state now, for the live view."""
     to_come = sum(state.runs_to_propose().values())
     table = state.runs
     waiting = state.waiting + to_come

@@ -41,6 +41,7 @@ def stop_as_asked(state: SweepState, cause: Literal["time_limit", "request"] | i
 
 
 def take_signal(state: SweepState, received: SignalReceived) -> Actions:
+    """Stops the sweep after a signal. A second Ctrl-C kills the runs without waiting."""
     shutdown = state.shutdown
     number = received.number
     if number == signal.SIGUSR1:

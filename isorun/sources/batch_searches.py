@@ -66,7 +66,7 @@ class BatchSearchSource(RunSource):
 
 
 def _kinds_of_gpu(request: ResourceRequest, gpus: list[Gpu]) -> Iterator[tuple[str, tuple[DeviceId, ...] | None]]:
-    """Yields each kind of GPU of which the run can have enough, with those GPUs."""
+    """Yields each kind of GPU, with its UUIDs, if there are enough of that kind for the run."""
     by_kind = defaultdict(list)
     for gpu in filter(request.allows, gpus if request.gpus else []):
         by_kind[gpu.kind].append(gpu.uuid)

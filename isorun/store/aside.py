@@ -21,6 +21,7 @@ def new_aside_folder() -> str:
 
 
 def finish_move(journal: Journal) -> None:
+    """Moves the runs that `--fresh` has reset into `aside/`. It is safe to repeat after a kill."""
     if not journal.history.unfinished_move:
         return
     folder, (name, runs) = journal.folder, journal.history.unfinished_move

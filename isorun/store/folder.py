@@ -111,6 +111,7 @@ def read_ending(
 
 
 def tidy_attempt(output: Path, start: AttemptStarted, timeline: Sequence[MemorySample]) -> None:
+    """Deletes an ended attempt's temporary files, and saves its memory timeline."""
     paths = AttemptPaths.beside(start.log)
     for path in (paths.ending, paths.files):
         with contextlib.suppress(OSError):

@@ -12,6 +12,7 @@ from isorun.model.plan import Sweep
 
 
 def missing_entries(output: Path, history: SweepHistory, sweep: Sweep | None) -> list[Entry]:
+    """Returns the entries that an older journal lacks for its runs to be compared, as found in the output folder."""
     starts = (attempt.start for run in history.runs.values() for attempt in run.attempts)
     fingerprints = dict.fromkeys(start.code.fingerprint for start in starts)
     archive = CodeArchive(output)

@@ -238,7 +238,7 @@ class Results:
         return self.by_id[id].plan.parent_params
 
     def selected_with(self, id: str) -> float | None:
-        """Returns the earlier result for which this run's setting was chosen, or None if it was not chosen by one."""
+        """Returns the result that got this run's setting chosen by a stage's `top`, or None."""
         values = (self.ranking.outcome(run).value for run in runs_repeated_by(self.by_id[id], self.sweep_history))
         known = [value for value in values if value is not None]
         return mean_of(known) if known else None

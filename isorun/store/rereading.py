@@ -50,7 +50,10 @@ class RunFiles:
         self._progress: dict[str, PatternProgress] = {}
 
     def points(self, path: str) -> Iterator[Point]:
-        """Yields an attempt's points, with those that today's patterns find in place of the old patterns'."""
+        """Yields an attempt's points.
+
+        Values that old patterns found are replaced by what today's patterns find in the log.
+        """
         if path not in self._unsaved:
             yield from read_points(path)
             return
@@ -75,7 +78,7 @@ class RunFiles:
         """Yields each attempt's number and points. A metric that several sources give is taken from just one."""
         for number, (path, attempt) in enumerate(zip(self._attempts, self.metrics().attempts, strict=True), 1):
             if path not in self._discarded:
-                yield from ((number, point) for point in attempt.owned(self.points(path)))
+                yield from ((number, point) for point in attempt.counted_points(self.points(path)))
 
     def save(self) -> None:
         """Rewrites the metrics files.

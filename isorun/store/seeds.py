@@ -50,6 +50,7 @@ def by_seed(records: Sequence[Record], results: Results) -> list[SeedGroup]:
 
 
 def spread_of(values: Iterable[float | None]) -> MeanAndDeviation | None:
+    """Returns the mean and standard deviation of the values that are not None, or None if there are none."""
     given = list(values)
     if not (known := [value for value in given if value is not None]):
         return None

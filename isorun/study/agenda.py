@@ -404,7 +404,7 @@ class Agenda:
                 self._follow(stage, parents)
 
     def _follow(self, stage: Stage, parents: Sequence[tuple[Run, Order]]) -> None:
-        """Makes a stage's runs and searches for these parents, each of which comes with its place among them all."""
+        """Makes a stage's runs and searches for these parents. Each parent comes with its place in the list."""
         experiment = stage.experiment
         taken = [pair for pair in parents if pair[0].experiment in stage.follows]
         if stage.after.once_per_setting:
@@ -433,7 +433,7 @@ class Agenda:
 
     @functools.cached_property
     def _earlier_parents(self) -> set[tuple[str | None, str | None]]:
-        """Returns the pairs of a stage's identity and a parent for which the journal has runs."""
+        """Returns the (experiment identity, parent id) pairs that the journal has runs for."""
         return {(run.plan.experiment, run.plan.parent) for run in self._history.runs.values() if run.plan.parent}
 
     def _sorted(self, runs: Iterable[Run]) -> list[Run]:

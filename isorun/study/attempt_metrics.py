@@ -108,8 +108,8 @@ class AttemptMetrics:
             found[name] = origins[: origins.index(owner) + 1] if owner else origins[:1]
         return found
 
-    def owned(self, points: Iterable[Point]) -> Iterator[Point]:
-        """Yields the points with only the values that count, under their final names.
+    def counted_points(self, points: Iterable[Point]) -> Iterator[Point]:
+        """Yields the points with each metric under its final name, and only from the sources that `origins` selects.
 
         Of isorun's own keys, only `TIME` stays.
         """
@@ -230,7 +230,7 @@ class AttemptMetrics:
 
 
 class _Stream:
-    """The points of one source and rank. Only within a stream is their order that in which they were made."""
+    """The points from one source and rank. They are in the order logged, which does not hold between streams."""
 
     def __init__(self) -> None:
         self.tallies: dict[str, _Tally] = {}
@@ -241,6 +241,7 @@ class _Stream:
         self.laps = 0
 
     def move_to(self, counters: Position) -> None:
+        """Updates the stream's counters, such as epoch and step, and notes those that go back."""
         before = self.position
         self.position = before | counters
         if fallen := gone_back(before, self.position):

@@ -92,6 +92,7 @@ class _Finder:
         self._seen = {origin: _Sightings() for origin in self._origins.values()}
 
     def look_through(self, points: Iterable[Point]) -> None:
+        """Goes through an attempt's points, and notes where each metric appears relative to the objective's reports."""
         # A point with nothing but counters is a heading, such as `Epoch 3`, and holds for those that follow it.
         headings: dict[tuple[str, int | None], Position] = {}
         for row, point in enumerate(points):
@@ -221,9 +222,9 @@ class _Finder:
         return self._is_in_every_inner_gap(seen) and seen.first_gap == 1 and seen.last_gap == self._series.count
 
     def _belongs_to_other_positions(self, name: str, seen: _Sightings) -> bool:
-        """Returns whether a metric varies over the run, and so may not be shown beside the best value.
+        """Returns whether a metric with no value at the best position must be left out of the table.
 
-        A constant, or a score from before or after training, may.
+        That is False for a constant, and for a score logged only before or after training.
         """
         if not seen.with_reports and (seen.last_gap == 0 or seen.first_gap == self._series.count):
             return False

@@ -111,8 +111,9 @@ class Curve:
 
 
 def _stop_by_other_source(piece: Piece, earlier: AttemptMetrics, later: AttemptMetrics) -> int | None:
-    """Returns the index from which a resumed attempt repeats a piece, going by another source's epochs if each had one
-    report.
+    """Returns where a resumed attempt starts to repeat the curve, if only another source logged the epoch.
+
+    It needs one report an epoch.
     """
     for counter in OUTER_COUNTERS:
         rounds = earlier.rounds(counter)

@@ -16,6 +16,7 @@ SUPERSEDED = AttemptWarning("superseded", "its parent is no longer among the bes
 
 
 def about_curve(run: RunHistory, outcome: Outcome, objective: Objective | None) -> Iterator[AttemptWarning]:
+    """Yields the warnings that come from a run's curve, such as `diverged` and `restarted`."""
     curve = outcome.curve
     if outcome.diverged:
         yield _diverged_warning(run, outcome, outcome.diverged)

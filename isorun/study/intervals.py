@@ -91,7 +91,7 @@ def _variance(values: list[float]) -> float:
 
 
 def _step_between(values: list[float]) -> float:
-    """Returns the largest step of which all gaps between the values are multiples, or 0 if there is none."""
+    """Returns the grid step that the values lie on, such as 0.01 for accuracies out of 100, or 0 if there is none."""
     distinct = sorted(set(values))
     finest = (distinct[-1] - distinct[0]) * _FINEST_STEP
     step = 0.0

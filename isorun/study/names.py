@@ -33,6 +33,7 @@ class Origin(NamedTuple):
 
 
 def source_of(point: Point) -> str:
+    """Returns where a point came from: the run itself, a pattern, a Trainer or a tracker."""
     source = point.get(SOURCE)
     if source == OVERWRITTEN:
         return FROM_LOG

@@ -59,6 +59,7 @@ class SearchProgress:
             counted_until = max(counted_until, start + seconds)
 
     def review_patience(self, score_of: Callable[[str], float | None]) -> None:
+        """Sets `has_converged` if `patience` settings in a row have ended without a new best."""
         if not self.search.patience:
             return
         best = math.inf

@@ -40,6 +40,7 @@ class Selection:
         self.globs = tuple(globs)
 
     def picks_run(self, run: Labelled, search_label: str | None) -> bool:
+        """Returns whether any glob of `--only` matches a run's name, id or label."""
         if not self.globs or self.picks_name(run.name) or any(_starts_id(glob, run.id) for glob in self.globs):
             return True
         labels = [run.label, _SEED.sub("", run.label)]
@@ -55,7 +56,7 @@ class Selection:
         return not self.globs or any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self.globs)
 
     def first_unmatched(self, runs: Sequence[Labelled], names: Iterable[str]) -> str | None:
-        """Returns a glob that picks none of these runs, nor any of `names`, which are those of searches and stages."""
+        """Returns the first glob that matches none of these runs, and none of the searches and stages in `names`."""
         names = list(names)
         for glob in self.globs:
             alone = Selection([glob])

@@ -16,6 +16,7 @@ _PLAIN_PATH = re.compile(r"(?:/\.?(?=/))*/([\w./-]*)")
 
 
 def runs_after(stage: Stage, parent: Run) -> list[Run]:
+    """Returns a stage's runs for one parent."""
     points = (_params_after(stage, parent, point) for point in stage.points)
     return [
         Run.of(stage.experiment, point, parent)
@@ -32,7 +33,7 @@ def searches_after(stage: Stage, parent: Run) -> list[Search]:
 
 
 def cleaned_ancestor(experiment: Experiment, params: Params, parent: Run | None, history: SweepHistory) -> str | None:
-    """Returns the id of an ancestor from which `isorun clean` has deleted files that these params or keys name."""
+    """Returns the id of an ancestor if `isorun clean` has deleted files of it that this run would need."""
     if not (parent and history.has_deletions):
         return None
     for ancestor, path in _ancestors_paths(experiment, params, parent):

@@ -80,7 +80,7 @@ class Standings:
         return math.inf if score is None else score
 
     def best_of(self, ids: Iterable[str]) -> tuple[float, str] | None:
-        """Returns the score and id of the run that would rank first if those that have not ended did so now."""
+        """Returns the score and id of the run that would rank first if all runs ended now."""
         runs = filter(None, map(self._history.runs.get, ids))
         scores = (
             (self.assured_score(run.plan.id), run.plan.id) for run in runs if run.status == "ok" or not run.has_ended

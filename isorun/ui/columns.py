@@ -139,6 +139,7 @@ def _usual_keys(records: Sequence[Record], results: Results, *, is_grouped: bool
 
 
 def known_columns(records: Sequence[Record], results: Results) -> dict[str, Column]:
+    """Returns every column that a table of these records can have, by its key."""
     objective = results.objective
     params = {record.id: with_dotted_names(results.shown_params(record.id) | record.params) for record in records}
     metrics = {record.id: results.shown_metrics(record) for record in records}

@@ -122,6 +122,7 @@ HISTORY_HEADER = ["id", "name", "attempt", "time", "step", "metric", "value"]
 
 
 def history_rows(records: Sequence[Record], results: Results) -> Iterable[list[Any]]:
+    """Yields a CSV row for each logged value."""
     for record in records:
         for point in results.history(record.id):
             values = point["metrics"]

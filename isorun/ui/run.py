@@ -156,6 +156,7 @@ def seconds_in(limit: str | float | None) -> float | None:
 def with_overrides(
     plan: Sweep, devices: str | None = None, parallel: int | None = None, output: str | os.PathLike[str] | None = None
 ) -> Sweep:
+    """Returns the sweep with `--devices`, `--parallel` and `--output` applied."""
     if devices is not None:
         try:
             plan = structs.replace(plan, devices=device_list(devices), places=plan.places | {"devices": "--devices"})

@@ -52,6 +52,7 @@ def _run_function(target: str, name: str, workdir: str, seed: int | None, import
 
 
 def call_function(target: str, name: str, folder: str, seed: int | None, import_path: list[str]) -> Any:
+    """Imports the entry's function, seeds the generators, and calls it with the run's params."""
     sys.path[0] = folder
     run = client.current()
     assert run

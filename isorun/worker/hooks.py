@@ -19,6 +19,8 @@ _hooks: list[_Hook] = []
 
 
 def when_imported(name: str, callback: Callable[[Any], object]) -> None:
+    """Calls `callback` with a module once it has been imported, or at once if it has been already."""
+
     def after(_: str, module: ModuleType | None) -> None:
         if module and hook in _hooks:
             _hooks.remove(hook)
@@ -33,6 +35,7 @@ def when_imported(name: str, callback: Callable[[Any], object]) -> None:
 def around_imports(
     matches: Callable[[str], bool], before: Callable[[], object], after: Callable[[str, Any], object]
 ) -> _Hook:
+    """Calls `before` and `after` around each import whose name `matches`."""
     _hooks.append(_Hook(matches, before, after))
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

@@ -24,6 +24,7 @@ Record = Callable[[Mapping[str, Any]], None]
 
 
 def follow_all() -> None:
+    """Wraps the logging functions of W&B, MLflow, Fabric and Keras, each once it is imported."""
     for library, wrap, source in (
         ("wandb", _wrap_wandb_log, "wandb"),
         ("wandb", _wrap_wandb_summary, "summary"),

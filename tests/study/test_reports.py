@@ -27,7 +27,7 @@ def test_a_name_belongs_to_the_better_source_in_whatever_order_they_come(sources
     for points in (better + worse, worse + better, [*itertools.chain(*zip(worse, better, strict=True))]):
         run = read(points)
         assert (run.summary().count, value(points), run.attempts[0].summary().last["loss"]) == (3, 0.5, 0.6)
-        assert [point["loss"] for point in run.attempts[0].owned(points)] == [0.75, 0.5, 0.6]
+        assert [point["loss"] for point in run.attempts[0].counted_points(points)] == [0.75, 0.5, 0.6]
 
 
 @pytest.mark.parametrize("source", ["returned", "own"])

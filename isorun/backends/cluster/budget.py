@@ -57,6 +57,7 @@ class NodeBudget:
         self._most_held = max(self._most_held, nodes)
 
     def record_work(self, running: int, ended: int) -> None:
+        """Notes that runs are working. Each run that ends resets the count of lost nodes."""
         if running or ended > self._runs_ended:
             self._has_worked = True
             self._refused_since = math.inf

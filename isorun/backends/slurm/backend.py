@@ -23,6 +23,7 @@ class SlurmBackend(ClusterBackend):
         super().__init__(sweep, experiments)
 
     def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
+        """Turns srun's error text into the reason that a node did not join."""
         if not remote.is_granted and commands.is_temporary(words):
             return NodeProblem("unanswered", f"Slurm does not answer: {words}")
         if remote.name:

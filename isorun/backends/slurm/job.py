@@ -87,6 +87,7 @@ def gpus_in(details: str, job: str) -> list[tuple[str, int]]:
 
 
 def seconds_left() -> float:
+    """Returns the time until this Slurm job ends, or infinity outside a job."""
     if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit() and int(end) > time.time():
         return int(end) - time.time()
     if not is_in_job():

@@ -48,6 +48,7 @@ class Fetcher:
             Path(paths.config_file).write_text(order.config_text, encoding="utf-8")
 
     def follow_logs(self) -> None:
+        """Appends the new parts of the node's log and metrics files to our copies."""
         for path in self._offsets:
             with contextlib.suppress(NodeError):  # the node has not created the file yet
                 while data := self._node.read(self._paths.there(path), self._offsets[path], CHUNK):

@@ -35,6 +35,7 @@ class Sender:
         self._one_at_a_time = threading.Lock()
 
     def send_code(self, order: StartAttempt, check: Check) -> None:
+        """Sends the node what has changed in the project and in the run's snapshot."""
         snapshot = order.watch.snapshot if order.watch else None
         with self._one_at_a_time:
             for root in self._setup.roots:
@@ -69,6 +70,7 @@ class Sender:
         return {str(path.parent): attempt for paths, attempt in found for path in paths}
 
     def send_output(self, order: StartAttempt, check: Check) -> None:
+        """Sends the node the run folders and metrics files that this attempt needs."""
         for name in self.folders_of(order):
             ours = f"{self._setup.output}/{name}"
             with self._locked(f"{name}.sending"):

@@ -132,6 +132,7 @@ class _Link:
             self.emit(messages.NodeGone())
 
     def take_orders(self) -> None:
+        """Passes the sweep's orders from stdin on to the node, and hangs up when they end."""
         decode = msgspec.json.Decoder(ToNode).decode
         for line in sys.stdin.buffer:
             if line.endswith(b"\n"):

@@ -26,6 +26,7 @@ class ImportedSweep(NamedTuple):
 
 
 def import_sweep(file: str) -> ImportedSweep:
+    """Converts a W&B sweep file to isorun's, with notes on what differs."""
     problems = Problems(file)
     root = read_tree(Path(os.path.expanduser(file)), problems)
     reading = Reading(problems)

@@ -30,6 +30,7 @@ class GpuUse:
         return [tracker.gpu for tracker in self._others if self._new_pids(tracker) & our_pids]
 
     def unused_warnings(self, seconds: float) -> list[AttemptWarning]:
+        """Returns the `gpu_unused` warning, if the attempt surely left a GPU unused."""
         is_certain = seconds >= _MIN_SECONDS and self._samples >= _MIN_SAMPLES
         if not self._unused or not is_certain or (self.torch_has_started and self._is_single):
             return []

@@ -13,6 +13,7 @@ SWEEP_MARK = "ISORUN_SWEEP_DIR"
 
 
 def base_environment(launch: ProcessSpec) -> dict[str, str]:
+    """Returns the environment that a run's process starts with, before its attempt's own variables."""
     inherited = {name: value for name, value in os.environ.items() if name not in launch.unset}
     # Unbuffered, or a kill takes the last lines of the log with it.
     env = {"PYTHONUNBUFFERED": "1", **inherited, "PWD": launch.cwd, **launch.env}
@@ -40,6 +41,7 @@ def rank_variables(order: StartAttempt, rank: int, port: int) -> dict[str, str]:
 
 
 def attempt_variables(order: StartAttempt) -> dict[str, str]:
+    """Returns the ISORUN_* and other variables that are particular to one attempt."""
     optional = {
         "ISORUN_TRAINER_STOP": order.files.trainer_stop,
         "WANDB_SWEEP_PARAM_PATH": order.files.wandb_config,

@@ -81,7 +81,7 @@ class ForkServer:
 
     def is_alive(self) -> bool:
         try:
-            # The server exited with requests unread; its last message is read next.
+            # If the server exited with requests unread, the first read fails. The second gets its last message.
             with contextlib.suppress(ConnectionResetError):
                 self._receive()
                 return False

@@ -66,6 +66,7 @@ class _Traceback(Struct):
 
 
 def fatal_part(log: str, *, by_signal: bool) -> FatalPart:
+    """Returns the exceptions and last lines in a log that explain why the run died."""
     read = _ParsedLog(log)
     recent = read.not_survived(_AFTER_A_CRASH if by_signal else _AFTER_AN_EXIT)
     chain: list[_Traceback] = []

@@ -93,6 +93,7 @@ def _judge_ending(ended: AttemptEnded) -> Verdict:
 
 
 def exit_warnings(ended: AttemptEnded) -> list[AttemptWarning]:
+    """Returns warnings for an attempt whose code finished, but whose process did not exit cleanly."""
     if ended.stop_reason == "exit_timeout":
         waited = show_duration(ended.limits.exit_timeout)
         text = f"its threads or other ranks had not ended {waited} after it finished, and were stopped"
@@ -163,8 +164,10 @@ def _texts_of(part: FatalPart) -> list[str]:
 
 
 def _frames_of(ended: AttemptEnded, part: FatalPart, cause: str) -> list[stacks.Frame]:
-    """Returns the frames of `cause`, or else of the first exception that passed through the user's code, or else of a
-    crash.
+    """Returns the stack frames to show for a failure.
+
+    They are those of `cause` if it has any. Failing that, it takes the first exception that passed through the user's
+    code, and last a crash dump.
     """
     raised = sorted(zip(part.exceptions, part.tracebacks, strict=False), key=lambda pair: pair[0] != cause)
     # A DataLoader puts its worker's traceback into the message.

@@ -57,6 +57,7 @@ def _relevant_to_memory(params: Params) -> Params:
 def first_settings(
     profile: MemoryProfile, sizes: BatchSizes | None, hardware: str, found: int | None
 ) -> MemorySettings:
+    """Returns the batch size and allocator setting for a run's first attempt, from what its memory group has shown."""
     batch = (found or sizes.asked) if sizes else None
     if sizes and batch and sizes.total and batch > profile.ceilings.get(hardware, batch):
         batch = min(batch, sizes.at_most(profile.ceilings[hardware]))

@@ -153,7 +153,7 @@ def explain(request: ResourceRequest, machine: Machine) -> list[WaitReason]:
 
 
 def gpu_sizes(request: ResourceRequest, machine: Machine) -> list[int]:
-    """Returns the sizes of GPU of which the run could have as many as it needs, in rising order."""
+    """Returns each memory size for which the run could get `request.gpus` GPUs at least that large, smallest first."""
     sizes = sorted(slot.gpu.total or 0 for slot in _obtainable(request, machine))
     return sorted(set(sizes[: max(0, len(sizes) - request.gpus + 1)]))
 

@@ -15,6 +15,8 @@ _NEARLY_WHOLE = 0.8
 def for_first_attempt(
     request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine], busy_above: MemoryAmount
 ) -> ResourceRequest:
+    """Returns the request, adjusted to the memory that other runs of its group have needed."""
+
     # The profile's GPU size is only a guess, so it is no reason to wait for a GPU that others are using.
     def is_open(slot: GpuSlot) -> bool:
         return slot.status.state == "ready" and slot.used_by_others <= busy_above.of(slot.gpu.total or 0)
@@ -30,6 +32,7 @@ def for_retry(
     *,
     patient: bool,
 ) -> ResourceRequest:
+    """Returns the request, adjusted to what OOM recovery has decided for this run."""
     request = structs.replace(request, booking=None) if settings.own_gpu else _booked(request, profile, machines)
     request = _at_least(request, settings.gpu_size, machines, is_usable)
     return structs.replace(request, wants_empty_gpu=patient, own_machine=settings.own_machine)

@@ -65,7 +65,7 @@ def first_profile(experiment: Experiment, setting: Params, measured: Sequence[Me
 
 
 def _larger_or_different(old: Params, new: Params) -> Iterator[str]:
-    """Returns the params in which `old` is larger, or just different."""
+    """Yields the params that are larger in `old` than in `new`, and any non-numeric ones that differ."""
     for name in old.keys() | new.keys():
         ours, theirs = old.get(name), new.get(name)
         if ours > theirs if is_number(ours) and is_number(theirs) else comparable(ours) != comparable(theirs):  # type: ignore[operator]

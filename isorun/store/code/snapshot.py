@@ -41,7 +41,7 @@ class Snapshot:
                 Path(f"{copy}{kinds.IS_CONFIG}").touch()
 
     def locate(self, path: Path) -> Path:
-        """Returns the path from which to read a file, or a folder of code, as runs get it."""
+        """Returns the path of the snapshot's copy of a file or folder, or the path itself if it has none."""
         copy = Path(self.folder + str(project.in_real_folder(path)))
         return copy if copy.exists() else path
 

@@ -47,7 +47,9 @@ def page_data(found: dict[str, Results], updates_from: str | None = None) -> str
         "updates_from": updates_from,
         "verdicts": list(map(_verdict_for_page, _conclusions(found, records))),
         "doubts": [
-            text for source, results in found.items() for text in tables.doubts_about_choices(records[source], results)
+            text
+            for source, results in found.items()
+            for text in tables.warnings_about_stage_tops(records[source], results)
         ],
         "tables": page_tables,
         "runs": runs,

@@ -107,7 +107,8 @@ def describe_settings(runs: Sequence[RunPlanned]) -> str:
     return "; ".join(labels[:_MAX_NAMED]) + more
 
 
-def doubts_about_choice(chosen: ParentsChosen) -> Iterator[str]:
+def warnings_about_top(chosen: ParentsChosen) -> Iterator[str]:
+    """Yields a warning if a stage's `top` cuts through a tie, or skips a setting with a better mean."""
     top = f"`top: {chosen.top}` of `{chosen.stage}`"
     if chosen.tied:
         taken = describe_settings(chosen.settings[-1:])

@@ -13,7 +13,7 @@ from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup
 from isorun.ui.columns import Grid, Table
 from isorun.ui.overview import overview, overview_rows, run_label
-from isorun.ui.terminal.searches import best_settings, doubts_about_choice, training_saved
+from isorun.ui.terminal.searches import best_settings, training_saved, warnings_about_top
 from isorun.ui.text import near_path, printable
 from isorun.ui.verdicts import verdict_lines
 
@@ -93,7 +93,9 @@ def grid_lines(grid: Grid) -> Iterator[str]:
 def failures_and_warnings(records: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
     yield from _failure_lines([record for record in records if record.error], results, most)
     yield from _warning_lines(records, most)
-    yield from ("\n" + click.style(printable(text), fg="yellow") for text in doubts_about_choices(records, results))
+    yield from (
+        "\n" + click.style(printable(text), fg="yellow") for text in warnings_about_stage_tops(records, results)
+    )
 
 
 def _coloured_lines(table: Table, shown: Sequence[SeedGroup]) -> Iterator[str]:
@@ -134,13 +136,14 @@ def _warning_lines(records: Sequence[Record], most: int | None) -> Iterator[str]
         yield click.style(printable(f"{text} ({whose})"), fg="yellow")
 
 
-def doubts_about_choices(records: Sequence[Record], results: Results) -> Iterator[str]:
+def warnings_about_stage_tops(records: Sequence[Record], results: Results) -> Iterator[str]:
+    """Yields the warnings about `top` for the stages that these records belong to or feed."""
     names = {record.name for record in records}
     if results.agenda:
         for choice in results.agenda.choices():
             for chosen in choice.notices():
                 if not names.isdisjoint([chosen.stage, chosen.follows]):
-                    yield from doubts_about_choice(chosen)
+                    yield from warnings_about_top(chosen)
 
 
 def batch_search_rows(batch_searches: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:

@@ -10,7 +10,7 @@ from isorun.model.notices import Level, Notice, Place
 from isorun.model.outcome import AttemptWarning
 from isorun.model.units import show_count, show_duration, show_size
 from isorun.study import doubts
-from isorun.ui.terminal.searches import describe_settings, describe_stop, doubts_about_choice
+from isorun.ui.terminal.searches import describe_settings, describe_stop, warnings_about_top
 from isorun.ui.text import show_status
 
 _LEVELS: dict[str, Level] = {"ok": "good", "pruned": "plain", "interrupted": "warning", "cancelled": "warning"}
@@ -72,7 +72,7 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
                 f"`{stage}` takes the best of `{follows}`{only_so_many}: {describe_settings(settings)}",
                 "warning" if only_so_many else "plain",
             )
-            yield from ((text, "warning") for text in doubts_about_choice(notice))
+            yield from ((text, "warning") for text in warnings_about_top(notice))
         case notices.ParentCleaned(stage, ancestor):
             yield f"a run of `{stage}` cannot start, since {doubts.parent_cleaned(ancestor).text}", "alert"
         case notices.OutputMovedAside(runs, to):

@@ -71,7 +71,7 @@ def edited_copy(folder: str, name: Any) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _kept_in(folder: str, parent: str) -> tuple[str, frozenset[str]]:
-    """Returns a folder's real path, and the names in it of which the snapshot has a copy."""
+    """Returns a folder's real path, and the names of its files that the snapshot has."""
     real = os.path.realpath(parent)
     with contextlib.suppress(OSError):
         return real, frozenset(os.listdir(folder + real))
