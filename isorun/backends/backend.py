@@ -1,4 +1,4 @@
-"""What the driver needs of a backend."""
+"""The base class of the backends, which start a sweep's nodes and carry messages to and from them."""
 
 import abc
 import selectors
@@ -40,7 +40,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def is_ready(self) -> bool:
-        """Returns whether the nodes that need no queueing have joined. Raises if none ever will."""
+        """Returns whether the sweep can begin. Raises FatalError if it never can.
+
+        Machines that are already ours, such as ssh hosts, must have joined or failed. Jobs in the queue of a cluster
+        need not have started.
+        """
 
     @abc.abstractmethod
     def send(self, node: int, order: ToNode) -> None:
@@ -48,7 +52,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def scale(self, state: SweepState) -> None:
-        """Gets and gives back nodes as the work requires. Raises if the work can never be done."""
+        """Requests or releases nodes to match the runs that are left.
+
+        Raises FatalError if no node can ever take the waiting runs.
+        """
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The sweep's end of a node."""
+"""Starts a node's process, and holds the pipes through which the sweep talks to it."""
 
 import subprocess
 import sys
@@ -18,7 +18,8 @@ def node_command(sweep: Sweep) -> list[str]:
 class NodeConnection:
     """The pipes to a node's process.
 
-    That has a session of its own, so it outlives whatever kills the sweep, and cleans up.
+    The process has its own Unix session, so a signal to the sweep's process group misses it. It can thus clean up the
+    runs after the sweep is killed.
     """
 
     def __init__(self, command: list[str], env: Mapping[str, str], stderr: int | None = None) -> None:

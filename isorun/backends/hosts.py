@@ -28,10 +28,12 @@ from isorun.scheduler.sweep_state import SweepState
 
 _FIRST_PAUSE = 5.0
 _LONGEST_PAUSE = 300.0
-_PATIENCE_SECONDS = 3600.0  # how long to keep trying with no host left, once one has worked
-# No prompt, and none of the config's terminal, command or forwarded ports. Its checking of host keys stands.
+_PATIENCE_SECONDS = 3600.0  # how long to keep reconnecting after the last working host is lost
+# Never prompt, and ignore any remote command or forwarding in the user's ssh config. Host keys are still checked as
+# that config says.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no")
-# Takes the first Python that there is. A folder stands for its environment's.
+# A shell script that runs the code in $1 with the first of its other arguments that exists. For a folder, such as a
+# venv, it uses FOLDER/bin/python.
 _FIND_PYTHON = (
     'code=$1; shift; for p; do case $p in "~/"*) p=$HOME/${p#??};; esac; test -d "$p" && p=$p/bin/python; '
     'command -v "$p" >/dev/null && exec "$p" -c "$code"; done; '
@@ -94,7 +96,7 @@ class HostsBackend(ClusterBackend):
         name = remote.title
         self._retry_at[name] = time.monotonic() + self._pauses[name]
         self._pauses[name] = min(2 * self._pauses[name], _LONGEST_PAUSE)
-        # A host that never joined is retried freely, since no run was harmed.
+        # Failing to reach a host harms no run, so it does not count towards the limit on lost nodes.
         if problem and not remote.has_joined and problem.kind != "unfit":
             self._problems.append(problem.text)
             if self._held or self._can_ask_again:

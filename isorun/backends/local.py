@@ -85,9 +85,10 @@ class LocalBackend(Backend):
 
 
 def _held_by_our_torch() -> dict[str, int]:
-    """Returns the GPU memory that torch holds in this process, by GPU, without ever starting CUDA.
+    """Returns the bytes that torch has reserved in this process, by GPU UUID, without starting CUDA.
 
-    This serves a notebook in a container, whose pid NVML does not know.
+    A notebook that starts a sweep can hold GPU memory itself. In a container, NVML knows it by another pid, so only
+    torch can say how much.
     """
     cuda: Any = sys.modules.get("torch.cuda")
     with contextlib.suppress(Exception):

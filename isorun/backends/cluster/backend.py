@@ -85,7 +85,11 @@ class ClusterBackend(Backend):
             link.close()
 
     def survey(self) -> Iterator[NodeReady | str]:
-        """Starts a node on each machine, and yields what it has or why it cannot be used. For `isorun doctor`."""
+        """Starts a node on each machine, for `isorun doctor`.
+
+        Yields a `NodeReady`, with the GPUs and cores, for each that works, and then an error text for each that does
+        not.
+        """
         self._launch_everywhere()
         while any(remote.is_coming for remote in self._remotes.values()) or self._events:
             yield from (event.ready for event in self.poll(_CHECK_SECONDS) if isinstance(event, NodeJoined))
@@ -127,7 +131,8 @@ class ClusterBackend(Backend):
         self._budget.record_problem(problem, remote.name, time.monotonic(), was_last=was_last)
         if problem.kind in ("lost", "unsuited"):
             self.emit(Message(f"{'leaving':<11} {problem.text}", "warning"))
-        elif self._can_ask_again or not was_last:  # otherwise the sweep ends with this as its error
+        # If no node is left or can be requested, the sweep's final error shows this text.
+        elif self._can_ask_again or not was_last:
             sequel = "That node is left out" if problem.kind == "unfit" else "isorun will ask again"
             self._say_once(f"{problem.text}. {sequel}", "alert")
 

@@ -9,12 +9,12 @@ _FIRST_PAUSE = 5.0
 _LONGEST_PAUSE = 300.0
 _AVOIDED_SECONDS = 600.0
 _PATIENCE_AT_FIRST = 60.0  # seconds to keep trying a Slurm that does not answer
-_PATIENCE_LATER = 3600.0  # seconds to keep trying once a request has worked, as the cluster may be in maintenance
+_PATIENCE_LATER = 3600.0  # seconds to keep trying once a run has started, as the cluster might only be in maintenance
 
 
 class NodeProblem(Struct, frozen=True):
     kind: Literal[
-        "lost",  # the node went away, and may be granted again
+        "lost",  # the node went away, but the same machine can be used again
         "unfit",  # the node can never run this sweep
         "unsuited",  # the node cannot run what is waiting just now
         "refused",
@@ -44,7 +44,11 @@ class NodeBudget:
 
     @property
     def is_backing_off(self) -> bool:
-        """Returns whether a recent request for a node failed. If so, only one request is made at a time."""
+        """Returns whether the pause between requests is growing. If so, only one request is made at a time.
+
+        That begins when a request is refused or unanswered, or its node is unsuited. It ends when a node is lost or
+        unfit.
+        """
         return bool(self._setbacks)
 
     def may_ask(self, now: float) -> bool:
@@ -57,7 +61,10 @@ class NodeBudget:
         self._most_held = max(self._most_held, nodes)
 
     def record_work(self, running: int, ended: int) -> None:
-        """Notes that runs are working. Each run that ends resets the count of lost nodes."""
+        """Notes how many runs are running, and how many have ended in all.
+
+        A running run shows that the cluster works. A newly ended run also resets the count of lost nodes.
+        """
         if running or ended > self._runs_ended:
             self._has_worked = True
             self._refused_since = math.inf
@@ -66,15 +73,17 @@ class NodeBudget:
         self._runs_ended = ended
 
     def record_problem(self, problem: NodeProblem, node: str | None, now: float, *, was_last: bool) -> None:
-        """Counts a node's failure, and pauses further requests.
+        """Records a problem with a node or with the request for one.
 
-        `was_last` means that no other node is held or coming.
+        A lost or unfit node counts as a loss, and can be replaced at once. Any other problem pauses further requests.
+        `was_last` means that the sweep has no other node, and no other request waiting.
         """
         if problem.kind in ("lost", "unfit"):
             self.losses += 1
             self._setbacks = 0
             self._paused_until = now
-        elif now >= self._paused_until:  # requests that were made together fail together
+        # Failures during a pause come from requests made before it, so they do not lengthen it.
+        elif now >= self._paused_until:
             self._paused_until = now + min(_FIRST_PAUSE * 2 ** min(self._setbacks, 10), _LONGEST_PAUSE)
             self._setbacks += 1
         if problem.kind == "unfit" and node:
@@ -86,7 +95,7 @@ class NodeBudget:
 
     def _note_refusal(self, problem: NodeProblem, now: float, was_last: bool) -> None:
         if self._avoided_until:
-            self._avoided_until.clear()  # the avoided nodes may be the only ones
+            self._avoided_until.clear()  # the request might have failed because it excluded every machine
         elif was_last:
             self._refused_since = min(self._refused_since, now)
             at_first = _PATIENCE_AT_FIRST if problem.kind == "unanswered" else 0

@@ -17,7 +17,8 @@ class RemoteConnection(NodeConnection):
         self._stderr = self.process.stderr
         self.errors = LineReader(self._stderr.fileno())
         os.set_blocking(self.errors.fd, False)
-        # The Slurm job's id while it is queued. A job that is granted at once has none.
+        # The Slurm job's id, which srun prints only if the job has to queue. For this machine under `hosts`, it is
+        # "ssh".
         self.queued_as: str | None = None
         self.is_queued = False
         self.task_has_ended = False  # the node's process is known to be dead
@@ -30,7 +31,10 @@ class RemoteConnection(NodeConnection):
 
     @property
     def was_killed(self) -> bool:
-        """Returns whether the node's process got SIGKILL, and not because its job was ending."""
+        """Returns whether the node's process was killed by SIGKILL, as when its machine runs out of memory.
+
+        A kill because its job was ending, as at the time limit, does not count.
+        """
         return False
 
     @property

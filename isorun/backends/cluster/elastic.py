@@ -1,4 +1,4 @@
-"""Nodes that a sweep asks a cluster for, all alike, and holds only while there is work for them."""
+"""A backend that requests identical nodes from Slurm or Ray, and releases those it has no work for."""
 
 import abc
 import time
@@ -45,9 +45,10 @@ class ElasticBackend(ClusterBackend):
         )
 
     def _max_nodes_to_hold(self) -> int:
-        """Returns how many nodes may be held.
+        """Returns the most nodes that the sweep can have at once, counting those only requested.
 
-        Until one node has worked, an unusable node is not replaced, since the others probably have the same fault.
+        Until a first node has joined, each unfit machine lowers the limit by one, since a replacement would probably
+        have the same fault.
         """
         return self._allowed_nodes() - (0 if self._has_had_a_node else len(self._budget.unfit))
 
@@ -72,7 +73,10 @@ class ElasticBackend(ClusterBackend):
         )
 
     def _give_back(self, count: int, state: SweepState) -> None:
-        """Releases `count` nodes: first the newest pending requests, which have the least priority, then idle nodes."""
+        """Releases up to `count` nodes: first those that have not joined yet, then idle ones.
+
+        The newest requests go first, since they are furthest back in the cluster's queue.
+        """
         pending = [remote for remote in reversed(self._held) if remote.is_coming]
         idle = [
             remote for remote in self._held if remote.has_joined and not state.has_use_for(state.nodes.by_id[remote.id])

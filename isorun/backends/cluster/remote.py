@@ -16,7 +16,7 @@ from isorun.scheduler.events import Event, NodeLeaving, NodeReported
 _LAUNCH_SECONDS = 900.0  # Slurm may have to boot the node, and run its prolog
 _MIN_START_SECONDS = 60.0  # Python can be slow to load from a shared file system
 _KILL_SECONDS = 30.0  # time for a kill to take effect on a node that cannot confirm it
-_SETTLE_SECONDS = 2.0  # time for a dead node's keepers to kill their runs
+_SETTLE_SECONDS = 2.0  # time for a run's parent process, its keeper, to kill the run after the node has died
 
 
 class RemoteOwner(Protocol):
@@ -37,7 +37,8 @@ class RemoteOwner(Protocol):
 class RemoteNode:
     """One node of a cluster.
 
-    It is requested, granted, joined, dismissed and over, in that order, though it may be dismissed at any point.
+    It is requested, then granted (it has a machine), joined (it is ready for runs), dismissed (it gets no more runs)
+    and over (its runs are surely dead). It can be dismissed at any step.
     """
 
     def __init__(self, id: int, link: RemoteConnection, owner: RemoteOwner, name: str | None) -> None:
@@ -91,9 +92,10 @@ class RemoteNode:
                 self._handle_message(message)
 
     def check(self, polled_at: float, *, has_runs: bool) -> None:
-        """Gives up on the node if it has exited or gone silent.
+        """Dismisses the node if it has exited, gone silent, sent garbled messages or neared its time limit.
 
-        Silence counts only up to the last poll, since it may be the sweep that was stalled.
+        Silence is measured up to `polled_at`, when messages were last read, so that a stall in the sweep is not blamed
+        on the node.
         """
         now = time.monotonic()
         self.has_runs = has_runs
@@ -123,7 +125,7 @@ class RemoteNode:
         self._dead_by = min(self._dead_by, time.monotonic() + _SETTLE_SECONDS)
 
     def dismiss(self, problem: NodeProblem | None = None) -> None:
-        """Stops giving runs to the node. Those that it has are stopped, with their grace period."""
+        """Stops giving runs to the node, and has its current runs stopped, allowing each its `grace` time."""
         if self.is_dismissed:
             return
         self.is_dismissed = True
@@ -145,7 +147,11 @@ class RemoteNode:
         return max(self._timeout, _MIN_START_SECONDS if self.name else _LAUNCH_SECONDS)
 
     def _fence(self) -> None:
-        """Cuts the node off: its messages are ignored, and without heartbeats it will kill its own runs."""
+        """Cuts the node off, and works out by when its runs are surely dead.
+
+        Its messages are ignored from now on. Its heartbeats thus go unanswered, so it kills its own runs after
+        `node_timeout`.
+        """
         if not self._is_fenced:
             self._is_fenced, watchdog_expires = True, self._last_heard + self._timeout if self.has_joined else 0
             killed_by = max(watchdog_expires, time.monotonic()) + min(self._timeout, _KILL_SECONDS)

@@ -1,4 +1,7 @@
-"""Asks Ray for a node's GPUs at a time, as `slurm` asks for a job. Requests that wait are demand to its autoscaler."""
+"""Gets nodes from Ray: each is an actor that reserves GPUs on one machine.
+
+An actor that is waiting for GPUs makes Ray's autoscaler add machines.
+"""
 
 import importlib.util
 import json
@@ -118,7 +121,8 @@ class RayBackend(ElasticBackend):
         try:
             self._bridge.wait(2)
         except subprocess.TimeoutExpired:
-            if self._machines is None:  # once Ray has answered, the bridge stays for nodes that are still sending files
+            # It never reached Ray; otherwise it must stay, as nodes might still be sending files.
+            if self._machines is None:
                 self._bridge.kill()
 
     def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
@@ -129,8 +133,10 @@ class RayBackend(ElasticBackend):
         return NodeProblem("refused", f"isorun cannot start on a Ray node: {words}")
 
     def _allowed_nodes(self) -> int:
-        """Returns how many nodes to ask Ray for: by default as many as fit, and at least one, so that an autoscaler can
-        start from nothing.
+        """Returns the most nodes that the sweep can have at once.
+
+        Without `gpus` under `ray`, that is as many as fit in the cluster. It is at least one even if none fits, since a
+        waiting request is what makes an autoscaler add a machine.
         """
         if self._error:
             return 0
@@ -146,7 +152,8 @@ class RayBackend(ElasticBackend):
         return self._allowed_nodes()
 
     def _adjust_nodes(self, state: SweepState) -> None:
-        # Withdraw requests that Ray has not granted in time, or the autoscaler would add machines for them.
+        # If the sweep has asked for more nodes than are now allowed, withdraw the extra requests that are still
+        # waiting. Otherwise the autoscaler would add machines for them.
         since = time.monotonic() - _USUAL_GRANT_SECONDS
         waiting = [remote for remote in self._held if not remote.is_granted and self._asked_at[remote.id] < since]
         for remote in waiting[: max(0, len(self._held) - self._max_nodes_to_hold())]:

@@ -1,7 +1,9 @@
-"""The only process that imports Ray, which takes over signals, starts threads and may exit without a word.
+"""A helper process that talks to Ray for the sweep.
 
-Each connection to its private socket becomes an actor that holds GPUs, and carries a node's byte stream.
-It prints a line of JSON whenever the cluster's free room changes.
+No other process imports Ray, since Ray replaces signal handlers, starts threads and can exit the process silently.
+
+For each connection to its Unix socket, it starts an actor that reserves GPUs and runs a node, and relays bytes between
+the two. It prints the cluster's machines as a line of JSON whenever their free GPUs or CPUs change.
 """
 
 import contextlib
@@ -21,9 +23,10 @@ _PIECE = 4 << 20
 
 
 def _actor_class() -> type:
-    """Returns the Ray actor that starts a node.
+    """Returns the class of the Ray actor that starts a node.
 
-    It is a local class so that it is pickled whole, as a node need not have isorun.
+    It is defined in a function so that Ray pickles its code, and not just its name. The other machine might not have
+    isorun installed.
     """
 
     class Carrier:
@@ -35,7 +38,8 @@ def _actor_class() -> type:
 
             import ray
 
-            # Ray has set these for its own workers. The raylet above them has the machine's own.
+            # Ray sets RAY_* and OMP_NUM_THREADS for its actors, so drop them. Take the machine's own OMP_NUM_THREADS
+            # from our parent, Ray's daemon.
             env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
             env.pop("OMP_NUM_THREADS", None)
             try:
@@ -49,7 +53,7 @@ def _actor_class() -> type:
             env["CUDA_VISIBLE_DEVICES"] = (
                 ",".join(map(str, ray.get_gpu_ids())) if share else env.get("CUDA_VISIBLE_DEVICES", "")
             )
-            if share < 0:  # a negative share only asks for the machine's variables
+            if share < 0:  # `isorun doctor` passes -1, to see all of the machine's GPUs without reserving any
                 del env["CUDA_VISIBLE_DEVICES"]
             here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
             room = here["Resources"].get("GPU", 0) // share if share > 0 else here["Resources"].get("CPU", 1)
@@ -57,7 +61,8 @@ def _actor_class() -> type:
             self._stream, theirs = socket.socketpair()
             self._stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-            # Ray kills an actor's own children at once. Below a shell, the node has time to end its runs.
+            # When an actor ends, Ray kills its direct children at once. With a shell in between, the node survives long
+            # enough to stop its runs.
             command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", code]
             with theirs:
                 fd = theirs.fileno()
@@ -80,9 +85,9 @@ def _actor_class() -> type:
 
 def main(address: str, path: str) -> None:
     report = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Ray prints there
+    os.dup2(2, 1)  # Ray prints to stdout, so send that to stderr, away from the JSON reports
     os.environ |= {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    threading.Thread(target=_leave_with_the_sweep, args=[path], daemon=True).start()
+    threading.Thread(target=_exit_when_sweep_exits, args=[path], daemon=True).start()
     try:
         import ray
 
@@ -104,7 +109,7 @@ def main(address: str, path: str) -> None:
 _carrying: set[socket.socket] = set()
 
 
-def _leave_with_the_sweep(path: str) -> None:
+def _exit_when_sweep_exits(path: str) -> None:
     """Exits when the sweep does, after the nodes have sent their last files."""
     sys.stdin.buffer.read()
     shutil.rmtree(os.path.dirname(path), ignore_errors=True)
@@ -147,7 +152,7 @@ def _run_node_for(ray: Any, carrier: Any, connection: socket.socket) -> None:
         actor = carrier.options(**request["options"], **options).remote()
         started = actor.start.remote(*request["arguments"])
         if _await_grant(ray, started, connection):
-            threading.Thread(target=_carry_back, args=[ray, actor, connection], daemon=True).start()
+            threading.Thread(target=_relay_node_output, args=[ray, actor, connection], daemon=True).start()
             while data := incoming.read1(_PIECE):
                 ray.get(actor.write.remote(data))
     except Exception as error:
@@ -156,7 +161,8 @@ def _run_node_for(ray: Any, carrier: Any, connection: socket.socket) -> None:
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
     if actor:
-        with contextlib.suppress(Exception):  # its GPUs go back only once its runs have ended
+        # Wait for the node to end its runs, since killing the actor frees its GPUs for others.
+        with contextlib.suppress(Exception):
             if ray.wait([started], timeout=0)[0]:
                 ray.get(actor.finish.remote(), timeout=30)
         with contextlib.suppress(Exception):
@@ -175,7 +181,7 @@ def _await_grant(ray: Any, started: Any, connection: socket.socket) -> bool:
     return True
 
 
-def _carry_back(ray: Any, actor: Any, connection: socket.socket) -> None:
+def _relay_node_output(ray: Any, actor: Any, connection: socket.socket) -> None:
     with contextlib.suppress(Exception):
         while data := ray.get(actor.read.remote(_PIECE)):
             connection.sendall(data)

@@ -1,4 +1,4 @@
-"""The nodes of the Slurm job that the sweep runs in, each reached through a step of that job."""
+"""For a sweep started inside a Slurm job: uses `srun` to start a node on each of that job's machines."""
 
 import signal
 import time
@@ -14,7 +14,7 @@ from isorun.scheduler.sweep_state import SweepState
 
 class AllocationBackend(SlurmBackend):
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], gpus: dict[str, int]) -> None:
-        """`gpus` is how many each node of the job was granted."""
+        """`gpus` maps the name of each of the job's machines to the number of GPUs granted there."""
         super().__init__(sweep, experiments)
         self._gpus = gpus
 
@@ -26,7 +26,8 @@ class AllocationBackend(SlurmBackend):
         return bool(self._held) and all(remote.has_joined for remote in self._held)
 
     def on_signal(self, number: int) -> None:
-        # Without `B:`, sbatch's `--signal` reaches only the steps, and means that the job is ending.
+        # `sbatch --signal=USR1@60` warns that the job is ending. Unless it is written `B:USR1@60`, Slurm signals only
+        # the nodes and not the sweep, so pass the signal on.
         if number == signal.SIGUSR1:
             self.emit(SignalReceived(number, by_node=True))
 

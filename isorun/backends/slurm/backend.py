@@ -1,4 +1,4 @@
-"""What both ways of using Slurm have in common."""
+"""The base class of the two Slurm backends, those in `allocation.py` and `submitted_jobs.py`."""
 
 import shutil
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Asks Slurm's commands, with a time limit on each answer."""
+"""Runs Slurm's commands, such as squeue and scancel, each with a timeout."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ _TRIES = 4  # tries for the Slurm commands that a sweep cannot do without
 _TEMPORARY = re.compile(
     r"(?i)timed out|unable to contact|temporarily|zero bytes|connection|communication|did not answer"
 )
-# A job reaches these only once its node has confirmed that its processes are gone. NODE_FAIL confirms nothing.
+# Slurm gives a job one of these states only once its processes are gone. After NODE_FAIL they could still be running.
 _CLEANED_UP = ("CANCELLED", "COMPLETED", "FAILED", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
 
 
@@ -87,7 +87,8 @@ def ask_with_retries(*command: str) -> str:
 
 def _ask(*command: str) -> str:
     """Runs a Slurm command and returns its output. Raises OSError if it fails or does not answer."""
-    # People set these to their own taste, which would filter the answer or wait for a `y`.
+    # Drop the user's SQUEUE_* and SCANCEL_* defaults. They could hide jobs from squeue, or make scancel ask for
+    # confirmation.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
         done = subprocess.run(

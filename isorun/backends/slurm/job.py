@@ -25,7 +25,8 @@ def has_gpus_here() -> bool:
 
 
 def describe_host(*, has_all_gpus: bool = False) -> HostInfo:
-    # Slurm leaves the variable unset in a job that was granted no GPU, and also where it does not schedule GPUs.
+    # Slurm leaves CUDA_VISIBLE_DEVICES unset both in a job with no GPU and on a cluster that does not schedule GPUs.
+    # `has_all_gpus` says that it is the second case.
     none_granted = is_in_job() and "CUDA_VISIBLE_DEVICES" not in os.environ and not has_all_gpus
     fix = "ask with --gres=gpu:N, or write `slurm: {gres: false}` if this cluster has no such flag"
     why = f"this Slurm job was granted no GPU ({fix})" if none_granted else None
@@ -42,19 +43,20 @@ def describe_unused_components() -> str | None:
 
 
 def hide_task_variables() -> None:
-    """Removes Slurm's per-task variables.
+    """Removes Slurm's per-task variables, such as SLURM_NTASKS, from the environment.
 
-    With them, Lightning takes a run for the job's own task: it would requeue the job, and load any checkpoint.
+    If Lightning sees them, it assumes that its training is the whole Slurm job. It would then requeue the job on a
+    signal, and resume from a checkpoint that could be another run's.
     """
     for name in _TASK_VARIABLES:
         os.environ.pop(name, None)
 
 
 def has_nodes_elsewhere() -> bool:
-    """Returns whether this Slurm job has nodes other than this machine, as in the shell that `salloc` leaves on a login
-    node.
+    """Returns whether this process is in a Slurm job that has machines other than this one.
 
-    It is False under `srun -N1`.
+    That includes an `salloc` shell on a login node. It is False under `srun -N1`, which confines the sweep to one
+    machine.
     """
     nodes = os.environ.get("SLURM_JOB_NODELIST")
     here = (_node_name(), _node_name().split(".")[0])
@@ -76,10 +78,10 @@ def granted_gpus() -> dict[str, int]:
 
 
 def gpus_in(details: str, job: str) -> list[tuple[str, int]]:
-    """Returns (nodes, GPU count) pairs from scontrol's lines, such as `Nodes=n[1-2] CPU_IDs=0-7 Mem=0
-    GRES=gpu:a100:2(IDX:0-1)`.
+    """Returns (node list, GPUs on each) pairs from the output of `scontrol --details show job`.
 
-    Other tasks of an array are skipped.
+    `Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:2(IDX:0-1)` gives ("n[1-2]", 2). For a job array, scontrol also lists
+    the other jobs, and those are skipped.
     """
     own = "".join(part for part in re.split(r"(?m)^(?=JobId=)", details) if part.startswith(f"JobId={job} "))
     lines = re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=(.*)$", own)

@@ -1,4 +1,4 @@
-"""A node that srun starts, and whose messages it carries."""
+"""Starts a node with srun, and talks to it through srun's stdin and stdout."""
 
 import os
 import re
@@ -12,7 +12,8 @@ from isorun.model.plan import Sweep
 from isorun.node.process.environment import SWEEP_MARK
 from isorun.node.streams import MARK
 
-# A shell runs first, since the node may lack Python. It looks for the lock file to see that the folder is shared.
+# This shell script runs before the node's Python, so that it can report a missing path, even that of Python. If it sees
+# the sweep's lock file, the output folder is on a shared disk.
 _PREAMBLE = rf"""
 printf '%s{{"type":"JobGranted","node":"%s","job":"%s"}}\n' "$1" "$SLURMD_NODENAME" "$SLURM_JOB_ID"
 need() {{ test "$1" "$2" || {{ printf '\nisorun: it cannot %s; every node needs that path\n' "$3" >&2; exit 1; }}; }}
@@ -66,9 +67,9 @@ class SrunConnection(RemoteConnection):
         return [re.sub(r"^srun: (error: )?(\S+: task 0: )?", "", line) for line in telling]
 
     def read_errors(self) -> list[str]:
-        """Reads srun's stderr, and notes whether the job is queued or its task has ended.
+        """Returns srun's new stderr lines, and notes from them whether the job is queued or has ended.
 
-        The exit code cannot tell, since srun exits 0 on a node that fails.
+        srun's exit code is no guide, since it is 0 even when the machine fails.
         """
         lines = super().read_errors()
         for line in (line for line in lines if re.search(r"srun: |slurmstepd|\*\*\* (STEP|JOB)", line)):
@@ -83,8 +84,9 @@ class SrunConnection(RemoteConnection):
 
 
 def _environment(*, own_job: bool) -> dict[str, str]:
-    """Returns the environment for srun, without the job's variables, which srun would read as options for this one
-    node.
+    """Returns the environment for srun, without the variables of the Slurm job that the sweep is in.
+
+    srun would read those, such as SLURM_NTASKS, as options for the one node that it starts.
     """
 
     kept = _CLUSTER_VARIABLES + (_REQUEST_VARIABLES if own_job else ())

@@ -1,4 +1,4 @@
-"""What srun is asked for."""
+"""Builds srun's command-line options, for a step of the current job or for a new job."""
 
 import math
 import os
@@ -11,9 +11,9 @@ _GPU_COUNTS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per
 
 
 def for_step(node: str, gpus: int) -> list[str]:
-    """Returns srun's options for using all that this job has on one node.
+    """Returns srun's options for using all the CPUs and GPUs that this job has on one node.
 
-    Of the ways to ask for GPUs, only --gpus suits every job.
+    It uses --gpus, which works whichever option the job itself used to request its GPUs.
     """
     job = os.environ["SLURM_JOB_ID"]
     return [f"--jobid={job}", f"--nodelist={node}", "--overlap", "--whole", *([f"--gpus={gpus}"] if gpus else [])]
@@ -22,11 +22,12 @@ def for_step(node: str, gpus: int) -> list[str]:
 def for_job(wanted: SlurmConfig, gpus: int, excluded: Collection[str]) -> list[str]:
     """Returns srun's options for a new job.
 
-    Where an option is given twice the last counts, so ours include the user's values.
+    srun keeps only the last of a repeated option, so the --gres and --exclude added here repeat the user's own values.
     """
     options = [f"--partition={wanted.partition}"] if wanted.partition else []
     options += [f"--time={math.ceil(wanted.time / 60)}"] if wanted.time else []
-    options += [] if wanted.gres or not gpus else ["--exclusive"]  # nothing else keeps two jobs off the same GPUs
+    # With `gres: false`, only this keeps other jobs off our GPUs.
+    options += [] if wanted.gres or not gpus else ["--exclusive"]
     options += wanted.options
     if wanted.gres and gpus and gpus_asked_in(wanted.options) is None:
         options.append(f"--gres={','.join([*_items(wanted.options, '--gres'), f'gpu:{gpus}'])}")

@@ -1,6 +1,7 @@
-"""Stands above an srun, and ends it when told to or when the sweep dies.
+"""Runs srun as a child, and ends it when the sweep sends SIGTERM or dies.
 
-Only SIGTERM makes srun withdraw a job that is still pending, and it overlooks one that comes while it submits.
+A killed srun would leave its job in the queue, so it gets SIGTERM. That is repeated, since srun misses a signal that
+arrives while it submits the job.
 """
 
 import os
@@ -25,8 +26,8 @@ def main(sweep: str, *command: str) -> None:
     give_up_at = None
     while not (ended := os.waitpid(srun, os.WNOHANG))[0]:
         if give_up_at is None:
-            # Slurm signals srun itself when it ends the sweep's own job. A second signal would cost the runs
-            # their grace.
+            # Ignore a SIGTERM from Slurm, which is ending the sweep's own job and signals srun too. A second signal
+            # would make srun kill the runs at once, without their `grace` time.
             heard = signal.sigwaitinfo(_AWAITED)
             if heard.si_signo == signal.SIGTERM and (heard.si_pid == int(sweep) or os.getppid() != int(sweep)):
                 give_up_at = time.monotonic() + _PATIENCE_SECONDS

@@ -1,4 +1,4 @@
-"""Whether a sweep runs through Slurm, and the clearing away of what an earlier start left there."""
+"""Chooses the Slurm backend, if any, and cancels the jobs that an earlier start of the sweep left."""
 
 import shutil
 import time
@@ -15,7 +15,8 @@ from isorun.model.plan import Experiment, Sweep
 def open_slurm_backend(sweep: Sweep, experiments: Sequence[Experiment]) -> ClusterBackend | None:
     """Returns the Slurm backend that the sweep needs, or None if it has only this machine."""
     granted = job.granted_gpus() if job.has_nodes_elsewhere() else {}
-    # Where login nodes allow no long process, a job without GPUs stands in for one.
+    # Some clusters forbid long processes on login nodes, so users start the sweep in a job without GPUs. From such a
+    # job, it submits GPU jobs as it would from a login node.
     has_gpus = any(granted.values()) or job.has_gpus_here() or bool(sweep.slurm and not sweep.slurm.gres)
     if sweep.slurm and (not job.is_in_job() or (gpus_per_node(sweep.slurm, experiments) and not has_gpus)):
         return SubmittedJobsBackend(sweep, experiments)
@@ -25,8 +26,10 @@ def open_slurm_backend(sweep: Sweep, experiments: Sequence[Experiment]) -> Clust
 def cancel_leftovers(
     sweep: Sweep, jobs: set[str], report: Callable[[Message], None], may_go_on: Callable[[], bool]
 ) -> None:
-    """Cancels Slurm jobs that a crashed sweep left behind, and waits until `jobs`, which may still hold its runs, have
-    ended.
+    """Cancels the Slurm jobs and steps that a crashed sweep left behind.
+
+    `jobs` holds the ids of those in which its runs could still be alive. If there are any, this waits for the leftovers
+    to end, for at most `node_timeout`.
     """
     name = commands.job_name(sweep.output)
     has_said = False

@@ -46,7 +46,7 @@ class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
         super().close()
         self._squeue.thread.close()
         stuck = [remote.job for remote in self._remotes.values() if remote.job and not remote.link.has_exited]
-        commands.cancel([*self._troubled_jobs, *stuck])  # an srun that was killed, or hangs, has withdrawn nothing
+        commands.cancel([*self._troubled_jobs, *stuck])  # a killed or hung srun has not cancelled its own job
 
     def on_dismissed(self, remote: RemoteNode, problem: NodeProblem | None) -> None:
         if problem and remote.job:
@@ -77,9 +77,9 @@ def gpus_per_node(wanted: SlurmConfig, experiments: Sequence[Experiment]) -> int
 
 
 class _SqueuePoller:
-    """Polls squeue in the background, so that a busy controller does not hold up the loop.
+    """Polls squeue on a thread, so that a slow answer does not hold up the sweep.
 
-    It asks ever less often, to spare the controller.
+    The pause between polls grows from 1 to 30 seconds, to keep the load on Slurm low.
     """
 
     def __init__(self, name: str) -> None:

@@ -1,4 +1,7 @@
-"""One attempt on a node, as the sweep's side follows it on a thread of its own."""
+"""Handles one remote attempt from the sweep's machine: sends its files, starts it, fetches results.
+
+Each attempt has a thread of its own.
+"""
 
 import contextlib
 import os
@@ -61,7 +64,7 @@ class RemoteAttempt:
         self._is_probe = bool(order.hooks.probe_steps)
 
     def withdraw(self) -> bool:
-        """Cancels the attempt if it has not been sent to the node yet. Otherwise returns False."""
+        """Cancels the attempt if it has not been sent to the node yet. Returns whether it was cancelled."""
         with self._starting:
             self._is_withdrawn = not self._has_started
         return self._is_withdrawn
@@ -72,8 +75,9 @@ class RemoteAttempt:
         self._is_over.set()
 
     def run(self) -> AttemptEnded | None:
-        """Sends the attempt's files, follows it, and returns its ending once its folder is back, or None if there is
-        none.
+        """Sends the attempt's files, starts it, waits for it to end, and fetches its folder.
+
+        Returns how it ended, or None if the node died or the connection was lost before that was reported.
         """
         id = self.order.run_id
         try:
@@ -122,9 +126,10 @@ class RemoteAttempt:
             link.pass_on(theirs)
 
     def _translator(self) -> Callable[[str], str]:
-        """Returns a function that turns our paths into the node's.
+        """Returns a function that replaces this machine's paths in a string with the node's.
 
-        A path in the project that was not copied, such as that of a venv, stays if the node has it of its own.
+        One kind is left unchanged: a project path that was not copied, such as a venv, but that exists at the same
+        place on the node.
         """
         link = self._link
         launch = self.order.launch
@@ -146,7 +151,7 @@ class RemoteAttempt:
         while not self._is_over.wait(_LOG_SECONDS):
             fetcher.follow_logs()
         self._keep_project_writes()
-        # Only now may the next run start, which could overwrite those files.
+        # What this run wrote in the project is now saved, so the next run can start without overwriting it.
         self.has_freed = True
         certain = threading.Timer(_USUAL_FETCH_SECONDS, link.emit, [ResourcesFreed(self.order.run_id, is_certain=True)])
         certain.start()
@@ -165,7 +170,7 @@ class RemoteAttempt:
             return None
         theirs = ended
         ended = with_texts_changed(ended, link.paths.here)
-        # Take the metrics that the node worked out from the metrics file.
+        # Keep the metrics as the node sent them, since a name or value that looks like a path must not be changed.
         ended = structs.replace(ended, metrics=theirs.metrics, curve=theirs.curve)
         ended = structs.replace(ended, file_use=fetcher.fetch_code(theirs.file_use))
         partial = Path(f"{self.order.files.ending}.partial")
@@ -208,7 +213,10 @@ class RemoteAttempt:
 
     @contextlib.contextmanager
     def _folders_held(self) -> Iterator[None]:
-        """Locks the folders that the attempt needs, so that no other node on that machine deletes them."""
+        """Locks the run folders that the attempt needs on the remote machine, so that they are not deleted.
+
+        Several nodes can share that machine, and each deletes unlocked folders to free disk space.
+        """
         link = self._link
         holders = {
             f"{self.order.run_id} {name}": name for name in (link.sender.folders_of(self.order) if link.sender else ())

@@ -1,4 +1,4 @@
-"""Calls and notes over one byte stream. Any thread may use it."""
+"""Remote calls, which get an answer, and one-way notes, over one byte stream. It is thread-safe."""
 
 import contextlib
 import itertools
@@ -52,7 +52,10 @@ class Channel:
         return self.start_call(name, *args).result()
 
     def serve(self, notes: dict[str, Callable[..., object]], calls: dict[str, Callable[..., object]]) -> None:
-        """Handles the other side's messages until the stream ends. It can call only the functions given here."""
+        """Handles the other side's messages until the stream ends.
+
+        `notes` and `calls` map names to functions, and the other side can run only those.
+        """
         pool = ThreadPoolExecutor(_MAX_CALLS_AT_ONCE)
         try:
             while frame := self._receive():

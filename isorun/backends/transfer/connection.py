@@ -28,7 +28,10 @@ class TransferConnection(RemoteConnection):
         return "isorun: it ended with signal 9" in self.last_lines
 
     def release(self) -> None:
-        """Hangs up without waiting. The transfer may still be fetching a checkpoint, and ends by itself."""
+        """Closes the stream of orders, but does not kill the transfer process.
+
+        That process might still be fetching a checkpoint, and exits by itself.
+        """
         self.hang_up()
 
 

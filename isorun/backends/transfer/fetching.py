@@ -1,4 +1,7 @@
-"""Brings an attempt's logs and its run's folder back. Nothing that the node says can lead outside those."""
+"""Copies an attempt's logs and its run's folder back from the node.
+
+File names and links from the node are checked, so that none leads outside the run's folder.
+"""
 
 import contextlib
 import os
@@ -35,7 +38,10 @@ class Fetcher:
         self._offsets = dict.fromkeys((order.files.log, order.files.metrics), 0)
 
     def create_files(self) -> None:
-        """Creates the attempt's log, params and config files on this machine, as the node does on its own."""
+        """Creates this machine's copies of the attempt's log, metrics, params and config files.
+
+        The node creates the same files for itself.
+        """
         order = self._order
         paths = self._order.files
         os.makedirs(os.path.dirname(paths.log), exist_ok=True)
@@ -86,17 +92,17 @@ class Fetcher:
             if not is_final:
                 now = self._node.list(theirs)
                 unsettled.update(name for name in due if now.get(name) != new[name] and not _ONLY_GROWS.search(name))
-                wanted = _without_halves(wanted, local, unsettled, staging)
-            self._fill(staging, wanted, theirs)
+                wanted = _without_unfinished_files(wanted, local, unsettled, staging)
+            self._complete_staging_folder(staging, wanted, theirs)
             incoming.put_in_place(staging, Path(ours))
         finally:
             files.remove(str(staging))
         return not unsettled
 
     def fetch_code(self, use: FileUse) -> FileUse:
-        """Archives the code files that the run used, each under its hash.
+        """Copies the source files that the run used into the output folder's code archive, named by hash.
 
-        Returns them with paths relative to our workdir.
+        Returns `use`, with the paths of those files made relative to this machine's workdir.
         """
         if not (watch := self._order.watch) or not use.fingerprint:
             return use
@@ -109,7 +115,7 @@ class Fetcher:
             code[os.path.relpath(path, watch.workdir)] = hash
             is_private = kinds.is_private(path, watch.workdir, watch.umask)
             if archive.file(hash) is None and not is_private:
-                with contextlib.suppress(NodeError):  # the node refuses to send a private file
+                with contextlib.suppress(NodeError):  # the node has no archived copy of a file that is private there
                     contents = self._node.read(self._paths.there(f"{watch.archive}/{hash}"), 0, kinds.LARGEST_SOURCE)
                     kinds.save_once(f"{archive.files}/{kinds.hash_of(contents)}", contents)
         return structs.replace(use, code=code, fingerprint=archive.add_manifest(code))
@@ -122,10 +128,10 @@ class Fetcher:
         try:
             self._node.download(theirs, str(ours), info)
         except NodeError:
-            if is_final:  # before the end, a missing file has just been deleted by the run
+            if is_final:  # while the run is going, it can delete a listed file, so that is no error
                 raise
 
-    def _fill(self, staging: Path, wanted: Listing, theirs: str) -> None:
+    def _complete_staging_folder(self, staging: Path, wanted: Listing, theirs: str) -> None:
         """Completes the fetched folder with subfolders, unchanged files and links.
 
         Links come last, so that nothing is written through one.
@@ -147,11 +153,14 @@ class Fetcher:
                 self.dropped_links.add(str(path.relative_to(staging)))
 
 
-def _without_halves(wanted: Listing, local: Listing, unsettled: set[str], staging: Path) -> Listing:
-    """Returns the listing to keep: the old folder, plus the new files and subfolders that are complete."""
+def _without_unfinished_files(wanted: Listing, local: Listing, unsettled: set[str], staging: Path) -> Listing:
+    """Returns the listing without the files that are still being written, and deletes their downloads.
+
+    `unsettled` names those files. If there are any, all that the local folder already has is kept too.
+    """
     if not unsettled:
         return wanted
-    # A checkpoint may be a folder of files that belong together.
+    # A checkpoint can be a folder of files, so skip the whole folder if any file in it is still being written.
     groups = tuple(os.path.dirname(name) + "/" for name in unsettled if "/" in name)
     kept = dict(local)
     for name, info in wanted.items():

@@ -1,4 +1,4 @@
-"""Files on either side, and copying between the two in bounded memory."""
+"""File operations for both the sweep's machine and the node, and copying between them in chunks."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from isorun.backends.transfer.channel import Channel
 T = TypeVar("T")
 
 CHUNK = 1 << 20
-# These limits keep the stream's backlog short, so that a heartbeat is never delayed for long.
+# Files and heartbeats share one stream. These limits keep a heartbeat from waiting behind much file data.
 _CHUNKS_IN_FLIGHT = 2
 _FILES_IN_FLIGHT = 4
 
@@ -78,7 +78,10 @@ def write_piece(path: str, offset: int, data: bytes) -> None:
 
 
 def put_in_place(path: str, partial: str, described: Iterable[Any]) -> None:
-    """Makes a folder or a link, or gives a file that has been written its name."""
+    """Creates the folder, link or file at `path` that `described`, the fields of a FileInfo, describes.
+
+    A file's contents are already in the temporary file `partial`, which gets its mode and time, and is renamed.
+    """
     info = FileInfo(*described)
     old = info_of(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -150,7 +153,7 @@ class NodeFiles:
         partial = os.fsencode(_partial_beside(theirs))
         if info.kind == "file":
             pieces = range(0, max(1, info.size), CHUNK)
-            for _ in self._in_turns(pieces, lambda at: ("write", partial, at, read_piece(ours, at, CHUNK))):
+            for _ in self._call_for_each_chunk(pieces, lambda at: ("write", partial, at, read_piece(ours, at, CHUNK))):
                 check()
         self._channel.call("put_in_place", os.fsencode(theirs), partial, encoded({"": info}))
 
@@ -158,14 +161,17 @@ class NodeFiles:
         """Copies a file from the node, taking no more than its listed size."""
         partial = _partial_beside(ours)
         pieces = range(0, max(1, info.size), CHUNK)
-        for at, data in self._in_turns(pieces, lambda at: ("read", os.fsencode(theirs), at, CHUNK)):
+        for at, data in self._call_for_each_chunk(pieces, lambda at: ("read", os.fsencode(theirs), at, CHUNK)):
             write_piece(partial, at, data[: info.size - at])
         put_in_place(ours, partial, info)
 
-    def _in_turns(self, offsets: range, call_for: Callable[[int], tuple[Any, ...]]) -> Iterator[tuple[int, Any]]:
-        """Yields (offset, answer) for each piece of a file.
+    def _call_for_each_chunk(
+        self, offsets: range, call_for: Callable[[int], tuple[Any, ...]]
+    ) -> Iterator[tuple[int, Any]]:
+        """Makes one remote call for each chunk of a file, and yields (offset, answer).
 
-        Large files give up their turn after each few pieces, so that a small one never waits for their end.
+        Only a few files are copied at once. Each gives up its slot after a few chunks, so that a small file need not
+        wait for large ones to finish.
         """
         for first in range(0, len(offsets), _CHUNKS_IN_FLIGHT):
             with self._turns:

@@ -1,6 +1,7 @@
-"""The first code on a node. It arrives on stdin, followed by isorun itself, so both sides have the same version.
+"""The first code to run on a remote machine: it unpacks isorun and starts `node_side`.
 
-Any Python 3 can run it. It says what the node lacks, in a line that starts with `isorun: `.
+This file arrives on stdin, followed by a zip of isorun, so both machines have the same version. It must run on any
+Python 3, to be able to report that Python is too old or lacks a package. Such errors start with `isorun: `.
 """
 
 import importlib.util
@@ -17,7 +18,7 @@ NEEDS = {"msgspec": "msgspec", "psutil": "psutil", "pynvml": "nvidia-ml-py"}
 
 
 def _private_folder() -> str:
-    # /tmp is often held in memory.
+    # Prefer /var/tmp, since /tmp is often in RAM and checkpoints would fill it.
     base = tempfile.gettempdir() if "TMPDIR" in os.environ or not os.access("/var/tmp", os.W_OK) else "/var/tmp"
     folder = os.path.join(os.path.realpath(base), "isorun-" + str(os.getuid()))
     os.makedirs(folder, 0o700, exist_ok=True)
@@ -45,7 +46,7 @@ def main() -> None:
         importlib.import_module("isorun.backends.transfer.node_side").serve(os.path.dirname(folder), folder)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)  # a thread may still be reading
+    os._exit(0)  # skip Python's normal shutdown, since a thread might still be blocked reading stdin
 
 
 if __name__ == "__main__":

@@ -31,14 +31,14 @@ from isorun.node.process.environment import SWEEP_MARK
 from isorun.node.process.orphans import kill_marked
 
 SHARERS = "ISORUN_NODES_ON_MACHINE"
-_MIN_FREE = 0.25  # share of the disk to keep free, by deleting folders that were kept for a stage
+_MIN_FREE = 0.25  # with less than this share of the disk free, the oldest run folders not in use are deleted
 _EXIT_SECONDS = 20
 
 
 def serve(base: str, own_code: str) -> None:
-    """Serves the sweep over stdin and stdout until it leaves.
+    """Answers the sweep's requests over stdin and stdout, until the sweep disconnects.
 
-    `base` is this user's private folder, and `own_code` the part of it that isorun was unpacked to.
+    `base` is this user's private temporary folder, and `own_code` the subfolder that isorun was unpacked to.
     """
     outgoing = open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)
@@ -83,7 +83,7 @@ class _Node:
         self._agent: subprocess.Popen[bytes] | None = None
         self._folder: str | None = None
         self._timeout = 60.0
-        self._locks: dict[str, IO[bytes]] = {}  # by holder
+        self._locks: dict[str, IO[bytes]] = {}  # by the id given to `_lock`, which `_unlock` takes to release it
         self._mark = f"{base}#{os.getpid()}"
 
     def listen(self) -> None:
@@ -111,9 +111,9 @@ class _Node:
             self.is_done.set()
 
     def wait_and_leave(self) -> None:
-        """Waits until the sweep hangs up or goes silent, then stops the node and deletes its copies.
+        """Waits until the sweep disconnects or goes silent, then stops the node and deletes the copied files.
 
-        The timeout is needed because a dead network closes no stream.
+        Silence must count, since a network failure leaves the stream open.
         """
         while not self.is_done.wait(1) and time.monotonic() < self._channel.heard_at + 2 * self._timeout:
             pass
@@ -138,7 +138,8 @@ class _Node:
             self._folder = f"{self._base}/{hashlib.sha256(f'{host} {hello.start}'.encode()).hexdigest()[:12]}"
             self._locks["node"] = _lock(f"{self._folder}/.in-use", fcntl.LOCK_SH)
         sharers = int(os.environ.pop(SHARERS, 1))
-        # So that `python` and `torchrun` are this environment's, although no login script has activated it.
+        # Put this Python's folder first on PATH, so that runs get its `python` and `torchrun` without activating the
+        # environment.
         os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
         command = [sys.executable, boot.__file__, "isorun.backends.node_main", "granted", str(hello.timeout)]
         env = os.environ | {SWEEP_MARK: self._mark}
@@ -179,12 +180,15 @@ class _Node:
 
     def _keep_project_writes(self, watch: Any, was_alone: bool) -> project_writes.Kept:
         assert self._folder
-        # No file may be on its way from the sweep meanwhile, or it would look new.
+        # Block uploads of the project meanwhile, or a file that was just sent would look as if the run had written it.
         with _lock(f"{self._folder}/locks/code", fcntl.LOCK_SH):
             return project_writes.keep(self._folder, msgspec.convert(watch, FileSettings), was_alone)
 
     def _tidy(self, unwanted: list[str]) -> None:
-        """Deletes these runs' folders, and the oldest others if the disk is filling, unless an attempt uses them."""
+        """Deletes the run folders named in `unwanted`, then the oldest others while the disk is low on space.
+
+        A folder that an attempt has locked is never deleted.
+        """
         output = Path(f"{self._folder}/output")
         for name in unwanted:
             _remove_if_unused(str(output / name), f"{self._folder}/locks/{name}")

@@ -23,11 +23,13 @@ class NodePaths:
         self._welcome = welcome
         self.copies: dict[str, str] = {}  # our folder → its copy on the node
         if welcome.folder:
-            # The whole path is kept, so that `../other` still leads to another part of the project.
+            # /home/me/app is copied to FOLDER/project/home/me/app, so that a relative path such as `../lib` still
+            # works.
             self.copies = {root: f"{welcome.folder}/project{root}" for root in setup.roots}
             self.copies[setup.output] = f"{welcome.folder}/output"
         self._originals = {copy: original for original, copy in self.copies.items()}
-        # Within a snapshot, each file has its whole path again.
+        # A code snapshot holds each file under its absolute path, as in OUTPUT/.isorun-snapshot/ID/home/me/app. The
+        # pattern ends after ID, so that /home/me/app is then matched and replaced too.
         self._ours = re.compile(rf"(?<![\w.-])({_any_of(self.copies)}){_ENDS_HERE}(/{re.escape(SNAPSHOT)}/\w+(?=/))?")
         self._theirs = re.compile(f"({_any_of(self._originals)})")
 
@@ -48,9 +50,9 @@ class NodePaths:
         return self._theirs.sub(lambda found: self._originals[found[1]], text) if self.copies else text
 
     def variables_there(self, env: dict[str, str]) -> dict[str, str]:
-        """Returns a run's variables for the node.
+        """Returns a run's environment variables for use on the node.
 
-        Where one extends ours, as PATH does, it extends the node's instead.
+        If its PATH or PYTHONPATH is `EXTRA:` plus this machine's value, it becomes `EXTRA:` plus the node's value.
         """
         env = dict(env)
         for name, theirs in self._welcome.variables.items():
@@ -74,6 +76,6 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 def _any_of(folders: dict[str, str]) -> str:
     """Returns a regular expression that matches any of the folders.
 
-    The longest comes first, since the output folder usually lies in the project.
+    Longer paths come first, so that the output folder is matched before the project folder that usually contains it.
     """
     return "|".join(map(re.escape, sorted(folders, key=len, reverse=True))) or "(?!)"

@@ -1,4 +1,4 @@
-"""Which of the project's files a node gets, and which absolute paths it must have of its own."""
+"""Which project files are copied to a node, and which absolute paths must already exist there."""
 
 import os
 import re
@@ -19,7 +19,10 @@ _ABSOLUTE = re.compile(r"(?:[\w.+-]+=)?(/[^/\s{}*?:,][^{}*?:,\n]*)")
 
 
 def list_project(root: Path, setup: Setup) -> Listing:
-    """Returns what git tracks or does not ignore, and all under `ship`. Raises UsageError past the limits."""
+    """Returns the files to copy to a node: those that git tracks or does not ignore, and those in `ship`.
+
+    `ship` is the sweep file's list of extra paths to copy. Raises UsageError above MAX_BYTES or MAX_FILES.
+    """
     listing: Listing = {}
     # The sweep file is not sent, since its `env` may hold API keys.
     ship = setup.ship
@@ -39,7 +42,8 @@ def list_project(root: Path, setup: Setup) -> Listing:
 def _paths_in(root: Path, ship: list[Path]) -> Iterator[str]:
     listed = git.not_ignored(root) if os.path.lexists(root / ".git") else []
     for path in (root / name for name in listed):
-        yield from _walk(path, is_asked_for=False) if _is_folder(path) else [str(path)]  # a submodule is one line
+        # git lists a submodule only as a folder.
+        yield from _walk(path, is_asked_for=False) if _is_folder(path) else [str(path)]
     if not listed:
         yield from _walk(root, is_asked_for=False)
     for path in ship:
@@ -61,9 +65,10 @@ def _walk(top: Path, *, is_asked_for: bool) -> Iterator[str]:
 
 
 def _as_shipped(path: str, root: Path, ship: Sequence[str]) -> FileInfo | None:
-    """Returns how a project's file is to appear on the node.
+    """Returns the FileInfo that a project file will have on the node.
 
-    A link out of the project leads to the node's own path, unless `ship` names it.
+    A link to a path outside the project stays a link to that absolute path. If `ship` names the link, what it points to
+    is copied instead.
     """
     info = info_of(os.path.realpath(path) if path in ship else path)
     if not info or info.kind != "link":

@@ -1,6 +1,7 @@
-"""On the node: keeps what a run wrote in the copy of the project, and puts that back for its later attempts and stages.
+"""On the node: saves the files that a run writes into the project's copy, and restores them later.
 
-The files are copied into the run's folder, and so travel with it.
+They are copied into the run's folder, which is fetched to the sweep's machine and sent to other nodes. They are
+restored before a retry of the run, or a run of a later stage that follows from it.
 """
 
 import contextlib
@@ -20,8 +21,10 @@ from isorun.worker.files import contents, kinds, ledger
 from isorun.worker.files.ledger import Ledger
 
 OWN = "workdir"
-UNSURE = "workdir-of-any-run"  # holds files that a non-Python program wrote while several runs were going
-MAX_DATA = GIB  # limit on the files that are not checkpoints
+# The subfolder for files whose writer is unknown, as when a non-Python program wrote them while several runs were
+# going.
+UNSURE = "workdir-of-any-run"
+MAX_DATA = GIB  # the most bytes saved for one attempt, not counting checkpoints and tensor files
 
 _OVERWRITTEN = ".overwritten"  # lists the run's files that another run replaced before they could be kept
 _UP = "__parent__"  # replaces `..` in the path of a kept file
@@ -35,15 +38,16 @@ class Kept(msgspec.Struct):
 
 
 def keep(folder: str, watch: FileSettings, was_alone: bool) -> Kept:
-    """Saves what the attempt wrote in the node's copy of the project into its run folder.
+    """Copies the files that the attempt wrote in the node's copy of the project into its run folder.
 
-    `folder` is the machine's private folder. Call it once the attempt's processes are gone, and before the next one
-    starts.
+    `folder` holds all of the sweep's copies on this machine. `was_alone` means that no other attempt ran here at the
+    same time. Call this after the attempt's processes have ended, and before the next attempt starts.
     """
     kept = Kept()
     room = MAX_DATA
     own = Path(watch.run_dir, OWN)
-    if (own / _OVERWRITTEN).exists():  # without this marker, a folder of that name was made by the run itself
+    # Clear what an earlier attempt saved; a `workdir` without this file is the run's own, and stays.
+    if (own / _OVERWRITTEN).exists():
         files.remove(str(own))
     for path, info in sorted(_new_files(folder).items(), key=lambda pair: pair[1].size):
         name = os.path.relpath(path, watch.workdir)
@@ -80,7 +84,8 @@ def put_back(watch: FileSettings, run_dir: str, attempt: str) -> None:
     run = attempt.partition("@")[0]
     for name in filter(None, os.fsdecode((own / _OVERWRITTEN).read_bytes()).split("\0")):
         path = os.path.normpath(os.path.join(watch.workdir, name))
-        # A file that no run has written must not be mistaken for the lost version.
+        # The attempt's version of this file was overwritten before it could be saved. If the file here is only the
+        # project's original, delete it, so that it is not read in place of that version.
         if not Ledger.of(watch.ledgers, path).lines():
             files.remove(path)
     for name, info in files.list_folder(str(own)).items():
@@ -124,7 +129,10 @@ def _new_files(folder: str) -> Listing:
 
 
 def _claim(folder: str, path: str, info: FileInfo) -> bool:
-    """Claims a version of a file for this run. Returns False if it has been claimed before."""
+    """Marks this version of a file as saved, so that only one run saves it.
+
+    Returns False if it was already marked.
+    """
     os.makedirs(f"{folder}/claimed", exist_ok=True)
     try:
         Path(folder, "claimed", hash_of_values(path, info)).touch(exist_ok=False)

@@ -1,4 +1,4 @@
-"""Gives a node what an attempt needs: the project, its snapshot, and folders from the output folder."""
+"""Copies to a node what an attempt needs: the project, the run's code snapshot, and run folders."""
 
 import contextlib
 import os
@@ -43,7 +43,7 @@ class Sender:
                 self._send_changes(root, self._paths.copies[root], listing | {".": FileInfo("folder")}, check)
                 if snapshot:
                     kept = files.list_folder(snapshot + root)
-                    kept = {name: info for name, info in kept.items() if _may_go(name, root, listing)}
+                    kept = {name: info for name, info in kept.items() if _is_allowed_on_node(name, root, listing)}
                     self._send_changes(
                         snapshot + root, self._paths.there(snapshot) + self._paths.copies[root], kept, check
                     )
@@ -53,14 +53,20 @@ class Sender:
         return bool(self._sent)
 
     def folders_of(self, order: StartAttempt) -> list[str]:
-        """Returns the names of the run's own folder and of the other runs' folders that its order mentions."""
+        """Returns the names of the run folders that the attempt needs on the node.
+
+        They are its own, any that its params or command mention, such as `{parent.dir}`, and those from
+        `writers_before`.
+        """
         mention = re.compile(re.escape(self._setup.output) + r"/([\w-]+-[0-9a-f]{12})(?![\w.-])")
         names = {name for text in texts_in(_as_plain(order)) for name in mention.findall(text)}
         return sorted(names.union(os.path.basename(folder) for folder in self.writers_before(order)))
 
     def writers_before(self, order: StartAttempt) -> dict[str, str]:
-        """Returns the run folders, of this run and its ancestors, that hold files written in the project, each with its
-        last attempt.
+        """Returns {run folder: last attempt} for the earlier attempts that wrote files into the project.
+
+        It covers this run and the runs of earlier stages that it follows from. The files are saved in those folders,
+        under `workdir/`.
         """
         attempts = [*reversed(order.watch.ancestors), *order.watch.earlier_attempts] if order.watch else []
         last = {
@@ -91,14 +97,14 @@ class Sender:
         self._upload(ours, theirs, changed | {".": FileInfo("folder")}, check)
 
     def _send_changes(self, ours: str, theirs: str, listing: Listing, check: Check) -> None:
-        """Sends the files that changed since they were last sent to that machine.
+        """Updates a copy on the node: sends the changed files, and deletes those removed here.
 
-        What runs have written there stays.
+        Other files, such as those that runs created there, are left alone.
         """
         if self._sent.get(theirs) == listing:
             return
         with self._locked("code"):
-            before = self._record_of(theirs)
+            before = self._last_sent_to(theirs)
             for name in before.keys() - listing.keys():
                 if before[name].kind != "folder":
                     self._node.remove(f"{theirs}/{name}")
@@ -118,7 +124,7 @@ class Sender:
 
         files.for_each(listing, upload)
 
-    def _record_of(self, theirs: str) -> Listing:
+    def _last_sent_to(self, theirs: str) -> Listing:
         with contextlib.suppress(NodeError, msgspec.DecodeError):
             record = self._node.read(record_path(self._folder, theirs), 0, _LARGEST_RECORD)
             return files.decoded(msgspec.msgpack.decode(record)[1])
@@ -133,8 +139,11 @@ class Sender:
             self._channel.call("unlock", holder)
 
 
-def _may_go(name: str, root: str, shipped: Listing) -> bool:
-    """Returns whether a file of a snapshot may be sent to a node. Configs that git ignores may not."""
+def _is_allowed_on_node(name: str, root: str, shipped: Listing) -> bool:
+    """Returns whether a file in the code snapshot is allowed on a node.
+
+    It is not if the project has that file but does not send it, such as a config that git ignores.
+    """
     original = name.removesuffix(kinds.IS_CONFIG).removesuffix(kinds.WAS_READ).removesuffix(".run")
     return original in shipped or not os.path.isfile(f"{root}/{original}")
 

@@ -1,15 +1,18 @@
-"""What the two sides tell each other at the start."""
+"""The messages that set up a transfer: `Setup` to `sweep_side`, `Hello` to the node, `Welcome` back."""
 
 from msgspec import Struct
 
 
 class Setup(Struct, frozen=True):
-    """The settings that the sweep gives its transfer process. They go by stdin, where no other user can see them."""
+    """The settings that the sweep gives its `sweep_side` process.
+
+    They are sent on stdin, since other users could read a command line.
+    """
 
     name: str | None  # None to use the machine's host name
     job: str  # "ssh" or "ray"
     command: list[str]  # starts the process that carries the stream, such as ssh
-    socket: str | None  # or else the Ray bridge's socket, which first gets `request`
+    socket: str | None  # for Ray, in place of `command`: the path of the bridge's socket. `request` is sent to it first
     request: str
     start: str  # a unique id for this start of the sweep
     file: str | None
@@ -17,8 +20,8 @@ class Setup(Struct, frozen=True):
     workdir: str
     roots: list[str]
     ship: list[str]
-    needed_paths: list[str]  # absolute paths that the file names, and that the sweep's machine has
-    doubtful_paths: list[str]  # absolute paths that the file names, and that the sweep's machine lacks
+    needed_paths: list[str]  # absolute paths in the sweep file that exist here; a node that lacks one is refused
+    doubtful_paths: list[str]  # those that do not exist here; a node that lacks the parent folder only causes a warning
     texts: list[str]  # the sweep file's strings, which may name paths in the project
     timeout: float
     keeps_folders: bool  # keep finished runs' folders on the node, since a stage may need them
@@ -26,7 +29,7 @@ class Setup(Struct, frozen=True):
 
 class Hello(Struct, frozen=True):
     start: str
-    proof: str  # a file that the node sees only if the folder is shared
+    proof: str  # a new file in the output folder; if the node sees it, the two machines share a disk
     workdir: str
     paths: list[str]
     timeout: float
@@ -34,9 +37,9 @@ class Hello(Struct, frozen=True):
 
 class Welcome(Struct, frozen=True):
     host: str
-    folder: str | None  # where the node keeps its copies. None if the folder is shared
+    folder: str | None  # where the node keeps its copies. None if it shares the sweep's disk, and needs none
     python: str
     torch: str | None  # the node's version of torch
     variables: dict[str, str]  # the node's own PATH and PYTHONPATH
     missing_paths: list[str]
-    sharers: int  # how many such nodes fit on its machine
+    sharers: int  # how many nodes of this size Ray can put on the machine; 1 for ssh

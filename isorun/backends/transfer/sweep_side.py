@@ -1,6 +1,7 @@
-"""Stands in for a remote node's process on the sweep's machine: it has the same stdin and stdout.
+"""A process on the sweep's machine that relays a remote node's messages, and copies its files.
 
-If the sweep is killed, this stays until the node has ended its runs, and their folders and endings are here.
+To the sweep it looks like a local node: orders go to its stdin, and messages come from its stdout. If the sweep is
+killed, this process stays until the node has stopped its runs and their folders and results are fetched.
 """
 
 import contextlib
@@ -34,7 +35,8 @@ from isorun.node.streams import MARK
 from isorun.store import incoming
 from isorun.worker import procs
 
-# Run by the node's Python. It has no character that any login shell would touch within quotes.
+# The remote `python -c` code: it reads loader.py from stdin and runs it. It avoids quotes, `$`, `!` and backslashes,
+# which login shells treat differently.
 START_LOADER = "import sys;exec(eval(sys.stdin.buffer.readline()))"
 
 _NODE_FOLDERS = ("backends", "files", "metrics", "model", "node", "policy", "study", "worker")
@@ -51,7 +53,7 @@ def main() -> None:
         print(line.decode(errors="replace").rstrip(), file=sys.stderr, flush=True)
     if line:
         link.serve()
-    if link.has_exited.is_set():  # once the node's process has exited, the node deletes its copies
+    if link.has_exited.is_set():  # closing the stream tells the remote side to delete its copies and exit
         with contextlib.suppress(OSError):
             outgoing.close()
     if carrier:
@@ -196,7 +198,8 @@ class _Link:
                 structs.replace(run, launch=launch) for run, launch in zip(order.upcoming, launches, strict=True)
             ]
             expected = with_texts_changed(messages.ExpectRuns(upcoming), self.paths.there)
-            # A warm worker starts in the project's folder, so that must be there.
+            # This order makes the node start workers ahead of time, in the project's folder. So skip it until the
+            # project has been sent.
             if not self.sender or self.sender.has_sent_code:
                 self.pass_on(expected)
         elif isinstance(order, messages.StopAttempt) and (known := self._attempts.get(order.run_id)):
@@ -232,7 +235,7 @@ class _Link:
                 if attempt := self._attempts.get(message.run_id):
                     attempt.take_ending(message)
             case messages.ResourcesFreed() if self.sender:
-                pass  # the attempt passes this on itself, once its files are safe
+                pass  # too early: `RemoteAttempt` frees the GPUs once it has saved what the run wrote in the project
             case messages.NodeGone():
                 self._has_left_well = True
             case messages.NodeReady():
