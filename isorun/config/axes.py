@@ -16,15 +16,16 @@ _FORMS = "a list of choices, such as [adam, sgd], or a range, such as {min: 1e-5
 
 
 def read_axes(space: YamlNode, others: Mapping[str, list[Any]], problems: Problems) -> dict[str, Axis]:
-    """Reads a search space.
+    """Reads a search space, and returns each param's range or choices by name.
 
-    Each param comes after those that its `when` names. `others` holds the values of the params that are not searched.
+    A param with a `when` condition comes after the params that the condition names. `others` holds the values of the
+    params that are not searched.
     """
     nodes = {name: node for name, node in space.value.items() if node.value is not None or not node.text}
-    # Null removes a param that `defaults` searches.
+    # The line above drops a param written as `lr: null`, which is how an experiment opts out of a search in `defaults`.
     axes = {name: _read_axis(name, node, problems) for name, node in nodes.items()}
     for name, axis in axes.items():
-        for problem in filter(None, (_why_never(axis, other, axes, others) for other in axis.when)):
+        for problem in filter(None, (_why_condition_is_never_met(axis, other, axes, others) for other in axis.when)):
             problems.add(nodes[name].line, f"`when` of `{name}` {problem}")
     try:
         graph = graphlib.TopologicalSorter({name: list(axis.when) for name, axis in axes.items()})
@@ -79,7 +80,7 @@ def _read_choice(name: str, node: YamlNode, when: dict[str, list[Any]], problems
 
 def _read_range(name: str, section: Section, when: dict[str, list[Any]]) -> Range | None:
     low, high, step, log = map(section.get, ("min", "max", "step", "log"))
-    if problem := _why_no_range(low, high, step, log=log):
+    if problem := _why_range_is_invalid(low, high, step, log=log):
         section.complain("min", f"`{name}`: {problem}")
         return None
     if all(type(number) is int for number in (low, high, step or 1)):
@@ -87,7 +88,7 @@ def _read_range(name: str, section: Section, when: dict[str, list[Any]]) -> Rang
     return Range(name=name, when=when, low=float(low), high=float(high), log=log, step=step and float(step))
 
 
-def _why_no_range(low: float | None, high: float | None, step: float | None, *, log: bool) -> str | None:
+def _why_range_is_invalid(low: float | None, high: float | None, step: float | None, *, log: bool) -> str | None:
     if low is None or high is None:
         return f"`{'min' if low is None else 'max'}` is missing; write {_FORMS}"
     if max(abs(low), abs(high)) > _LARGEST_BOUND:
@@ -103,7 +104,9 @@ def _why_no_range(low: float | None, high: float | None, step: float | None, *, 
     return None
 
 
-def _why_never(axis: Axis, name: str, axes: Mapping[str, Axis], others: Mapping[str, list[Any]]) -> str | None:
+def _why_condition_is_never_met(
+    axis: Axis, name: str, axes: Mapping[str, Axis], others: Mapping[str, list[Any]]
+) -> str | None:
     if name not in axes and name not in others:
         return f"names `{name}`, which is not a param{suggest(name, [*axes, *others])}"
     if not axis.when[name]:
@@ -111,7 +114,8 @@ def _why_never(axis: Axis, name: str, axes: Mapping[str, Axis], others: Mapping[
     other = axes.get(name) or Choice(name=name, choices=others[name])
     if isinstance(other, Range) and not other.step:
         return f"names `{name}`, which takes too many values ever to match; give that a list or a `step`"
-    # A value from `params` or `cases` may be edited later, so only a difference in upper and lower case is reported.
+    # For a param that is not searched, `when` can name a value that the user will set later. So report only a likely
+    # typo: a value that differs from a present one in case alone.
     spellings = {as_text(value).lower() for value in others.get(name, [])}
     missing = (value for value in axis.when[name] if value is not None and value not in other)
     unknown = [value for value in missing if name in axes or as_text(value).lower() in spellings]

@@ -63,7 +63,10 @@ def _check_param(section: Section, key: str, space: Space) -> None:
 
 
 def _check_not_overridden(section: Section, batch: BatchConfig, space: Space) -> None:
-    """Refuses to sweep a param that isorun sets itself, which would give one training under different labels."""
+    """Reports a swept param that `find` or `effective` would overwrite.
+
+    isorun sets that param itself, so the runs would be the same training under different labels.
+    """
     set_by_isorun = {}
     if batch.find and (batch.effective or not batch.accumulate):
         set_by_isorun[batch.param] = "find"

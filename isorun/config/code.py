@@ -47,7 +47,8 @@ def _module_file(module: str, folders: list[str]) -> Path | None:
     for part in module.split("."):
         if not (spec := PathFinder.find_spec(part, folders)):
             return None
-        # A namespace package's own list would look for its parent among the imported modules.
+        # Build a namespace package's search folders by hand. Its `submodule_search_locations` needs the parent package
+        # to be imported, and nothing is imported here.
         subfolders = [os.path.join(folder, part) for folder in folders]
         folders = [os.path.dirname(spec.origin)] if spec.origin else subfolders
         origin = spec.origin
@@ -56,7 +57,10 @@ def _module_file(module: str, folders: list[str]) -> Path | None:
 
 class CodeChecker:
     def __init__(self, workdir: Path, env: dict[str, str], *, runs_elsewhere: bool = False) -> None:
-        """With `runs_elsewhere`, only the nodes know which programs and absolute paths there are."""
+        """`runs_elsewhere` means that runs go to other machines.
+
+        Then installed programs and absolute paths are not checked here.
+        """
         self._workdir = workdir
         self._runs_elsewhere = runs_elsewhere
         self._env = env
@@ -104,7 +108,7 @@ class CodeChecker:
 
     def _check_command(self, section: Section, name: str, cwd: str, env: dict[str, str], python: str | None) -> None:
         if name != escape(name) or (os.sep not in name and "PATH" in env):
-            return  # the path is known only once a run starts
+            return  # it has a placeholder, or the run has its own PATH, so it cannot be looked up yet
         if os.sep not in name:
             if not (shutil.which(name) or (python and shutil.which(name, path=os.path.dirname(python)))):
                 hint = "write `{python}` for isorun's own" if name.startswith("python") else "give its path"
@@ -152,7 +156,11 @@ def _check_function(section: Section, module: ast.Module, program: Program, spac
 
 
 def _bindings(module: ast.Module) -> Iterator[tuple[str, ast.AST]]:
-    """Yields every name that the module might define. Too many is safe: it only makes the check milder."""
+    """Yields (name, syntax node) for every name that the module might define.
+
+    It includes local names too. That is safe: an extra name can hide a mistake in `entry`, but never causes a false
+    error.
+    """
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name, node
@@ -213,7 +221,10 @@ def entry_hash(program: Program, code: Path | None) -> str | None:
 
 
 def file_hash(path: Path) -> str | None:
-    """Returns a hash of the file that ignores its line endings, or None if it cannot be read."""
+    """Returns a hash of the file's first 16 MiB, or None if it cannot be read.
+
+    Windows and Unix line endings give the same hash.
+    """
     try:
         with path.open("rb") as file:
             return hashlib.sha256(file.read(_LARGEST_HASHED).replace(b"\r\n", b"\n")).hexdigest()[:16]

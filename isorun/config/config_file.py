@@ -1,7 +1,7 @@
 """`config_file`: a script's own YAML or JSON file, with params set by their dotted paths.
 
-It is edited as PyYAML's nodes and not as data. So all that no param sets keeps its spelling and its tags, and the
-script's own loader reads it as it did before.
+The file is edited as a tree of PyYAML nodes, and is not loaded into Python values. So every value that no param sets
+keeps its spelling and its tag, such as `!path`, and the script reads it as before.
 """
 
 import itertools
@@ -57,7 +57,7 @@ def with_params(config: ConfigFile, params: Params, read_from: Path | None = Non
     Raises ValueError if it cannot be read, or lacks a param.
     """
     root = _with_params(_read(read_from or config.path), params, config)
-    _anchor_includes(root, config.path.parent, set(), is_include=False)
+    _make_includes_absolute(root, config.path.parent, set(), is_include=False)
     if _is_json(config.path):
         return as_file(SafeConstructor().construct_document(root))
     lines = (read_from or config.path).read_text(encoding="utf-8-sig", errors="replace").splitlines(keepends=True)
@@ -68,17 +68,17 @@ def with_params(config: ConfigFile, params: Params, read_from: Path | None = Non
     )
 
 
-def _anchor_includes(node: yaml.Node, folder: Path, seen: set[int], *, is_include: bool) -> None:
+def _make_includes_absolute(node: yaml.Node, folder: Path, seen: set[int], *, is_include: bool) -> None:
     """Makes the paths of included configs absolute, because the run's copy of the config lies in another folder."""
     if id(node) in seen:
         return
     seen.add(id(node))
     if isinstance(node, yaml.MappingNode):
         for key, item in node.value:
-            _anchor_includes(item, folder, seen, is_include=bool(_INCLUDE.search(str(key.value))))
+            _make_includes_absolute(item, folder, seen, is_include=bool(_INCLUDE.search(str(key.value))))
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _anchor_includes(item, folder, seen, is_include=is_include)
+            _make_includes_absolute(item, folder, seen, is_include=is_include)
     elif (is_include or _INCLUDE.search(node.tag)) and _is_config(os.path.join(folder, node.value)):
         node.value = os.path.abspath(folder / node.value)
 
@@ -114,7 +114,8 @@ def _read(path: Path) -> yaml.Node:
 
 
 def _with_params(root: yaml.Node, params: Params, config: ConfigFile) -> yaml.Node:
-    for name in sorted(params, key=lambda name: name.count(".")):  # `optim.lr` wins over `optim`
+    # Set `optim` first, so that `optim.lr` overrides its `lr`.
+    for name in sorted(params, key=lambda name: name.count(".")):
         for path, value in _leaves(name, params[name]):
             if changed := _with_item(root, path.removeprefix("+"), value, may_add=path.startswith("+")):
                 root = changed
@@ -131,9 +132,9 @@ def _describe_missing(root: yaml.Node, path: str, file: str) -> str:
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yields (dotted path, value) for each value in a param.
+    """Yields (dotted path, value) for each value in a param: `optim: {lr: 1}` gives ("optim.lr", 1).
 
-    A mapping merges into the base's, but replaces it if the name starts with `+`.
+    So the config's other keys under `optim` stay. `+optim` is yielded whole, and replaces them all.
     """
     if isinstance(value, dict) and value and not path.startswith("+"):
         for key, item in value.items():
@@ -156,7 +157,7 @@ def _with_item(node: yaml.Node, path: str, value: Any, *, may_add: bool) -> yaml
     new = (
         _with_item(items.get(key) or as_node({}), rest, value, may_add=may_add)
         if rest
-        else _in_place_of(items.get(key), value)
+        else _replacement_node(items.get(key), value)
     )
     if new is None:
         return None
@@ -167,16 +168,17 @@ def _with_item(node: yaml.Node, path: str, value: Any, *, may_add: bool) -> yaml
     return yaml.MappingNode(node.tag, pairs if is_own else [*pairs, (as_node(key), new)])
 
 
-def _in_place_of(old: yaml.Node | None, value: Any) -> yaml.Node:
-    """Returns the YAML node for a new value.
+def _replacement_node(old: yaml.Node | None, value: Any) -> yaml.Node:
+    """Returns the YAML node that replaces `old` with `value`.
 
-    It keeps the old one's tag, such as `!path`, unless that stood alone, as `!PLACEHOLDER` does.
+    It keeps a custom tag, as in `!path data/`, but not a tag that had no value after it, such as `!PLACEHOLDER`.
     """
     new = as_node(value)
     if not old or type(old) is not type(new) or old.value == "" or value is None:
         return new
     is_own_tag = not old.tag.startswith(_STANDARD) or old.tag.startswith(f"{_STANDARD}python/")
-    # A number that replaces a tagged value, such as `!ref <lr>`, is written without the tag.
+    # A number that replaces tagged text, such as `!ref <lr>`, loses the tag. One that replaces a tagged number keeps
+    # it.
     if is_own_tag and (isinstance(value, str) or not isinstance(new, yaml.ScalarNode) or _is_number(old.value)):
         new.tag = old.tag
     return new

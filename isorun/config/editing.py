@@ -52,17 +52,19 @@ class SweepText:
             for key, value in (("metric", metric), ("goal", goal)):
                 if not (node := _item(written, key)):
                     raise UsageError(f"{self._name}: `objective` needs `metric` and `goal`; complete it, or delete it")
-                self._edits.append((self._at(node.start_mark), self._at(node.end_mark), _in_one_line(value)))
+                self._edits.append(
+                    (self._offset_of(node.start_mark), self._offset_of(node.end_mark), _in_one_line(value))
+                )
         if not written:
             first = self._root.value[0][0].start_mark
             end = ", " if self._root.flow_style else "\n" + " " * first.column
             added = f"objective: {_in_one_line({'metric': metric, 'goal': goal})}{end}"
-            self._edits.append((self._at(first), self._at(first), added))
+            self._edits.append((self._offset_of(first), self._offset_of(first), added))
 
     def add_experiment(self, keys: dict[str, Any]) -> None:
         listed = _item(self._root, "experiments") if isinstance(self._root, yaml.MappingNode) else self._root
         if isinstance(listed, yaml.SequenceNode) and listed.flow_style:
-            at = self._at(listed.value[-1].end_mark) if listed.value else self._at(listed.end_mark) - 1
+            at = self._offset_of(listed.value[-1].end_mark) if listed.value else self._offset_of(listed.end_mark) - 1
             self._edits.append((at, at, (", " if listed.value else "") + json.dumps(keys, ensure_ascii=False)))
         elif isinstance(listed, yaml.SequenceNode):
             indent = self._indent_of(listed)
@@ -72,7 +74,7 @@ class SweepText:
             at = self._line_starts[listed.start_mark.line + 1]
             self._edits.append((at, at, _as_item(keys, 2)))
         elif listed is None and isinstance(self._root, yaml.MappingNode) and self._root.flow_style:
-            at = self._at(self._root.start_mark) + 1
+            at = self._offset_of(self._root.start_mark) + 1
             self._edits.append((at, at, f'"experiments": [{json.dumps(keys, ensure_ascii=False)}], '))
         elif listed is None:
             self._edits.append((len(self.text), len(self.text), "experiments:\n" + _as_item(keys, 2)))
@@ -114,19 +116,23 @@ class SweepText:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _at(self, mark: yaml.Mark) -> int:
+    def _offset_of(self, mark: yaml.Mark) -> int:
         return self._line_starts[mark.line] + mark.column
 
     def _indent_of(self, listed: yaml.SequenceNode) -> int:
         """Returns the column of a YAML list's dashes.
 
-        PyYAML's own position is that of the anchor, if the list has one.
+        PyYAML's `start_mark` will not do, since it points to the `&name` if the list has one.
         """
         dash = re.compile(r"(?m)^ *(?=-\s)").search(self.text, self._line_starts[listed.start_mark.line])
         return len(dash[0]) if dash else listed.start_mark.column
 
     def _before_comments(self, line: int, indent: int) -> int:
-        """Returns where a YAML list ends, given the line of the next key. Comments just above that key stay with it."""
+        """Returns the offset in the text at which to append to a YAML list.
+
+        `line` is that of the key after the list. The offset is above any blank lines and comments that lead up to that
+        key.
+        """
         belongs_to_next = re.compile(rf"\s*$|\s{{0,{max(0, indent - 1)}}}#")
         starts = self._line_starts
         while line < len(starts) - 1 and belongs_to_next.match(self.text[starts[line - 1] : starts[line]]):

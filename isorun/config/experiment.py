@@ -1,4 +1,4 @@
-"""The keys of one experiment, and those of them that make its runs' ids."""
+"""Reads one experiment from a sweep file, and picks the keys that go into its runs' ids."""
 
 import os
 import re
@@ -93,7 +93,8 @@ def read_experiment(
     experiment = structs.replace(
         experiment, config_file=config_file, identity=identity, identity_hash=run_id(identity, {})
     )
-    # Kept code was checked when it was saved, and may since have left the project.
+    # With `code`, runs use the copy of the project that `isorun run` saved and checked. Today's files might differ or
+    # be gone, so they are not checked.
     if checker and not experiment.kept_code:
         checker.check(section, experiment, space)
     return experiment
@@ -156,9 +157,13 @@ def _read_switches(section: Section, space: Space) -> frozenset[str]:
 
 
 def _identity(section: Section, program: Program, experiment: Experiment) -> dict[str, Any]:
-    """Returns what decides a run's result, besides its params. `program` is as written, so that $HOME is no part of it.
+    """Returns the settings that decide a run's result, besides its params. They are hashed into its id.
 
-    Released ids must never change: a key that is added later joins this only where the file sets it.
+    `program` has its paths as the file wrote them, with `~` and `$HOME` unexpanded, so that ids are the same for every
+    user.
+
+    Ids must not change between releases. So a new key belongs here only if it is left out when the file does not set
+    it.
     """
     facts = {
         "name": experiment.name,

@@ -39,7 +39,7 @@ def read_experiments(
     for node in _experiment_nodes(sweep):
         after = node.value.get("after", reader.defaults.value.get("after"))
         if after is None or after.value is None:
-            # Open all experiments before expanding any, so that the limits are checked first.
+            # Count the runs of every experiment before building any, so that an oversized sweep is refused early.
             first.append(reader.open(node, reader.defaults))
         elif follows := stages.read_after(after, sweep.problems):
             name = node.value.get("name", reader.defaults.value.get("name"))
@@ -90,7 +90,8 @@ class _Reader:
         (_, section, space), experiment = written, self._read(written, None)
         if experiment and space.search:
             found = list(read_searches(space, experiment, len(self.runs)))
-            if experiment.kept_code:  # a later `isorun run` call continues an earlier call's search
+            # Only `isorun run` sets `kept_code`; its search replaces the same search of an earlier call.
+            if experiment.kept_code:
                 self._drop_searches_like(found)
             self.searches += found
             self.search_lines[experiment], kept = section.line, len(found)
@@ -110,7 +111,10 @@ class _Reader:
         self.searches = kept
 
     def add_stages(self, stage: stages.WrittenStage) -> None:
-        """Adds a stage for each kind of experiment that it follows, since those may differ in their params and keys."""
+        """Adds one stage for each group of parent experiments that pass the same things on to it.
+
+        Several experiments can share the name that `after` gives, and yet differ in their params and keys.
+        """
         if stage.after.top and "objective" not in self._sweep:
             self._problems.add(stage.line, _needs_objective("top"))
         alike: dict[str, list[tuple[Experiment, _Written]]] = {}
@@ -182,7 +186,7 @@ def _needs_objective(key: str) -> str:
 def _check_stage(section: Section, space: Space, experiment: Experiment, points: list[Params]) -> None:
     """Checks an experiment that has `after`.
 
-    Its runs are not known yet, so this goes by the values that its params can have.
+    Its runs depend on the parent's results and do not exist yet, so this checks the values that its params can take.
     """
     if not points:
         section.complain("exclude", "`exclude` drops every run of this experiment; narrow it")
@@ -209,7 +213,7 @@ def _add_runs(section: Section, space: Space, experiment: Experiment | None, run
                 _check_nesting(section, params)
             run = Run.of(experiment, params)
             if experiment.kept_code and run.id in runs and runs[run.id].experiment is not experiment:
-                runs[run.id] = run  # two calls may have a run in common
+                runs[run.id] = run  # two `isorun run` calls asked for the same run; the later one wins
             elif runs.setdefault(run.id, run) is not run:
                 hint = "remove the repeat, or tell them apart with `name` or `seeds`"
                 section.problems.add(section.line, f"the run `{brief(run.label)}` is listed twice; {hint}")

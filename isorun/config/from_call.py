@@ -22,7 +22,7 @@ _PLACEHOLDER = re.compile(r"(?<![$\\])\{([^{}]+)\}")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PYTHON = re.compile(r"python[\d.]*")
 _RANGE = re.compile(r"([-+.\de_]+):([-+.\de_]+)(:log)?", re.IGNORECASE)
-_OF_NAMES = ("params", "grid", "env", "metrics")  # under these keys, a dot is part of the name
+_OF_NAMES = ("params", "grid", "env", "metrics")  # `--set params.optim.lr=1` sets one param, called `optim.lr`
 _FROM_THE_CALL = ("entry", "command", "args", "code")
 
 
@@ -55,9 +55,9 @@ class CallOptions(Struct, frozen=True):
 
 
 def experiment_keys(call: CallOptions, folder: Path, *, has_objective: bool) -> dict[str, Any]:
-    """Returns the experiment that an `isorun run` call describes.
+    """Returns the keys of the experiment that an `isorun run` call describes.
 
-    `folder` is the sweep's workdir. Raises UsageError, with the corrected line where that can be known.
+    `folder` is the sweep's workdir. A wrong call raises UsageError, which suggests a corrected command line if it can.
     """
     _check_options(call, has_objective=has_objective)
     keys: dict[str, Any] = {}
@@ -128,17 +128,17 @@ def _read_axes(call: CallOptions, option: str) -> dict[str, Any]:
             problem = "a grid lists its values, and a range is for a search"
             call.refuse(problem, grid=(*before, *after), search=(*call.search, text), runs=call.runs or 30)
         if bounds:
-            axes[name] = {"min": _value(bounds[1], name), "max": _value(bounds[2], name)}
+            axes[name] = {"min": _parse_value(bounds[1], name), "max": _parse_value(bounds[2], name)}
             axes[name] |= {"log": True} if bounds[3] else {}
         elif re.search(r"""(^|,) *[\[{'"]""", values):
-            listed = _value(f"[{values}]", name)
+            listed = _parse_value(f"[{values}]", name)
             axes[name] = listed[0] if len(listed) == 1 and isinstance(listed[0], list) else listed
         else:
-            axes[name] = [_value(value, name) for value in values.removesuffix(",").split(",")]
+            axes[name] = [_parse_value(value, name) for value in values.removesuffix(",").split(",")]
     return axes
 
 
-def _value(text: str, name: str) -> Any:
+def _parse_value(text: str, name: str) -> Any:
     """Returns the value that this text would have in a sweep file."""
     problems = Problems(f"`{name}`")
     is_yaml = text.lstrip().startswith(("[", "'", '"')) or re.match(r"\{(\}|[^{}]*: )", text)
@@ -173,16 +173,19 @@ def _apply_set_option(call: CallOptions, keys: dict[str, Any], assignment: str) 
     elif path in ("metrics", "switches", "memory_by") and not text.startswith(("[", "{")):
         keys[last] = text.split(",")
     else:
-        keys[last] = _value(text, path)
+        keys[last] = _parse_value(text, path)
 
 
 def _program_keys(words: list[str], keys: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Returns the keys that say what to run.
+    """Returns the keys that say what to run: `entry` and `args`, or `command`.
 
-    A Python script becomes an entry, for its warm start. Any other program gets its path, as found now.
+    `python train.py` becomes an `entry`, so that its libraries can be imported ahead of the run. If that `python` is
+    not isorun's own, its full path is saved under the key `python`.
     """
     script = _script_in(words)
-    templates = _with_params(words[words.index(script) + 1 :] if script else words, keys, script or words[-1])
+    templates = _with_param_placeholders(
+        words[words.index(script) + 1 :] if script else words, keys, script or words[-1]
+    )
     program: dict[str, Any]
     if script:
         program = {"entry": os.path.relpath(script, folder) if not os.path.isabs(script) else script}
@@ -198,7 +201,8 @@ def _program_keys(words: list[str], keys: dict[str, Any], folder: Path) -> dict[
 def _script_in(words: list[str]) -> str | None:
     if words[0].endswith(".py") and not os.access(words[0], os.X_OK):
         return words[0]
-    rest = [word for word in words[1:] if word != "-u"]  # a run's output is never buffered
+    # `-u` can be dropped, since isorun turns off output buffering itself.
+    rest = [word for word in words[1:] if word != "-u"]
     is_python = _PYTHON.fullmatch(os.path.basename(words[0])) and shutil.which(words[0])
     return rest[0] if is_python and rest and re.fullmatch(r"[^-{$][^{$]*\.py", rest[0]) else None
 
@@ -208,9 +212,11 @@ def _is_own_python(path: str) -> bool:
     return is_beside and os.path.samefile(path, sys.executable)
 
 
-def _with_params(words: list[str], keys: dict[str, Any], script: str) -> list[str]:
-    """Returns the command's words as templates: literal braces are doubled, and a placeholder is added for the
-    remaining params.
+def _with_param_placeholders(words: list[str], keys: dict[str, Any], script: str) -> list[str]:
+    """Returns the command's words with placeholders added, such as `{flags}`, to pass the params.
+
+    Params that the words already pass, as in `--lr={lr}`, are not passed again. Braces that are no placeholder are
+    doubled, so that they stay as text.
     """
     params = _param_names(keys)
     known = {*params, *BUILT_IN, *UNLESS_A_PARAM, "config_file"}

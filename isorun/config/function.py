@@ -1,4 +1,4 @@
-"""An entry that is a Python function, such as one from a notebook's cell."""
+"""Pickles and hashes an `entry` that was given as a function object, as from a notebook's cell."""
 
 import argparse
 import dataclasses
@@ -27,7 +27,7 @@ def pickled(function: Callable[..., Any]) -> PickledFunction:
 
     try:
         data = cloudpickle.dumps(function)
-        facts = "\n".join(_facts(function, {}))
+        facts = "\n".join(_strings_to_hash(function, {}))
     except Exception as error:
         hint = "create that inside the function, not in a variable that it uses"
         raise ValueError(f"{name_of(function)}() cannot be sent to another process ({error}); {hint}") from None
@@ -38,25 +38,28 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _facts(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
-    """Yields text for all that decides a function's behaviour. Its pickle differs each time the cell is run."""
+def _strings_to_hash(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
+    """Yields strings that describe the code and values in `thing`, to be hashed.
+
+    The pickle cannot be hashed for this purpose, since it differs each time a notebook's cell is run.
+    """
     if thing is None or isinstance(thing, str | bytes | int | float | range | enum.Enum | PurePath):
         yield repr(thing)
     elif isinstance(thing, set | frozenset):
-        yield from sorted(fact for item in thing for fact in _facts(item, seen))
+        yield from sorted(fact for item in thing for fact in _strings_to_hash(item, seen))
     elif _is_array(thing):
-        yield _digest(_values_of(thing))
+        yield _digest(_array_bytes(thing))
     elif id(thing) not in seen:
         seen[id(thing)] = thing  # keep the object alive, or its id could be reused
         for part in _parts(thing):
-            yield from _facts(part, seen)
+            yield from _strings_to_hash(part, seen)
 
 
 def _is_array(thing: Any) -> bool:
     return hasattr(type(thing), "__array__")
 
 
-def _values_of(array: Any) -> bytes:
+def _array_bytes(array: Any) -> bytes:
     """Returns bytes that depend only on the values of a tensor, a NumPy array or a pandas table."""
     if hasattr(array, "detach"):
         array = array.detach().cpu().to_dense()
@@ -68,7 +71,10 @@ def _values_of(array: Any) -> bytes:
 
 
 def _parts(thing: Any) -> list[Any]:
-    """Returns the objects that `thing` is made of, as far as they can change a function's result."""
+    """Returns the objects inside `thing` that count towards the function's hash.
+
+    For a notebook's function, these are its code, its defaults, and the globals and closure variables that it uses.
+    """
     if isinstance(thing, types.CodeType):
         return [thing.co_code, *thing.co_names, *thing.co_consts]
     if isinstance(thing, types.FunctionType):
@@ -86,7 +92,8 @@ def _parts(thing: Any) -> list[Any]:
     is_settings = isinstance(thing, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(thing)
     if is_settings or type(thing).__module__ == "__main__":
         return [type(thing), getattr(thing, "__dict__", None)]
-    # Such as a TensorDataset or a model. Other attributes of a library's objects change by themselves, as caches do.
+    # A library's object, such as a TensorDataset or a model. Only its type and arrays count, since other attributes,
+    # such as caches, change without any edit.
     return [type(thing), *_arrays_in(thing, set())]
 
 

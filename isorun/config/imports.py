@@ -22,9 +22,11 @@ _MAX_FILES = 300
 
 
 class EntryImports(NamedTuple):
-    # What it imports before it does anything else, in order: `module`, or `module:name,name` for `from ... import`.
+    # The libraries that the entry imports before any statement with a side effect, in order. Each is `module`, or
+    # `module:a,b` for `from module import a, b`.
     leading: tuple[str, ...] = ()
-    # True if the entry may set a variable or sys.path before importing a library, which then must not be preloaded.
+    # True if the entry might change os.environ or sys.path before it imports a library. Only `leading` is then
+    # preloaded.
     steers_the_rest: bool = False
     sources: tuple[Path, ...] = ()  # the files that were read to find this out
 
@@ -38,13 +40,13 @@ def read_imports(file: Path, function: str, folders: Sequence[Path]) -> EntryImp
     if file.is_relative_to(folders[0]) and not is_installed(str(file)):
         reader.follow_entry(file, function)
     leading = tuple(dict.fromkeys(reader.found + reader.loaded_by_optimizers()))
-    return EntryImports(leading, _steers_imports(file), (file, *reader.sources))
+    return EntryImports(leading, _may_change_env_before_import(file), (file, *reader.sources))
 
 
 class _LeadingImports:
-    """Finds the imports at the top of an entry, following the code as Python would run it.
+    """Finds the libraries that an entry imports first, reading its code in execution order.
 
-    Each method returns False once it has met a statement with an effect.
+    The `_follow...` methods return False at the first statement that could have a side effect, which ends the search.
     """
 
     def __init__(self, folders: list[Path]) -> None:
@@ -53,7 +55,7 @@ class _LeadingImports:
         self.sources: dict[Path, ast.Module] = {}
 
     def follow_entry(self, file: Path, function: str) -> None:
-        """Follows the entry's packages, its file and its function, in the order that Python runs them."""
+        """Collects imports from the entry's `__init__.py` files, then its own file, then its function."""
         top = self._folders[0]
         packages = filter(
             Path.is_file, (top / above / "__init__.py" for above in file.relative_to(top).parents[-2::-1])
@@ -64,13 +66,14 @@ class _LeadingImports:
                 self._follow(called.body, file)
 
     def loaded_by_optimizers(self) -> list[str]:
-        """Returns the modules that torch loads with its first optimizer, if the entry makes one.
+        """Returns `torch._dynamo` if the entry uses `torch.optim`, whose first optimizer imports it.
 
-        They are not preloaded if any code sets an environment variable.
+        Returns nothing if the code sets an environment variable, or imports other libraries or project files later,
+        since those could affect that import.
         """
         nodes = [(file, node) for file, source in self.sources.items() for node in ast.walk(source)]
         packages = set(map(package_of, self.found))
-        if "torch" not in packages or any(_writes_a_variable(node) for _, node in nodes):
+        if "torch" not in packages or any(_sets_env_variable(node) for _, node in nodes):
             return []
         imported = [module for file, node in nodes if _is_import(node) for module in self._resolve(node, file)]
         if not all(
@@ -104,10 +107,13 @@ class _LeadingImports:
             test = ast.unparse(statement.test)
             if test == "__name__ == '__main__'" or test.endswith("TYPE_CHECKING"):
                 return self._follow(statement.body if is_main and "__main__" in test else statement.orelse, file)
-        return not any(map(_has_effect, _run_at_once(statement)))
+        return not any(map(_has_effect, _nodes_outside_function_bodies(statement)))
 
     def _resolve(self, statement: ast.Import | ast.ImportFrom, file: Path) -> Iterator[Path | str]:
-        """Returns the project's files that it runs, or else the library that it imports."""
+        """Yields the project files that an import statement runs, or the name of the library that it imports.
+
+        The standard library and isorun are left out.
+        """
         if isinstance(statement, ast.Import):
             level = 0
             imports = [(alias.name, list[str]()) for alias in statement.names]
@@ -116,13 +122,13 @@ class _LeadingImports:
             imports = [(statement.module or "", [alias.name for alias in statement.names])]
         starts = file.parents[level - 1 : level] if level else self._folders
         for module, names in imports:
-            files = next(filter(None, (_files_run(start, module, names) for start in starts)), [])
+            files = next(filter(None, (_files_run_by_import(start, module, names) for start in starts)), [])
             yield from files
             if not files and not level and package_of(module) not in _NO_LIBRARIES:
                 yield f"{module}:{','.join(names)}" if names else module
 
 
-def _files_run(folder: Path, module: str, names: list[str]) -> list[Path]:
+def _files_run_by_import(folder: Path, module: str, names: list[str]) -> list[Path]:
     """Returns the files in `folder` that `from module import names` would run."""
     parts = module.split(".") if module else []
     paths = [folder.joinpath(*parts[:count]) for count in range(1, len(parts) + 1)]
@@ -134,15 +140,18 @@ def _is_import(node: ast.AST) -> TypeGuard[ast.Import | ast.ImportFrom]:
     return isinstance(node, ast.Import | ast.ImportFrom)
 
 
-def _run_at_once(node: ast.AST) -> Iterator[ast.AST]:
-    """Yields the parts of a statement that run at once, which leaves out function bodies and decorators."""
+def _nodes_outside_function_bodies(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields the AST nodes of a statement, except for function bodies and decorators.
+
+    A body runs only when it is called, and decorators are assumed to be harmless.
+    """
     yield node
     later = list(getattr(node, "decorator_list", ()))
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
         later += node.body if isinstance(node.body, list) else [node.body]
     for child in ast.iter_child_nodes(node):
         if child not in later:
-            yield from _run_at_once(child)
+            yield from _nodes_outside_function_bodies(child)
 
 
 def _has_effect(node: ast.AST) -> bool:
@@ -153,17 +162,18 @@ def _has_effect(node: ast.AST) -> bool:
     return isinstance(node, ast.Import | ast.ImportFrom | ast.AugAssign | ast.Return | ast.Raise | ast.With)
 
 
-def _steers_imports(file: Path) -> bool:
-    """Returns whether the file may set something that affects a later import, but only for some params.
+def _may_change_env_before_import(file: Path) -> bool:
+    """Returns whether the file might change os.environ or sys.path before it imports a library.
 
-    What always happens is seen in a first run.
+    A top-level `sys.path.insert(...)` does not count: it happens in every run, so isorun sees its effect in the first
+    one.
     """
     module = parse_source(file) or ast.Module([], [])
     always = {statement.value for statement in module.body if isinstance(statement, ast.Expr)}
     steering = [
         node.lineno
         for node in ast.walk(module)
-        if isinstance(node, ast.expr) and (_writes_a_variable(node) or (_adds_a_path(node) and node not in always))
+        if isinstance(node, ast.expr) and (_sets_env_variable(node) or (_adds_a_path(node) and node not in always))
     ]
     # An import inside a function can run after any line.
     first = min(steering, default=math.inf)
@@ -183,7 +193,7 @@ def _adds_a_path(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and ast.unparse(node.func) == "sys.path.insert"
 
 
-def _writes_a_variable(node: ast.AST) -> bool:
+def _sets_env_variable(node: ast.AST) -> bool:
     if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
         return ast.unparse(node.value).endswith("environ")
     setters = ("environ.setdefault", "environ.update", "environ.pop", "putenv", "load_dotenv")

@@ -22,9 +22,9 @@ class _Answer(NamedTuple):
 
 
 def read_python(section: Section, workdir: Path) -> str | None:
-    """Returns the interpreter that the `python` key names.
+    """Returns the path of the interpreter that the `python` key names.
 
-    Links are not followed, since a virtual environment is known by the path that starts it.
+    Symlinks are not resolved: a venv's `bin/python` is a link, and starting its target would leave the venv.
     """
     if not (name := section.parsed("python", values.expand_path)):
         return None

@@ -29,7 +29,8 @@ SweepInput = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, 
 def load(source: SweepInput, *, check_code: bool = True) -> Sweep:
     """Loads and checks a sweep from a file or from Python objects.
 
-    Raises UsageError with every problem. Results can be read with `check_code` off, after the code has gone.
+    Raises one UsageError that lists every problem. With `check_code=False` the training code need not exist, so results
+    can still be read after it is deleted.
     """
     if isinstance(source, str | os.PathLike):
         problems = Problems(os.fspath(source))

@@ -10,13 +10,14 @@ from isorun.config.tree import YamlNode
 from isorun.model.machines import LOCAL_HOST, Host, RayConfig
 
 _WAYS = {"slurm": "`slurm: {}` for one job", "ray": "`ray: {}`", "hosts": "a list of machines"}
-# ssh may put a name into a shell command, as for a ProxyCommand.
+# No shell characters are allowed, since ssh can put the host's name into a shell command, such as a ProxyCommand.
 _HOST_NAME = re.compile(r"(\w[\w.+-]*@)?\w[\w.:-]*", re.ASCII)
 
 
 def check_ways(root: YamlNode, problems: Problems) -> None:
-    """Refuses more than one of `hosts`, `ray` and `slurm`, and a blank one, which would otherwise train on the login
-    node.
+    """Reports a file that has more than one of `hosts`, `ray` and `slurm`, or leaves one blank.
+
+    A blank `slurm:` would count as absent, and the runs would then train on the login node.
     """
     written = {name: root.value[name] for name in _WAYS if isinstance(root.value, dict) and name in root.value}
     for name, key in written.items():

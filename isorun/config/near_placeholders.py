@@ -1,4 +1,7 @@
-"""Finds text that looks like a placeholder, but reaches the program as it is. It may be meant so, as in a prompt."""
+"""Finds text such as `{rundir}` that looks like a placeholder but will not be filled in.
+
+It gets a note and not an error, since the braces could be intended, as in a prompt template.
+"""
 
 import difflib
 import re
@@ -10,21 +13,21 @@ from isorun.config.placeholders import BUILT_IN, UNLESS_A_PARAM
 from isorun.config.problems import brief
 from isorun.model.plan import Experiment, Params, Sweep, texts_in
 
-# `${name}` is Hydra's and `{{name}}` is Jinja's.
+# Matches `{name}`, but not Hydra's `${name}` or Jinja's `{{name}}`.
 _BRACED = re.compile(r"(?<![${])\{ ?([\w.-]+) ?\}")
 _PATHS = ("run_dir", "workdir", "parent.dir")
 
 
 def near_placeholders(sweep: Sweep) -> list[str]:
     """Returns a note for each piece of text that looks like a placeholder but is not one."""
-    notes = dict.fromkeys(_about_sweep_env(sweep))
+    notes = dict.fromkeys(_notes_for_sweep_env(sweep))
     seen: set[tuple[Experiment, str]] = set()
     for experiment, params in _all_params(sweep):
         for name, value in params.items():
             for text in texts_in(value):
                 if "{" in text and (experiment, text) not in seen:
                     seen.add((experiment, text))
-                    notes |= dict.fromkeys(_about_param(experiment, params, name, text))
+                    notes |= dict.fromkeys(_notes_for_param(experiment, params, name, text))
     return list(notes)
 
 
@@ -36,7 +39,7 @@ def _all_params(sweep: Sweep) -> Iterator[tuple[Experiment, Params]]:
         yield search.experiment, search.fixed | choices
 
 
-def _about_param(experiment: Experiment, params: Params, name: str, text: str) -> Iterator[str]:
+def _notes_for_param(experiment: Experiment, params: Params, name: str, text: str) -> Iterator[str]:
     for found in _BRACED.finditer(text):
         word = found[1]
         if FILLED_PATH.fullmatch(found[0]) or (experiment.after and word.startswith("parent.")):
@@ -50,7 +53,7 @@ def _about_param(experiment: Experiment, params: Params, name: str, text: str) -
         yield f"{experiment.name}: `{brief(name)}` passes `{found[0]}` as text; {fix}"
 
 
-def _about_sweep_env(sweep: Sweep) -> Iterator[str]:
+def _notes_for_sweep_env(sweep: Sweep) -> Iterator[str]:
     for name, value in sweep.env.items():
         for found in _BRACED.finditer(value):
             if _closest(found[1], (*BUILT_IN, *UNLESS_A_PARAM)):

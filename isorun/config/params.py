@@ -8,9 +8,10 @@ from typing import Any
 from isorun.model.plan import Params, as_text, map_texts
 
 _ALWAYS_FILLED = ("run_dir", "workdir")
-# `${workdir}` is Hydra's and `{{workdir}}` is Jinja's.
+# Matches `{workdir}` and the like, but not Hydra's `${workdir}` or Jinja's `{{workdir}}`.
 FILLED_PATH = re.compile(r"(?<![${])\{(run_dir|workdir|checkpoint|(?:parent\.)+(?:dir|id))\}")
-# In JSON: a string, or a number such as 1e-05, which YAML 1.1 reads as text.
+# Finds numbers such as 1e-05 in JSON, which PyYAML reads as text unless written 1.0e-05. Strings are matched only to
+# skip them.
 _STRING_OR_BARE_EXPONENT = re.compile(r'"(?:\\.|[^"\\])*"|(?<![\d.])(\d+)(e[-+]\d+)')
 _ESCAPED_PAIR = re.compile(r"\\\\|(\\ud[89ab]..\\ud[c-f]..)")
 
@@ -18,7 +19,8 @@ _ESCAPED_PAIR = re.compile(r"\\\\|(\\ud[89ab]..\\ud[c-f]..)")
 def with_paths(params: Params, paths: Mapping[str, str]) -> Params:
     """Returns the params with their path placeholders filled in.
 
-    A param that is itself called `run_dir` or `workdir` is what that name stands for in the others.
+    If a param is itself called `run_dir` or `workdir`, then that placeholder in the other params stands for this
+    param's value.
     """
     own: dict[str, str] = {name: _filled(as_text(params[name]), paths) for name in _ALWAYS_FILLED if name in params}
     return {name: _filled(value, paths if name in own else {**paths, **own}) for name, value in params.items()}
@@ -34,7 +36,10 @@ def _filled(value: Any, paths: Mapping[str, str]) -> Any:
 
 
 def mapping_of(name: str, params: Mapping[str, Any]) -> str | None:
-    """Returns the mapping param that a dotted name reaches into, as `optim.lr` does into `optim`."""
+    """Returns the name of the dict param that a dotted name points into, or None.
+
+    For `optim.lr` it is `optim`, if that param's value is a dict.
+    """
     starts = (name[:at] for at, character in enumerate(name) if character == ".")
     return next((start for start in starts if isinstance(params.get(start), dict)), None)
 
@@ -63,7 +68,10 @@ def _with_item(holder: Any, path: str, value: Any, name: str) -> Any:
 
 
 def as_file(params: Params) -> str:
-    """Returns the params as JSON that PyYAML reads to the same values, since many scripts load any config with it."""
+    """Returns the params as JSON text that PyYAML also reads correctly.
+
+    Many scripts load every config file with PyYAML, even a JSON one.
+    """
     text = _STRING_OR_BARE_EXPONENT.sub(
         lambda match: f"{match[1]}.0{match[2]}" if match[1] else match[0], json.dumps(params)
     )

@@ -11,7 +11,7 @@ from isorun.model.plan import FlagStyle, Params, as_text
 MANY_WORDS = ("flags", "other_flags", "overrides")
 ALL_PARAMS = (*MANY_WORDS, "params_file")
 BUILT_IN = (*ALL_PARAMS, "run_dir", "workdir", "python")
-UNLESS_A_PARAM = ("run_id", "experiment", "attempt")  # a param of the same name overrides these placeholders
+UNLESS_A_PARAM = ("run_id", "experiment", "attempt")  # built in too, unless a param has the same name
 
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _PLAIN_FOR_HYDRA = re.compile(r"[\w./@+-]+", re.ASCII)
@@ -57,13 +57,16 @@ class Placeholders(Struct, frozen=True):
         return [flag for name in self.params if name not in named for flag in self._flag_words(name)]
 
     def _value(self, name: str) -> str:
-        """Returns the text for one placeholder. A param that only some parents have is null for the others."""
+        """Returns the text for one placeholder.
+
+        A param that this run lacks counts as None. That happens in a stage whose parent runs have different params.
+        """
         if name in self.built_in:
             return self.built_in[name]
         return str(self._param(name)) if self.style.values == "python" else as_text(self._param(name))
 
     def _param(self, name: str) -> object:
-        """Returns a param's value. A mapping includes what dotted names set inside it."""
+        """Returns a param's value. For a dict such as `optim`, params such as `optim.lr` are merged into it."""
         value = self.params.get(name)
         return nested(self.params).get(name, value) if isinstance(value, dict) else value
 
@@ -72,7 +75,7 @@ class Placeholders(Struct, frozen=True):
         if template == "{overrides}" and is_python:
             return [f"{name}={value}" for name, value in nested(self.params).items()]
         if template == "{overrides}":
-            return [f"{name}={_override(value)}" for name, value in self.params.items()]
+            return [f"{name}={_as_hydra_value(value)}" for name, value in self.params.items()]
         if template == "{flags}":
             return [
                 flag for name in (nested(self.params) if is_python else self.params) for flag in self._flag_words(name)
@@ -85,16 +88,17 @@ class Placeholders(Struct, frozen=True):
         return [self.text(template)]
 
     def _for_hydra(self, template: str) -> str:
-        """Fills in the value of a Hydra override.
+        """Fills in the placeholders in the value of a Hydra override, such as `{lr}` in `optim.lr={lr}`.
 
-        It is quoted only if Hydra would refuse it, since a param may be written in Hydra's own grammar.
+        The result is quoted only if Hydra could not parse it otherwise, so that a param such as "[1,2]" still reaches
+        Hydra as a list.
         """
         name = template[1:-1]
         if template == f"{{{name}}}" and name not in self.built_in and isinstance(self.params.get(name), dict | list):
-            return _override(self._param(name))
+            return _as_hydra_value(self._param(name))
         text = self.text(template)
         needs_no_quotes = _UNQUOTED_FOR_HYDRA.fullmatch(text) or _HYDRAS_OWN_GRAMMAR.match(text)
-        return text if needs_no_quotes or not list(names_in(template)) else _override(text)
+        return text if needs_no_quotes or not list(names_in(template)) else _as_hydra_value(text)
 
     def _flag_words(self, name: str) -> list[str]:
         style = self.style
@@ -105,7 +109,7 @@ class Placeholders(Struct, frozen=True):
         if value is None and style.values == "json":
             return []
         if isinstance(value, bool) and style.booleans == "negated":
-            group, dot, last = spelled.rpartition(".")  # tyro negates the last part
+            group, dot, last = spelled.rpartition(".")  # tyro spells it `--model.no-bias`, and not `--no-model.bias`
             return [f"--{spelled}" if value else f"--{group}{dot}no-{last}"]
         if isinstance(value, list) and style.lists == "words":
             return [f"--{spelled}", *map(self._word, value)]
@@ -121,13 +125,17 @@ class Placeholders(Struct, frozen=True):
         return str(value) if is_python else as_text(value)
 
 
-def _override(value: object) -> str:
-    """Returns a value in Hydra's override grammar, where `a,b` is a sweep, `010` a number and keys take no quotes."""
+def _as_hydra_value(value: object) -> str:
+    """Returns a value as it must be written in a Hydra override.
+
+    Text such as `a,b` or `010` is quoted, or Hydra would read a sweep or a number. A dict's keys are never quoted.
+    """
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_override(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{_as_hydra_value(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_override, value)) + "]"
+        return "[" + ",".join(map(_as_hydra_value, value)) + "]"
     if isinstance(value, str) and (not _PLAIN_FOR_HYDRA.fullmatch(value) or _TYPED_BY_HYDRA.fullmatch(value)):
-        # Backslashes count as escapes only in front of a quote, the closing one included.
+        # Hydra treats backslashes as escapes only before a quote, so double those before a quote or at the end of the
+        # text.
         return '"' + re.sub(r'(\\*)("|\Z)', lambda end: end[1] * 2 + end[2].replace('"', '\\"'), value) + '"'
     return as_text(value)

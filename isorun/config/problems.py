@@ -13,7 +13,7 @@ MAX_SHOWN = 200
 class Problems:
     def __init__(self, source: str) -> None:
         self._source = source
-        # A dict, because a mistake under `defaults` is met once for every experiment.
+        # Used as an ordered set: a mistake under `defaults` is found once per experiment, but should be shown once.
         self._found: dict[tuple[int, str], None] = {}
         self.count = 0
 

@@ -112,9 +112,10 @@ def split_words(section: Section, key: str) -> tuple[str, ...] | None:
 
 
 def check_placeholders(section: Section, experiment: Experiment, space: Space) -> set[str]:
-    """Checks an experiment's placeholders.
+    """Checks the placeholders in an experiment's command, `args`, `cwd`, `env` and `resume`.
 
-    Returns the params that reach the program by their own placeholder, or as its seed.
+    Returns the names of those used outside `resume`. `seed` is included if the program gets its seed, whether by a
+    placeholder or because isorun seeds it.
     """
     program = experiment.program
     resume = experiment.resume
@@ -129,11 +130,11 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
         name
         for key, texts in templates.items()
         for text in texts
-        for name in _checked(section, key, text, space, extra)
+        for name in _check_template(section, key, text, space, extra)
     }
     if resume:
         for text in resume.args:
-            _checked(section, "resume", text, space, [*extra, "checkpoint"])
+            _check_template(section, "resume", text, space, [*extra, "checkpoint"])
     if copy and "config_file" not in used and not program.function:
         section.complain(words_key, f"nothing passes the copy of `config_file`; add `{{config_file}}` to `{words_key}`")
     names_its_seed = "seed_param" in section and experiment.seed_param
@@ -141,16 +142,16 @@ def check_placeholders(section: Section, experiment: Experiment, space: Space) -
         used.add("seed")
     passes_all = program.function or used.intersection([*ALL_PARAMS, *copy]) or experiment.sets_wandb_config
     if section.problems.count == before and not passes_all:
-        _check_nothing_is_lost(section, words_key, experiment, space, used)
+        _check_params_reach_program(section, words_key, experiment, space, used)
     return used
 
 
 def _runs_python(program: Program) -> bool:
-    """Returns whether the program looks like Python, in which case isorun seeds it."""
+    """Returns whether the program looks like Python. If so, isorun can seed random, NumPy and torch in it."""
     return program.kind != "command" or (program.script or "").endswith(".py") or program.words[0] == "{python}"
 
 
-def _check_nothing_is_lost(
+def _check_params_reach_program(
     section: Section, words_key: str, experiment: Experiment, space: Space, used: set[str]
 ) -> None:
     batch = experiment.batch
@@ -176,10 +177,11 @@ def _check_nothing_is_lost(
                 )
 
 
-def _checked(section: Section, key: str, template: str, space: Space, extra: list[str]) -> list[str]:
+def _check_template(section: Section, key: str, template: str, space: Space, extra: list[str]) -> list[str]:
     """Checks the placeholders in a template and returns their names.
 
-    `extra` are those that only this experiment has.
+    `extra` lists the names that are allowed besides the params and the built-in ones, such as `config_file` or
+    `parent.dir`.
     """
     try:
         names = list(names_in(template))

@@ -1,4 +1,4 @@
-"""From the bytes of a YAML file to a tree, within limits that a hostile file cannot stretch."""
+"""Parses a YAML file into `YamlNode`s, with limits on size, depth and what aliases expand to."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def parse_tree(text: str, problems: Problems) -> YamlNode:
         return _Composer(yaml.parse(text, LOADER), problems).document()
     except yaml.MarkedYAMLError as error:
         line, message = _explain_yaml_error(error, text.split("\n"))
-        if "nesting depth" in message:  # libyaml reads ahead, and so reaches its own depth limit before ours
+        if "nesting depth" in message:  # libyaml can hit its own depth limit first; report isorun's limit instead
             check_depth(MAX_DEPTH + 1, line, problems)
         problems.stop(line, message)
 
@@ -54,7 +54,7 @@ def _read(path: Path, problems: Problems) -> bytes:
 
 
 def _decode(raw: bytes, problems: Problems) -> str:
-    try:  # YAML allows the same encodings as JSON
+    try:  # json's detector works here, since YAML too allows UTF-8, UTF-16 and UTF-32
         text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     except UnicodeDecodeError as error:
         problems.stop(raw.count(b"\n", 0, error.start) + 1, "this line is not UTF-8 text; save the file as UTF-8")
@@ -77,7 +77,7 @@ def _explain_yaml_error(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[
 
 
 class _Composer:
-    """Builds the tree from the parser's events, so that it can refuse before the whole file is in memory."""
+    """Builds the tree from PyYAML's events, so that a file too deep or too large is refused early."""
 
     def __init__(self, events: Iterator[yaml.Event], problems: Problems) -> None:
         self._events = events
@@ -150,7 +150,8 @@ class _Composer:
                 if value.value is None and not value.text and re.search(r"[:=]|^[0-9]+(e-?[0-9]+)?$", name):
                     hint = "write `name: value` with a space after the colon, and numbers with a decimal point"
                     self._problems.add(key.line, f"`{brief(name)}` reads as a name with no value; {hint}")
-                # Errors should point at the key's line, and not at the line below it or at an alias's anchor.
+                # Give the value its key's line for error messages. The value itself can start a line lower, or be an
+                # alias of one far above.
                 own[name] = YamlNode(value.value, key.line, value.text, value.doubt, value.weight, value.depth)
         return inherited | own
 

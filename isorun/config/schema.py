@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from isorun.model.machines import REPLACEMENTS
 from isorun.model.plan import FindMode, StartMethod
 
-Text = str | int | float | bool  # taken as typed, whatever YAML would make of it
+Text = str | int | float | bool  # any scalar is accepted and used as it was typed, so `1.10` stays "1.10"
 Duration = str | float
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]

@@ -28,7 +28,7 @@ def read_early_stop(experiment: Section) -> EarlyStopRules | None:
 
 
 def read_searches(space: Space, experiment: Experiment, listed_after: int) -> Iterator[Search]:
-    """Yields a search for each point of the grid and the cases."""
+    """Yields one search for each combination of the experiment's `grid` and `cases`."""
     section = space.search
     assert section
     seeds = space.seeds.at_first
@@ -56,7 +56,7 @@ def read_searches(space: Space, experiment: Experiment, listed_after: int) -> It
 
 
 def _read_first(node: YamlNode, space: Space, problems: Problems) -> Params:
-    """Reads one setting under `first`. It may leave params to the search."""
+    """Reads one setting under `first`. The search chooses any params that the setting leaves out."""
     setting: Params = node.data("first", problems)
     for name, value in setting.items():
         if (axis := space.searched.get(name)) is None:
@@ -69,7 +69,8 @@ def _read_first(node: YamlNode, space: Space, problems: Problems) -> Params:
         ):
             problems.add(node.line, f"`first` sets `{name}`, but not so that its `when` holds; add or correct that")
         elif isinstance(axis, Choice):
-            # Use the space's own spelling, such as 1 for 1.0, so that the run id is the same.
+            # Use the value as `space` lists it, such as 1 where `first` has 1.0, or the same setting would get two run
+            # ids.
             setting[name] = axis.choices[axis.index(value) or 0]
     return setting
 

@@ -44,9 +44,10 @@ def _choices(annotation: Any) -> list[str]:
 
 
 class Section:
-    """One mapping of a sweep file.
+    """One mapping of a sweep file, such as an experiment or its `batch`.
 
-    Keys are checked one by one, so that a wrong one hides no other. It then reads as absent.
+    Each key is checked separately, so that all mistakes are reported. A key with a wrong value is then treated as
+    absent.
     """
 
     def __init__(self, node: YamlNode, schema: type[msgspec.Struct], problems: Problems) -> None:
@@ -91,7 +92,10 @@ class Section:
         return None
 
     def fits(self, name: str) -> bool:
-        """Checks the value of a key that can be a mapping, when something else was written."""
+        """Returns whether a key's value matches the schema, and reports it if not.
+
+        Use it for a key such as `seeds`, which `__init__` does not check since it can also hold a mapping.
+        """
         return self._check_value(name, self[name])
 
     def places(self) -> dict[str, str]:
@@ -113,7 +117,7 @@ class Section:
         if node.value is None and key.default is not msgspec.NODEFAULT:
             return False
         if _holds_sections(key.type):
-            return True  # a nested mapping is checked when it is opened
+            return True  # a nested mapping is checked later, when it becomes a Section of its own
         return self._check_value(name, node)
 
     def _check_value(self, name: str, node: YamlNode) -> bool:

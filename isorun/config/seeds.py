@@ -9,7 +9,7 @@ from isorun.config.section import Section
 from isorun.model.plan import RaceRules
 from isorun.study.race import counts_to_compare_at
 
-# People have often tuned their script on one of these.
+# Popular seeds, which are never chosen: a script that was tuned on one of them would look too good with it.
 _USUAL = {0, 1, 42, 123, 777, 999, 1000, 1024, 1111, 1234, 1337, 12345}
 _FIRST = 101
 _PER_STAGE = 10_000
@@ -26,7 +26,10 @@ class Seeds(NamedTuple):
 
 
 def read_seeds(experiment: Section, depth: int, taken: Container[object]) -> Seeds:
-    """Reads the `seeds` key. `depth` counts the stages before this one, and `taken` holds their seeds."""
+    """Reads the `seeds` key.
+
+    `depth` is how many experiments come before this one in its chain of `after`, and `taken` holds their seeds.
+    """
     if "seeds" not in experiment:
         return Seeds()
     if isinstance(experiment["seeds"].value, dict):
@@ -49,9 +52,9 @@ def _read_race(section: Section) -> RaceRules:
 
 
 def _fresh_seeds(count: int, depth: int, taken: Container[object]) -> tuple[int, ...]:
-    """Returns `count` seeds that are neither usual defaults nor taken.
+    """Returns `count` seeds, skipping popular ones such as 123 and those in `taken`.
 
-    Each stage has a range of its own, so raising one count changes the seeds of no other.
+    Each stage starts 10,000 higher than its parent, so giving one stage more seeds does not change another's.
     """
     candidates = itertools.count(_FIRST + depth * _PER_STAGE)
     return tuple(itertools.islice((seed for seed in candidates if seed not in _USUAL and seed not in taken), count))

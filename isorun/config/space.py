@@ -46,14 +46,17 @@ class Space:
     def seed_param(self) -> str:
         """Returns the name of the param that passes the seed.
 
-        If it is empty none is passed, but isorun still seeds the random generators.
+        It is "" for `seed_param: false`. No param is then passed, but isorun still seeds random, NumPy and torch.
         """
         written = self._section.get("seed_param")
         return "seed" if written is True else written or ""
 
     @property
     def size(self) -> int:
-        """Returns how many runs there may be, before `exclude`."""
+        """Returns the number of runs, before `exclude` drops any.
+
+        A race counts with its largest number of seeds, and a search without `runs` as one setting.
+        """
         settings: int = (self.search and self.search.get("runs")) or 1
         points = math.prod(len(values) for name, values in self.axes.items() if name != "seed")
         return len(self.cases) * points * settings * len(self.seeds.values or self.axes.get("seed", [0]))
@@ -93,17 +96,18 @@ class Space:
         if self.parent and name in self._inherited and name not in {*self.fixed, *self.axes, *self.cases[0]}:
             return self.parent.values(name)
         written = self.axes.get(name) or [case.get(name, self.fixed.get(name)) for case in self.cases]
-        return [meant for value in written for meant in self._stands_for(value)] if self.parent else written
+        return [meant for value in written for meant in self._expand_parent_param(value)] if self.parent else written
 
-    def _stands_for(self, value: Any) -> list[Any]:
-        """Returns what `value` may become: the parent's values, if it is just `{parent.params.NAME}`."""
+    def _expand_parent_param(self, value: Any) -> list[Any]:
+        """Returns the parent's values of NAME if `value` is `{parent.params.NAME}`, or else `[value]`."""
         whole = isinstance(value, str) and re.fullmatch(r"\{parent\.params\.([^{}]*)\}", value)
         return self.parent.values(whole[1]) if whole and self.parent and whole[1] in self.parent.names else [value]
 
     def combinations(self, *, seeded: bool = True) -> Iterator[Params]:
-        """Yields each combination of the grid and the cases, without searched and inherited params.
+        """Yields the params of each combination of `grid`, `cases` and seeds that `exclude` does not drop.
 
-        An `exclude` that names one of those is applied later.
+        Searched and inherited params have no value yet, so an `exclude` that names one is applied only when the runs
+        are made.
         """
         later = {*self.searched, *(["seed"] if "seeds" in self._section and not seeded else [])}
         later |= {*self._inherited} - {*self.own_names}
@@ -175,7 +179,10 @@ class Space:
         return axes
 
     def _read_excludes(self) -> dict[tuple[str, ...], dict[Hashable, YamlNode]]:
-        """Returns the excludes grouped by the params that they name, so that many cost no more than one."""
+        """Returns the `exclude` entries as {param names: {their values: entry}}.
+
+        A run then needs one lookup for each set of names, however many entries there are.
+        """
         excludes: dict[tuple[str, ...], dict[Hashable, YamlNode]] = {}
         if "exclude" in self._section:
             for node in self._section["exclude"].children:

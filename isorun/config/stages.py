@@ -15,9 +15,10 @@ from isorun.config.tree import YamlNode
 from isorun.model.plan import After, texts_in
 from isorun.study.stages import PARENT_PLACEHOLDER, seen_from_child
 
-# A stage gets its params from the parent's run. The other keys here make or stop runs.
+# The keys that `inherit: true` does not copy. Params come from the parent's run instead, and the stage decides for
+# itself which runs to make or stop.
 _NOT_INHERITED = ("name", "after", "params", "grid", "cases", "search", "seeds", "exclude", "early_stop")
-# Also misspelt ones, such as `{parent_dir}`.
+# Matches `{parent...}` placeholders, and misspellings such as `{parent_dir}` so that they can be reported.
 _MEANT_FOR_PARENT = re.compile(PARENT_PLACEHOLDER.pattern + r"|(?<![${])\{parent[-_ ]?(?:dir|id)\}")
 _TEMPLATES = ("command", "args", "cwd", "env", "resume")
 
@@ -42,7 +43,10 @@ def read_after(node: YamlNode, problems: Problems) -> After | None:
 
 
 def in_order(stages: Sequence[WrittenStage], others: set[str], problems: Problems) -> list[WrittenStage]:
-    """Sorts stages so that each comes after those that it follows, and otherwise as in the file."""
+    """Sorts stages so that each comes after the stage that its `after` names.
+
+    `others` holds the names of the experiments without `after`. Unknown names and cycles are reported.
+    """
     names = {*others, *(stage.name for stage in stages if stage.name)}
     for stage in (stage for stage in stages if stage.after.name not in names):
         hint = suggest(stage.after.name, names, "give that experiment a `name`")
@@ -58,16 +62,17 @@ def in_order(stages: Sequence[WrittenStage], others: set[str], problems: Problem
 
 
 def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, space: Space) -> str:
-    """Returns a key that is the same for parents after which a stage reads the same.
+    """Returns a string that is equal for two parent experiments if they pass the same things to `stage`.
 
-    Without it, each stage of two experiments would double the number of all later ones.
+    Such parents share one Stage. Otherwise, in a chain with two experiments under each name, the number of stages would
+    double at every step.
     """
     taken = inherited_keys(parent) if stage.after.inherit else defaults
     keys = [stage.node.plain(), taken.plain()]
     known = set(parent_placeholders_for(space))
     used = {found[0][1:-1] for text in texts_in(keys) for found in PARENT_PLACEHOLDER.finditer(text)}
     seen: list[object] = [taken.plain(), sorted(used & known)]
-    # Counted seeds must avoid the parents' seeds.
+    # Unless `seeds` is a list, isorun chooses the seeds, and its choice depends on how many stages come before.
     if not isinstance(stage.node.value.get("seeds", YamlNode([], 0)).value, list):
         seen.append(space.depth)
     if stage.after.inherit:
@@ -81,17 +86,20 @@ def inherited_keys(parent: YamlNode) -> YamlNode:
     """Returns the parent experiment's keys that a stage with `inherit: true` takes over."""
     kept = {key: node for key, node in parent.value.items() if key not in _NOT_INHERITED}
     rules = parent.value.get("early_stop")
-    # `time` is inherited, since the script may never end by itself.
+    # Of `early_stop`, only `time` is inherited, since the script might never end without it.
     if rules and isinstance(rules.value, dict) and "time" in rules.value:
         kept["early_stop"] = structs.replace(rules, value={"time": rules.value["time"]})
-    return YamlNode({key: _for_child(node) if key in _TEMPLATES else node for key, node in kept.items()}, parent.line)
+    return YamlNode(
+        {key: _shift_parent_placeholders(node) if key in _TEMPLATES else node for key, node in kept.items()},
+        parent.line,
+    )
 
 
-def _for_child(node: YamlNode) -> YamlNode:
+def _shift_parent_placeholders(node: YamlNode) -> YamlNode:
     if isinstance(node.value, dict):
-        return structs.replace(node, value={key: _for_child(item) for key, item in node.value.items()})
+        return structs.replace(node, value={key: _shift_parent_placeholders(item) for key, item in node.value.items()})
     if isinstance(node.value, list):
-        return structs.replace(node, value=list(map(_for_child, node.value)))
+        return structs.replace(node, value=list(map(_shift_parent_placeholders, node.value)))
     text = seen_from_child(node.text)
     return structs.replace(node, value=text, text=text) if text != node.text else node
 
@@ -130,7 +138,10 @@ def valid_best_placeholders(section: Section, space: Space) -> list[str]:
 
 
 def check_parent_placeholders(section: Section, space: Space, params: Mapping[str, object]) -> None:
-    """Checks the `{parent...}` placeholders in params. Elsewhere they are checked with the other placeholders."""
+    """Checks the `{parent...}` placeholders in the values of params.
+
+    Those in `command`, `args`, `cwd`, `env` and `resume` are checked by `program.check_placeholders`.
+    """
     known = {*parent_placeholders(space), *valid_best_placeholders(section, space)}
     for param, value in params.items():
         for found in (match for text in texts_in(value) for match in _MEANT_FOR_PARENT.finditer(text)):

@@ -75,7 +75,10 @@ def string(text: str, line: int) -> YamlNode:
 
 
 def bare(text: str, line: int) -> YamlNode:
-    """Reads an unquoted scalar as its author meant it, rather than as YAML 1.1 would."""
+    """Returns the node for an unquoted scalar, read more carefully than PyYAML would.
+
+    `1e-5` is a number. Ambiguous text, such as `yes` or `010`, stays text and gets a `doubt`.
+    """
     node = string(text, line)
     word = text.lower()
     if word in _WORDS:

@@ -13,7 +13,10 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def expand_path(text: str, quote: Callable[[str], str] = str) -> str:
-    """Expands `~` and `${VAR}`. `quote` protects what the variables hold from a later reading."""
+    """Expands `~` and `${VAR}` in a path.
+
+    `quote` is applied to each variable's value, for example to escape braces that would later be read as placeholders.
+    """
 
     def value(match: re.Match[str]) -> str:
         if match[1] not in os.environ:

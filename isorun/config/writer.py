@@ -1,4 +1,4 @@
-"""Writes YAML that a sweep file's reader takes for the same values."""
+"""Writes YAML that isorun reads back to the same values."""
 
 import io
 from typing import Any
@@ -26,7 +26,10 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def as_yaml(mapping: dict[str, Any], *, compact: bool = False, flow: bool = False) -> str:
-    """Returns a mapping as YAML. `compact` puts each innermost list or mapping on one line, and `flow` all of it."""
+    """Returns a mapping as YAML.
+
+    `compact` writes each innermost list or mapping on one line. `flow` writes the whole mapping on one line.
+    """
     style = None if compact else flow
     text = yaml.dump(
         mapping, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=style, width=1 << 30

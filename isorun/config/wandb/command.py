@@ -41,7 +41,8 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
         del words[0]
     for word in words:
         keys |= {"flags": _FLAG_STYLES[word]} if word in _FLAG_STYLES else {}
-    # W&B passes each value as Python prints it. For plain numbers and text, isorun does the same.
+    # W&B passes each value as Python prints it, such as None or ['a']. isorun's JSON spelling differs only for lists,
+    # dicts, None and booleans, so ask for `values: python` only then.
     kinds = {type(value) for taken in values.values() for value in taken}
     has_flags, has_overrides = (any(word in macros for word in words) for macros in (_FLAG_STYLES, _HYDRA_PREFIXES))
     if (kinds & {list, dict, type(None)} and (has_flags or has_overrides)) or (bool in kinds and has_overrides):
@@ -55,7 +56,8 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
     ]
     if is_script:
         return {"entry": script} | ({} if spelled == ["{flags}"] else {"args": spelled}) | keys
-    # The default name would be `python`, and cannot change, since it is part of a run's id.
+    # For `python -m module`, name the experiment after the module. isorun's default would be `python`, and changing
+    # that default would change existing run ids.
     is_module = len(words) > 2 and words[0] in _INTERPRETERS and words[1] == "-m"
     return ({"name": words[2]} if is_module else {}) | {"command": spelled} | keys
 
@@ -76,13 +78,16 @@ def _convert_word(word: str, node: YamlNode, values: dict[str, list[Any]], readi
 
 
 def _outermost(values: dict[str, list[Any]]) -> list[str]:
-    """Returns the params that are not inside a nested one."""
+    """Returns the names of the top-level params: `optim`, but not the `optim.lr` inside it."""
     firsts = {name: taken[0] for name, taken in values.items()}
     return [name for name in values if not mapping_of(name, firsts)]
 
 
 def _json_template(node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> str:
-    """Returns a template for W&B's `${args_json}`. A placeholder gives text as it is, and everything else as JSON."""
+    """Returns a template for W&B's `${args_json}`, which passes all params as one JSON argument.
+
+    A placeholder is filled with JSON, except that a string gets no quotes, so the template adds them.
+    """
     items = []
     for name in _outermost(values):
         taken = values[name]

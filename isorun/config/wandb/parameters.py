@@ -18,7 +18,10 @@ _LARGEST_EXPONENT = 600
 
 
 def convert(node: YamlNode | None, reading: Reading, *, is_grid: bool, prefix: str = "") -> tuple[Params, Params]:
-    """Returns the fixed params, and the varied ones. Those inside a nested one get dotted names."""
+    """Returns the fixed params, and the varied ones.
+
+    A varied param under nested `parameters` gets a dotted name, such as `optim.lr`. A fixed one stays in its dict.
+    """
     fixed: Params = {}
     varied: Params = {}
     for name, child in reading.keys(node, "`parameters`").items():
@@ -33,7 +36,7 @@ def convert(node: YamlNode | None, reading: Reading, *, is_grid: bool, prefix: s
             varied[prefix + name] = _read_choices(keys, title, reading)
         else:
             axis = _read_range(keys, child, title, reading)
-            varied[prefix + name] = _grid_values(axis, child, title, reading) if is_grid else _as_written(axis)
+            varied[prefix + name] = _grid_values(axis, child, title, reading) if is_grid else _as_space_entry(axis)
     return fixed, varied
 
 
@@ -64,7 +67,9 @@ def _read_range(keys: dict[str, YamlNode], node: YamlNode, title: str, reading: 
         first, last = round(low / step), round(high / step)
         if is_log and not first:
             reading.note(node, f"{title} is never 0, to which W&B rounded its lowest values")
-        low, high = (_tidy(max(count, 1) * step if is_log else count * step) for count in (first, last))
+        low, high = (
+            _round_off_float_noise(max(count, 1) * step if is_log else count * step) for count in (first, last)
+        )
     if kind in _BELL_SHAPED:
         reading.note(node, f"{title} is drawn evenly from {low} to {high}, and not from a {kind} distribution")
     if type(step) is not int:
@@ -79,7 +84,7 @@ def _bounds(kind: str, keys: dict[str, YamlNode], node: YamlNode, reading: Readi
     if kind in _BELL_SHAPED:
         middle = reading.number(keys, "mu", node, 0.0)
         spread = 2 * reading.number(keys, "sigma", node, 1.0)
-        low, high = _tidy(middle - spread), _tidy(middle + spread)
+        low, high = _round_off_float_noise(middle - spread), _round_off_float_noise(middle + spread)
     else:
         low, high = reading.number(keys, "min", node), reading.number(keys, "max", node)
     if "log" not in kind or kind.endswith("_values"):
@@ -92,11 +97,11 @@ def _bounds(kind: str, keys: dict[str, YamlNode], node: YamlNode, reading: Readi
     return float(f"{math.exp(low):.6g}"), float(f"{math.exp(high):.6g}")
 
 
-def _tidy(number: float) -> float:
+def _round_off_float_noise(number: float) -> float:
     return number if type(number) is int else float(f"{number:.12g}")
 
 
-def _as_written(axis: Range) -> list[Any] | Params:
+def _as_space_entry(axis: Range) -> list[Any] | Params:
     if axis.low == axis.high or (type(axis.low) is int and (axis.low, axis.high) == (0, 1)):
         return list(dict.fromkeys([axis.low, axis.high]))
     step = {"step": axis.step} if axis.step and (axis.step != 1 or type(axis.step) is float) else {}
@@ -112,4 +117,7 @@ def _grid_values(axis: Range, node: YamlNode, title: str, reading: Reading) -> l
         return list(axis.values())
     # In a grid, W&B counts up from `min`, and stops short of `max`.
     low, high = (reading.number(node.value, name, node) for name in ("min", "max"))
-    return [_tidy(low + count * axis.step) for count in range(math.ceil(_tidy((high - low) / axis.step)))] or [low]
+    return [
+        _round_off_float_noise(low + count * axis.step)
+        for count in range(math.ceil(_round_off_float_noise((high - low) / axis.step)))
+    ] or [low]

@@ -20,7 +20,10 @@ class Reading:
         self.notes.append((node.line, text))
 
     def keys(self, node: YamlNode | None, title: str, known: Collection[str] | None = None) -> dict[str, YamlNode]:
-        """Returns a mapping's items. Unknown keys are only noted, since many files that W&B runs have some."""
+        """Returns a mapping's items.
+
+        A key that is not in `known` gets a note and not an error, since many working W&B files have such keys.
+        """
         if node is None or node.value is None:
             return {}
         if not isinstance(node.value, dict):
@@ -31,7 +34,7 @@ class Reading:
         return {name: child for name, child in node.value.items() if child.value is not None or name == "value"}
 
     def value(self, node: YamlNode) -> Any:
-        """Returns a node's value. `yes` and `010` mean what they do to W&B, which reads YAML 1.1."""
+        """Returns a node's value. As in W&B, which reads YAML 1.1, `yes` is True and `010` is 8."""
         if isinstance(node.value, dict):
             return {name: self.value(child) for name, child in node.value.items()}
         if isinstance(node.value, list):
