@@ -1,4 +1,7 @@
-"""A call that joins a running sweep has variables of its own, which its runs must get in place of the sweep's."""
+"""The environment variables of an `isorun run` call that joins a sweep which is already running.
+
+That call's runs must get the variables of its shell, and not those of the sweep's process.
+"""
 
 import os
 import re
@@ -6,7 +9,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-# These describe a terminal or a login, or choose the machines, which the sweep has already done.
+# Not taken from the joining call: these describe its terminal or login, or choose GPUs and nodes, which the sweep has
+# already chosen.
 _NOT_FOR_RUNS = re.compile(
     r"_|SHLVL|(OLD)?PWD|TERM.*|COLORTERM|COLUMNS|LINES|TMUX.*|STY|WINDOW(ID)?|GPG_TTY|(SSH|XDG_SESSION|VSCODE|SLURM)_.*"
     r"|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ISORUN_.*"

@@ -1,4 +1,4 @@
-"""The loop: poll for events, let the scheduler handle them, commit the journal, and only then act."""
+"""The main loop: poll for events, pass them to the scheduler, sync the journal, and only then act."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ from isorun.store.journal import Journal
 from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe, stop_signals_not_ignored
 
 _TURN_SECONDS = 0.25
-_DISK_SECONDS = 0.02  # how long a turn waits for disk work; slower work is picked up by a later turn
+_DISK_SECONDS = 0.02  # how long one pass of the loop waits for the disk thread; a later pass collects slower work
 _LAST_DISK_SECONDS = 2.0
 _SOURCE_SECONDS = 0.005
 
@@ -56,7 +56,7 @@ class Reporter(Protocol):
 
 @contextlib.contextmanager
 def open_driver(sweep: Sweep, deadline: Deadline, reporter: Reporter) -> Iterator["Driver"]:
-    """Catches the signals that stop a sweep, and takes its output folder."""
+    """Yields a Driver, after installing handlers for the stop signals and locking the output folder."""
     with contextlib.closing(SignalPipe()) as signals:
         if threading.current_thread() is threading.main_thread():
             signals.listen([*stop_signals_not_ignored(), requests.WAKE_UP])
@@ -107,9 +107,10 @@ class Driver:
         self._commit_and_act()
 
     def wait_for_rereading(self) -> bool:
-        """Waits until old runs' metrics have been read again.
+        """Waits until earlier runs' metrics have been read again from their files.
 
-        Call it before `connect`. Returns False if a signal, the time limit or an error came first.
+        That is needed after the objective or a metric's pattern is edited. Call it before `connect`. Returns False if a
+        signal, the time limit or an error came first.
         """
         with selectors.DefaultSelector() as selector:
             selector.register(self._disk_done, selectors.EVENT_READ)
@@ -142,7 +143,8 @@ class Driver:
                 self._handle_events(source.poll())
         self._handle_events([events.Tick(self._backend.wait_reasons() if self._backend else [])])
         self._handle_events(self._take_disk_results())
-        while self._warm_ups and not self._disk_results:  # by now the imports of the runs' entries have been read
+        # Wait for the disk thread, which finds out what each entry imports.
+        while self._warm_ups and not self._disk_results:
             self._sends += self.orders.warm_up(self._warm_ups.popitem()[1])
         self._commit_and_act()
         try:
@@ -181,7 +183,8 @@ class Driver:
     def _defer(self, action: actions.Action) -> None:
         """Queues one of the scheduler's actions.
 
-        `turn` carries them out by kind: journal entries, then orders, then notices.
+        `_commit_and_act` later syncs the journal entries, then sends the messages to the nodes, and then shows the
+        notices.
         """
         output = self.journal.folder
         match action:
@@ -196,7 +199,7 @@ class Driver:
                 self._disk_jobs.append(lambda: events.EndingRead(read()))
             case actions.RereadRuns():
                 self._rereader.submit(action.runs)
-            case actions.MoveOutputAside():  # this happens only before any run starts, so the loop may wait for it
+            case actions.MoveOutputAside():  # this blocks the loop, which is harmless since no run has started yet
                 self._after_commit.append(functools.partial(aside.finish_move, self.journal))
             case actions.RemoveProbeFiles():
                 self._disk_jobs.append(functools.partial(folder.remove_scratch, (output / action.run_dir).parent))
@@ -214,9 +217,10 @@ class Driver:
         try:
             self.journal.commit()
         except LockLost:
-            raise  # another sweep may be starting the same runs, so ours get no grace
+            raise  # another sweep could now be starting the same runs, so quit at once and do not wait for ours to stop
         except SweepError as error:
-            # Runs must still be stopped, but nothing may start or be announced that the journal does not have.
+            # The journal could not be written. Still send the messages that stop runs, but start no run and show no
+            # notice, since the journal would have no record of them.
             starts = [(send.node, send.order.run_id) for send in self._sends if isinstance(send.order, StartAttempt)]
             self._sends = [send for send in self._sends if not isinstance(send.order, StartAttempt)]
             self._handle_events(events.NodeReported(node, AttemptEnded.never_started(id)) for node, id in starts)
@@ -285,7 +289,8 @@ class Driver:
         if not self._sources:  # the sweep is still starting
             return
         if not self.state.shutdown.has_begun and any(source.join(request, call) for source in self._sources):
-            if not (self.state.sweep.ray or self.state.sweep.hosts):  # runs there get their node's variables
+            # Ray and ssh runs use their own machine's environment, not the caller's.
+            if not (self.state.sweep.ray or self.state.sweep.hosts):
                 self.orders.invocations.callers |= dict.fromkeys(call.identities, CallersVariables.of(call.env))
         else:
             requests.acknowledge(request, requests.Answer("later"))

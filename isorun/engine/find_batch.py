@@ -1,4 +1,4 @@
-"""`isorun find-batch`: the same scheduler with another source, in a folder that is deleted afterwards."""
+"""`isorun find-batch`: runs a sweep of batch-size probes only, with a temporary output folder."""
 
 import signal
 import tempfile

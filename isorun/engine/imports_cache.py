@@ -16,7 +16,8 @@ class ImportsCache:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
         self._imports: dict[_Key, EntryImports] = {}
-        self._states: dict[_Key, object] = {}  # sizes and times of each entry's source files
+        # The size and modification time of each entry's source files, to notice edits.
+        self._states: dict[_Key, object] = {}
 
     def of(self, experiment: Experiment) -> EntryImports | None:
         return self._imports.get(_key_of(experiment))

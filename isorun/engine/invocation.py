@@ -1,4 +1,4 @@
-"""How a run's program is called: its params, words, folder and variables, with every placeholder filled in."""
+"""Builds a run's params, command line, working folder and environment, filling in placeholders."""
 
 import functools
 import os
@@ -32,7 +32,7 @@ class Invocation(NamedTuple):
 class InvocationBuilder:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        # The variables of each `isorun run` that has joined the sweep, by the identity of its experiment.
+        # The environment of each `isorun run` call that joined the sweep, keyed by its experiment's `identity_hash`.
         self.callers: dict[str, CallersVariables] = {}
 
     def build(self, plan: AttemptPlan, paths: RunPaths, checkpoint: Checkpoint | None) -> Invocation:
@@ -99,7 +99,8 @@ class InvocationBuilder:
         inherited = ChainMap(env, os.environ)
         if (module := experiment.program.module) and _is_in_workdir_only(module, cwd, self._sweep.workdir):
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self._sweep.workdir), inherited.get("PYTHONPATH")]))
-        if experiment.python:  # so that `torchrun` and a shell script's `python` are that environment's
+        # So that `torchrun`, or `python` in a shell script, comes from the experiment's environment.
+        if experiment.python:
             env["PATH"] = os.pathsep.join([os.path.dirname(experiment.python), inherited.get("PATH", os.defpath)])
         if plan.threads and _THREADS not in inherited:  # each process would otherwise start a thread for every core
             env[_THREADS] = str(plan.threads)
@@ -109,8 +110,10 @@ class InvocationBuilder:
         return self.callers.get(plan.run.experiment.identity_hash) or CallersVariables()
 
     def _command(self, program: Program, words: list[str], cwd: str) -> list[str]:
-        """Returns the command with whole paths for its program and script, so that they are found from the run's own
-        folder.
+        """Returns the command, with absolute paths for its program and script where they are needed.
+
+        They are needed if the run starts in another folder, as with `cwd: "{run_dir}"`, and the file exists only in the
+        workdir.
         """
         files = {word for word in program.words[:1] if os.sep in word} | {program.script}
         return [_locate(word, cwd, self._sweep.workdir) if word in files else word for word in words] or [""]

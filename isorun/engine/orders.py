@@ -1,4 +1,4 @@
-"""Spells out everything that a node needs to know to start an attempt."""
+"""Builds orders: the messages that tell a node everything it needs to start an attempt."""
 
 import contextlib
 import functools
@@ -58,13 +58,14 @@ class OrderBuilder:
         It reads the disk and asks git, so call it off the loop's thread.
         """
         if plans:
-            with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+            with contextlib.suppress(OSError):  # if the disk is full, the next write to the journal reports it
                 self._code.archive.create()
         problems = {}
         for experiment in {plan.run.experiment for plan in plans}:
             problems[experiment] = self.snapshots.restore(experiment)
             self._imports.refresh(experiment, self.snapshots.of(experiment))
-        for plan in plans:  # `find-batch` has no output folder, so it uses today's code
+        # `find-batch` has no saved copy of the code to restore, so ignore that error and probe the current files.
+        for plan in plans:
             yield self._prepare(plan, None if plan.run.probe_only else problems[plan.run.experiment])
 
     def _prepare(self, plan: AttemptPlan, problem: str | None) -> AttemptPrepared:
@@ -77,7 +78,7 @@ class OrderBuilder:
         else:
             number, paths = unused_attempt_paths(output, plan.run_dir, plan.number)
         watch = self._watch_settings(plan, paths, at)
-        problem = problem or self._clear_the_way(plan, watch)
+        problem = problem or self._move_stale_files_aside(plan, watch)
         checkpoint = self._find_checkpoint(plan, number)
         order = self.order(structs.replace(plan, number=number), paths, checkpoint)
         launch = order.launch
@@ -132,10 +133,11 @@ class OrderBuilder:
             began=f"{output}/{paths.params}",
         )
 
-    def _clear_the_way(self, plan: AttemptPlan, watch: FileSettings) -> str | None:
-        """Moves aside other runs' files that the attempt must not start from.
+    def _move_stale_files_aside(self, plan: AttemptPlan, watch: FileSettings) -> str | None:
+        """Moves aside files that the attempt must not load, and returns an error message if that fails.
 
-        Returns an error message if that fails.
+        These are the run's folder if its earlier attempts were discarded, and files that other runs left at a shared
+        path, such as a checkpoint.
         """
         try:
             if plan.files.follows_discarded:
@@ -147,9 +149,9 @@ class OrderBuilder:
         return None
 
     def warm_up(self, action: WarmUp) -> list[Send]:
-        """Tells a node which runs come next, so that it can preload them.
+        """Returns the message that tells a node which runs come next, so that it can import their libraries.
 
-        This covers only entries that have been prepared before.
+        An entry whose imports `prepare` has not read yet is left out. Returns [] if the node already has this list.
         """
         upcoming = []
         for plan in action.plans:
@@ -240,7 +242,7 @@ class OrderBuilder:
 
     def _preload_spec(self, experiment: Experiment, entry: PythonEntry) -> PreloadSpec | None:
         known = self._imports.of(experiment)
-        # Ranks start cold, since libraries read RANK and the like as they load.
+        # With `ranks` nothing is preloaded, since libraries read variables such as RANK when they are imported.
         if experiment.ranks or (experiment.code and not known):
             return None
         name = ":".join(filter(None, [entry.target, entry.function]))

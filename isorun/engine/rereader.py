@@ -1,4 +1,7 @@
-"""The sweep's end of the processes in store/rereading.py."""
+"""Has a subprocess read earlier runs' metrics again, and turns its answers into scheduler events.
+
+This is needed after the objective or a `metrics` pattern is edited. The subprocess runs store/rereading.py.
+"""
 
 import contextlib
 import os
@@ -20,7 +23,7 @@ from isorun.study.outdated import OutdatedRun
 
 class Rereader:
     def __init__(self, output: Path, on_answer: Callable[[], None]) -> None:
-        """`on_answer` is called on another thread."""
+        """`on_answer` is called, on a background thread, each time `take_events` has a new event."""
         self._command = [sys.executable, boot.__file__, "isorun.store.rereading", str(output), str(os.getpid())]
         self._on_answer = on_answer
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -29,7 +32,7 @@ class Rereader:
         self._is_closed = False
 
     def submit(self, runs: list[OutdatedRun]) -> None:
-        question = msgspec.json.encode(runs)  # encode now, since the runs' histories go on changing
+        question = msgspec.json.encode(runs)  # encode now, since the main thread goes on changing the runs' histories
         self._thread = self._thread or BackgroundThread("reread")
         self._thread.submit(lambda: self._ask_and_report(question, len(runs)))
 
@@ -52,11 +55,11 @@ class Rereader:
                     error = answer.error
                     break
                 count -= 1
-                self._tell(RunReread(answer.run_id, answer.attempts, answer.entries))
+                self._queue_event(RunReread(answer.run_id, answer.attempts, answer.entries))
         except OSError as raised:
             error = raised.strerror
         if count:
-            self._tell(Failed(FatalError(f"the metrics of earlier runs could not be read again: {error}")))
+            self._queue_event(Failed(FatalError(f"the metrics of earlier runs could not be read again: {error}")))
 
     def _answers(self, question: bytes) -> Iterator[Answer]:
         if self._is_closed:
@@ -72,6 +75,6 @@ class Rereader:
                 with contextlib.suppress(msgspec.DecodeError):  # skip lines that a Python start-up hook has printed
                     yield msgspec.json.decode(line, type=Answer)
 
-    def _tell(self, event: Event) -> None:
+    def _queue_event(self, event: Event) -> None:
         self._events.put(event)
         self._on_answer()

@@ -1,4 +1,4 @@
-"""A run's order as its last attempt got it, for `isorun show` and `isorun debug`."""
+"""Rebuilds the `StartAttempt` message of a run's last attempt, for `isorun show` and `isorun debug`."""
 
 import os
 
@@ -12,9 +12,9 @@ from isorun.store.folder import AttemptPaths
 
 
 def order_again(sweep: Sweep, run: Run, history: RunHistory, scratch: str | None = None) -> StartAttempt:
-    """Builds the order that would repeat a run on today's code.
+    """Returns the `StartAttempt` message that would repeat a run's last attempt on the current code.
 
-    In a `scratch` folder it is a first attempt, with no checkpoint.
+    With `scratch`, the run writes to that folder instead of its own, and starts as attempt 1 with no checkpoint.
     """
     last = history.attempts[-1].start if history.attempts else None
     settings, changes = (last.settings, last.changes) if last else (MemorySettings(), {})

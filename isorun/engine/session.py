@@ -1,4 +1,7 @@
-"""One start of a sweep: recovers what an earlier one left, connects to nodes if there is work, and runs."""
+"""Runs a sweep once: cleans up after an earlier, killed isorun, connects to nodes, and does the work.
+
+A sweep can be interrupted and continued. Each time that it is launched is called a start.
+"""
 
 import math
 import os
@@ -41,7 +44,7 @@ from isorun.study.code_versions import metrics_files
 from isorun.study.outdated import outdated_runs
 from isorun.study.selection import Selection
 
-_OLD_NODE_SECONDS = 5.0  # the node of a sweep that was killed just now may still be saving endings
+_OLD_NODE_SECONDS = 5.0  # if a sweep was killed just now, its node may need this long to save how its attempts ended
 
 
 class SweepOptions(Struct, frozen=True):
@@ -56,17 +59,17 @@ class SweepOptions(Struct, frozen=True):
 
 
 class SweepOutcome(Struct, frozen=True):
-    sweep: Sweep  # the sweep file, as last edited
+    sweep: Sweep  # the sweep as last read from its file, including edits made while it ran
     history: SweepHistory | None  # None if the journal on the disk may be incomplete
     worked_on: set[str]
-    was_cut_short: bool  # it was stopped before it could queue anything
+    was_cut_short: bool  # the sweep was stopped before it could queue any run
     signal: int | None
     stopped_early: bool  # a time limit, `isorun stop` or SIGUSR1 ended it
     error: SweepError | None  # the error that ended the sweep, once it had begun
 
 
 def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepOutcome:
-    """Runs one start of a sweep, from taking its output folder until it ends."""
+    """Locks the output folder, and runs the sweep until it finishes or is stopped."""
     grace = max((experiment.grace for experiment in _selected_experiments(sweep, options)), default=0)
     reserved_names.check(sweep)
     now = time.monotonic()
@@ -102,7 +105,10 @@ def run_sweep(sweep: Sweep, options: SweepOptions, reporter: Reporter) -> SweepO
 
 
 def _selected_experiments(sweep: Sweep, options: SweepOptions) -> list[Experiment]:
-    """Returns raises for a wrong `--only`, before the output folder is touched."""
+    """Returns the experiments that `--only` selects, or all of them without it.
+
+    A wrong `--only` raises here, before anything is written to the output folder.
+    """
     if not options.only:
         return experiments_in(sweep.runs, sweep.searches, sweep.stages)
     history = replay(sweep.output)
@@ -113,7 +119,10 @@ def _selected_experiments(sweep: Sweep, options: SweepOptions) -> list[Experimen
 
 
 def _recover(driver: Driver, options: SweepOptions) -> bool:
-    """Ends what a killed sweep left running, and brings the journal up to date. False if the sweep is stopped first."""
+    """Kills what an earlier, killed sweep left running, and brings the journal up to date.
+
+    Returns False if this sweep is stopped before that is done.
+    """
     sweep = driver.state.sweep
     history = driver.state.history
     report = driver.reporter.report
@@ -152,9 +161,9 @@ def _recover(driver: Driver, options: SweepOptions) -> bool:
 
 
 def _await_remote_attempts(driver: Driver) -> bool:
-    """Waits until an earlier start's attempts on other machines must be dead.
+    """Waits until any attempts that an earlier start left on other machines are sure to have ended.
 
-    Returns False if the sweep is stopped first.
+    A remote node kills its runs after `node_timeout` without a heartbeat. Returns False if the sweep is stopped first.
     """
     sweep = driver.state.sweep
     says_so_at = time.monotonic() + _OLD_NODE_SECONDS
@@ -180,7 +189,7 @@ def _begin(driver: Driver, options: SweepOptions) -> bool:
     experiments = experiments_to_run(Agenda(sweep, state.history, Selection(options.only)), state.history, proposal)
     if experiments and not _connect(driver, experiments, options):
         return False
-    requests = state.nodes.requests_for(experiments)  # it raises for a run that no node could ever take
+    requests = state.nodes.requests_for(experiments)  # raises if a run needs more than any node has
     driver.apply(proposal)
     if state.shutdown.error:
         raise state.shutdown.error
@@ -211,7 +220,8 @@ def _begin(driver: Driver, options: SweepOptions) -> bool:
 def _connect(driver: Driver, experiments: list[Experiment], options: SweepOptions) -> bool:
     """Connects to the sweep's nodes. Returns False if the sweep is stopped first."""
     sweep = driver.state.sweep
-    is_local = options.local or "ISORUN_RUN_DIR" in os.environ  # a sweep inside a run has only what that run has
+    # A sweep that a training starts may use only that training's machine and GPUs.
+    is_local = options.local or "ISORUN_RUN_DIR" in os.environ
     if not is_local and (unused := slurm_job.describe_unused_components()):
         driver.reporter.report(Message(unused, "alert"))
     cluster = None if is_local else open_cluster(sweep, experiments)

@@ -19,12 +19,15 @@ _LAST_SECONDS = 1.0
 
 
 class SavedStatus(msgspec.Struct, frozen=True):
-    holder: LockHolder  # which sweep wrote it, since a killed one leaves its file behind
+    holder: LockHolder  # the sweep process that wrote this, so that a file left by a killed sweep can be ignored
     snapshot: StatusSnapshot
 
 
 class StatusWriter:
-    """Saves the sweep's status on its own thread, at most one write behind, so that a slow disk holds up nothing."""
+    """Saves the sweep's status on a background thread, so that a slow disk does not hold up the sweep.
+
+    While one write is still under way, further updates are skipped.
+    """
 
     def __init__(self, output: Path, holder: LockHolder) -> None:
         self._path = output / NAME
@@ -46,7 +49,8 @@ class StatusWriter:
 
     def _write(self, contents: bytes) -> None:
         partial = self._path.with_suffix(".partial")
-        with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+        # A full disk can be ignored here, since the next write to the journal reports it.
+        with contextlib.suppress(OSError):
             try:
                 partial.write_bytes(contents)
                 partial.replace(self._path)
