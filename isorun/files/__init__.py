@@ -1,1 +1,4 @@
-"""From what an attempt's processes logged about files to its code, its packages and its clashes with other runs."""
+"""Reads the log of the files that an attempt opened.
+
+The log shows which code and packages the attempt used, and whether it and another run wrote to the same file.
+"""

@@ -1,7 +1,8 @@
-"""Keeps the code that runs have used in the output folder, where only its owner can read it.
+"""Keeps copies of the code that runs have used, in the output folder, readable only by its owner.
 
-`code/<fingerprint>.json` maps each file's path, relative to the workdir, to its hash. `code/files/<hash>` is the file,
-unless that was private.
+`code/<fingerprint>.json` is a manifest: it maps each file's path, relative to the workdir, to its hash. The fingerprint
+is the manifest's own hash. `code/files/<hash>` is a copy of the file, unless `kinds.is_private` says that the file is
+private.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ Manifest = dict[str, str]
 
 
 def current_umask() -> int:
-    """Returns the umask. It is briefly changed to be read, so call this before any thread writes files."""
+    """Returns the umask. Reading it means changing it briefly, so call this before any thread writes files."""
     os.umask(umask := os.umask(0o077))
     return umask
 

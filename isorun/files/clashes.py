@@ -1,4 +1,8 @@
-"""Judges, from a file's ledger, whether an attempt read what another run had put there."""
+"""Detects runs that disturb each other through a file outside their folders, such as `./best.pt`.
+
+The evidence is the file's ledger, which lists in order the runs that wrote it. worker/files/ledger.py describes its
+lines.
+"""
 
 import itertools
 import os
@@ -12,7 +16,8 @@ Event = dict[str, Any]  # a line of an attempt's log of files, as worker/files/w
 
 _OPENING_SECONDS = 0.005
 _READING_SECONDS = 60.0
-_KEPT_SHARE = 0.9  # share of a table's words that must survive a rewrite, which may round a few numbers
+# A rewritten file counts as an extended table if it keeps this share of its words. Not all, as numbers may be rounded.
+_KEPT_SHARE = 0.9
 
 
 class SharedFile:
@@ -30,7 +35,10 @@ class SharedFile:
         self._own = {self._me, *settings.earlier_attempts}
 
     def judge(self, *, has_failed: bool) -> Clash | Overwrite | None:
-        """Returns how another run's write has harmed this attempt, or this one's another, or None."""
+        """Returns a `Clash` if this attempt read another run's version of the file by mistake.
+
+        Otherwise it returns an `Overwrite` if this attempt replaced another run's version, or else None.
+        """
         lines = self._ledger.lines(only_latest=not self.reads)
         self.is_meant = self._is_meant_to_be_shared(lines)
         if self.is_meant:
@@ -41,7 +49,10 @@ class SharedFile:
         return self._find_overwrite(lines)
 
     def close(self) -> None:
-        """Notes how the attempt left the file, so that a later change by the user is not taken for the run's."""
+        """Records the file's final size and time in the ledger, if this attempt was the last to write it.
+
+        A later edit by the user can then be told from the run's own write.
+        """
         if not self.was_written:
             return
         write = ledger.last_write(self._ledger.lines(only_latest=True))
@@ -67,13 +78,17 @@ class SharedFile:
         return self._judge_replacement(read, writes[last_of_ours], writes[last_of_ours + 1], writes[-1])
 
     def _judge_own_read(self, read: Event, writes: list[Line], later: Line | None, *, has_failed: bool) -> Clash | None:
-        """Checks a read of the run's own file: another run may still have been writing it at the same moment."""
+        """Checks a read of a file that this attempt was the last to write.
+
+        That is still a clash if another run was writing the file at about the same moment.
+        """
         if read["is_changed"] and not later:
             return Clash("replaced", self._shown_as, None, is_proven=False)
-        # A file that is replaced in the middle of a read usually fails to load.
+        # A file that is replaced in the middle of a read usually fails to load. So after a failure, also suspect writes
+        # that came well after the file was opened.
         read_until = read["at"] + (_READING_SECONDS if has_failed else _OPENING_SECONDS)
         is_still_read = later and (later["at"] < read_until or (read["is_mapped"] and later["is_in_place"]))
-        if later and is_still_read and self._has_changed_it(later):
+        if later and is_still_read and self._write_changed_contents(later):
             return Clash("replaced", self._shown_as, later["run"], is_proven=False)
         own = writes[-1]
         other = next((write for write in reversed(writes) if write["by"] != self._me), None)
@@ -87,7 +102,7 @@ class SharedFile:
             return None
         return Clash("replaced", self._shown_as, other["run"], is_proven=False, unless_ended_by=own["at"])
 
-    def _has_changed_it(self, write: Line) -> bool:
+    def _write_changed_contents(self, write: Line) -> bool:
         return not contents.is_same(write["replaced"], write["digest"] or contents.digest(self._path))
 
     def _judge_replacement(self, read: Event, ours: Line, following: Line, newest: Line) -> Clash | None:
@@ -105,13 +120,14 @@ class SharedFile:
     def _judge_foreign_read(self, read: Event, writes: list[Line]) -> Clash | None:
         """Checks a read of a file that only other runs wrote.
 
-        That is fine for a cache, but not for the state of a training.
+        Reading their cache is fine. Reading their training state, such as a checkpoint, is a clash.
         """
         newest = writes[-1]
         if self.rewrite:
             is_state = not contents.is_same(self.rewrite["replaced"], contents.digest(self._path))
         else:
-            # Treat it as training state if the experiment's other runs each save their own there.
+            # Treat the file as training state if a run of the same experiment wrote it, and it looks like a checkpoint
+            # or its contents differ between runs.
             versions = (write["replaced"] for write in writes if write["replaced"] and not write["follows_at_once"])
             differs = any(not contents.is_same(version, read["digest"]) for version in versions)
             is_checkpoint = newest["is_weights"] or newest["is_saved_again"]
@@ -124,18 +140,19 @@ class SharedFile:
     def _is_meant_to_be_shared(self, lines: list[Line]) -> bool:
         if any("is_meant" in line for line in lines):
             return True
-        if self._has_extended_it() or self._has_made_it_alike(lines):
+        if self._has_extended_table() or self._has_rebuilt_same_file(lines):
             self._ledger.append({"by": self._me, "is_meant": True})
             return True
         return False
 
-    def _has_extended_it(self) -> bool:
-        """Returns whether it is a table of results, which each run reads and writes back with more."""
+    def _has_extended_table(self) -> bool:
+        """Returns whether the attempt read the file and wrote it back with more, as with a results.csv."""
         name = os.path.basename(self._path)
         state = ledger.state_of(self._path)
         if not (self.rewrite and self.rewrite["replaced"] and state) or kinds.looks_like_checkpoint(name):
             return False
-        if kinds.looks_like_results(name):  # a results table need not have grown, as when each run updates its own row
+        # A file named like results need not grow, since a run may only update its own row.
+        if kinds.looks_like_results(name):
             return bool(state[0] >= self.rewrite["replaced"][0] / 2)
         before = self.rewrite["words"]
         now = contents.words_in(self._path)
@@ -143,8 +160,11 @@ class SharedFile:
             return False
         return len(now.intersection(before)) >= _KEPT_SHARE * len(before)
 
-    def _has_made_it_alike(self, lines: list[Line]) -> bool:
-        """Returns whether another run's version was moved out of its way, and it has made the very same."""
+    def _has_rebuilt_same_file(self, lines: list[Line]) -> bool:
+        """Returns whether this attempt wrote the same contents as another run, whose copy isorun moved away.
+
+        If so, the file is a cache that every run builds alike, and is safe to share.
+        """
         moved = (line["displaced"] for line in lines if "displaced" in line and line["run"] != self._settings.run)
         return self.was_written and any(contents.is_same(version, contents.digest(self._path)) for version in moved)
 

@@ -1,4 +1,7 @@
-"""Moves files out of a run's way, into `displaced/` in the output folder. Only links are deleted."""
+"""Moves files that a run must not start from into `displaced/` in the output folder.
+
+Symbolic links are deleted instead. No other file is.
+"""
 
 import contextlib
 import os
@@ -14,9 +17,9 @@ FOLDER = "displaced"
 
 
 def displace_run_folder(output: Path, run_dir: str, attempt: int) -> None:
-    """Moves a discarded attempt's folder aside.
+    """Moves a run's folder aside, after an attempt was discarded for using another run's file.
 
-    What it saved may come from another run's weights, so the next must not resume from it.
+    That attempt's checkpoints may be based on the other run's weights, so the next attempt must not resume from them.
     """
     if (output / run_dir).is_dir() and any((output / run_dir).iterdir()):
         (output / FOLDER).mkdir(mode=0o700, exist_ok=True)
@@ -24,7 +27,11 @@ def displace_run_folder(output: Path, run_dir: str, attempt: int) -> None:
 
 
 def displace_others_files(settings: FileSettings, families: Collection[str]) -> None:
-    """Moves away the files that other runs left at these paths, together with the rest of each checkpoint's folder."""
+    """Moves the files that other runs wrote, and that match `families`, into `displaced/`.
+
+    A family is a path with `#` for each number, such as `ckpt-#.pt`. If it lies in a checkpoint's folder, their other
+    files in that folder move too.
+    """
     folders = {os.path.dirname(family) for family in families}
     folders = {folder for folder in folders if kinds.looks_like_checkpoint(os.path.basename(folder))}
     ours = {*settings.earlier_attempts, *settings.ancestors}
@@ -49,12 +56,14 @@ def displace_others_files(settings: FileSettings, families: Collection[str]) -> 
             book.delete()
             book.append({"by": settings.attempt, "displaced": digest, "run": write["run"]})
             if os.path.dirname(family) in folders and "#" in os.path.basename(os.path.dirname(family)):
-                with contextlib.suppress(OSError):  # a script may take an empty checkpoint-500 for a checkpoint
+                # Remove the folder if it is now empty, or a script might try to resume from an empty checkpoint-500.
+                with contextlib.suppress(OSError):
                     os.rmdir(os.path.dirname(path))
 
 
 def _move(path: str, folder: Path, name: Path) -> None:
-    if os.path.islink(path):  # delete a link, since the output folder must not lead elsewhere
+    # Delete a link rather than move it, so that the output folder gets no link to a place outside it.
+    if os.path.islink(path):
         os.unlink(path)
         return
     folder.mkdir(mode=0o700, exist_ok=True)

@@ -12,7 +12,8 @@ from isorun.study.code_versions import package_name
 def versions_of(modules: Collection[str], installed: dict[str, list[str]]) -> dict[str, str]:
     """Returns the version of each package that provides one of the modules.
 
-    `installed` has each folder of packages, with the names that its metadata folders had when the run began.
+    `installed` maps each site-packages folder to the metadata folders that it held when the run began, such as
+    `torch-2.4.0.dist-info`.
     """
     versions: dict[str, str] = {}
     for site, folders in installed.items():
@@ -26,7 +27,8 @@ def versions_of(modules: Collection[str], installed: dict[str, list[str]]) -> di
 @functools.cache
 def _modules_of(site: str, folder: str) -> frozenset[str]:
     name = folder.partition("-")[0]
-    # If the package has been upgraded since, its modules most likely have the same names.
+    # If the package was upgraded after the run began, its metadata folder is gone. Use the new version's, which most
+    # likely lists the same modules.
     for path in [
         Path(site, folder),
         *([] if os.path.exists(f"{site}/{folder}") else Path(site).glob(f"{name}-*-info")),

@@ -1,4 +1,7 @@
-"""An attempt's log of files: the node begins it, each Python of the attempt adds to it, and here it is read."""
+"""Creates and reads the log of the files that an attempt opens.
+
+The node creates the log, and each Python process of the attempt appends to it.
+"""
 
 import contextlib
 import json
@@ -15,13 +18,14 @@ from isorun.files.clashes import Event, SharedFile
 from isorun.model.file_use import Clash, FileSettings, FileUse, KnownCode, Overwrite, family_of
 from isorun.worker.files import kinds
 
-_CONFIGS_BEFORE_DATA = 10  # after this many files with a config's suffix, further ones are taken for a data set
+# If a run opens more files than this with one suffix, such as .json, the rest count as data and not as code.
+_CONFIGS_BEFORE_DATA = 10
 
 
 def begin_log(settings: FileSettings, known: KnownCode) -> None:
     """Starts an attempt's log of opened files.
 
-    It begins with the settings, so that it can be read after its node is gone.
+    The first line holds `settings` and `known`, so that `read_log` needs nothing else, even if the node has died.
     """
     CodeArchive(Path(settings.output)).create()
     Path(settings.ledgers).mkdir(mode=0o700, exist_ok=True)
@@ -41,7 +45,8 @@ def read_log(log: str, *, has_failed: bool) -> FileUse:
     shared = _shared_files(events, settings, shown)
     findings = []
     for file in shared.values():
-        with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+        # A full disk can be ignored here, since the next write to the journal reports it.
+        with contextlib.suppress(OSError):
             findings.append(file.judge(has_failed=has_failed))
             file.close()
     written = {path for path, file in shared.items() if file.was_written}
@@ -81,7 +86,7 @@ def _shared_files(events: list[Event], settings: FileSettings, shown: Callable[[
 
 
 def _code(events: list[Event], settings: FileSettings) -> dict[str, str]:
-    """Returns each file's hash as it was first used, by its absolute path."""
+    """Returns the absolute path of each code file that the attempt used, with its hash at first use."""
     data_suffixes = tuple(event["data_suffix"] for event in events if "data_suffix" in event)
     used: dict[str, str] = {}
     counts: Counter[str] = Counter()
@@ -100,9 +105,10 @@ def _code(events: list[Event], settings: FileSettings) -> dict[str, str]:
 
 
 def _was_rewritten_by_command(path: str, hash: str, settings: FileSettings) -> bool:
-    """Returns whether a program other than Python changed this config during the run.
+    """Returns whether a config that the command names has changed or gone since the run started.
 
-    If so, its snapshot is dropped, and later runs get the file as it is now.
+    Python never opened it as code, so another program probably wrote it. Its copy in the sweep's code snapshot is then
+    deleted, so that later runs get the file as it is now.
     """
     if not path.endswith(kinds.CONFIG_SUFFIXES) or kinds.hash_of(kinds.read_code(path) or b"") == hash:
         return False
@@ -120,7 +126,8 @@ def _could_pass_for_code(path: str, settings: FileSettings) -> bool:
 def _packages(events: list[Event]) -> dict[str, str]:
     """Returns the versions of Python and of the packages that the run imported.
 
-    A command may start several Pythons. Where they differ, the last one's count, as a launcher comes first.
+    A command may use several Python environments. Where their versions differ, the last to start wins, since a launcher
+    starts before the training.
     """
     modules = {event["module"] for event in events if "module" in event}
     pythons = {event["prefix"]: event for event in events if "python" in event}
