@@ -1,1 +1,1 @@
-"""From what a run prints and logs to numbers. Nodes use it while a run is alive, and the results afterwards."""
+"""Turns what a run prints and logs into numbers, both while it runs and when results are read later."""

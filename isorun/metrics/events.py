@@ -1,6 +1,6 @@
-"""Reads the scalars out of one TensorBoard event, so that nothing needs to be installed for that.
+"""Reads the scalars out of one TensorBoard event, without needing TensorBoard or protobuf.
 
-An event is a protocol buffer. The numbers of its fields are those of TensorFlow's event.proto, summary.proto and
+An event is a protocol buffer. The field numbers below come from TensorFlow's event.proto, summary.proto and
 tensor.proto, and never change.
 """
 

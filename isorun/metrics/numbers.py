@@ -6,12 +6,13 @@ from typing import Any
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _THOUSANDS_AFTER_A_LABEL = re.compile(rf"(?<=[ =:]){_THOUSANDS.pattern}(?!,?\.?\d)")
-# How torch, NumPy, JAX and TensorFlow print one number. `\S+` stops at the space before `device=` or `dtype=`.
+# Matches one number as torch, NumPy, JAX or TensorFlow prints it, such as `tensor(0.31, device='cuda:0')`. The end is
+# optional, since a user's `\S+` captures only `tensor(0.31,`.
 _WRAPPED = re.compile(
     r"(?:[\w.]*(?:[Tt]ensor|[Aa]rray|float|int|Float|Decimal)\w*\()?(?P<open>\[*)'?"
     r"(?P<number>[^\s,()\[\]']+)'?(?P<close>\]*)(?:\)|,(?: \w+=.*)?)?[,;.)}]*"
 )
-# Numbers of which a pattern such as `([\d.]+)` matches only a part, or nothing.
+# Numbers such as 1e-05, nan and inf, of which a user's pattern such as `([\d.]+)` matches only a part, or nothing.
 _UNUSUAL = re.compile(r"(?<![\w.])(?:\d+\.?\d*[eE][-+]\d+|\d+\.\d+[eE]\d+|nan|NaN|inf|Inf)(?!\w)")
 
 
@@ -20,7 +21,8 @@ def find_value(pattern: re.Pattern[str], line: str) -> Any:
     unusual = [number.span() for number in _UNUSUAL.finditer(line)]
     span = _last_capture(pattern, line)
     if span is None and unusual:
-        # With plain numbers of the same lengths in their places, a match tells which of them the pattern is for.
+        # Replace each unusual number with a plain one of the same length (`nan` with `0.0`) and match again. The match
+        # shows which of them the pattern was meant to capture.
         plain = _UNUSUAL.sub(lambda number: "0.".ljust(len(number[0]), "0"), line)
         span = _last_capture(pattern, plain)
         span = span if span and any(start < span[1] and span[0] < end for start, end in unusual) else None
@@ -36,10 +38,10 @@ def find_value(pattern: re.Pattern[str], line: str) -> Any:
 
 
 def as_value(text: str) -> Any:
-    r"""Returns a number where the text is one, allowing for the punctuation and the wrappers that `\S+` picks up."""
+    """Returns the number in a captured text, such as `0.31,` or `tensor(0.31)`, or else the text itself."""
     bare = text.strip().rstrip(",;)]}%").strip("'\"").removesuffix(".")
     wrapped = _WRAPPED.fullmatch(text.strip()) if "(" in text or "[" in text else None
-    # Unbalanced brackets mean that the number is the first of a list.
+    # With unbalanced brackets, as in `[0.3,`, the number is only the first of a list, so do not unwrap it.
     if wrapped and len(wrapped["open"]) == len(wrapped["close"]):
         bare = wrapped["number"]
     for parse in (int, float):
@@ -52,6 +54,7 @@ def _last_capture(pattern: re.Pattern[str], line: str) -> tuple[int, int] | None
     if not (matches := [match for match in pattern.finditer(line) if match[1]]):
         return None
     start, end = (last := matches[-1]).span(1)
-    # `([\d.]+)` stops at the comma of 3,123.45. A pattern that goes on past that comma reads a list.
+    # `([\d.]+)` captures only the 3 of 3,123.45, so extend the capture to the whole number. But not if the pattern
+    # itself goes on past the comma: then the comma separates values.
     whole = _THOUSANDS_AFTER_A_LABEL.match(line, start) if end == last.end() and line[end : end + 1] == "," else None
     return whole.span() if whole else (start, end)

@@ -22,10 +22,12 @@ from isorun.model.patterns import as_written, fallback_in
 _CHUNK = 256 << 10
 _SLICE_SECONDS = 0.1
 
-# A pattern's cost is counted in ticks of CPU time, so a busy machine skips no more lines than an idle one.
+# A slow pattern skips lines. Its time is counted in ticks of CPU time, not wall time, so that a busy machine skips no
+# more lines than an idle one.
 _TICK_SECONDS = 0.005
 _TICKS_PER_LINE = 100
-_SPARE_TICKS = 400  # once a pattern has spent this many ticks on slow lines, it gets only a tick or two for each line
+# A pattern's total allowance for slow lines. Once it is spent, the pattern skips any line that takes two ticks.
+_SPARE_TICKS = 400
 
 
 class PatternProgress(Struct):
@@ -72,9 +74,9 @@ class PatternReader:
         return points
 
     def note_logged(self, point: dict[str, Any]) -> None:
-        """Notes a point that the run logged itself.
+        """Takes note of a point that the run logged directly, rather than printed.
 
-        If it has the objective, the printed output need not be searched for that.
+        If the point has the objective, the default pattern that looks for the objective in printed text is dropped.
         """
         if self._fallback in point:
             self._patterns.pop(self._fallback or "", None)
@@ -93,7 +95,7 @@ class PatternReader:
             yield
 
     def _read_chunk(self, *, last: bool) -> bool:
-        """Reads the next piece of the log. Returns whether more may follow at once."""
+        """Reads the next piece of the log. Returns whether the piece was full, so that more may be waiting."""
         data = os.pread(self._log, _CHUNK, self._offset)
         self._offset += len(data)
         for line in self._screen.feed(data, last=last and len(data) < _CHUNK):
@@ -120,7 +122,7 @@ class PatternReader:
 
     def _on_timer_tick(self, number: int, frame: FrameType | None) -> None:
         self._ticks += 1
-        # One tick can hit any line by chance, so wait for a second.
+        # Even a fast match can be hit by one tick, so count a line as slow only from its second tick.
         if (name := self._matching) is not None and self._ticks > 1:
             spent = self._progress.slow_ticks[name] = self._progress.slow_ticks.get(name, 0) + 1
             if self._ticks > _TICKS_PER_LINE or spent > _SPARE_TICKS:
@@ -129,9 +131,9 @@ class PatternReader:
 
 
 def pattern_warnings(patterns: dict[str, str], progress: PatternProgress, *, is_complete: bool) -> list[AttemptWarning]:
-    """Returns warnings about patterns that failed.
+    """Returns warnings about patterns that were too slow, or that matched no line.
 
-    `is_complete` means that the run ended well and all of its log has been read.
+    The latter need `is_complete`, which means that the run ended well and all of its log has been read.
     """
     fix = r"begin it with literal text, as in 'loss (\S+)', and nest no repeats"
     slow = (

@@ -8,7 +8,7 @@ from isorun.model.output import without_colour
 
 _LONGEST_LINE = 10_000
 _CARRIAGE_RETURN_NEWLINE = re.compile(rb"\r{1,2}\n")
-_CURSOR_UP = b"\x1b[A"  # tqdm ends each frame of an inner bar with it
+_CURSOR_UP = b"\x1b[A"  # tqdm prints this after each update of a nested progress bar
 
 
 class ScreenLine(NamedTuple):
@@ -29,7 +29,8 @@ class Screen:
     def feed(self, data: bytes, *, last: bool = False) -> list[ScreenLine]:
         """Returns the lines that `data` adds to the screen.
 
-        A progress bar's frame comes at once, marked as overwritten, and again as a line if it stays.
+        Text that ends in a carriage return, such as a progress bar's update, is returned at once and marked as
+        overwritten. If a newline then leaves it on the screen, it is returned again as an ordinary line.
         """
         pieces = self._buffer.feed(_CARRIAGE_RETURN_NEWLINE.sub(b"\n", data).replace(b"\r", b"\r\n"))
         lines: list[ScreenLine] = []
