@@ -1,4 +1,7 @@
-"""One param of a search's space. A position from 0 to 1 stands for each of its values."""
+"""The values that a search can give one param: a list of choices, or a range.
+
+Each value maps to a position from 0 to 1, so that a search can treat all params alike.
+"""
 
 import bisect
 import functools
@@ -62,7 +65,8 @@ class Choice(_Axis, frozen=True):
     def position_of(self, value: Any) -> float | None:
         """Returns where a value lies among the choices, from 0 to 1.
 
-        A number that is no longer listed lies between its neighbours.
+        A number that is not among them, as after an edit of the sweep file, is placed between the two nearest choices.
+        Any other unknown value gives None.
         """
         if (at := self.index(value)) is not None:
             return (at + 0.5) / len(self.choices)
@@ -77,7 +81,7 @@ class Range(_Axis, frozen=True):
 
     @property
     def size(self) -> int:
-        """Returns how many values it has. Without a step, a lower bound."""
+        """Returns how many values the range has. Without a step, returns 1000 as a low estimate."""
         return self._last_step + 1 if self.step else 10 ** (_DIGITS - 1)
 
     def __contains__(self, value: Any) -> bool:
@@ -102,16 +106,20 @@ class Range(_Axis, frozen=True):
         return min(max(round(value, _DIGITS - 1 - math.floor(math.log10(width))), self.low), self.high) + 0.0  # no -0.0
 
     def position_of(self, value: Any) -> float | None:
-        """Returns where a value lies in the range, from 0 to 1, or beyond for a value from a wider range."""
+        """Returns where a value lies in the range, from 0 to 1.
+
+        A value outside the range, as after the user has narrowed it, gives a position below 0 or above 1.
+        """
         if not is_number(value) or (self.log and value <= 0):
             return None
         start, end = self._ends()
         return float((math.log(value) if self.log else value) - start) / (end - start)
 
     def _ends(self) -> tuple[float, float]:
-        """Returns the ends of the range on the scale that is sampled.
+        """Returns the ends of the interval to sample from, as logarithms if `log` is set.
 
-        With steps, the first and last values get as wide a share as the others.
+        With a `step`, each end is widened by about half a step. Otherwise rounding would pick the first and last values
+        only half as often.
         """
         low, high = self.low, self.high
         if self.step:
@@ -126,7 +134,8 @@ class Range(_Axis, frozen=True):
     def _after_steps(self, count: int) -> float:
         """Returns `low` plus `count` steps.
 
-        It uses decimals, so that three steps of 0.1 give the same run id as a grid's 0.3.
+        It uses `Decimal`, so that three steps of 0.1 give 0.3 and not 0.30000000000000004. The run then has the same id
+        as one with 0.3 in a `grid`.
         """
         return type(self.low)(Decimal(repr(self.low)) + count * Decimal(repr(self.step)))
 

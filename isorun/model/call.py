@@ -1,4 +1,4 @@
-"""What one `isorun run` asks of a sweep."""
+"""The work that one `isorun run` command adds to a sweep."""
 
 from msgspec import Struct
 

@@ -1,8 +1,10 @@
-"""The lines of journal.jsonl. Released folders hold these for good: add fields with defaults, and change none.
+"""The kinds of line in journal.jsonl.
 
-A new entry or status needs a new `FORMAT`, so that earlier releases refuse the folder and do not misread it.
+Output folders from earlier releases must stay readable, so give each new field a default, and never change an existing
+field. A new entry or status needs a new `FORMAT`, so that earlier releases refuse the folder and do not misread it.
 
-Every path is relative to the journal's folder, and every time is in seconds since the epoch.
+Every path is relative to the journal's folder, and every time is in seconds since the epoch. "From format 2" means that
+journals of an earlier `FORMAT` lack the entry or field.
 """
 
 import re
@@ -44,13 +46,16 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     swept: tuple[str, ...]
     dir: str
     # The fields below were added in format 2.
-    experiment: str | None = None  # a hash of what else its id depends on
+    # The experiment's identity hash, which covers all that decides its results besides the params.
+    experiment: str | None = None
     parent: str | None = None
-    parent_params: Params = {}  # the params that tell its parent apart from other parents
+    # The parent run's params that differ from those of the stage's other parents, for the label.
+    parent_params: Params = {}
     # The fields below were added in format 3.
     version: Any = None
-    looks: int = 1  # how many times a race may compare its setting with the others
-    from_best: tuple[str, ...] = ()  # params that hold `{parent.best...}`. They differ between seeds of one setting
+    looks: int = 1  # the most times that `seeds: {min, max}` compares this run's setting with the others
+    # Names of the params that are filled in from `{parent.best...}`, and so can differ between seeds of one setting.
+    from_best: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, run: Run) -> "RunPlanned":
@@ -88,14 +93,14 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
 
 
 class RunsListed(_Entry, frozen=True, tag="listed"):
-    """The sweep file's runs in their order, whenever that changes."""
+    """The ids of the sweep's runs in order, and its objective. Written whenever either changes."""
 
     ids: list[str]
     objective: Objective | None
 
 
 class SettingProposed(_Entry, frozen=True, tag="proposed"):
-    """A search has proposed a setting, whose runs join the end of the list. From format 2."""
+    """A search has proposed a setting, whose runs are appended to the sweep's list of runs. From format 2."""
 
     id: str  # the id that a run with just these params would have
     experiment: str
@@ -106,23 +111,26 @@ class SettingProposed(_Entry, frozen=True, tag="proposed"):
 
 
 class RunsAdded(_Entry, frozen=True, tag="added"):
-    """A stage has made runs, which join the end of the list. From format 2."""
+    """A stage has made runs, which are appended to the sweep's list of runs. From format 2."""
 
     ids: list[str]
 
 
 class SeedsRaised(_Entry, frozen=True, tag="seeds"):
-    """A race gives a setting this many seeds. From format 3."""
+    """`seeds: {min, max}` has raised a setting's number of seeds to `count`. From format 3."""
 
     first: str  # the id of the setting's run with the first seed
     count: int
 
 
 class SettingsRanked(_Entry, frozen=True, tag="ranked"):
-    """All runs of this name have ended, and stages with `top` take their parents from these. From format 2."""
+    """The best settings of the experiment `name`, recorded once all of its runs have ended.
+
+    Stages with `top` take their parents from `best`. From format 2.
+    """
 
     name: str
-    best: list[list[str]]  # each setting's finished runs, the best first
+    best: list[list[str]]  # for each setting, best setting first, the ids of its finished runs
 
 
 class RunsSuperseded(_Entry, frozen=True, tag="superseded"):
@@ -152,7 +160,7 @@ class AttemptStarted(_Entry, frozen=True, tag="started"):
     code_file: str | None
     gpu_total: int | None = None
     host_cap: int | None = None
-    job: str | None = None  # the Slurm job's id, for an attempt that srun started
+    job: str | None = None  # the id of the Slurm job that ran it, or "ssh" or "ray" on those backends
     settings: MemorySettings = field(default=MemorySettings(), name="tuning")
     changes: Params = {}  # params that OOM recovery has changed
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
@@ -163,7 +171,7 @@ class AttemptStarted(_Entry, frozen=True, tag="started"):
 
 
 class AttemptWarned(_Entry, frozen=True, tag="warned"):
-    """A warning about an attempt that is still running. The warnings of its ending replace it."""
+    """A warning about an attempt that is still running. Those in `AttemptConcluded` later replace it."""
 
     id: str
     warning: AttemptWarning = field(name="note")
@@ -177,7 +185,10 @@ class EarlyStopDecided(_Entry, frozen=True, tag="early_stop"):
 
 
 class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
-    """The end of a run's latest attempt. In format 1, a second one for the same attempt corrects the first."""
+    """The end of a run's latest attempt.
+
+    In format 1 an attempt can have two of these entries, and the second corrects the first.
+    """
 
     id: str
     verdict: Verdict
@@ -188,7 +199,8 @@ class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
     usage: PeakMemory = PeakMemory()
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
     oom_details: OomDetails | None = field(default=None, name="shortage")
-    log: str | None = None  # the log's path identifies the attempt, in case the journal's line for its start is damaged
+    # The attempt's log path, which identifies the attempt if its `AttemptStarted` line is damaged.
+    log: str | None = None
     log_is_read: bool = True  # the metric patterns have read the log to its end
     stopped_early: bool = False  # early stopping ended it. From format 2
     # The fields below were added in format 3.
@@ -197,7 +209,10 @@ class AttemptConcluded(_Entry, frozen=True, tag="concluded"):
 
 
 class LogReread(_Entry, frozen=True, tag="reread"):
-    """An ended attempt's metrics, after its log was read with other patterns, or to its end. From format 2."""
+    """An ended attempt's new metrics, after its log was read again. From format 2.
+
+    That happens if the `metrics` patterns were edited, or the log had not been read to its end.
+    """
 
     id: str
     log: str
@@ -229,21 +244,25 @@ class PackagesRecorded(_Entry, frozen=True, tag="packages"):
 
 
 class ChangesIgnored(_Entry, frozen=True, tag="ignored"):
-    """The sweep file's `ignore_changes`, whenever that changes. From format 3."""
+    """The sweep file's `ignore_changes` list. Written whenever the list changes. From format 3."""
 
     names: list[str]
 
 
 class FileShared(_Entry, frozen=True, tag="shared"):
-    """Runs replace each other's file outside their folders. From format 3."""
+    """Runs were found to overwrite the same file outside their folders, such as `./best.pt`. From format 3."""
 
-    family: str  # the file's path, as `family_of` gives it
-    experiments: list[str]  # the experiments whose runs must now take turns
-    is_inherited: bool = False  # a run that finds another's file there starts from it
+    family: str  # the file's path with `#` for each number, such as `ckpt-#.pt`
+    experiments: list[str]  # the experiments whose runs must now take turns instead of running at the same time
+    # True if a run starts from the file that an earlier run left there, as by resuming from it.
+    is_inherited: bool = False
 
 
 class SharingEnded(_Entry, frozen=True, tag="unshared"):
-    """A run of this experiment has finished without writing such a file. From format 3."""
+    """This experiment's runs need no longer take turns. From format 3.
+
+    One of them has finished without writing any file that `FileShared` named.
+    """
 
     experiment: str
 
@@ -262,35 +281,40 @@ class RunOutputsFound(_Entry, frozen=True, tag="outputs"):
 
 
 class RunCancelled(_Entry, frozen=True, tag="cancelled"):
-    """A run that was not running is not to run."""
+    """A run was cancelled while it was not running."""
 
     id: str
 
 
 class CancelRequested(_Entry, frozen=True, tag="cancel_requested"):
-    """A running attempt is to be the run's last, and `cancelled` unless it finishes first. From format 2."""
+    """A run was cancelled while an attempt was running. From format 2.
+
+    It gets no further attempt, and ends as `cancelled` unless this attempt finishes first.
+    """
 
     id: str
 
 
 class ProfileUpdated(_Entry, frozen=True, tag="learnt"):
-    """All that is now known about a group of runs that need the same memory."""
+    """The new `MemoryProfile` of a group of runs that need the same memory. It replaces the previous one."""
 
     group: str
     profile: MemoryProfile = field(name="lesson")
 
 
 class RunsReset(_Entry, frozen=True, tag="reset"):
-    """These runs begin anew, and their output goes to `aside`."""
+    """`--fresh` starts these runs from scratch. Their old output is moved to the folder `aside`."""
 
     ids: list[str]
     aside: str
-    moved: bool = True  # whether the folders had moved already. From format 2 they move afterwards
+    # True in format 1, which moved the folders before writing this entry. Later formats move them afterwards, then
+    # write `OutputMoved`.
+    moved: bool = True
     settings: list[str] = []  # the search proposals to forget. From format 2
 
 
 class OutputMoved(_Entry, frozen=True, tag="moved"):
-    """The files of the last reset have all moved. From format 2."""
+    """All the old output of the last `RunsReset` has been moved to its `aside` folder. From format 2."""
 
 
 class ExperimentCancelled(_Entry, frozen=True, tag="experiment_cancelled"):

@@ -10,25 +10,25 @@ class SweepError(Exception):
 
 
 class UsageError(SweepError):
-    """The file or the call is wrong, and nothing ran."""
+    """The sweep file, the command line or the Python call is wrong, and nothing ran."""
 
     exit_code = 2
 
 
 class FatalError(SweepError):
-    """The machine is in the way: a full disk, a broken driver, no GPU left."""
+    """A problem with the machine stops the sweep, such as a full disk, a broken driver or no GPU left."""
 
     exit_code = 3
 
 
 class AlreadyRunning(SweepError):
-    """Another isorun has this sweep."""
+    """Another isorun process is already running this sweep."""
 
     exit_code = 4
 
 
 class LockLost(AlreadyRunning):
-    """The output folder was taken away from a sweep that was running."""
+    """A running sweep has lost its lock on the output folder."""
 
 
 def describe_os_error(error: OSError) -> str:

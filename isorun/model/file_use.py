@@ -8,12 +8,12 @@ from msgspec import Struct
 ClashKind = Literal[
     "replaced",  # it saved a file, and read it back after another run had replaced it
     "inherited",  # it began from a file that another run had left
-    "lost",  # what it should have read, a parent's file or the user's own, has been overwritten for good
+    "lost",  # another run has overwritten the file that it should have read: its parent's, or the user's original
 ]
 
 
 class FileSettings(Struct, frozen=True):
-    """What each Python of an attempt needs in order to log the files that it uses. These paths are absolute."""
+    """What each Python process of an attempt needs to log the files that it opens. Paths are absolute."""
 
     log: str
     ledgers: str
@@ -35,18 +35,21 @@ class FileSettings(Struct, frozen=True):
 
 
 class KnownCode(Struct, frozen=True):
-    """The files that an attempt uses although no Python may open them, by absolute path and each with its hash."""
+    """Files that count as an attempt's code even if Python never opens them, such as a shell script.
+
+    Both fields map an absolute path to the file's hash.
+    """
 
     certain: dict[str, str] = {}  # its entry or script, and its `config_file`
-    mentioned: dict[str, str] = {}  # files that its command or a shell script names, and so may read or write
+    mentioned: dict[str, str] = {}  # files named in its command or shell script, which could be inputs or outputs
 
 
 class Clash(Struct, frozen=True, omit_defaults=True):
     kind: ClashKind
     path: str
-    other_run: str | None  # None if it was no run of this sweep
+    other_run: str | None  # the run that wrote the file. None if the writer was not a run of this sweep
     is_proven: bool = True  # the other run's version is known to differ
-    # No clash if the other run had ended by this time, since it cannot have been writing then.
+    # If the other run had ended by this time, it cannot have been writing the file, and the clash is dismissed.
     unless_ended_by: float | None = None
 
 
@@ -59,7 +62,7 @@ class Overwrite(Struct, frozen=True, omit_defaults=True):
 
 
 class FileUse(Struct, frozen=True, omit_defaults=True):
-    fingerprint: str | None = None  # a hash of all the hashes in `code`
+    fingerprint: str | None = None  # a hash of `code`, both its paths and its hashes
     code: dict[str, str] = {}  # path → hash
     environment: str | None = None  # tells one installation of Python from another
     packages: dict[str, str] = {}  # name → version

@@ -1,4 +1,7 @@
-"""The journal, replayed. The scheduler and the results both read it."""
+"""The state of a sweep and its runs, built by applying the journal's entries in order.
+
+Both the scheduler and the commands that show results read it.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -106,12 +109,18 @@ class RunHistory(Struct, gc=False):
 
     @property
     def round(self) -> list[AttemptHistory]:
-        """Returns the attempts since the user last asked for this run. Retries are counted among these."""
+        """Returns the attempts since the run last got a full set of retries, as with `--retry-failed`.
+
+        Only these count against `retries`.
+        """
         return self.attempts[self.round_start :]
 
     @property
     def discarded(self) -> int:
-        """Returns how many of the first attempts are discarded, because the last of them read another run's file."""
+        """Returns how many attempts, counting from the first, are discarded.
+
+        An attempt that read another run's file is discarded, along with all attempts before it.
+        """
         for count in range(len(self.attempts), 0, -1):
             if (end := self.attempts[count - 1].end) and end.verdict.is_discarded:
                 return count
@@ -138,7 +147,10 @@ class RunHistory(Struct, gc=False):
 
     @property
     def settings(self) -> MemorySettings | None:
-        """Returns the batch and allocator settings that the next attempt continues with, unless it begins a round."""
+        """Returns the batch and allocator settings that the next attempt continues with.
+
+        Returns None if the run has not started yet, or was queued again with a full set of retries.
+        """
         if self.queued:
             return self.queued.settings
         return self.attempts[-1].start.settings if self.attempts else None
@@ -156,14 +168,16 @@ class SweepHistory:
         self.packages: dict[str, PackagesRecorded] = {}  # by fingerprint
         self.ignored_changes: list[str] = []
         self.shared_files: set[str] = set()  # path patterns of all the files that runs have been seen to share
-        # Experiment → shared file's pattern → whether runs start from it.
+        # The experiments whose runs must take turns because they write the same file: identity hash → the file's path
+        # pattern → whether a run starts from what an earlier run left there.
         self.taking_turns: dict[str, dict[str, bool]] = {}
         self.seed_counts: dict[str, int] = {}  # how many seeds each setting of a race has, by the id of its first run
         self.cancelled_experiments: set[str] = set()  # identity hashes
         self.rankings: dict[str, list[list[str]]] = {}
-        self.superseded: set[str] = set()  # runs that were ever superseded; they may have been listed again since
+        # Stage runs whose parent ever dropped out of the `top`. Some may since be back in `listed`.
+        self.superseded: set[str] = set()
         self.profiles: dict[str, MemoryProfile] = {}
-        # Where `--fresh` is moving old runs to, and those runs.
+        # While `--fresh` is moving old output away: the folder that it goes to, and the runs' old histories.
         self.unfinished_move: tuple[str, list[RunHistory]] | None = None
         self.run_outputs: set[str] = set()
         self.has_deletions = False
@@ -205,10 +219,12 @@ class SweepHistory:
                 run = self.runs[entry.id]
                 run.attempts.append(AttemptHistory(entry))
                 run.deleted = ()
-                run.queued = self.unfinished_move = None  # nothing starts before a move has finished
+                # An attempt starts only after `--fresh` has moved the old output, so that move is done.
+                run.queued = self.unfinished_move = None
             case AttemptConcluded():
                 run = self.runs[entry.id]
-                # The journal's line for this attempt's start is damaged.
+                # A different log means that this attempt's `AttemptStarted` line was damaged. Rebuild it from the
+                # previous attempt's.
                 if entry.log and entry.log != (start := run.attempts[-1].start).log:
                     metrics = f"{entry.log.removesuffix('.log')}.metrics.jsonl"
                     run.attempts.append(AttemptHistory(structs.replace(start, log=entry.log, metrics=metrics)))
@@ -299,12 +315,15 @@ class SweepHistory:
         return found
 
     def all_runs(self) -> list[RunHistory]:
-        """Returns the sweep file's runs in its order, then those that ran and have since left it."""
+        """Returns the sweep's current runs in order, then those that ran but are no longer in the sweep file."""
         listed = dict.fromkeys(id for id in self.listed if id in self.runs)
         gone = (run for id, run in self.runs.items() if run.attempts and id not in listed)
         return [*(self.runs[id] for id in listed), *gone]
 
 
 def _curve_of_format_2(run: RunHistory, metrics: MetricSummary) -> CurveSummary | None:
-    """Returns a run's curve summary from format 2, which is known only if the run had a single attempt."""
+    """Returns a run's curve summary from a format 2 journal, or None if it had several attempts.
+
+    Format 2 summarized each attempt separately, and such summaries cannot be joined.
+    """
     return metrics.objective if len(run.attempts) == 1 else None

@@ -5,14 +5,14 @@ from msgspec import Struct
 DeviceId = int | str  # an nvidia-smi index, or the start of a UUID
 
 LOCAL_HOST = "local"
-REPLACEMENTS = 3  # how often each node of a cluster may be replaced while no run ends
+REPLACEMENTS = 3  # how many replacements of lost nodes are allowed, per node, before some run has to end
 
 
 class SlurmConfig(Struct, frozen=True):
     """The jobs to ask Slurm for, one for each node."""
 
     nodes: int
-    gpus_per_node: int | None  # None for what the widest run needs
+    gpus_per_node: int | None  # None means the most GPUs that any one run needs
     partition: str | None
     time: float | None
     options: tuple[str, ...]
@@ -22,8 +22,8 @@ class SlurmConfig(Struct, frozen=True):
 
 class RayConfig(Struct, frozen=True):
     address: str | None
-    gpus: int | None  # the most to hold. None for all that are free
-    gpus_per_node: int | None  # None for what the widest run needs
+    gpus: int | None  # the most GPUs to reserve in the Ray cluster. None means all that are free
+    gpus_per_node: int | None  # None means the most GPUs that any one run needs
 
 
 class Host(Struct, frozen=True):

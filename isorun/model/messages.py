@@ -13,7 +13,7 @@ from isorun.model.plan import Objective, StartMethod
 from isorun.model.timeline import MemorySample
 from isorun.model.units import show_size
 
-SSH, RAY = "ssh", "ray"  # used in place of a Slurm job id
+SSH, RAY = "ssh", "ray"  # the value of a node's or attempt's `job` on these backends, where a Slurm node has its job id
 MAX_STANDBYS = 8  # the most warm workers that a node keeps ready
 
 StopReason = Literal[
@@ -38,7 +38,7 @@ class Gpu(Struct, frozen=True):
     index: int
     uuid: str
     name: str
-    total: int | None  # usable memory in bytes. A GPU with none of its own uses the host's
+    total: int | None  # usable memory in bytes. For a GPU with no memory of its own, this is the host's RAM
 
     @property
     def is_mig(self) -> bool:
@@ -56,7 +56,10 @@ class Gpu(Struct, frozen=True):
 
 
 def hardware_of(gpus: Sequence[Gpu]) -> str:
-    """Returns a name for this kind of GPU, going by the smallest of several. Journals hold these names."""
+    """Returns the name and size of the smallest of these GPUs, or "CPU" if there are none.
+
+    Journals store this text, so its form must not change.
+    """
     smallest = min(gpus, key=lambda gpu: gpu.total or 0, default=None)
     return smallest.kind if smallest else "CPU"
 
@@ -66,15 +69,17 @@ class GpuStatus(Struct, frozen=True):
 
     state: GpuState = "ready"
     exclusive: bool = False  # its compute mode allows one process
-    exclusive_holder: str | None = None  # the other user's process that holds a GPU in exclusive mode
+    # Describes the process from outside this sweep that occupies a GPU in exclusive mode.
+    exclusive_holder: str | None = None
     used: int | None = None
     others: int = 0  # the part of `used` that is not this sweep's
-    holders: tuple[str, ...] = ()  # descriptions of the other users' processes
-    caller: int = 0  # the part of `others` that the sweep's own process holds, as a notebook may
+    holders: tuple[str, ...] = ()  # descriptions of the largest processes on the GPU that are not this sweep's runs
+    # The part of `others` held by the process that runs the sweep, such as a notebook that has used CUDA.
+    caller: int = 0
 
 
 class ProcessSpec(Struct, frozen=True):
-    """All that is fixed when a process starts."""
+    """The command, folder, environment and GPUs with which to start a process."""
 
     command: list[str] | None  # None for a Python worker
     cwd: str
@@ -85,7 +90,7 @@ class ProcessSpec(Struct, frozen=True):
 
 
 class PreloadSpec(Struct, frozen=True):
-    """How an entry's workers may be started ahead of time."""
+    """How to start a worker for an `entry` before its run is due, and which modules it imports meanwhile."""
 
     entry: str
     leading: tuple[str, ...]  # what the entry imports before it does anything else
@@ -105,7 +110,7 @@ class PythonEntry(Struct, frozen=True):
 
 
 class HookSettings(Struct, frozen=True):
-    """For isorun's code inside a training, be that an entry or a Python that a command starts."""
+    """Settings for the hooks that isorun installs in a training, for both `entry` and `command`."""
 
     seed: int | None
     probe_steps: int | None
@@ -120,7 +125,9 @@ class RunPaths(Struct, frozen=True):
     params: str
     ending: str  # where the node keeps `AttemptEnded` until the journal has it
     wandb_config: str | None  # the file for the params, in W&B's format
-    trainer_stop: str | None  # a Trainer makes this file, and stops once the node has written to it
+    # isorun's hook in a Lightning or transformers Trainer creates this file, and stops the training once the node
+    # writes to it.
+    trainer_stop: str | None
     config_file: str | None
 
 
@@ -156,7 +163,8 @@ class StartAttempt(Struct, frozen=True, tag=True):
     known_code: KnownCode = KnownCode()
     # The metrics files of all the run's attempts, this one's last. A probe has none.
     curve_files: list[MetricsFile] = []
-    displaces: list[str] = []  # other runs' files to move out of the way, on a node with its own copy of the project
+    # Path patterns of other runs' files to move away first, if the node has its own copy of the project.
+    displaces: list[str] = []
 
 
 class StopAttempt(Struct, frozen=True, tag=True):
@@ -175,20 +183,23 @@ class UpcomingRun(Struct, frozen=True):
 
 
 class ExpectRuns(Struct, frozen=True, tag=True):
-    """The runs that will probably start next, in place of those named before."""
+    """Tells a node which runs will probably start next, so that it can prepare warm workers.
+
+    It replaces the previous `ExpectRuns`.
+    """
 
     upcoming: list[UpcomingRun]
 
 
 class LeaseGpus(Struct, frozen=True, tag=True):
-    """The GPUs to hold against other sweeps, in place of those named before."""
+    """Tells a node which GPUs to lock, so that other sweeps stay off them. It unlocks all the others."""
 
     serial: int
     gpus: list[str]
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
-    """A remote node sends these and the sweep returns them. Without one back in time, the node ends its runs."""
+    """A remote node sends these, and the sweep echoes them. If no echo comes in time, the node ends its runs."""
 
     sent: float  # on the node's own clock, so that a delayed heartbeat gives the node no extra time
 
@@ -197,7 +208,7 @@ ToNode = StartAttempt | StopAttempt | StopEarly | ExpectRuns | LeaseGpus | Heart
 
 
 class JobGranted(Struct, frozen=True, tag=True):
-    """Slurm has started something on a node. It may yet turn out that isorun cannot run there."""
+    """Slurm has started a job on a node. isorun may still fail to start there."""
 
     node: str
     job: str
@@ -214,7 +225,7 @@ class NodeReady(Struct, frozen=True, tag=True):
     warnings: list[str]
     seconds_left: float | None = None  # until the node's own Slurm job ends
     python: str = ""  # the node's interpreter and its torch version
-    sharers: int = 1  # how many nodes may be sharing its machine's cores
+    sharers: int = 1  # how many isorun nodes could be running on this machine at once, and so share its cores
 
 
 class GpuStatuses(Struct, frozen=True, tag=True):
@@ -238,16 +249,19 @@ class Progress(Struct, frozen=True, tag=True):
 
 
 class ObjectiveReported(Struct, frozen=True, tag=True):
-    """More of a run's curve. Unlike `Progress` it is never dropped, and it comes before the attempt's ending."""
+    """New values of a running attempt's objective.
+
+    Unlike `Progress`, this message is never dropped, and it always arrives before `AttemptEnded`.
+    """
 
     run_id: str
     values: list[tuple[int, float | str]]  # (report number, value) pairs, with NaN and infinity as text
-    starts_anew: bool  # the values replace all earlier ones, as when a resumed attempt has gone back
-    inherited: int  # how many of the curve's reports earlier attempts have made
+    starts_anew: bool  # the values replace all those sent before, as when an attempt resumes from an earlier step
+    inherited: int  # how many of the curve's values come from the run's earlier attempts
 
 
 class MemoryContext(Struct, frozen=True):
-    """The memory around an attempt as it ended, in bytes."""
+    """The machine's memory, and who else was using it, when an attempt ended. Sizes are in bytes."""
 
     gpu_total: int | None = None
     gpu_others: int | None = None
@@ -267,10 +281,14 @@ class FullDisk(Struct, frozen=True):
 
 
 class ResourcesFreed(Struct, frozen=True, tag=True):
-    """An attempt that seems to have gone well has left its GPUs. Its `AttemptEnded` takes a little longer."""
+    """An attempt that seems to have succeeded has freed its GPUs, so that the next run can start.
+
+    Its `AttemptEnded` follows a little later.
+    """
 
     run_id: str
-    is_certain: bool = False  # the attempt has surely ended, and only its files are still on their way
+    # The attempt has surely ended, and the sweep is only waiting for its files from a remote node.
+    is_certain: bool = False
 
 
 class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
@@ -289,7 +307,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     exceptions: list[str] = []  # "Type: message", from the one raised last back to its first cause
     tracebacks: list[str] = []  # the stack frames of each exception
     workdir: str = ""
-    stack_summary: str = ""  # where its processes were when a time limit ended it
+    stack_summary: str = ""  # where in the code its processes were when a time limit ended it, from their stack dumps
     start_error: str | None = None
     log_tail: str = ""
     kernel_oom_kill: bool = False
@@ -298,7 +316,8 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     file_use: FileUse = FileUse()
     probe_saw: list[str] = []  # the kinds of step that a batch probe has taken
     gpu_lost: bool = False
-    suspect_gpus: list[str] = []  # GPUs to blame if the error is the hardware's. Empty if it could be any
+    # The GPUs to blame if this turns out to be a hardware error. Empty if none of its GPUs stands out.
+    suspect_gpus: list[str] = []
     gpu_fullness: float | None = None  # the share of GPU memory in use near the end, from 0 to 1
     released: bool | None = None
     usage: PeakMemory = PeakMemory()
@@ -318,7 +337,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
 
 
 class NodeSignalled(Struct, frozen=True, tag=True):
-    """The node got a signal of its own, so the runs probably did too."""
+    """The node's process received a stop signal, so its runs probably received it too."""
 
     number: int
 

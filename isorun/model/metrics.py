@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-# A point is one line of a metrics file. The keys below are not metrics. worker/client.py repeats them.
+# A point is one line of a metrics file. The keys below are bookkeeping, not metrics. worker/client.py cannot import
+# this module, and has its own copy of them.
 TIME = "_time"
 SOURCE = "_isorun_source"  # where the point came from, such as W&B. study/names.py lists the sources
 NOTE = "_isorun_note"  # a Trainer's note that it resumed: "resumed", "resumed_mid_epoch" or "trainer_resumed"
@@ -22,7 +23,7 @@ NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS, LINE, EVENTS_FILE})
 FROM_LOG = "log"  # source: one of the user's `metrics` patterns
 PRINTED = "printed"  # source: the objective, found in the printed output by its name
 OVERWRITTEN = "frame"  # source: a frame of a progress bar that was then drawn over
-FROM_TENSORBOARD = "tensorboard"  # source: followed by a colon and the writer's folder
+FROM_TENSORBOARD = "tensorboard"  # source: a TensorBoard file. The full value is `tensorboard:<the writer's folder>`
 
 # The metrics that count progress, from the outermost loop to the innermost.
 COUNTERS = ("fold", "epoch", "step", "global_step", "iter", "iteration")
@@ -37,7 +38,7 @@ _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 def strict(value: Any) -> Any:
-    """Writes NaN and infinity as text, since strict JSON has neither."""
+    """Returns the value with each NaN and infinity replaced by a string, since strict JSON has neither."""
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, dict):
@@ -65,7 +66,7 @@ def parse_point(line: bytes) -> Point | None:
         pass  # the line has nested values, or is not strict JSON
     try:
         point = json.loads(line.decode(errors="replace"))
-        if b"\\u" in line:  # half a surrogate pair can be read, but never written again
+        if b"\\u" in line:  # replace any lone surrogate, such as \ud83d, which JSON can parse but UTF-8 cannot encode
             point = json.loads(json.dumps(point, ensure_ascii=False).encode(errors="replace"))
         return dict(_flatten(point, "")) if isinstance(point, dict) else None
     except (ValueError, RecursionError):
@@ -100,42 +101,49 @@ def counters_in(point: Point) -> Position:
 
 
 class CurveSummary(Struct, frozen=True, omit_defaults=True):
-    """What the journal keeps of a run's curve, over all its attempts. Values are spelled as strict JSON."""
+    """What the journal keeps of a run's objective values, over all its attempts.
 
-    # What the summary was made for. When any of these changes, the metrics files are read again.
+    NaN and infinity are stored as strings, as `strict` gives them.
+    """
+
+    # The inputs that this summary was computed from. If any of them changes, the metrics files are read again.
     metric: str | None = None
     goal: str | None = None
     window: int = 1
     attempts: int = 1
-    other_code: list[int] = []  # the indexes of attempts that ran other code than the last one
+    other_code: list[int] = []  # the indexes of the attempts whose code differs from the last attempt's
 
     first_attempt: int = 0  # the index of the last attempt that began the training anew
     count: int = 0  # how many reports the curve has
     best: dict[str, Any] | None = None  # each metric's value at the position where the objective was best
-    elsewhere: list[str] = []  # metrics that were logged only at other steps than the best
+    # Metrics that were not logged at the step where the objective was best, only at other steps.
+    elsewhere: list[str] = []
     mean: Any = None
-    last: Any = None  # the last windowed value, if the objective has a `window`
+    last: Any = None  # the objective's last value after smoothing, if it has a `window`
     improvements: list[tuple[int, float]] = []  # (report number, value) for each new best
     non_numbers: int = 0  # values under the objective's name that are no numbers
-    may_repeat: bool = False  # the curve joins attempts that may overlap, with no counter to tell
+    # A resumed attempt might have repeated some values, and no step or epoch was logged to show it.
+    may_repeat: bool = False
 
 
 class MetricSummary(Struct, omit_defaults=True):
-    """Each metric's last, lowest and highest value in one attempt, spelled as strict JSON."""
+    """Each metric's last, lowest and highest value in one attempt. NaN and infinity are stored as strings."""
 
     last: dict[str, Any] = {}
     low: dict[str, Any] = {}
     high: dict[str, Any] = {}
     objective: CurveSummary | None = None  # only format 2 has this, and it covers just this attempt
-    digest: str | None = None  # a hash of all its results, unless another training could match them by chance
+    # A hash of its logged results, to detect runs with identical ones. None if different trainings could match by
+    # chance.
+    digest: str | None = None
     notes: list[str] = []
 
 
 class MetricsFile(Struct, frozen=True):
-    """One attempt's part of a run's curve."""
+    """One attempt's metrics file, with what is needed to join it to those of the run's other attempts."""
 
     path: str
     ran_final_code: bool = True
-    ran_to_end: bool = False  # the attempt finished, so its last round of metrics is complete
+    ran_to_end: bool = False  # the attempt finished, so it was not cut off between two metrics of its last step
     changes: dict[str, Any] = {}  # params that OOM recovery has changed
     is_discarded: bool = False

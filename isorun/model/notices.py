@@ -1,4 +1,4 @@
-"""What a sweep tells the person who watches it. These are facts; ui/terminal/wording.py words them."""
+"""The events that a sweep reports to its user, as data. ui/terminal/wording.py turns them into text."""
 
 from typing import Literal
 
@@ -8,7 +8,8 @@ from isorun.model.entries import AttemptConcluded, RunPlanned
 from isorun.model.outcome import AttemptWarning, BatchSearchResult, EarlyStop, ProbeResult, Verdict
 from isorun.model.plan import Run
 
-# An alert needs a person, and is in no run's record. Only alerts get past --quiet.
+# An "alert" is a problem that needs the user's attention and is not saved with any run. It is the only level shown with
+# --quiet.
 Level = Literal["routine", "plain", "good", "warning", "bad", "alert"]
 
 
@@ -22,10 +23,10 @@ class Place(Struct, frozen=True):
 
 
 class WaitReason(Struct, frozen=True):
-    kind: str  # identifies the reason, while the figures in `text` change
+    kind: str  # a key that stays the same for one reason, even as the numbers in `text` change
     text: str
     routine: bool = False  # the wait is only for the sweep's own runs
-    broken: bool = False  # a GPU needs looking at
+    broken: bool = False  # the wait is caused by a GPU problem that the user should look into
 
     def on_node(self, name: str) -> "WaitReason":
         return structs.replace(self, kind=f"{name} {self.kind}", text=f"{name}: {self.text}")
@@ -42,7 +43,8 @@ class RunStarted(Notice, frozen=True):
     run: RunPlanned
     place: Place
     attempt: int
-    reason: str | None  # why this attempt differs. None for a first one with the params as written
+    # Why the run is tried again, or with changed settings. None for a first attempt with the params as written.
+    reason: str | None
 
 
 class RunWarned(Notice, frozen=True):
@@ -110,7 +112,10 @@ class SearchEnded(Notice, frozen=True):
 
 
 class SearchResumed(Notice, frozen=True):
-    """A search goes on, because the run that had reached its target has ended badly, or a late one is a new best."""
+    """A search that had ended proposes settings again.
+
+    Either the run that reached its `target` has since ended badly, or a run that was still going has set a new best.
+    """
 
     search: str
 
@@ -120,8 +125,9 @@ class ParentsChosen(Notice, frozen=True):
     follows: str
     top: int
     settings: list[RunPlanned]  # one run of each chosen setting. Fewer than `top` if no more have finished
-    tied: list[RunPlanned]  # a run of each setting that is left out, although it equals the last one taken
-    passed_over: list[RunPlanned]  # a run of each setting that has a better mean, but has lost a seed
+    tied: list[RunPlanned]  # one run of each setting that ties with the last chosen setting, but did not fit in `top`
+    # One run of each setting that has a better mean, but ranks lower because one of its seeds gave no result.
+    passed_over: list[RunPlanned]
 
 
 class StageSuperseded(Notice, frozen=True):

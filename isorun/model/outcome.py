@@ -36,7 +36,8 @@ class CodeInfo(Struct, frozen=True, omit_defaults=True):
     commit: str | None = None
     dirty: bool | None = None
     entry_hash: str | None = None
-    # A hash of the code files that it was expected to use. Up to format 2, of all the project's.
+    # A hash of the code files that the attempt was expected to use. Up to format 2, a hash of all the project's code
+    # files.
     fingerprint: str | None = None
     is_snapshot: bool = False
 
@@ -49,7 +50,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     # The fields below were added in format 2.
     disk_full: bool = False
     node_killed: bool = False
-    bad_checkpoint: bool = False  # it failed as it resumed, and the next attempt gets an earlier one, or none
+    bad_checkpoint: bool = False  # it failed while resuming, so the next attempt gets an older checkpoint, or none
     is_discarded: bool = False  # it read another run's file, so nothing that it made counts. From format 3
 
     @property
@@ -75,7 +76,7 @@ class EarlyStop(Struct, frozen=True, omit_defaults=True):
     leader: str | None = None  # the id of the run that it was behind
     leader_report: int | None = None
     leader_best: float | None = None
-    improved_at: int | None = None  # the last report that counted as an improvement, for `patience`
+    improved_at: int | None = None  # the number of the last report that counted as an improvement, for `patience`
 
 
 class PeakMemory(Struct, frozen=True, omit_defaults=True):
@@ -92,13 +93,13 @@ class OomDetails(Struct, frozen=True, omit_defaults=True):
 
     request: int | None = None  # the size of the allocation that failed
     needed: int | None = None  # a lower bound on the memory that the run needed
-    room: int | None = None  # the size of the memory that ran out
+    room: int | None = None  # the total size of the memory that ran out, such as the GPU's
     capped: bool = False  # whether `room` is the `host_memory` cap
     others: int | None = None  # held by processes outside this sweep
     others_at_start: int | None = None
     holders: tuple[str, ...] = ()
     neighbours: int = 0  # how many other runs of this sweep shared the memory
-    grew: bool = False  # its memory had been climbing
+    grew: bool = False  # the run's memory use had been rising over time, as with a leak
     allocated: int | None = None  # memory that tensors held
     unusable: int | None = None  # free or cached, but in pieces too small for the request
     place: str | None = None  # where in the user's code it happened. From format 2
@@ -129,12 +130,16 @@ class BatchSearchResult(Struct, frozen=True, omit_defaults=True):
 
 
 class MemoryProfile(Struct, frozen=True, omit_defaults=True):
-    """What is known about a group of runs that need the same memory. The mappings are by kind of GPU."""
+    """What has been learnt about a group of runs that need the same memory.
+
+    The dicts are keyed by GPU name and size, as `hardware_of` gives them.
+    """
 
     expandable: bool = False
-    cannot_expand: bool = False  # its torch has refused expandable segments. From format 2
+    # The runs' version of torch rejected the allocator's `expandable_segments` option. From format 2.
+    cannot_expand: bool = False
     gpu_size: int = field(default=0, name="card_size")
-    booking: int = 0  # a run's measured need on a GPU, plus a margin
+    booking: int = 0  # the GPU memory to reserve for one run: its measured need, plus a margin
     estimate: int = 0  # an estimate from a search's other runs, used until `booking` is measured. From format 2
     ceilings: dict[str, int] = {}  # the largest batch that is worth trying
     fitted: dict[str, int] = {}  # a batch with which a run finished after an OOM

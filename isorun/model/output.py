@@ -1,4 +1,4 @@
-"""What every layer that reads a run's output must know about it."""
+"""Helpers for the text that a run prints: removing colour codes, and recognizing follow-on errors."""
 
 import re
 
@@ -15,5 +15,8 @@ def without_colour(text: str) -> str:
 
 
 def is_secondary_error(exception: str) -> bool:
-    """Returns whether it only says that another process or thread has died, and so is not the root cause."""
+    """Returns whether an exception only says that another process or thread died.
+
+    Such an exception is not the root cause.
+    """
     return bool(_SECONDARY_ERROR.search(exception.partition("\n")[0]))

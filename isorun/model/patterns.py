@@ -1,4 +1,7 @@
-"""The patterns that read metrics from a run's output, and the one that a metric's name stands for."""
+"""The regular expressions that read metrics from a run's output.
+
+The user can write one, or give only a metric's name, from which `by_name` builds one.
+"""
 
 import functools
 import json
@@ -8,14 +11,14 @@ import zlib
 Patterns = dict[str, str]  # by the metric's name
 
 _FALLBACK = "(?#objective)"  # marks the objective's default pattern; `re` reads it as a comment
-# Before a name, each of these makes it the name of another metric.
+# One of these words before a name makes it a different metric: `best loss` and `val loss` are not `loss`.
 _QUALIFIERS = (
     "best lowest highest min max avg average mean running smoothed total final previous last std ema "
     "train training val valid validation eval evaluation test testing dev"
 )
 _NUMBER = r"[-+]?(?:(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)\b)"
 _WRAPPER = r"(?:[\w.]*(?:tensor|array|float)\w*\(\[?)?"
-# These show that the digits are a time of day, a date or a progress bar's percentage.
+# Rejects digits that belong to a time of day, a date or a progress bar's percentage.
 _NO_VALUE_AFTER_ALL = r"(?!\d|\.\d|[:-]\d|%\|)"
 
 
@@ -23,7 +26,8 @@ _NO_VALUE_AFTER_ALL = r"(?!\d|\.\d|[:-]\d|%\|)"
 def by_name(name: str) -> str:
     """Returns the pattern that finds `val_loss` in `Val Loss: 0.3`, but not in `best_val_loss=0.2`."""
     first, *others = map(re.escape, list(filter(None, re.split(r"[_/. -]+", name))) or [name])
-    # Looking behind only after the first word keeps the search quick.
+    # The look-behinds come after the name's first word, so that `re` tries them only where that word occurs. This is
+    # much faster.
     alone = rf"(?<![\w/@-]{first})(?<!\w\.{first})"
     alone += "".join(rf"(?<!\b{qualifier} {first})" for qualifier in [*_QUALIFIERS.split(), r"avg\."])
     words = first + alone + "".join(rf"(?:[:.] |[_/. -])?{word}" for word in others)
@@ -32,7 +36,10 @@ def by_name(name: str) -> str:
 
 
 def with_fallback(patterns: Patterns, objective: str | None) -> Patterns:
-    """Adds a pattern for the objective, whose values count only if nothing else supplies that."""
+    """Returns the patterns plus a default one for the objective, unless the user wrote one for it.
+
+    The default pattern's values count only if the run reports the objective in no other way.
+    """
     if not objective or objective in patterns:
         return patterns
     return patterns | {objective: _FALLBACK + by_name(objective)}

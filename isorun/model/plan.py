@@ -18,7 +18,7 @@ Params = dict[str, Any]
 FindMode = Literal["fit", "power", "binsearch"]
 StartMethod = Literal["auto", "spawn", "forkserver"]
 
-MAX_TIMED_SETTINGS = 10_000  # of a search that has a `time` and no `runs`
+MAX_TIMED_SETTINGS = 10_000  # the most settings that a search tries if it has a `time` and no `runs`
 
 
 class Requirement(Struct, frozen=True):
@@ -80,7 +80,7 @@ class MemoryAmount(Struct, frozen=True):
 
 
 class PickledFunction(Struct, frozen=True):
-    """A function that was handed over from Python."""
+    """A training function that was passed to `isorun.sweep`, pickled so that workers can load it."""
 
     data: bytes
     data_hash: str
@@ -107,13 +107,16 @@ class Program(Struct, frozen=True):
 
     @property
     def module(self) -> str | None:
-        """Returns the module that a command runs with `-m`, if it does. A launcher's comes before the training's."""
+        """Returns the module that a command runs with `-m`, or None.
+
+        Of several it returns the last, since a launcher comes first: `python -m torch.distributed.run -m train`.
+        """
         named = [name for flag, name in itertools.pairwise(self.words) if flag in ("-m", "--module")]
         return named[-1] if named and all(map(str.isidentifier, named[-1].split("."))) else None
 
 
 class ResumeConfig(Struct, frozen=True):
-    """What a later attempt gets if its folder holds a checkpoint."""
+    """The extra arguments and params that an attempt gets if the run's folder holds a checkpoint."""
 
     pattern: str  # a glob under the run's folder
     args: tuple[str, ...]
@@ -144,7 +147,10 @@ class BatchConfig(Struct, frozen=True):
     margin: float
 
     def per_replica(self, params: Params) -> int | None:
-        """Returns batch size times accumulation steps, which must never change, or None without `accumulate`."""
+        """Returns batch size × accumulation steps for one replica, or None without `accumulate`.
+
+        isorun keeps this product constant when it changes the batch size.
+        """
         if self.effective:
             return self.effective // self.replicas
         return params[self.param] * params[self.accumulate] if self.accumulate else None
@@ -166,7 +172,8 @@ class After(Struct, frozen=True):
     name: str
     top: int | None = None
     inherit: bool = False
-    once_per_setting: bool = False  # the stage has seeds of its own, so it follows each setting once
+    # The stage has its own `seeds`, so it takes one parent per setting, not one per finished run.
+    once_per_setting: bool = False
     own_params: frozenset[str] = frozenset()  # params that the stage sets to something other than the parent's value
 
 
@@ -176,8 +183,9 @@ class Experiment(Struct, frozen=True, eq=False):
     identity_hash: str
     program: Program
     code: Path | None  # the file that holds the training, if it is known
-    kept_code: str | None  # the fingerprint of the project's files as `isorun run` found them
-    entry_hash: str | None  # a hash of that file, or of the function, when the sweep was read
+    # The fingerprint of the project's code when `isorun run` was called, which its runs keep using.
+    kept_code: str | None
+    entry_hash: str | None  # a hash of the file in `code`, or of the pickled function, when the sweep was read
     cwd: str
     env: dict[str, str]
     switches: frozenset[str]
@@ -188,12 +196,13 @@ class Experiment(Struct, frozen=True, eq=False):
     resume: ResumeConfig | None
     python: str | None  # None for isorun's own
     seeded: bool
-    seeds: tuple[int, ...]  # its own seeds. In a race, all that a setting may get
+    seeds: tuple[int, ...]  # the experiment's own `seeds`. With `seeds: {min, max}`, all `max` of them
     race: RaceRules | None
     seed_param: str
     parents_best: tuple[str, ...]  # the placeholders such as `parent.best.step` that it uses
     swept: tuple[str, ...]  # the params that tell its runs apart
-    from_best: tuple[str, ...]  # params that hold `{parent.best...}`, and so differ between seeds
+    # Names of the params that are filled in from `{parent.best...}`, and so can differ between seeds.
+    from_best: tuple[str, ...]
     gpus: int | None
     devices: tuple[DeviceId, ...] | None
     timeout: float | None
@@ -223,18 +232,23 @@ class Run(Struct, frozen=True):
     params: Params
     probe_only: bool = False  # find its batch size, and do not train
     parent: "Run | None" = None
-    best: Params | None = None  # its metrics at its best point, filled in once it becomes a parent
+    # The run's metrics at the step where its objective was best. Set only once a stage takes it as a parent.
+    best: Params | None = None
 
     @classmethod
     def of(cls, experiment: Experiment, params: Params, parent: "Run | None" = None) -> "Run":
         identity = experiment.identity
-        # A child of another best point, as after an edit of the objective, gets another id.
+        # The `{parent.best...}` values are part of the id. If they change, as after an edit of the objective, the child
+        # is a new run.
         if parent and experiment.parents_best:
             identity = identity | {"best": [parent.best_value(name) for name in experiment.parents_best]}
         return cls(run_id(identity, params, parent), experiment, params, parent=parent)
 
     def best_value(self, placeholder: str) -> Any:
-        """Returns what `parent.best.NAME` or `parent.parent.best.NAME` is to a child of this run, or None."""
+        """Returns the value of a placeholder such as `parent.best.step` for a child of this run, or None.
+
+        Each further `parent.` goes up one more generation.
+        """
         rest = placeholder.removeprefix("parent.")
         if rest.startswith("parent."):
             return self.parent.best_value(rest) if self.parent else None
@@ -268,7 +282,10 @@ class Run(Struct, frozen=True):
 
 
 def _parent_params(experiment: Experiment, parent: Run | None) -> Params:
-    """Returns the params that tell the parent from its siblings, named as in the child's label."""
+    """Returns the parent's params that the child's label shows, which tell one parent from another.
+
+    A param that the child sets itself is renamed, such as `lr` to `parent.lr`.
+    """
     if not (parent and (after := experiment.after)):
         return {}
     shown = {name: value for name, value in parent.shown_params.items() if name != "seed" or not after.once_per_setting}
@@ -290,12 +307,12 @@ class Search(Struct, frozen=True, eq=False):
     first: tuple[Params, ...]
     target: float | None
     patience: int | None
-    listed_after: int  # its place in the list: after this many of the file's own runs
+    listed_after: int  # how many of the sweep file's fixed runs are listed before this search's runs
     parent: Run | None = None
 
     @property
     def key(self) -> tuple[Experiment, str, str | None]:
-        """Returns a key for this search that stays the same when a stage makes it again."""
+        """Returns a key that identifies this search, even after a stage has rebuilt the `Search` object."""
         return self.experiment, canonical(self.fixed), self.parent.id if self.parent else None
 
     @property
@@ -306,7 +323,10 @@ class Search(Struct, frozen=True, eq=False):
 
 
 class Stage(Struct, frozen=True, eq=False):
-    """An experiment with `after`. Each parent from the experiments in `follows` gets these points or searches."""
+    """An experiment with `after`, whose runs are made from the finished runs of those in `follows`.
+
+    Each such parent run gets the param sets in `points`, or the `searches`.
+    """
 
     experiment: Experiment
     follows: frozenset[Experiment]
@@ -370,7 +390,10 @@ def label(name: str, params: Params, shown: Iterable[str] | None = None) -> str:
 
 
 def version_key(params: Params) -> str:
-    """Returns the name under which a label shows the experiment's `version`, avoiding a param of that name."""
+    """Returns the key under which a label shows the experiment's `version`.
+
+    That is `version`, or `experiment.version` if a param is already called `version`.
+    """
     return "experiment.version" if "version" in params else "version"
 
 

@@ -1,4 +1,4 @@
-"""An attempt's memory over time, in bounded space."""
+"""An attempt's memory use over time, kept in at most `MAX_POINTS` samples."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,8 @@ class MemorySample(Struct, frozen=True, omit_defaults=True):
 class MemoryTimeline:
     """An attempt's memory samples.
 
-    When it is full, adjacent ones merge, so it always spans the whole attempt and keeps its highs and lows.
+    At `MAX_POINTS` samples, adjacent pairs are merged. So the timeline always spans the whole attempt, and keeps its
+    highs and lows.
     """
 
     def __init__(self) -> None:
