@@ -1,4 +1,7 @@
-"""The node's loop: takes orders, sends reports, and ends its runs when the sweep is gone."""
+"""The node's main loop: starts and stops attempts for the sweep, and reports on them.
+
+If the sweep's process dies or stops answering, the node kills its runs.
+"""
 
 import errno
 import math
@@ -45,7 +48,9 @@ from isorun.worker.signal_pipe import SignalPipe, stop_signals_not_ignored
 _STATUS_SECONDS = 1.0
 _LAST_WAIT_SECONDS = 3.0
 _BACKLOG_POLL = 0.01
-_MAX_LATE_READERS = 2  # how many logs of ended runs are read at once; more would take the CPU from the trainings
+# The most ended runs whose logs are still being read while their successors train. More would take CPU from the
+# trainings.
+_MAX_LATE_READERS = 2
 _NO_ADOPTION = "this system cannot adopt orphans, so clean-up relies on process groups and may miss a daemon"
 
 
@@ -108,7 +113,7 @@ class NodeAgent:
 
     def _advance(self, now: float) -> None:
         if not self._is_leaving and (self._inbox.closed or self._watchdog.has_expired):
-            self._leave()
+            self._shut_down()
         elif beat := self._watchdog.beat_if_due():
             self._send_to_sweep(beat)
         for id, attempt in list(self._attempts.items()):
@@ -144,9 +149,10 @@ class NodeAgent:
         if self._is_leaving:
             return  # the sweep will read the endings from the disk
         if isinstance(message, Progress) and self._outbox.backlog:
-            return  # the sweep is not reading just now, and a later report will do
+            return  # the sweep is behind with reading, so drop this update; a newer one follows soon
         if isinstance(message, AttemptEnded | ResourcesFreed):
-            self._send_statuses()  # the sweep places the next run by these statuses
+            # Send fresh GPU statuses first, since the sweep uses them to choose a GPU for the next run.
+            self._send_statuses()
         self._outbox.send(message)
 
     def _take_orders(self) -> None:
@@ -178,7 +184,8 @@ class NodeAgent:
         except RunCannotStart as problem:
             self._send_to_sweep(AttemptEnded(run_id=order.run_id, seconds=0, start_error=str(problem)))
         except OSError as error:
-            # Too many ranks for the limit on open files is this run's fault.
+            # If a run with several ranks hits the limit on open files while nothing else is running, fail only that
+            # run, not the node.
             if error.errno == errno.EMFILE and (order.ranks or 1) > 1 and not self._attempts:
                 self._send_to_sweep(AttemptEnded(run_id=order.run_id, seconds=0, start_error=describe_os_error(error)))
                 return
@@ -195,8 +202,11 @@ class NodeAgent:
         if at_once and (unfinished := attempt or self._endings.get(id)):
             unfinished.cut_waits_short()
 
-    def _leave(self) -> None:
-        """Kills all runs and shuts down. They get no grace, since they may soon be started elsewhere."""
+    def _shut_down(self) -> None:
+        """Kills all runs at once and begins to shut the node down.
+
+        The runs get no `grace` period, since the sweep may soon start them again on another node.
+        """
         self._is_leaving = True
         self._pool.close()
         self._selector.unregister(self._inbox.fd)

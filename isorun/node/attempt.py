@@ -31,11 +31,16 @@ _SLOWEST_SAMPLE = 1.0
 _CAP_POLL = 0.1
 _ORPHAN_POLL = 0.02
 _MIN_DEATH_SECONDS = 5.0
-_PEER_GRACE_SECONDS = 3.0  # the other ranks are most likely stuck in a collective, and cannot save anything
-_LOST_GPU_SECONDS = 2.0  # wait this long after losing a GPU, since a run that had done its work may still end well
+# After one rank fails, the others get only this long to exit: they are most likely stuck in a collective, and cannot
+# save anything.
+_PEER_GRACE_SECONDS = 3.0
+# After its GPU is lost, a run gets this long before it is killed, since it may have finished training and be about to
+# exit.
+_LOST_GPU_SECONDS = 2.0
 _MAX_WARNINGS = 20
 _RECENT_LOG = 16 << 10
-_PATIENCE_WITH_FLAGS = 60.0  # wait this long before reporting an ignored flag, since a later parser may still take it
+# Seconds to wait before warning that argparse ignored a flag, since the script may have a second parser that takes it.
+_PATIENCE_WITH_FLAGS = 60.0
 
 
 class AttemptSupervisor:
@@ -140,9 +145,9 @@ class AttemptSupervisor:
 
     @property
     def _is_ending_ranks(self) -> bool:
-        """Returns whether one rank has failed and the others are being stopped.
+        """Returns whether one rank has failed, so that the others are being stopped.
 
-        That first failure decides the ending.
+        The attempt is then judged by that first failure, and no later stop reason is recorded.
         """
         return len(self._ranks.members) > 1 and self._ranks.has_failed and not self._stop_reason
 
@@ -151,7 +156,10 @@ class AttemptSupervisor:
             self._stop_reason = self._stop_reason or stop_reason
 
     def _time_out(self, limit: StopReason) -> None:
-        """Stops an attempt that passed a time limit. SIGTERM follows once its stacks are in the log."""
+        """Begins to stop an attempt that passed a time limit, by dumping its stack traces to the log.
+
+        `_enforce_limits` sends SIGTERM once the dump is done.
+        """
         if not (self._terminated or self._has_timed_out):
             self._has_timed_out = True
             self._record(limit)
@@ -195,17 +203,19 @@ class AttemptSupervisor:
         if ranks.has_exited and self._exited_at is None:
             self._exited_at = now
             self._deadline = math.inf
-            if not self._terminated:  # ranks that the script started itself may still be saving
+            # The main process has exited, but children that the script started, such as its own DDP ranks, may still be
+            # saving.
+            if not self._terminated:
                 self._kill_at = now + self._limits.exit_timeout
         if time.monotonic() >= self._kill_at:
             self._kill_at = math.inf
             ranks.kill()
-            self._await_death(now)
+            self._set_give_up_deadline(now)
 
-    def _await_death(self, now: float) -> None:
-        """Sets a deadline for killed processes to exit.
+    def _set_give_up_deadline(self, now: float) -> None:
+        """Sets the time at which to stop waiting for the killed processes to exit.
 
-        One inside a hung driver or file system outlasts SIGKILL, and must not hold up the sweep.
+        A process that is stuck in a GPU driver or a file system survives SIGKILL, and must not hold up the sweep.
         """
         self._give_up_at = min(self._give_up_at, now + max(self._limits.release_timeout, _MIN_DEATH_SECONDS))
 
@@ -251,7 +261,8 @@ class AttemptSupervisor:
                 self._began_at = time.monotonic()
                 self._hangs.begin()
             case reports.Finished() if all(member.finished for member in self._ranks.members):
-                timeout_at = self._deadline if report.exceptions else math.inf  # a failed run gets no extra time
+                # If the code raised, `timeout` still applies while the process exits.
+                timeout_at = self._deadline if report.exceptions else math.inf
                 self._deadline = min(timeout_at, time.monotonic() + self._limits.exit_timeout)
             case reports.Stepped():
                 self._steps_seen.append(report.kind)

@@ -1,7 +1,8 @@
-"""An attempt whose processes are gone, until its ending is reported.
+"""Finishes up an attempt whose processes are gone, and then reports `AttemptEnded` to the sweep.
 
-Three things can still take time: making sure that the node is not dying too, the release of its GPU memory, and
-reading the rest of its metrics. The ending is saved on the disk first, so a sweep that never hears it still finds it.
+It waits for three things: the GPU memory to come back, the rest of the metrics to be read, and a short delay that shows
+whether the whole node is being killed too. The ending is saved to disk before it is sent, so that a restarted sweep can
+read it there.
 """
 
 import contextlib
@@ -42,7 +43,8 @@ class PendingEnding:
         self._metrics = metrics
         self._emit = emit
         self._since = time.monotonic()
-        self._confirm_at = confirm_at  # None once the node has outlived the attempt for long enough
+        # If the node is still alive at this time, the attempt was not killed along with it. None once that is settled.
+        self._confirm_at = confirm_at
         self._give_up_at = math.inf
         self._is_released = self._is_saved = self._has_freed = False
         self._seems_ok = status == "ok"
@@ -58,7 +60,7 @@ class PendingEnding:
 
     def advance(self, now: float, *, node_was_signalled: bool, node_is_leaving: bool, may_free: bool) -> bool:
         """Checks on the memory and the metrics. Returns True once the ending has been reported."""
-        # When the sweep dies, keepers kill their runs, which must not count as the runs' failure.
+        # When the sweep dies, each keeper process kills its run. That is an interruption, not a failure of the run.
         self._confirm(now, node_is_dying=node_was_signalled or (node_is_leaving and not self._seems_ok))
         self._is_released = self._is_released or self._check_release(now)
         self._metrics.finish(self._ended, skip_log=now >= self._give_up_at)
@@ -85,7 +87,10 @@ class PendingEnding:
         return False
 
     def _confirm(self, now: float, *, node_is_dying: bool) -> None:
-        """Counts a failed attempt as interrupted if its node turns out to be going down just afterwards."""
+        """Marks the attempt as interrupted if the node starts going down before `_confirm_at`.
+
+        Whatever is killing the node, such as Slurm, probably ended the attempt too.
+        """
         if self._confirm_at is not None and (node_is_dying or now >= self._confirm_at):
             self._confirm_at = None
             if node_is_dying:
@@ -103,7 +108,7 @@ class PendingEnding:
         if self._ended.released is None and has_waited:
             released = {"back": True, "held": False}.get(release)
             text = f"its GPU memory had not come back after {show_duration(timeout)} (`release_timeout`)"
-            self._ended = self._with([AttemptWarning("not_released", text)] if released is False else [])
+            self._ended = self._ended_with_warnings([AttemptWarning("not_released", text)] if released is False else [])
             self._ended = structs.replace(self._ended, released=released)
         self._meter.settle()
         self._ended = structs.replace(
@@ -115,26 +120,30 @@ class PendingEnding:
         assert self._metrics.result
         ended = self._save()
         if not self._has_freed:
-            self._meter.refresh()  # the next run is placed by these figures, and the release check may be a second old
+            # The sweep chooses the next run's GPU from this reading, and the last one may be a second old.
+            self._meter.refresh()
         read = self._metrics.result
         self._emit(structs.replace(ended, metrics=read.summary, curve=read.curve))
 
-    def _with(self, warnings: list[AttemptWarning]) -> AttemptEnded:
+    def _ended_with_warnings(self, warnings: list[AttemptWarning]) -> AttemptEnded:
         return structs.replace(self._ended, warnings=[*self._ended.warnings, *warnings])
 
     def _save(self) -> AttemptEnded:
         """Saves and returns the ending as it stands now, without the metrics, which have their own file."""
         metrics = self._metrics
         ended_well = self._ended.exit_code == 0
-        ended = self._with(metrics.warnings(ended_well=ended_well) + metrics.warnings_if_unfinished())
-        # A run that kept logging metrics survived whatever error its log ends with.
+        ended = self._ended_with_warnings(metrics.warnings(ended_well=ended_well) + metrics.warnings_if_unfinished())
+        # If the run exited with 0 and logged metrics after it last printed, a traceback at the end of its log was not
+        # fatal. Drop the log's tail, so that it is not judged by that.
         survived = ended_well and metrics.result and metrics.result.outlived_its_log
         ended = structs.replace(ended, log_is_read=metrics.log_is_read, log_tail="" if survived else ended.log_tail)
-        if metrics.result:  # save the files' verdict now, since other runs will change those files
+        # Save the findings about shared files now: once other runs change those files, they cannot be worked out again.
+        if metrics.result:
             ended = structs.replace(ended, file_use=metrics.result.file_use)
         if metrics.result and metrics.result.full_disk:
             ended = structs.replace(ended, full_disk=metrics.result.full_disk)
-        with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+        # A full disk can be ignored here, since the next write to the journal reports it.
+        with contextlib.suppress(OSError):
             with open(partial := f"{self._path}.partial", "wb") as file:
                 file.write(msgspec.json.encode(ended))
             os.replace(partial, self._path)

@@ -14,7 +14,8 @@ from isorun.worker.trainers import HAS_STOPPED
 
 LOG_TAIL_BYTES = 256 << 10
 
-# These are the fault of one run's path. Any other error would hit the next run too.
+# These errors come from a bad path in one run, so only that run fails. Any other, such as a full disk, would hit the
+# next run too, and counts as a fault of the node.
 _BAD_PATH = (
     errno.ENAMETOOLONG,
     errno.ENOTDIR,
@@ -72,7 +73,10 @@ class AttemptFiles:
             os.write(self.log, f"\nisorun: {text}\n".encode())
 
     def check_log(self) -> None:
-        """Notes whether the log was emptied, as `echo > /dev/stderr` does by opening it again."""
+        """Records whether the run has emptied its own log.
+
+        `echo text > /dev/stderr` does that, since it reopens the log file and truncates it.
+        """
         start = os.pread(self.log, 256, 0)
         self._was_erased |= not start.startswith(self._log_start)
         self._log_start = start

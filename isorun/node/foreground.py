@@ -30,7 +30,8 @@ def run_in_foreground(order: StartAttempt, pinning: dict[str, str]) -> int:
     ranks = list[subprocess.Popen[bytes]]()
 
     def pass_on(number: int, _: object) -> None:
-        if number != signal.SIGINT:  # the terminal sends Ctrl-C to them itself, as pdb needs
+        # The terminal already sends Ctrl-C to the ranks, and a second SIGINT would disturb pdb.
+        if number != signal.SIGINT:
             for rank in ranks:
                 rank.send_signal(number)
 

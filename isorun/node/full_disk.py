@@ -1,4 +1,7 @@
-"""Finds the volume on which a run ran out of space. Most errors name no path, and the partial file is often gone."""
+"""Finds the disk on which a run ran out of space.
+
+This takes guessing: most such errors name no path, and the half-written file has often been deleted.
+"""
 
 import contextlib
 import itertools
@@ -30,13 +33,17 @@ class DiskSuspicion(Struct, frozen=True):
     """A failure that a full disk may have caused."""
 
     order: StartAttempt
-    error: str | None  # the run's error message. None after SIGBUS, which a memory-mapped write to a full disk gives
+    # The run's error message. None if it died of SIGBUS, as a write to a memory-mapped file on a full disk does.
+    error: str | None
     was_raised: bool  # True if an entry raised the error, False if it was found in a log
     written: list[str]  # the paths that the run last wrote to, the newest first
 
 
 def full_output_disk(order: StartAttempt) -> FullDisk | None:
-    """Returns the output folder's disk if it is full. A run there cannot even print its error."""
+    """Returns the output folder's disk if it is full, or else None.
+
+    No error message is needed, since a run cannot write one to a log on a full disk.
+    """
     volume = disk.volume_of(order.files.log)
     return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
 
@@ -50,7 +57,7 @@ def suspect_disk(order: StartAttempt, ended: AttemptEnded, written: list[str]) -
 def find_full_disk(suspicion: DiskSuspicion) -> FullDisk | None:
     """Returns the disk whose lack of space ended a run, if any.
 
-    It blocks if one of the run's paths is on a dead mount.
+    This can hang if one of the run's paths is on a mount that does not respond, such as a dead NFS server's.
     """
     order = suspicion.order
     error = suspicion.error
@@ -65,7 +72,8 @@ def find_full_disk(suspicion: DiskSuspicion) -> FullDisk | None:
     paths = paths or ([*written, order.files.run_dir][:1] if is_quota else [*written, *_likely_paths(order)])
     if not (volume := _fullest(paths)):
         return None
-    # A command's log may only quote such an error, so there the disk itself must look short of space.
+    # An error that was found in a log might be just text that the program printed. Be certain of it only if it is about
+    # a quota, or the disk really is low on space.
     is_short = volume.free < max(_LOW, volume.total * _LOW_SHARE)
     return FullDisk(volume.mount, volume.free, suspicion.was_raised or is_quota or is_short, error)
 
@@ -88,5 +96,5 @@ def _likely_paths(order: StartAttempt) -> Iterator[str]:
         for partition in psutil.disk_partitions(all=True)
         if partition.mountpoint.startswith(f"{cwd}/")
     ]
-    # A data set on a read-only volume has no free space either.
+    # Skip paths that cannot be written: a read-only volume, such as a data set's, also shows no free space.
     yield from (path for path in paths if os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK))

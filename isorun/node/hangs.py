@@ -86,7 +86,7 @@ class HangWatch:
     def advance(self, now: float) -> bool:
         """Moves a stack dump along. Returns False while stacks are still being written."""
         if self._is_dumping and self._dump and self._dump.advance(now):
-            # Writing the stacks must not count as progress.
+            # The stacks were written to the log, so note its new size, or they would count as output from the run.
             self._is_dumping, self._log_size = False, self._files.log_size
         return not self._is_dumping
 

@@ -1,4 +1,8 @@
-"""How a remote node notices that its sweep is gone, since a dead network closes no stream."""
+"""Lets a remote node notice that it has lost its sweep.
+
+When the network fails, the connection goes silent without closing, so the node sends heartbeats and the sweep echoes
+them.
+"""
 
 import math
 import time
@@ -9,10 +13,10 @@ _SLOWEST_BEAT = 5.0
 
 
 class HeartbeatWatchdog:
-    """Tells a node that its sweep is gone.
+    """Tells a node that its sweep is gone, when the sweep stops echoing the node's heartbeats.
 
-    It expires `timeout` after the node sent the last heartbeat that the sweep returned. So a sweep that has heard
-    nothing for that long knows that the node has ended its runs, or is about to.
+    It expires `timeout` seconds after the last echoed heartbeat was sent, and the node then ends its runs. So a sweep
+    that has heard nothing from a node for `timeout` seconds knows that those runs have ended, or are about to.
     """
 
     def __init__(self, timeout: float) -> None:

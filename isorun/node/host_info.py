@@ -1,4 +1,4 @@
-"""What a node's backend knows of its machine, and the machine itself would not tell."""
+"""Facts about a machine that only its backend knows, such as whether the node is in a Slurm job."""
 
 import socket
 

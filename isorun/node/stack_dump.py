@@ -23,7 +23,11 @@ class StackDump:
     def __init__(
         self, workers: dict[int, str], tree: Sequence[psutil.Process], files: AttemptFiles, workdir: str
     ) -> None:
-        """Prepares to ask `workers`, which maps pids to names, and their forked children, such as a DataLoader's."""
+        """Prepares to get the Python stacks of the workers and their children, such as a DataLoader's.
+
+        `workers` maps each worker's pid to its name in messages, such as "rank 0". `tree` holds all of the attempt's
+        processes.
+        """
         self._files = files
         self._workdir = workdir
         self._names = workers

@@ -11,9 +11,10 @@ _fallocate = getattr(ctypes.CDLL(None), "fallocate", None)
 
 
 class TruncationMark:
-    """Detects truncation by reserving one block far past the file's end, which truncating frees.
+    """Detects that a file was truncated, as by `open(path, "w")`, even if it has grown again since.
 
-    On NFS it detects nothing.
+    It reserves one disk block far past the file's end, without changing the file's size. Truncating frees that block,
+    so a missing block is the proof. On NFS it detects nothing.
     """
 
     def __init__(self, fd: int) -> None:
@@ -32,7 +33,7 @@ class TruncationMark:
         return was_freed
 
     def _reserve(self) -> bool:
-        """Reserves the block. Returns whether it was not reserved already."""
+        """Reserves the block. Returns True if that took new disk space, so the block was not there before."""
         before = os.fstat(self._fd).st_blocks
         if _fallocate:
             _fallocate(self._fd, _KEEP_SIZE, ctypes.c_int64(_FAR_PAST_THE_END), ctypes.c_int64(_BLOCK))

@@ -1,4 +1,4 @@
-"""One attempt's use of one GPU: how much it holds, and whether that has come back."""
+"""Tracks how much memory one attempt holds on one GPU, and whether it is freed when the attempt ends."""
 
 from collections.abc import Callable, Sequence, Set
 from typing import Literal
@@ -6,9 +6,10 @@ from typing import Literal
 from isorun.model.units import MIB
 from isorun.node.gpu.nvml import GpuSnapshot
 
-# Memory within this margin counts as released. It is far below a CUDA context, so no process can hide in it.
+# Up to this much leftover memory counts as released. A CUDA context is far larger, so a surviving process is still
+# noticed.
 SLACK = 64 * MIB
-# For each process, the driver keeps a few MiB that it does not attribute to any.
+# For each process on the GPU, the driver uses a few more MiB that NVML lists under no process.
 _SLACK_PER_PROCESS = 16 * MIB
 
 Release = Literal["back", "held", "unclear", "unknown"]
@@ -17,13 +18,15 @@ Release = Literal["back", "held", "unclear", "unknown"]
 class GpuClaim:
     """Tracks the memory that one attempt holds on one GPU.
 
-    In a container NVML may report foreign pids, or none, so a missing pid proves nothing.
+    Inside a container, NVML may list the host's pids, or none. So the attempt can hold memory even though none of its
+    pids is listed.
     """
 
     def __init__(
         self, before: GpuSnapshot, exists: Callable[[int], bool], neighbours: Sequence["GpuClaim"] = ()
     ) -> None:
-        # A neighbour's memory may be on its way back just now, which must not be taken for the GPU's idle level.
+        # `_idle` is the baseline of memory that belongs to no process. A run that is just exiting from this GPU raises
+        # that for a moment, so take the lowest value that any of the GPU's current runs saw.
         self._idle: int = min([before.unattributed, *(claim._idle for claim in neighbours)])
         self._shared = bool(neighbours)
         self._saw_sizes = False
@@ -41,15 +44,15 @@ class GpuClaim:
     def observe(self, now: GpuSnapshot, our_pids: Set[int]) -> None:
         """Updates which of the GPU's processes are the attempt's, and how much they hold."""
         self._ours |= our_pids & now.processes.keys()
-        self._maybe_ours |= self._unplaced(now)
+        self._maybe_ours |= self._new_pids_outside_namespace(now)
         self._saw_sizes |= any(now.processes.values())
         self._saw_unsized |= None in now.processes.values()
         if listed := sum(now.processes.get(pid) or 0 for pid in self._ours):
             self.held = listed
         elif self._shared:
-            self.held = None  # new memory on a shared GPU may as well be another run's
+            self.held = None  # on a shared GPU, a rise in memory could be another run's, so ours is unknown
         elif now.used is not None:
-            unplaced = sum(now.processes[pid] or 0 for pid in self._unplaced(now))
+            unplaced = sum(now.processes[pid] or 0 for pid in self._new_pids_outside_namespace(now))
             grown = unplaced + now.unattributed - self._idle
             self.held = grown if grown > SLACK else None
         if now.used is not None:
@@ -59,10 +62,11 @@ class GpuClaim:
         return pid in self._ours or pid in self._maybe_ours
 
     def release(self, now: GpuSnapshot, *, can_attribute: bool = True) -> Release:
-        """Returns whether the attempt's GPU memory is back.
+        """Returns whether the attempt's GPU memory is "back" or still "held". Call it after its processes end.
 
-        Call it once all its processes have ended. Without `can_attribute`, memory that belongs to no process may as
-        well be a desktop's, or the kernel's.
+        "unclear" means that some memory remains which might be someone else's, and "unknown" that NVML gives no figure.
+        Pass `can_attribute=False` where memory that belongs to no process can be the desktop's or the kernel's, as
+        under WSL.
         """
         if now.used is None:
             return "unknown"
@@ -73,10 +77,14 @@ class GpuClaim:
             is_unsized = self._saw_unsized or None in now.processes.values() or (self._shared and not self._saw_sizes)
             return "held" if can_attribute and not is_unsized else "unclear"
         one_has_left = bool(self._maybe_ours - now.processes.keys())
-        return "unclear" if self._unplaced(now) and not one_has_left else "back"
+        return "unclear" if self._new_pids_outside_namespace(now) and not one_has_left else "back"
 
-    def _unplaced(self, now: GpuSnapshot) -> set[int]:
-        """Returns new pids that do not exist in our pid namespace: either the attempt's own, or another container's."""
+    def _new_pids_outside_namespace(self, now: GpuSnapshot) -> set[int]:
+        """Returns the GPU's new pids that do not exist in our pid namespace.
+
+        In a container, each is either the attempt's process under its host pid, or another container's. Returns none
+        once NVML has listed one of the attempt's own pids.
+        """
         if self._ours:
             return set()
         return {pid for pid in now.processes.keys() - self._before.processes.keys() if not self._exists(pid)}

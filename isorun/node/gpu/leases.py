@@ -1,4 +1,7 @@
-"""Sweeps on one machine lease its GPUs from each other, across users. A lease is a flock, so a kill ends it."""
+"""Locks that keep sweeps on one machine, even those of different users, off each other's GPUs.
+
+A lease is a `flock` on one file per GPU, so it is released even if its holder is killed.
+"""
 
 import contextlib
 import fcntl
@@ -16,10 +19,11 @@ class GpuLeases:
         self.problem: str | None = None
         self._folder = os.environ.get("ISORUN_LOCK_DIR") or DEFAULT_FOLDER
         self._files: dict[str, int] = {}
-        # One host can be several Slurm nodes. Each then has leases of its own, and Slurm assigns the GPUs.
+        # One host can run several Slurm nodes. Each then gets its own lease files, named after the node, and Slurm
+        # keeps their GPUs apart.
         self._prefix = "" if node.split(".")[0] == socket.gethostname().split(".")[0] else f"{node}-"
         if "ISORUN_RUN_DIR" in os.environ:
-            return  # a sweep inside a run works under that run's lease
+            return  # this sweep was started by a training, and the outer sweep already holds that training's GPUs
         try:
             for uuid in uuids:
                 self._files[uuid] = self._open(uuid)
@@ -50,9 +54,10 @@ class GpuLeases:
         return True
 
     def _open(self, uuid: str) -> int:
-        """Opens a GPU's lease file.
+        """Opens a GPU's lease file, creating it if needed.
 
-        It is only ever read, so another user's file will do, and a planted link can do no harm.
+        It is opened read-only, which is enough for `flock`. So it works if another user owns the file, and a link that
+        someone put in the shared folder cannot make isorun overwrite anything.
         """
         with contextlib.suppress(FileExistsError):
             os.makedirs(self._folder)

@@ -20,7 +20,8 @@ _MODES: dict[int | None, ComputeMode] = {
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
     pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
 }
-# Grace superchips give their GPU memory to the kernel as a NUMA node, which keeps pages after a process has ended.
+# On Grace superchips such as the GH200, Linux manages GPU memory as a NUMA node. It can still show as used after a
+# process has ended.
 _NUMA_GPU = re.compile(r"\bG[HB]\d00\b")
 _WSL_DEVICE = "/dev/dxg"
 
@@ -31,11 +32,11 @@ class DriverFault(Exception):
 
 class GpuLost(Exception):
     def __init__(self, *, for_good: bool) -> None:
-        self.for_good = for_good  # True if the GPU fell off the bus; any other error may pass
+        self.for_good = for_good  # True if the GPU fell off the bus. Any other error could be temporary
 
 
 class GpuSnapshot(Struct, frozen=True):
-    """One GPU at one moment. None is unknown, which is not zero."""
+    """One GPU's memory use and processes at one moment. A size of None means unknown, not zero."""
 
     used: int | None
     processes: dict[int, int | None]
@@ -52,11 +53,12 @@ class NvmlDevice:
     def __init__(self, handle: Any, index: int, aliases: tuple[str, ...] = ()) -> None:
         self._handle = handle
         self.aliases = aliases
-        # Version 1 counts the driver's own reserve as used. The two are never mixed.
-        self._version = pynvml.nvmlMemory_v2 if _optional(self._memory, pynvml.nvmlMemory_v2) else None
-        memory = _optional(self._memory, self._version)
+        # Prefer version 2 of NVML's memory query, since version 1 counts the driver's reserved memory as used. Choose
+        # once, so that all readings are comparable.
+        self._version = pynvml.nvmlMemory_v2 if _query_if_supported(self._memory, pynvml.nvmlMemory_v2) else None
+        memory = _query_if_supported(self._memory, self._version)
         uuid = _text(pynvml.nvmlDeviceGetUUID(handle))
-        name = _text(_optional(pynvml.nvmlDeviceGetName, handle) or "GPU")
+        name = _text(_query_if_supported(pynvml.nvmlDeviceGetName, handle) or "GPU")
         # A GB10, for example, has no memory of its own.
         self.uses_host_memory = not memory and not uuid.startswith("MIG-")
         self.keeps_pages = bool(_NUMA_GPU.search(name))
@@ -66,13 +68,14 @@ class NvmlDevice:
 
     def snapshot(self) -> GpuSnapshot:
         try:
-            for _ in range(3):  # the two NVML calls are not atomic, so repeat them if memory changed in between
+            # Total use and the process lists come from separate calls, so read again if the total changed in between.
+            for _ in range(3):
                 used = self._used()
                 graphics = self._processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses)
                 compute = self._processes(pynvml.nvmlDeviceGetComputeRunningProcesses)
                 if used == self._used():
                     break
-            mode = None if self.gpu.is_mig else _optional(pynvml.nvmlDeviceGetComputeMode, self._handle)
+            mode = None if self.gpu.is_mig else _query_if_supported(pynvml.nvmlDeviceGetComputeMode, self._handle)
         except pynvml.NVMLError as error:
             raise GpuLost(for_good=error.value == pynvml.NVML_ERROR_GPU_IS_LOST) from error
         return GpuSnapshot(used, graphics | compute, _MODES.get(mode, "shared"), frozenset(graphics.keys() - compute))
@@ -94,15 +97,15 @@ class NvmlDevice:
         return pynvml.nvmlDeviceGetMemoryInfo(self._handle, version)
 
     def _used(self) -> int | None:
-        memory = _optional(self._memory, self._version)
+        memory = _query_if_supported(self._memory, self._version)
         return int(memory.used) if memory else None
 
     def _processes(self, query: Any) -> dict[int, int | None]:
         """Returns each process's GPU memory, by pid.
 
-        Some drivers give garbage here, so a size that no process could have counts as unknown.
+        Some drivers report garbage sizes, so one that exceeds the GPU's total memory becomes None.
         """
-        sizes = {process.pid: process.usedGpuMemory for process in _optional(query, self._handle) or []}
+        sizes = {process.pid: process.usedGpuMemory for process in _query_if_supported(query, self._handle) or []}
         return {pid: None if (size or 0) > (self.gpu.total or size or 0) else size for pid, size in sizes.items()}
 
 
@@ -133,19 +136,19 @@ def find_devices() -> tuple[list[NvmlDevice], bool]:
 
 def driver_version() -> str:
     """Returns the driver's version and the newest CUDA that it supports. Call `find_devices` first."""
-    cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion_v2)
-    version = _text(_optional(pynvml.nvmlSystemGetDriverVersion) or "of unknown version")
+    cuda = _query_if_supported(pynvml.nvmlSystemGetCudaDriverVersion_v2)
+    version = _text(_query_if_supported(pynvml.nvmlSystemGetDriverVersion) or "of unknown version")
     return f"{version}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}" if cuda else version
 
 
 def _devices_of(handle: Any, index: int) -> Iterator[NvmlDevice]:
-    mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+    mode = _query_if_supported(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         yield NvmlDevice(handle, index)
         return
     tracker = _text(pynvml.nvmlDeviceGetUUID(handle))
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-        if instance := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot):
+        if instance := _query_if_supported(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot):
             ids = pynvml.nvmlDeviceGetGpuInstanceId(instance), pynvml.nvmlDeviceGetComputeInstanceId(instance)
             yield NvmlDevice(instance, index, aliases=(tracker, f"MIG-{tracker}/{ids[0]}/{ids[1]}"))
 
@@ -160,7 +163,7 @@ _UNAVAILABLE = (
 )
 
 
-def _optional(query: Any, *args: Any) -> Any:
+def _query_if_supported(query: Any, *args: Any) -> Any:
     """Makes an NVML query. Returns None if this driver or GPU does not support it."""
     try:
         return query(*args)

@@ -14,7 +14,9 @@ from isorun.node.gpu.nvml import DriverFault, GpuLost, GpuSnapshot, NvmlDevice, 
 from isorun.node.host_info import HostInfo
 from isorun.node.memory.host import memory_available
 
-_MPS_SERVER = "nvidia-cuda-mps"  # the MPS server holds a GPU in exclusive mode on behalf of all its clients
+# In exclusive mode, NVIDIA's MPS server is the one process on the GPU, but it lets others use the GPU, so it is not in
+# the way.
+_MPS_SERVER = "nvidia-cuda-mps"
 
 
 class GpuTracker:
@@ -76,7 +78,8 @@ class GpuTracker:
         ours = max(listed_as_ours, sum(claim.held or 0 for claim in self._claims))
         used = self.now.used
         listed = sum(size or 0 for size in self.now.processes.values())
-        # The driver gives the rest back on demand.
+        # On a GPU such as the GH200, count only the listed processes. The rest is cached pages, which the driver frees
+        # when a run needs them.
         used = listed if self._device.keeps_pages and used is not None else used
         others = max(0, (listed if used is None else used) - ours)
         if self._device.uses_host_memory:
@@ -127,11 +130,12 @@ class NodeGpus:
         by_gpu = {device.gpu: device for device in devices}
         allowed = visible.allowed(inherited, list(by_gpu), {device.gpu.uuid: device.aliases for device in devices})
         self.by_uuid = {gpu.uuid: GpuTracker(by_gpu[gpu]) for gpu in allowed}
-        # Also those outside CUDA_VISIBLE_DEVICES, which a run that sets that variable itself can reach.
+        # All the machine's GPUs, even those outside CUDA_VISIBLE_DEVICES, since a script that sets that variable itself
+        # can reach them.
         self.on_machine = [self.by_uuid.get(device.gpu.uuid) or GpuTracker(device) for device in devices]
         self.leases = GpuLeases(self.by_uuid, host.name)
         self.warnings += filter(None, [self.leases.problem])
-        # Keep to UUIDs if CUDA_VISIBLE_DEVICES had them, since a cluster's scheduler may renumber GPUs.
+        # If CUDA_VISIBLE_DEVICES held UUIDs, pin runs by UUID too, since a cluster's scheduler can renumber GPUs.
         self._pin_by_index = indices_agree and not any(form in (inherited or "") for form in ("GPU-", "MIG-"))
         mixed = len({gpu.name for gpu in by_gpu}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
         if inherited and self._pin_by_index and mixed and 0 < len(allowed) < len(devices):

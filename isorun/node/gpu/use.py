@@ -1,4 +1,7 @@
-"""Whether an attempt uses the GPUs that it was given, and no others. It says nothing where NVML cannot tell."""
+"""Checks that an attempt uses the GPUs that it was given, and no others.
+
+Where NVML (NVIDIA's monitoring library) cannot tell which process holds memory, nothing is reported.
+"""
 
 from collections.abc import Sequence, Set
 
@@ -9,7 +12,8 @@ from isorun.model.outcome import AttemptWarning
 from isorun.node.gpu.claim import SLACK
 from isorun.node.gpu.tracker import GpuTracker
 
-# A shorter run could have used its GPU between two samples, and has cost nothing if it did not.
+# A run with fewer seconds or samples than these gets no `gpu_unused` warning: it could have used its GPU between two
+# samples, and leaving a GPU idle so briefly costs little.
 _MIN_SECONDS = 2.0
 _MIN_SAMPLES = 10
 
@@ -47,7 +51,8 @@ class GpuUse:
     def _new_pids(self, tracker: GpuTracker) -> set[int]:
         """Returns the pids that have appeared on a GPU since the attempt began.
 
-        In a container, a pid that was listed before the attempt may equal one of its own by chance.
+        Older pids are left out: in a container NVML may list the host's pids, and one of those can equal a pid of the
+        attempt by chance.
         """
         return tracker.now.processes.keys() - self._at_start[tracker].processes.keys()
 

@@ -14,11 +14,11 @@ def hides_all(inherited: str | None) -> bool:
 
 
 def allowed(inherited: str | None, gpus: Sequence[Gpu], aliases: Mapping[str, Sequence[str]]) -> list[Gpu]:
-    """Returns the GPUs that CUDA_VISIBLE_DEVICES allows.
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES, whose value is `inherited`, allows.
 
-    As in CUDA, the list ends at the first entry that names no single GPU.
+    As in CUDA, the first entry that matches no GPU, or several, ends the list: `0,x,1` allows only GPU 0.
 
-    `aliases` gives a MIG instance's other names: its GPU's UUID, and the form that old drivers use.
+    `aliases` maps a MIG instance's UUID to its other names: its GPU's UUID, and the form that old drivers use.
     """
     if inherited is None:
         return list(gpus)

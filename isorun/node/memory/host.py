@@ -20,7 +20,8 @@ _IDLE_CORE = 0.8
 class TreeMemory:
     """Measures a process tree's host memory.
 
-    Resident sizes are cheap to poll, and are now and then corrected for shared pages.
+    Adding up each process's RSS is fast, but counts shared pages more than once. So now and then it reads the slower
+    PSS, which splits those pages fairly, and subtracts the difference from later RSS sums.
     """
 
     def __init__(self) -> None:
@@ -38,15 +39,17 @@ class TreeMemory:
                 self.processes[pid] = known.get(pid) or psutil.Process(pid)
         if self.processes.keys() != known.keys():
             self._corrected_at_size = 0
-        # Where orphans cannot be adopted they leave the process tree, but still belong to the run.
+        # Keep processes seen earlier that are still alive. Outside Linux, one whose parent has exited is no longer
+        # below the keeper, but still belongs to the run.
         self.processes |= {
             pid: process for pid, process in known.items() if pid not in self.processes and process.is_running()
         }
 
     def size(self, cap: int | None) -> int | None:
-        """Returns the host memory of the processes, or None if no figure can be trusted just now.
+        """Returns the processes' host memory in bytes, or None if it is not known just now.
 
-        A figure above `cap` never counts shared pages twice.
+        It is not known after a change of over 2%, until PSS is read again. `cap` is the run's `host_memory` limit. A
+        figure above it always comes from a fresh PSS reading, so no run is stopped for pages that were counted twice.
         """
         resident = self._sum_memory("memory_info", "rss")
         if len(self.processes) < 2 or not resident:
@@ -88,13 +91,16 @@ def counts_oom_kills() -> bool:
 
 
 def oom_kills() -> int:
-    """Returns how many processes the kernel has killed for memory: in our cgroup if it counts them, else anywhere."""
-    return _count_in(counter) or 0 if (counter := _oom_counter()) else 0
+    """Returns how many processes the kernel's OOM killer has killed so far.
+
+    The count is our cgroup's if that keeps one, or else the whole machine's.
+    """
+    return _oom_kills_in(counter) or 0 if (counter := _oom_counter()) else 0
 
 
 @functools.cache
 def total_memory() -> int:
-    """Returns the machine's memory in bytes, or the lower limit of a container or a Slurm job."""
+    """Returns the machine's memory in bytes, or a container's or Slurm job's limit if that is less."""
     limits = [psutil.virtual_memory().total]
     for path in _cgroup_files(v1="memory.limit_in_bytes", v2="memory.max"):
         with contextlib.suppress(OSError, ValueError):
@@ -147,7 +153,7 @@ def shared_memory() -> int | None:
 @functools.cache
 def _oom_counter() -> Path | None:
     candidates = [*_cgroup_files(v1="memory.oom_control", v2="memory.events"), Path("/proc/vmstat")]
-    return next((path for path in candidates if _count_in(path) is not None), None)
+    return next((path for path in candidates if _oom_kills_in(path) is not None), None)
 
 
 def _cgroup_files(v1: str, v2: str) -> list[Path]:
@@ -164,7 +170,7 @@ def _cgroup_files(v1: str, v2: str) -> list[Path]:
     return files
 
 
-def _count_in(path: Path) -> int | None:
+def _oom_kills_in(path: Path) -> int | None:
     try:
         match = re.search(r"^oom_kill (\d+)$", path.read_text(), re.MULTILINE)
     except OSError:

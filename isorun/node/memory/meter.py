@@ -77,14 +77,18 @@ class MemoryMeter:
         self._peak_host = max(self._peak_host, size or 0)
 
     def record_torch(self, counters: reports.TorchMemory) -> None:
-        # NVML's last sample and torch's counters describe one moment only if the reserve stood still around it.
+        # Memory outside torch, such as the CUDA context, is NVML's figure minus torch's reserved memory. The two are
+        # read at different times, so subtract only if reserved memory was the same before and after NVML's sample.
         if self._torch and self._reserved_at_sample == self._torch.reserved == counters.reserved < self._gpu_bytes():
             self._outside_torch = self._gpu_bytes() - counters.reserved
         self._torch = counters
         self._floor = min(counters.floor, counters.floor if self._floor is None else self._floor)
 
     def point(self, seconds: float) -> MemorySample:
-        """Returns a sample for the memory timeline. Each call begins a new interval."""
+        """Returns a sample for the memory timeline.
+
+        Its `tensor_floor` is the least memory that torch had allocated since the previous call.
+        """
         floor = self._floor
         self._floor = None
         return MemorySample(
@@ -97,7 +101,10 @@ class MemoryMeter:
         )
 
     def sample_at_rest(self, keepers: list[int]) -> None:
-        """Measures the memory of a batch probe, which stands still after its last report."""
+        """Takes a last memory sample of a batch probe that has finished its steps.
+
+        Its memory no longer changes, so torch's last counters can be compared with this NVML sample.
+        """
         self.sample(keepers)
         if self._torch:
             self.record_torch(self._torch)
@@ -115,9 +122,10 @@ class MemoryMeter:
         return PeakMemory(gpu=peak or None, host=self._peak_host or None, gpu_needed=needed or None, gpu_busy=busy)
 
     def memory_context(self) -> MemoryContext:
-        """Describes who else uses the memory.
+        """Returns the sizes of the host's and the GPUs' memory, and who else was using them.
 
-        Call it after the release check, when whatever is still on a GPU is someone else's.
+        Call it after `release` has checked that the attempt's memory is back, so that whatever is still on a GPU is
+        someone else's.
         """
         context = MemoryContext(
             host_total=host.total_memory(),
@@ -145,7 +153,10 @@ class MemoryMeter:
             tracker.refresh()
 
     def release(self) -> Release:
-        """Returns whether the attempt's GPU memory is back, going by its worst GPU."""
+        """Returns whether the attempt's GPU memory was freed: "back", "held", "unclear" or "unknown".
+
+        With several GPUs, it is "back" only if it is back on all of them.
+        """
         self.refresh()
         states = {tracker.release(claim) for tracker, claim in self._claims}
         worst_first: tuple[Release, ...] = ("held", "unclear", "unknown")

@@ -14,8 +14,8 @@ from isorun.worker import procs
 
 FOLDER = "/dev/shm"
 
-# multiprocessing's segments are left to its own resource tracker, which the keeper lets finish. Only that can tell
-# which ones the user meant to keep.
+# The files that torch and NCCL create, which are safe to delete. Those of `multiprocessing` are not listed: only its
+# resource tracker knows which the user meant to keep, so the keeper waits for that tracker to clean up.
 _LIBRARY_SEGMENT = re.compile(r"torch_\d+_\d+(_\d+)?|nccl-([A-Za-z0-9]{6}|shm-(send|recv)-[0-9a-f-]+)")
 _CREATOR = re.compile(r"torch_(\d+)_")
 _WORTH_A_WARNING = MIB
@@ -38,7 +38,8 @@ class SharedSegments:
         self._pids |= pids
         known = self._known
         self._known = _shm_names()
-        # torch's own files come and go with every batch, so they are not worth a look.
+        # List the processes' open files only if a new file is not torch's. torch creates files for every batch, and
+        # their names already hold the creator's pid.
         if any(not _CREATOR.match(name) for name in self._known - known):
             self.add(path for pid in pids for path in procs.open_and_mapped_files(pid))
 
@@ -79,12 +80,17 @@ def _shm_names() -> set[str]:
 
 
 def _is_abandoned(path: str) -> bool:
-    """Returns whether it is this user's, and no process has it open or mapped, even in another container."""
+    """Returns whether a file belongs to this user and no process has it open or mapped.
+
+    This sees processes in other containers too. For a folder, only the owner is checked.
+    """
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         stack.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
         if os.path.isfile(path):
-            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # should someone open it meanwhile, SIGIO would kill us
-            # The kernel grants a write lease only to a file's sole user.
+            # If another process opens the file while we hold the lease below, the kernel sends us SIGIO, which is
+            # fatal. Ask for the harmless SIGURG instead.
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+            # This raises OSError if the file is open anywhere else, since the kernel then refuses a write lease.
             fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         return os.fstat(fd).st_uid == os.getuid()
     return False

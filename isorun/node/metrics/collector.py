@@ -1,4 +1,8 @@
-"""Gathers one attempt's metrics. Those from its log and from TensorBoard join its own in the metrics file."""
+"""Gathers one attempt's metrics in its metrics file (ISORUN_METRICS).
+
+The training can write to that file itself. Values found in its printed output and in TensorBoard's files are appended
+to it here.
+"""
 
 import contextlib
 import os
@@ -55,20 +59,24 @@ class MetricsCollector:
 
     def read(self, *, last: bool, only_own_file: bool) -> bool:
         """Reads a limited amount of new metrics. Returns True once there is nothing more."""
-        if not (is_done := self._read_own_file()) or only_own_file:
+        if not (is_done := self._read_metrics_file()) or only_own_file:
             return is_done
-        # A reader that was killed may have saved points beyond its bookmark, so skip those.
+        # Skip log lines whose points are already in the metrics file. An earlier reader may have written them, and been
+        # killed before it sent the node its bookmark.
         matched = [point for point in self._patterns.read(last=last) if point[LINE] >= self._next_line]
         found = [{TIME: round(time.time(), 3)} | point for point in matched]
         found += self._tensorboard.read(last=last)
         data = b"".join(queue.encode(strict(point)) + b"\n" for point in found)
         while data:
             data = data[os.write(self._metrics, data) :]
-        return (not found or self._read_own_file()) and self._patterns.caught_up and self._tensorboard.caught_up
+        return (not found or self._read_metrics_file()) and self._patterns.caught_up and self._tensorboard.caught_up
 
     @property
     def outlived_its_log(self) -> bool:
-        """Returns whether it went on logging metrics after it last printed anything."""
+        """Returns whether the run wrote at least three points to its metrics file after it last printed.
+
+        If so, it survived any error that its log ends with.
+        """
         printed_at = os.fstat(self._log).st_mtime
         return sum((number(at) or 0) > printed_at for at in self._own_times) == _POINTS_OF_LIFE
 
@@ -80,7 +88,7 @@ class MetricsCollector:
     def _open(self) -> int:
         return os.open(self._path, os.O_RDWR | os.O_APPEND)
 
-    def _read_own_file(self) -> bool:
+    def _read_metrics_file(self) -> bool:
         if os.pread(self._metrics, len(self._last_read), self._offset - len(self._last_read)) != self._last_read:
             # The file was rewritten with `>`, so read it from the start.
             self._offset, self._last_read, self._buffer = 0, b"", LineBuffer()

@@ -1,6 +1,7 @@
-"""A process that reads one attempt's metrics at a time, so that no slow pattern or disk holds up the node.
+"""The metrics reader: a helper process that reads the metrics of one attempt at a time.
 
-For the same reason, it is also the one that reads the attempt's log of files, and looks for a full disk.
+It is separate from the node so that a slow regular expression or disk cannot block the node. For the same reason it
+also reads the list of files that the attempt opened, and checks for a full disk.
 """
 
 import math
@@ -153,9 +154,10 @@ class MetricsReader:
         )
 
     def _read_file_use(self, log: str | None, *, has_failed: bool) -> FileUse:
-        """Reads the attempt's log of opened files.
+        """Reads the log of which files the attempt opened.
 
-        It sends signs of life meanwhile, since comparing large checkpoints is slow.
+        That can involve comparing large checkpoints, so it sends `Busy` meanwhile, or the node would kill this reader
+        as hung.
         """
         if not log:
             return FileUse()

@@ -71,7 +71,9 @@ class _ReaderProcess:
 
 def _become_reader(fd: int) -> NoReturn:
     try:
-        gc.freeze()  # collecting the node's files would close descriptors that now mean something else
+        # Garbage-collecting a file object inherited from the node would close its descriptor, whose number this process
+        # may have reused.
+        gc.freeze()
         signal.set_wakeup_fd(-1)
         procs.resume_when_orphaned()
         procs.close_all_but({fd})
@@ -113,7 +115,8 @@ class MetricsFeed:
         self.points = 0
         self.bookmark = Bookmark()
         self.result: reader.Finished | None = None
-        self.disk_suspicion: DiskSuspicion | None = None  # a possibly full disk, which the reader checks as it finishes
+        # Paths that may be on a full disk; the reader checks them after the attempt ends.
+        self.disk_suspicion: DiskSuspicion | None = None
         self._order = order
         self._pool = pool
         self._emit = emit
@@ -137,7 +140,8 @@ class MetricsFeed:
         patience = _SILENT_SECONDS_WHEN_STOPPING if self._finish and self._finish.skip_log else _SILENT_SECONDS
         if self._finish and now > self._last_heard + patience:
             self._process.kill()
-            self.disk_suspicion = None  # the reader may have hung on one of those paths
+            # Skip the full-disk check from now on, since it may be what made the reader hang.
+            self.disk_suspicion = None
             self._finish = structs.replace(self._finish, disk_suspicion=None)
         if self._process.is_alive:
             self._process.outbox.flush()
@@ -145,7 +149,8 @@ class MetricsFeed:
             with contextlib.suppress(OSError):
                 self._process = self._start_reader()
         elif self._finish:
-            # With no reader left, read the file here and block the loop once, rather than lose the results.
+            # Every reader that this attempt is allowed has died or hung. Read the metrics file in the node itself,
+            # although that blocks its loop, rather than lose the results.
             attempt = RunMetrics(self._order.objective, read_points).read_attempt(
                 MetricsFile(self._order.files.metrics)
             )

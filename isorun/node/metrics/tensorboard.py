@@ -28,7 +28,11 @@ class TensorBoardProgress(Struct):
 
 class TensorBoardReader:
     def __init__(self, run_dir: str, started_at: float, progress: TensorBoardProgress) -> None:
-        """`started_at` is on the file system's clock. Files that have not changed since are earlier attempts'."""
+        """Prepares to read the event files under `run_dir`, skipping what earlier attempts wrote.
+
+        `started_at` is the attempt's start, as a file modification time. In a file that has not changed since then,
+        only events added later are read.
+        """
         self.caught_up = True
         self._run_dir = os.path.realpath(run_dir)
         self._offsets = progress.offsets
@@ -53,9 +57,10 @@ class TensorBoardReader:
         self._offsets.setdefault(path, 0)
 
     def _search(self) -> list[str]:
-        """Finds the event files in the run's folder, which programs other than Python may write.
+        """Returns the paths of the TensorBoard event files in the run's folder.
 
-        It skips W&B's links to them.
+        This finds those that no Python code announced through `add_file`. Symbolic links are skipped, since W&B makes
+        links to the same files.
         """
         folders = itertools.islice(os.walk(self._run_dir), _MAX_FOLDERS)
         paths = (os.path.join(folder, name) for folder, _, names in folders for name in names if ".tfevents." in name)

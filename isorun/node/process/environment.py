@@ -15,7 +15,7 @@ SWEEP_MARK = "ISORUN_SWEEP_DIR"
 def base_environment(launch: ProcessSpec) -> dict[str, str]:
     """Returns the environment that a run's process starts with, before its attempt's own variables."""
     inherited = {name: value for name, value in os.environ.items() if name not in launch.unset}
-    # Unbuffered, or a kill takes the last lines of the log with it.
+    # Without PYTHONUNBUFFERED, a killed run would lose the last lines that it printed.
     env = {"PYTHONUNBUFFERED": "1", **inherited, "PWD": launch.cwd, **launch.env}
     for name in (commands.SETTINGS, watch.SETTINGS, SEEDED_AS):  # drop these if this sweep itself runs inside a run
         env.pop(name, None)

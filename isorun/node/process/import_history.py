@@ -1,4 +1,8 @@
-"""What is known about one entry's imports, from its source and from its runs so far."""
+"""Records which modules a training script imports, and which are safe to import ahead of a run.
+
+The script's "leading" imports, those before any other code, are read from its source. The rest are learned from its
+runs.
+"""
 
 from isorun.model.messages import PreloadSpec
 from isorun.node.process import reports
@@ -19,11 +23,14 @@ class ImportHistory:
 
     @property
     def modules(self) -> list[str] | None:
-        """Returns the modules that a worker may preload after the leading imports, or None if runs must start cold."""
+        """Returns the modules to preload after the script's first imports (`leading`).
+
+        None means that no warm worker is to be used, so each run starts a fresh Python.
+        """
         if self._is_given_up or self.deaths >= _MAX_DEATHS or not (self.leading or self.has_run or self._safe):
             return None
-        # If one library must wait for the run's own settings, those after it cannot be preloaded either, as
-        # they may import it.
+        # A module is unsafe if importing it before the run would have had a different effect. Modules imported after it
+        # are not preloaded either, since they might import it.
         seen = list(self._safe)
         unsafe = [name for name, safe in self._safe.items() if not safe]
         if self._spec.modules is None:
@@ -42,7 +49,10 @@ class ImportHistory:
         self._safe[module.partition(":")[0]] = False
 
     def note_problem(self, problem: reports.Declined) -> str | None:
-        """Preloads less after a problem. Returns a message about how runs now start, if the user should know."""
+        """Reacts to a warm worker's problem by no longer forking, or by preloading fewer modules or none.
+
+        If the user should be told, returns the end of the sentence "runs of train.py ...", such as "start cold".
+        """
         module = problem.module or ""
         is_listed = self._spec.modules is not None and problem.module not in self.leading
         if problem.only_for_forks and (is_listed or is_known(module)):

@@ -1,4 +1,4 @@
-"""An experiment's Python, and the words that start a program in its environment."""
+"""Which Python runs an experiment, and the command prefix that activates its conda environment."""
 
 import functools
 import json

@@ -15,9 +15,10 @@ _MANY = 200
 
 
 class OrphanReaper:
-    """Kills the processes that a dead keeper leaves.
+    """Kills the processes that are left when a keeper dies.
 
-    The node adopts them, so they are the children that it did not start.
+    Linux makes the node their parent. So any child of the node that was not registered with `mark_as_ours` is such an
+    orphan.
     """
 
     def __init__(self) -> None:
@@ -30,13 +31,15 @@ class OrphanReaper:
 
     def reap(self) -> None:
         self._started -= {pid for pid, _, _ in procs.reap()}
-        if len(self._started) > _MANY:  # keepers that a fork server started are reaped by that server
+        # Drop dead pids: a fork server's keepers are its own children, so `procs.reap` here never returns them.
+        if len(self._started) > _MANY:
             self._started = set(filter(_is_running, self._started))
 
     def kill_those_of(self, keeper: int) -> bool:
-        """Kills the processes that a dead keeper left to us.
+        """Kills every orphan that the node has adopted. Returns True once they and `keeper` are all gone.
 
-        Returns True once all are gone. A keeper's children are handed over before it is a zombie.
+        Linux gives a dying keeper's children to the node before the keeper becomes a zombie. So the keeper is checked
+        first, and no orphan can be missed.
         """
         keeper_is_gone = not keeper or not _is_running(keeper)
         self.reap()
@@ -52,24 +55,27 @@ class OrphanReaper:
             time.sleep(0.002)
 
     def kill_escaped(self, once_ours: Iterable[psutil.Process]) -> None:
-        """Kills processes that were once seen in the attempt's tree.
+        """Kills those of an attempt's processes that left its process tree when their parent exited.
 
-        It is needed only where orphans cannot be adopted.
+        It does nothing where the node can adopt orphans, as on Linux.
         """
         if not self.can_adopt:
             _kill(once_ours)
 
 
 def kill_marked(output: str, wait: float = 0) -> int:
-    """Kills a dead sweep's processes, after giving them `wait` seconds to exit. Returns how many it killed.
+    """Kills the processes whose ISORUN_SWEEP_DIR is `output`, and returns how many it killed.
 
-    The caller holds the folder's lock, so no process that carries its mark belongs to a living sweep.
+    They first get `wait` seconds to exit. This process and its parents are spared. The caller must hold the output
+    folder's lock, so that none of them can belong to another sweep that is running.
     """
     me = psutil.Process()
     kill_at = time.monotonic() + wait
     spared = {me, *me.parents()}
     killed = set[psutil.Process]()
-    while marked := {process for process in psutil.process_iter() if _mark_of(process) == output} - spared - killed:
+    while (
+        marked := {process for process in psutil.process_iter() if _sweep_dir_of(process) == output} - spared - killed
+    ):
         if time.monotonic() < kill_at:
             time.sleep(0.05)
         else:
@@ -85,7 +91,7 @@ def _is_running(pid: int) -> bool:
         return False
 
 
-def _mark_of(process: psutil.Process) -> str | None:
+def _sweep_dir_of(process: psutil.Process) -> str | None:
     try:
         return process.environ().get(SWEEP_MARK) if process.uids().real == os.getuid() else None
     except (psutil.Error, OSError):

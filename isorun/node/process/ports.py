@@ -4,18 +4,20 @@ import socket
 
 
 class PortAllocator:
-    """Reserves a port for each distributed run.
+    """Reserves a MASTER_PORT for each distributed run.
 
-    A run binds it only after its imports, so the kernel alone could hand it out twice.
+    A run opens its port only after its imports. If the port were not held until then, the kernel could give the same
+    one to another run.
     """
 
     def __init__(self) -> None:
         self._reserved: dict[int, socket.socket] = {}
 
     def take(self) -> int:
-        """Reserves a free port by binding it without listening.
+        """Reserves a free port by binding it without listening, and returns it.
 
-        The kernel gives it to nobody else, yet torch's store can listen on it.
+        The kernel then offers it to nobody else as a free port. Thanks to SO_REUSEADDR, torch.distributed's TCPStore
+        can still listen on it.
         """
         holder = socket.socket()
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -36,7 +36,8 @@ class NodeResources(Struct, frozen=True):
 
 class Rank(Struct):
     tree: ProcessTree
-    warming_since: float | None  # when a warm worker was given the run. None once it has begun
+    # When the run was handed to a warm worker. None for a cold start, and once the run's code has begun.
+    warming_since: float | None
     finished: reports.Finished | None = None
 
     @property
@@ -86,9 +87,10 @@ class RankGroup:
 
     @property
     def cause(self) -> Rank:
-        """Returns the rank that decides the attempt's status.
+        """Returns the rank that decides the attempt's status, or rank 0 if none has failed.
 
-        A killed rank comes first: its peers may report errors sooner.
+        A rank that was killed by a signal comes first, even if the others reported errors sooner, since theirs probably
+        result from its death. Next comes a rank with an error of its own.
         """
         sudden = (member for member in self._failures if not member.finished and _exit_code(member) < 0)
         return next(itertools.chain(sudden, filter(_has_own_error, self._failures), self._failures, self.members))
@@ -99,9 +101,10 @@ class RankGroup:
 
     @property
     def knows_cause(self) -> bool:
-        """Returns whether the rank that failed first is known.
+        """Returns whether some failed rank has died, or raised an error that no other rank caused.
 
-        It may still be in a `finally` while its peers report errors.
+        The rank with the real error may still be running a `finally` block while the others already report that they
+        lost their connection to it.
         """
         return any(_has_own_error(member) or not member.finished for member in self._failures)
 

@@ -32,7 +32,7 @@ FromKeeper = Forked | NotStarted | Exited | Emptied | KeeperSignalled
 
 
 class Declined(Struct, tag=True):
-    """A warm worker that is not fit to take a run."""
+    """Reports that a warm worker cannot be used for a run, and why."""
 
     why: str
     module: str | None = None  # the module whose import is the cause

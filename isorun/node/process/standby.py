@@ -1,4 +1,7 @@
-"""The two kinds of worker that wait for a run with its libraries imported: a standby, and a fork server."""
+"""The two kinds of process that import a run's libraries before the run starts.
+
+A standby worker becomes one run itself. A fork server stays, and forks a new worker for each run.
+"""
 
 import contextlib
 import json
@@ -18,7 +21,10 @@ from isorun.node.process.tree import KeeperFds, ProcessTree, TreeContext, exec_k
 
 
 class WorkerKey(Struct, frozen=True):
-    """All that is fixed when the interpreter starts. A run takes only a worker whose key equals its own."""
+    """The settings that cannot change once a warm worker's Python has started.
+
+    A run can use a warm worker only if it needs exactly these settings.
+    """
 
     preload_spec: PreloadSpec
     python: Interpreter
@@ -81,7 +87,8 @@ class ForkServer:
 
     def is_alive(self) -> bool:
         try:
-            # If the server exited with requests unread, the first read fails. The second gets its last message.
+            # A read that does not block means that the server is exiting or gone. If it left requests unread, the first
+            # read raises ConnectionResetError, and a second is needed to get its last message.
             with contextlib.suppress(ConnectionResetError):
                 self._receive()
                 return False
@@ -97,9 +104,9 @@ class ForkServer:
         self._drop_spare()
 
     def fork(self) -> ProcessTree:
-        """Returns a forked worker.
+        """Returns a newly forked worker for one run.
 
-        Forking something this large takes a while, so the next fork is made while this one runs.
+        Forking a process that has imported torch is slow, so it also requests a spare worker for the next call.
         """
         tree = self._spare or self._new_tree()
         self._spare = self._new_tree()
@@ -122,9 +129,10 @@ class ForkServer:
         self._spare = None
 
     def _fork_keeper(self, fds: KeeperFds) -> int:
-        """Asks the fork server for a keeper, which then reports its own pid.
+        """Asks the fork server to fork a keeper. Returns 0, since the keeper reports its pid later.
 
-        If the request is lost, its socket closes, and the run starts cold.
+        If the request is lost, the keeper's socket closes. The node takes that as a failed warm start, and starts the
+        run cold.
         """
         with contextlib.suppress(OSError):
             socket.send_fds(self._requests, [b"fork"], fds)
@@ -133,4 +141,4 @@ class ForkServer:
     def close(self) -> None:
         self._drop_spare()
         self._requests.close()
-        self._process.kill()  # it first checks that the process is still our child
+        self._process.kill()  # safe even if the pid was reused: Popen first checks that the process is still our child

@@ -25,7 +25,7 @@ class TreeContext(NamedTuple):
     """What all the trees on a node share."""
 
     selector: selectors.BaseSelector
-    # The pipe that brings the node's orders. Keepers watch it close, which means that the sweep is gone.
+    # The pipe on which the sweep sends orders to the node. Each keeper watches it too: if it closes, the sweep is gone.
     sweep_pipe: int
 
 
@@ -85,7 +85,8 @@ class ProcessTree:
 
     def drain(self) -> None:
         """Takes what the worker wrote before it ended."""
-        for _ in range(3):  # a few reads empty the pipe, while a leftover process could write for ever
+        # Three reads empty the pipe; reading to its end could take for ever if a leftover process keeps writing.
+        for _ in range(3):
             if not self._read_worker():
                 break
 
@@ -108,7 +109,7 @@ class ProcessTree:
                 case reports.Exited():
                     self.exit = report
                 case reports.KeeperSignalled():
-                    self.signalled |= self.exit is None  # a signal cannot have cut short what had already ended
+                    self.signalled |= self.exit is None  # ignore a signal that came after the worker had exited
                 case reports.Emptied():
                     self.empty = True
                     self.stragglers = report.stragglers
@@ -149,7 +150,9 @@ def _become_keeper(
     command = command or [python.path, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
     control = socket.socket(fileno=fds.control)
     try:
-        gc.disable()  # collecting the node's files would close descriptors that now mean something else
+        # Garbage-collecting a file object inherited from the node would close its descriptor, whose number this process
+        # may have reused.
+        gc.disable()
         os.dup2(log, 1)
         os.dup2(log, 2)
         procs.close_all_but({fds.control, fds.sweep_pipe, *worker_fds})

@@ -65,7 +65,10 @@ class WarmPool:
         known.deaths = 0 if has_worked else known.deaths + 1
 
     def take(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> ProcessTree | None:
-        """Returns a warm worker for this launch, or None. Even one that is still importing is ahead of a cold start."""
+        """Returns a warm worker for this launch, or None if the run must start cold.
+
+        The worker may still be importing its libraries, which is no slower than a cold start.
+        """
         self._discard_unfit()
         key = self._worker_key(launch, preload_spec)
         known = self._history_of(preload_spec)
@@ -74,7 +77,7 @@ class WarmPool:
         found = next((standby for held, standby in self._waiting if held == key), None)
         if not (found := found or self._start(key)):
             return None
-        self._load_missing(key, found)
+        self._preload_missing_modules(key, found)
         self._check_soon()
         self._waiting.remove((key, found))
         if isinstance(found, ForkServer):
@@ -90,7 +93,7 @@ class WarmPool:
         wanted = self._wanted_workers()
         has_idle_core = self._cores.has_idle_core()
         short_of_memory = host.memory_available() < _MEMORY_EACH
-        # Keep the fork servers that running runs came from, since a retry may need them.
+        # Keep the most recently used fork servers, one for each running attempt, since a retry may need them.
         in_use = [
             standby for _, standby in reversed(self._waiting) if isinstance(standby, ForkServer) and standby.has_forked
         ][:running]
@@ -98,15 +101,16 @@ class WarmPool:
             if key in wanted and not short_of_memory:
                 wanted.remove(key)
                 if has_idle_core or key.preload_spec.start != "auto":
-                    self._load_missing(key, standby)
+                    self._preload_missing_modules(key, standby)
             elif standby not in in_use:
                 self._discard(key, standby)
-        # Importing beside a training that has every core slows it by more than it saves.
+        # With no idle core, importing ahead would slow the running trainings by more than it saves the next one. So
+        # wait, unless the user chose a start method.
         wanted = [key for key in wanted if has_idle_core or key.preload_spec.start != "auto"]
         affordable = host.memory_available() // _MEMORY_EACH - 2 - len(self._waiting)
         for key in wanted[: max(0, affordable)]:
             if started := self._start(key):
-                self._load_missing(key, started)
+                self._preload_missing_modules(key, started)
         self.wake_at = now + 1 if self._waiting or self._expected else float("inf")
 
     def close(self) -> None:
@@ -131,8 +135,8 @@ class WarmPool:
     def _worker_key(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> WorkerKey | None:
         env = base_environment(launch) | self._gpus.pin(launch.gpus)
         folder = launch.cwd
-        # The run's own folder does not exist yet, so the worker starts elsewhere, unless a library could
-        # resolve a path against it.
+        # A run that works inside the output folder may have no folder yet, so start its worker in the output folder
+        # itself. Not if a variable such as PYTHONPATH holds a relative path, which would then point to the wrong place.
         if folder.startswith(os.environ[SWEEP_MARK] + os.sep):
             paths = (
                 path for name, value in env.items() if value and _PATH_NAME.search(name) for path in value.split(":")
@@ -164,7 +168,7 @@ class WarmPool:
         self._waiting.append((key, started))
         return started
 
-    def _load_missing(self, key: WorkerKey, standby: StandbyWorker | ForkServer) -> None:
+    def _preload_missing_modules(self, key: WorkerKey, standby: StandbyWorker | ForkServer) -> None:
         known = self._history_of(key.preload_spec)
         leading = known.leading[len(standby.leading) :]
         if (missing := [name for name in known.modules or () if name not in standby.loaded]) or leading:
@@ -179,7 +183,8 @@ class WarmPool:
                 standby.problem = reports.Declined("a library that was imported ahead of time took GPU memory")
             if standby.problem:
                 self._note_problem(key.preload_spec, standby.problem)
-            # A fork server's death is otherwise counted by its next run.
+            # Count the death, unless this is a fork server that has forked: the run that gets its next worker counts
+            # that as a failed start.
             elif not alive and not (isinstance(standby, ForkServer) and standby.has_forked):
                 self.count_start(key.preload_spec, has_worked=False)
             is_allowed = (
