@@ -12,7 +12,7 @@ _BY_CHANCE = 5e-4
 
 
 class FailureStreak(Struct):
-    """Runs that have failed at once with the same error, one after another."""
+    """Consecutive runs that each failed soon after starting, all with the same error."""
 
     error: str  # the error, as `error_kind` simplifies it
     since: float  # when the first of these runs started
@@ -38,12 +38,18 @@ class CircuitBreaker(Struct):
 
 
 def error_kind(error: str | None) -> str:
-    """Returns an error without its pids, ids and quoted paths, so that like errors are equal. Line numbers stay."""
+    """Returns an error with its numbers, ids and quoted paths replaced by `#`, for comparing errors.
+
+    Line numbers such as `train.py:12` are kept.
+    """
     return re.sub(r"(\.py:\d+)|'[^']*/[^']*'|0x\w+|[0-9a-f]{12}|\d+", lambda match: match[1] or "#", error or "")
 
 
 def extended(streak: FailureStreak | None, id: str, error: str | None, since: float) -> FailureStreak:
-    """Returns the streak after one more run has failed at once."""
+    """Adds a run that failed soon after starting to the streak, and returns the streak.
+
+    A different error begins a new streak.
+    """
     if streak is None or streak.error != error_kind(error):
         streak = FailureStreak(error_kind(error), since)
     streak.runs[id] = None
@@ -51,9 +57,10 @@ def extended(streak: FailureStreak | None, id: str, error: str | None, since: fl
 
 
 def failures_to_trip(succeeded: int, failed: int) -> int:
-    """Returns how many quick failures in a row hold an experiment back, given the earlier runs of the same code.
+    """Returns how many quick failures in a row it takes to stop starting an experiment's runs.
 
-    Where half of the settings are invalid, four in a row are no news.
+    `succeeded` and `failed` count earlier runs of the same code. The streak must be too long to be chance: if half of
+    the settings fail anyway, four in a row prove nothing, and it takes 11.
     """
     if not succeeded:
         return RUNS

@@ -28,7 +28,8 @@ _RECOVERY = re.compile(
 )
 _PROGRESS = re.compile(r"""(?i)\b(step|epoch|iter|iteration|loss)['"]?[ :=\[]+\d""")
 _BAR = re.compile(r"(?:%\|.*?\| *|^ *(?=\S+ +(?:\[[=.>]|━)))(\d+/\d+)")
-# Trackers and exit hooks also print steps while the program dies.
+# Lines that do not count as progress even if they name a step or a loss, since W&B, Slurm and exit hooks print such
+# lines while the program dies.
 _PRINTED_AT_EXIT = re.compile(r"(?i)^\s|^(wandb|comet|slurmstepd|srun)|checkpoint|\bsav(ed|ing)\b|fail|crash")
 _MERE_WARNING = re.compile(r"(?<!NCCL )\bWARN(ING)?\b|\w+Warning:|: W |^\[?W\d")
 _LAST_LINES = 12
@@ -42,15 +43,19 @@ class FatalPart(Struct, frozen=True):
 
 
 class _SignsOfLife(Struct):
-    """Signs of life: lines of progress, steps of a progress bar, and lines of any kind."""
+    """Counts of output that suggests a run was still going.
+
+    `progress` counts lines such as "step 12", `bars` the steps of progress bars, and `lines` other output too.
+    """
 
     progress: int = 0
     bars: int = 0
     lines: int = 0
 
 
-# How much may follow an exception that did kill the run. Bars are redrawn as they close, some messages are
-# pages long, and other ranks train on until their launcher stops them.
+# The most output that can follow a traceback before the run is taken to have survived it: for a run killed by a signal,
+# for one that exited, and for one failed rank among several. Some output is normal, since bars are redrawn as they
+# close, messages can be pages long, and other ranks train on until they are stopped.
 _AFTER_A_CRASH = _SignsOfLife(progress=0, bars=3, lines=40)
 _AFTER_AN_EXIT = _SignsOfLife(progress=1, bars=3, lines=400)
 _AFTER_ONE_RANK = _SignsOfLife(progress=50, bars=50, lines=2000)
@@ -127,7 +132,10 @@ class _ParsedLog:
                 frames = []
 
     def not_survived(self, most: _SignsOfLife) -> list[_Traceback]:
-        """Returns the tracebacks that the run did not survive, the newest first."""
+        """Returns the tracebacks that may have killed the run, the newest first.
+
+        Those are the ones followed by no more output than `most`, and any that torch.distributed marked as uncaught.
+        """
         now = self._signs
         return [
             traceback
@@ -141,9 +149,10 @@ class _ParsedLog:
         ]
 
     def _is_sign_of_life(self, line: str, *, in_traceback: bool) -> bool:
-        """Returns whether a line shows progress.
+        """Records a line of output, and returns whether it shows that the run was still going.
 
-        Any other line is added to the open exception's message, or to `loose`.
+        A progress bar, a line such as "step 12" and a message of recovery all do. Any other line outside a traceback,
+        except a warning, is added to the latest exception's message, or else to `self.loose`.
         """
         if in_traceback and _EXCEPTION.match(line):
             return False
@@ -167,7 +176,10 @@ class _ParsedLog:
 
 
 def _without_prefixes(log: str) -> Iterator[tuple[str, str]]:
-    """Yields each line as printed, and without what launchers and loggers put before every line of a traceback."""
+    """Yields each line twice, as a pair: as it was printed, and without prefixes.
+
+    A prefix is what a launcher or a logger puts before each line, such as `[rank0]:` or a timestamp.
+    """
     stamp = None
     for printed in without_colour(log).splitlines():
         line = _LAUNCHER_PREFIX.sub("", printed[:_MAX_LINE])

@@ -1,4 +1,4 @@
-"""When a sweep must be over, and when it must begin to stop for that."""
+"""Works out when a sweep must begin stopping its runs, so that it ends within its time limit."""
 
 import math
 
@@ -16,9 +16,10 @@ class Deadline(Struct, frozen=True):
 
 
 def plan_deadline(now: float, left: float, grace: float, *, notifies: bool = False) -> Deadline:
-    """Returns when to stop runs before a time limit.
+    """Returns when to send runs SIGTERM and SIGKILL, so that the sweep ends within `left` seconds.
 
-    They get their whole grace, unless that is over half of the time.
+    Runs get `grace` seconds between the two signals, but at most half of the time left. With `notifies`, some time is
+    kept for sending the notification.
     """
     if left == math.inf:
         return Deadline()

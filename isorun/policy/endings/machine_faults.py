@@ -10,11 +10,11 @@ _NO_SPACE = re.compile(
     r"|database or disk is full|Not enough (free )?disk space|Not enough free space to write"
     r"|OSError: \d+ requested and \d+ written"
 )
-# The kernel gives the same errno when these limits are reached.
+# "No space left on device" is also the error for running out of inotify watches, semaphores or shared memory segments.
 _NOT_A_DISK = re.compile(r"(?i)inotify|file watchers|semget|shmget")
 
-# A device-side assert, an illegal address and a failed launch are far more often a kernel's bug. A run that
-# says that a GPU is lost may mean another one, so that is left to NVML.
+# Only errors that prove a hardware fault. A device-side assert, an illegal address or a failed launch is far more often
+# a bug in a CUDA kernel. "GPU is lost" could be about a GPU other than the run's, so NVML is asked about that instead.
 _BROKEN_GPU = re.compile(
     r"(?i)uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE"
 )

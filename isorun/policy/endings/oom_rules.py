@@ -61,7 +61,8 @@ RULES = [
     Rule("gpu",  "accelerate",   r"trying to offload the whole model to the disk|We need an `offload_dir` to dispatch"),
     Rule("gpu",  "accelerate",   r"No executable batch size found, reached zero"),
 
-    # Last, because GPU libraries reuse these generic forms.
+    # These rules come last, since a GPU library's OOM can contain the same words, such as `std::bad_alloc`, and must
+    # match its own rule first.
     Rule("host", "Python",       r"^([\w.]*\.)?(_Array|Arrow)?MemoryError\b"),
     Rule("host", "C++",          r"std::bad_alloc"),
     Rule("host", "libc",         r"Cannot allocate memory(?! in static TLS)"),
@@ -72,7 +73,7 @@ RULES = [
 ]
 # fmt: on
 
-# Each of these is an OOM in some reports and a bug in others, so how full the GPU was decides.
+# Errors that can mean either an OOM or a bug. They count as an OOM if the GPU was at least `FULL_GPU` full.
 ON_A_FULL_GPU = re.compile(
     r"CUDNN_STATUS_(NOT_SUPPORTED|INTERNAL_ERROR|NOT_INITIALIZED)|CUBLAS_STATUS_NOT_INITIALIZED"
     r"|CUSOLVER_STATUS_INTERNAL_ERROR|CUFFT_INTERNAL_ERROR|unable to find an engine"

@@ -21,9 +21,10 @@ _RECENT_LOG = 2000
 
 
 def skipped_checkpoints(run: RunHistory) -> list[tuple[str, int]]:
-    """Returns the checkpoints that the last attempts failed to load.
+    """Returns the path and modification time of each checkpoint that has just failed to load.
 
-    Any other ending gives the newest another chance.
+    Only the latest unbroken series of such failures counts. Once an attempt ends in any other way, the newest
+    checkpoint is tried again.
     """
     ended = (attempt for attempt in reversed(run.round) if attempt.end)
     failed = itertools.takewhile(lambda attempt: attempt.end and attempt.end.verdict.bad_checkpoint, ended)
@@ -31,20 +32,27 @@ def skipped_checkpoints(run: RunHistory) -> list[tuple[str, int]]:
 
 
 def review_failure(run: RunHistory, resume: ResumeConfig | None, ended: AttemptEnded, verdict: Verdict) -> Verdict:
-    """Blames the checkpoint for an attempt that failed before it had begun to train."""
+    """Returns the verdict, changed to blame the checkpoint if a resumed attempt failed before training.
+
+    It sets `bad_checkpoint` if that checkpoint can be skipped, and otherwise adds a hint to the error.
+    """
     *earlier, attempt = run.attempts
     given = attempt.start.checkpoint
     if not (resume and given and given.is_passed):
         return verdict
     is_cut_short = bool(_CUT_SHORT.search(f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}"))
     usual_names = {name for attempt in earlier if attempt.end for name in attempt.end.metrics.last}
-    # A script may log a fact, such as the size of its model, before it loads the checkpoint.
+    # An attempt that logged metrics has probably loaded its checkpoint. But a script can log something, such as its
+    # model's size, before loading. So if the error points to a damaged file, it must have logged a step or epoch, or
+    # all its usual metrics.
     if (logged := ended.metrics.last) and (not is_cut_short or counters_in(logged) or usual_names <= logged.keys()):
         return verdict
-    # Loading a large model takes a while, so the time decides only for a run that never logs anything.
+    # With no sign of a damaged file, and no earlier metrics to compare with, blame the checkpoint only for a quick
+    # failure. In the other cases time is ignored, since a large model is slow to load.
     if not (is_cut_short or usual_names or (ended.seconds or 0) <= AT_ONCE_SECONDS):
         return verdict
-    # Skipping the only checkpoint would restart the training and overwrite it, so it must be proven damaged.
+    # Falling back to an older checkpoint works only if the script is passed `{checkpoint}`. With no older one, skipping
+    # restarts the training and overwrites the file, so the error must show that the file is damaged.
     may_skip = resume.names_checkpoint if given.has_older else is_cut_short
     if may_skip and len(skipped_checkpoints(run)) < _MAX_SKIPPED:
         return structs.replace(verdict, bad_checkpoint=True)

@@ -4,7 +4,8 @@ from collections.abc import Hashable
 
 STALL_SECONDS = 600.0
 
-_TIMES_THE_LONGEST = 3  # a run that is silent for an hour of each epoch has not stalled after 61 minutes
+# A stall must last this many times the longest earlier silence, so a run that prints once an hour stalls after three.
+_TIMES_THE_LONGEST = 3
 _LONGEST_STEP = 10.0  # a longer gap between two checks means that the job or the machine was suspended
 
 

@@ -32,9 +32,9 @@ def frames_in_traceback(text: str) -> list[Frame]:
 
 
 def frames_in_dump(text: str) -> list[Frame]:
-    """Returns the frames in faulthandler's output.
+    """Returns the frames of all threads in faulthandler's output, as one list.
 
-    The innermost comes last, and the thread that got the signal after all others.
+    Each thread's innermost frame comes last, and the thread that got the signal comes after the other threads.
     """
     _, *parts = _THREAD.split(text)
     threads = sorted(zip(parts[::2], parts[1::2], strict=True), key=lambda thread: thread[0] != "Thread")
@@ -49,12 +49,13 @@ def users_place(frames: Sequence[Frame], workdir: str) -> str | None:
 
 
 def callers(frames: Sequence[Frame], workdir: str) -> list[str]:
-    """Returns the functions that called the user's innermost frame, the nearest first.
+    """Returns the names of the functions that led to the user's innermost frame, the nearest first.
 
-    They tell a `forward` in training from one in evaluation.
+    In an OOM message they show whether a `forward` was called for training or for evaluation.
     """
     own = _users_frames(frames, workdir)
-    # Also a library's evaluation loop, such as a Trainer's.
+    # Include the innermost function whose name suggests evaluation even if it is a library's, such as
+    # `Trainer.evaluate`.
     evaluating = [frame.function for frame in frames if _EVALUATION.search(frame.function)][-1:]
     names = dict.fromkeys([*(frame.function for frame in reversed(own)), *evaluating])
     return [name for name in list(names)[1:] if name not in ("<module>", "forward")][:_MAX_CALLERS]
@@ -63,7 +64,7 @@ def callers(frames: Sequence[Frame], workdir: str) -> list[str]:
 def _users_frames(frames: Sequence[Frame], workdir: str) -> list[Frame]:
     """Returns the user's frames inside the workdir, or all the user's frames if there are none.
 
-    One outside may belong to an editable install.
+    Those inside are preferred because a file elsewhere could be a library installed with `pip install -e`.
     """
     own = [frame for frame in frames if frame.is_users]
     return [frame for frame in own if frame.file.startswith(f"{workdir}/") or not frame.file.startswith("/")] or own

@@ -1,4 +1,4 @@
-"""For a run that was called in a way that its program refuses: the change that would fix it."""
+"""Suggests a fix when a training script rejects the arguments that isorun passed to it."""
 
 import re
 import shlex
@@ -30,9 +30,10 @@ _CONFIGURATOR = re.compile(r'File "<string>", line \d+, in <module>\s+AssertionE
 
 
 def usage_hint(params: Params, style: FlagStyle | None, output: str, *, is_from_call: bool = False) -> str:
-    """Returns a hint to append to a parser's error, or "". `style` is None for a program that gets no `{flags}`.
+    """Returns a hint to append to the error of a script that rejected its arguments, or "".
 
-    For a run from `isorun run`, the hint names that command's option.
+    `style` says how params are written as flags, and is None if none are passed as flags. `is_from_call` means that the
+    run came from `isorun run`, so the hint suggests `--set ...` instead of a key in the sweep file.
     """
     if "BdbQuit" in output:
         return "; a run in a sweep has no keyboard, so remove the `breakpoint()`, or use `isorun debug`"
@@ -84,9 +85,10 @@ def _flag_fixes(params: Params, style: FlagStyle, output: str) -> Iterator[tuple
 def _fixes_for(
     name: str, value: object, style: FlagStyle, refusal: str, output: str
 ) -> Iterator[tuple[str, str | bool]]:
-    """Yields the `flags` settings that would cure a parser's refusal of this param.
+    """Yields the `flags` settings, such as ("dashes", True), that would make the parser accept a param.
 
-    `output` also has the usage message.
+    `refusal` is the parser's error message. `output` is the text around it too, which may include a usage message that
+    lists the flags.
     """
     spelled, other = (name.replace("_", "-"), name) if style.dashes else (name, name.replace("_", "-"))
     is_unknown = bool(_UNKNOWN_FLAG.search(refusal))
@@ -98,7 +100,8 @@ def _fixes_for(
     is_named = is_named or (is_from_tyro and as_text(value) in refusal.lower())
     if isinstance(value, bool) and is_named and style.booleans in ("lower", "python"):
         has_negation = _mentions(output, f"no-{spelled}") or _mentions(output, f"no-{other}")
-        # click's usage lists no flags. A wrong `negated` is refused, while a wrong `switch` would drop a false unseen.
+        # click's error does not show whether `--no-x` exists, so guess `negated` (--x or --no-x). If that is wrong, the
+        # script fails visibly. A wrong `switch` (--x or nothing) would silently leave the default in place of a false.
         if has_negation or is_from_tyro or _CLICK_TAKES_NO_VALUE.search(refusal):
             yield "booleans", "negated"
         elif _ARGPARSE_TAKES_NO_VALUE.search(refusal):

@@ -1,4 +1,4 @@
-"""From the evidence about an attempt to its status."""
+"""Decides an attempt's status, such as ok, failed or oom, from its exit code, exceptions and log."""
 
 import re
 import signal
@@ -22,10 +22,11 @@ _SOMETHING_WAS_KILLED = re.compile(r"SIGKILL|\bKilled\b|(code|status)\W+(-9|137)
 
 
 def confirmation_delay(ended: AttemptEnded, *, in_batch_job: bool) -> float:
-    """Returns how long a node must outlive an attempt before its ending can be believed.
+    """Returns how many seconds to wait before trusting that an attempt ended by itself.
 
-    Slurm, systemd and `pkill` signal processes one by one, so a run can end just before its node does. It would then
-    look failed, or behind a `| tee` finished, and would never start again.
+    Slurm, systemd and `pkill` signal processes one by one, so a run can die just before its node does. Without the
+    wait, that interrupted run would be recorded as failed (or as ok, if a pipe to `tee` hides its exit code), and would
+    never be resumed.
     """
     if ended.stop_reason:
         return _LONG_DELAY if ended.stop_reason == "lost_keeper" else 0
@@ -100,7 +101,9 @@ def exit_warnings(ended: AttemptEnded) -> list[AttemptWarning]:
         return [AttemptWarning("exit_timeout", text + ended.stack_summary)]
     if _finished_well(ended) and ended.exit_code and not ended.stop_reason:
         return [
-            AttemptWarning("unclean_exit", f"after its code had finished, the process {_how_it_left(ended.exit_code)}")
+            AttemptWarning(
+                "unclean_exit", f"after its code had finished, the process {_describe_exit_code(ended.exit_code)}"
+            )
         ]
     if ended.exit_code == 0 and not ended.stop_reason and _ends_in_oom(ended.log_tail):
         text = "it exited 0 right after an out-of-memory traceback, so it may have stopped early"
@@ -123,7 +126,10 @@ def booking_warnings(booking: int | str | None, peak: int | None) -> list[Attemp
 
 
 def _finished_well(ended: AttemptEnded) -> bool:
-    """Returns whether the worker reported success and then exited unkilled. A kill may cut a last save short."""
+    """Returns whether the run's code finished without an error, and no outside SIGKILL followed.
+
+    Such a kill could have cut short a checkpoint that was still being saved.
+    """
     killed_from_outside = ended.exit_code == -signal.SIGKILL and not ended.stop_reason
     return ended.finish in ("returned", "exited") and not ended.exceptions and not killed_from_outside
 
@@ -164,10 +170,10 @@ def _texts_of(part: FatalPart) -> list[str]:
 
 
 def _frames_of(ended: AttemptEnded, part: FatalPart, cause: str) -> list[stacks.Frame]:
-    """Returns the stack frames to show for a failure.
+    """Returns the stack frames to show for a failure: the first stack that includes the user's code.
 
-    They are those of `cause` if it has any. Failing that, it takes the first exception that passed through the user's
-    code, and last a crash dump.
+    It tries the exception `cause`, and then the other exceptions. If there is no `cause`, it also tries faulthandler's
+    "Fatal Python error" dump.
     """
     raised = sorted(zip(part.exceptions, part.tracebacks, strict=False), key=lambda pair: pair[0] != cause)
     # A DataLoader puts its worker's traceback into the message.
@@ -182,19 +188,22 @@ def _name_cause(ended: AttemptEnded, part: FatalPart, cause: str) -> str:
     if headline and (ended.exit_code or 0) >= 0:
         return headline
     last_words = headline or next((line for line in reversed(part.last_lines) if not line.startswith(" ")), "")
-    how = _how_it_left(ended.exit_code)
+    how = _describe_exit_code(ended.exit_code)
     return f"{how}; last output: {last_words}" if last_words and not _CRASH_DUMP.search(last_words) else how
 
 
 def _headline(exception: str) -> str:
-    """Returns the first line, or for an exception that wraps a traceback, the last one."""
+    """Returns the line that sums up an exception's message, which is usually the first.
+
+    If the message contains another traceback, as a DataLoader's does, it is the last line.
+    """
     lines = [line for line in exception.splitlines() if line.strip()] or [""]
     if "Traceback (most recent call last)" in exception:
         return lines[-1]
     return " ".join(lines[:2]) if lines[0].rstrip().endswith(":") else lines[0]
 
 
-def _how_it_left(exit_code: int | None) -> str:
+def _describe_exit_code(exit_code: int | None) -> str:
     if exit_code is None:
         return "could not be ended"
     if exit_code >= 0:

@@ -17,8 +17,9 @@ def is_refusal(error: str | None) -> bool:
 
 
 def may_expand(env: Mapping[str, str]) -> bool:
-    """Returns whether isorun may turn on expandable segments: not if the user has set them, or uses an allocator
-    without them.
+    """Returns whether isorun is allowed to turn on `expandable_segments`.
+
+    It is not if the user has set that option either way, or has chosen the cudaMallocAsync backend, which lacks it.
     """
     return not any(word in _settings(env) for word in ("expandable_segments", "cudaMallocAsync"))
 

@@ -13,7 +13,8 @@ class BatchSizes:
         self.written: int = params[batch.param]
         self.total = batch.per_replica(params)
         self.allowed: Sequence[int] = batch.allowed(params)
-        # With `effective`, the written size may not divide the total.
+        # `total` is batch size times accumulation steps, on one replica. If it comes from `batch.effective`, the user's
+        # batch size might not divide it; then start from the next smaller size that does.
         divides = self.total is None or self.total % self.written == 0
         self.asked = self.written if divides else self.at_most(self.written)
 
@@ -24,7 +25,7 @@ class BatchSizes:
         """Returns the params to change for a run to use this batch size."""
         changes = {self._batch.param: size}
         if self._batch.accumulate and self.total:
-            # Two accumulation steps show all the memory that accumulation takes; more would only slow a probe.
+            # A probe accumulates over at most two steps: memory use peaks by the second, and more would only slow it.
             changes[self._batch.accumulate] = min(self.total // size, 2) if probing else self.total // size
         return changes
 

@@ -32,9 +32,10 @@ class BatchProbing:
         return self._sizes.changes(self._next_size, probing=True)
 
     def take(self, ended: AttemptEnded, verdict: Verdict) -> tuple[Verdict, ProbeResult | None]:
-        """Takes a probe's ending and returns what it showed, or None if it must be repeated.
+        """Records how a probe ended, and returns its verdict (perhaps corrected) and its result.
 
-        Sets `result` once the search is over.
+        The result is None if the probe must be repeated, because other processes may have caused its OOM. Sets
+        `self.result` once the search is over.
         """
         context = ended.memory_context
         search = self._search
@@ -42,7 +43,8 @@ class BatchProbing:
         if verdict.oom == "gpu" and (context.gpu_neighbours or others_grew) and self._repeats < _MAX_REPEATS:
             self._repeats += 1
             return verdict, None
-        # A batch larger than the data set, with `drop_last`, fits only because nothing is trained.
+        # With `drop_last`, a batch larger than the data set yields no batches, and so seems to fit. So fail a probe
+        # that exits without taking the steps that earlier probes took.
         is_command = self.run.experiment.program.kind == "command"
         steps = {"log"} if is_command and ended.metrics.last else set(ended.probe_saw)
         if verdict.status == "ok" and not ended.stop_reason and not self._steps_seen <= steps:
@@ -68,7 +70,7 @@ class BatchProbing:
         cap = ended.limits.host_memory
         context = ended.memory_context
         usage = ended.usage
-        # A peak above `host_memory` counts as not fitting, even if it fell between two checks this time.
+        # A peak above `host_memory` counts as not fitting, even if it was too brief for the node to stop this probe.
         if verdict.status != "ok" or (cap and (usage.host or 0) > cap):
             return ProbeResult(size, fits=False)
         if self.hardware == "CPU":

@@ -1,4 +1,7 @@
-"""Which batch size to probe next. Every answer is an allowed size strictly between what fitted and what did not."""
+"""Chooses which batch size to probe next.
+
+It is always an allowed size above the largest that fitted, and below the smallest that did not.
+"""
 
 import bisect
 import math
@@ -41,12 +44,12 @@ class BatchSizeSearch(Struct):
         if not untried:
             return None
         if self.mode == "fit":
-            return self._by_model(untried, low, high)
+            return self._next_size_by_extrapolation(untried, low, high)
         if not low or high == math.inf:
             return at_most(untried, low * 2 or high / 2)
         return untried[len(untried) // 2] if self.mode == "binsearch" else None
 
-    def _by_model(self, untried: Sequence[int], low: int, high: float) -> int | None:
+    def _next_size_by_extrapolation(self, untried: Sequence[int], low: int, high: float) -> int | None:
         if not low:
             return at_most(untried, 2)  # start at 2, since BatchNorm refuses a batch of 1
         if len(self.probes) >= MAX_FIT_PROBES or high <= low * _CLOSE_ENOUGH:
@@ -55,7 +58,9 @@ class BatchSizeSearch(Struct):
         room = next((probe.room for probe in reversed(self.probes) if probe.room), None)
         limit = _predict(points, room) if room and len(points) > 1 else None
         if limit is None:
-            # Memory grows at most in proportion, so that much is safe. A small step would not show the slope.
+            # No prediction is possible yet. Memory grows at most in proportion to the batch, so scaling the batch by
+            # available / used memory is safe. Grow to at least `least`, since sizes close together would not show the
+            # memory per sample.
             in_proportion = points[-1][0] * room / points[-1][1] * (1 - self.margin) if room and points else 0
             least = low * (_BLIND_GROWTH if len(points) != 1 else 2 if low < 16 else 1.25)
             aim = max(in_proportion, least)
@@ -63,7 +68,8 @@ class BatchSizeSearch(Struct):
         aim = min(math.floor(limit), math.ceil(limit * (1 - self.margin)))
         (_, before), (_, last) = points[-2:]
         if room and last - before < min(room * _NOISE, (room - last) / _FAR) and low * 2 < min(aim, high):
-            # A slope this faint may be mostly noise. Measure it again over a longer stretch that is still safe.
+            # The last two probes used almost the same memory, so the prediction may rest on noise. Try a size well
+            # above them but well below the prediction, to measure the slope better.
             return at_most(untried, max(low * 2, min(aim, high) / 3))
         if aim >= high:  # the predicted size has already failed: memory is fragmented, or does not grow linearly
             misses = sum(not probe.fits for probe in self.probes[1:])
@@ -72,7 +78,11 @@ class BatchSizeSearch(Struct):
 
 
 def _predict(points: Sequence[tuple[int, int]], room: int) -> float | None:
-    """Returns the size at which memory fills `room`, along the last two points, or three where they curve upwards."""
+    """Predicts the batch size that would use `room` bytes, from (batch size, bytes used) points.
+
+    It extends a line through the last two points, or a parabola through the last three if they curve upwards. Returns
+    None if memory did not grow.
+    """
     (x1, y1), (x2, y2) = points[-2:]
     slope = (y2 - y1) / (x2 - x1)
     curve = 0.0

@@ -1,4 +1,8 @@
-"""Spots memory that keeps climbing, and tells a leak from peaks that ratchet up."""
+"""Warns of a run whose memory keeps growing.
+
+On a GPU it tells two causes apart. In a leak, even the lowest use (the "floor") rises. With ever longer padded batches,
+only the peaks rise (a "ratchet").
+"""
 
 import bisect
 import itertools
@@ -66,11 +70,12 @@ def find_growth(
         return []
     # The shorter window catches growth that begins late.
     windows = [span / 2, *([span / 6] if span / 6 >= _SHORTEST_RECENT_WINDOW else [])]
-    # A run that logs nothing meanwhile may be loading its data, which matters only if that will not fit.
+    # Growth while no metrics are logged may only be data loading. So check such a window only if over half of the
+    # memory is already in use.
     in_training = [window for window in windows if _logs_throughout(logged_at, now, window)]
     on_gpu = windows if _is_half_full(samples[-1].gpu or samples[-1].reserved, gpu_room) else in_training
     on_host = windows if _is_half_full(samples[-1].host, host_room) else in_training
-    gpu = next(filter(None, (_on_gpu(samples, window, gpu_room) for window in on_gpu)), None)
+    gpu = next(filter(None, (_gpu_growth_warning(samples, window, gpu_room) for window in on_gpu)), None)
     rate = max((_steady_climb(samples, "host_floor", window) for window in on_host), default=0)
     host = _growth_warning("host", rate, samples[-1].host, host_room, _HOST) if rate else None
     return [note for note in (gpu, host) if note]
@@ -86,16 +91,17 @@ def _is_half_full(held: int | None, room: int | None) -> bool:
     return bool(held and room and held > room / 2)
 
 
-def _on_gpu(samples: Sequence[MemorySample], window: float, room: int | None) -> AttemptWarning | None:
+def _gpu_growth_warning(samples: Sequence[MemorySample], window: float, room: int | None) -> AttemptWarning | None:
     if samples[-1].tensor_floor is None:
-        rate = _steady_climb(samples, "gpu", window) or _ratchet(samples, "gpu", window)
+        rate = _steady_climb(samples, "gpu", window) or _peak_growth_rate(samples, "gpu", window)
         cause = _EITHER
     elif rate := _steady_climb(samples, "tensor_floor", window):
         cause = _LEAK
     else:
-        rate = _ratchet(samples, "reserved", window)
+        rate = _peak_growth_rate(samples, "reserved", window)
         cause = _RATCHET
-        # A leak also makes reserved memory set records, even if allocated memory drops at the run's end.
+        # A leak raises the peaks of reserved memory too, and the check above misses it if the tensors were just freed.
+        # So do not blame the peaks alone if allocated memory also rose in this window.
         floors = list(map(min, _stretches(samples, "tensor_floor", window)))
         if floors and max(floors) - floors[0] > rate * window / 4:
             return None
@@ -103,9 +109,10 @@ def _on_gpu(samples: Sequence[MemorySample], window: float, room: int | None) ->
 
 
 def _steady_climb(samples: Sequence[MemorySample], field: str, window: float) -> float:
-    """Returns the growth in bytes a second, if the lowest use rose in nearly every stretch.
+    """Returns the growth in bytes a second if the lowest use keeps rising, or else 0.
 
-    One step up does not count.
+    The last `window` seconds are cut into six parts, and the minimum must rise from nearly every part to the next. A
+    single jump does not count.
     """
     stretches = _stretches(samples, field, window)
     if not stretches:
@@ -120,7 +127,7 @@ def _steady_climb(samples: Sequence[MemorySample], field: str, window: float) ->
     return _rate(lows, window) if steady else 0
 
 
-def _ratchet(samples: Sequence[MemorySample], field: str, window: float) -> float:
+def _peak_growth_rate(samples: Sequence[MemorySample], field: str, window: float) -> float:
     """Returns the growth in bytes a second, if the peak was beaten again and again.
 
     One new peak, as from validation, does not count.
@@ -136,7 +143,10 @@ def _ratchet(samples: Sequence[MemorySample], field: str, window: float) -> floa
 
 
 def _stretches(samples: Sequence[MemorySample], field: str, window: float) -> list[list[int]]:
-    """Returns the figures in each equal stretch of the last `window` seconds, or nothing if any stretch has none."""
+    """Cuts the last `window` seconds into six equal parts, and returns the values of `field` in each.
+
+    Returns [] if any part has no value.
+    """
     stretches: list[list[int]] = [[] for _ in range(_STRETCHES)]
     for sample in reversed(samples):
         age = int((samples[-1].seconds - sample.seconds) / window * _STRETCHES)

@@ -1,4 +1,8 @@
-"""What one run's memory use says about the other runs of its group."""
+"""Applies what one run has shown about its memory needs to the other runs of its memory group.
+
+A memory group is runs that differ only in params that do not affect memory, such as `lr`. Its profile holds what has
+been learned about it.
+"""
 
 import hashlib
 import json
@@ -30,9 +34,9 @@ _BATCH_FIELDS = ("param", "accumulate", "effective", "replicas", "min", "max", "
 def group_id(run: Run) -> str:
     """Returns an id shared by runs that need the same memory.
 
-    New code or limits give a new id, so nothing stale is applied.
+    Editing the script or its memory settings gives a new id, so what was learned before the edit is not reused.
 
-    Journals hold these ids, so the text that is hashed must never change.
+    Journals hold these ids, so the format of the text that is hashed must never change.
     """
     experiment = run.experiment
     batch = experiment.batch and ", ".join(f"{name}={getattr(experiment.batch, name)!r}" for name in _BATCH_FIELDS)
@@ -66,7 +70,10 @@ def first_settings(
 
 
 def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry | None, hardware: str) -> MemoryProfile:
-    """Updates the profile from a run's latest attempt. Only changes that keep the experiment the same are shared."""
+    """Returns the group's profile, updated from a run's latest attempt and the retry chosen for it.
+
+    Other runs start with a smaller batch only if gradient accumulation keeps their effective batch the same.
+    """
     last = history[-1]
     if last.verdict.status in ENDED_WELL:
         return _after_success(profile, history[0].settings, last.settings, hardware)
@@ -75,11 +82,14 @@ def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry |
         return learn(profile, history[:-1], retry, hardware) if history[:-1] else profile
     if last.oom_details is None:
         return profile
-    if retry is None:  # no smaller batch helped, so other runs should not start with one
+    # isorun gave up on this run, so smaller batches did not help; drop the group's limit on the batch size.
+    if retry is None:
         return structs.replace(
             profile, ceilings={kind: size for kind, size in profile.ceilings.items() if kind != hardware}
         )
-    # An OOM beside other processes says nothing of the group, unless they stayed through the wait for an empty GPU.
+    # Learn nothing from an OOM caused by growing memory, or by other processes that held memory. The exception to the
+    # latter is a retry that had already waited for the GPU or the machine to clear, since those processes are then
+    # there to stay.
     if last.oom_details.grew or (
         is_crowded(last.oom_details) and not (last.settings.own_gpu or last.settings.own_machine)
     ):
@@ -102,8 +112,8 @@ def after_measuring(profile: MemoryProfile, peak: int) -> MemoryProfile:
 
 
 def booking_for(peak: int) -> int:
-    """Returns the GPU memory to book for a measured peak.
+    """Returns the GPU memory to reserve for a run with this measured peak, plus a margin.
 
-    It is rounded up, so that runs of nearly one size share a queue.
+    It is rounded up to 128 MiB, so that runs of nearly the same size make equal requests and wait in one queue.
     """
     return math.ceil(peak * _BOOKING_MARGIN / _BOOKING_STEP) * _BOOKING_STEP

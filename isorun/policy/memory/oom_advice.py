@@ -1,4 +1,4 @@
-"""The error text of an OOM: what it needed, what there was, and what to try."""
+"""Writes the error message for an OOM: the memory needed, the memory available, and what to try."""
 
 import re
 from collections.abc import Sequence
@@ -28,14 +28,16 @@ def describe_final_oom(history: Sequence[PastAttempt], oom_details: OomDetails, 
     place = oom_details.place
     said = re.split(r"(?<=[a-z])\. (?=Tried|GPU|If |See |Error code)", attempt.verdict.error or "")[0][:160]
     source = "" if oom_details.capped else f" ({said}; {place})" if place else f" ({said})"
-    if larger := _batch_that_failed_alike(history, oom_details):
+    if larger := _larger_batch_with_same_oom(history, oom_details):
         same = f"a smaller batch changes nothing, as the same allocation failed at {place}, with a batch of {larger}"
         fix = "if that evaluates, give it a smaller batch of its own, and torch.no_grad()"
-        return f"{describe_oom(attempt, oom_details)}; {same}; {fix}; or else {_try(_LIGHTER_MODEL)} ({said})"
+        return (
+            f"{describe_oom(attempt, oom_details)}; {same}; {fix}; or else {_list_suggestions(_LIGHTER_MODEL)} ({said})"
+        )
     return f"{describe_oom(attempt, oom_details)}; {_what_to_try(attempt, oom_details, options)}{source}"
 
 
-def _batch_that_failed_alike(history: Sequence[PastAttempt], last: OomDetails) -> int | None:
+def _larger_batch_with_same_oom(history: Sequence[PastAttempt], last: OomDetails) -> int | None:
     if not (last.place and last.request):
         return None
     alike = (
@@ -74,8 +76,8 @@ def _what_to_try(attempt: PastAttempt, oom_details: OomDetails, options: RetryOp
     else:
         steps += ["a higher `host_memory`"] if oom_details.capped else []
         steps += ["fewer DataLoader workers", "loading less data at once"]
-    return _try(steps)
+    return _list_suggestions(steps)
 
 
-def _try(steps: Sequence[str]) -> str:
+def _list_suggestions(steps: Sequence[str]) -> str:
     return f"try {', '.join(steps[:-1])} or {steps[-1]}"

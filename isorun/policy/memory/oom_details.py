@@ -27,7 +27,7 @@ def _read_figures(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
     context = ended.memory_context
     request = _parse_size(_REQUEST, message)
     if verdict.oom == "gpu":
-        return _on_gpu(ended, message, request)
+        return _gpu_oom_details(ended, message, request)
     if verdict.oom == "shm":
         return OomDetails(request=request, room=context.shm_total, neighbours=context.neighbours)
     capped = ended.stop_reason == "host_memory"
@@ -40,7 +40,7 @@ def _read_figures(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
     )
 
 
-def _on_gpu(ended: AttemptEnded, message: str, request: int | None) -> OomDetails:
+def _gpu_oom_details(ended: AttemptEnded, message: str, request: int | None) -> OomDetails:
     context = ended.memory_context
     total, free, process = (_parse_size(pattern, message) for pattern in (_TOTAL, _FREE, _PROCESS))
     room = context.gpu_total or total
@@ -49,9 +49,12 @@ def _on_gpu(ended: AttemptEnded, message: str, request: int | None) -> OomDetail
     if allocated is not None and (reserved := _parse_size(_RESERVED, message)):
         unallocated = reserved - allocated
     others = context.gpu_others
-    if total and free is not None and process:  # torch's view of the very moment, which sampling can miss
+    # torch's message gives the figures at the moment of the OOM, which the node's samples can miss.
+    if total and free is not None and process:
         others = max(others or 0, total - free - process)
-    # Runs that share the GPU come and go between two samples, so what they held at that moment is not known.
+    # If the message does not say what this process held, take the GPU's total minus free memory and other users'
+    # memory. Not if the sweep's other runs share the GPU: they can start or end between two samples, so their part is
+    # unknown.
     if not process and room and free is not None and not context.gpu_neighbours:
         process = max(0, room - free - (others or 0))
     needed = max(0, (process or 0) - (unallocated or 0)) + (request or 0)

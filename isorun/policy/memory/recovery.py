@@ -11,11 +11,14 @@ from isorun.policy.memory.batch import BatchSizes
 
 MAX_OOMS = 8
 
-# Seconds to wait for other users to leave a GPU. One that was there from the start may stay, like a desktop.
+# Seconds that a retry waits for other users' processes to leave a GPU. The wait is short if they were there before the
+# attempt began, since those, such as a desktop, might never leave.
 WAIT_FOR_EARLIER_USERS = 60.0
 WAIT_FOR_LATER_USERS = 1800.0
 
-_MAX_LOST_GPUS = 16  # more than a machine has GPUs; a GPU that comes and goes must not loop for ever
+# The most times that a run may lose its GPU, so that a flaky GPU cannot cause endless retries; more than a machine has
+# GPUs.
+_MAX_LOST_GPUS = 16
 _FIRST_BACKOFF = 5.0
 _LONGEST_BACKOFF = 300.0
 _CAREFUL_HALVINGS = 2
@@ -36,7 +39,7 @@ class RetryOptions(Struct, frozen=True):
     retries: int = 0
     sizes: BatchSizes | None = None
     gpu_sizes: Sequence[int] = ()  # memory sizes of the GPUs that the run could have, in rising order
-    may_expand: bool = False  # the user's allocator settings leave expandable segments open
+    may_expand: bool = False  # whether the user's PYTORCH_CUDA_ALLOC_CONF lets isorun turn on expandable segments
     known_to_fit: int | None = None  # a batch size with which a run of its memory group has finished
 
 
@@ -63,7 +66,7 @@ def others_have_grown(others: int | None, others_at_start: int | None, gpu_size:
 def next_step(history: Sequence[PastAttempt], options: RetryOptions) -> Retry | None:
     """Returns how to retry a run, or None to give up.
 
-    `history` holds its attempts since the user last asked for it, the newest last.
+    `history` holds the run's attempts since the user last started or retried it, the newest last.
     """
     last = history[-1]
     if last.verdict.is_discarded:  # not the run's fault, so it uses up no retry
@@ -158,12 +161,13 @@ def _smaller_batch(ooms: Sequence[PastAttempt], oom_details: OomDetails, options
         return None
     larger = [attempt.oom_details for attempt in ooms if (attempt.settings.batch or 0) > batch and attempt.oom_details]
     attempts_left = MAX_OOMS - len(ooms)
-    if attempts_left == 1 or (larger and _ignores_the_batch(larger[-1], oom_details)):
+    if attempts_left == 1 or (larger and _oom_is_independent_of_batch(larger[-1], oom_details)):
         aim: float = 0
     elif options.known_to_fit and options.known_to_fit < batch:
         aim = options.known_to_fit
     else:
-        # Halve while the limit is probably near; then spread what remains over the attempts that are left.
+        # Halve the batch the first two times, since a size that fits is probably near. After that, divide by more if
+        # that is needed to reach the smallest size in the attempts that are left.
         even_steps = (batch / sizes.allowed[0]) ** (1 / attempts_left)
         aim = batch / (2 if len(larger) < _CAREFUL_HALVINGS else max(2, even_steps)) + 1e-6
         if oom_details.needed and oom_details.room:  # memory falls at best in proportion to the batch
@@ -174,9 +178,11 @@ def _smaller_batch(ooms: Sequence[PastAttempt], oom_details: OomDetails, options
     return Retry(structs.replace(last.settings, batch=size), reason)
 
 
-def _ignores_the_batch(before: OomDetails, now: OomDetails) -> bool:
-    """Returns whether the very same allocation failed with a smaller batch, in which case it is the model that does not
-    fit.
+def _oom_is_independent_of_batch(before: OomDetails, now: OomDetails) -> bool:
+    """Returns whether two OOMs at different batch sizes show that the batch is not the cause.
+
+    Both must have asked for the same number of bytes. Also, that request must exceed the whole memory, or the same
+    amount must have been allocated already.
     """
     if not now.request or now.request != before.request:
         return False

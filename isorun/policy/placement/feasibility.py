@@ -18,12 +18,15 @@ def checked_requests(
 ) -> Requests:
     """Returns each experiment's resource request, and raises if one could never be met.
 
-    `gpus_promised` is for each node, where nodes are granted only later.
+    `gpus_promised` is the number of GPUs that each node will have, if a cluster such as Slurm grants the nodes later.
+    If it is None, the requests are checked against `nodes`.
     """
     has_gpus = bool(gpus_promised) or any(node.gpus for node in nodes)
     requests = {experiment: _request_of(experiment, has_gpus=has_gpus) for experiment in dict.fromkeys(experiments)}
     found = (
-        _problems_on(nodes, sweep, requests) if gpus_promised is None else _problems_in_jobs(requests, gpus_promised)
+        _problems_on_current_nodes(nodes, sweep, requests)
+        if gpus_promised is None
+        else _problems_on_future_nodes(requests, gpus_promised)
     )
     if problems := dict.fromkeys(found):
         raise UsageError("\n".join(problems))
@@ -42,14 +45,14 @@ def _request_of(experiment: Experiment, *, has_gpus: bool) -> ResourceRequest:
     return ResourceRequest(count, experiment.devices, booking, host_memory)
 
 
-def _problems_in_jobs(requests: Requests, gpus_each: int) -> Iterator[str]:
+def _problems_on_future_nodes(requests: Requests, gpus_each: int) -> Iterator[str]:
     for experiment, request in requests.items():
         if request.gpus > gpus_each:
             fix = "raise `gpus_per_node`, and start the sweep again"
             yield f"{_describe_need(experiment, request)}, but each job has {gpus_each}; {fix}"
 
 
-def _problems_on(nodes: Sequence[NodeReady], sweep: Sweep, requests: Requests) -> list[str]:
+def _problems_on_current_nodes(nodes: Sequence[NodeReady], sweep: Sweep, requests: Requests) -> list[str]:
     on_gpus = {experiment: request for experiment, request in requests.items() if experiment.gpus != 0}
     if not on_gpus or not nodes:
         return []

@@ -22,11 +22,12 @@ class ResourceRequest(Struct, frozen=True):
     devices: tuple[DeviceId, ...] | None = None
     booking: int | None = None  # bytes to reserve on each GPU; None takes the GPUs whole
     host_memory: int = 0
-    wants_empty_gpu: bool = False  # wait for a GPU that no other user holds any memory on
+    wants_empty_gpu: bool = False  # wait for a GPU on which other users hold almost no memory (see `crowd_threshold`)
     own_machine: bool = False
     gpu_size: int = 0  # the least memory that its GPUs must have
     gpu_kind: str | None = None
-    line: str | None = None  # runs that take turns at a file share a queue of their own
+    # Set for runs that write the same file and so must run one at a time; it gives them a queue of their own.
+    line: str | None = None
 
     def allows(self, gpu: Gpu) -> bool:
         return (
@@ -43,7 +44,8 @@ class GpuSlot(Struct, frozen=True):
     status: GpuStatus
     runs: int = 0  # how many of this sweep's attempts are on the GPU
     booked: float = 0  # memory that they have booked, or hold if that is more; infinite if one has the whole GPU
-    caller: int = 0  # held by the notebook that started this sweep, and so not worth waiting for
+    # Bytes held by the process that started this sweep, such as a notebook; waiting would not free them.
+    caller: int = 0
 
     @property
     def used_by_others(self) -> int:
@@ -51,7 +53,8 @@ class GpuSlot(Struct, frozen=True):
 
     @property
     def room(self) -> float:
-        # In a container, another user's process can be mistaken for ours, but it still counts in the GPU's total.
+        # Use the GPU's total used memory if that is more. In a container, another user's process can be mistaken for
+        # ours, and is then missing from `others`.
         return (self.gpu.total or 0) - max(self.status.others + self.booked, self.status.used or 0)
 
 
@@ -74,11 +77,14 @@ class Placement(Struct, frozen=True):
 def place(
     waiting: Sequence[ResourceRequest], machine: Machine, waiting_elsewhere: Container[ResourceRequest] = ()
 ) -> Placement | None:
-    """Returns the next run to start. `waiting` holds each distinct request once, with the longest wait first.
+    """Returns the next request that can start on this machine, with its GPUs, or None.
 
-    A later run may overtake an earlier one, but never on what that one is waiting for: small runs would otherwise keep
-    a multi-GPU or a large one waiting for ever. Those that are `waiting_elsewhere` reserve GPUs on another machine, and
-    start here only if they can at once.
+    `waiting` holds each distinct request once, with the longest wait first. A later request can go first, but cannot
+    take the GPUs or memory that an earlier one is waiting for. Otherwise small runs could keep a large one waiting for
+    ever.
+
+    Requests in `waiting_elsewhere` have GPUs kept for them on another machine. They start here if they fit now, but
+    nothing is kept for them here.
     """
     if _machine_is_full(machine):
         return None
@@ -107,7 +113,10 @@ def place(
 
 
 def runs_ahead(request: ResourceRequest, machine: Machine) -> float:
-    """Returns how many runs must end here, at most, before it can start. Infinite if it would still not."""
+    """Returns the most runs that must end on this machine before `request` can start.
+
+    It is infinite if the request could not start even after they had all ended.
+    """
     if len(obtainable := _obtainable(request, machine)) < request.gpus:
         return math.inf
     if request.own_machine or _lacks_host_memory(request, machine):
@@ -116,8 +125,9 @@ def runs_ahead(request: ResourceRequest, machine: Machine) -> float:
 
 
 def gpus_being_gathered(waiting: Sequence[ResourceRequest], machine: Machine) -> list[Gpu]:
-    """Returns the GPUs that the first multi-GPU run is waiting to have together, which other sweeps must not take
-    meanwhile.
+    """Returns the GPUs that the first waiting multi-GPU run will use once all of them are free.
+
+    Other sweeps must not take one of them in the meantime.
     """
     if not _machine_is_full(machine):
         for request in waiting:
@@ -153,7 +163,11 @@ def explain(request: ResourceRequest, machine: Machine) -> list[WaitReason]:
 
 
 def gpu_sizes(request: ResourceRequest, machine: Machine) -> list[int]:
-    """Returns each memory size for which the run could get `request.gpus` GPUs at least that large, smallest first."""
+    """Returns the GPU memory sizes that the run could ask for on this machine, smallest first.
+
+    A size counts if at least `request.gpus` GPUs are that large. With GPUs of 24, 24 and 80 GiB, a two-GPU run gets
+    only 24.
+    """
     sizes = sorted(slot.gpu.total or 0 for slot in _obtainable(request, machine))
     return sorted(set(sizes[: max(0, len(sizes) - request.gpus + 1)]))
 
@@ -181,16 +195,19 @@ def _cpu_is_taken(request: ResourceRequest, machine: Machine) -> bool:
 
 
 def _lacks_host_memory(request: ResourceRequest, machine: Machine) -> bool:
-    """Returns whether the running runs' `host_memory` caps leave too little for this one.
+    """Returns whether this run's `host_memory`, plus that of the running runs, exceeds the machine's.
 
-    Alone, a run may start with any cap.
+    If no running run has a `host_memory`, this one can start however large its own is.
     """
     booked = sum(running.host_memory for running in machine.running)
     return bool(request.host_memory and booked) and booked + request.host_memory > machine.host_total
 
 
 def _fits(request: ResourceRequest, slot: GpuSlot, machine: Machine) -> bool:
-    """Returns whether this sweep's own runs leave it room. `_obstacle` checks other users."""
+    """Returns whether the request fits on this GPU beside this sweep's runs there.
+
+    Other users' processes on a GPU with none of our runs are checked by `_obstacle`.
+    """
     if not slot.runs:
         return True
     shareable = not slot.status.exclusive and slot.runs < machine.per_gpu
@@ -198,7 +215,10 @@ def _fits(request: ResourceRequest, slot: GpuSlot, machine: Machine) -> bool:
 
 
 def _nearest(request: ResourceRequest, obtainable: list[GpuSlot], machine: Machine) -> list[GpuSlot]:
-    """Returns the GPUs that will have room for it soonest."""
+    """Returns the `request.gpus` GPUs likely to have room soonest.
+
+    Those with room now come first, and then those with the fewest runs.
+    """
     return sorted(obtainable, key=lambda slot: (not _fits(request, slot, machine), slot.runs))[: request.gpus]
 
 
@@ -222,7 +242,8 @@ def _preference(request: ResourceRequest, slot: GpuSlot, waiting: Sequence[Resou
     competing = _competing(slot, waiting)
     if request.booking is None:
         return (competing,)
-    # Best fit keeps the large gaps for large runs. With none of those waiting, an idle GPU is faster.
+    # If a larger run is waiting, pick the GPU with the least room that is enough, which leaves the emptier GPUs for
+    # that run. Otherwise pick the GPU with the fewest runs, where this one trains fastest.
     larger_waits = any(other.gpus and (other.booking or math.inf) > request.booking for other in waiting)
     return (competing, slot.room) if larger_waits else (competing, slot.runs, slot.room)
 
@@ -253,7 +274,8 @@ def _obstacle(slot: GpuSlot, request: ResourceRequest, machine: Machine) -> Wait
         )
     if status.state == "leased":
         return WaitReason(kind, f"{name} is leased by another sweep; a different ISORUN_LOCK_DIR would ignore that")
-    if not gpu.total or slot.runs:  # while one of ours starts or ends, its memory can look like another user's
+    # Skip the checks for other users if we have a run here: as it starts or ends, its memory can look like theirs.
+    if not gpu.total or slot.runs:
         return None
     if status.exclusive_holder:
         return WaitReason(kind, f"{name} is in exclusive compute mode, and {status.exclusive_holder} has it")
@@ -261,17 +283,21 @@ def _obstacle(slot: GpuSlot, request: ResourceRequest, machine: Machine) -> Wait
         if request.booking <= slot.room:
             return None
         return WaitReason(
-            kind, f"{name} has no room for {show_size(request.booking)} while {_held(slot)}. Lower `gpu_memory`"
+            kind,
+            f"{name} has no room for {show_size(request.booking)} while {_describe_others_memory(slot)}. Lower `gpu_memory`",
         )
     if slot.used_by_others > machine.busy_above.of(gpu.total):
-        return WaitReason(kind, f"{name} is left alone while {_held(slot)}. Raise `busy_above` to use it anyway")
+        return WaitReason(
+            kind, f"{name} is left alone while {_describe_others_memory(slot)}. Raise `busy_above` to use it anyway"
+        )
     if request.wants_empty_gpu and slot.used_by_others > crowd_threshold(gpu.total):
         return WaitReason(
-            f"{kind} crowded", f"a run that was crowded out waits a while for {name}, where {_held(slot)}"
+            f"{kind} crowded",
+            f"a run that was crowded out waits a while for {name}, where {_describe_others_memory(slot)}",
         )
     return None
 
 
-def _held(slot: GpuSlot) -> str:
+def _describe_others_memory(slot: GpuSlot) -> str:
     who = f": {'; '.join(slot.status.holders)}" if slot.status.holders else ""
     return f"others hold {show_size(slot.status.others)} of its {show_size(slot.gpu.total or 0)}{who}"

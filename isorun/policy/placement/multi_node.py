@@ -14,7 +14,10 @@ AnyNode = TypeVar("AnyNode")
 
 
 class NodeShape(Struct, frozen=True):
-    """A node that has not been granted yet. Its sizes are unknown until one like it has been."""
+    """The resources of a node that a cluster, such as Slurm, has not granted yet.
+
+    `gpu_size` and `host_total` are None until a node of the same kind has been granted.
+    """
 
     gpus: int
     parallel: int | None
@@ -38,9 +41,10 @@ def waiting_elsewhere(
     nodes: Sequence[AnyNode],
     runs_ahead: Callable[[ResourceRequest, AnyNode], float],
 ) -> dict[AnyNode, frozenset[ResourceRequest]]:
-    """Returns, for each node, the requests that reserve no GPU there.
+    """Returns, for each node, the waiting requests for which that node need not keep GPUs free.
 
-    A run reserves only on the node nearest to having room.
+    `waiting` counts the runs with each request. GPUs are kept for a run on one node only: one where the fewest runs
+    must end first.
     """
     few = [request for request, count in waiting.items() if count < len(nodes)]
     if not few or len(waiting) < 2:  # with one kind of request, no other run could use a reserved GPU
@@ -61,7 +65,7 @@ def nodes_needed(runs: Mapping[ResourceRequest, int], shape: NodeShape) -> int:
 
 
 def _shares(request: ResourceRequest, shape: NodeShape) -> tuple[Fraction, Fraction, Fraction]:
-    """Returns the fractions of a node's GPUs, of its places for runs, and of its memory that one run takes."""
+    """Returns the fractions of a node's GPUs, `parallel` limit and host memory that one run takes."""
     if request.own_machine:
         return Fraction(1), Fraction(1), Fraction(1)
     gpus = Fraction(0)

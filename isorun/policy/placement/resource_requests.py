@@ -1,4 +1,8 @@
-"""What a run needs now: its experiment's request, narrowed by its own OOMs and by its group's memory profile."""
+"""Works out what resources a run asks for at its next attempt.
+
+It starts from the experiment's request, and adjusts that for the run's own OOMs and for the memory that similar runs
+have needed.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,11 +21,12 @@ def for_first_attempt(
 ) -> ResourceRequest:
     """Returns the request, adjusted to the memory that other runs of its group have needed."""
 
-    # The profile's GPU size is only a guess, so it is no reason to wait for a GPU that others are using.
+    # Similar runs needed a GPU of `profile.gpu_size`, but this one might not. So ask for that size only if such a GPU
+    # is ready and not busy with other users.
     def is_open(slot: GpuSlot) -> bool:
         return slot.status.state == "ready" and slot.used_by_others <= busy_above.of(slot.gpu.total or 0)
 
-    return _at_least(_booked(request, profile, machines), profile.gpu_size, machines, is_open)
+    return _with_min_gpu_size(_with_memory_booking(request, profile, machines), profile.gpu_size, machines, is_open)
 
 
 def for_retry(
@@ -33,21 +38,24 @@ def for_retry(
     patient: bool,
 ) -> ResourceRequest:
     """Returns the request, adjusted to what OOM recovery has decided for this run."""
-    request = structs.replace(request, booking=None) if settings.own_gpu else _booked(request, profile, machines)
-    request = _at_least(request, settings.gpu_size, machines, is_usable)
+    request = (
+        structs.replace(request, booking=None) if settings.own_gpu else _with_memory_booking(request, profile, machines)
+    )
+    request = _with_min_gpu_size(request, settings.gpu_size, machines, is_usable)
     return structs.replace(request, wants_empty_gpu=patient, own_machine=settings.own_machine)
 
 
 def for_probe(request: ResourceRequest, gpu_kind: str, machines: Sequence[Machine]) -> ResourceRequest:
-    """Returns the request for a batch probe.
+    """Returns the request for a batch probe, limited to GPUs of `gpu_kind`.
 
-    It stays on the kind of GPU that its search began on, unless too few are left.
+    That is the kind on which the batch search began. The limit is dropped if no machine has enough usable GPUs of that
+    kind.
     """
     narrowed = structs.replace(request, gpu_kind=gpu_kind)
     return narrowed if request.gpus and _anywhere(narrowed, machines, is_usable) else request
 
 
-def _at_least(
+def _with_min_gpu_size(
     request: ResourceRequest, gpu_size: int, machines: Sequence[Machine], counts: Callable[[GpuSlot], bool]
 ) -> ResourceRequest:
     if gpu_size <= request.gpu_size or not request.gpus:
@@ -56,10 +64,12 @@ def _at_least(
     return narrowed if _anywhere(narrowed, machines, counts) else request
 
 
-def _booked(request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine]) -> ResourceRequest:
-    """Returns the request with its measured memory booked.
+def _with_memory_booking(
+    request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine]
+) -> ResourceRequest:
+    """Returns the request, set to reserve the GPU memory measured or estimated for similar runs.
 
-    If that is more than any GPU has, the run takes whole GPUs.
+    If that is over 80% of every usable GPU, the run takes whole GPUs instead of sharing.
     """
     if not (profile.booking or profile.estimate) or not request.gpus:
         return request

@@ -1,4 +1,4 @@
-"""The waiting runs: one line for each distinct resource request."""
+"""The waiting runs, in a separate queue (a "line") for each distinct resource request."""
 
 import bisect
 from typing import NamedTuple
@@ -17,9 +17,9 @@ class Turn(NamedTuple):
 
 
 class RunQueue:
-    """The waiting runs, in one line for each resource request.
+    """The waiting runs, in one line for each resource request, such as "2 GPUs".
 
-    Placement sees only the first of each, so its cost does not grow with the number of runs.
+    Placement looks only at the first run of each line, so it is no slower when many runs wait.
     """
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class RunQueue:
             del self._lines[request]
 
     def requests(self) -> list[ResourceRequest]:
-        """Returns the distinct requests that wait, starting with the one whose run is earliest."""
+        """Returns the requests that have waiting runs, ordered by the `Turn` of each one's first run."""
         return sorted(self._lines, key=self.head)
 
     def counts(self) -> dict[ResourceRequest, int]:
