@@ -1,4 +1,7 @@
-"""All that the scheduler can ask for. Journal entries are synced first; only then are orders sent and notices shown."""
+"""The actions that the scheduler returns for the driver to carry out.
+
+The driver first syncs the journal entries to disk, and only then sends orders to nodes and shows notices to the user.
+"""
 
 from collections.abc import Iterator
 
@@ -17,21 +20,22 @@ PROBE_FOLDER = ".isorun-probes"  # this folder gets deleted, so its name is one 
 
 
 class FilePlan(Struct, frozen=True):
-    """What the journal knows about the files that an attempt will meet."""
+    """What a new attempt needs to know about the files of earlier attempts and of other runs."""
 
     used_before: list[str] = []  # the code files that the run's earlier attempts used
     earlier_attempts: list[str] = []  # each as `attempt_name` gives it
     ancestors: list[str] = []  # the attempts of its parent, its parent's parent, and so on
     follows_discarded: bool = False
-    inherited: list[str] = []  # other runs' files that this run would start from, if they were left in place
+    # Patterns of files that other runs left and this run would load; they are moved away before it starts.
+    inherited: list[str] = []
 
 
 class AttemptPlan(Struct, frozen=True):
-    """What sets one attempt or probe of a run apart."""
+    """How to start one attempt or probe of a run: its folder, GPUs, memory settings and changed params."""
 
     run: Run
     run_dir: str
-    number: int  # the attempt's number, or a later one if this one's log exists
+    number: int  # the attempt's number; the driver raises it if a log with this number already exists
     gpus: list[Gpu]
     settings: MemorySettings
     changes: Params
@@ -52,11 +56,11 @@ class ReadEnding(Struct, frozen=True):
     """Asks the driver to find out how an attempt ended, when its node never reported that."""
 
     start: AttemptStarted
-    metrics: list[MetricsFile]  # of all the run's attempts
+    metrics: list[MetricsFile]  # the metrics files of all the run's attempts
 
 
 class RereadRuns(Struct, frozen=True):
-    """Asks the driver to read runs' logs or metrics files again, for other patterns or another objective."""
+    """Asks the driver to read runs' metrics again, after an edit of the objective or the metric patterns."""
 
     runs: list[OutdatedRun]
 
@@ -70,7 +74,10 @@ class RemoveProbeFiles(Struct, frozen=True):
 
 
 class TidyAttemptFiles(Struct, frozen=True):
-    """Asks the driver to save an attempt's memory timeline, and delete the node's copy of its ending."""
+    """Asks the driver to save an attempt's memory timeline, and delete the node's saved end report.
+
+    The journal now records how the attempt ended, so that report is no longer needed.
+    """
 
     start: AttemptStarted
     timeline: list[MemorySample]
@@ -90,7 +97,7 @@ class Send(Struct, frozen=True):
 
 
 class WarmUp(Struct, frozen=True):
-    """Tell a node which attempts will probably start next."""
+    """Tells a node which attempts will probably start next, so that it can import their libraries early."""
 
     node: int
     plans: list[AttemptPlan]

@@ -18,9 +18,10 @@ _SECONDS_BETWEEN = 30.0  # between later measurements, as each walks a folder
 
 
 def review(state: SweepState, run: Run, ended: AttemptEnded) -> AttemptEnded:
-    """Decides whether a run ended for lack of disk space.
+    """Returns `ended`, with `full_disk.is_certain` set if a full disk is to blame for the run's error.
 
-    On a disk that seems to have plenty, only a second run's error is believed.
+    If the disk seems to have room, one run's "no space" error is not enough: a second run of the experiment must have
+    one too.
     """
     if not ended.full_disk or ended.full_disk.is_certain:
         return ended

@@ -1,4 +1,4 @@
-"""Takes each report of a running attempt's objective to its experiment's `early_stop` rules."""
+"""Checks each new objective value of a running attempt against its experiment's `early_stop` rules."""
 
 from isorun.model.entries import EarlyStopDecided
 from isorun.model.history import AttemptHistory
@@ -37,7 +37,10 @@ def take_reports(state: SweepState, reported: ObjectiveReported) -> Actions:
 
 
 def check_time(state: SweepState, assignment: Assignment, seconds: float) -> Actions:
-    """Stops a run that has used up `early_stop.time`. `seconds` are those of the attempt that is running."""
+    """Stops a run whose attempts together have used up `early_stop.time`.
+
+    `seconds` is how long the current attempt has run.
+    """
     run = state.history.runs[assignment.run.id]
     rules = assignment.run.experiment.early_stop
     if not (rules and rules.seconds) or run.attempts[-1].early_stop:
@@ -55,7 +58,8 @@ def apply_decision(attempt: AttemptHistory, ended: AttemptEnded, verdict: Verdic
     if not attempt.early_stop:
         return verdict, False
     was_stopped = verdict.status == "ok" and (ended.stop_reason == "early_stop" or ended.trainer_has_stopped)
-    # Only a run that really stopped is `ok`; an interrupted one may not have saved its model.
+    # These two rules keep the verdict: a run that stopped as asked is `ok`, but an interrupted one stays interrupted,
+    # since it might not have saved its model.
     if attempt.early_stop.rule in ("patience", "time"):
         return verdict, was_stopped
     return (Verdict("pruned"), True) if was_stopped or verdict.status == "interrupted" else (verdict, False)

@@ -1,4 +1,4 @@
-"""From a node's reports to the journal: follows each attempt, judges its ending once, and decides what follows."""
+"""Handles nodes' reports on attempts: follows progress, records each ending, and decides on retries."""
 
 from collections.abc import Generator
 
@@ -47,7 +47,8 @@ def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> A
     assignment.progress = progress
     if assignment.booked != booked:
         node.clear_cache()
-    # Report every stall, a probe's too, since an earlier one may have been only a slow start.
+    # Other warnings are shown once per attempt. Show each new stall, even in a probe, since the first might have been
+    # only a slow start.
     stalls = [
         warning
         for warning in progress.warnings
@@ -67,7 +68,11 @@ def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> A
 
 
 def free_resources(state: SweepState, freed: ResourcesFreed) -> None:
-    """Frees an attempt's GPUs before its ending is known, unless that ending would change how the next run starts."""
+    """Lets the next run have an attempt's GPUs before the node has reported how the attempt ended.
+
+    It usually waits for that report after a retry, or while `gpu_memory: auto` has no measurement, since the report can
+    change the next run's memory settings.
+    """
     if isinstance(current := state.runs.states[id := freed.run_id], Running):
         run = current.assignment.run
         is_being_measured = run.experiment.gpu_memory == "auto" and not state.profiles.of(run).booking
@@ -143,9 +148,10 @@ def _react_to_faults(state: SweepState, assignment: Assignment, ended: AttemptEn
 
 
 def _blame_for_killed_node(state: SweepState, lost: Lost, ended: AttemptEnded) -> tuple[AttemptEnded, Verdict]:
-    """Judges a run whose node was killed.
+    """Judges an attempt whose node process got SIGKILL.
 
-    The second time counts as its host OOM, since some sites kill a whole Slurm step for one.
+    The first time, the run counts as interrupted. If it happens to the same run again, it counts as out of host memory,
+    since some Slurm clusters kill a whole step when one process runs out.
     """
     if not any(attempt.end and attempt.end.verdict.node_killed for attempt in state.history.runs[ended.run_id].round):
         return ended, Verdict("interrupted", error=lost.node_problem, node_killed=True)
@@ -180,7 +186,8 @@ def _conclude(
     elif verdict == Verdict("interrupted"):
         verdict = Verdict("interrupted", error=node_problem)
     elif verdict.status == "failed" and attempt.start.settings.expandable and allocator.is_refusal(verdict.error):
-        # Isorun chose the setting that failed, so the run is not to blame.
+        # The error comes from the allocator's `expandable_segments`, which isorun turned on, so the run is not to
+        # blame.
         verdict = Verdict("interrupted", error=verdict.error)
     elif verdict.status == "failed":
         style = run.experiment.flags if run and run.experiment.program.takes_flags else None
@@ -219,7 +226,8 @@ def _conclude(
             id=ended.run_id,
             verdict=verdict,
             metrics=ended.metrics,
-            # The wall clock may have been set meanwhile, or differ between hosts.
+            # The end time is the start plus the duration, since the wall clock can be reset during a run, or differ
+            # between hosts.
             at=None if ended.seconds is None else round(attempt.start.at + ended.seconds, 3),
             exit_code=ended.exit_code,
             released=ended.released,
@@ -236,7 +244,8 @@ def _conclude(
     if ended.curve and needs_summary(history, state.objective):
         yield CurveSummarized(id=ended.run_id, curve=ended.curve)
     state.agenda.standings.running.pop(ended.run_id, None)
-    if run:  # an edit may have moved the run to another memory group, about which this attempt says nothing
+    # Update the memory profile of the run as it was at its start, since an edit might have given it another profile.
+    if run:
         yield from state.profiles.after_attempt(assignment.run if assignment else run, past, retry, ended)
     if retry:
         yield RunRequeued(id=ended.run_id, reason=retry.reason, settings=retry.settings)
@@ -247,14 +256,17 @@ def _conclude(
     announced = {warning.kind for warning in attempt.early_warnings}
     if run and history.digest and not any(warning.kind == "no_effect" for warning in warnings):
         twin = state.first_with_digest.setdefault((run.experiment.identity_hash, history.digest), run.id)
-        if twin != run.id:  # `isorun results` finds this warning again, for both runs
+        if twin != run.id:  # only shown, not journaled: `isorun results` works this warning out again, for both runs
             warnings = [*warnings, doubts.no_effect(history.plan, state.history.runs[twin].plan)]
     yield from (RunWarned(history.plan, warning) for warning in warnings if warning.kind not in announced)
     return verdict, retry
 
 
 def _record_code(history: SweepHistory, use: FileUse) -> Generator[Action, None, str | None]:
-    """Yields what the journal lacks of an attempt's code and packages. Returns the fingerprint of the packages."""
+    """Yields journal entries for an attempt's code, output files and packages, if not yet recorded.
+
+    Returns the fingerprint of the packages.
+    """
     yield from history.entries_to_record(use.fingerprint, use.code)
     if new := sorted(set(use.outputs) - history.run_outputs):
         yield RunOutputsFound(paths=new)

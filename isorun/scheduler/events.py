@@ -1,4 +1,4 @@
-"""All that the scheduler can be told. A node is named by a number that its backend gives it."""
+"""The events that the scheduler handles. A `node` field is the number that the backend gave that node."""
 
 from msgspec import Struct
 
@@ -23,7 +23,7 @@ class StartOver(Struct, frozen=True):
     """The user has passed `--fresh`."""
 
     aside: str  # where the old output goes, relative to the output folder
-    folders: frozenset[str]  # the names of all that the output folder holds
+    folders: frozenset[str]  # the names of the files and folders in the output folder
 
 
 class RunsProposed(Struct, frozen=True):
@@ -37,19 +37,19 @@ class RunsProposed(Struct, frozen=True):
 
 
 class EntriesRecovered(Struct, frozen=True):
-    """What the journal of an earlier format lacks, as found in the output folder."""
+    """Entries that a journal from an older isorun lacks, rebuilt from the files in the output folder."""
 
     entries: list[Entry]
 
 
 class RunsOutdated(Struct, frozen=True):
-    """These runs' metrics must be read again before the sweep begins, since what it has to do depends on them."""
+    """These runs' metrics must be read again first, since they decide which runs the sweep still needs."""
 
     runs: list[OutdatedRun]
 
 
 class RunReread(Struct, frozen=True):
-    """The answer to `RereadRuns`, for one of them."""
+    """The answer to `RereadRuns`, for one of its runs."""
 
     run_id: str
     attempts: int  # how many attempts the run had when the reading was asked for
@@ -63,7 +63,7 @@ class SettingSampled(Struct, frozen=True):
 
 
 class NodesPromised(Struct, frozen=True):
-    """Nodes will join only once there is work for them."""
+    """The backend will ask for nodes only once runs are waiting, and each will have `gpus_each` GPUs."""
 
     gpus_each: int
 
@@ -112,10 +112,14 @@ class AttemptPrepared(Struct, frozen=True):
 
 
 class EndingRead(Struct, frozen=True):
-    """The answer to `ReadEnding`, or what was found of an attempt that an earlier start left open."""
+    """How an attempt ended, as read from the disk.
+
+    It answers `ReadEnding`, or describes an attempt whose end an earlier isorun process never recorded.
+    """
 
     ended: AttemptEnded
-    run: Run | None = None  # the run, if this is an attempt of an earlier start and it is still in the file
+    # Set only for an attempt of an earlier isorun process, if its run is still in the sweep file.
+    run: Run | None = None
 
 
 class RunMeasured(Struct, frozen=True):
@@ -134,7 +138,10 @@ class CancelCall(Struct, frozen=True):
 
 
 class DeletionAsked(Struct, frozen=True):
-    """`isorun clean` asks to delete files. It deletes only those that the sweep then records in the journal."""
+    """`isorun clean` asks the running sweep which files it can delete.
+
+    The sweep approves a run's files by recording `FilesDeleted` in the journal.
+    """
 
     paths: dict[str, list[str]]  # the paths to delete, by run id
 

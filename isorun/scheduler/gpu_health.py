@@ -1,8 +1,9 @@
-"""Takes a bad GPU out of use, for the rest of this start, and gives the runs that it failed another try.
+"""Stops using a faulty GPU until the sweep is restarted, and repeats the runs that failed on it.
 
-Some errors name the hardware. For the others, a few bad settings look just the same as a bad GPU, because a run that
-fails at once leaves its GPU free for the next. So one of the failed runs is first tried on another GPU. If it works
-there, and the GPU then fails one more, the GPU is to blame, unless one of those runs fails elsewhere after all.
+Some errors name the hardware. Otherwise a few bad settings look like a bad GPU: a run that fails at once frees its GPU,
+so the next bad run lands on the same one. So after three like failures the GPU is a "suspect", and one failed run is
+repeated on another GPU. If it works there, the suspect is "likely faulty", and one more such failure retires it. It is
+restored if one of its failed runs later fails in the same way elsewhere.
 """
 
 import math
@@ -25,7 +26,10 @@ _LONGEST_PAUSE = 300.0
 
 
 def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdict:
-    """Returns the verdict, given what other runs did on its GPUs."""
+    """Changes `failed` to `interrupted` if the run met the usual error of a likely faulty GPU.
+
+    Any other verdict is returned as it is.
+    """
     streaks = (state.nodes.health[gpu.uuid].streak for gpu in _likely_faulty_gpus(state, assignment))
     if verdict.status == "failed" and any(
         streak and streak.error == circuit_breaker.error_kind(verdict.error) for streak in streaks
@@ -35,9 +39,10 @@ def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdi
 
 
 def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdict: Verdict) -> Actions:
-    """Takes the GPU whose fault ended an attempt out of use.
+    """Stops using the GPU whose fault ended an attempt.
 
-    One that only does not answer is left to its node, and may come back.
+    A GPU that has merely stopped answering (`ended.gpu_lost`) is not retired: its node watches it, and it can come
+    back.
     """
     node = state.nodes.by_id.get(assignment.node)
     health = state.nodes.health
@@ -70,9 +75,10 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
 
 
 def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
-    """Notes that a run works on these GPUs, which clears them.
+    """Notes that a run works on its GPUs, which ends any suspicion of them.
 
-    If it had failed on a suspect GPU, that one is likely faulty.
+    If the run was being repeated here to test a suspect GPU, that GPU becomes likely faulty, and its failed runs are
+    queued again.
     """
     for gpu in assignment.gpus:
         health = state.nodes.health[gpu.uuid]
@@ -88,9 +94,9 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
 
 
 def check_suspects(state: SweepState) -> Actions:
-    """Tests a suspect GPU by repeating one of its failed runs on another.
+    """Tests a suspect GPU by repeating one of its failed runs on another GPU.
 
-    It waits for an idle GPU, so that the suspect is paused only briefly.
+    The suspect takes no runs during the test, so the test begins only once a sound GPU is idle.
     """
     pool = state.nodes
     for health in [pool.health[uuid] for uuid in sorted(pool.suspects)]:
@@ -98,9 +104,13 @@ def check_suspects(state: SweepState) -> Actions:
             _end_pauses(state, health.checked_by)
         if health.checked_by or health.is_likely_faulty or health.is_retired or state.shutdown.has_begun:
             continue
-        if health.streak and len(health.streak.runs) >= _FAILURES and (id := _run_to_check(state, health.streak.runs)):
+        if (
+            health.streak
+            and len(health.streak.runs) >= _FAILURES
+            and (id := _run_to_repeat_elsewhere(state, health.streak.runs))
+        ):
             pool.checked_runs.add(id)
-            # Clear it from each suspect GPU, since a run may have had several.
+            # Pause every suspect GPU that the run failed on, since a run can use several.
             for other in (pool.health[uuid] for uuid in pool.suspects):
                 if other.streak and id in other.streak.runs:
                     other.checked_by = id
@@ -130,7 +140,7 @@ def _likely_faulty_gpus(state: SweepState, assignment: Assignment) -> list[Gpu]:
     return [gpu for gpu in assignment.gpus if state.nodes.health[gpu.uuid].likely_faulty_since <= assignment.since]
 
 
-def _run_to_check(state: SweepState, ids: Iterable[str]) -> str | None:
+def _run_to_repeat_elsewhere(state: SweepState, ids: Iterable[str]) -> str | None:
     def is_idle_and_sound(slot: fitting.GpuSlot) -> bool:
         return slot.status.state == "ready" and not slot.runs and not state.nodes.health[slot.gpu.uuid].is_failing
 

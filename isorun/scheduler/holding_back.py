@@ -1,4 +1,7 @@
-"""Holds back an experiment's waiting runs while its circuit breaker is tripped."""
+"""Holds back an experiment's waiting runs after several in a row fail at once with the same error.
+
+The experiment's `CircuitBreaker` counts the failures, and is "tripped" while runs are held back.
+"""
 
 from collections.abc import Hashable, Iterable
 
@@ -13,9 +16,10 @@ from isorun.scheduler.sweep_state import SweepState
 
 
 def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
-    """Counts a run that failed at once, and holds its experiment back after too many.
+    """Counts a run that failed at once, and holds back its experiment's waiting runs after too many.
 
-    The count outlasts an edit of the experiment's limits.
+    Failures are counted by the experiment's identity, so a run still counts if keys such as `timeout` were edited while
+    it ran.
     """
     id = assignment.run.id
     experiment = assignment.run.experiment
@@ -27,7 +31,7 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
     if len(streak.runs) < breaker.limits.get((breaker.code, streak.error), circuit_breaker.RUNS):
         return
     ended = (id for id in state.agenda.runs if state.history.runs[id].has_ended)
-    earlier = [other for other in _siblings(state, assignment, ended) if other not in streak.runs]
+    earlier = [other for other in _in_same_experiment(state, assignment, ended) if other not in streak.runs]
     statuses = [state.history.runs[other].status for other in earlier if _code_of(state, other) == breaker.code]
     succeeded = sum(status in ENDED_WELL for status in statuses)
     limit = circuit_breaker.failures_to_trip(succeeded, statuses.count("failed"))
@@ -36,8 +40,8 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
         return
     breaker.is_tripped = True
     breaker.has_worked = bool(succeeded)
-    # Those that have failed keep their retries, which may outlast the cause.
-    waiting = _siblings(state, assignment, state.runs.of_type(Queued, AwaitingBatchSize, Starting))
+    # Runs that wait for a retry are not held back, since the cause might be gone by the time they run.
+    waiting = _in_same_experiment(state, assignment, state.runs.of_type(Queued, AwaitingBatchSize, Starting))
     held = [other for other in waiting if not state.history.runs[other].failures]
     if succeeded and held:  # only one part of the grid may be failing, so two runs from other parts still go ahead
         worked = [other for other in earlier if state.history.runs[other].status in ENDED_WELL]
@@ -57,7 +61,7 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
     breaker = state.breakers[experiment.identity_hash]
     if not breaker.streak:
         return
-    held = _siblings(state, assignment, state.runs.of_type(HeldBack)) if breaker.is_tripped else []
+    held = _in_same_experiment(state, assignment, state.runs.of_type(HeldBack)) if breaker.is_tripped else []
     is_the_first = breaker.is_tripped and not breaker.has_worked and _code_of(state, assignment.run.id) == breaker.code
     if assignment.since < breaker.streak.since and not is_the_first:
         # This run began before the failures, and proves nothing. Release one more to find out.
@@ -72,9 +76,9 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
 
 
 def hopeless_work(state: SweepState) -> Call | None:
-    """Returns the held-back work of `isorun run` calls.
+    """Returns the held-back runs and searches of `isorun run` calls, for cancelling, once nothing runs.
 
-    Their code is frozen, so no edit can mend them, and they would delay new calls.
+    They use the code as it was at the call, so no edit can fix them, and they would delay new calls.
     """
     if not state.is_idle or state.shutdown.has_begun:
         return None
@@ -97,7 +101,7 @@ def _least_like_failures(state: SweepState, ids: list[str], failed: Iterable[str
     return best[len(best) // 2]
 
 
-def _siblings(state: SweepState, assignment: Assignment, ids: Iterable[str]) -> list[str]:
+def _in_same_experiment(state: SweepState, assignment: Assignment, ids: Iterable[str]) -> list[str]:
     """Returns those of `ids` that are in the same experiment, in the file's order."""
     identity = assignment.run.experiment.identity_hash
     found = (id for id in ids if (run := state.proposed(id)) and run.experiment.identity_hash == identity)

@@ -38,7 +38,10 @@ class MemoryProfiles:
         return results.get(self.search_key(run, hardware)[1]) if results else None
 
     def next_settings(self, run: Run, hardware: str) -> MemorySettings:
-        """Returns the memory settings for a run's next attempt: its own so far, or else its memory group's."""
+        """Returns the memory settings, such as the batch size, for a run's next attempt.
+
+        A run keeps the settings that it already has. Otherwise they come from its group's memory profile.
+        """
         sizes = sizes_of(run)
         own = self._history.runs[run.id].settings
         if own is None:
@@ -56,7 +59,8 @@ class MemoryProfiles:
         """Updates the run's memory group with what this attempt needed."""
         profile = memory_profiles.learn(self.of(run), attempts, retry, ended.hardware)
         last = attempts[-1]
-        # A `gpu_memory` size is used as written, unless it has led to an OOM.
+        # Learn from the measured peak under `gpu_memory: auto`, or when a fixed size led to an OOM and the run got a
+        # GPU to itself.
         measures = run.experiment.gpu_memory == "auto" or (run.experiment.gpu_memory and last.settings.own_gpu)
         if measures and ended.usage.gpu and last.verdict.status in ENDED_WELL:
             profile = memory_profiles.after_measuring(profile, ended.usage.gpu)

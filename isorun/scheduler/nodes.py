@@ -19,7 +19,10 @@ _LEASE_ANSWER_SECONDS = 2.0
 
 
 class NodeOffer(Struct):
-    """What a node can do for the waiting runs. It is kept until they or the node change."""
+    """Which waiting run could start on a node, and on which GPUs.
+
+    It is cached until the node or the waiting requests change.
+    """
 
     waiting: Sequence[ResourceRequest]
     waiting_elsewhere: frozenset[ResourceRequest]
@@ -29,7 +32,10 @@ class NodeOffer(Struct):
 
 
 class LeaseState:
-    """Which GPUs the node is known to hold for us. It holds only those in use, so the rest are free for others."""
+    """Which GPUs a node has leased, that is, locked against other isorun sweeps.
+
+    It leases only the GPUs that runs use or are about to use, so other sweeps can have the rest.
+    """
 
     def __init__(self) -> None:
         self.answer_due = math.inf
@@ -59,9 +65,10 @@ class GpuHealth(Struct):
 
     is_failing: bool = False  # its latest attempt failed at once
     streak: FailureStreak | None = None
-    checked_by: str | None = None  # the run that is being tried on another GPU. This one is paused meanwhile
+    # The failed run that is being repeated on another GPU to test this one, which takes no runs meanwhile.
+    checked_by: str | None = None
     paused_until: float = 0
-    likely_faulty_since: float = math.inf  # when that run worked on another GPU
+    likely_faulty_since: float = math.inf  # when a run that had failed here worked on another GPU
     is_retired: bool = False
 
     @property
@@ -88,9 +95,9 @@ class NodeState:
         self.clear_cache()
 
     def clear_cache(self) -> None:
-        """Forgets this node's cached offer.
+        """Forgets what was worked out about this node, such as which run could start on it.
 
-        Call it after any change, since placement looks again only at such nodes.
+        Call it after any change to the node, or placement will go on using the old answer.
         """
         self._machine: Machine | None = None
         self._offer: NodeOffer | None = None
@@ -164,8 +171,9 @@ class NodePool:
     def __init__(self, sweep: Sweep) -> None:
         self.by_id: dict[int, NodeState] = {}
         self.gpus_promised: int | None = None  # GPUs on each node, if nodes are requested only once there is work
-        self.health: dict[str, GpuHealth] = defaultdict(GpuHealth)  # by UUID, since a GPU may be granted again
-        self.suspects: set[str] = set()  # the UUIDs of those on which runs keep failing
+        # By UUID, since the same GPU can come back in a new Slurm job, as a new node.
+        self.health: dict[str, GpuHealth] = defaultdict(GpuHealth)
+        self.suspects: set[str] = set()  # the UUIDs of the GPUs on which runs keep failing
         self.checked_runs: set[str] = set()  # runs that were tried on another GPU; each is tried only once
         self._sweep = sweep
 

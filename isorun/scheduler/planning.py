@@ -1,4 +1,7 @@
-"""Puts the agenda's runs in the queue: those of a new or edited file, and those that searches and stages then make."""
+"""Queues the runs of a new or edited sweep file, and those that searches and stages add later.
+
+The `Agenda` says which runs should exist. This module also cancels runs.
+"""
 
 from isorun.model.call import Call
 from isorun.model.entries import (
@@ -51,7 +54,7 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
         yield from running_again.requeue_or_reset(state, agenda, proposal)
         agenda = _new_agenda(state, proposal.sweep, selection)
     if not proposal.calls or any(call.retry_failed for call in proposal.calls):
-        state.breakers.clear()  # the edit may be the fix
+        state.breakers.clear()  # release held-back runs, since the edit might have fixed their error
     before = set(_waiting(state))
     yield from _switch_to_agenda(state, agenda, keeps_held_back=bool(state.breakers))
     yield from rereading.ask_for_all(state)
@@ -61,22 +64,22 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
 
 
 def advance(state: SweepState) -> Actions:
-    """Queues the runs that stages and races now owe.
+    """Queues the runs that have become due: a stage's, or further seeds under `seeds: {min, max}`.
 
-    Call it after every event, so that a sweep never looks finished while one is due.
+    Call it after every event, so that the sweep never looks finished while such a run is due.
     """
     while state.has_agenda:
         agenda = state.agenda
         news = agenda.advance()
         if not (news or agenda.must_be_rebuilt):
             break
-        yield from _take_news(state, news)
+        yield from _record_and_queue_agenda_news(state, news)
         if agenda.must_be_rebuilt:
             yield from _switch_to_agenda(
                 state, _new_agenda(state, agenda.sweep, agenda.selection), keeps_held_back=True
             )
     for experiment in list(state.agenda.open_searches.runs_left):
-        yield from _require(state, experiment)
+        yield from _ensure_resource_request(state, experiment)
 
 
 def _cancel_run(state: SweepState, id: str) -> Actions:
@@ -130,7 +133,7 @@ def _switch_to_agenda(state: SweepState, agenda: Agenda, *, keeps_held_back: boo
     state.agenda = agenda
     state.has_agenda = True
     yield from state.history.entries_to_list(listed, state.objective)
-    yield from _take_news(state, news)
+    yield from _record_and_queue_agenda_news(state, news)
     before = _waiting(state)
     for id in reversed(before):  # removing from the end of a queue is cheapest
         state.runs.move(id, None)
@@ -147,13 +150,14 @@ def _switch_to_agenda(state: SweepState, agenda: Agenda, *, keeps_held_back: boo
             yield from _enqueue(state, run)
 
 
-def _take_news(state: SweepState, news: list[News]) -> Actions:
+def _record_and_queue_agenda_news(state: SweepState, news: list[News]) -> Actions:
     runs = [item for item in news if isinstance(item, Run)]
     if unlisted := [run for run in runs if run.id not in state.history.listed]:
         yield from map(RunPlanned.of, unlisted)
         yield RunsAdded(ids=[run.id for run in unlisted])
     yield from (item for item in news if not isinstance(item, Run))
-    # Ties go by the order of the list, which readers of the output folder take from the journal.
+    # Tied settings rank in the order of the run list. Record that list, so that `isorun results` breaks ties in the
+    # same way.
     ranked = {item.name for item in news if isinstance(item, SettingsRanked)}
     if ranked and any(choice.has_ties for choice in state.agenda.choices() if choice.name in ranked):
         yield from state.history.entries_to_list(state.agenda.in_order(), state.objective)
@@ -166,18 +170,21 @@ def _take_news(state: SweepState, news: list[News]) -> Actions:
 
 def _enqueue(state: SweepState, run: Run) -> Actions:
     current = state.runs.states.get(run.id)
-    if not isinstance(current, Done | AwaitingParents | None):  # an edit of the file has left it running
+    # The run is already waiting, or is still running from before an edit of the file.
+    if not isinstance(current, Done | AwaitingParents | None):
         return
     if not state.agenda.has_ended(run):
-        yield from _require(state, run.experiment)
+        yield from _ensure_resource_request(state, run.experiment)
     if isinstance(current, AwaitingParents):
         state.runs.move(run.id, None)
     state.requeue(run.id)
 
 
-def _require(state: SweepState, experiment: Experiment) -> Actions:
-    """Adds an experiment's resource request late, as when `--only` picks a stage's run by a label that did not exist at
-    the start.
+def _ensure_resource_request(state: SweepState, experiment: Experiment) -> Actions:
+    """Works out an experiment's resource request if it has none yet; fails the sweep if it cannot be met.
+
+    Most are worked out when the file is loaded. One is missing if, say, `--only` picks a stage's run by a label that
+    did not exist then.
     """
     if experiment not in state.requests and not state.shutdown.error:
         try:

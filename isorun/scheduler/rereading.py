@@ -1,4 +1,4 @@
-"""Has runs' files read again once the journal's summary of them no longer fits the sweep file."""
+"""Asks for runs' metrics to be read again after an edit of the objective or the metric patterns."""
 
 from isorun.scheduler.actions import Actions, RereadRuns
 from isorun.scheduler.events import RunReread

@@ -1,4 +1,4 @@
-"""`--retry-failed` and `--fresh`: what a start has to run, and how ended runs come to run again."""
+"""Decides which ended runs run again, under `--retry-failed`, `--fresh` or a repeated `isorun run`."""
 
 from isorun.model.entries import ExperimentCancelled, RunPlanned, RunRequeued, RunsReset
 from isorun.model.history import SweepHistory
@@ -14,7 +14,7 @@ from isorun.study.search_settings import proposals_by_search
 
 
 def experiments_to_run(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> list[Experiment]:
-    """Returns the experiments that may have runs to do in this start of the sweep, and so need nodes."""
+    """Returns the experiments that might still have runs to do, and so need nodes."""
     due = _due_runs(agenda, history, proposal)
     searches = [progress.search for progress in agenda.picked_searches() if progress.left or proposal.start_over]
     resumed = _resumed_experiments(agenda, history, proposal)
@@ -41,9 +41,9 @@ def asks_again(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) ->
 
 
 def requeue_or_reset(state: SweepState, agenda: Agenda, proposal: RunsProposed) -> Actions:
-    """Applies `--retry-failed` and `--fresh`.
+    """Queues ended runs again for `--retry-failed` or an `isorun run` call, or resets them for `--fresh`.
 
-    A run cancelled since this start began stays cancelled, unless a later call asks for it.
+    A run that was cancelled while this process ran stays cancelled, unless a later `isorun run` asks for it.
     """
     for identity in _resumed_experiments(agenda, state.history, proposal):
         yield ExperimentCancelled(experiment=identity, is_undone=True)

@@ -1,4 +1,4 @@
-"""When a search should propose its next setting, and what becomes of that."""
+"""Decides when a search should propose its next setting, and turns that setting into runs."""
 
 import itertools
 
@@ -23,7 +23,7 @@ from isorun.study.search_progress import SearchProgress
 def next_to_propose(state: SweepState) -> SearchProgress | None:
     """Returns the search that should propose a setting now, if any.
 
-    It waits until the run could start, so as to use the newest results.
+    A setting is chosen only when there is room to start its run, so that the choice uses the newest results.
     """
     if state.rereading or (state.is_serial and not state.is_idle):
         return None
@@ -36,9 +36,9 @@ def next_to_propose(state: SweepState) -> SearchProgress | None:
 
 
 def add_spare_seed(state: SweepState) -> bool:
-    """Starts one more seed for a `seeds: {min, max}` race, if a GPU would otherwise wait for its next comparison.
+    """Adds a seed to a setting under `seeds: {min, max}`, if a GPU would otherwise be idle.
 
-    Returns whether it did.
+    That happens while the settings wait for their last runs before they are compared. Returns whether it added one.
     """
     if state.runs.queue or state.shutdown.has_begun or not state.in_progress:
         return False
@@ -87,9 +87,10 @@ def take_setting(state: SweepState, sampled: SettingSampled) -> Actions:
 
 
 def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Actions:
-    """Reports a first run that lacks the objective.
+    """Warns if an experiment's first successful run never logged the objective's metric.
 
-    A misspelt name would otherwise show only after a night of random, unstopped runs.
+    A misspelt name would otherwise show only after a night in which the search chose at random and no run was stopped
+    early.
     """
     experiment = run.experiment
     objective = state.objective
@@ -105,7 +106,7 @@ def check_objective(state: SweepState, run: Run, ending: AttemptConcluded) -> Ac
 def _smallest_request(state: SweepState, experiment: Experiment) -> ResourceRequest:
     """Returns the smallest request that a run of this experiment might make.
 
-    Under `gpu_memory: auto` it may fit any gap.
+    Under `gpu_memory: auto` the run's need is not known yet, so the request is for one byte.
     """
     request = state.requests[experiment]
     return structs.replace(request, booking=1) if experiment.gpu_memory == "auto" and request.gpus else request
@@ -121,7 +122,8 @@ def _has_waiting_run(state: SweepState, progress: SearchProgress) -> bool:
 def _has_room(state: SweepState, request: ResourceRequest) -> bool:
     waiting, _ = sharing.whose_turn(state, state.runs.queue.requests())
     nodes = state.nodes.usable
-    # Propose anyway if nothing waits: only a queued run brings in a node, or makes the sweep say why a GPU is idle.
+    # With an empty queue, propose even if the run cannot start yet: only a queued run makes the backend ask for a node,
+    # or the sweep explain an idle GPU.
     if not waiting and (not nodes or any(_stands_idle(node, request) for node in nodes)):
         return True
     offers = (fitting.place([*waiting, request], node.machine) for node in nodes)

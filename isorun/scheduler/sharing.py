@@ -1,4 +1,8 @@
-"""Runs that replace each other's files: such an attempt is discarded, and the runs take turns from then on."""
+"""Handles runs that write the same file, such as a fixed `best.pt`.
+
+An attempt that read another run's version is discarded and repeated. Runs that write the file then "take turns": they
+run one at a time.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -26,16 +30,17 @@ class Review(NamedTuple):
 
 def review(history: SweepHistory, run: RunHistory, use: FileUse, verdict: Verdict) -> Review:
     """Checks the files that a run's last attempt read and wrote for clashes with other runs, and returns what to do."""
-    clashes = [clash for clash in use.clashes if _is_possible(history, clash)]
-    # An unproven clash may be two runs building one cache. The next attempt then finds the cache, which settles it.
-    proven = [clash for clash in clashes if clash.is_proven or _repeats(run)]
+    clashes = [clash for clash in use.clashes if _clash_is_possible(history, clash)]
+    # An unproven clash might be just two runs building the same cache, which a repeat would find complete. So it counts
+    # as proven only if the run has been discarded before.
+    proven = [clash for clash in clashes if clash.is_proven or _times_discarded(run)]
     findings: list[Clash | Overwrite] = [*proven, *use.overwrites]
     entries: list[FileShared | SharingEnded] = []
     warnings: list[AttemptWarning] = []
     for finding in {family_of(finding.path): finding for finding in reversed(findings)}.values():
         entry = _entry_for(history, run, finding)
         is_news = entry.family not in history.shared_files
-        if is_news or _adds_turns(history, entry):
+        if is_news or _changes_who_takes_turns(history, entry):
             entries.append(entry)
         if is_news and not warnings:
             warnings.append(_shared_file_warning(run, finding, takes_turns=bool(entry.experiments)))
@@ -52,7 +57,7 @@ def review(history: SweepHistory, run: RunHistory, use: FileUse, verdict: Verdic
 
 
 def plan_files(history: SweepHistory, run: RunHistory, *, is_probe: bool) -> FilePlan:
-    """Returns what the journal knows about the files that a run's next attempt will meet."""
+    """Returns what a run's next attempt needs to know about earlier attempts' and other runs' files."""
     ancestors: list[str] = []
     ancestor = run
     while parent := history.runs.get(ancestor.plan.parent or ""):
@@ -70,8 +75,11 @@ def plan_files(history: SweepHistory, run: RunHistory, *, is_probe: bool) -> Fil
 
 
 def line_of(history: SweepHistory, run: Run) -> str | None:
-    """Returns a separate queue's name for a run that takes turns at a file, so that no other run waits behind it."""
-    if _repeats(history.runs[run.id]):
+    """Returns the name of a separate queue for a run that must wait for a shared file, or else None.
+
+    In the common queue it would hold up the runs behind it.
+    """
+    if _times_discarded(history.runs[run.id]):
         return run.id
     return run.experiment.identity_hash if run.experiment.identity_hash in history.taking_turns else None
 
@@ -101,13 +109,14 @@ def _reasons_to_wait(history: SweepHistory, run: Run, others: Sequence[Run]) -> 
     for other in others:
         for family in families.keys() & history.taking_turns.get(other.experiment.identity_hash, {}).keys():
             yield f"runs that write {family} take turns"
-        # Experiments with one program most likely write the same files. After a second clash, any might.
-        repeats = max(_repeats(history.runs[run.id]), _repeats(history.runs[other.id]))
+        # A run discarded once does not run beside runs of the same script, which most likely write the same files.
+        # Discarded twice, it runs beside no other run.
+        repeats = max(_times_discarded(history.runs[run.id]), _times_discarded(history.runs[other.id]))
         if repeats > 1 or (repeats and run.experiment.code == other.experiment.code):
             yield "a run that read another's file is repeated on its own"
 
 
-def _repeats(run: RunHistory) -> int:
+def _times_discarded(run: RunHistory) -> int:
     return sum(bool(attempt.end and attempt.end.verdict.is_discarded) for attempt in run.round)
 
 
@@ -115,7 +124,7 @@ def _names_of_attempts(run: RunHistory) -> list[str]:
     return [attempt_name(run.plan.id, attempt.start.at) for attempt in run.attempts[run.discarded :]]
 
 
-def _is_possible(history: SweepHistory, clash: Clash) -> bool:
+def _clash_is_possible(history: SweepHistory, clash: Clash) -> bool:
     at = clash.unless_ended_by
     other = history.runs.get(clash.other_run or "")
     if at is None or not other:
@@ -134,7 +143,7 @@ def _entry_for(history: SweepHistory, run: RunHistory, finding: Clash | Overwrit
     return FileShared(family=family, experiments=experiments, is_inherited=is_inherited)
 
 
-def _adds_turns(history: SweepHistory, entry: FileShared) -> bool:
+def _changes_who_takes_turns(history: SweepHistory, entry: FileShared) -> bool:
     known = (history.taking_turns.get(experiment, {}).get(entry.family) for experiment in entry.experiments)
     return any(is_inherited is None or (entry.is_inherited and not is_inherited) for is_inherited in known)
 
@@ -146,7 +155,7 @@ def _discarding_verdict(run: RunHistory, clash: Clash, verdict: Verdict) -> Verd
     if clash.kind == "lost":
         error = f"it read {clash.path}, but {other} had overwritten the one that it needs; have each run {_CURE}"
         return Verdict("failed", error=error, is_discarded=True)
-    if _repeats(run) >= _MAX_REPEATS:
+    if _times_discarded(run) >= _MAX_REPEATS:
         error = f"{other} changes {clash.path} even while it runs on its own, so no result would be its own; {_CURE}"
         return Verdict("failed", error=error, is_discarded=True)
     if clash.kind == "inherited":

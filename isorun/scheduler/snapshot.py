@@ -44,7 +44,7 @@ class StatusSnapshot(Struct, frozen=True):
     later_stages: list[str]  # the names of stages whose runs are not counted yet
     seconds_left: float | None
     best: BestRun | None
-    # These tell which runs the sweep leaves out.
+    # The runs that the sweep leaves out: those that match no glob in `only`, and the ids in `held_back`.
     only: list[str] = []
     held_back: list[str] = []
 

@@ -104,9 +104,10 @@ def _offers_by_node(state: SweepState, waiting: list[ResourceRequest]) -> dict[N
 
 
 def _best_leased(state: SweepState, offers: dict[NodeState, NodeOffer]) -> tuple[NodeState, Placement] | None:
-    """Returns the best placement whose GPUs are leased.
+    """Returns the best node and placement whose GPUs are already leased, or None.
 
-    A node that is slow to lease its idle GPU does not keep the others waiting.
+    Leasing locks a GPU against other sweeps. A better node whose lease is pending is waited for, but only until its
+    answer is due.
     """
     placements = {node: offer.placement for node, offer in offers.items() if offer.placement}
     leased = {node for node, placement in placements.items() if node.leases.cover(placement.gpus)}
@@ -121,7 +122,10 @@ def _best_leased(state: SweepState, offers: dict[NodeState, NodeOffer]) -> tuple
 
 
 def _has_its_folder(state: SweepState, node: NodeState, placement: Placement) -> bool:
-    """Returns whether the run, or else its parent, last ran on this machine, and it is one that gets copies."""
+    """Returns whether this ssh or Ray node probably has a copy of the run's folder already.
+
+    It does if the run last ran there or, for a run with no attempts, if its parent did.
+    """
     if node.job not in (SSH, RAY):
         return False
     run = state.next_in_line(placement.request)
@@ -130,8 +134,10 @@ def _has_its_folder(state: SweepState, node: NodeState, placement: Placement) ->
 
 
 def _current_requests(state: SweepState) -> list[ResourceRequest]:
-    """Returns the waiting requests, after moving the first run of each line to where it belongs if its needs have
-    changed.
+    """Returns the requests of the waiting runs, after updating that of the first run in each queue.
+
+    A run's request can change while it waits, as when another run's OOM shows that it needs more memory. It then moves
+    to that request's queue.
     """
     while True:
         requests = state.runs.queue.requests()
@@ -172,7 +178,7 @@ def _assign_gpus(state: SweepState, node: NodeState, placement: Placement) -> Ac
     run = state.next_in_line(placement.request)
     hardware = hardware_of(placement.gpus)
     search = _queued_state(state, run).search
-    if not search and _needs_search(state, run, placement.gpus):
+    if not search and _needs_batch_size_search(state, run, placement.gpus):
         if (key := state.profiles.search_key(run, hardware)) in state.runs.searches:
             state.runs.move(run.id, AwaitingBatchSize(key))
             return
@@ -184,7 +190,7 @@ def _assign_gpus(state: SweepState, node: NodeState, placement: Placement) -> Ac
     yield PrepareAttempt(plan)
 
 
-def _needs_search(state: SweepState, run: Run, gpus: list[Gpu]) -> bool:
+def _needs_batch_size_search(state: SweepState, run: Run, gpus: list[Gpu]) -> bool:
     experiment = run.experiment
     if not (experiment.batch and experiment.batch.find and (gpus or experiment.host_memory)):
         return False
@@ -230,7 +236,7 @@ def _runs_in_all(state: SweepState) -> int:
 
 
 def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
-    """Yields, for each attempt on the node, the one that would take its place."""
+    """Yields a guess at the next attempt on each running attempt's GPUs, so that a worker can warm up."""
     lines = {request: state.runs.queue.first(request, MAX_STANDBYS) for request in state.runs.queue.requests()}
     for assignment in node.assignments[:MAX_STANDBYS]:
         gpus = assignment.gpus
@@ -271,7 +277,10 @@ def _wait_reasons(offers: dict[NodeState, NodeOffer]) -> Iterator[WaitReason]:
 
 
 def _announce_waits(state: SweepState, reasons: list[WaitReason]) -> Actions:
-    """Tells the user why runs wait. A routine reason is announced once; any other, again whenever it comes back."""
+    """Tells the user why runs wait.
+
+    A reason marked `routine` is announced once per sweep. Any other is announced each time it comes back.
+    """
     known = state.announced_waits | {reason.kind for reason in state.wait_reasons}
     state.wait_reasons = list({reason.kind: reason for reason in reasons}.values())
     state.announced_waits |= {reason.kind for reason in state.wait_reasons if reason.routine}

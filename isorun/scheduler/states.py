@@ -32,7 +32,10 @@ class Assignment(Struct):
 
     @property
     def booked(self) -> float:
-        """Returns the memory counted against each of its GPUs: its booking, or what it holds if that is more."""
+        """Returns the bytes reserved for the attempt on each of its GPUs, or what it uses if that is more.
+
+        It is infinite for an attempt that does not share its GPUs.
+        """
         held = self.progress.memory.gpu if self.progress else None
         return max(self.request.booking or math.inf, held or 0)
 
@@ -51,17 +54,20 @@ class BackingOff(Struct, frozen=True):
 
 
 class AwaitingBatchSize(Struct, frozen=True):
-    """The run waits while another of its memory group finds the batch size."""
+    """The run waits while another run with the same memory needs searches for the batch size."""
 
     key: SearchKey
 
 
 class HeldBack(Struct, frozen=True):
-    """The run is held back, since too many of its experiment have failed at once."""
+    """The run is held back, since too many runs of its experiment have failed right after starting."""
 
 
 class AwaitingParents(Struct, frozen=True):
-    """The run waits, since its parent may not stay among the best, or has lost files that it needs."""
+    """A stage's run that cannot start yet because of its parent, the run that it comes `after`.
+
+    The parent could still drop out of the `top`, or `isorun clean` has deleted files of it that this run needs.
+    """
 
 
 class Starting(Struct, frozen=True):
@@ -98,7 +104,7 @@ class Lost(Struct, frozen=True):
 
 
 class Done(Struct, frozen=True, gc=False):
-    """The run has ended, at least for this start of the sweep."""
+    """The run has ended. It can still run again if the sweep is restarted."""
 
     status: Status
 

@@ -57,7 +57,8 @@ class DiskUse:
         self.sizes: dict[str, list[int]] = defaultdict(list)  # folder sizes of each experiment's finished runs
         self.next_measurement = -math.inf
         self.has_warned = False
-        self.first_space_error: dict[str, str] = {}  # an experiment → its first run to fail for space on a roomy disk
+        # An experiment → its first run to get a "no space" error although the disk seemed to have room.
+        self.first_space_error: dict[str, str] = {}
 
 
 class SweepState:
@@ -76,12 +77,13 @@ class SweepState:
         self.positions: dict[str, int] = {}  # each run's index in `selected`
         self.rereading: set[str] = set()  # the runs whose files are being read again
         self.cancelled: set[str] = set()  # the runs cancelled during this start of the sweep
-        self.requests: Requests = {}  # each experiment's resource request, before any OOM has narrowed it
+        self.requests: Requests = {}  # each experiment's resource request, before it is adjusted for OOMs
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
         # (experiment, hash of logged values) → the first run that had them.
         self.first_with_digest: dict[tuple[str, str], str] = {}
         self.wait_reasons: list[WaitReason] = []
-        self.announced_waits: set[str] = set()  # the kinds of routine ones, which are announced only once
+        # The kinds of routine wait reasons already shown; each is shown only once.
+        self.announced_waits: set[str] = set()
         self.objective_checked: set[Experiment] = set()
         self.worked_on: set[str] = set()
         self.busy_seconds = 0.0
@@ -93,7 +95,7 @@ class SweepState:
         return self.agenda.sweep.objective
 
     def proposed(self, id: str) -> Run | None:
-        """Returns a selected run with its latest settings, or None if it has left the file."""
+        """Returns a run as the sweep file now defines it, or None if it is removed or not in `--only`."""
         return self.selected[self.positions[id]] if id in self.positions else None
 
     def requeue(
@@ -125,9 +127,11 @@ class SweepState:
 
     @property
     def is_idle(self) -> bool:
-        """Returns whether nothing runs, and nothing that has been proposed is going to."""
+        """Returns whether no run is in progress, and no waiting run is going to start."""
         if self.now >= self.shutdown.deadline.give_up:
-            return True  # an attempt that may be alive stays open in the journal, for the next start to make sure
+            # Stop waiting for killed attempts; the journal has no end for them, so a restart checks whether they are
+            # alive.
+            return True
         return not self.in_progress and (self.shutdown.has_begun or not (self.waiting or self.rereading))
 
     @property
@@ -145,7 +149,7 @@ class SweepState:
         return bool(self.runs.queue) or bool(self.runs_to_propose())
 
     def runs_to_propose(self) -> dict[Experiment, int]:
-        """Returns how many more runs the searches of each experiment will make, unless it is held back."""
+        """Returns how many more runs each experiment's searches will propose, omitting held-back experiments."""
         return {
             experiment: count
             for experiment, count in self.agenda.open_searches.runs_left.items()
