@@ -1,4 +1,7 @@
-"""The runs of `isorun find-batch`: one that is only probed, for each memory group and kind of GPU."""
+"""Makes the runs of `isorun find-batch`, which only probe batch sizes and do not train.
+
+There is one for each kind of GPU and each group of runs that need the same memory.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -23,9 +23,10 @@ class RunSource(abc.ABC):
         """Returns whether no proposal can still come. It is called when nothing runs or waits."""
 
     def join(self, request: Path, call: Call) -> bool:
-        """Offers this source an `isorun run` call.
+        """Offers this source an `isorun run` call that wants to join the running sweep.
 
-        Returns whether it takes the call and will answer it. It may be offered again.
+        Returns whether the source takes the call and will answer its `request` file. The same call can be offered more
+        than once.
         """
         return False
 

@@ -1,4 +1,4 @@
-"""Proposes a sweep file again: at each edit under `--watch`, and whenever an `isorun run` has added to it."""
+"""Reloads the sweep file after each edit under `--watch`, or when `isorun run` adds to it."""
 
 import os
 import time

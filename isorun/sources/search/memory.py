@@ -1,4 +1,7 @@
-"""What the runs of a search so far say about the memory that its next one needs. No two of them are alike."""
+"""Estimates the memory that a search's next run needs, from its earlier runs.
+
+Each run of a search has different params, so no earlier measurement applies directly.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +17,8 @@ from isorun.policy.memory.recovery import is_crowded
 _MIN_ERROR = 0.05  # in log space, so about 5%
 _STANDARD_ERRORS = 2.0
 _LARGEST_LOGARITHM = 50.0
-_INTERCEPT = 50.0  # the intercept's column, so large that the prior does not pull it towards zero
+# The value in the intercept's column; it is large so that the prior barely pulls the intercept towards zero.
+_INTERCEPT = 50.0
 
 
 class MeasuredRun(NamedTuple):
@@ -42,7 +46,8 @@ def _gpu_memory_needed(attempt: AttemptHistory) -> int | None:
 def first_profile(experiment: Experiment, setting: Params, measured: Sequence[MeasuredRun]) -> MemoryProfile:
     """Returns the memory profile that a new setting starts with.
 
-    What helped a run after an OOM is passed on to every setting that is at least as large.
+    If an earlier run recovered from an OOM, say with a bigger GPU, the new setting starts with that fix, provided that
+    each param that affects memory is at least as large.
     """
     own = memory_params(experiment, setting)
     batch = experiment.batch
@@ -73,10 +78,11 @@ def _larger_or_different(old: Params, new: Params) -> Iterator[str]:
 
 
 def estimate_need(params: Params, needs: Sequence[tuple[Params, int]]) -> int:
-    """Returns an upper bound on a setting's memory, from a Bayesian linear regression of log memory on the log params.
+    """Returns a high estimate of the GPU memory that a setting needs, in bytes.
 
-    Before any evidence, a param is taken to multiply the need by anything up to its square, either way. The bound is
-    therefore loose for a setting unlike those measured, and for as long as the line fits them badly.
+    It fits a Bayesian linear regression of log memory on log params, and adds two standard errors. The prior lets
+    memory scale as a param to any power from about -2 to 2. So the estimate is generous for a setting unlike those
+    measured, or while the fit is poor.
     """
     import numpy as np
 

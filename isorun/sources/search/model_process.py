@@ -1,4 +1,4 @@
-"""The sweep's end of the process in optuna_models.py."""
+"""Starts the process in which Optuna runs (optuna_models.py), and asks it for points to try."""
 
 import contextlib
 import os

@@ -1,4 +1,7 @@
-"""The process in which Optuna's samplers run. It keeps torch, and all of their work, away from the sweep's own."""
+"""The process in which Optuna's samplers run.
+
+It is separate so that the sweep's process never imports torch, and is not slowed by sampling.
+"""
 
 import contextlib
 import os
@@ -19,7 +22,10 @@ class Dimension(Struct, frozen=True):
 
 
 class Question(Struct, frozen=True):
-    """Which point to try next. To the library, every trial looks complete."""
+    """A request to Optuna for the next point to try, with the points so far and their scores.
+
+    Each point is given to Optuna as a completed trial, even if its run was stopped early or is still running.
+    """
 
     model: Literal["gp", "tpe"]
     dimensions: list[Dimension]
@@ -34,7 +40,7 @@ Answer = list[float] | str  # a point, or an error
 def answer(question: Question) -> list[float]:
     """Returns the point that Optuna proposes.
 
-    It falls back to TPE, since the Gaussian process needs Optuna 3.6 and torch.
+    If the Gaussian process fails, as it does without torch or before Optuna 3.6, TPE is used instead.
     """
     if question.model == "gp":
         with contextlib.suppress(Exception):
@@ -75,7 +81,8 @@ def _distribution(dimension: Dimension) -> Any:
 
 
 def main() -> None:
-    with contextlib.suppress(Exception):  # so that the libraries are loaded before a GPU waits for them
+    # A dummy question loads Optuna and torch now, so that the first real one is quick.
+    with contextlib.suppress(Exception):
         answer(Question("gp", [Dimension(None)], [[0.2], [0.8]], [0, 1], 0))
     with contextlib.suppress(OSError):  # the sweep has gone
         for line in sys.stdin.buffer:

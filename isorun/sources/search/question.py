@@ -1,4 +1,4 @@
-"""Puts a search's trials into the form that the library's samplers learn best from."""
+"""Turns a search's trials into the points and scores that are given to Optuna's samplers."""
 
 import bisect
 import random
@@ -10,13 +10,14 @@ from isorun.model.axis import Axis, Choice
 from isorun.model.plan import Params
 from isorun.sources.search.optuna_models import Dimension, Question
 
-# The best trials, and a sample of the rest, keep a proposal quick however many there are.
+# Optuna gets only the best trials and a sample of the rest, so that it stays quick in a long search.
 _BEST_KEPT = 21
 _MAX_FOR_GP = 64
 _MAX_FOR_TPE = 300
 _MAX_UNSCORED_FOR_GP = 8
 _MAX_INDEXED = 32  # a range with more values than this is treated as continuous
-_JUST_OUTSIDE = 0.1  # how far outside the range, as a share of it, an old trial still counts
+# After a range is narrowed, an old trial still counts if it lies outside by at most this share of the range.
+_JUST_OUTSIDE = 0.1
 
 
 class Trial(NamedTuple):
@@ -70,9 +71,9 @@ def _dimension(axis: Axis) -> Dimension:
 def _point(
     axes: Sequence[Axis], dimensions: Sequence[Dimension], setting: Params, draws: random.Random | None
 ) -> list[float | None] | None:
-    """Returns a setting's coordinates, or None if it lies far outside today's space.
+    """Returns a setting's coordinates, or None if it lies well outside the search space as last edited.
 
-    `draws` fill in params that did not apply.
+    A conditional param that does not apply gets a random coordinate from `draws`, or None if `draws` is None.
     """
     point: list[float | None] = []
     for axis, dimension in zip(axes, dimensions, strict=True):

@@ -32,7 +32,11 @@ def propose(
     if ask and search.method == "bayes" and len(scores) >= RANDOM_TRIALS and min(scores) < math.inf:
         question = question_for(search.axes, trials, draws)
         promising = positions_in(ask(question), question.dimensions)
-    untried = (given for given in search.first if not any(_follows(search, trial.setting, given) for trial in trials))
+    untried = (
+        given
+        for given in search.first
+        if not any(_matches_first_setting(search, trial.setting, given) for trial in trials)
+    )
     for given in (*untried, None):
         candidates = itertools.chain(_near(promising, draws) if promising else (), _anywhere(search, draws))
         for setting in (setting_at(search, positions, given) for positions in candidates):
@@ -53,14 +57,17 @@ def sample_settings(search: Search, count: int) -> list[Params]:
     return [trial.setting for trial in trials]
 
 
-def _follows(search: Search, setting: Params, given: Params) -> bool:
-    """Returns whether a setting agrees with one under `first`, ignoring conditional params that do not apply to it."""
+def _matches_first_setting(search: Search, setting: Params, given: Params) -> bool:
+    """Returns whether a setting matches `given`, one of the settings listed under the search's `first`.
+
+    Conditional params that do not apply to the setting are ignored.
+    """
     applying = {axis.name for axis in search.axes if axis.applies_to(setting)}
     return matches(setting, {name: value for name, value in given.items() if name in applying})
 
 
 def _near(start: Sequence[float], draws: random.Random) -> Iterator[list[float]]:
-    """Yields the point itself, then points ever further away, for when it has been tried or is excluded."""
+    """Yields `start`, then random points ever further from it, in case it is already tried or excluded."""
     for count in range(_NEARBY_TRIES):
         spread = count / _NEARBY_TRIES / 2
         yield [min(max(draws.gauss(position, spread), 0), 1) for position in start]

@@ -1,4 +1,4 @@
-"""Asks the sampler for a setting whenever a search has room for one."""
+"""Asks the sampler for a search's next setting whenever there is room to start another run."""
 
 from collections.abc import Container
 from concurrent.futures import Future
@@ -46,7 +46,7 @@ class SearchSource(RunSource):
             trials = self._trials(progress)
             taken = (
                 state.agenda.runs
-            )  # the thread only looks ids up in it, and a copy would cost as much as there are runs
+            )  # not copied for the thread, which only looks up ids; a copy would be slow with many runs
             measured = self._measured_runs(progress)
             self._sampling = self._thread.submit(lambda: self._propose_setting(search, trials, taken, measured))
             if search.method == "bayes" and len(trials) + progress.left > sampler.RANDOM_TRIALS:
@@ -86,7 +86,7 @@ class SearchSource(RunSource):
         return [Trial(setting, self._score(runs)) for setting, runs in progress.settings]
 
     def _score(self, runs: list[Run]) -> float | None:
-        """Returns the mean over a setting's seeds. One that has not ended counts with its best value so far."""
+        """Returns a setting's mean score over its seeds. A running seed counts with its best value so far."""
         state = self._state
         scores = (state.agenda.standings.score(run.id, when_stopped=state.is_serial) for run in runs)
         known = [score for score in scores if score is not None]
