@@ -1,6 +1,7 @@
-"""`--fresh`: moves runs into an output folder of their own, which `isorun results` opens like any other.
+"""`--fresh`: moves old runs into a folder under `aside/`, which `isorun results` can open.
 
-The journal records the reset before any file moves, so a start that is killed half way is finished by the next.
+The journal records the reset before any file moves, so if isorun is killed half way, it finishes the move when it next
+starts.
 """
 
 import os

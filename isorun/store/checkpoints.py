@@ -14,9 +14,9 @@ _MAX_LOOKED_AT = 2000
 
 
 def newest_matching(run_dir: str, pattern: str, skipped: Container[tuple[str, int]]) -> Checkpoint | None:
-    """Returns the newest checkpoint that matches the pattern.
+    """Returns the newest checkpoint that matches the pattern and is not in `skipped`.
 
-    `skipped` holds paths with their modification times, so that a file which was saved again counts again.
+    `skipped` holds (path, modification time) pairs, so a skipped file can be chosen again once it has been rewritten.
     """
     found = _newest_first(run_dir, glob.glob(pattern, root_dir=run_dir, recursive=True))
     left = [candidate for candidate in found if candidate not in skipped]

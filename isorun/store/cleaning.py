@@ -20,7 +20,7 @@ class Deletable(NamedTuple):
 
     @property
     def outermost(self) -> list[str]:
-        """Returns the paths that lie in no other of them, relative to the run's folder."""
+        """Returns only the top-most of `paths`, relative to the run's folder: `ckpt`, but not `ckpt/a.pt`."""
         paths = set(self.paths)
         return [os.path.relpath(path, self.record.dir) for path in self.paths if os.path.dirname(path) not in paths]
 

@@ -1,4 +1,4 @@
-"""The warnings that come from comparing runs: other code, or identical values."""
+"""Warns about runs that used different code or packages, or that logged identical values."""
 
 import functools
 from collections import defaultdict
@@ -28,7 +28,8 @@ class CodeComparison:
         self._latest: dict[Hashable, dict[str, str]] = defaultdict(dict)
         self._latest_version: dict[str, str] = {}  # the newest `version` of each experiment name
         finished = (run for run in runs if run.status in ENDED_WELL)
-        merged: dict[Hashable, str | None] = {}  # the last code that was merged into each entry of `_latest`
+        # The fingerprint last merged into each entry of `_latest`, so that repeats can be skipped.
+        merged: dict[Hashable, str | None] = {}
         for run in sorted(finished, key=lambda run: run.attempts[-1].start.at):
             last = run.attempts[-1]
             version = _version_of(run)
@@ -36,7 +37,7 @@ class CodeComparison:
             if merged.get(version) != last.fingerprint:
                 merged[version] = last.fingerprint
                 self._latest[version] |= files_of(history, last)
-            for key in self._sharing_packages(run):
+            for key in self._package_groups(run):
                 if last.end and merged.get(key) != last.end.packages:
                     merged[key] = last.end.packages
                     self._latest[key] |= packages_of(history, last)
@@ -66,7 +67,7 @@ class CodeComparison:
             return doubts.changed("code_changed", files, between="between this run and later ones", fix=fix)
         if self._latest_version.get(run.plan.name, version) != version:  # today's files belong to a newer `version`
             return None
-        return self._changed_since(last, experiment)
+        return self._warning_if_entry_edited(last, experiment)
 
     def _about_packages(self, run: RunHistory) -> AttemptWarning | None:
         history = self._history
@@ -78,23 +79,24 @@ class CodeComparison:
         end = run.attempts[-1].end
         if not end or run.status not in ENDED_WELL:
             return None
-        for key in self._sharing_packages(run):
+        for key in self._package_groups(run):
             if (key, end.packages) not in self._differences:
                 self._differences[key, end.packages] = changed_packages(history, ours, self._latest[key])
             if names := self._differences[key, end.packages]:
                 return doubts.changed(kind, names, between="between this run and later ones", fix=_RUN_AGAIN)
         return None
 
-    def _sharing_packages(self, run: RunHistory) -> list[Hashable]:
-        """Returns the groups within which this run's packages should be equal.
+    def _package_groups(self, run: RunHistory) -> list[Hashable]:
+        """Returns the keys of the groups of runs that should have the same package versions as this run.
 
-        Experiments with their own `python` are meant to differ.
+        One is its experiment. The other is the runs with its `version` and Python environment, since an experiment with
+        its own `python` is meant to differ.
         """
         end = run.attempts[-1].end
         recorded = self._history.packages.get(end.packages or "") if end else None
         return [("experiment", run.plan.experiment), (_version_of(run), recorded.environment)] if recorded else []
 
-    def _changed_since(self, attempt: AttemptHistory, experiment: Experiment | None) -> AttemptWarning | None:
+    def _warning_if_entry_edited(self, attempt: AttemptHistory, experiment: Experiment | None) -> AttemptWarning | None:
         start = attempt.start
         if not start.code.entry_hash:
             return None

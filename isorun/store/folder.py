@@ -21,7 +21,7 @@ from isorun.model.timeline import MemorySample
 from isorun.study.summary import RunMetrics
 
 LOGS = "logs"
-# These are deleted at times, so they have names that no folder of the user's would.
+# isorun deletes these folders itself, so their names must not clash with a folder of the user's.
 LEDGERS = ".isorun-written"
 SNAPSHOT = ".isorun-snapshot"
 PRIVATE_CODE = ".isorun-private"
@@ -54,9 +54,9 @@ class AttemptPaths(NamedTuple):
         return cls(log, *(f"{stem}.{suffix}" for suffix in suffixes))
 
     def config_file(self, base: ConfigFile | None) -> str | None:
-        """Returns the path of the attempt's config copy.
+        """Returns the path of the attempt's copy of the config file `base`, or None if there is none.
 
-        It keeps the base's suffix, by which many scripts choose their parser.
+        The copy keeps the original's suffix, such as `.yaml`, since many scripts choose their parser by it.
         """
         return f"{self.log.removesuffix('.log')}.config{base.path.suffix}" if base else None
 
@@ -94,7 +94,10 @@ def remove_scratch(path: Path) -> None:
 def read_ending(
     output: Path, start: AttemptStarted, files: Sequence[MetricsFile], objective: Objective | None
 ) -> AttemptEnded:
-    """Returns the ending that a node saved. If it saved none, the attempt was cut short."""
+    """Returns how an attempt ended, from the file that its node saved, with the metrics read again.
+
+    If the node saved no such file, the attempt is taken to have been interrupted.
+    """
     try:
         ended = msgspec.json.decode((output / AttemptPaths.beside(start.log).ending).read_bytes(), type=AttemptEnded)
     except (OSError, ValueError, msgspec.DecodeError):

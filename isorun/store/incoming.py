@@ -1,4 +1,7 @@
-"""What comes from nodes that do not share the output folder: runs' folders, and word of which attempts may be alive."""
+"""Receives run folders from nodes that do not share the output folder.
+
+It also keeps marker files that show which attempts might still be running on those nodes.
+"""
 
 import contextlib
 import os
@@ -41,15 +44,18 @@ def put_in_place(staging: Path, run_dir: Path) -> None:
 
 
 def sign_of_life(output: Path, run_id: str) -> Path:
-    """Returns the path of a file that is touched while a remote attempt is heard from, and deleted once it is known to
-    be dead.
+    """Returns the path of the marker file for a run's attempt on a remote node.
+
+    The file is touched for as long as the node is heard from, and deleted once the attempt is known to be dead.
     """
     return output / FOLDER / f"{run_id}.alive"
 
 
 def may_be_alive(output: Path, timeout: float) -> bool:
-    """Returns whether an earlier start has an attempt on a node that may not have noticed its end, or is fetching a
-    folder.
+    """Returns whether an attempt left by an earlier isorun process might still be active.
+
+    Its node needs up to `timeout` seconds to notice that the sweep is gone, and more to kill the attempt. An attempt
+    whose folder is being fetched counts too.
     """
     for path in (output / FOLDER).glob("*.alive"):
         with contextlib.suppress(OSError):

@@ -1,4 +1,7 @@
-"""The record of truth: an append-only file of JSON lines, synced before anything that it records is done."""
+"""Reads and writes the journal, the append-only file of JSON lines from which all results come.
+
+Each entry is synced to disk before isorun acts on it.
+"""
 
 import contextlib
 import itertools
@@ -41,7 +44,8 @@ class JournalReader:
         try:
             with self._path.open("rb") as file:
                 file.seek(self.size - len(self._last_line))
-                # The file was replaced, or a failed write was undone.
+                # If the last line that we read is no longer there, the file was replaced or cut back after a failed
+                # write.
                 if file.read(len(self._last_line)) != self._last_line:
                     self._start_over()
                     file.seek(0)
@@ -109,20 +113,21 @@ class Journal:
         self.append(entry)
 
     def append(self, entry: Entry) -> None:
-        """Adds an entry to the next commit. `history` must already have it."""
+        """Queues an entry for the next commit. Unlike `add`, it leaves `history` for the caller to update."""
         self._unwritten.append(entry)
 
     def commit(self) -> None:
         """Writes all of the added entries, or none: after a failure they wait for the next commit.
 
-        Once it returns, they are in the file that readers will find. It checks that file even with nothing to write.
+        Even with nothing to write, it checks that no other program has changed, replaced or deleted the journal, and
+        that the lock is still ours.
         """
         try:
             if os.fstat(self._fd).st_size != self._size:
                 raise FatalError(f"another program has changed {self._path}; `isorun results` shows what is left")
             if self._unwritten and not self.lock.lost:
                 self._write()
-            self._keep_in_place()
+            self._reopen_if_replaced()
         except OSError as error:
             raise self._unwritable(error) from None
         if self.lock.lost:
@@ -149,25 +154,27 @@ class Journal:
 
         Every format keeps the entries of those before it, so only the header changes.
         """
-        self._keep_in_place()
-        self._switch_to(_HEADER + self._contents()[len(self._header) :])
+        self._reopen_if_replaced()
+        self._rewrite_and_reopen(_HEADER + self._contents()[len(self._header) :])
         self._header = _HEADER
         _sync_folder(self.folder.parent)  # the output folder itself may be new
 
-    def _keep_in_place(self) -> None:
-        """Reopens the journal if git or rsync has replaced it with a copy.
+    def _reopen_if_replaced(self) -> None:
+        """Makes sure that our open file is still the one at the journal's path.
 
-        Our writes would otherwise go to a deleted file.
+        If git or rsync has put a copy there, our writes would go to a deleted file, so this rewrites and reopens it. If
+        the journal is gone or has other contents, this saves ours as `RESCUED` and raises FatalError.
         """
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.stat(self._path), os.fstat(self._fd)):
                 return
             if (ours := self._contents()).startswith(self._path.read_bytes()) and self.lock.check():
-                self._switch_to(ours)
+                self._rewrite_and_reopen(ours)
                 return
         if not self.folder.is_dir():
             raise LockLost(f"the output folder {self.folder} was removed while the sweep ran; stopping")
-        # Save under another name, since a file in the journal's place would make `git stash pop` fail.
+        # `git stash` may have removed the journal. A new file at its path would make `git stash pop` fail, so use
+        # another name.
         if self._rescued_size != self._size:
             _replace_file(self.folder / RESCUED, self._contents())
             self._rescued_size = self._size
@@ -176,7 +183,7 @@ class Journal:
             f"Its results are in {RESCUED} beside it; rename that to {NAME} to continue from them"
         )
 
-    def _switch_to(self, contents: bytes) -> None:
+    def _rewrite_and_reopen(self, contents: bytes) -> None:
         _replace_file(self._path, contents, mode=os.fstat(self._fd).st_mode)
         os.dup2(fd := self._open(), self._fd, inheritable=False)
         os.close(fd)

@@ -1,7 +1,7 @@
-"""One sweep per output folder.
+"""The lock that lets only one sweep at a time use an output folder.
 
-flock settles it on one host, and is gone the moment its holder dies. On a cluster's file system it can be
-local to each node, so the file also names its holder and is touched as a heartbeat.
+On one host flock is enough, and it is released when its holder dies. On a cluster's file system, other hosts may not
+see a flock. So the lock file also holds its owner's host and pid, and is touched every second as a heartbeat.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def dead_holder(folder: Path) -> tuple[LockHolder, float] | None:
     """Returns the sweep that died holding the lock, if any, and the time of its last heartbeat."""
     with contextlib.suppress(OSError), (folder / NAME).open("rb") as file:
         if not _living_holder(file.fileno(), _try_flock(file.fileno(), fcntl.LOCK_SH)) and (
-            holder := _named_in(file.fileno())
+            holder := _read_holder(file.fileno())
         ):
             return holder, os.fstat(file.fileno()).st_mtime
     return None
@@ -56,7 +56,7 @@ def _try_flock(fd: int, kind: int) -> bool | None:
     return True
 
 
-def _named_in(fd: int) -> LockHolder | None:
+def _read_holder(fd: int) -> LockHolder | None:
     try:
         return msgspec.json.decode(os.pread(fd, 4096, 0), type=LockHolder)
     except (ValueError, msgspec.DecodeError):
@@ -64,7 +64,7 @@ def _named_in(fd: int) -> LockHolder | None:
 
 
 def _living_holder(fd: int, got_flock: bool | None) -> LockHolder | None:
-    holder = _named_in(fd)
+    holder = _read_holder(fd)
     if got_flock is False or holder is None:
         return holder
     beating = time.time() - os.fstat(fd).st_mtime < STALE_SECONDS
@@ -99,7 +99,7 @@ class Lock:
         with contextlib.suppress(OSError):
             if not self.lost:
                 os.ftruncate(self._fd, 0)
-            fcntl.flock(self._fd, fcntl.LOCK_UN)  # a fork of this process may share the descriptor
+            fcntl.flock(self._fd, fcntl.LOCK_UN)  # closing would not unlock it while a forked child has the descriptor
         os.close(self._fd)
 
     def _acquire(self, folder: Path) -> None:
@@ -116,22 +116,22 @@ class Lock:
         os.fsync(self._fd)
 
     def check(self) -> bool:
-        """Returns whether the folder is still ours.
+        """Returns whether this process still holds the lock, and updates the heartbeat.
 
-        If the file was replaced by a copy, as git does, this locks the copy.
+        If a tool such as git has replaced the lock file with a copy, this locks the copy.
         """
         with self._checking:
             try:
                 with self._path.open("r+b") as file:  # opened anew, since that is when NFS looks for changes
-                    self.lost |= _named_in(file.fileno()) != self.me
+                    self.lost |= _read_holder(file.fileno()) != self.me
                     if not self.lost and not os.path.sameopenfile(file.fileno(), self._fd):
-                        self._adopt(file.fileno())
+                        self._lock_replacement_file(file.fileno())
                 os.utime(self._fd)
             except OSError as error:
                 self.lost |= isinstance(error, FileNotFoundError | NotADirectoryError)
         return not self.lost
 
-    def _adopt(self, fd: int) -> None:
+    def _lock_replacement_file(self, fd: int) -> None:
         if _try_flock(fd, fcntl.LOCK_EX) is not False:  # if it is locked, the next heartbeat shows who holds it
             os.dup2(fd, self._fd, inheritable=False)
 

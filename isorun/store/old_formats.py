@@ -1,4 +1,7 @@
-"""What a journal may lack before its runs can be compared, above all one of format 1 or 2."""
+"""Makes the entries that a journal needs for its runs to be compared, but does not have.
+
+Most are missing because an older isorun wrote the journal, in format 1 or 2.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,9 +40,9 @@ def _plans_from_file(history: SweepHistory, sweep: Sweep) -> Iterator[RunPlanned
 
 
 def _guessed_plans(history: SweepHistory) -> Iterator[RunPlanned]:
-    """Yields entries that group format 1's runs into experiments by name, for when there is no sweep file.
+    """Yields entries that group format 1's runs into experiments by name, when there is no sweep file.
 
-    Unlisted runs count as an earlier version.
+    Runs that the sweep file no longer listed at its last start are put in a separate experiment, as an earlier version.
     """
     for id, run in history.runs.items():
         if not run.plan.experiment:

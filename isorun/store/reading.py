@@ -1,4 +1,8 @@
-"""A sweep as the commands that only read see it: the journal, with all that the next start would add to it first."""
+"""Loads a sweep for read-only commands, such as `isorun results`.
+
+The entries that the next `isorun sweep` would first add to the journal are applied in memory, so both see the same
+results.
+"""
 
 from pathlib import Path
 
@@ -33,7 +37,10 @@ class SweepReader:
         return Agenda(sweep, self._history, selection)
 
     def bring_up_to_date(self, run: RunHistory, patterns: dict[str, str]) -> None:
-        """Reads a run's files if an attempt is open, or if the patterns or the objective have been edited."""
+        """Reads a run's metrics from its files again, if the journal's summary of them is out of date.
+
+        That is so while its last attempt has not ended, and after an edit of the objective or the `metrics` patterns.
+        """
         if not run.attempts or run.plan.id in self._files:
             return
         patterns = patterns if self._rereads_logs else {}

@@ -1,4 +1,7 @@
-"""A note for each of this user's sweeps on this machine, by which a bare `isorun status` finds them."""
+"""Keeps a small file for each of this user's recent sweeps on this machine.
+
+`isorun status` reads these files when it is given no argument.
+"""
 
 import contextlib
 import hashlib
@@ -22,9 +25,10 @@ class RecentSweep(msgspec.Struct, frozen=True):
 
 @contextlib.contextmanager
 def noted(file: Path | None, output: Path, *, stays: bool) -> Iterator[None]:
-    """Lists this sweep for a bare `isorun status` while it runs.
+    """Lists this sweep, while it runs, among those that `isorun status` shows with no argument.
 
-    It stays listed if it is killed, or with `stays`, since nobody saw it end.
+    It stays listed afterwards if it is killed, or if `stays` is set, as for a detached sweep. In both cases the user
+    has not seen how it ended.
     """
     path = _folder() / f"{hashlib.sha256(os.fsencode(output)).hexdigest()[:16]}.json"
     with contextlib.suppress(OSError, ValueError):  # a home that is read-only must not keep a sweep from running

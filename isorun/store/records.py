@@ -98,7 +98,10 @@ class SearchName(NamedTuple):
 
 
 class Results:
-    """An output folder, read once. With a sweep, its runs; without, every run that the folder knows."""
+    """The results in an output folder, read once.
+
+    With `sweep`, it holds the runs of that sweep file. Without, it holds every run in the journal.
+    """
 
     def __init__(
         self,
@@ -109,7 +112,7 @@ class Results:
         only: Sequence[str] = (),
         rereads: bool = True,
     ) -> None:
-        """With `rereads`, the sweep's patterns are applied to logs that were read with others."""
+        """With `rereads`, a run's log is parsed again if the `metrics` patterns have changed since it ran."""
         self.output = output
         self.sweep = sweep
         self.selection = Selection(only)
@@ -229,7 +232,7 @@ class Results:
         return [self.runs[at] for at in sorted(map(self._positions.__getitem__, ids))]
 
     def shown_params(self, id: str) -> Params:
-        """Returns the params that tell a run apart from the others of its name, including its parent's."""
+        """Returns the params that tell a run from its experiment's other runs, including its parent's."""
         plan = self.by_id[id].plan
         return self._shown_versions(plan) | plan.parent_params | only(plan.params, self._swept[plan.name])
 
@@ -238,7 +241,10 @@ class Results:
         return self.by_id[id].plan.parent_params
 
     def selected_with(self, id: str) -> float | None:
-        """Returns the result that got this run's setting chosen by a stage's `top`, or None."""
+        """Returns the mean objective for which a stage's `top` chose this run's setting.
+
+        Returns None unless this run trains that same setting again.
+        """
         values = (self.ranking.outcome(run).value for run in runs_repeated_by(self.by_id[id], self.sweep_history))
         known = [value for value in values if value is not None]
         return mean_of(known) if known else None
@@ -333,8 +339,10 @@ class Results:
         )
 
     def _missing_objectives(self, records: dict[str, Record]) -> Iterator[tuple[str, AttemptWarning]]:
-        """Yields a warning for each finished run that lacks the objective, unless its whole experiment does, as one
-        that prepares data would.
+        """Yields a warning, with the run's id, for each finished run that has no number for the objective.
+
+        A run that never logged it is skipped if no run of its experiment has a value, as when the experiment only
+        prepares data.
         """
         ranked_ones = {self.by_id[id].plan.experiment for id, record in records.items() if record.objective is not None}
         for id, record in records.items():
@@ -345,7 +353,11 @@ class Results:
 
 
 def _latest_of_each_kind(ends: list[AttemptConcluded], discarded: int) -> Iterator[AttemptWarning]:
-    """Yields each kind of warning from the last attempt that gave it. Of a discarded attempt, only the reason stays."""
+    """Yields the warnings of each kind from the last attempt that gave that kind.
+
+    The first `discarded` attempts do not count, because another run's file was read. Only their `shared_file` warning,
+    which says so, is kept.
+    """
     by_kind: dict[str, list[AttemptWarning]] = {}
     for at, end in enumerate(ends):
         for kind in dict.fromkeys(warning.kind for warning in end.warnings):
@@ -372,7 +384,7 @@ def _names_with_several_versions(plans: Iterable[RunPlanned]) -> set[str]:
 
 
 def _searched_params(proposals: Iterable[SettingProposed]) -> dict[str, set[str]]:
-    """Returns, for each experiment, the params that have been in its space at any time."""
+    """Returns, for each experiment, the params that have been in its search `space` at any time."""
     by_experiment: dict[str, set[str]] = defaultdict(set)
     for proposed in proposals:
         by_experiment[proposed.experiment].update(proposed.searched)

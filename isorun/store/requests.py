@@ -28,12 +28,13 @@ class Request(msgspec.Struct, frozen=True):
 
 
 class Answer(msgspec.Struct, frozen=True):
-    outcome: Literal["done", "refused", "failed", "later"] = "done"  # "later" if this sweep will start no such runs
+    # "later": this sweep cannot take the runs, so they wait for it to end.
+    outcome: Literal["done", "refused", "failed", "later"] = "done"
     text: str = ""
 
 
 def send(output: Path, request: Request) -> Answer | None:
-    """Waits for the sweep's answer. Returns None if the sweep ended first."""
+    """Sends a request to the running sweep and returns its answer, or None if the sweep ends first."""
     path = output / FOLDER / f"{uuid.uuid4().hex}.json"
     try:
         path.parent.mkdir(exist_ok=True)
@@ -80,9 +81,10 @@ def pending(output: Path, me: lock.LockHolder) -> dict[Path, Request]:
 
 
 def acknowledge(path: Path, answer: Answer | None = None) -> None:
-    """Answers a request and removes it.
+    """Answers a request and removes its file.
 
-    Call it only once the journal has its effects, so that a kill cannot undo them.
+    Call it only after the request's effects are in the journal. Otherwise a kill could lose what the sender was told is
+    done.
     """
     with contextlib.suppress(OSError):
         if answer:

@@ -1,7 +1,9 @@
-"""Reads a run's logs and metrics files again, for corrected patterns, another objective or an attempt that is open.
+"""Reads a run's logs and metrics files again, when the journal's summary of them is out of date.
 
-A sweep has this done in a process of its own, since a user's pattern may be slow. Other commands only read, and do it
-themselves.
+That is so after an edit of the objective or the `metrics` patterns, and for an attempt that has not ended.
+
+A running sweep does this in a separate process (see `main`), since a user's regex can be slow. Read-only commands do it
+in their own process, and save nothing.
 """
 
 import contextlib
@@ -81,9 +83,9 @@ class RunFiles:
                 yield from ((number, point) for point in attempt.counted_points(self.points(path)))
 
     def save(self) -> None:
-        """Rewrites the metrics files.
+        """Rewrites the metrics files with the values that the current patterns find in the logs.
 
-        It is safe to repeat, should the sweep be killed before the journal records it.
+        It is safe to repeat, as happens if the sweep is killed before the journal records the rewrite.
         """
         for path in sorted(self._unsaved):
             partial = Path(path).with_suffix(".partial")
@@ -107,7 +109,7 @@ class RunFiles:
             has_lost_points |= bool(attempt.metrics.last) and not read.has_values and not os.path.exists(path)
             if path in self._to_reread:
                 found.append(self._log_reread(path, attempt, read.summary(), run.matched_by_patterns()))
-        curve = self._without_points(run.summary()) if has_lost_points else run.summary()
+        curve = self._summary_from_journal(run.summary()) if has_lost_points else run.summary()
         return [*found, CurveSummarized(id=self._run.plan.id, curve=curve)]
 
     def _log_reread(self, path: str, attempt: AttemptHistory, metrics: MetricSummary, matched: set[str]) -> LogReread:
@@ -126,7 +128,7 @@ class RunFiles:
             warnings=warnings,
         )
 
-    def _without_points(self, curve: CurveSummary) -> CurveSummary:
+    def _summary_from_journal(self, curve: CurveSummary) -> CurveSummary:
         """Returns the curve's summary from the journal's lowest and highest values, for when the metrics files have
         been deleted.
         """

@@ -8,7 +8,8 @@ from isorun.model.errors import UsageError
 from isorun.model.plan import Sweep
 from isorun.store import journal, lock
 
-# How each file that isorun overwrites begins, if it is isorun's own. Logs are only appended to.
+# The files that isorun overwrites, each with the bytes that it starts with if isorun wrote it. Logs are left out, since
+# they are only appended to.
 _FILES = {"lock": b'{"host":', "status.json": b'{"holder":', "status.partial": b'{"holder":'}
 _OTHERS = ("aside", "code", "displaced", "functions", "requests", "notify.log")
 

@@ -1,4 +1,4 @@
-"""The ranking's rows of settings, with the records and means that tables show."""
+"""Groups runs that differ only in their seed, and gives each group's rank, mean and deviation."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ class MeanAndDeviation(NamedTuple):
 
 
 class SeedGroup(NamedTuple):
-    """The seeds of one setting that ran under the same conditions."""
+    """The runs of one setting, one for each seed, that used the same code and effective batch size."""
 
     records: list[Record]
     all_seeds: Sequence[Record] = ()  # all runs of this setting

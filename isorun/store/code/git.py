@@ -1,4 +1,4 @@
-"""What git says of a project. Without git, or outside a repository, it says nothing."""
+"""Asks git about a project. Without git, or outside a repository, the answers are empty or None."""
 
 import os
 import subprocess
@@ -16,9 +16,9 @@ def commit_and_dirty(folder: Path) -> tuple[str | None, bool | None]:
 
 
 def repository_of(folder: Path) -> Path | None:
-    """Returns the git repository that holds a folder, or None.
+    """Returns the top folder of the git repository that holds `folder`, or None.
 
-    A home folder's, or one that ignores the folder, does not count.
+    A repository above `folder` does not count if it is the home folder or `/`, or if it ignores `folder`.
     """
     top = next((above for above in (folder, *folder.parents) if os.path.lexists(above / ".git")), None)
     if top is None or top == folder:
@@ -27,20 +27,20 @@ def repository_of(folder: Path) -> Path | None:
 
 
 def ignored(repository: Path, paths: Iterable[str]) -> set[str]:
-    """Returns those of the paths that git ignores. A tracked file never is, nor a folder that holds one."""
+    """Returns the paths that git ignores. A tracked file, or a folder that holds one, is never among them."""
     return set(_run_git(repository, "check-ignore", "-z", "--stdin", stdin="\0".join(paths)).split("\0")) - {""}
 
 
 def listed(repository: Path) -> list[str]:
-    """Returns the tracked files, and the untracked ones beside them.
+    """Returns the tracked and untracked files, including ignored files but not ignored folders.
 
-    A folder with nothing tracked is listed as one path.
+    An untracked folder is listed as one path, without its contents.
     """
     tracked_and_new = _run_git(
         repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--directory"
     )
     ignored_ones = _run_git(repository, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    # Single ignored files, such as a local.yaml.
+    # Keep ignored files, such as a local.yaml, but not ignored folders.
     ignored_files = (path for path in ignored_ones.split("\0") if not path.endswith("/"))
     return [path for path in [*tracked_and_new.split("\0"), *ignored_files] if path]
 

@@ -1,4 +1,7 @@
-"""Says what is known of an attempt's code before it runs. Its own processes then tell the rest."""
+"""Works out, before an attempt starts, which code files it will use.
+
+The attempt's processes log any others as they open them.
+"""
 
 import math
 import os
@@ -47,7 +50,8 @@ class CodeInspector:
     def inspect(self, experiment: Experiment, command: list[str], cwd: str, used_before: Iterable[str]) -> ExpectedCode:
         """Returns the code that an attempt is expected to use.
 
-        `used_before` are the files of the run's earlier attempts, whose values count only if those are unchanged.
+        `used_before` names the code files of the run's earlier attempts. They are hashed too, since those attempts'
+        metrics count only if the files are unchanged.
         """
         snapshot = self._snapshots.of(experiment)
         entry = project.own_code(experiment, self._workdir)
@@ -63,7 +67,10 @@ class CodeInspector:
         return ExpectedCode(info, files, KnownCode(certain, mentioned))
 
     def _hashes(self, files: Iterable[tuple[Path, Path]]) -> dict[str, str]:
-        """Archives files and returns their hashes. Each comes as a pair of its path and where to read it."""
+        """Archives files, and returns each one's hash by its path.
+
+        `files` holds pairs: the path in the project, and the path to read, which can be a snapshot's copy.
+        """
         hashes = {}
         for path, read_from in files:
             if (contents := kinds.read_code(str(read_from))) is not None:
@@ -71,12 +78,12 @@ class CodeInspector:
         return hashes
 
     def _mentioned(self, command: list[str], cwd: str) -> Iterator[Path]:
-        """Yields the scripts and configs that a command names, and those that its shell scripts name in turn."""
+        """Yields the non-Python scripts and the configs named in a command, or in the shell scripts it names."""
         texts = [(word, cwd) for word in command]
         seen = set[Path]()
         for text, folder in texts:
             for name in _PATH.findall(text):
-                # After `$(dirname "$0")`, a name begins with a slash.
+                # In `$(dirname "$0")/a.yaml` the name found is `/a.yaml`, so also look beside the script.
                 paths = (Path(cwd, name), Path(folder, name.lstrip("/")))
                 if not name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES) or name.endswith(".py"):
                     continue
@@ -90,9 +97,9 @@ class CodeInspector:
                             )
 
     def _git_state(self, experiment: Experiment, entry: str | None) -> tuple[str | None, bool | None]:
-        """Returns the git commit and whether it is dirty.
+        """Returns the git commit, and whether there are uncommitted changes.
 
-        It asks git at most every few seconds, unless the entry has changed.
+        The answer is cached for a few seconds, unless `entry`, the hash of the experiment's script, has changed.
         """
         folder = experiment.code.parent if experiment.code else self._workdir
         asked_at, state = self._git_states.get(folder, (-math.inf, (None, None)))

@@ -1,7 +1,8 @@
-"""The project's code as an `isorun run` found it, which an experiment names as its `code`.
+"""Saves the project's code as it was when `isorun run` was called, and reads it back.
 
-It is kept in the archive, by content. What git ignores or others cannot read may hold a token, and so is kept
-only until no run waits for it.
+An experiment's `code` key holds the fingerprint of that version. Files are stored in the archive under their hashes. A
+file that git ignores, or that other users cannot read, might hold a secret, so its copy is private and is deleted once
+no waiting run needs it.
 """
 
 import contextlib
@@ -36,7 +37,8 @@ class CodeAtCall:
     def equals(self, earlier: Manifest) -> bool:
         """Returns whether no file has changed, come or gone, apart from what runs write."""
         changed = {path for path, _ in self.manifest.items() ^ earlier.items()} - self._history.run_outputs
-        # The journal learns what a run writes only once it has ended, so guess by the name until then.
+        # The journal learns which files a run writes only when the run ends. Until then, go by whether a file's name
+        # looks like results.
         return bool(earlier) and all(kinds.may_be_data(path) and kinds.looks_like_results(path) for path in changed)
 
     def agrees_on(self, earlier: Manifest, paths: Collection[str]) -> bool:
@@ -95,7 +97,8 @@ def read_kept(sweep: Sweep, fingerprint: str) -> dict[Path, bytes]:
             contents = todays
         if contents is not None:
             files[path] = contents
-        # Only source files must match, since a config may hold an API key that was renewed.
+        # A source file that cannot be restored is an error. A config is not, since it might differ only in a renewed
+        # API key.
         elif name.endswith(kinds.SOURCE_SUFFIXES):
             raise LookupError(name)
     return files

@@ -1,4 +1,7 @@
-"""Up to format 2, runs under `snapshot: true` started in a copy of the project, and their new files landed there."""
+"""Tidies the snapshots in output folders from an older isorun (journal format 2 or earlier).
+
+Runs under `snapshot: true` then ran inside a copy of the project, so the files that they wrote are in that copy.
+"""
 
 import contextlib
 import os
@@ -18,7 +21,7 @@ _DONE = ".isorun-moved"
 
 
 def move_written_files(sweep: Sweep, history: SweepHistory) -> Iterator[Message]:
-    """Moves files that runs wrote into a format 2 snapshot to the project, where runs now look for them.
+    """Moves files that runs wrote in an old snapshot to the project, where runs now look for them.
 
     Nothing is overwritten.
     """
@@ -87,9 +90,10 @@ def _move(snapshot: Path, manifest: dict[str, str], sweep: Sweep) -> Iterator[Me
 
 
 def _copy_of_workdir(snapshot: Path, files: list[Path], manifest: dict[str, str], workdir: Path) -> Path:
-    """Returns the project's folder inside a snapshot of format 2.
+    """Returns the folder inside an old snapshot that is the copy of the project's folder.
 
-    A snapshot began two folders above the project, which may have been moved or renamed since.
+    The snapshot's top stands for a folder two levels above the project. The project might have been moved or renamed
+    since, so the copy is found by the files that it holds.
     """
     inside = [Path(name).parts for name in manifest if not name.startswith("..")]
     for parts in inside[:1]:

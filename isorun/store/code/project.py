@@ -1,4 +1,4 @@
-"""Where a sweep's project lies, and which of its files a snapshot keeps ahead, in case a run uses them."""
+"""Finds a project's top folders, and the code and config files in them that a snapshot copies."""
 
 import contextlib
 import itertools
@@ -19,14 +19,19 @@ SHELL_SUFFIXES = (".sh", ".bash")
 _KEPT_SUFFIXES = SERVED_SUFFIXES + SHELL_SUFFIXES
 _MAX_ENTRIES = 200_000
 _MAX_IN_A_FOLDER = 2000
-_DATA_SET = 100  # a folder without Python is a data set if it has this many subfolders or files of one kind
+# Taken for data: the subfolders of a folder with no Python file, or a folder's JSON files, if there are more than this.
+_DATA_SET = 100
 _TOOL_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns", "lightning_logs", "multirun"}
 # A folder that holds one of these is an environment, or the output of isorun or Hydra.
 _MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", JOURNAL, ".hydra")
 
 
 def roots_of(sweep: Sweep) -> list[Path]:
-    """Returns the git repository that holds the workdir, or else the workdir, and the same for each entry elsewhere."""
+    """Returns the project's top folders.
+
+    These are the workdir and the import folder of each experiment's script, each replaced by its git repository if it
+    has one. A folder inside another is left out.
+    """
     by_code = {experiment.code: experiment for experiment in experiments_in(sweep.runs, sweep.searches, sweep.stages)}
     entries = filter(None, (own_code(experiment, sweep.workdir) for experiment in by_code.values()))
     folders = {sweep.workdir, *(_top_package(entry.parent) for entry in entries)}
@@ -51,9 +56,9 @@ def in_real_folder(path: Path) -> Path:
 
 
 def read_files(sweep: Sweep, run_outputs: Container[str]) -> tuple[dict[Path, bytes], bool]:
-    """Returns the contents of the files that a snapshot keeps, and whether there were too many for all.
+    """Returns the contents of the files that a snapshot keeps, and whether there were too many files.
 
-    `run_outputs` are the files that runs are known to write, relative to the workdir.
+    `run_outputs` are left out: they are the files that runs are known to write, relative to the workdir.
     """
     experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)
     named = [own_code(experiment, sweep.workdir) for experiment in experiments]
@@ -70,7 +75,8 @@ def read_files(sweep: Sweep, run_outputs: Container[str]) -> tuple[dict[Path, by
 def files_to_keep(root: Path) -> Iterator[Path]:
     """Yields the project's Python, shell and config files.
 
-    An edit of one that is missed reaches runs, but is still noticed.
+    A file that this misses is not in the snapshot, so later runs see edits to it. isorun still warns that the code
+    changed.
     """
     listed = git.listed(root) if os.path.lexists(root / ".git") else []
     paths = [root / path for path in listed] or [root]
@@ -111,7 +117,8 @@ def _may_hold_code(folder: Path, root: Path) -> bool:
         return False
     if not folder.is_symlink():
         return True
-    # A linked package is code. Any other link is most likely data, or leads to what is listed anyway.
+    # Follow a symlink only if it leads to a Python package outside the project. Any other most likely leads to data, or
+    # to files that are listed anyway.
     target = folder.resolve()
     is_apart = not target.is_relative_to(root) and not folder.parent.resolve().is_relative_to(target)
     return is_apart and os.path.exists(target / "__init__.py")

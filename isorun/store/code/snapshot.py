@@ -1,6 +1,7 @@
-"""A private copy of the project's code for as long as the sweep runs, for `snapshot: true` or an experiment's `code`.
+"""Keeps a private copy of the project's code during a sweep, so that edits do not reach its runs.
 
-worker/files/snapshot.py serves a file from it once the original has been edited.
+It is made for `snapshot: true`, and for an experiment with a `code` key. Once a file has been edited,
+worker/files/snapshot.py makes runs open its copy instead.
 """
 
 import os
@@ -17,16 +18,18 @@ from isorun.store.folder import SNAPSHOT, remove_scratch
 from isorun.worker.files import kinds
 from isorun.worker.files.snapshot import edited_copy
 
-# Tokenizers write these from compiled code, where isorun cannot see it.
+# JSON files with these names do not count as configs: tokenizers write them from compiled code, so isorun cannot see
+# that a run made them.
 _OF_A_TOKENIZER = re.compile(r"(?i)token|vocab|bpe")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 class Snapshot:
     def __init__(self, folder: Path, files: Mapping[Path, bytes], *, is_of_a_call: bool = False) -> None:
-        """Saves copies of `files`.
+        """Saves copies of `files` under `folder`.
 
-        For an `isorun run` call, JSON counts as config too, since an edit usually follows at once.
+        For an `isorun run` call, JSON files are marked as configs, so that runs read the copy. Users often edit a
+        config straight after a call, for the next one.
         """
         self.folder = str(folder)
         self.git_state: tuple[str | None, bool | None] = None, None
@@ -46,9 +49,9 @@ class Snapshot:
         return copy if copy.exists() else path
 
     def why_not_as_it_was(self, mentioned: Iterable[str]) -> str | None:
-        """Returns an error if a shell file has been edited since the snapshot.
+        """Returns an error message if a shell script in `mentioned` has been edited since the snapshot.
 
-        A shell would read today's file, under the old version's name.
+        A shell would run the edited script, but the run would be recorded as having used the old one.
         """
         for path in mentioned:
             if path.endswith(project.SHELL_SUFFIXES) and edited_copy(self.folder, path):
@@ -58,7 +61,10 @@ class Snapshot:
         return None
 
     def command_for(self, words: list[str], cwd: str) -> list[str]:
-        """Returns a command in which a shell script that has been edited runs as it was, and under its own name."""
+        """Returns the command, changed to run the snapshot's copy if its shell script has been edited.
+
+        The script still sees its original path as `$0`.
+        """
         has_shell = os.path.basename(words[0]) in _SHELLS and len(words) > 1
         script = words[1] if has_shell else words[0]
         if os.sep not in script and not has_shell:
@@ -70,9 +76,9 @@ class Snapshot:
         shell = words[:1] if has_shell else first_line.removeprefix("#!").split()
         if not any(os.path.basename(word) in _SHELLS for word in shell):
             return words
-        # Scripts find their folder by this variable, which is empty under -c.
+        # Scripts find their own folder through $BASH_SOURCE, which is empty under `bash -c`, so replace it with $0.
         to_run = f"{copy}.run"
-        kinds.save_once(to_run, re.sub(rb"\$\{BASH_SOURCE(\[0\])?|\$BASH_SOURCE\b", _as_first_word, text))
+        kinds.save_once(to_run, re.sub(rb"\$\{BASH_SOURCE(\[0\])?|\$BASH_SOURCE\b", _as_dollar_zero, text))
         return [*shell, "-c", f'eval "$(cat {shlex.quote(to_run)})"', *words[has_shell:]]
 
 
@@ -124,5 +130,5 @@ class Snapshots:
         remove_scratch(self._folder)
 
 
-def _as_first_word(variable: re.Match[bytes]) -> bytes:
+def _as_dollar_zero(variable: re.Match[bytes]) -> bytes:
     return b"${0" if variable[0].startswith(b"${") else b"$0"

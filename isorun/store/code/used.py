@@ -1,4 +1,7 @@
-"""The files that a run used, as they were. A private one is only named."""
+"""Reads and diffs the code files that a run used, as they were then.
+
+For a file that other users cannot read, only the name is shown.
+"""
 
 import difflib
 import os
