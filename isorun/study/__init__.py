@@ -1,1 +1,4 @@
-"""What counts, what is best and what is due. Every other part asks here, and nothing here reads a clock or a disk."""
+"""Decides which logged values count, how runs rank, and which runs are still to be made.
+
+Other packages get these answers only from here. Nothing here reads a clock or a disk.
+"""

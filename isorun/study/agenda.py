@@ -1,6 +1,7 @@
-"""The runs that exist, and what searches and stages still owe. It all follows from the sweep file and the journal.
+"""Works out which runs exist, and which ones searches, stages and races have yet to make.
 
-The scheduler keeps one agenda up to date as entries are written. Any other command makes one and reads it.
+It needs only the sweep file and the journal. The scheduler keeps one agenda up to date as entries are written. Any
+other command builds its own and reads it.
 """
 
 import functools
@@ -28,7 +29,7 @@ from isorun.study.selection import Selection
 from isorun.study.standings import RunningCurves, Standings
 
 Order = tuple[int, ...]  # sorts runs as the file lists them, and a stage's by their parents
-News = Entry | Notice | Run  # a Run here has just joined the agenda, or no longer has to wait
+News = Entry | Notice | Run  # a Run here is new on the agenda, or no longer waits for a stage's `top` to choose
 
 
 class Agenda:
@@ -95,7 +96,7 @@ class Agenda:
         return [stage for stage in self.sweep.stages if self.selection.picks_name(stage.experiment.name)]
 
     def waits(self, stage: Stage) -> bool:
-        """Returns whether it may still get more parents."""
+        """Returns whether the experiment that a stage follows is unfinished, so more parent runs could come."""
         return not self._followed[stage.after.name].is_complete
 
     def waiting_stages(self) -> list[Stage]:
@@ -126,8 +127,12 @@ class Agenda:
         return bool(known and known.has_ended)
 
     def holds(self, run: Run) -> bool:
-        """Returns whether a run must not start, since its parent may not stay among the best, or has lost its files."""
-        return self._awaits_choice(run.experiment) or self.cleaned_ancestor(run) is not None
+        """Returns whether a run must not start now.
+
+        Either the ranking from which `top` chooses its parent is not final yet, or `isorun clean` has deleted an
+        ancestor's files that it needs.
+        """
+        return self._waits_for_top_to_choose(run.experiment) or self.cleaned_ancestor(run) is not None
 
     def cleaned_ancestor(self, run: Run) -> str | None:
         return stages.cleaned_ancestor(run.experiment, run.params, run.parent, self._history)
@@ -148,13 +153,14 @@ class Agenda:
                 self.review(entry.id)
             case entries.FilesDeleted() | entries.ExperimentCancelled():
                 self.must_be_rebuilt = True
-            # Some "code" turned out to be output, so seeds that seemed to differ in code may not.
+            # Files that were taken for code have turned out to be written by runs. Seeds that were ranked apart because
+            # those files differed must be grouped again.
             case entries.RunOutputsFound():
                 hashes = ({files.get(path) for files in self._history.code.values()} - {None} for path in entry.paths)
                 self.must_be_rebuilt |= any(len(versions) > 1 for versions in hashes)
 
     def review(self, id: str) -> None:
-        """Notes that a run's state or its curve has changed."""
+        """Marks a run whose state or curve has changed, so that the next `advance` takes that into account."""
         self.standings.ranking.forget(id)
         if id in self.runs:
             self._changed[id] = None
@@ -248,7 +254,7 @@ class Agenda:
                 followed.unsettled.remove(run.id)
             if self.has_ended(run) and self._history.runs[run.id].status == "ok":
                 followed.newly_ok.append(run)
-            self._look_at(followed)
+            self._queue_stages_after(followed)
 
     def _update_in_search(self, run: Run, progress: SearchProgress) -> None:
         if self.has_ended(run):
@@ -291,21 +297,21 @@ class Agenda:
 
     def _update_search(self, progress: SearchProgress) -> None:
         search = progress.search
-        is_held = self._awaits_choice(search.experiment) or self.lacks_files(search)
+        is_held = self._waits_for_top_to_choose(search.experiment) or self.lacks_files(search)
         self.open_searches.update(progress, may_propose=not is_held and self.selection.picks_search(search))
         if followed := self._followed.get(search.experiment.name):
             if progress.left:
                 followed.searching.add(progress)
             else:
                 followed.searching.discard(progress)
-                self._look_at(followed)
+                self._queue_stages_after(followed)
 
-    def _awaits_choice(self, experiment: Experiment) -> bool:
+    def _waits_for_top_to_choose(self, experiment: Experiment) -> bool:
         after = experiment.after
         return bool(after and after.top and not self._followed[after.name].is_complete)
 
     def _note_why_held(self, work: Run | SearchProgress, experiment: Experiment, params: Params, parent: Run) -> None:
-        if self._awaits_choice(experiment):
+        if self._waits_for_top_to_choose(experiment):
             self._followed[parent.name].held.append(work)
             return
         ancestor = stages.cleaned_ancestor(experiment, params, parent, self._history)
@@ -313,12 +319,15 @@ class Agenda:
             self._cleaned_told.add((experiment.name, ancestor))
             self._news.append(ParentCleaned(experiment.name, self._history.runs[ancestor].plan))
 
-    def _look_at(self, followed: Followed) -> None:
+    def _queue_stages_after(self, followed: Followed) -> None:
         if followed.newly_ok or not followed.unsettled:
             heapq.heappush(self._due, (followed.turn, followed.name))
 
     def _has_all_settings(self, name: str) -> bool:
-        """Returns whether no search or stage will add a setting to the table of this name."""
+        """Returns whether no search or stage will add a setting to the experiment of this name.
+
+        In a sweep without stages, the name "" stands for all experiments.
+        """
         searches = (progress for progress in self.searches.values() if name in ("", progress.search.experiment.name))
         stages = (stage for stage in self.sweep.stages if stage.experiment.name == name)
         return not any(progress.left for progress in searches) and not any(map(self.waits, stages))
@@ -334,7 +343,7 @@ class Agenda:
                 for entrant, count in race.advance():
                     self.add_seeds(entrant, count)
                 if race.is_over and (followed := self._followed.get(race.name)):
-                    self._look_at(followed)
+                    self._queue_stages_after(followed)
             if not self._due:
                 return
 
@@ -357,8 +366,9 @@ class Agenda:
                 continue
             if not (followed.unsettled or followed.searching or followed.waits_for or self.races.holds_up(name)):
                 self._mark_complete(followed)
-            elif self._is_new:  # the runs made for the last choice of the best stay listed until there is a new one
-                self._follow_best(followed, self._history.rankings.get(name, []))
+            # `top` cannot choose yet, so keep listing the runs made for its last choice in the journal.
+            elif self._is_new:
+                self._add_runs_for_top_parents(followed, self._history.rankings.get(name, []))
 
     def _mark_complete(self, followed: Followed) -> None:
         followed.is_complete = True
@@ -374,11 +384,11 @@ class Agenda:
                 self.must_be_rebuilt = True
                 return
             self._release_held_work(followed)
-            self._follow_best(followed, followed.choice.best)
+            self._add_runs_for_top_parents(followed, followed.choice.best)
         for stage in followed.stages:
             if later := self._followed.get(stage.experiment.name):
                 later.waits_for.discard(followed.name)
-                self._look_at(later)
+                self._queue_stages_after(later)
 
     def _release_held_work(self, followed: Followed) -> None:
         held = followed.held
@@ -393,7 +403,7 @@ class Agenda:
                 self._note_why_held(work, work.search.experiment, work.search.fixed, work.search.parent)
                 self._update_search(work)
 
-    def _follow_best(self, followed: Followed, best: list[list[str]]) -> None:
+    def _add_runs_for_top_parents(self, followed: Followed, best: list[list[str]]) -> None:
         for stage in followed.stages:
             if stage.after.top:
                 listed = ((self.runs.get(id), place) for place, id in enumerate(parents_in(best, stage)))
@@ -404,15 +414,19 @@ class Agenda:
                 self._follow(stage, parents)
 
     def _follow(self, stage: Stage, parents: Sequence[tuple[Run, Order]]) -> None:
-        """Makes a stage's runs and searches for these parents. Each parent comes with its place in the list."""
+        """Makes a stage's runs and searches for these parent runs.
+
+        Each parent comes with a sort key, which decides where its children are listed.
+        """
         experiment = stage.experiment
         taken = [pair for pair in parents if pair[0].experiment in stage.follows]
         if stage.after.once_per_setting:
-            # A seed that has been followed stays the parent, even if an earlier seed finishes later.
+            # One seed of each setting becomes the parent. Prefer one that already has children in the journal, even if
+            # a seed listed before it has since finished.
             taken.sort(key=lambda pair: (experiment.identity_hash, pair[0].id) not in self._earlier_parents)
         for parent, place in taken:
             plan = self._history.runs[parent.id].plan
-            if self._names_best_points:
+            if self._stages_use_parents_best:
                 if self.is_outdated(parent):
                     continue
                 known = self._history.runs[parent.id]
@@ -428,7 +442,7 @@ class Agenda:
                 self._add_searches(stages.searches_after(stage, parent), {experiment: order})
 
     @functools.cached_property
-    def _names_best_points(self) -> bool:
+    def _stages_use_parents_best(self) -> bool:
         return any(stage.experiment.parents_best for stage in self.sweep.stages)
 
     @functools.cached_property

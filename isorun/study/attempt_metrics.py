@@ -1,4 +1,8 @@
-"""Takes in one attempt's points, and tells each metric's values from the source that owns its name."""
+"""Collects the metrics that one attempt logs.
+
+Several sources, such as `isorun.log`, W&B and printed text, can give the same metric. `names.py` decides whose values
+are used.
+"""
 
 import hashlib
 import itertools
@@ -31,12 +35,13 @@ from isorun.study import names
 from isorun.study.names import Origin
 from isorun.study.series import Place, Series, gone_back
 
-# These say nothing of whether two runs trained alike: they follow the clock, the machine or a schedule.
+# Metrics left out of the hash that detects identical runs, since they depend on the clock, the machine or a schedule.
 _NOT_A_RESULT = re.compile(
     r"(?i)(^|[^a-z])(dt|eta|ms|s|sec(ond)?s?|min(ute)?s?|hours?|lr|mfu|fps|[kmg]i?b|vram|ram|steps?|epochs?|iters?)([^a-z]|$)"
     r"|time|elapsed|duration|speed|throughput|latency|mem|flo(p|s)|learning.rate|_per_"
 )
-# Shares of a small data set take few values, so different trainings often agree on them.
+# Metrics such as accuracy take few distinct values on a small data set, so different trainings often agree on them by
+# chance.
 _COARSE = re.compile(r"(?i)acc|f1|precision|recall|err|rate|auc|top|match|(^|[^a-z])(em|iou|wer|cer)([^a-z]|$)")
 _ENOUGH_VALUES = 3
 _ENOUGH_COARSE_VALUES = 5
@@ -50,9 +55,10 @@ def rank_of(point: Point) -> int | None:
 
 class AttemptMetrics:
     def __init__(self, curves: Collection[str] = (), params: Container[str] = ()) -> None:
-        """Keeps every value of the metrics in `curves`, and totals for the rest.
+        """Keeps every value of the metrics in `curves`, and the last, lowest and highest of the rest.
 
-        A metric that only repeats one of `params` is no result.
+        A metric named like one of `params`, such as a logged `dropout`, is left out of the hash that detects identical
+        runs.
         """
         self.notes: list[str] = []
         self._curves = curves
@@ -99,8 +105,10 @@ class AttemptMetrics:
         return next(origin for origin, known in self._series.items() if known is series)
 
     def origins(self) -> dict[str, list[Origin]]:
-        """Returns, for each metric, the sources that count: that of its last value, that of its curve, and any ranked
-        between them.
+        """Returns, for each metric, the sources whose values are used, the preferred first.
+
+        The first gives the metric's last value, and the last gives its curve. They differ when, for example, a function
+        returns a metric that it also logs each epoch.
         """
         found = {}
         for name, origins in self._all_origins().items():
@@ -121,7 +129,7 @@ class AttemptMetrics:
             for tag, value in point.items():
                 if name := names_of.get(Origin(source, tag)):
                     values[name] = value
-                # Counters are kept with each value, and names past the limit on metrics are dropped.
+                # Keep counters from any source, and metrics that have no tally because `MAX_NAMES` was reached.
                 elif tag in COUNTERS or (tag not in NOT_METRICS and not self._has_tally(source, tag)):
                     values[tag] = value
             has_lost_its_metrics = values.keys() <= {*COUNTERS} and point.keys() - NOT_METRICS - {*COUNTERS}
@@ -145,7 +153,10 @@ class AttemptMetrics:
 
     @property
     def cyclic(self) -> set[str]:
-        """Returns the counters that have begun anew within this attempt, and so do not tell how far it has come."""
+        """Returns the counters that went back within this attempt, and so do not measure its progress.
+
+        An example is a `step` that resets each epoch, when `epoch` is not logged.
+        """
         return {name for stream in self._streams.values() for name in stream.cyclic}
 
     def first_position(self) -> Position:
@@ -205,7 +216,7 @@ class AttemptMetrics:
         return any(its_source == source and tag in stream.tallies for (its_source, _), stream in self._streams.items())
 
     def _tally(self, origin: Origin) -> "_Tally":
-        """Returns the running totals of one metric. If several ranks give it, the lowest rank's count."""
+        """Returns one metric's tally. If several ranks logged it, this is the tally of the lowest rank."""
         ranks = [
             rank
             for (source, rank), stream in self._streams.items()
@@ -230,7 +241,10 @@ class AttemptMetrics:
 
 
 class _Stream:
-    """The points from one source and rank. They are in the order logged, which does not hold between streams."""
+    """The metrics and counters from one source and one rank of a distributed training.
+
+    A stream's points arrive in the order logged, but those of different streams can arrive in any order.
+    """
 
     def __init__(self) -> None:
         self.tallies: dict[str, _Tally] = {}
@@ -273,7 +287,7 @@ class _Tally:
     def add(self, value: Any, *, is_overwritten: bool) -> None:
         self.varies = self.varies or (self.last is not None and value != self.last)
         self.last = value
-        if is_overwritten:  # a progress bar's running mean is no value that the model ever had
+        if is_overwritten:  # a progress bar drew over this value; it is a running mean, so it must not become the best
             return
         self.count += 1
         if (amount := number(value)) is None:

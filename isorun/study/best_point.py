@@ -1,7 +1,10 @@
-"""Finds the other metrics' values for the position at which the objective was best. What is unsure is left out.
+"""Finds the values that the other metrics had at the epoch or step where the objective was best.
 
-A metric that was given with counters is matched by those. Without counters, only the order of one stream's points can
-tell. The reports cut that stream into gaps: gap 0 comes before the first report, and gap n after the nth.
+A metric logged with counters, such as `epoch`, is matched by those. Otherwise the order of logging is used. A metric
+that cannot be matched for certain is left out.
+
+A report is one value of the objective. A gap is what was logged between two reports: gap 0 comes before the first
+report, and gap n after the nth.
 """
 
 import bisect
@@ -47,7 +50,7 @@ class _Sightings:
         self.last_value = _MISSING
         self.before = _MISSING  # its last value in the gap before the best report
         self.after = _MISSING  # its first in the gap after it
-        # The lowest and highest counters at which it appeared.
+        # The first and the highest value of each counter with which it appeared.
         self.first: Position = {}
         self.furthest: Position = {}
         self.same_position = _MISSING
@@ -58,7 +61,8 @@ def find_best_point(
 ) -> BestPoint:
     """Returns the values of all metrics at the objective's best point.
 
-    `read` gives the points that `attempt` was made from. Only if it `ran_to_end` is its last gap whole.
+    `read` gives the points that `attempt` was made from. Unless the attempt `ran_to_end`, it could have stopped before
+    logging all that follows its last report.
     """
     series = best.piece.series
     source = attempt.origin_of(series).source
@@ -93,7 +97,7 @@ class _Finder:
 
     def look_through(self, points: Iterable[Point]) -> None:
         """Goes through an attempt's points, and notes where each metric appears relative to the objective's reports."""
-        # A point with nothing but counters is a heading, such as `Epoch 3`, and holds for those that follow it.
+        # A point that has only counters, such as the line `Epoch 3`, gives the position of the points after it.
         headings: dict[tuple[str, int | None], Position] = {}
         for row, point in enumerate(points):
             source = names.source_of(point)
@@ -153,9 +157,9 @@ class _Finder:
         for name, origin in self._origins.items():
             seen = self._seen[origin]
             if is_sure and name in self._position:
-                value = _plain(self._position[name])
-            elif is_sure and self._counters_tell(seen):
-                is_shifted = origin.source != self._objective.source and self._may_count_from_another_number(seen)
+                value = _int_if_whole(self._position[name])
+            elif is_sure and self._can_match_by_counters(seen):
+                is_shifted = origin.source != self._objective.source and self._has_counter_off_by_one(seen)
                 value = _MISSING if is_shifted else seen.same_position
             elif origin.source == self._objective.source:
                 value = self._by_order(seen)
@@ -168,8 +172,9 @@ class _Finder:
         return BestPoint(values, elsewhere)
 
     def _counters_may_follow_reports(self) -> bool:
-        """Returns whether the script may print a round's counter after its report, as in `val 0.3` and then `Epoch 1
-        done`.
+        """Returns whether the script seems to print each counter after the report that it belongs to.
+
+        An example is `val 0.3` followed by `Epoch 1 done`. Matching by counters would then be off by one.
         """
         reports = self._series.count
         everywhere = (seen for seen in self._seen.values() if self._is_in_every_inner_gap(seen))
@@ -179,12 +184,13 @@ class _Finder:
         counters = (seen for origin, seen in self._seen.items() if origin.tag in lacking)
         return any(self._follows_each_report(seen) and not seen.varies_in_a_gap for seen in counters)
 
-    def _counters_tell(self, seen: _Sightings) -> bool:
+    def _can_match_by_counters(self, seen: _Sightings) -> bool:
         """Returns whether the counters that a metric shares with the objective pick out just the best report."""
         shared = seen.furthest.keys() & self._position.keys()
         if not shared or shared & self._series.cyclic:
             return False
-        # One `step` may count batches and another epochs.
+        # Two counters named `step` can count different things, such as batches and epochs. Assume so if one ends over
+        # twice as high as the other.
         last = self._series.position(len(self._series) - 1)
         for name in shared.difference(OUTER_COUNTERS):
             low, high = sorted([seen.furthest[name], last.get(name, 0)])
@@ -194,7 +200,7 @@ class _Finder:
         positions = (self._series.position(self._series.index_of_report(report)) for report in neighbours)
         return all(any(position.get(name) != self._position[name] for name in shared) for position in positions)
 
-    def _may_count_from_another_number(self, seen: _Sightings) -> bool:
+    def _has_counter_off_by_one(self, seen: _Sightings) -> bool:
         """Returns whether a counter begins and ends one away from the objective's, as when `epoch + 1` is printed."""
         first, last = self._series.position(0), self._series.position(len(self._series) - 1)
         shared = seen.first.keys() & first.keys()
@@ -207,9 +213,10 @@ class _Finder:
         """
         reports = self._series.count
         follows_all_but_first = (seen.first_gap, seen.last_gap, seen.inner_gaps) == (2, reports, reports - 2)
-        # The first report may have come before any training.
+        # `follows_all_but_first` allows for an evaluation before training, whose report this metric does not follow.
         if self._follows_each_report(seen) or follows_all_but_first:
-            # The last gap of an attempt that was cut short may hold the start of a round that has no report.
+            # If the attempt was cut short, its last value could belong to an unfinished epoch. Then the metric really
+            # comes before each report, so `after` would be wrong.
             return seen.after if self._ran_to_end else _MISSING
         if (seen.first_gap, seen.last_gap) == (0, reports) and not seen.varies_in_a_gap:
             return _MISSING  # it has one value too many, and either the first or the last could be the extra one
@@ -222,9 +229,10 @@ class _Finder:
         return self._is_in_every_inner_gap(seen) and seen.first_gap == 1 and seen.last_gap == self._series.count
 
     def _belongs_to_other_positions(self, name: str, seen: _Sightings) -> bool:
-        """Returns whether a metric with no value at the best position must be left out of the table.
+        """Returns whether a metric with no value at the best point must be left out of the run's results.
 
-        That is False for a constant, and for a score logged only before or after training.
+        Showing its last value would mix two epochs in one row. That does not apply to a constant, or to a score logged
+        only before or after training.
         """
         if not seen.with_reports and (seen.last_gap == 0 or seen.first_gap == self._series.count):
             return False
@@ -232,5 +240,5 @@ class _Finder:
         return name in self._varying or is_single_amid_reports
 
 
-def _plain(count: float) -> float:
+def _int_if_whole(count: float) -> float:
     return int(count) if count.is_integer() else count

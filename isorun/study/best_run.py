@@ -1,4 +1,7 @@
-"""The best run so far, for the live view. Asking again costs only what has changed."""
+"""Finds the best run so far, for the live view.
+
+Each search looks only at the previous best, the runs that have not ended, and those that have changed.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,12 +15,13 @@ class BestRun:
     def __init__(
         self, sweep: Sweep, history: SweepHistory, standings: Standings, order: Mapping[str, tuple[int, ...]]
     ) -> None:
-        """`order` breaks ties between runs, by their ids."""
+        """`order` maps each run's id to its place in the sweep file, which breaks ties."""
         self._sweep = sweep
         self._history = history
         self._standings = standings
         self._order = order
-        self._contenders: dict[str, set[str]] = defaultdict(set)  # by stage. Without stages, it is all one table
+        # Run ids by experiment name, or all under "" without stages.
+        self._contenders: dict[str, set[str]] = defaultdict(set)
         self._tables = [""]
         if sweep.stages:
             experiments = experiments_in(sweep.runs, sweep.searches, sweep.stages)

@@ -31,7 +31,8 @@ class BestSoFar:
         if not -math.inf < self.sign * value < self.score:
             return
         kept = self.improvements
-        # Keep one improvement for each 1% of the reports, so that a million leave about a thousand.
+        # Merge improvements whose report numbers are within 1% of each other, so a million reports leave about a
+        # thousand.
         if kept and (kept[-1][0] == report or (len(kept) > 1 and kept[-1][0] * 100 < kept[-2][0] * 101)):
             kept.pop()
         kept.append((report, value))

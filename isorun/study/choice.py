@@ -1,4 +1,4 @@
-"""What a stage's `top` takes from the ranking, and what has to be said when that changes."""
+"""The settings that a stage's `top` chooses, and the journal entries and notices for a new choice."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -29,7 +29,11 @@ class Choice(NamedTuple):
         return len({row.rank for row in self.rows}) < len(self.rows)
 
     def notices(self) -> Iterator[ParentsChosen]:
-        """Yields a notice for each stage: the settings that it takes, and those that tie or are passed over."""
+        """Yields a notice for each stage, with the settings that its `top` takes.
+
+        It also names those left out although they tie with the last one taken, or have a better mean but a failed or
+        diverged seed.
+        """
         for name, top in dict.fromkeys((stage.experiment.name, stage.after.top or 0) for stage in self.stages):
             taken = self.rows[:top]
             tied = [row for row in self.rows[top:] if row.rank == taken[-1].rank]
@@ -38,9 +42,10 @@ class Choice(NamedTuple):
             yield ParentsChosen(name, self.name, top, *plans)
 
     def changes(self, history: SweepHistory, known_superseded: set[str]) -> list[Entry | Notice]:
-        """Returns the journal entries and notices that record this choice of the best settings.
+        """Returns the journal entries and notices for this choice, or none if the journal already has it.
 
-        It adds to `known_superseded`, since a new choice for one stage often brings one for the next.
+        Runs whose parent is no longer chosen are reported as superseded. Their ids are added to `known_superseded`, so
+        that a later stage's new choice does not report them again.
         """
         before = history.rankings.get(self.name)
         if self.best == before:

@@ -12,7 +12,11 @@ from isorun.study.ranking import RankedSetting, Ranking
 
 
 def needed_for_work(agenda: Agenda, history: SweepHistory) -> set[str]:
-    """Returns the runs whose files a run that has yet to finish may read, be that its own or an ancestor's."""
+    """Returns the ids of the runs whose files unfinished or future work could still read.
+
+    These are unfinished runs, runs that a stage could yet follow, the parents of failed runs and open searches, and the
+    ancestors of all these.
+    """
     awaited = awaited_names(agenda)
     needed = [run for run in agenda.runs.values() if run.name in awaited or not agenda.has_ended(run)]
     for run in agenda.runs.values():
@@ -48,9 +52,9 @@ def among_the_best(agenda: Agenda, ranking: Ranking, history: SweepHistory, keep
 
 
 def _possibly_best(rows: list[RankedSetting], keep: int, ranking: Ranking) -> Iterator[RunHistory]:
-    """Yields the runs that may end up among the `keep` best.
+    """Yields the runs of the settings that could end up among the `keep` best.
 
-    A setting with a seed still to come stays, and takes none of the places.
+    A setting with an unfinished seed is always yielded, and does not count towards `keep`.
     """
     places: dict[str, RankedSetting] = {}
     for row in rows:
@@ -65,7 +69,10 @@ def _possibly_best(rows: list[RankedSetting], keep: int, ranking: Ranking) -> It
 
 
 def _could_rise_above(row: RankedSetting, last_kept: RankedSetting, ranking: Ranking) -> bool:
-    """Returns whether its values are better, and it is behind only for seeds that failed or that ran other code."""
+    """Returns whether a setting would beat `last_kept` if its flawed seeds were run again.
+
+    That is so if some of its seeds failed or ran other code, and the mean of its usable values is better.
+    """
     if len(row.runs) == len(row.all_seeds) and all(run.status in ENDED_WELL for run in row.all_seeds):
         return False
     outcomes = (outcome for outcome in map(ranking.outcome, row.all_seeds) if outcome.is_sound)
@@ -74,9 +81,9 @@ def _could_rise_above(row: RankedSetting, last_kept: RankedSetting, ranking: Ran
 
 
 def _without_objective(rows: list[RankedSetting]) -> Iterator[RunHistory]:
-    """Yields the runs of settings that finish without the objective, such as one that prepares data.
+    """Yields the finished runs of settings that log no objective, such as one that prepares data.
 
-    They are not worse than any other.
+    Their files are kept, since nothing shows them to be worse than other runs.
     """
     with_value = {row.all_seeds[0].plan.id for row in rows if row.mean is not None}
     for row in rows:

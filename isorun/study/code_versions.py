@@ -1,4 +1,4 @@
-"""Whether two attempts ran the same code, which takes in the versions of the packages that they imported."""
+"""Tells whether two attempts ran the same code: the same files and the same package versions."""
 
 import fnmatch
 import posixpath
@@ -28,9 +28,10 @@ def changed_files(history: SweepHistory, first: AttemptHistory, second: AttemptH
 
 
 def differing_files(history: SweepHistory, ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
-    """Returns the files whose hashes differ.
+    """Returns the files that are in both mappings of path to hash, but with different hashes.
 
-    One that only one version has does not count, since the code that uses it has changed too.
+    A file that only one side has is skipped: adding or removing it also changes the file that uses it. So are files
+    that runs wrote, and those in `ignore_changes`.
     """
     if ours is theirs:
         return []
@@ -67,9 +68,10 @@ def package_name(name: str) -> str:
 
 
 def is_entry_ignored(history: SweepHistory, code_file: str) -> bool:
-    """Returns whether `ignore_changes` covers the entry's file.
+    """Returns whether `ignore_changes` covers the experiment's `entry` script.
 
-    The journal has its path from the output folder, so only the end is compared.
+    `code_file` is relative to the output folder, unlike the names in `ignore_changes`. So each tail is tried:
+    `../src/train.py`, `src/train.py`, `train.py`.
     """
     parts = code_file.split("/")
     return any(_is_ignored(history, "/".join(parts[at:])) for at in range(len(parts)))

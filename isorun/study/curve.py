@@ -1,4 +1,7 @@
-"""A run's one curve of a metric: what each attempt adds to it, and what a resumed attempt replaces."""
+"""Joins the values that a run's attempts logged for one metric into a single curve.
+
+Where a resumed attempt trains some steps again, its values replace the earlier ones.
+"""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -21,7 +24,8 @@ class Value(NamedTuple):
 class Curve:
     def __init__(self, attempts: Sequence[AttemptMetrics], files: Sequence[MetricsFile], name: str | None) -> None:
         self.pieces: list[Piece] = []
-        self.finals: list[Piece] = []  # final results, such as a returned value. They count, but are not reports
+        # Final results, such as a returned value. They can rank the run, but are not steps of the curve.
+        self.finals: list[Piece] = []
         self.first_attempt = 0  # the last attempt that began the training anew
         self.may_repeat = False
         self._attempts = attempts
@@ -36,8 +40,8 @@ class Curve:
     def values(self, skipped: int = 0) -> Iterator[Value]:
         """Yields the curve's values in order, skipping the first `skipped`.
 
-        Values from attempts that ran other code may come from its bug, and are left out. Their reports are still
-        numbered.
+        Values from attempts that ran older code are left out, since a bug that has since been fixed could have caused
+        them. The later values keep their report numbers.
         """
         reports = 0
         for piece in self.pieces:
@@ -74,13 +78,17 @@ class Curve:
             self.may_repeat = False
             start = 0
         elif overlap:
-            self._go_back(number, overlap)
+            self._drop_retrained_part(number, overlap)
         if series:
             self.pieces.append(Piece(number, series, start, len(series)))
             self.finals = finals[1:]
 
     def _starts_over(self, number: int, overlap: Overlap | None) -> bool:
-        """Returns whether an attempt restarted training from the beginning. Every available sign must agree."""
+        """Returns whether an attempt trained from the beginning, rather than from a checkpoint.
+
+        It did not if a Trainer said that it resumed. Otherwise its first counters and values are compared with those of
+        the earlier attempts.
+        """
         attempt = self._attempts[number]
         first = next((earlier for earlier in self._attempts[self.first_attempt : number] if earlier.has_values), None)
         if not first or attempt.notes:  # a note means that a Trainer has said that it resumed
@@ -93,7 +101,7 @@ class Curve:
             return not overlap.kept
         return (order is not None and not overlap.has_positions) or overlap.repeats_first_value
 
-    def _go_back(self, number: int, overlap: Overlap) -> None:
+    def _drop_retrained_part(self, number: int, overlap: Overlap) -> None:
         """Drops the part of the curve that a resumed attempt trains again."""
         if overlap.kept is not None:
             self.pieces = overlap.kept
@@ -105,15 +113,17 @@ class Curve:
         if stop is not None:
             self.pieces = cut_at(self.pieces, stop)
         elif self._files[number].ran_final_code and not self._files[piece.attempt].ran_final_code:
-            self.pieces = []  # if the code was edited, a restart would not repeat the old values, so assume one
+            # After an edit of the code, a restart cannot be told by repeated values, so assume that it restarted.
+            self.pieces = []
         else:
             self.may_repeat |= not overlap.has_positions
 
 
 def _stop_by_other_source(piece: Piece, earlier: AttemptMetrics, later: AttemptMetrics) -> int | None:
-    """Returns where a resumed attempt starts to repeat the curve, if only another source logged the epoch.
+    """Returns the index in `piece` from which a resumed attempt trains again, or None if unknown.
 
-    It needs one report an epoch.
+    This is for a metric logged without an epoch or fold, when another source, such as W&B, did log one. It works only
+    if the metric has one report for each epoch or fold.
     """
     for counter in OUTER_COUNTERS:
         rounds = earlier.rounds(counter)

@@ -38,7 +38,8 @@ def about_batch(run: RunHistory) -> list[AttemptWarning]:
     """Returns the warnings for a batch that OOM recovery has split or changed."""
     warnings = list(run.attempts[-1].start.warnings) if run.attempts else []
     for count, attempt in enumerate(run.attempts[run.discarded : -1], run.discarded + 1):
-        # An attempt that got somewhere may have left a checkpoint, and the later ones built on that.
+        # An earlier attempt that may have trained could have left a checkpoint, so its changed batch affects the final
+        # model too.
         if attempt.metrics.last or not attempt.end or attempt.end.verdict.status == "interrupted":
             for warning in attempt.start.warnings:
                 if warning.kind == "batch_changed" and all(known.kind != warning.kind for known in warnings):

@@ -17,7 +17,7 @@ class Leader(NamedTuple):
 
 
 class ReportFollower:
-    """Follows a run's curve from its first report, whichever attempt made that."""
+    """Applies the early-stopping rules to a run's curve, including the reports of earlier attempts."""
 
     def __init__(self, rules: EarlyStopRules | None, sign: int, inherited: int = 0, window: int = 1) -> None:
         """Follows a curve whose first `inherited` reports come from earlier attempts, and have already been judged."""
@@ -29,7 +29,10 @@ class ReportFollower:
         self._overdue: EarlyStop | None = None
 
     def take(self, report: int, value: float, leader: Leader | None) -> EarlyStop | None:
-        """Returns the decision to stop, if any. `leader` is the best run of another setting."""
+        """Adds a value of the objective, and returns the decision to stop the run, or None.
+
+        `leader` is the best run of another setting.
+        """
         curve = self.curve
         rules = self._rules
         is_new_report = report > curve.count
@@ -47,7 +50,8 @@ class ReportFollower:
             return None
         if report > self.inherited:
             return self._overdue or self._apply_rules(rules, value, leader)
-        # A stop that was due when the run was interrupted waits for a new report, which shows where it resumed.
+        # This report is from an earlier attempt. If it calls for a stop, delay that until the next new report, since
+        # the run may have resumed from an earlier point.
         self._overdue = self._overdue or self._apply_rules(rules, value, None)
         return None
 
@@ -60,7 +64,8 @@ class ReportFollower:
             return EarlyStop("diverged", curve.count, curve.best)
         if rules.patience and curve.count - self._improved_at >= rules.patience:
             return EarlyStop("patience", curve.count, curve.best, improved_at=self._improved_at)
-        # At what is probably its last report, a stop would save nothing, and lose the model that it is about to write.
+        # A run with as many reports as the longest finished one is probably about to save its model and end, so it is
+        # not stopped.
         if rules.behind and leader and leader.score < curve.score and curve.count != leader.full_length:
             report = min(math.ceil(curve.count / rules.behind), leader.curve.count)
             if (theirs := leader.curve.best_after(report)) is not None and curve.sign * theirs < curve.score:

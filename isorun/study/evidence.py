@@ -16,7 +16,7 @@ class Sample(NamedTuple):
     values: Values  # the objective by seed. Empty if the seeds have no effect
     runs: int
     mean: float | None
-    tier: int  # its group in the ranking, where a mean that lacks a seed or misses a requirement comes last
+    tier: int  # lower is better: 0 is sound, 1 has a failed or diverged seed, 2 misses `require`, 3 has both flaws
     looks: int
 
     @property
@@ -45,7 +45,7 @@ class Evidence:
         counted = [value for _, value in fresh or finite]
         has_diverged = row.mean is not None and not math.isfinite(row.mean)
         return Sample(
-            values=values if len(set(map(self._trace_of, fresh))) > 1 else {},
+            values=values if len(set(map(self._curve_key, fresh))) > 1 else {},
             runs=len(counted),
             mean=mean_of(counted) if counted else None,
             tier=1 + 2 * row.has_missed if has_diverged else self._ranking.key_of_setting(row)[1],
@@ -53,17 +53,22 @@ class Evidence:
         )
 
     def _is_replay(self, run: RunHistory) -> bool:
-        """Returns whether it only repeats a run that was selected for its result, luck included."""
+        """Returns whether a run exactly repeats one of those for which `top` chose its setting.
+
+        Such a run has the same luck as the original, so it is not new evidence.
+        """
         selected = runs_repeated_by(run, self._history)
         if "seed" in run.plan.params and any(other.plan.params == run.plan.params for other in selected):
             return True
-        # The script's own seed may be one of the stage's.
+        # The original run may have used the script's default seed, and this run the same one. Then they logged
+        # identical values.
         return bool(run.digest) and any(other.digest == run.digest for other in selected)
 
     def _seeds_of(self, runs: Sequence[RunHistory]) -> list[Hashable]:
-        """Returns the seed that identifies each run.
+        """Returns, for each run, the seed under which its result is counted.
 
-        Runs that go on from one model share its luck, so it is the earliest ancestor's seed that varies.
+        Runs that continue from one trained model are not independent. So if the runs' ancestors differ in seed, the
+        seeds of the earliest such generation are used.
         """
         seeds: list[Hashable] = [repr(run.plan.params.get("seed", run.plan.id)) for run in runs]
         ancestors = list(runs)
@@ -73,10 +78,10 @@ class Evidence:
                 seeds = [repr(run.plan.params.get("seed")) for run in ancestors]
         return seeds
 
-    def _trace_of(self, run_and_value: tuple[RunHistory, float]) -> Hashable:
-        """Returns what tells a run's curve from another's.
+    def _curve_key(self, run_and_value: tuple[RunHistory, float]) -> Hashable:
+        """Returns a key that differs between runs whose curves differ, to show whether seeds had an effect.
 
-        Seeds that reach the same cap by different paths have had an effect.
+        The final value is not enough: several seeds can all reach an accuracy of 1.0 by different curves.
         """
         run, value = run_and_value
         return value, run.digest, tuple(map(tuple, self._ranking.outcome(run).curve.improvements))

@@ -1,4 +1,4 @@
-"""What stages wait for."""
+"""Tracks the progress of each experiment that a stage names in `after`."""
 
 from collections.abc import Sequence
 
@@ -8,17 +8,21 @@ from isorun.study.search_progress import SearchProgress
 
 
 class Followed:
-    """The experiments of one name, which stages follow. It is complete once none of its results can change."""
+    """The experiments of one name that stages name in `after`, and what is still unfinished in them.
+
+    `is_complete` is set once none of their results can change.
+    """
 
     def __init__(self, name: str, turn: int) -> None:
-        self.name, self.turn = name, turn  # `turn` orders it after all the names that it follows
+        self.name, self.turn = name, turn  # a lower `turn` is handled first, so parents come before their stages
         self.stages: list[Stage] = []
         self.runs: list[Run] = []
         self.unsettled: set[str] = set()  # runs that have not ended, or whose metrics must be read again
         self.searching: set[SearchProgress] = set()
         self.waits_for: set[str] = set()  # unfinished experiments whose runs may yet add runs to this one
         self.newly_ok: list[Run] = []
-        self.held: list[Run | SearchProgress] = []  # runs and searches made for an earlier choice of the best settings
+        # Runs and searches for an earlier choice by `top`, waiting for the new one.
+        self.held: list[Run | SearchProgress] = []
         self.has_earlier_choice = False
         self.is_complete = False
         self.choice: Choice | None = None

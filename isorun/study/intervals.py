@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 Verdict = Literal["baseline", "better", "worse", "same", "undecided"]
 Values = Mapping[Hashable, float]  # a setting's results, by seed
 
-RISK = 0.045  # the chance that any interval is wrong. The rest of 5% allows for noise that is not quite normal
+RISK = 0.045  # the chance that any interval misses. It is under 5%, to allow for noise that is not quite Gaussian
 _MAX_SEEDS = 1000
-_FINEST_STEP = 1e-4  # as a share of the values' range. Anything finer counts as continuous
+_FINEST_STEP = 1e-4  # the finest grid that `_step_between` looks for, as a share of the values' range
 
 
 class Difference(NamedTuple):
@@ -23,9 +23,9 @@ class Difference(NamedTuple):
     seeds: int  # the smaller of the two settings' seed counts
 
     def interval(self, risk: float, seeds: int | None = None) -> tuple[float, float]:
-        """Returns the confidence interval.
+        """Returns the confidence interval, which misses the true difference with probability `risk`.
 
-        With `seeds`, it is the one that so many seeds would give at the same spread.
+        With `seeds`, it predicts the interval for that many seeds, if the mean and standard deviation stay the same.
         """
         seeds = seeds or self.seeds
         reach = _t_quantile(seeds - 1, risk / 2) * self.error * math.sqrt(self.seeds / seeds)
@@ -39,9 +39,11 @@ class Difference(NamedTuple):
 
 
 def risk_of_each(settings: int, looks: int, *, is_baseline_picked: bool) -> float:
-    """Returns the risk allowed to each comparison: 5%, divided by the comparisons and by the times that a race looks.
+    """Returns the chance of error allowed to each comparison (a Bonferroni correction).
 
-    A baseline that was picked for its result could have been any of the settings, so every pair counts.
+    That is `RISK` divided by the number of comparisons and by `looks`, the number of times that a race repeats them. If
+    the baseline was picked for its result, any setting could have been it, so every pair of settings counts as a
+    comparison.
     """
     comparisons = settings * (settings - 1) // 2 if is_baseline_picked else settings - 1
     return RISK / max(1, comparisons) / looks
@@ -50,14 +52,14 @@ def risk_of_each(settings: int, looks: int, *, is_baseline_picked: bool) -> floa
 def difference_of(values: Values, baseline: Values) -> Difference | None:
     """Returns the difference of two settings' means, or None if either has fewer than two seeds.
 
-    Shared seeds are paired. Otherwise the degrees of freedom are those of the smaller sample: Welch's own estimate of
-    them is too bold with three to five seeds.
+    If they share nearly all of the smaller one's seeds, the values are paired by seed. Otherwise the degrees of freedom
+    are those of the smaller sample, since Welch's estimate gives too narrow an interval with three to five seeds.
     """
     fewer = min(len(values), len(baseline))
     if fewer < 2:
         return None
     shared = [seed for seed in values if seed in baseline]
-    # Counted values, such as an accuracy, can agree by chance, and then show less spread than they have.
+    # Discrete values, such as accuracies, can be equal by chance, so the variance gets a floor based on their step.
     least_variance = _step_between([*values.values(), *baseline.values()]) ** 2 / 4
     if len(shared) >= max(2, fewer - 1 if fewer > 3 else fewer):
         gaps = [values[seed] - baseline[seed] for seed in shared]

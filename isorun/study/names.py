@@ -1,4 +1,8 @@
-"""The one rule that gives each metric its name and its source. It depends on what was logged, never on when."""
+"""Decides each metric's name, and which source's values to use when several log it.
+
+A source is a way of logging, such as `isorun.log`, W&B or printed text. The result does not depend on which one logged
+first.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -60,7 +64,8 @@ def precedence(source: str) -> tuple[int, bool, int, bool, str]:
 def origins_by_name(tags_by_source: Mapping[str, Iterable[str]], wanted: Iterable[str] = ()) -> dict[str, list[Origin]]:
     """Returns, for each metric's name, the sources that give it, the preferred first.
 
-    A metric that W&B would show under one of the `wanted` names gets that name, unless another has it.
+    If no metric has a `wanted` name, the one that W&B would show under that name is renamed to it. For example, a
+    Trainer's `eval_loss` becomes `eval/loss`.
     """
     origins: dict[str, list[Origin]] = {}
     taken_by_writers: set[str] = set()
@@ -72,7 +77,7 @@ def origins_by_name(tags_by_source: Mapping[str, Iterable[str]], wanted: Iterabl
                 taken_by_writers.add(name)
             origins.setdefault(name, []).append(Origin(source, tag))
     for name in wanted:
-        if name not in origins and (own := _called_otherwise(name, origins)):
+        if name not in origins and (own := _logged_name_for_wandb_name(name, origins)):
             origins[name] = origins.pop(own)
     for tag in tags_by_source.get(PRINTED, ()):
         origins.setdefault(tag, [Origin(PRINTED, tag)])
@@ -103,7 +108,8 @@ def origin_of_curve(counts: Mapping[Origin, int]) -> Origin | None:
     candidates = [origin for origin, count in counts.items() if count]
     if len(candidates) > 1:
         candidates = [origin for origin in candidates if origin.source != RETURNED]
-    # While two sources report in turn, one is always a value ahead. So two values are not yet a whole curve.
+    # Two sources that log each epoch can briefly have 1 and 2 values. So a single value counts as a final result only
+    # once another source has 3.
     if any(counts[origin] > 2 for origin in candidates):
         candidates = [origin for origin in candidates if counts[origin] > 1]
     return candidates[0] if candidates else None
@@ -117,10 +123,10 @@ def _trainers_name(name: str) -> str:
     return rest if group == "train" else f"{group}_{rest}"
 
 
-def _called_otherwise(name: str, origins: Mapping[str, list[Origin]]) -> str | None:
+def _logged_name_for_wandb_name(name: str, origins: Mapping[str, list[Origin]]) -> str | None:
     if any(origin.source == "trainer" for origin in origins.get(_trainers_name(name), ())):
         return _trainers_name(name)
-    # With `sync_tensorboard`, W&B puts the folder before the tags of every writer, the training's too.
+    # With `sync_tensorboard`, W&B shows the tag `loss` from the TensorBoard folder `train` as `train/loss`.
     folder, _, tag = name.partition("/")
     writers = (origin.source for origin in origins.get(tag, ())[:1] if is_tensorboard(origin.source))
     return tag if any(re.split("[:/]", source)[-1] == folder for source in writers) else None

@@ -1,4 +1,4 @@
-"""A run's value, and whether it is sound."""
+"""Works out a run's objective value, whether it diverged, and which requirements it misses."""
 
 import math
 import re
@@ -26,9 +26,9 @@ class Outcome(NamedTuple):
 
 
 def outcome_of(run: RunHistory, objective: Objective | None) -> Outcome:
-    """Returns a run's objective value and whether it is sound.
+    """Returns a run's objective value, whether it diverged, and the requirements that it misses.
 
-    There is no value while its summary is for another objective.
+    The value is None if the run's curve was summarized for another objective, until its files are read again.
     """
     curve = run.curve if run.curve and is_for(run.curve, objective) else CurveSummary()
     last: dict[str, Any] = {}
@@ -37,7 +37,8 @@ def outcome_of(run: RunHistory, objective: Objective | None) -> Outcome:
     diverged = next((name for name, value in last.items() if _shows_divergence(name, value, objective)), None)
     if not objective or curve.metric is None:
         return Outcome(curve, None, diverged)
-    # A curve of nothing but NaN, or of a progress bar's frames, has neither a best value nor a mean.
+    # Fall back on the last value: there is no best or mean if all values were NaN, or were drawn over by a progress
+    # bar.
     value = last.get(find_name(objective.metric, last) or objective.metric)
     if objective.at == "last" and curve.last is not None:
         value = curve.last
@@ -52,7 +53,10 @@ def outcome_of(run: RunHistory, objective: Objective | None) -> Outcome:
 
 
 def at_best_point(run: RunHistory, curve: CurveSummary) -> dict[str, Any]:
-    """Returns a run's metrics where its objective was best, and those that belong to the whole run."""
+    """Returns a run's metrics from the point where its objective was best.
+
+    Metrics that belong to no one point, such as a final test score, are included with their last value.
+    """
     elsewhere = set(curve.elsewhere)
     return {name: value for name, value in run.last_metrics.items() if name not in elsewhere} | (curve.best or {})
 
@@ -71,9 +75,9 @@ def totals_of(run: RunHistory) -> dict[str, float | None]:
 def _missed(
     run: RunHistory, curve: CurveSummary, last: dict[str, Any], objective: Objective
 ) -> Iterator[tuple[Requirement, float | None]]:
-    """Yields each requirement that the run misses, with its value.
+    """Yields each requirement in `require` that the run misses, with the run's value or None.
 
-    A run that was stopped early, or a stage's, need not log it.
+    A metric that was never logged counts as a miss, unless the run did not finish or belongs to a stage.
     """
     values = totals_of(run) | last | ((curve.best or {}) if objective.at == "best" else {})
     for required in objective.require:

@@ -37,7 +37,8 @@ class OutdatedRun(Struct, frozen=True):
 def outdated_runs(sweep: Sweep, history: SweepHistory) -> Iterator[OutdatedRun]:
     """Yields the runs whose metrics must be read again.
 
-    It includes unlisted ones, since which runs a stage has may depend on them.
+    It includes runs of searches, stages and races, which the sweep file does not list one by one. Their results can
+    decide which further runs exist.
     """
     by_id = {run.id: run.experiment for run in sweep.runs}
     by_identity = {experiment.identity_hash: experiment for experiment in experiments_in(sweep.searches, sweep.stages)}
@@ -63,7 +64,11 @@ def is_outdated(history: SweepHistory, run: RunHistory, patterns: dict[str, str]
 
 
 def needs_summary(run: RunHistory, objective: Objective | None) -> bool:
-    """Returns whether there is anything to say of a run's curve: it has the objective, or it may have started over."""
+    """Returns whether the journal needs a summary of this run's curve.
+
+    It does if the run logged the objective. It also does if the run has several attempts and any metric, since the
+    summary records whether training started over.
+    """
     logged = [attempt.metrics.last for attempt in run.attempts[run.discarded :] if attempt.metrics.last]
     if len(run.attempts) > 1:
         return bool(logged)

@@ -1,4 +1,7 @@
-"""Finds how much of a curve a later attempt does again, from the positions and values of its own reports."""
+"""Finds which part of a run's curve a resumed or restarted attempt trains again.
+
+It compares the new attempt's values and positions (counters such as epoch and step) with the earlier ones.
+"""
 
 import bisect
 import math
@@ -40,18 +43,18 @@ class Overlap:
         self._latest = pieces[-1]
         self._end = self._latest.series.position(self._latest.stop - 1)
         self.has_positions = bool(self._end)
-        # These are the counters that do not tell how far the training has come.
+        # Counters that cannot be compared: those that reset, and steps after a change of batch size.
         self.ignored = series.cyclic.union(*(piece.series.cyclic for piece in pieces))
         if has_other_batch and "epoch" in self._end:
             self.ignored |= _INNER_COUNTERS
-        self.start = self._after_first_evaluation()  # the index at which the series begins to count
+        self.start = self._index_after_initial_evaluation()  # the index at which the series begins to count
         self.kept = self._kept_by_position()  # what stays of the curve, or None if positions cannot tell
 
     @property
     def repeats_first_value(self) -> bool:
         """Returns whether the attempt begins with the run's first value, as a seeded restart does.
 
-        A flat curve does not count.
+        It is False if the old curve also ended on that value, since a resumed attempt could then give it too.
         """
         first, last = self._first_and_last_value()
         is_flat = first == last and sum(piece.reports for piece in self._pieces) > 1
@@ -72,10 +75,11 @@ class Overlap:
         overlap = min(len(known) - at, len(values))
         return piece.start + at if known[at : at + overlap] == values[:overlap] else None
 
-    def _after_first_evaluation(self) -> int:
-        """Returns the index after an evaluation that the attempt made before training.
+    def _index_after_initial_evaluation(self) -> int:
+        """Returns how many of the attempt's first values to skip, as an evaluation made before training.
 
-        An unbroken run would make that only at its very start.
+        Some scripts evaluate at every start. An uninterrupted run would have logged that only once, so it is left out
+        after a resume.
         """
         series = self._series
         earliest = self._earliest
@@ -97,9 +101,10 @@ class Overlap:
         resumed_at = self._series.position(max(first, self.start)) if first is not None else {}
         if compare(self._end, resumed_at, self.ignored) is None:
             return None
-        if self._counts_on(resumed_at):
+        if self._step_keeps_rising(resumed_at):
             return self._pieces
-        # After a resume in mid-epoch, the `Epoch N` line is not printed again.
+        # After a resume in mid-epoch, the `Epoch N` line is not printed again, so take the epoch from where the old
+        # curve ended.
         if self._latest.series.restarting & resumed_at.keys():
             resumed_at = {name: self._end[name] for name in OUTER_COUNTERS if name in self._end} | resumed_at
         pieces = self._pieces
@@ -112,11 +117,15 @@ class Overlap:
         return None if kept == [] and self._is_next_epoch(resumed_at) else kept
 
     def _holds_only_evaluation(self, kept: list[Piece]) -> bool:
-        """Returns whether all that stays is from before the first counter, and the series has its own such values."""
+        """Returns whether the attempt has in effect started over, although `kept` is not empty.
+
+        That is so if `kept` has only values from before the first counter, such as an evaluation before training, and
+        none of the new attempt's values is skipped.
+        """
         last = kept[-1]
         return not self.start and len(kept) == 1 and not last.series.position(last.stop - 1)
 
-    def _counts_on(self, resumed_at: Position) -> bool:
+    def _step_keeps_rising(self, resumed_at: Position) -> bool:
         """Returns whether a step goes on rising, although the epoch begins anew, as it may in a second phase of
         training.
         """
@@ -128,7 +137,11 @@ class Overlap:
         return False
 
     def _stop_within_position(self, piece: Piece, resumed_at: Position) -> int | None:
-        """Returns where a piece was redone from. One position, such as an epoch, may hold several reports."""
+        """Returns the index in `piece` of the first value that the new attempt replaces, or None if unknown.
+
+        One position, such as an epoch, can hold several reports. If an epoch usually has 4 and the new attempt logs 1
+        in the epoch where it resumed, up to 3 old ones stay.
+        """
         series = piece.series
         first = self._index_of(piece, resumed_at, (0, 1))
         stop = self._index_of(piece, resumed_at, (1,))
@@ -148,8 +161,10 @@ class Overlap:
         return min(stop, series.index_of_report(series.reports_before(first) + kept + 1)) if kept else first
 
     def _is_next_epoch(self, resumed_at: Position) -> bool:
-        """Returns whether a lower step means a new epoch rather than a restart, judging by whether the value goes on
-        from the last one.
+        """Returns whether a step that went back means a new epoch, rather than a restart.
+
+        With no epoch logged, it guesses so if the attempt's first value is much nearer to the old curve's last value
+        than to its first.
         """
         if not resumed_at.keys() <= _INNER_COUNTERS:
             return False
@@ -165,7 +180,10 @@ class Overlap:
         return piece._replace(start=start, stop=stop).reports
 
     def _index_of(self, piece: Piece, position: Position, orders: tuple[int, ...]) -> int:
-        """Returns the first index that `compare` puts in one of these orders to the position, or else the end."""
+        """Returns the first index in `piece` that has reached or passed `position`, or else `piece.stop`.
+
+        `orders` lists the results of `compare` to accept: (0, 1) for at or after `position`, and (1,) for after it.
+        """
 
         def is_there(at: int) -> bool:
             return compare(piece.series.position(at), position, self.ignored) in orders
@@ -181,7 +199,10 @@ def _first_with_position(series: Series) -> int | None:
 
 
 def _is_evenly_spaced(series: Series) -> bool:
-    """Returns whether the first three values are evenly spaced, as after a restart with a smaller batch."""
+    """Returns whether the first three values were logged at evenly spaced steps or epochs.
+
+    The first is then a regular report, as after a restart with a smaller batch, and not an evaluation before a resume.
+    """
     if len(series) < 3:
         return False
     first, second, third = map(series.position, range(3))

@@ -1,7 +1,10 @@
-"""`seeds: {min, max}`: more seeds go only to the settings that may still be the best.
+"""`seeds: {min, max}`: more seeds go only to the settings that could still be the best.
 
-The settings are compared at a few fixed counts of seeds, by the rule of `isorun compare`, which allows for that many
-looks. Which ones are still in follows from their runs alone. The journal only keeps how many seeds each was given.
+The settings are compared each time that they reach one of a few fixed numbers of seeds. The test is that of `isorun
+compare`, corrected for being repeated.
+
+The journal records only how many seeds each setting was given. Which settings remain is worked out again from their
+results.
 """
 
 from collections.abc import Iterator
@@ -48,7 +51,7 @@ class Entrant:
 
     @property
     def last_usual(self) -> Run:
-        """Returns the last of the runs that every setting gets."""
+        """Returns the run of the last of the `min` seeds, which every setting gets."""
         rules = self.runs[0].experiment.race
         assert rules
         return self.runs[: rules.counts[0]][-1]

@@ -1,4 +1,7 @@
-"""A sweep's races. The settings of one table race each other, if they have the same `seeds`."""
+"""Keeps a sweep's races, in which settings with the same `seeds: {min, max}` compete for more seeds.
+
+In a sweep with stages, each experiment name has its own race. Otherwise the experiments share one.
+"""
 
 from isorun.model.history import SweepHistory
 from isorun.model.plan import RaceRules, Run, canonical, without_seed
@@ -16,9 +19,10 @@ class Races:
         self._race_of: dict[str, Race] = {}  # by run id
 
     def add(self, run: Run, *, is_settled: bool) -> list[Run]:
-        """Adds a run to its race.
+        """Adds a run to its race, and returns any further runs that its setting already has.
 
-        With the last of a setting's `min` seeds, it returns the extra seeds' runs that the journal has.
+        When `run` is the last of the setting's `min` seeds, these are the extra seeds that the journal records for it.
+        Otherwise there are none.
         """
         experiment = run.experiment
         assert experiment.race

@@ -27,7 +27,7 @@ class RankedRun(NamedTuple):
 
 
 class RankedSetting(NamedTuple):
-    """The seeds of one setting that ran under the same conditions."""
+    """The runs of one setting, one for each seed, that used the same code and effective batch size."""
 
     runs: list[RunHistory]
     all_seeds: list[RunHistory]  # all runs of its setting, whatever their code or batch
@@ -64,7 +64,8 @@ class Ranking:
     def key_of_run(self, run: RunHistory) -> SortKey:
         """Returns a run's sort key.
 
-        Finished runs come first, and then pruned ones. Among each, a miss of `require` or divergence goes last.
+        Finished runs come first, then those stopped early, then the rest. Within each group, healthy runs come first,
+        then those that miss `require`, then diverged ones, then those with no value.
         """
         outcome = self.outcome(run)
         by_status = _BY_STATUS.get(run.status, 2)
@@ -94,7 +95,9 @@ class Ranking:
         for run in runs:
             by_setting.setdefault(self.setting_of(run.plan), []).append(run)
         rows = [
-            self._setting_row(alike, seeds) for seeds in by_setting.values() for alike in self._by_conditions(seeds)
+            self._setting_row(alike, seeds)
+            for seeds in by_setting.values()
+            for alike in self._split_by_code_and_batch(seeds)
         ]
         rows.sort(key=self.key_of_setting)
         ranks = _shared_ranks(list(map(self.key_of_setting, rows)), [_is_finite(row.mean) for row in rows])
@@ -103,7 +106,8 @@ class Ranking:
     def key_of_setting(self, row: RankedSetting) -> SortKey:
         """Returns a setting's sort key.
 
-        A mean that lacks a failed seed may have lost its worst value, so it ranks after the complete ones.
+        A setting with a failed or diverged seed ranks after those without, since that seed could have been its worst.
+        Settings that miss `require` rank after both.
         """
         if row.mean is None or not math.isfinite(row.mean):
             return 1, 0, 0
@@ -133,8 +137,11 @@ class Ranking:
         has_missed = any(outcome.missed for outcome in outcomes)
         return RankedSetting(runs, all_seeds, mean_of(known) if known else None, None, has_missed)
 
-    def _by_conditions(self, seeds: list[RunHistory]) -> list[list[RunHistory]]:
-        """Splits a setting's seeds by their code and effective batch. One without a result joins the newest code."""
+    def _split_by_code_and_batch(self, seeds: list[RunHistory]) -> list[list[RunHistory]]:
+        """Splits a setting's runs into groups with the same code and effective batch size.
+
+        A run that is unfinished or has failed is counted as having the newest code.
+        """
         if len(seeds) == 1:
             return [seeds]
         versions: list[RunHistory] = []  # one run of each version of the code, the newest first

@@ -1,4 +1,4 @@
-"""Turns a curve that is still growing into the messages from which the scheduler follows it."""
+"""Turns a running run's new objective values into messages for the scheduler's early stopping."""
 
 import itertools
 from collections.abc import Iterator

@@ -10,7 +10,8 @@ from isorun.model.metrics import mean_of
 from isorun.model.notices import SearchEnded
 from isorun.model.plan import Experiment, Params, Run, Search
 
-_SETTINGS_BEFORE_ANY_PACE = 64  # assumed until a timed search has a pace; enough to request some of a cluster's nodes
+# A guess for a search with `time` until its speed is known; enough to make isorun request cluster nodes.
+_SETTINGS_BEFORE_ANY_PACE = 64
 
 
 class SearchProgress:
@@ -89,7 +90,10 @@ class SearchProgress:
 
 
 class OpenSearches:
-    """The searches that may propose now. A stage has one for each parent, so nothing here goes through them all."""
+    """The searches that are allowed to propose a setting now, in the order of their turns.
+
+    A stage has one search for each parent run, so there can be many. An update therefore never loops over them all.
+    """
 
     def __init__(self) -> None:
         self.runs_left: Counter[Experiment] = Counter()

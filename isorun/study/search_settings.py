@@ -15,7 +15,10 @@ _MAX_EXCLUDED = 100_000  # after this many excluded settings in a row, the space
 
 
 def setting_at(search: Search, positions: Sequence[float], given: Params | None = None) -> Params:
-    """Returns the setting at these positions, one for each axis. Values in `given` are used as they are."""
+    """Returns the setting at a point of the search space, given one coordinate for each searched param.
+
+    A param that is in `given` takes its value from there instead.
+    """
     setting = dict(search.fixed)
     for axis, position in zip(search.axes, positions, strict=True):
         if axis.applies_to(setting):
@@ -28,7 +31,10 @@ def matches(params: Params, partial: Params) -> bool:
 
 
 def runs_of(search: Search, setting: Params) -> list[Run]:
-    """Returns a setting's runs, one for each seed, except those that are excluded or whose `batch` allows no size."""
+    """Returns a setting's runs, one for each seed.
+
+    It leaves out runs that match `exclude`, and those for which the experiment's `batch` rules allow no batch size.
+    """
     seeded = [setting | {"seed": seed} for seed in search.seeds] or [setting]
     kept = (params for params in seeded if is_allowed(search.experiment, search.excludes, params))
     return [Run.of(search.experiment, params, search.parent) for params in kept]
@@ -82,7 +88,11 @@ def _all_settings_from(search: Search, setting: Params, axes: Sequence[Axis]) ->
 
 
 def _varying_names(experiment: Experiment, searched: Sequence[str]) -> set[str]:
-    """Returns the params in which an earlier proposal may differ, as one can move between `params` and `space`."""
+    """Returns the params to ignore when matching a proposal in the journal to its search.
+
+    These are the params searched now, and those `searched` when it was proposed, unless a grid now sweeps them. The
+    user may have moved a param between `params` and `space` since.
+    """
     return {*experiment.searched, *(name for name in searched if name not in experiment.swept)}
 
 
@@ -91,9 +101,10 @@ def fixed_part(params: Params, free: Container[str]) -> str:
 
 
 def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> dict[Search, list[SettingProposed]]:
-    """Returns the journal's proposals that belong to each search: same experiment, parent and fixed params.
+    """Returns the journal's proposals that belong to each search.
 
-    A waiting one is dropped once the space lacks it.
+    They have its experiment, parent and fixed params. A proposal whose runs are all pending or interrupted is left out
+    if it is outside the current `space`.
     """
     by_identity: dict[tuple[str, str | None], list[Search]] = defaultdict(list)
     for search in searches:
@@ -117,16 +128,18 @@ def proposals_by_search(searches: Sequence[Search], history: SweepHistory) -> di
     owned: dict[Search, list[SettingProposed]] = {search: [] for search in searches}
     for identity in list(by_identity):
         for proposed in history.proposals.get(identity, {}).values():
-            if (owner := owner_of(proposed)) and (not _waits(proposed, history) or _is_inside(owner, proposed.params)):
+            if (owner := owner_of(proposed)) and (
+                not _is_waiting_to_run(proposed, history) or _is_in_search_space(owner, proposed.params)
+            ):
                 owned[owner].append(proposed)
     return owned
 
 
-def _waits(proposed: SettingProposed, history: SweepHistory) -> bool:
+def _is_waiting_to_run(proposed: SettingProposed, history: SweepHistory) -> bool:
     return all(history.runs[id].status in ("pending", "interrupted") for id in proposed.runs if id in history.runs)
 
 
-def _is_inside(search: Search, setting: Params) -> bool:
+def _is_in_search_space(search: Search, setting: Params) -> bool:
     active = [axis for axis in search.axes if axis.applies_to(setting)]
     given = {axis.name: setting[axis.name] for axis in active if axis.name in setting and setting[axis.name] in axis}
     return len(given) == len(active) and canonical(search.fixed | given) == canonical(setting)

@@ -31,16 +31,17 @@ class Labelled(Protocol):
 
 
 class Selection:
-    """A glob picks a run by its experiment's name, the start of its id, or its, its setting's or its search's label.
+    """The runs that the globs of `--only` pick. With no glob, everything is picked.
 
-    It makes no difference whether the run existed when the command began. With no glob, everything is picked.
+    A glob can match a run's experiment name, the start of its id, its label with or without the seed, or the label of
+    its search. Runs that are created after the command began are matched in the same way.
     """
 
     def __init__(self, globs: Sequence[str] = ()) -> None:
         self.globs = tuple(globs)
 
     def picks_run(self, run: Labelled, search_label: str | None) -> bool:
-        """Returns whether any glob of `--only` matches a run's name, id or label."""
+        """Returns whether any glob matches the run's name, id or label, or its search's label."""
         if not self.globs or self.picks_name(run.name) or any(_starts_id(glob, run.id) for glob in self.globs):
             return True
         labels = [run.label, _SEED.sub("", run.label)]

@@ -1,4 +1,8 @@
-"""The values that one source gave for one metric in one attempt, and which of them begin a new report."""
+"""Stores one metric's values from one source (such as printed lines or W&B) in one attempt.
+
+The values are grouped into reports. A report is one measurement: if four ranks each log the loss at step 10, that is
+one report.
+"""
 
 import bisect
 import math
@@ -9,7 +13,7 @@ from typing import Any, NamedTuple
 
 from isorun.model.metrics import COUNTERS, OUTER_COUNTERS, Position, number
 
-_REMEMBERED = 1000  # how many recent positions to keep. No rank lags further behind
+_REMEMBERED = 1000  # how many recent positions to keep. No rank is expected to lag further behind the others
 _HAS_FOLD = 1
 _NO_NUMBER = 2
 
@@ -19,10 +23,10 @@ class Place(NamedTuple):
 
     row: int  # the index of its point in the metrics file
     position: Position  # the latest value of each counter, such as epoch and step
-    laps: int  # how often the source's counters have gone back so far
+    laps: int  # how often the source's counters have restarted so far, as when `step` returns to 0
     own_counters: Collection[str]  # the counters that were logged in the same point
-    rank: int | None  # None unless one of several ranks is known to have logged it
-    ranks: int  # how many ranks may each have printed it, if they cannot be told apart
+    rank: int | None  # the rank that logged the value, in distributed training. None if unknown, or with one process
+    ranks: int  # how many ranks print to the same log, so that each line can appear that often. Otherwise 1
 
 
 def compare(first: Position, second: Position, ignored: Collection[str] = ()) -> int | None:
@@ -60,9 +64,12 @@ class Series:
         self.values = array("d")
         self.rows = array("I")
         self.reports = array("I")  # for each value, the number of the report that it belongs to
-        self.cyclic: set[str] = set()  # counters that begin anew, such as a step within an epoch that is not logged
-        self.restarting: set[str] = set()  # the cyclic counters, and those that begin anew with an outer one
-        self._counters: dict[str, array[float]] = {}  # NaN where a counter was not known yet
+        # Counters that restarted while no outer counter rose, such as `step` when `epoch` is not logged.
+        self.cyclic: set[str] = set()
+        # All counters that have restarted, including a `step` that resets as `epoch` rises.
+        self.restarting: set[str] = set()
+        # Each counter's value at each entry of `values`. NaN where it had not been logged yet.
+        self._counters: dict[str, array[float]] = {}
         self._flags = bytearray()
         self._last_place: Place | None = None  # where the last report was made
         self._last_value: Any = None
@@ -116,14 +123,14 @@ class Series:
     def _is_first_at_its_position(self, logged: Any, place: Place) -> bool:
         """Returns whether a value begins a new report.
 
-        Of those that several ranks give for one position, only the first does.
+        When several ranks log a value at the same epoch and step, only the first value begins one.
         """
         last = self._last_place
         if last and last.own_counters and not place.own_counters and place.position == last.position:
-            return False  # a line such as `best loss 0.3`, after one that named its epoch
+            return False  # a line such as `best loss 0.3` belongs to the report before it, such as `epoch 2 loss 0.4`
         if place.rank is None and place.ranks == 1:
             return True
-        # With no rank or counter, only equal values show that lines are one report.
+        # With no rank or counter to go by, equal values in a row count as one report, up to one value for each rank.
         if place.rank is None and not place.position:
             self._equal_in_a_row = self._equal_in_a_row + 1 if logged == self._last_value else 0
             return self._equal_in_a_row % place.ranks == 0

@@ -1,4 +1,7 @@
-"""What a stage makes of a parent: its runs and searches, their params, and the parent's files that they name."""
+"""Builds the runs and searches of a stage (an experiment with `after`) for one parent run.
+
+It fills in `{parent...}` placeholders, and finds which of the parent's files they refer to.
+"""
 
 import re
 from collections.abc import Iterator
@@ -44,7 +47,11 @@ def cleaned_ancestor(experiment: Experiment, params: Params, parent: Run | None,
 
 
 def _ancestors_paths(experiment: Experiment, params: Params, parent: Run) -> Iterator[tuple[Run, str]]:
-    """Yields each ancestor whose folder the params name, with the path in it as far as that is plain text."""
+    """Yields each ancestor that a `{parent...}` placeholder refers to, with a path in its folder.
+
+    `{parent.dir}/model.pt` gives `model.pt`. The path ends at the first special character, such as `*` or `{`. An empty
+    path means the whole folder.
+    """
     resume = [list(experiment.resume.args), experiment.resume.params] if experiment.resume else []
     written = [params, list(experiment.program.words), experiment.cwd, experiment.env, resume]
     for text in texts_in(map_texts(written, lambda text: _with_parent_params(text, parent))):
@@ -52,7 +59,7 @@ def _ancestors_paths(experiment: Experiment, params: Params, parent: Run) -> Ite
             ancestor = parent
             for _ in range(placeholder[1].count(".") - 1):
                 ancestor = ancestor.parent or ancestor
-            # A program that is given the id may find the folder by it.
+            # A program that gets `{parent.id}` could find any file of that run, so the whole folder counts.
             path = _PLAIN_PATH.match(text, placeholder.end()) if placeholder[2] == "dir" else None
             yield ancestor, path[1] if path else ""
 
@@ -71,9 +78,9 @@ def seen_from_child(text: str) -> str:
 
 
 def _with_parent_params(text: str, parent: Run) -> Any:
-    """Fills in the parent's params and metrics.
+    """Replaces `{parent.params.X}` and `{parent.best.X}` in a text with their values.
 
-    Folders and ids stay placeholders, so that a run's id does not depend on where the output lies.
+    `{parent.dir}` and `{parent.id}` stay, so that a run's id does not depend on where the output folder is.
     """
 
     def value_of(placeholder: re.Match[str]) -> Any:

@@ -1,4 +1,4 @@
-"""The ranking while a sweep runs: who leads, and what searches learn from runs that may not have ended yet."""
+"""Scores runs while a sweep is going, unfinished ones included, for early stopping and searches."""
 
 import bisect
 import math
@@ -11,7 +11,7 @@ from isorun.study.best_so_far import BestSoFar
 from isorun.study.early_stop import Leader
 from isorun.study.ranking import Ranking
 
-# A run that timed out still has valid values, up to where it got.
+# The statuses whose logged values count. A run that timed out logged valid values until then.
 _HAS_TRUE_VALUES = ("ok", "pruned", "timeout")
 
 RunningCurves = dict[str, BestSoFar | None]  # by run id, as nodes report them. None for a run that has diverged
@@ -25,12 +25,12 @@ class Standings:
         self.running = running
         self._history = history
         self._objective = objective
-        self._rivals: dict[str, Hashable] = {}  # a run's id → the group in which it competes
+        self._rivals: dict[str, Hashable] = {}  # a run's id → the group of runs that early stopping compares it with
         # Each group's finished runs, the best first.
         self._finished: dict[Hashable, list[tuple[float, int, str]]] = defaultdict(list)
         # Each group's runs that have started and not ended.
         self._unfinished: dict[Hashable, dict[str, None]] = defaultdict(dict)
-        # The most reports that a finished run of each group has made.
+        # For each group, the length of a full training: the most reports of any run that was not stopped early.
         self._full_lengths: dict[Hashable, int] = defaultdict(int)
 
     def update(self, run: Run) -> None:
@@ -53,10 +53,12 @@ class Standings:
                 self._full_lengths[group] = max(self._full_lengths[group], outcome.curve.count)
 
     def score(self, id: str, *, when_stopped: bool = False) -> float | None:
-        """Returns the score that a search learns from a run: infinity if it went wrong or missed a requirement, None if
-        it has none yet.
+        """Returns a run's score for a search to learn from, or None if it has none.
 
-        `when_stopped` leaves out what it logged between the report that stopped it and the signal, which is chance.
+        The score is infinity if the run went wrong or missed a requirement of the objective.
+
+        With `when_stopped`, a run that was stopped early is scored as it stood when that was decided. What it logged
+        after that depends only on how fast the signal arrived.
         """
         run = self._history.runs.get(id)
         if not (self._objective and run) or run.status == "cancelled":
@@ -70,7 +72,11 @@ class Standings:
         return self._score_of_ended(run)
 
     def assured_score(self, id: str) -> float:
-        """Returns the score that a run has, or that it will at least have unless it goes wrong. Otherwise infinity."""
+        """Returns an ended run's score, or the worst that a running run can end with unless it fails.
+
+        That is infinity if nothing is certain yet: with `at` other than `best`, or with `require`, later values can
+        still spoil the score.
+        """
         run = self._history.runs.get(id)
         if not (self._objective and run):
             return math.inf
@@ -80,7 +86,10 @@ class Standings:
         return math.inf if score is None else score
 
     def best_of(self, ids: Iterable[str]) -> tuple[float, str] | None:
-        """Returns the score and id of the run that would rank first if all runs ended now."""
+        """Returns the best `assured_score` among these runs, with that run's id, or None.
+
+        Only runs that ended `ok` or have not ended count.
+        """
         runs = filter(None, map(self._history.runs.get, ids))
         scores = (
             (self.assured_score(run.plan.id), run.plan.id) for run in runs if run.status == "ok" or not run.has_ended
@@ -89,7 +98,10 @@ class Standings:
         return best if best and best[0] < math.inf else None
 
     def leader_for(self, id: str) -> Leader | None:
-        """Returns the best run of another setting among those that this one competes with."""
+        """Returns the run that early stopping compares this one with, or None.
+
+        That is the best run in its group, leaving out the seeds of its own setting.
+        """
         if id not in self._rivals:
             return None
         group = self._rivals[id]

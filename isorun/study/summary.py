@@ -31,7 +31,7 @@ class RunMetrics:
         self._curves = {*more_curves, objective.metric} if objective else more_curves
 
     def begin_attempt(self, file: MetricsFile, params: Container[str] = ()) -> AttemptMetrics:
-        """Returns the next attempt, to which the caller adds the file's points as they come."""
+        """Starts and returns empty metrics for the next attempt. The caller adds points as they come."""
         self._files.append(file)
         self.attempts.append(AttemptMetrics(self._curves, params))
         return self.attempts[-1]
@@ -47,12 +47,15 @@ class RunMetrics:
         self._files[-1] = structs.replace(self._files[-1], ran_to_end=True)
 
     def matched_by_patterns(self) -> set[str]:
-        """Returns the metrics that a pattern has found in some attempt that counts."""
-        counted = (attempt for at, attempt in enumerate(self.attempts) if at not in self._other_code)
+        """Returns the metrics that a `metrics` pattern has found in the log.
+
+        Attempts that ran older code than the run's last are left out.
+        """
+        counted = (attempt for at, attempt in enumerate(self.attempts) if at not in self._attempts_with_old_code)
         return {name for attempt in counted for name in attempt.names_from(FROM_LOG)}
 
     @property
-    def _other_code(self) -> list[int]:
+    def _attempts_with_old_code(self) -> list[int]:
         return [at for at, file in enumerate(self._files) if not file.ran_final_code]
 
     def curve(self, name: str | None) -> Curve:
@@ -66,7 +69,7 @@ class RunMetrics:
             goal=objective.goal if objective else None,
             window=objective.window if objective else 1,
             attempts=len(self._files),
-            other_code=self._other_code,
+            other_code=self._attempts_with_old_code,
             first_attempt=curve.first_attempt,
         )
         if not objective:
@@ -77,13 +80,13 @@ class RunMetrics:
         counted = _counted_values(curve, objective.window)
         last = None
         for reported, last in counted:
-            # Skip reports before the window is full, since the run may go on.
+            # Early stopping must not see the mean of a window that is not full yet, since more reports could follow.
             if reported.report >= objective.window or objective.window == 1:
                 so_far.add(reported.report, last)
             if not math.isnan(last) and (not best or objective.sign * (last - best_value) < 0):
                 best = reported
                 best_value = last
-        values, elsewhere = self._beside(best, curve, objective.metric) if best else (None, [])
+        values, elsewhere = self._metrics_at_best(best, curve, objective.metric) if best else (None, [])
         if values and objective.window > 1:
             values[objective.metric] = strict(best_value)
         return structs.replace(
@@ -94,12 +97,15 @@ class RunMetrics:
             mean=strict(_mean(curve, objective.window)),
             last=strict(last) if objective.window > 1 else None,
             improvements=so_far.improvements,
-            non_numbers=self._non_numbers(curve),
+            non_numbers=self._count_non_numbers(curve),
             may_repeat=curve.may_repeat,
         )
 
-    def _beside(self, best: Value, curve: Curve, metric: str) -> tuple[dict[str, Any], list[str]]:
-        """Returns the values at the best position, and the metrics that have none there."""
+    def _metrics_at_best(self, best: Value, curve: Curve, metric: str) -> tuple[dict[str, Any], list[str]]:
+        """Returns all metrics' values at the objective's best point, and the names of those left out.
+
+        A metric is left out if it changes during the run and has no value at that point.
+        """
         at = best.piece.attempt
         file = self._files[at]
         read = functools.partial(self._read, file.path)
@@ -112,16 +118,16 @@ class RunMetrics:
                 elsewhere |= self.attempts[other].varying()
         return values, sorted(elsewhere - values.keys())
 
-    def _non_numbers(self, curve: Curve) -> int:
-        other_code = self._other_code
+    def _count_non_numbers(self, curve: Curve) -> int:
+        other_code = self._attempts_with_old_code
         pieces = (piece for piece in curve.pieces if piece.attempt not in other_code)
         return sum(not piece.series.is_number(at) for piece in pieces for at in range(piece.start, piece.stop))
 
 
 def _counted_values(curve: Curve, window: int, *, with_finals: bool = True) -> Iterator[tuple[Value, float]]:
-    """Yields each value with its mean over the window.
+    """Yields each value with the mean of the last `window` reports, once there are that many.
 
-    A curve that is shorter than the window counts with its overall mean.
+    If the whole curve is shorter than the window, it yields only the last value, with the curve's mean.
     """
     if window == 1 or not curve.count:
         values = itertools.chain(curve.values(), curve.final_values() if with_finals else ())
@@ -140,7 +146,8 @@ def _counted_values(curve: Curve, window: int, *, with_finals: bool = True) -> I
 def _mean(curve: Curve, window: int) -> float | None:
     """Returns the mean of the objective's values.
 
-    Where some have a `fold`, one without is their summary, and is left out.
+    If some were logged with a `fold`, only those count: a value without one is taken to be the script's own mean over
+    the folds.
     """
     by_fold = array("d")
     others = array("d")

@@ -1,4 +1,7 @@
-"""Sets settings against a baseline. The intervals hold together, so any one verdict can be trusted."""
+"""Compares settings with a baseline, giving each a confidence interval and a verdict.
+
+The intervals are widened for the number of comparisons, so that with 95% confidence all of them are right at once.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +14,7 @@ class Comparison(NamedTuple):
     verdict: Verdict
     difference: float | None = None
     interval: tuple[float, float] | None = None
-    seeds_needed: int | None = None  # the total number for each of the two settings
+    seeds_needed: int | None = None  # how many seeds each of the two settings needs in all, roughly, to reach a verdict
 
 
 def compare_all(samples: Sequence[Sample], baseline: int, sign: int, margin: float | None) -> list[Comparison]:
@@ -31,10 +34,10 @@ def compare(sample: Sample, baseline: Sample, risk: float, sign: int, margin: fl
     if not (difference := difference_of(sample.values, baseline.values)):
         return Comparison("undecided", gap)
     low, high = difference.interval(risk)
-    # The interval came from the shared seeds only, so widen it to the gap between all seeds' means.
+    # The interval can rest on the shared seeds only, while `gap` uses all seeds. Widen it to include `gap`.
     interval = min(low, gap), max(high, gap)
     verdict = verdict_of(interval, sign, margin)
-    # A mean that has lost a seed may have lost its worst.
+    # A seed that gave no result could have been the setting's worst, so give no verdict in that setting's favour.
     favoured = {"better": [sample], "worse": [baseline], "same": [sample, baseline]}.get(verdict, [])
     if any(side.lacks_a_seed for side in favoured):
         return Comparison("undecided", gap, interval)

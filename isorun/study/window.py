@@ -1,4 +1,4 @@
-"""`objective.window`: each report counts as the mean of the last few."""
+"""The moving mean for `objective.window`, which smooths the objective over its last few reports."""
 
 import math
 from collections import deque
@@ -29,7 +29,8 @@ class MovingMean:
             self._current = []
             if len(self._earlier) == self._size:
                 self._sum -= self._earlier.popleft()
-            # Add up again now and then, or rounding errors and a NaN would stay for good.
+            # Recompute the sum now and then. Otherwise rounding errors build up, and a NaN stays after it has left the
+            # window.
             if report % self._size == 0 or not math.isfinite(self._sum):
                 self._sum = sum(self._earlier)
         self._report = report
