@@ -47,7 +47,7 @@ def sweep(
     if summary.outcome.signal:
         # Now that the runs are stopped, let the caller's own handler have the signal.
         signal.raise_signal(summary.outcome.signal)
-    # No table is printed here, and a doubtful number must not go unremarked.
+    # This call prints no results table, where warnings normally appear, so print them here.
     texts = (f"{warning.kind}: {warning.text}" for record in summary.selected for warning in record.warnings)
     if not quiet:
         for text in list(dict.fromkeys(texts))[:_MAX_WARNINGS]:

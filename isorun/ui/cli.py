@@ -49,7 +49,8 @@ class _Commands(click.Group):
     def main(self, *args: Any, **options: Any) -> NoReturn:
         _open_closed_streams()
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")  # cron's locale may lack a name's letters
+            # Under cron, the locale can be unable to encode a run's name.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             super().main(*args, **options)
         except SystemExit as leaving:
@@ -85,7 +86,8 @@ for commands in _TASKS.values():
 def _open_closed_streams() -> None:
     """Opens /dev/null for any closed standard stream.
 
-    After `>&-`, the next file opened would become stdout, even the journal.
+    If stdout is closed, as by `isorun ... >&-`, the next file opened gets its descriptor, and output could end up in
+    the journal.
     """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:

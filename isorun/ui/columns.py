@@ -16,7 +16,7 @@ from isorun.ui.numbers import show_apart, show_number
 from isorun.ui.text import short, show_status
 
 MAX_METRICS = 3
-_UNINTERESTING = 3  # metrics from this place in `_INTEREST` on are shown last
+_UNINTERESTING = 3  # a metric whose place in `_INTEREST` is this or higher is hidden if it is the same in every row
 # The first pattern that matches a metric's name gives its place among the columns. Lower comes first.
 _INTEREST = [
     (re.compile(r"(?i)runtime|second|time|flos|norm|(^|[^a-z])(lr|mfu|tokens)([^a-z]|$)|learning.rate|memory"), 3),
@@ -46,7 +46,8 @@ class Table(NamedTuple):
     columns: list[Column]
     rows: list[SeedGroup]  # each row is a single run, unless the table is grouped
     is_grouped: bool
-    shows_pruned: bool = False  # whether a setting with no finished seed shows the values of its pruned ones
+    # Whether a setting with no finished run shows the values of its runs that were stopped early.
+    shows_pruned: bool = False
 
     def values(self, row: SeedGroup) -> list[Any]:
         return [self.value(column, row) for column in self.columns]
@@ -55,7 +56,7 @@ class Table(NamedTuple):
         """Returns the value of one cell."""
         if column.of_row:
             return column.of_row(row)
-        return _of_setting(column, row, self.shows_pruned) if self.is_grouped else column.value(row.records[0])
+        return _cell_over_seeds(column, row, self.shows_pruned) if self.is_grouped else column.value(row.records[0])
 
     def grid(self) -> Grid:
         """Returns the table with each cell as text."""
@@ -84,30 +85,33 @@ def _show_in_unit(value: Any, show: Callable[[Any], str]) -> str:
 def metric_names(records: Iterable[Record], objective: Objective | None) -> list[str]:
     """Returns the metrics other than the objective: validation and test metrics first, and counters last."""
     names = dict.fromkeys(name for record in records for name in record.metrics)
-    return sorted((name for name in names if not objective or name != objective.metric), key=_place_of)
+    return sorted((name for name in names if not objective or name != objective.metric), key=_column_order_of)
 
 
 def telling_metrics(records: Sequence[Record], results: Results) -> list[str]:
-    """Returns `metric_names` without copies of params, or counters and the like that are the same in every row."""
+    """Returns the names from `metric_names` that are worth a column.
+
+    It leaves out a metric that only repeats a param, and a counter, timing or the like that is the same in every row.
+    """
     shown = [results.shown_metrics(record) for record in records]
 
     def says_nothing(name: str) -> bool:
         pairs = [(metrics.get(name), record.used.get(name)) for metrics, record in zip(shown, records, strict=True)]
         is_constant = len(records) > 1 and all(value in (None, pairs[0][0]) for value, _ in pairs)
         is_param = all(value in (None, param) for value, param in pairs)
-        return is_param or (is_constant and _place_of(name) >= _UNINTERESTING)
+        return is_param or (is_constant and _column_order_of(name) >= _UNINTERESTING)
 
     return [name for name in metric_names(records, results.objective) if not says_nothing(name)]
 
 
-def _place_of(name: str) -> int:
+def _column_order_of(name: str) -> int:
     return 4 if name in COUNTERS else next((place for words, place in _INTEREST if words.search(name)), 2)
 
 
 def make_table(rows: list[SeedGroup], results: Results, names: Sequence[str], *, is_grouped: bool) -> Table:
-    """Builds a table with the named columns, or the usual ones.
+    """Builds a table with the columns in `names`, or with the default ones if that is empty.
 
-    Status and warnings are added where there is something to say.
+    A status column is added if any run is not `ok`, and a warnings column if any run has a warning.
     """
     records = [record for row in rows for record in row.records]
     known = known_columns(records, results)
@@ -171,7 +175,7 @@ def known_columns(records: Sequence[Record], results: Results) -> dict[str, Colu
 
 
 def with_dotted_names(params: Params) -> Params:
-    """Adds each item of a mapping, as in `model.name`."""
+    """Returns the params plus a dotted name for each nested one: {model: {name: x}} adds `model.name`."""
     found = dict(params)
     for name, value in params.items():
         if isinstance(value, dict):
@@ -195,7 +199,7 @@ def _key_of(name: str, known: dict[str, Column]) -> str:
     return found[0]
 
 
-def _of_setting(column: Column, group: SeedGroup, shows_pruned: bool) -> Any:
+def _cell_over_seeds(column: Column, group: SeedGroup, shows_pruned: bool) -> Any:
     averaged = group.finished or [record for record in group.records if shows_pruned and record.status == "pruned"]
     values = list(map(column.value, averaged if column.is_averaged else group.records))
     if column.key == "count":

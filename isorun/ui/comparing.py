@@ -1,4 +1,4 @@
-"""What is compared when there may be several sweeps: by which metric, and which of their settings."""
+"""Chooses the metric and the settings to compare, for one sweep or several."""
 
 import re
 
@@ -19,7 +19,7 @@ _HIGHER_IS_BETTER = re.compile(
 
 
 def usual_goal(metric: str) -> str | None:
-    """Returns "min" or "max" if the metric's name tells."""
+    """Guesses the goal from a metric's name: "min" for `loss`, "max" for `accuracy`, None if unknown."""
     if _LOWER_IS_BETTER.search(metric):
         return "min"
     return "max" if _HIGHER_IS_BETTER.search(metric) else None
@@ -47,7 +47,11 @@ def common_objective(found: dict[str, Results], metric: str | None = None, goal:
 def contenders_across(
     found: dict[str, Results], metric: str | None = None, baseline: str | None = None
 ) -> list[Contender]:
-    """Returns the settings to compare, all from one stage: the baseline's, or else the last that has several."""
+    """Returns the settings to compare, from one stage.
+
+    That is the last stage with two or more settings, preferring one that contains `baseline`. With `--only`, stages are
+    not kept apart. A sweep without stages is compared with the last stage of one that has them.
+    """
     by_stage: dict[str, list[Contender]] = {}
     for results in found.values():
         for records in tables.by_stage(results.selected(results.records()), results):

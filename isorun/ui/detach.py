@@ -1,4 +1,7 @@
-"""`--detach`: the sweep goes on in a session of its own, once it is sure to run."""
+"""`--detach`: moves the sweep to the background, so that it outlives the terminal.
+
+The command returns only once the sweep has started without error.
+"""
 
 import os
 import signal
@@ -12,26 +15,30 @@ LOG = "sweep.log"
 
 
 class Detached:
-    """The sweep's new process under `--detach`. The one that the shell started waits for `let_go`, and exits."""
+    """Forks when it is created, and only the child, which runs the sweep, returns.
+
+    The parent, which the shell started, exits when the child calls `let_go` or ends.
+    """
 
     def __init__(self) -> None:
         ready, self._ready_sender = os.pipe()
         sys.stdout.flush()
         if sweep := os.fork():
             os.close(self._ready_sender)
-            sys.exit(_wait_for(sweep, ready))
+            sys.exit(_wait_until_detached(sweep, ready))
         os.close(ready)
         os.setsid()
-        # The processes that the sweep starts must not inherit the caller's streams: a pipe would stay open all night.
+        # Child processes must not inherit the caller's stdout and stderr, or a reader such as `$(isorun sweep -d)`
+        # would wait until they had all ended.
         sys.stdout, sys.stderr = _private_copy(sys.stdout), _private_copy(sys.stderr)
         with open(os.devnull, "r+b") as nothing:
             for standard in (0, 1, 2):
                 os.dup2(nothing.fileno(), standard)
 
     def let_go(self, output: Path) -> None:
-        """Moves the output from the terminal to the log.
+        """Redirects the output from the terminal to sweep.log, and lets the parent process exit.
 
-        It waits until now so that errors in starting show on the terminal.
+        Call it once the sweep has started, so that start-up errors still show on the terminal.
         """
         try:
             with open(output / LOG, "ab") as log:
@@ -58,7 +65,7 @@ def _private_copy(stream: TextIO) -> TextIO:
     return open(os.dup(stream.fileno()), "w", buffering=1, encoding=stream.encoding, errors=stream.errors)
 
 
-def _wait_for(sweep: int, ready: int) -> int:
+def _wait_until_detached(sweep: int, ready: int) -> int:
     for number in stop_signals_not_ignored():
         signal.signal(number, lambda number, _: os.kill(sweep, number))
     if os.read(ready, 1):

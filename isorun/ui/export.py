@@ -21,7 +21,10 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def write_json(items: Iterable[dict[str, Any]], out: TextIO, with_history: Results | None = None) -> None:
-    """Writes a JSON list with one item a line, so that it streams and still greps."""
+    """Writes a JSON list with one item on each line, so that it can be streamed and searched with grep.
+
+    With `with_history`, each item also gets all the values that its run logged.
+    """
     out.write("[")
     for at, item in enumerate(items):
         text = f"{',' if at else ''}\n{json.dumps(item, allow_nan=False)}"
@@ -103,7 +106,7 @@ def table_as_json(table: Table) -> Iterator[dict[str, Any]]:
 
 
 def write_table(table: Table, out: TextIO) -> None:
-    """Writes a table as CSV, where each part of a mean has a column."""
+    """Writes a table as CSV. A column averaged over seeds becomes three: mean, deviation and count."""
     is_split = [table.is_grouped and column.is_averaged for column in table.columns]
 
     def split(value: Any) -> Iterable[Any]:

@@ -25,11 +25,12 @@ _POLL_SECONDS = 0.1
 
 
 def join(file: str, sweep: Sweep, call: Call) -> Answer:
-    """Hands a call's runs to a sweep, and returns once the journal has them.
+    """Hands the runs of an `isorun run` to the running sweep, or starts a sweep in the background.
 
-    If it answers "later", a process waits to start them.
+    It returns once the runs are in the journal. The exception is the answer "later": the running sweep takes no more
+    runs, so a background process will start them when it has ended.
 
-    Raises UsageError if the sweep refuses them, and FatalError if the machine is in the way.
+    Raises UsageError if the sweep refuses the runs, and FatalError if it fails for another reason.
     """
     answer = _ask_running_sweep(sweep.output, call)
     if not answer or answer.outcome == "later":
@@ -64,13 +65,14 @@ def _start_in_background(file: str, sweep: Sweep, call: Call, *, is_answered: bo
 
 
 class _Background:
-    """The forked process. It becomes the sweep, unless another one takes the runs first."""
+    """The background process that runs the sweep, or passes the runs to a sweep that started first."""
 
     def __init__(self, file: str, sweep: Sweep, call: Call, pipe: int) -> None:
         self._file = os.path.abspath(file)
         self._output = sweep.output
         self._call = call
-        self._sweep: Sweep | None = sweep  # the sweep file as it was at the call
+        # The sweep as `isorun run` loaded it. None once the caller has its answer; then the file is read again.
+        self._sweep: Sweep | None = sweep
         self._pipe: int | None = pipe
 
     def serve(self, *, is_answered: bool) -> NoReturn:

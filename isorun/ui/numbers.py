@@ -1,4 +1,4 @@
-"""Numbers in a table: with digits that suit their spread, and enough of them to tell the rows apart."""
+"""Formats numbers for tables, with digits that suit their deviation and tell the rows apart."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def show_apart(values: Sequence[Any]) -> list[str]:
         f"{mean:.12g}" if isinstance(mean := getattr(value, "mean", value), float) else str(mean) for value in first
     }
     for extra in range(_MAX_EXTRA_DIGITS + 1):
-        if len({_as_read(show_number(value, extra)) for value in first}) >= len(exact):
+        if len({_bare_number(show_number(value, extra)) for value in first}) >= len(exact):
             break
     return [show_number(value, extra) for value in values]
 
@@ -49,7 +49,7 @@ def _to_two_digits(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def _as_read(text: str) -> str:
-    """Returns a number's text without trailing zeros, since 0.50 and 0.5 look equal to a reader."""
+def _bare_number(text: str) -> str:
+    """Returns a cell's number without its `± deviation` and trailing zeros, so that 0.50 equals 0.5."""
     mean = text.partition(" ")[0]
     return mean.rstrip("0").rstrip(".") if "." in mean and "e" not in mean else mean

@@ -10,7 +10,10 @@ from isorun.ui.columns import MAX_METRICS, Column, Table, known_columns, telling
 
 
 def overview_rows(records: Sequence[Record], results: Results, *, each_run: bool) -> tuple[list[SeedGroup], bool]:
-    """Returns the rows, and whether they are settings. Single runs keep their order."""
+    """Returns the table's rows, and whether each row is a setting with its seeds rather than one run.
+
+    Rows of single runs keep the order of `records`.
+    """
     if not each_run and any(map(results.has_seed, records)):
         groups = by_seed(records, results)
         if any(len(group.all_seeds) > 1 for group in groups):

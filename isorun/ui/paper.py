@@ -1,4 +1,4 @@
-"""Tables as Markdown and LaTeX, in which users' text stays text."""
+"""Writes tables as Markdown and LaTeX, with special characters in the cells escaped."""
 
 import re
 from collections.abc import Callable, Iterator

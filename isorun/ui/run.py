@@ -1,4 +1,4 @@
-"""What `isorun sweep` and `isorun.sweep` both do around the engine: their settings, the summary and `notify`."""
+"""Code shared by `isorun sweep` and `isorun.sweep`: option overrides, the summary and `notify`."""
 
 import dataclasses
 import io
@@ -45,15 +45,17 @@ class SweepSummary(Struct, frozen=True):
 
     @property
     def news(self) -> list[Record]:
-        """Returns the runs whose failures and warnings this start of the sweep should print, so that each is printed
-        once.
+        """Returns the runs whose failures and warnings are new since this command began.
+
+        `--quiet` prints only these, so that a sweep that cron restarts does not repeat old ones.
         """
         ended = [record for record in self.selected if record.status not in ("pending", "interrupted")]
         ours = [record for record in ended if record.id in self.outcome.worked_on]
         earlier = [
             record for record in ended if record.status in ENDED_WELL and record.id not in self.outcome.worked_on
         ]
-        # These warnings are new for the earlier runs only if all of them now have one.
+        # A new run can give earlier runs one of these warnings, for example by using other code. If only some earlier
+        # runs have it, it is taken to have been printed before.
         if ours:
             for kind in ("code_changed", "environment_changed", "no_objective"):
                 if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):
@@ -85,7 +87,11 @@ class SweepSummary(Struct, frozen=True):
 
     @property
     def seconds_for_output(self) -> float | None:
-        """Returns how long a terminal that takes no output is waited for. A pager may take as long as it likes."""
+        """Returns how long to wait for blocked output before exiting, or None for no limit.
+
+        Output blocks when, say, a pager is not reading. Only a sweep that was stopped or has a time limit gives up on
+        it.
+        """
         if self.outcome.signal or self.outcome.stopped_early:
             return LAST_OUTPUT_SECONDS
         return max(LAST_OUTPUT_SECONDS, self.ends_at - time.monotonic()) if self.ends_at < math.inf else None
@@ -94,9 +100,9 @@ class SweepSummary(Struct, frozen=True):
 def run_and_report(
     plan: Sweep, options: SweepOptions, terminal: Terminal, print_summary: Callable[[SweepSummary], None] | None = None
 ) -> SweepSummary:
-    """Runs a sweep, prints its summary, and then notifies.
+    """Runs a sweep, prints its summary, and then runs the sweep file's `notify` command.
 
-    The summary comes first, since `notify` may hang or be killed.
+    The summary comes first, since `notify` could hang or be killed.
     """
     ends_at = time.monotonic() + (options.seconds or math.inf)
     outcome = run_sweep(plan, options, terminal)

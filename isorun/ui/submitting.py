@@ -51,12 +51,16 @@ def one_call_at_a_time(file: Path) -> Iterator[None]:
         yield
     finally:
         with contextlib.suppress(OSError):
-            fcntl.flock(folder, fcntl.LOCK_UN)  # a fork of this process shares the descriptor
+            # Unlock explicitly: closing is not enough while a forked sweep has the same descriptor.
+            fcntl.flock(folder, fcntl.LOCK_UN)
         os.close(folder)
 
 
 def prepare(options: CallOptions, file: Path) -> Submission:
-    """Checks the call and the file, and writes nothing."""
+    """Returns the experiment of an `isorun run`, checked and added to the sweep file's text.
+
+    Nothing is saved yet.
+    """
     text = SweepText(file)
     if metric := options.min or options.max:
         text.set_objective(metric, "min" if options.min else "max")
@@ -102,7 +106,10 @@ class _Draft:
         return self._file.parent.resolve()
 
     def load_with(self, keys: dict[str, Any], *, is_alone: bool = True) -> tuple[Sweep, list[Experiment]]:
-        """Returns the sweep with these keys added as an experiment, and the experiments that they made."""
+        """Loads the sweep with `keys` as a new experiment, and returns it and the experiments made of them.
+
+        With `is_alone`, the file's other experiments are left out, unless `keys` has `after`.
+        """
         problems = Problems(str(self._file))
         others = [] if is_alone and "after" not in keys else self._listed
         listed = YamlNode([*others, from_python(keys, problems)], 0)
@@ -116,7 +123,7 @@ class _Draft:
 
 
 class _Versions:
-    """Tells whether the code is that of an earlier call."""
+    """Chooses an experiment's `version` by comparing today's code with that of earlier `isorun run`s."""
 
     def __init__(self, draft: _Draft, alone: Sweep, history: SweepHistory, code: CodeAtCall) -> None:
         self._draft = draft
@@ -126,7 +133,10 @@ class _Versions:
         self._earlier = [_keys_of(node) for node in reversed(draft.experiments) if "code" in node.value]
 
     def choose(self, keys: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-        """Returns the keys with their `version` and `code`, and whether the file lacks that experiment."""
+        """Returns the experiment's keys with `version` and `code` added, and whether it is new to the file.
+
+        Unchanged code keeps its earlier version, and changed code gets the next number.
+        """
         ours = {"code", *([] if "version" in keys else ["version"])}
         wanted = canonical(keys)
         repeats = (
@@ -147,17 +157,19 @@ class _Versions:
         return keys | {"version": version, "code": self._code.fingerprint}, True
 
     def _is_same(self, fingerprint: str, *, is_tried: bool) -> bool:
-        """Returns whether today's code is the same as this version.
+        """Returns whether today's code is the same as the saved code with this fingerprint.
 
-        Only with `is_tried` are the files compared one by one.
+        If the fingerprints differ and `is_tried` is set, the files are compared one by one, ignoring those that runs
+        write.
         """
         if fingerprint == self._code.fingerprint:
             return True
         return is_tried and self._code.equals(self._archive.manifest(fingerprint))
 
     def _has_used_no_edited_file(self, keys: dict[str, Any]) -> bool:
-        """Returns whether all its runs have ended well, and no file that they used has changed, such as after a new
-        plot.py.
+        """Returns whether an earlier experiment's runs all ended well and used no file changed since.
+
+        So adding or editing an unrelated file, such as plot.py, does not repeat them.
         """
         sweep, own = self._draft.load_with(keys)
         identities = {experiment.identity_hash for experiment in own}

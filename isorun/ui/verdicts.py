@@ -36,19 +36,25 @@ class Contender(NamedTuple):
 
     @property
     def flaws(self) -> str:
-        """Returns why it ranks lower than its mean would have it."""
+        """Returns why this setting ranks below ones with a worse mean, such as "lost a seed". Empty if there is no
+        reason.
+        """
         flaws = {"lost a seed": self.sample.lacks_a_seed, "misses `require`": self.sample.misses_a_requirement}
         return " and ".join(flaw for flaw, applies in flaws.items() if applies)
 
 
 class Conclusion(NamedTuple):
     sentence: str
-    # Each setting against the winner, which comes first. Empty without seeds.
+    # Each setting with its comparison to the winner, starting with the winner itself. Empty if no setting has several
+    # finished seeds.
     compared: list[tuple[Contender, Comparison]]
 
 
 def contenders_among(records: Sequence[Record], results: Results, metric: str | None = None) -> list[Contender]:
-    """Returns the settings that have a finite mean, in the order of the ranking. `metric` replaces the objective."""
+    """Returns the settings that have a finite mean, in the order of the ranking.
+
+    The means are of `metric` if it is given, and otherwise of the objective.
+    """
     by_id = {record.id: record for record in records}
     evidence = Evidence(results.sweep_history, results.ranking)
 
@@ -73,7 +79,10 @@ def conclusion_about(contenders: Sequence[Contender], sequel: str = "") -> Concl
 
 
 def conclusions(stages: Sequence[Sequence[Record]], results: Results) -> Iterator[Conclusion]:
-    """Yields the verdict of each table that has one. A stage that confirms a search speaks for that search too."""
+    """Yields a verdict for each stage that has settings to compare.
+
+    A stage gets none if a later stage repeats its best settings, since the later verdict replaces it.
+    """
     if not results.objective:
         return
     confirmed = {
@@ -100,7 +109,10 @@ def left_out(records: Sequence[Record], contenders: Sequence[Contender], results
 
 
 def _against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
-    """Compares each setting with the first, using their race's margin if they had one."""
+    """Compares each setting with the first, which is the winner.
+
+    If the winner's experiment is a race with a `margin`, a difference within that margin counts as none.
+    """
     results = contenders[0].results
     assert results.objective
     planned = results.planned.get(contenders[0].group.records[0].id)
@@ -110,7 +122,7 @@ def _against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
 
 def _describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comparison]) -> str:
     winner, *others = contenders
-    # A setting that misses `require` is no rival to the winner, whatever its mean.
+    # A setting that fails the objective's `require` limits cannot win, so the winner need not beat it.
     rivals = [pair for pair in zip(others, comparisons[1:], strict=True) if _is_rival(pair[0], winner)]
     who = f"`{winner.title}`"
     if winner.sample.misses_a_requirement:

@@ -1,4 +1,4 @@
-"""Follows a sweep from its output folder until some of its runs have ended."""
+"""Watches a sweep's output folder until all its runs, or those of one `isorun run`, have ended."""
 
 import math
 import os
@@ -24,13 +24,13 @@ _GAP_SECONDS = 1.5  # how long to allow for a queued sweep to start, or for a sa
 
 class Waiter:
     def __init__(self, open_results: Callable[[], Results], call: Call | None) -> None:
-        """Waits for the runs of `call`, or for all runs if it is None."""
+        """Sets up waiting for the runs that one `isorun run` call added, or for all runs if `call` is None."""
         self._open = open_results
         self._call = call
         self.results = open_results()
         self._journal = JournalReader(self.results.output)
         # How many starts and endings of each run have been shown.
-        self._shown = {run.plan.id: _news_count(run) for run in self.results.runs}
+        self._shown = {run.plan.id: _count_starts_and_ends(run) for run in self.results.runs}
 
     @property
     def records(self) -> list[Record]:
@@ -56,9 +56,10 @@ class Waiter:
         return int(bool(has_no_parents) or any(record.status not in ENDED_WELL for record in self.records))
 
     def wait(self, seconds: float | None, terminal: Terminal | None = None, *, is_later: bool = False) -> None:
-        """Waits until the runs have ended, `seconds` have passed, or no sweep is at work on them.
+        """Waits until the runs have ended, `seconds` have passed, or no running sweep is going to run them.
 
-        `is_later` means that the next sweep will be.
+        `is_later` means that the running sweep takes no more runs, so these are queued for the sweep that starts after
+        it. The wait then continues across that change.
         """
         output = self.results.output
         give_up_at = time.monotonic() + (math.inf if seconds is None else seconds)
@@ -77,12 +78,13 @@ class Waiter:
                     terminal.show(saved[0])
             open_runs = [run.plan for run in ours if not run.has_ended]
             seen_at = now if holder else seen_at
-            is_left_out = saved and not is_later and self._are_left_out(open_runs, saved[0])
+            is_left_out = saved and not is_later and self._are_all_held_back_or_unselected(open_runs, saved[0])
             idle_since = min(idle_since, now) if is_left_out else math.inf
             if now > min(seen_at, idle_since) + _GAP_SECONDS:
                 break
-            # Reading the results takes longer, so it is done only once they may be complete.
-            if not open_runs and checked != (news := sum(map(_news_count, ours))):
+            # Loading the results is slower than reading the journal, so do it only when the journal shows that all our
+            # runs have ended.
+            if not open_runs and checked != (news := sum(map(_count_starts_and_ends, ours))):
                 self.results = self._open()
                 checked = news
                 has_ended = self.has_ended
@@ -93,7 +95,7 @@ class Waiter:
         if terminal:
             self._print_progress([run for run in self.results.runs if self._is_ours(run.plan)], terminal)
 
-    def _are_left_out(self, plans: list[RunPlanned], status: StatusSnapshot) -> bool:
+    def _are_all_held_back_or_unselected(self, plans: list[RunPlanned], status: StatusSnapshot) -> bool:
         if not (plans and (status.only or status.held_back)):
             return False
         selection = Selection(status.only)
@@ -106,7 +108,7 @@ class Waiter:
 
     def _print_progress(self, runs: list[RunHistory], terminal: Terminal) -> None:
         for run in runs:
-            for news in range(self._shown.get(run.plan.id, 0), _news_count(run)):
+            for news in range(self._shown.get(run.plan.id, 0), _count_starts_and_ends(run)):
                 attempt = run.attempts[news // 2]
                 start, end = attempt.start, attempt.end
                 if news % 2 == 0:
@@ -114,9 +116,9 @@ class Waiter:
                     terminal.report(RunStarted(run.plan, Place(None, start.gpus), news // 2 + 1, reason))
                 elif end:
                     terminal.report(RunEnded(run.plan, end, attempt.seconds, bool(start.gpus), attempt.stopped_by))
-            self._shown[run.plan.id] = _news_count(run)
+            self._shown[run.plan.id] = _count_starts_and_ends(run)
 
 
-def _news_count(run: RunHistory) -> int:
+def _count_starts_and_ends(run: RunHistory) -> int:
     """Returns how many attempts of a run have started, plus how many have ended."""
     return 2 * len(run.attempts) - (run.status == "running")

@@ -38,8 +38,8 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
         raise UsageError(f"{file}: without an `objective` no run is the best; add one, or pass --keep 0")
     sweep_text = canonical(read_tree(Path(file), Problems(file)).plain())
     with contextlib.ExitStack() as held:
-        # Holding the lock keeps --retry-failed from starting meanwhile. If a sweep holds it, that sweep is
-        # asked instead.
+        # Opening the journal takes the output folder's lock, so no sweep can start and retry a run while its files are
+        # deleted. If a running sweep has the lock, it is asked to record the deletions.
         own_journal = None
         with contextlib.suppress(AlreadyRunning):
             if yes and (sweep.output / journal.NAME).exists():
@@ -49,7 +49,7 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
             print_message(f"The runs of {', '.join(sorted(awaited))} stay, since a later stage may need them.")
         found = list(cleaning.find_deletable(results, keep, [glob.rstrip("/") for glob in files], sweep_text))
         if yes and found:
-            found = _record(found, own_journal) if own_journal else _have_sweep_record(found, results)
+            found = _record(found, own_journal) if own_journal else _ask_sweep_to_record(found, results)
         rows = [
             [
                 deletable.record.id[:8],
@@ -81,7 +81,7 @@ def _record(found: list[Deletable], own_journal: Journal) -> list[Deletable]:
     return found
 
 
-def _have_sweep_record(found: list[Deletable], results: Results) -> list[Deletable]:
+def _ask_sweep_to_record(found: list[Deletable], results: Results) -> list[Deletable]:
     """Asks the running sweep to journal the deletions, and returns those that it has agreed to."""
     paths = {deletable.record.id: deletable.outermost for deletable in found}
     if holder := lock.live_holder(results.output):

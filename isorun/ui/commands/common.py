@@ -19,7 +19,8 @@ from isorun.ui.terminal.hints import objective_hint
 from isorun.ui.text import printable
 
 _MAX_REMARKS = 30
-_PATH = click.Path(readable=False)  # a Path type gives shell completion. A wrong path gets our own message
+# click.Path is only for shell completion. isorun checks the path itself, with its own error message.
+_PATH = click.Path(readable=False)
 only_option = click.option(
     "--only", metavar="GLOB", multiple=True, help="Only runs whose name, label or id matches. May be repeated."
 )
@@ -31,7 +32,10 @@ target_argument = click.argument("target", metavar="[FILE|DIR]", type=_PATH, def
 
 
 def run_argument(*, required: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds a RUN argument to a command, after its optional argument for the sweep."""
+    """Returns a decorator that adds a RUN argument after a command's optional FILE argument.
+
+    If only one word is given, `lookup.split_target` decides whether it names the sweep or the run.
+    """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
@@ -72,7 +76,7 @@ def print_table(
     each_run: bool = False,
 ) -> None:
     click.echo("\n".join(tables.results_table(records, found, most, also, top, each_run=each_run)))
-    # A stage that tests need not log the objective.
+    # Give the hint only if no run of the whole sweep has the objective, since a test stage need not log it.
     if objective_hint(records, found) and (hint := objective_hint(found.records(), found)):
         print_message(*hint)
 
@@ -89,7 +93,10 @@ def print_stages(
 
 
 def _print_columns(table: Table, found: Results, form: str) -> None:
-    """Prints one table. Failures and warnings go to stderr, unless the table is for a terminal."""
+    """Prints one table, then its runs' failures and warnings.
+
+    Those go to stderr, except with `--format table`.
+    """
     if form == "json":
         export.write_json(export.table_as_json(table), sys.stdout)
     elif form == "csv":

@@ -57,7 +57,8 @@ def compare(
         logged = {name for results in found.values() for run in results.runs for name in run.last_metrics}
         raise UsageError(f"no finished run has a number for `{objective.metric}`{suggest(objective.metric, logged)}")
     source_of = {id(results): source for source, results in found.items()}
-    # Pick the baseline by the objective, since picking it by a test metric would bias that metric.
+    # The first row is the default baseline. For one sweep with --metric, keep the objective's order: choosing the best
+    # by a test metric would make that metric look too good.
     if not is_another or len(found) > 1 or not contenders[0].results.objective:
         contenders.sort(key=lambda contender: (contender.sample.tier, objective.sign * (contender.sample.mean or 0)))
     at = _find_baseline(contenders, source_of, baseline) if baseline else 0
@@ -154,7 +155,7 @@ def _comparison_grid(
                 difference,
                 interval,
                 row["verdict"],
-                _needed(row, contender.sample, baseline.sample),
+                _needed_to_decide(row, contender.sample, baseline.sample),
             ]
         )
     titles = ["source", "setting", "seeds", objective.metric, "difference", "95% interval", "verdict", "to decide"]
@@ -163,8 +164,8 @@ def _comparison_grid(
     return Grid([titles[at] for at in kept], [[row[at] for at in kept] for row in cells], numbers)
 
 
-def _needed(row: dict[str, Any], sample: Sample, baseline: Sample) -> str:
-    """Returns text that says what would decide an undecided comparison."""
+def _needed_to_decide(row: dict[str, Any], sample: Sample, baseline: Sample) -> str:
+    """Returns the "to decide" cell: what an undecided comparison needs, such as "about 3 more seeds"."""
     if row["verdict"] != "undecided" or sample.misses_a_requirement:
         return ""
     if row["seeds_needed"]:

@@ -49,7 +49,10 @@ def debug(file: str, run: str, devices: str | None, output: str | None) -> None:
 
 
 def _take_gpus(gpus: NodeGpus, sweep: Sweep, experiment: Experiment, *, is_chosen: bool) -> list[str]:
-    """Leases GPUs for the run, so that no sweep starts another there. GPUs that the user has named need not be free."""
+    """Reserves GPUs for the run, so that no sweep starts a run on them, and returns their UUIDs.
+
+    `is_chosen` means that the user named GPUs with --devices. Those are used even if they are busy.
+    """
     if gpus.driver_fault and experiment.gpus != 0:
         raise FatalError(f"the NVIDIA driver does not work ({gpus.driver_fault}); check `nvidia-smi`")
     wanted = gpus_of(experiment, has_gpus=bool(gpus.by_uuid))

@@ -21,7 +21,8 @@ from isorun.ui.commands.common import file_argument, run_argument
 from isorun.ui.text import printable, short, show_status
 
 _SWEEP_FILE = "repeat.yaml"
-# Only these values of a variable are exported, since any other may be an API key.
+# An environment variable is exported only if its value is a short number, a boolean, or a placeholder such as
+# `{run_dir}/out`. Anything else could be an API key.
 _NO_SECRET = re.compile(r"(?i)[\d.,]{0,8}|true|false|\{[\w.]+\}(/[\w./-]*)?")
 _KEYS_AS_WRITTEN = ("version", "switches", "flags", "seed_param", "gpus", "ranks", "wandb_config")
 
@@ -52,7 +53,7 @@ def export(file: str, run: str, out: Path) -> None:
     requirements = "".join(f"{name}=={version}\n" for name, version in sorted(packages.items()) if name != "python")
     _write(out / "requirements.txt", requirements.encode())
     if not planned.experiment.program.pickled:
-        _write(out / workdir / _SWEEP_FILE, f"{as_yaml(_sweep_of(planned, record, sweep))}\n".encode())
+        _write(out / workdir / _SWEEP_FILE, f"{as_yaml(_sweep_file_for(planned, record, sweep))}\n".encode())
     left_out = [used.path for used in files if used.contents is None]
     _write(out / "README.md", "\n\n".join(_readme(record, results, workdir, left_out)).encode() + b"\n")
     click.echo(
@@ -77,8 +78,11 @@ def _write(path: Path, contents: bytes) -> None:
     path.write_bytes(contents)
 
 
-def _sweep_of(run: Run, record: Record, sweep: Sweep) -> dict[str, Any]:
-    """Returns a sweep file for just this run, with the batch that it really got."""
+def _sweep_file_for(run: Run, record: Record, sweep: Sweep) -> dict[str, Any]:
+    """Returns the contents of a sweep file that repeats just this run.
+
+    It has the params that the run really used, such as a batch size reduced after an out-of-memory error.
+    """
     experiment = run.experiment
     program = run.experiment.program
 
@@ -125,7 +129,10 @@ def _sweep_of(run: Run, record: Record, sweep: Sweep) -> dict[str, Any]:
 
 
 def _readme(record: Record, results: Results, workdir: Path, left_out: list[str]) -> Iterator[str]:
-    """Yields its paragraphs. All of the user's text is in code blocks, where it stays text."""
+    """Yields the paragraphs of the export's README.md.
+
+    The user's text goes in code blocks, so that it is not read as Markdown.
+    """
     assert results.sweep
     attempt = record.attempts[-1]
     experiment = results.planned[record.id].experiment

@@ -31,7 +31,8 @@ def logs(target: str, run: str, follow: bool, attempt: int | None) -> None:
     journal = JournalReader(found.output)
 
     def look() -> tuple[Record, bool]:
-        # Checked before reading the journal, so that a sweep's last ending is not missed.
+        # Check the lock before reading the journal. In the other order, the sweep could record the run's end and exit
+        # in between, and that end would be missed.
         is_live = bool(lock.live_holder(found.output))
         now = Results(found.output, history=journal.update())
         return now.record(now.sweep_history.runs.get(chosen.plan.id, chosen)), is_live or now.live

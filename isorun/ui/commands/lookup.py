@@ -20,7 +20,10 @@ DEFAULT_FILE = "isorun.yaml"
 
 
 def split_target(words: Sequence[str]) -> tuple[str, Sequence[str]]:
-    """Returns the sweep file or output folder, which may have been left out, and the words after it."""
+    """Splits the arguments into the sweep file or output folder, and the rest.
+
+    If the first argument names neither, the file is isorun.yaml.
+    """
     if words and (words[0].endswith((".yaml", ".yml", ".json")) or "/" in words[0] or _is_sweep(words[0])):
         is_label = "=" in words[0] and not os.path.exists(words[0])
         if not is_label:
@@ -29,7 +32,7 @@ def split_target(words: Sequence[str]) -> tuple[str, Sequence[str]]:
 
 
 def _is_sweep(word: str) -> bool:
-    """Returns whether a word names a sweep file or an output folder, and not just any folder of the project."""
+    """Returns whether a word names an existing file, or an output folder (one with a journal)."""
     return os.path.isfile(word) or os.path.isfile(Path(word, journal.NAME))
 
 
@@ -53,9 +56,9 @@ def open_results(target: str, only: Sequence[str] = ()) -> Results:
 
 
 def open_several(targets: Sequence[str], only: Sequence[str]) -> dict[str, Results]:
-    """Opens the results of several sweeps.
+    """Opens the results of several sweeps, keyed by the file or folder that named each.
 
-    A glob of `only` need pick something in just one of them. A sweep that is named twice counts once.
+    Each glob of `only` must match a run in at least one of them. A sweep that is named twice counts once.
     """
     if len(targets) < 2:
         return {target: open_results(target, only) for target in targets or [DEFAULT_FILE]}
@@ -71,8 +74,9 @@ def open_several(targets: Sequence[str], only: Sequence[str]) -> dict[str, Resul
 
 
 def open_running(target: str) -> Results:
-    """Opens results as `open_results` does, but also if the sweep file is half edited, so that its sweep can still be
-    stopped.
+    """Opens results like `open_results`, but from the output folder if the sweep file is invalid.
+
+    So a running sweep can still be stopped while its file is being edited.
     """
     try:
         return open_results(target)
@@ -81,7 +85,10 @@ def open_running(target: str) -> Results:
 
 
 def find_output(target: str) -> tuple[str | None, Path]:
-    """Returns the sweep file if it is one, and the output folder, even of a running sweep whose file is half edited."""
+    """Returns the sweep file (None if `target` is a folder) and the output folder.
+
+    If the file is invalid, as in the middle of an edit, it looks for a running sweep that was started from that file.
+    """
     if folder := _output_folder(target):
         return None, folder
     try:
@@ -106,7 +113,10 @@ def _output_folder(target: str) -> Path | None:
 
 
 def find_run(results: Results, wanted: str, *, prefer_started: bool = True) -> RunHistory:
-    """Finds a run by name, by label or by the start of its id. Of several, the only one that has started will do."""
+    """Returns the one run with this name, label or start of an id. Raises UsageError otherwise.
+
+    With `prefer_started`, if several match and only one of them has started, it returns that one.
+    """
     found = find_runs(results, wanted)
     found = [run for run in found if run.attempts and prefer_started] or found
     if len(found) > 1:

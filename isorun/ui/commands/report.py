@@ -16,7 +16,7 @@ from isorun.ui.commands.common import sources_argument
 from isorun.ui.text import printable
 
 _SHORTEST_PAUSE = 2.0
-_PAUSE_PER_SECOND_OF_WORK = 5  # so that following a large sweep takes little from its runs
+_PAUSE_PER_SECOND_OF_WORK = 5  # --follow pauses this many times as long as an update took, to leave the CPU to the runs
 
 
 @click.command()

@@ -28,7 +28,7 @@ from isorun.ui.text import near_path
 from isorun.ui.waiting import Waiter
 
 _MAX_ROWS = 30
-_MAX_RESTARTS = 3  # how often a waiting call restarts a sweep that was killed
+_MAX_RESTARTS = 3  # how many times a waiting `isorun run` restarts a sweep that was killed
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -137,7 +137,7 @@ def _print_results(waiter: Waiter, form: str, *, is_call: bool) -> None:
     for line in idle_gpu_hint(own, results):
         print_message(line)
     has_failures = any(record.error and record.status != "interrupted" for record in own)
-    if is_call and has_failures:  # the call's other runs may have been held back because of the failures
+    if is_call and has_failures:  # checked first, since the failures can be why this command's other runs never started
         print_message("After an edit, the same call makes new runs. --retry-failed tries these again.")
     elif not waiter.has_ended:
         print_message(_why_not_ended(results))

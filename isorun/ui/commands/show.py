@@ -39,8 +39,8 @@ def show(target: str, run: str, form: str) -> None:
     results = lookup.open_results(target)
     chosen = lookup.find_run(results, run)
     record = next(record for record in results.records() if record.id == chosen.plan.id)
-    call = _call_of(chosen, results)
-    before = _version_before(chosen, results)
+    call = _command_of(chosen, results)
+    before = _run_of_previous_version(chosen, results)
     edit = list(_edit_since(before, chosen, results)) if before else []
     if form == "json":
         click.echo(json.dumps(export.as_json(record) | call | {"edit": "\n".join(edit) or None}, allow_nan=False))
@@ -63,10 +63,10 @@ def show(target: str, run: str, form: str) -> None:
             click.echo(f"\n{click.style(title, bold=True)}\n{body}" if title else body)
 
 
-def _call_of(run: RunHistory, results: Results) -> dict[str, Any]:
-    """Returns a run's command, folder and variables, if the sweep file is known.
+def _command_of(run: RunHistory, results: Results) -> dict[str, Any]:
+    """Returns a run's `argv`, `cwd` and `env`. Each is None if only the output folder was given.
 
-    The sweep's own variables appear as `$NAME`, since they may be API keys.
+    Values from the sweep file's top-level `env` appear as `$NAME`, since they could be API keys.
     """
     if not (sweep := results.sweep):
         return dict.fromkeys(("argv", "cwd", "env"))
@@ -75,7 +75,8 @@ def _call_of(run: RunHistory, results: Results) -> dict[str, Any]:
     entry = order.entry
     files = list(filter(None, [order.files.params, order.files.config_file]))
     argv = [order.launch.python or sys.executable, entry.target, *entry.args] if entry else order.launch.command or []
-    # A function has no command line of its own, and a first attempt has yet to write the files that its words name.
+    # Show `isorun debug` where no plain command would work: for a Python function, and for a run that has not started,
+    # whose command names a params or config file that is not written yet.
     lacks_files = not run.attempts and any(file in word for file in files for word in argv)
     if lacks_files or (entry and entry.function):
         argv = [sys.executable, "-m", "isorun", "debug", str(sweep.file), run.plan.id]
@@ -97,9 +98,10 @@ def _command_line(call: dict[str, Any], results: Results) -> Iterator[str]:
 
 
 def _quoted(word: str) -> str:
-    """Quotes a word for a shell.
+    r"""Quotes a word for a shell.
 
-    Newlines and escapes are spelled out, so that they neither reach the terminal nor get lost in pasting.
+    Control characters are written as in $'\n', so that the terminal does not act on them and they survive copy and
+    paste.
     """
     if word.isprintable():
         return shlex.quote(word)
@@ -163,7 +165,7 @@ def _code_difference(run: RunHistory, results: Results) -> Iterator[str]:
     yield from _first_lines(line for file in files for line in difference_from_today(file, sweep.workdir))
 
 
-def _version_before(run: RunHistory, results: Results) -> RunHistory | None:
+def _run_of_previous_version(run: RunHistory, results: Results) -> RunHistory | None:
     """Returns the nearest earlier run of the same script that has another `version`."""
     if run.attempts:
         for other in reversed(results.runs[: results.runs.index(run)]):
@@ -177,7 +179,8 @@ def _edit_since(before: RunHistory, run: RunHistory, results: Results) -> Iterat
     workdir = results.sweep.workdir if results.sweep else None
     old = {file.path: file for file in used_files(results.output, results.sweep_history, before, workdir)}
     for file in used_files(results.output, results.sweep_history, run, workdir):
-        if file.path in old or before.status in ENDED_WELL:  # a run that failed may just not have reached that file
+        # A file is only new if the earlier run ended well: a failed run could have died before opening it.
+        if file.path in old or before.status in ENDED_WELL:
             yield from difference(old.get(file.path, UsedFile(file.path, "", b"")), file, "before", "after")
 
 

@@ -92,7 +92,7 @@ class _WatchedSweep:
         return "not running; every run so far has ended", ""
 
     def _file_has_more(self) -> bool:
-        """Returns whether the sweep file has more runs: from its searches and stages, or from an edit."""
+        """Returns whether the sweep file has work left, such as an unfinished search or a newly added run."""
         if not self._file:
             return False
         try:

@@ -43,7 +43,10 @@ def _stop(results: Results, run: RunHistory | None, *, drain: bool) -> str:
 
 
 def cancel(results: Results, call: Call) -> None:
-    """Cancels a call's runs, through the running sweep or else directly in the journal."""
+    """Cancels the runs and searches in `call`.
+
+    It asks the running sweep to do so. If there is none, it writes to the journal itself.
+    """
     holder = lock.live_holder(results.output)
     if holder and requests.send(results.output, requests.Request(holder, "cancel", call)):
         return
@@ -54,6 +57,8 @@ def cancel(results: Results, call: Call) -> None:
             if call.includes(run.plan.id, run.plan.experiment):
                 journal.add(run.plan)
                 history = journal.history.runs[run.plan.id]
-                if not history.has_ended:  # the next start closes an open attempt, since it may have finished
+                # For a run still marked as running, only request it: the next sweep checks whether the run had
+                # finished.
+                if not history.has_ended:
                     journal.add((CancelRequested if history.status == "running" else RunCancelled)(id=run.plan.id))
         journal.commit()

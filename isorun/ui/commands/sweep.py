@@ -86,14 +86,19 @@ def sweep(
     left = seconds and max(seconds - _STARTUP_SECONDS - (time.monotonic() - began), 1e-3)
     detached = Detached() if detach else None  # fork before any thread starts
     with Terminal(quiet=quiet, plain=detach) as terminal:
-        on_detach = functools.partial(_let_go, detached, terminal, output or file, plan.output) if detached else None
+        on_detach = (
+            functools.partial(_announce_and_detach, detached, terminal, output or file, plan.output)
+            if detached
+            else None
+        )
         options = SweepOptions(only, retry_failed, fresh, left, watched, local, on_detach)
         try:
-            print_summary = _print_news if quiet else functools.partial(_print_summary, form=form)
+            print_summary = _print_new_problems if quiet else functools.partial(_print_summary, form=form)
             summary = run_and_report(plan, options, terminal, print_summary)
             error, code, patience = summary.outcome.error, summary.exit_code, summary.seconds_for_output
         except SweepError as raised:
-            is_routine = quiet and type(raised) is AlreadyRunning  # under cron, yesterday's start may still be going
+            # With --quiet, as under cron, it is normal that an earlier `isorun sweep` is still running.
+            is_routine = quiet and type(raised) is AlreadyRunning
             error, code, patience = None if is_routine else raised, raised.exit_code, left
         terminal.close_view()
         if error:
@@ -101,7 +106,7 @@ def sweep(
         _exit_after_output(terminal, patience and max(patience, LAST_OUTPUT_SECONDS), code)
 
 
-def _let_go(detached: Detached, terminal: Terminal, target: str, output: Path) -> None:
+def _announce_and_detach(detached: Detached, terminal: Terminal, target: str, output: Path) -> None:
     terminal.report(Message(f"detached as pid {os.getpid()}; see `isorun status {shlex.quote(target)}`"))
     terminal.print(lambda: detached.let_go(output))
 
@@ -110,7 +115,7 @@ def _exit_after_output(terminal: Terminal, seconds: float | None, code: int) -> 
     with contextlib.suppress(KeyboardInterrupt):
         if terminal.wait(seconds):
             sys.exit(code)
-    os._exit(code)  # Python's own exit would block on the stuck output stream too
+    os._exit(code)  # printing is blocked or was interrupted, and sys.exit would hang as it flushes the same stream
 
 
 def _print_summary(summary: SweepSummary, form: str) -> None:
@@ -133,7 +138,7 @@ def _print_summary(summary: SweepSummary, form: str) -> None:
         print_message("Add --retry-failed to try the runs that did not end well again.")
 
 
-def _print_news(summary: SweepSummary) -> None:
+def _print_new_problems(summary: SweepSummary) -> None:
     if text := "\n".join(tables.failures_and_warnings(summary.news, summary.results, _ROWS_AFTER_SWEEP)).strip():
         click.echo(text, err=True)
 

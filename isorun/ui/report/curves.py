@@ -1,4 +1,4 @@
-"""A curve with few enough points for a page."""
+"""Thins out a metric's curve, so that the HTML report stays small."""
 
 import itertools
 import math
@@ -8,14 +8,15 @@ from typing import Any
 from isorun.model.metrics import COUNTERS, mean_of
 from isorun.study.curve import Curve
 
-_POINTS_PER_STRETCH = 3  # a thinned stretch keeps its lowest, highest and mean value
+_POINTS_PER_STRETCH = 3  # a long curve is cut into stretches, and each keeps its lowest, highest and mean value
 
 
 def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
-    """Returns its axis and points, or None if it has none.
+    """Returns a curve's x-axis name and points for the HTML report, or None if it is empty.
 
-    A long one keeps the lowest and the highest value of each stretch, and so every spike and the best point. It also
-    gets each stretch's mean, since smoothing or averaging the extremes would mislead.
+    A curve with more than `most` points is cut into equal stretches. Each keeps its lowest and highest value, so that
+    spikes and the best point stay visible. Each stretch's mean is returned too, for the page to use when it smooths or
+    averages curves.
     """
     reports = [list(values) for _, values in itertools.groupby(curve.values(), key=lambda value: value.report)]
     if not reports:

@@ -7,15 +7,17 @@ from typing import Any
 
 from isorun.model.plan import as_text
 
-_MIN_BINS = 3  # with two, the sides of a U-shaped effect would cancel
+_MIN_BINS = 3  # with two bins, a param that is best in mid-range would look the same in both, and so unimportant
 _MAX_BINS = 5
 _MIN_IN_A_BIN = 4
 
 
 def importance_of(values: Sequence[Any], scores: Sequence[float | None]) -> float | None:
-    """Returns the share of the variance in the scores' ranks that this param explains alone, or None if too few tell.
+    """Returns how much a param matters, from 0 to 1, or None if there is too little data.
 
-    It is the effect size of SciPy's Kruskal-Wallis test, less what so many groups would explain by chance.
+    `values` and `scores` hold each row's param value and objective. Rows are grouped by value, or by range if there are
+    many numbers. The result is the share of the variance in the scores' ranks that the groups explain (the
+    Kruskal-Wallis effect size), corrected for what that many groups would explain by chance.
     """
     pairs = [(value, score) for value, score in zip(values, scores, strict=True) if score is not None]
     numbers = sorted(value for value, _ in pairs if type(value) in (int, float))

@@ -26,7 +26,8 @@ _MAX_INTERVALS = 30
 def page_data(found: dict[str, Results], updates_from: str | None = None) -> str:
     """Returns the report's data as JSON.
 
-    `found` is by each sweep's name, and `updates_from` is the file that a live page reads.
+    `found` maps each sweep's file or folder to its results. `updates_from` is the script that the page reloads under
+    `--follow`.
     """
     records = {source: results.records() for source, results in found.items()}
     count = sum(map(len, records.values()))
@@ -71,7 +72,10 @@ def render(data: str, *, is_live: bool = False) -> str:
 
 
 def render_update(data: str) -> str:
-    """Returns the script that a live page loads again and again. A page from a file can fetch nothing else."""
+    """Returns the script that gives an open page new data under `--follow`.
+
+    It is a script and not JSON, since browsers let a page opened from disk load scripts but not fetch files.
+    """
     return f"takeUpdate(JSON.parse({json.dumps(data)}));\n"
 
 

@@ -1,4 +1,4 @@
-"""What the page knows of each run."""
+"""Builds each run's data for the HTML report: its params, curves, attempts and the end of its log."""
 
 import contextlib
 import json
@@ -22,7 +22,8 @@ from isorun.ui.report.table import MAX_METRICS
 from isorun.ui.terminal.searches import describe_stop
 from isorun.ui.text import show_status
 
-# What the page holds in all, shared among its runs, so that it stays quick however many there are.
+# The first two are budgets of points for the whole page. They are divided among the runs, so that a large sweep's page
+# stays fast.
 _CURVE_POINTS = 400_000
 _MEMORY_POINTS = 100_000
 _MAX_PER_CURVE = 600
@@ -94,7 +95,10 @@ def _attempt_for_page(attempt: Attempt, kept: AttemptHistory, runs: int) -> dict
 
 
 def _curves(record: Record, results: Results, others: list[str], runs: int) -> dict[str, Any]:
-    """Returns a run's thinned curves. The objective gets half of the run's share of points."""
+    """Returns a run's thinned curves by metric.
+
+    Each run has an equal part of `_CURVE_POINTS`. The objective gets half of it, and the other metrics share the rest.
+    """
     shares = dict.fromkeys((name for name in others if name not in COUNTERS), 2 * len(others))
     if results.objective:
         shares = {results.objective.metric: 2} | shares

@@ -1,4 +1,7 @@
-"""A stage's table for the page. Its rows, cells and usual columns are the terminal's; it has all others too."""
+"""Builds one stage's results table for the HTML report.
+
+It has the same rows and default columns as the terminal's table, plus every other column that has values.
+"""
 
 import math
 from collections.abc import Sequence
@@ -84,7 +87,10 @@ def _all_columns(records: Sequence[Record], results: Results, usual: Table) -> l
 
 
 def _swept_params(records: Sequence[Record], results: Results) -> set[str]:
-    """Returns the column keys of the params that tell runs apart. A mapping is replaced by its items."""
+    """Returns the column keys of the params that tell runs apart.
+
+    A nested param gives a key for each item, such as `params.model.name`.
+    """
     shown = (with_dotted_names(results.shown_params(record.id)) for record in records)
     return {f"params.{name}" for params in shown for name, value in params.items() if not isinstance(value, dict)}
 
@@ -106,11 +112,11 @@ def _state_of(row: SeedGroup, results: Results) -> str:
     if any(map(results.has_diverged, row.records)):
         return "diverged"
     if row.finished:
-        return "flawed" if any(record.error for record in row.records) or _misses(row) else "ok"
+        return "flawed" if any(record.error for record in row.records) or _misses_a_requirement(row) else "ok"
     return row.records[0].status
 
 
-def _misses(row: SeedGroup) -> bool:
+def _misses_a_requirement(row: SeedGroup) -> bool:
     return any(warning.kind == "requirement_missed" for record in row.records for warning in record.warnings)
 
 
@@ -121,7 +127,10 @@ def _goal_of(column: Column, results: Results) -> str | None:
 
 
 def _place_pruned_rows(rows: list[dict[str, Any]]) -> None:
-    """Gives pruned rows their places after the finished ones, in parentheses, since they might have risen."""
+    """Numbers the rows that have a score but no rank, such as runs that were stopped early.
+
+    The number is in parentheses, as in `(7)`, since the run could have ranked higher had it finished.
+    """
     for place, row in enumerate(rows, 1):
         if row["values"][0] is None and row["score"] is not None:
             row["values"][0], row["cells"][0] = place, f"({place})"

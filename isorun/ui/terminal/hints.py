@@ -29,7 +29,8 @@ def objective_hint(records: Sequence[Record], results: Results) -> list[str]:
     logged = dict.fromkeys(name for record in finished for name in record.metrics)
     if not objective or not finished or objective.metric in logged:
         return []
-    if any(record.objective is not None for record in records):  # the objective was found under its other spelling
+    # Some run has an objective value after all, so the objective's name is right.
+    if any(record.objective is not None for record in records):
         return []
     known = f"they logged {listing(list(logged)[:10])}" if logged else ""
     problem = f"no run logged the objective `{objective.metric}`{suggest(objective.metric, logged, known)}"
@@ -48,7 +49,7 @@ def objective_hint(records: Sequence[Record], results: Results) -> list[str]:
 
 
 def _closest_lines(log: str, wanted: str) -> list[tuple[str, str]]:
-    """Returns the names in a log that are most like the wanted one, each with its last line."""
+    """Returns the metric names in a log that are most like `wanted`, each with its last log line."""
     try:
         with open(log, "rb") as file:
             file.seek(max(0, file.seek(0, 2) - _LOG_TAIL_BYTES))
@@ -76,7 +77,7 @@ def _likeness(name: str, wanted: str) -> float:
 
 
 def idle_gpu_hint(records: Sequence[Record], results: Results) -> Iterator[str]:
-    """Yields at most one line, if runs waited for GPUs that had both memory and time to spare."""
+    """Yields a line that suggests `gpu_memory: auto`, if runs waited for GPUs they could have shared."""
     if not results.sweep or results.sweep.parallel:
         return
     by_name: dict[str, list[Record]] = defaultdict(list)
@@ -97,7 +98,10 @@ def idle_gpu_hint(records: Sequence[Record], results: Results) -> Iterator[str]:
 
 
 def _room_to_share(attempts: list[AttemptHistory], per_gpu: int) -> tuple[int, int, float] | None:
-    """Returns how many of these attempts could have shared a GPU, their highest peak, and the highest utilization."""
+    """Returns how many of these attempts could share a GPU, and their peak memory and utilization.
+
+    Returns None if one ran out of memory or did not use exactly one GPU, or if nothing was measured.
+    """
     ends = [attempt.end for attempt in attempts if attempt.end]
     busy = [end.usage.gpu_busy for end in ends if end.usage.gpu_busy is not None]
     if any(len(attempt.start.gpus) != 1 for attempt in attempts) or any(end.verdict.oom for end in ends):

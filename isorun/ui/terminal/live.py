@@ -21,7 +21,7 @@ from isorun.ui.text import printable, short
 _STYLES = {"good": "green", "warning": "yellow", "bad": "red", "alert": "bold red"}
 _BARS = "▁▂▃▄▅▆▇█"
 _BAR_WIDTH = 24
-_MAX_NODES = _MAX_RUNS = 8  # a cluster's would not all fit on a screen
+_MAX_NODES = _MAX_RUNS = 8  # all of a cluster's nodes and runs would not fit on a screen
 
 
 class LiveView:
@@ -61,10 +61,10 @@ def render(snapshot: StatusSnapshot) -> RenderableType:
             running = running[:_MAX_RUNS]
         else:
             _add_gpus(bars, node.slots)
-    parts: list[RenderableType] = [Text(), bars, *_more(len(snapshot.nodes) - _MAX_NODES, "node")]
+    parts: list[RenderableType] = [Text(), bars, *_and_more_line(len(snapshot.nodes) - _MAX_NODES, "node")]
     if best := snapshot.best:
         parts.append(_line(f"Best   {best.metric} {short(best.value)}  {best.label}", "green"))
-    parts += [line for row in running for line in _running_lines(row)] + _more(
+    parts += [line for row in running for line in _running_lines(row)] + _and_more_line(
         len(snapshot.running) - len(running), "run"
     )
     if snapshot.waiting:
@@ -108,7 +108,7 @@ def _add_gpus(grid: Table, slots: list[GpuSlot]) -> None:
         grid.add_row(Text(f"GPU {slot.gpu.index}", "bold"), bar, _line(f"{memory}  {slot.gpu.name}{state}"))
 
 
-def _more(count: int, noun: str) -> list[Text]:
+def _and_more_line(count: int, noun: str) -> list[Text]:
     return [_line(f"  and {show_count(count, f'more {noun}')}", "dim")] if count > 0 else []
 
 

@@ -24,7 +24,10 @@ class NotebookView:
         self._next_draw = 0.0
 
     def open(self) -> None:
-        """Does nothing: the output was already made by the cell's own thread, so that it belongs to that cell."""
+        """Does nothing, since `__init__` has already made the notebook output.
+
+        This method runs on the printing thread, and Jupyter could attach an output made there to the wrong cell.
+        """
 
     def say(self, at: time.struct_time, text: str, level: Level) -> None:
         if level != "routine":

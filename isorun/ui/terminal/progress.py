@@ -43,7 +43,7 @@ class Terminal:
 
     def report(self, notice: Notice) -> None:
         for text, level in describe(notice):
-            if level == "alert" or not (self._quiet or self._skips_line()):
+            if level == "alert" or not (self._quiet or self._drop_line_if_backlogged()):
                 self.say(text, level)
 
     def say(self, text: str, level: Level = "plain") -> None:
@@ -79,13 +79,13 @@ class Terminal:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Waits for the output, unless the caller has already waited as long as it can."""
+        """Closes the view and waits until all is printed. It does not wait if the caller has called `wait`."""
         self.close_view()
         self._thread.close()
         if not self._has_waited:
             self.wait(None)
 
-    def _skips_line(self) -> bool:
+    def _drop_line_if_backlogged(self) -> bool:
         if self._thread.backlog >= _MAX_UNPRINTED:
             self._skipped += 1
             return True

@@ -63,9 +63,9 @@ def describe_early_stopping(experiments: Sequence[Experiment]) -> Iterator[str]:
 
 
 def misspelt_objective(experiments: Sequence[Experiment], objective: Objective | None) -> Iterator[str]:
-    """Yields a hint if the objective looks like a misspelt pattern name.
+    """Yields a hint if the objective's name looks like a misspelling of a name under `metrics`.
 
-    It is no error, since the script may report it without a pattern.
+    This is not an error, since the script can report a metric that is not listed there, as with `isorun.log`.
     """
     for experiment in (experiment for experiment in experiments if experiment.needs_objective):
         written = as_written(experiment.patterns)
@@ -108,7 +108,11 @@ def describe_settings(runs: Sequence[RunPlanned]) -> str:
 
 
 def warnings_about_top(chosen: ParentsChosen) -> Iterator[str]:
-    """Yields a warning if a stage's `top` cuts through a tie, or skips a setting with a better mean."""
+    """Yields warnings about the settings that a stage's `top: N` has left out.
+
+    One is for settings that tie with the last one taken. The other is for settings that have a better mean but rank
+    lower, because one of their seeds gave no usable result.
+    """
     top = f"`top: {chosen.top}` of `{chosen.stage}`"
     if chosen.tied:
         taken = describe_settings(chosen.settings[-1:])
@@ -121,8 +125,9 @@ def warnings_about_top(chosen: ParentsChosen) -> Iterator[str]:
 
 
 def training_saved(records: Sequence[Record], results: Results) -> Iterator[str]:
-    """Yields a sentence on how much training early stopping saved, against runs of the same search or experiment that
-    ran to their end.
+    """Yields a sentence on how many runs were stopped early, and how much training that saved.
+
+    A stopped run's full length is estimated as the median length of the completed runs of its search or experiment.
     """
 
     def kind_of(record: Record) -> Hashable:

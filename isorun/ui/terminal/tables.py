@@ -22,7 +22,11 @@ _COLOURS = {"ok": "green", "oom": "red", "failed": "red", "timeout": "red", "int
 
 
 def aligned(rows: Callable[[], Iterable[Sequence[str]]], right: Sequence[int] = ()) -> Iterator[list[str]]:
-    """Pads cells to their column, going through `rows()` twice. rich's tables would take minutes for a large sweep."""
+    """Yields each row with its cells padded to their column's width.
+
+    `rows` is called twice: to measure and to pad. `right` lists the columns to align right. The tables of the `rich`
+    library would take minutes for a large sweep.
+    """
     widths: list[int] = []
     for row in rows():
         own = [_width(printable(cell)) for cell in row]
@@ -46,9 +50,10 @@ def results_table(
     *,
     each_run: bool = False,
 ) -> Iterator[str]:
-    """Yields the lines of the results.
+    """Yields the lines of the results: a table for each stage, then failures, warnings and verdicts.
 
-    `records` come in the order to show, and `also` names the metric that they are sorted by.
+    `records` are already in the order to show. `also` names an extra metric to show, by which they are sorted. `top`
+    limits each table's rows. `most` limits failures and warnings, and the rows too if there is no `top`.
     """
     if not records:
         yield "0 runs"
@@ -70,7 +75,8 @@ def results_table(
     yield from as_yaml
     if verdicts := verdict_lines(stages, results):
         yield ""
-    for sentence in verdicts:  # after YAML the verdict is a comment, so that the end can be pasted whole
+    # After the best setting's YAML, print the verdict as a YAML comment, so that both can be pasted into a sweep file.
+    for sentence in verdicts:
         yield printable(f"# {sentence}" if as_yaml else sentence)
 
 
@@ -137,7 +143,7 @@ def _warning_lines(records: Sequence[Record], most: int | None) -> Iterator[str]
 
 
 def warnings_about_stage_tops(records: Sequence[Record], results: Results) -> Iterator[str]:
-    """Yields the warnings about `top` for the stages that these records belong to or feed."""
+    """Yields the warnings about `top` for these records' stages, and for the stages that follow them."""
     names = {record.name for record in records}
     if results.agenda:
         for choice in results.agenda.choices():
