@@ -1,1 +1,1 @@
-"""What runs above and inside a training. Standard library only."""
+"""The code that runs inside a training's process, and in its parent, the keeper. Standard library only."""

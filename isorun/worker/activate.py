@@ -1,6 +1,7 @@
-"""Runs a command as after `conda activate`: `python activate.py PREFIX KEPT COMMAND...`. It needs no conda.
+"""Runs a command with the variables that `conda activate PREFIX` would set, without needing conda.
 
-KEPT is a JSON list of the variables that the sweep file or isorun has set, and which the environment must not replace.
+Usage: `python activate.py PREFIX KEPT COMMAND...`. KEPT is a JSON list of the variables that the sweep file or isorun
+has set. Activation does not replace those, but it can extend one such as PATH.
 """
 
 import glob
@@ -23,7 +24,7 @@ def main(prefix: str, kept: str, *command: str) -> None:
         env |= _read_json(path)
     env |= _read_json(f"{prefix}/conda-meta/state").get("env_vars", {})  # from `conda env config vars set`
     if scripts := sorted(glob.glob(f"{folder}/etc/conda/activate.d/*.sh")):
-        env = _after_scripts(scripts, env)
+        env = _env_after_sourcing(scripts, env)
     for name in json.loads(kept):
         is_extended = name.endswith("PATH") and os.environ.get(name, "") in env.get(name, "")
         if name in os.environ and not is_extended:
@@ -44,7 +45,7 @@ def _read_json(path: str) -> dict[str, Any]:
         return {}
 
 
-def _after_scripts(scripts: list[str], env: dict[str, str]) -> dict[str, str]:
+def _env_after_sourcing(scripts: list[str], env: dict[str, str]) -> dict[str, str]:
     with tempfile.NamedTemporaryFile() as variables:
         subprocess.run([shutil.which("bash") or "sh", "-c", _SCRIPT, "sh", variables.name, *scripts], env=env)
         pairs = [os.fsdecode(pair).partition("=") for pair in variables.read().split(b"\0") if pair]

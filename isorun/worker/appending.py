@@ -19,9 +19,11 @@ class AppendingFile:
         self._open()
 
     def append(self, line: bytes) -> None:
-        if not self._is_same(os.fstat, self._fd):  # the training has closed every descriptor
+        # The training has closed our descriptor, as code that closes all descriptors does.
+        if not self._is_same(os.fstat, self._fd):
             self._open()
-        # The file was replaced by a copy. If it is only deleted, the reader still has it open.
+        # The path now leads to another file, so reopen it. If the file was just deleted, reopening fails and we keep
+        # the old descriptor, since the reader still has that file open.
         elif not self._is_same(os.stat, self._path):
             with contextlib.suppress(OSError):
                 self._open()

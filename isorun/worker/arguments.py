@@ -1,4 +1,7 @@
-"""Notices when a script's parser drops a param's flag, or reads `false` as True. It changes no result."""
+"""Warns when a script's argument parser ignores a param's flag, or reads `false` as True.
+
+It only observes: the script gets the same parsed values.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +26,10 @@ def follow_argparse(args: list[str], seed: int | None, report_ignored: Callable[
     After each parse, `report_ignored` gets those that no parser has taken.
     """
     run = client.current() if args else None
-    # `seed` is left out where isorun seeds the run itself.
+    # If isorun seeds the run itself, the script can safely ignore `--seed`, so that flag is not watched.
     names = {f"--{name}" for name in (run.params if run else ()) if name != "seed" or seed is None}
-    names |= {name.replace("_", "-") for name in names}  # as `flags.dashes` spells them
+    # With `flags: {dashes: true}`, batch_size is passed as --batch-size.
+    names |= {name.replace("_", "-") for name in names}
     if flags := {word: name[2:] for word in args if (name := word.partition("=")[0]) in names}:
         when_imported("argparse", lambda module: _watch_argparse(module.ArgumentParser, flags, report_ignored))
     if args:
@@ -33,7 +37,7 @@ def follow_argparse(args: list[str], seed: int | None, report_ignored: Callable[
 
 
 def follow_fire(args: list[str]) -> None:
-    """Watches for `false` being passed to Fire, which reads it as text, and so as true."""
+    """Warns if `false` is passed to the Fire library, which reads it as the string "false", a true value."""
 
     run = client.current() if any(word.endswith("false") for word in args) else None
     if run and any(value is False for value in run.params.values()):
@@ -69,7 +73,7 @@ def _watch_argparse(parser_type: Any, unparsed: dict[str, str], report_ignored: 
         left = rest & unparsed.keys()
         is_users = caller.f_globals.get("__name__") != "argparse" and f"{os.sep}site-packages{os.sep}" not in file
         has_other_parser = any(name in sys.modules for name in _OTHER_PARSERS)
-        is_dropped = is_users and bool(left) and not has_other_parser and _drops_the_rest(file, caller.f_lineno)
+        is_dropped = is_users and bool(left) and not has_other_parser and _discards_unknown_args(file, caller.f_lineno)
         for word in (given - rest if is_dropped or not is_users else given) & unparsed.keys():
             del unparsed[word]
         dropped.update(left if is_dropped else ())
@@ -96,8 +100,11 @@ def _watch_booleans(parser_type: Any) -> None:
     parser_type._get_value = get_value
 
 
-def _drops_the_rest(file: str, line: int) -> bool:
-    """Returns whether the code at this line ignores the second result of parse_known_args, or only prints it."""
+def _discards_unknown_args(file: str, line: int) -> bool:
+    """Returns whether the `parse_known_args` call at this line discards the unknown arguments.
+
+    Only printing or logging them counts as discarding them.
+    """
     with open(file, "rb") as source:
         nodes = list(ast.walk(ast.parse(source.read())))
 
@@ -111,11 +118,11 @@ def _drops_the_rest(file: str, line: int) -> bool:
             return getattr(node.slice, "value", None) == 0
         if isinstance(node, ast.Assign) and is_the_call(node.value) and isinstance(node.targets[0], ast.Tuple):
             name = getattr(node.targets[0].elts[-1], "id", None)
-            return name == "_" or (name is not None and not _is_used(name, nodes))
+            return name == "_" or (name is not None and not _is_used_beyond_printing(name, nodes))
     return False
 
 
-def _is_used(name: str, nodes: list[ast.AST]) -> bool:
+def _is_used_beyond_printing(name: str, nodes: list[ast.AST]) -> bool:
     shown = [node.test for node in nodes if isinstance(node, ast.If) and isinstance(node.test, ast.Name)]
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if getattr(call.func, "id", getattr(call.func, "attr", "")) in ("print", "info", "debug", "warn", "warning"):

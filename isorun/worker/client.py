@@ -17,7 +17,7 @@ from isorun.worker.appending import AppendingFile
 from isorun.worker.queue import Writer, encode
 
 MAX_ITEMS = 1000
-# The keys of a point that are not metrics, as in model/metrics.py.
+# Keys that isorun adds to a logged line of metrics, for its own use. They must match those in model/metrics.py.
 SOURCE = "_isorun_source"
 NOTE = "_isorun_note"
 RANK = "_isorun_rank"
@@ -85,12 +85,15 @@ def _number_in(variable: str) -> int:
 
 
 def from_this_rank() -> dict[str, int]:
-    """Returns the key that tags a point with its rank, so that several ranks' values for one step become one report."""
+    """Returns `{RANK: rank}` to add to a logged line, or {} if there is only one rank.
+
+    With this tag, the reader merges the values that several ranks log for one step.
+    """
     return {RANK: rank()} if world_size() > 1 else {}
 
 
 def announce_ranks() -> None:
-    """Records how many ranks share the log, since each may print the same metrics."""
+    """Tells the metrics reader the number of ranks, since each rank can print the same metrics."""
     if (ranks := world_size()) > 1:
         record({RANKS: ranks})
 
@@ -108,15 +111,17 @@ def record(*mappings: Mapping[str, Any]) -> None:
         _metrics = _metrics or AppendingFile(os.environ.get("ISORUN_METRICS", os.devnull))
         _metrics.append(encode(point) + b"\n")
     except OSError as error:
-        # Report a full disk, since the next run would hit it too.
+        # Tell the node that the disk is full, since the next run would fail to write too.
         if _queue and error.errno in (errno.ENOSPC, errno.EDQUOT):
             _queue.report("MetricsNotSaved", error=error.strerror)
         warn("dropped_value", f"some metrics were not saved: {error.strerror}")
 
 
 def connect(queue: Writer) -> None:
-    """Connects to the node and opens the metrics file now, since a training may use up its descriptors or clear the
-    environment.
+    """Sets the queue for reports to the node, and opens the metrics file.
+
+    The file is opened now because the training could later run out of file descriptors, or clear the variable that
+    holds the path.
     """
     global _queue, _metrics
     _queue = queue

@@ -1,4 +1,7 @@
-"""Gives each Python that a `command` starts what an entry has: seeding, the hooks for metrics, and a probe's count."""
+"""Installs isorun's hooks in each Python process that a `command` or an entry starts.
+
+The hooks seed it, capture its metrics, log the files that it opens, and count a probe's steps.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,8 @@ def _follow(seed: int | None, probe_steps: int | None) -> None:
         from isorun.worker import probe
 
         def end_probe() -> None:
-            # The node ends a command's probe by counting the lines in its metrics file.
+            # A command cannot message the node, which instead ends its probe once the metrics file has `probe_steps`
+            # lines. So write that many.
             for _ in range(probe_steps if client.rank() == 0 else 0):
                 client.record({"probed": True})
 
@@ -59,9 +63,10 @@ def _follow(seed: int | None, probe_steps: int | None) -> None:
 
 
 class _EntryPoints:
-    """Lightning finds isorun's callback through a package's entry points. Here isorun may not be installed.
+    """Shows Lightning a stand-in `isorun` package, if isorun is not installed in this Python.
 
-    Only Lightning is told of this package, so that `pip freeze` and the trackers do not list it.
+    Lightning finds isorun's callback through the entry points of installed packages. Other callers do not see the
+    stand-in, so `pip freeze` and trackers such as W&B do not list it.
     """
 
     def find_spec(self, *_: object) -> None:

@@ -1,4 +1,7 @@
-"""Reports memory as the worker itself counts it, which catches the peaks that sampling from outside misses."""
+"""Reports torch's GPU memory counters and the peak RAM from inside the training's process.
+
+These include short peaks that the node would miss by sampling from outside.
+"""
 
 import atexit
 import contextlib
@@ -35,7 +38,7 @@ class MemoryCounters:
     def _start(self) -> None:
         thread = threading.Thread(target=self._sample_until_stopped, name="isorun-counters", daemon=True)
         thread.start()
-        # A thread that is inside torch when the interpreter ends aborts the process.
+        # Stop and join the thread at exit: if it is inside a torch call as Python shuts down, the process aborts.
         atexit.register(thread.join, 1)
         atexit.register(self._stopped.set)
 

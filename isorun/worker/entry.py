@@ -45,7 +45,8 @@ def _run_script(path: str, args: list[str], seed: int | None) -> None:
 
 def _run_function(target: str, name: str, workdir: str, seed: int | None, import_path: list[str]) -> None:
     main = _become_main(target, [], import_folder(target, workdir))
-    # Lightning starts its other ranks by running this module, and they must call the function too.
+    # Lightning starts its other ranks by running `python -m` on this spec's name. relaunch_rank.py then calls the
+    # function in each.
     main.__spec__ = ModuleSpec("isorun.worker.relaunch_rank", None)
     os.environ[CALL] = json.dumps([target, name, sys.path[0], seed, import_path])
     _record_result(call_function(target, name, sys.path[0], seed, import_path))
@@ -77,14 +78,17 @@ def _become_main(program: str, args: list[str], folder: str) -> ModuleType:
     vars(main).update(__builtins__=builtins, __cached__=None)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     sys.argv[:] = [program, *args]
-    # Launchers such as Lightning's start their other ranks from these.
+    # Launchers such as Lightning's build the command line of their other ranks from `sys.argv` or `sys.orig_argv`.
     sys.orig_argv = [sys.executable, *sys.argv]
     sys.path.insert(0, folder)
     return main
 
 
 def _import_file(path: str) -> ModuleType:
-    """Imports a file under its own name where that is free, so that pickle and spawned children find it again."""
+    """Imports train.py as the module `train`, so that pickle and spawned children can import it again.
+
+    If a module of that name is already loaded, the name is `_train_entry`.
+    """
     name = os.path.basename(path).removesuffix(".py")
     spec = importlib.util.spec_from_file_location(f"_{name}_entry" if name in sys.modules else name, path)
     assert spec and spec.loader
@@ -103,7 +107,7 @@ def _call_with_params(function: Callable[..., Any], params: dict[str, Any], *, s
         by_keyword = accepted["config"].kind is inspect.Parameter.KEYWORD_ONLY
         return function(config=params) if by_keyword else function(params)
     if seeded and "seed" not in accepted and not takes_any:
-        params.pop("seed", None)  # under `seed_param` the seed is passed by another name
+        params.pop("seed", None)  # the function takes no `seed`, and isorun has already seeded the generators
     return function(**params)
 
 

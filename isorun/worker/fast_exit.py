@@ -1,8 +1,8 @@
-"""Shortens a warm worker's exit, losing nothing.
+"""Makes a warm worker exit faster, by skipping Python's final clean-up when no data can be lost.
 
-Most of an exit goes into taking torch apart, which saves no data. So this joins threads and runs exit hooks, and
-skips the rest only if that is seen to have nothing to do: no thread, no open file or other object with a
-finalizer, and no native library, such as HDF5, that may have something to write.
+Most of a normal exit is spent freeing torch's objects, which saves nothing. So this joins threads and runs exit hooks
+as usual, and then calls `os._exit`. It exits normally instead if the run has left a thread, an open file, an object
+with `__del__`, or a native library such as HDF5 that could still have data to write.
 """
 
 from __future__ import annotations
@@ -37,9 +37,10 @@ _DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-[\w-]+)\.so")
 
 
 class FastExit:
-    """Skips Python's slow shutdown where that loses nothing.
+    """Skips Python's slow shutdown where that loses no data.
 
-    It is made before the run's code starts, to tell what the run has added.
+    Create it before the run's code starts. It notes the libraries and objects that exist by then, so that only those
+    added by the run are checked at exit.
     """
 
     def __init__(self) -> None:
@@ -63,7 +64,8 @@ class FastExit:
 
     def take(self) -> None:
         """Exits at once with code 0 if that is safe. Otherwise it returns, and Python shuts down as usual."""
-        # Python has no public names for its first two steps; multiprocessing's children call these too.
+        # Python's shutdown first joins threads and then runs exit hooks. Both functions are private, but
+        # multiprocessing calls them too.
         join_threads = getattr(threading, "_shutdown", None)
         run_hooks = getattr(atexit, "_run_exitfuncs", None)
         if not (join_threads and run_hooks and self._libraries):
@@ -96,9 +98,9 @@ class FastExit:
 
 @functools.cache
 def _safe_folders() -> tuple[str, ...]:
-    """Returns the folders in which the safe packages are installed.
+    """Returns the folders in which the `_SAFE_PACKAGES` and their native libraries are installed.
 
-    A name is not enough, since a conda environment may share it.
+    Looking for a package's name in a library's path would not do, since a conda environment can be named `torch` too.
     """
     folders = [os.path.join(sysconfig.get_path("stdlib"), "lib-dynload")]
     for spec in filter(None, map(importlib.util.find_spec, _SAFE_PACKAGES)):
@@ -108,7 +110,10 @@ def _safe_folders() -> tuple[str, ...]:
 
 
 def _put_off_torchs_teardown() -> list[Callable[[], object]]:
-    """Removes the exit hooks by which torch unregisters its operators, which take half of a forked worker's exit."""
+    """Removes the exit hooks that unregister torch's operators, and returns them as functions.
+
+    They take half of a forked worker's exit time. The caller runs them if it has to exit normally after all.
+    """
     put_off: list[Callable[[], object]] = []
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
         if (held := finalizer.peek()) and type(held[0]).__module__ == "torch.library":
@@ -122,10 +127,10 @@ def _finalizers_remain() -> bool:
     gc.collect()
     objects = gc.get_objects()  # only the run's own objects, since gc.freeze() hides the rest
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
-    return not all(_is_spent(thing) for thing in objects if type(thing) in kinds)
+    return not all(_is_closed_file_or_finished_generator(thing) for thing in objects if type(thing) in kinds)
 
 
-def _is_spent(thing: Any) -> bool:
+def _is_closed_file_or_finished_generator(thing: Any) -> bool:
     if isinstance(thing, types.GeneratorType):
         return thing.gi_frame is None
     with contextlib.suppress(Exception):

@@ -1,4 +1,4 @@
-"""What forks of one process would share, although each run must have its own."""
+"""Keeps runs that are forked from one process from sharing random state, open files or threads."""
 
 from __future__ import annotations
 
@@ -65,7 +65,8 @@ def _has_threads() -> bool:
     """
     if len(sys._current_frames()) > 1:
         return True
-    if _other_threads():  # OpenBLAS ends its own before any fork, and starts them again when they are needed
+    # OpenBLAS ends its threads before any fork and restarts them on demand, so fork once and count again.
+    if _other_threads():
         os.waitpid(os.fork() or os._exit(0), 0)
     return bool(_other_threads())
 

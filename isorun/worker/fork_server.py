@@ -1,4 +1,7 @@
-"""The fork server: it only ever imports, and forks a keeper and a worker for each run."""
+"""The fork server: imports libraries once, then forks a keeper and a worker for each run.
+
+It never trains or starts CUDA itself.
+"""
 
 import json
 import os
@@ -14,7 +17,7 @@ def main(requests_fd: str, node: str) -> None:
     with socket.socket(fileno=int(requests_fd)) as requests:
         requests.set_inheritable(False)
         if not (fds := _serve(requests)):
-            os._exit(0)  # the libraries' exit hooks are for the runs
+            os._exit(0)  # skip the libraries' exit hooks, which should run only in the forked workers
     control, sweep_pipe, queue_fd, orders_fd = fds
     with socket.socket(fileno=control) as to_node:
         keeper.fork_worker(to_node, sweep_pipe, [queue_fd, orders_fd])
@@ -24,9 +27,10 @@ def main(requests_fd: str, node: str) -> None:
 
 
 def _serve(requests: socket.socket) -> list[int]:
-    """Forks for each request.
+    """Handles the node's requests, each of which is to import modules or to fork for a run.
 
-    In the fork it returns the run's descriptors; in the server it returns nothing, once requests end.
+    In a fork it returns the run's file descriptors. In the server it returns [] when the node closes the socket, or
+    when forking is no longer safe.
     """
     check = fork_safety.ForkCheck()
     while True:

@@ -1,4 +1,4 @@
-"""Calls back once a library is imported, so that a worker never imports one on the user's behalf."""
+"""Calls back when the training imports a library, so that isorun can patch it without importing it."""
 
 from __future__ import annotations
 
@@ -64,7 +64,10 @@ def _other_finders() -> list[Any]:
 
 
 class _Loader:
-    """Stands in for the real loader until the module runs, and leaves no trace on it."""
+    """Wraps a module's loader to call the hooks around its import.
+
+    It puts the real loader back before the module's code runs.
+    """
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec

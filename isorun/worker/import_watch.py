@@ -1,4 +1,4 @@
-"""Learns from a run which of its imports could be done ahead of the next one."""
+"""Watches a run's imports, to learn which ones a warm worker can do ahead of the next run."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ _HARMLESS_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "PYTHONHASHSEED", "C
 
 
 class ImportWatch:
-    """Reports each module that the run imports of the known libraries, and whether an earlier import would be the same.
+    """Reports each watched module that the run imports, and whether preloading it would change nothing.
 
-    Any other library may patch torch as it loads, and a run that leaves it out must not find it loaded.
+    By default only well-known libraries are watched. Any other could patch torch as it loads, so preloading it could
+    affect a run that never imports it.
     """
 
     def __init__(self, listed: Collection[str], report: Callable[[str, bool], None]) -> None:
@@ -50,7 +51,8 @@ class ImportWatch:
         if module:
             # A module beside the script is the user's code, and not what a warm worker would import.
             installed = (getattr(module, "__file__", None) or self._folders[0]).startswith(self._folders)
-            # Libraries decide where their log messages go by the handlers that they find as they load.
+            # A library sets up its logging by the handlers that exist as it loads. If the script added one first,
+            # preloading would change where the messages go.
             sees_logging = self._logging_is_set_up and "." not in name and not name.startswith(("numpy", "torch"))
             self._report(name, self._untouched and installed and not sees_logging)
 

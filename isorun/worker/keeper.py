@@ -1,9 +1,11 @@
-"""The keeper: stands above one worker, and does not leave while anything that the worker started is alive.
+"""The keeper: the parent of one worker, which stays until every process of that training has ended.
 
-It adopts every orphan of the tree and kills only its own children, so it cannot hit another program, and
-having no children left is proof that the tree is gone. On its control socket, a byte asks for SIGTERM,
-and the end of the stream, which is also how a dead node looks, for SIGKILL. So does the end of the sweep's own pipe,
-which it sees even if the node is frozen.
+Orphans of the training become its children, and it kills only its own children, so it cannot hit another program. Once
+it has no children, nothing of the training is left.
+
+A byte from the node on the control socket makes it send SIGTERM. It sends SIGKILL when that socket closes, which also
+happens if the node dies. It does the same when the pipe from the sweep's main process closes, which works even if the
+node is frozen.
 """
 
 from __future__ import annotations
@@ -23,7 +25,8 @@ import traceback
 from isorun.worker import procs
 from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe
 
-# A helper process that ends with its owner gets this long to do so before it counts as left behind.
+# After the worker ends, its child processes get this long to end by themselves before they are killed and reported as
+# left behind.
 _SETTLE_SECONDS = 0.2
 # Libraries start these helpers, which end by themselves. Some first free shared memory or save logs, so they
 # are killed last.
@@ -42,7 +45,8 @@ _CLEANUP_SECONDS = 4.0  # torch_shm_manager waits 2 s for new clients first
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "tcsh")
 _FILTERS = ("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "gzip", "tr", "tail", "perl")
 _POLL_SECONDS = 0.02
-# Slurm signals every process of a job itself, and a second SIGTERM would break into the saving that the first began.
+# Under Slurm, wait this long before sending SIGTERM, and send none if Slurm's own arrives. Slurm signals every process
+# of a job, and a second SIGTERM would interrupt the checkpoint that the first one started.
 _WAIT_FOR_SLURM_SECONDS = 0.2
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -110,7 +114,8 @@ class _Keeper:
                 if pid == self._worker:
                     self._worker_ended = time.monotonic()
                     self._worker_succeeded = code == 0
-                    # The kernel's peak for a child starts from the keeper's own, so only a higher one means anything.
+                    # A forked child inherits its parent's peak RAM figure, so the worker's is real only if it is well
+                    # above the keeper's.
                     inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
                     peak = usage.ru_maxrss * _MAXRSS_UNIT if usage.ru_maxrss > inherited * 1.25 else None
                     report(self._control, "Exited", code=code, peak_host=peak)
@@ -132,7 +137,8 @@ class _Keeper:
         leftovers = self._worker_ended is not None and now > self._worker_ended + _SETTLE_SECONDS
         if leftovers and self._killing_since is None:
             if self._worker_succeeded and any(map(procs.is_self_launched_rank, living)):
-                return  # rank 0 was merely the first to finish; the node limits this wait
+                # The worker was rank 0, and the ranks that it launched are still finishing; the node limits this wait.
+                return
             self._killing_since = now
         if self._killing_since is None:
             return
@@ -181,21 +187,23 @@ def _is_cleanup_helper(command: str) -> bool:
 
 
 def _terminate(parent: int, pids: list[int], done: set[int]) -> None:
-    """Sends SIGTERM to the training, also behind a wrapper script.
+    """Sends SIGTERM to these processes and, for each that is a shell, to its children too.
 
-    It spares DataLoader workers, and a `tee` that the training feeds.
+    Other children, such as DataLoader workers, get no signal. Nor does a filter such as `tee` that reads from a pipe.
+    `done` collects the pids that have been handled.
     """
     for pid in set(pids) - done:
         done.add(pid)
         program = procs.program(pid)
         if program in _FILTERS and procs.reads_a_pipe(pid):
             continue
-        # A shell passes no signal on, and puts off its own trap while a command runs.
+        # A shell does not forward signals, and runs its own `trap` only after the current command ends. So signal its
+        # children too.
         below = procs.children(pid) if program in _SHELLS else []
         if parent == os.getpid():
             procs.send(pid, signal.SIGTERM)
         elif not procs.send_below(parent, pid, signal.SIGTERM):
-            done.discard(pid)  # its shell has just died, so it is an orphan, and comes up again as our child
+            done.discard(pid)  # its shell has just died, so the keeper adopts it and signals it on a later pass
         _terminate(pid, below, done)
 
 

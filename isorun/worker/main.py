@@ -1,4 +1,4 @@
-"""A worker: imports ahead if asked, takes one run, runs it, says how it ended, and exits as any Python program does."""
+"""The worker process: preloads libraries if asked, runs one training, and reports how it ended."""
 
 from __future__ import annotations
 
@@ -79,7 +79,10 @@ def main(queue_fd: str, orders_fd: str) -> None:
 
 
 def _apply_run_settings(cwd: str, env: dict[str, str], log: str) -> None:
-    """Gives a warm worker its run's folder, variables and log, and copies there what its imports have printed."""
+    """Switches a warm worker to its run's working folder, environment variables and log file.
+
+    What the preloaded libraries printed as they were imported is copied into that log.
+    """
     os.chdir(cwd)
     os.environ.update(env)
     importlib.invalidate_caches()
@@ -98,10 +101,10 @@ def _run_training(call: dict[str, Any], queue: Writer, *, is_warm: bool) -> None
         counters.follow_torch()
 
     def finish(how: str, error: BaseException | None = None) -> None:
-        if os.getpid() == pid:  # a fork of the training may come back through here too
+        if os.getpid() == pid:  # if the training calls os.fork(), the child can get here too, and must not report
             counters.report_end()
             how = "terminated" if error is None and was_told_to_stop() else how
-            chain = list(_chain(error))
+            chain = list(_exception_chain(error))
             exceptions = list(map(_describe, chain))
             tracebacks = list(map(_frames_of, chain))
             queue.report(
@@ -140,22 +143,25 @@ def _run_training(call: dict[str, Any], queue: Writer, *, is_warm: bool) -> None
 
 
 def _stop_waiting_for_threads(number: int, frame: FrameType | None) -> None:
-    """Breaks off Python's wait for threads, after which it still runs exit hooks and flushes files."""
+    """Handles SIGTERM after the training has ended, while Python waits for its leftover threads.
+
+    Raising here ends that wait, and Python still runs exit hooks and flushes files.
+    """
     signal.signal(number, signal.SIG_DFL)
     raise SystemExit("isorun: no longer waiting for this run's threads")
 
 
 def _listen_for_signals() -> Callable[[], bool]:
-    """Returns a function that tells whether the training's own handler took a signal to stop.
+    """Returns a function that tells whether the training has caught SIGTERM or SIGINT.
 
-    Lightning and many scripts answer one by leaving quietly, as if they had finished.
+    Lightning and many scripts catch these and then exit normally, which would otherwise look like a finished training.
     """
     (signals := SignalPipe()).listen()
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
     return lambda: not {signal.SIGTERM, signal.SIGINT}.isdisjoint(signals.take())
 
 
-def _chain(last: BaseException | None) -> Iterator[BaseException]:
+def _exception_chain(last: BaseException | None) -> Iterator[BaseException]:
     """Yields an exception and all that led to it, even where `from None` hides that from the traceback."""
     waiting = [last]
     seen = set[int]()
@@ -174,13 +180,17 @@ def _describe(error: BaseException) -> str:
         message = str(error)
     except Exception:
         message = ""
-    if len(message) > MAX_MESSAGE:  # a wrapped traceback has its cause at the end
+    # Keep both ends: a message that holds a traceback, as a DataLoader worker's does, has the real error last.
+    if len(message) > MAX_MESSAGE:
         message = f"{message[: MAX_MESSAGE // 2]}\n...\n{message[-MAX_MESSAGE // 2 :]}"
     return f"{name}: {message}" if message else name
 
 
 def _frames_of(error: BaseException) -> str:
-    """Returns an exception's frames in the standard form, since a library may print its own form to the log."""
+    """Returns an exception's traceback as `File "...", line N, in f` lines.
+
+    The traceback in the log cannot be relied on, since a library such as rich can print it in another format.
+    """
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][-MAX_FRAMES:]
     return "\n".join(f'File "{code.co_filename}", line {line}, in {code.co_name}' for code, line in frames)
 

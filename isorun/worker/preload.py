@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from isorun.worker.files import libraries
 from isorun.worker.hooks import when_imported
 
-# Importing these makes no call to the CUDA driver. That is checked each time, since it has changed before.
+# Importing these libraries does not start CUDA. That is still checked after each import, since it can change between
+# versions.
 KNOWN_SAFE = (
     "numpy",
     "torch",
@@ -50,7 +51,7 @@ class Problem(NamedTuple):
     """Why this process must not be given a run."""
 
     why: str
-    module: str | None = None  # the module that caused it, as it was named
+    module: str | None = None  # the module that caused it, spelled as it was passed to `load`
     only_for_forks: bool = False
 
 
@@ -69,15 +70,16 @@ def is_known(module: str) -> bool:
 def load(
     leading: list[str], modules: list[str], check: Callable[[str], Problem | None] | None = None
 ) -> Problem | None:
-    """Imports modules ahead of the run, and returns the first problem.
+    """Imports `leading` and then `modules` ahead of the run, and returns the first problem, or None.
 
-    Each is a name, or `module:a,b` for `from module import a, b`.
+    `leading` are the imports at the top of the script, which are done only up to the first that is not an installed
+    package. Each item is a name, or `module:a,b` for `from module import a, b`.
     """
     if not _loaded:
         _installed[:] = _list_installed()
         for name in _GENERATORS:
             when_imported(name, _note_state)
-    for module in [*_installed_prefix(leading), *modules]:
+    for module in [*_take_while_installed(leading), *modules]:
         _loaded.append(module)
         before = set(sys.modules)
         if problem := _import(module) or (check(module) if check else None):
@@ -89,7 +91,7 @@ def load(
     return None
 
 
-def _installed_prefix(modules: list[str]) -> list[str]:
+def _take_while_installed(modules: list[str]) -> list[str]:
     """Returns the modules before the first that is missing or is the user's own code, as an editable install is."""
     for at, module in enumerate(modules):
         spec = importlib.util.find_spec(package_of(module))
@@ -120,7 +122,8 @@ def _import(module: str) -> Problem | None:
     states = {name: _GENERATORS[name](sys.modules[name]) for name in _last_states}
     has_drawn = random.getstate() != python_state or states != _last_states
     _last_states.update(states)
-    # A cold run is seeded before its imports, so this import's random draws would differ.
+    # A cold run is seeded before its imports and a warm one after. If an import draws or seeds, the two would get
+    # different numbers.
     if has_drawn and not is_known(name):
         return Problem(f"importing {name} draws random numbers, or seeds them", module)
     return None
@@ -136,9 +139,9 @@ def is_outdated() -> bool:
 
 
 def _list_installed() -> list[tuple[str, int]]:
-    """Returns the names and inodes of the installed packages.
+    """Returns the name and inode of each entry in site-packages. Installing a package changes them.
 
-    A folder's time will not do, since an import may add a `__pycache__` to it.
+    The folder's modification time would not do, since an import changes it by adding a `__pycache__`.
     """
     folders = (folder for folder in sys.path if folder.endswith(_INSTALL_FOLDERS) and os.access(folder, os.R_OK))
     entries = (entry for folder in folders for entry in os.scandir(folder))
@@ -146,7 +149,11 @@ def _list_installed() -> list[tuple[str, int]]:
 
 
 def unfit_for(folder: str) -> str | None:
-    """Returns why this waiting worker must not take a run whose imports look in `folder` first, or None."""
+    """Returns why this warm worker must not take a run, or None if it can.
+
+    `folder` is first on the run's `sys.path`. A module in it, such as the user's own timm.py, would be hidden by a
+    preloaded one of that name.
+    """
     if touched_cuda():
         return "a library started CUDA while the worker waited"
     with contextlib.suppress(OSError):
@@ -162,9 +169,10 @@ def unfit_for(folder: str) -> str | None:
 
 
 def touched_cuda() -> bool:
-    """Returns whether CUDA has been started.
+    """Returns whether this process has initialised CUDA.
 
-    It asks the driver, since `torch.cuda.is_initialized()` misses a start of the driver alone.
+    It asks the driver, since `torch.cuda.is_initialized()` stays False if a call such as `torch.cuda.is_available()`
+    has initialised only the driver.
     """
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)

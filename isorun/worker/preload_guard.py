@@ -1,6 +1,7 @@
-"""Ends a warm run at the import of a library that would have loaded differently by then, so that it can start cold.
+"""Ends a warm run if preloading a library could have changed its behaviour, so that it restarts cold.
 
-That is so if the run has changed a variable, or has put its own copy of the library on `sys.path`.
+That is so if the script sets an environment variable, such as OMP_NUM_THREADS, before it imports the library, or puts
+its own copy of the library first on `sys.path`.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ class _Guard:
                 continue
             if os.getpid() == self._pid and (why := self._what_has_changed(preload.package_of(names[0]))):
                 self._give_up(step.module, why)
-            if is_reached:  # this import has brought the earlier ones with it
+            if is_reached:  # the run has now imported this module, so stop checking it and those preloaded before it
                 del self._waiting[: at + 1]
             break
         if not self._waiting and builtins.__import__ == self._import:
@@ -88,7 +89,8 @@ class _Guard:
             f"isorun: the run {why} before it imported {preload.package_of(module)}, so it starts again in a new Python"
         )
         os.write(2, f"{text}\n".encode(errors="replace"))
-        if self._was_empty:  # remove what was created, since a script may insist on making its folders itself
+        # Empty the run's folder again, since the restarted script could fail on a folder that already exists.
+        if self._was_empty:
             for entry in os.scandir(self._run_dir):
                 with contextlib.suppress(OSError):
                     shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)

@@ -10,9 +10,10 @@ from isorun.worker.hooks import when_imported
 
 
 def end_after(steps: int, on_first: Callable[[str], None], on_last: Callable[[], None]) -> None:
-    """Ends a batch probe after this many optimizer steps or `isorun.log` calls.
+    """Ends a batch probe after `steps` optimizer steps or `isorun.log` calls.
 
-    The training then stands still until it is killed.
+    `on_first` gets "optimizer" or "log" at the first step of each. After the last step, `on_last` is called and the
+    training blocks until the node kills it.
     """
     counts: Counter[int] = Counter()
 

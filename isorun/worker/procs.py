@@ -1,4 +1,4 @@
-"""The few kernel facilities that keeping a process tree needs. All but `reap` are Linux's."""
+"""Lists, inspects, signals and reaps processes. Most of this needs Linux's /proc or `prctl`."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ _prctl = getattr(ctypes.CDLL(None), "prctl", None) if sys.platform == "linux" el
 LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 
-def _set(option: int, value: int) -> bool:
+def _set_process_option(option: int, value: int) -> bool:
     return _prctl is not None and _prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) == 0
 
 
@@ -25,18 +25,18 @@ def adopt_orphans() -> bool:
 
     Returns False where that is not supported.
     """
-    return _set(_PR_SET_CHILD_SUBREAPER, 1)
+    return _set_process_option(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with(parent: int, by: int = signal.SIGKILL) -> None:
-    _set(_PR_SET_PDEATHSIG, by)
+    _set_process_option(_PR_SET_PDEATHSIG, by)
     if os.getppid() != parent:  # the parent died before the request was made
         os._exit(1)
 
 
 def resume_when_orphaned() -> None:
     """Has the kernel wake this process when its parent dies, so that it can clean up even if it was suspended."""
-    _set(_PR_SET_PDEATHSIG, signal.SIGCONT)
+    _set_process_option(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def children(pid: int) -> list[int]:
@@ -65,18 +65,22 @@ def reap() -> Iterator[tuple[int, int, struct_rusage]]:
 
 
 def send(pid: int, number: int) -> None:
-    """Signals one of this process's own children, whose pids cannot pass to anyone else before they are reaped."""
+    """Sends a signal to one of this process's own children.
+
+    That cannot hit another program, since a child's pid is not reused until this process reaps it.
+    """
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
 
 def send_below(parent: int, pid: int, number: int) -> bool:
-    """Signals a child of `parent`, and returns whether it did.
+    """Sends a signal to `pid` if it is a child of `parent`, and returns whether it did.
 
-    A descriptor holds the process meanwhile, so that a reused pid is never hit.
+    The signal goes through a file descriptor for the process, so it cannot hit a new process that reuses the pid.
     """
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        # Its folder in /proc serves as that descriptor. conda's builds of Python have no call for this.
+        # An open /proc/PID folder works as that descriptor. The raw system call is used because conda's Python lacks
+        # `signal.pidfd_send_signal`.
         stack.callback(os.close, held := os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY))
         if pid in children(parent):
             return bool(ctypes.CDLL(None).syscall(_PIDFD_SEND_SIGNAL, held, number, None, 0) == 0)
@@ -117,7 +121,8 @@ def reads_a_pipe(pid: int) -> bool:
 
 
 def close_all_but(kept: set[int]) -> None:
-    # Listing the descriptors takes one too. If none is left, the limit is low enough to try them all.
+    # Listing the open descriptors needs a free one. If none is free, try every number up to the limit, which must then
+    # be low.
     for fd in map(int, _list_folder("/proc/self/fd") or _list_folder("/dev/fd") or range(os.sysconf("SC_OPEN_MAX"))):
         if fd > 2 and fd not in kept:
             with contextlib.suppress(OSError):

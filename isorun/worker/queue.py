@@ -1,9 +1,10 @@
 """The queue of reports from a worker to its node: a multiprocessing pipe that carries JSON.
 
-multiprocessing's own queues are this same pipe plus three things that a killed training turns into
-faults: a feeder thread that takes the last messages with it, a lock that is never released, and pickle,
-which could carry a tensor into a process that lives on. Here a message is written before `report` returns,
-the lock is the kernel's, and each message is marked at both ends, so that half of one harms no other.
+`multiprocessing.Queue` is unsafe when a training is killed: its feeder thread loses the last messages, and its lock can
+stay held. Its pickles could also carry a tensor into the long-lived node.
+
+Here a message is written before `report` returns, and the kernel releases the lock if its holder dies. Each message has
+a start and an end marker, so a half-written one does not corrupt the next.
 """
 
 from __future__ import annotations
@@ -38,7 +39,8 @@ class Writer:
     def report(self, event: str, **facts: Any) -> None:
         fd = self._connection.fileno()
         with contextlib.suppress(OSError), self._lock:  # the node may be gone
-            # Code that closes every descriptor may have given this number to a file of its own.
+            # Check that this is still our pipe: the training could have closed the descriptor, and opened a file with
+            # the same number.
             if os.fstat(fd).st_ino == self._identity:
                 _lock_out_other_processes(fd, fcntl.LOCK_EX)
                 try:
@@ -56,6 +58,6 @@ def _lock_out_other_processes(fd: int, operation: int) -> None:
 
 
 def body_of(line: bytes) -> bytes | None:
-    """Returns the message that ends this line of the pipe, if it is whole."""
+    """Returns the last JSON message in a line read from the pipe, or None if it is incomplete."""
     _, marked, body = line.rpartition(_START)
     return body if marked and body.startswith(b"{") and body.endswith(b"}") else None

@@ -1,4 +1,7 @@
-"""Lets a checkpoint that is being written be finished before SIGTERM takes effect. `grace` still bounds the wait."""
+"""Delays SIGTERM while a checkpoint is being saved, so that the file is not left half written.
+
+The run is still killed once its `grace` period has passed.
+"""
 
 import contextlib
 import functools
@@ -34,11 +37,13 @@ def _sigterm_held() -> Iterator[None]:
 
     handler = signal.getsignal(signal.SIGTERM)
     held = list[int]()
-    # Only the main thread may set handlers, and one that was set before Python began could not be put back.
+    # Do not delay the signal off the main thread, which cannot set handlers, or if the handler is None: C code set it
+    # before Python started, so Python could not restore it.
     if handler is None or threading.current_thread() is not threading.main_thread():
         yield
         return
-    # Python does not know of a handler that C code has set, so the kernel's record is saved too.
+    # `signal.getsignal` misses a handler that C code has set since, so also save the real one with `sigaction`, to
+    # restore it afterwards.
     libc = ctypes.CDLL(None)
     action = ctypes.create_string_buffer(_MORE_THAN_A_SIGACTION)
     libc.sigaction(signal.SIGTERM, None, action)

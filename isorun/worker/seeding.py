@@ -1,4 +1,7 @@
-"""Seeds a run's program and its ranks, and no other process: those would all draw the same numbers."""
+"""Seeds the random generators of the training's process and of its ranks.
+
+Helper processes, such as a pool's workers, are not seeded, since they would then all draw the same numbers.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ def seed_generators(seed: int | None) -> None:
 
 
 def mark_as_program() -> None:
-    os.environ[SEEDED_AS] = _rank()
+    os.environ[SEEDED_AS] = _rank_id()
 
 
 def seed_if_program(seed: int) -> None:
@@ -39,22 +42,24 @@ def seed_if_program(seed: int) -> None:
         return
     # Do not seed a `python -c` that does a chore, such as picking a port, unless it is the run's own command.
     is_chore = sys.argv[:1] == ["-c"] and os.getppid() != os.getsid(0)
-    if is_chore or os.environ.get(SEEDED_AS) == _rank():
+    if is_chore or os.environ.get(SEEDED_AS) == _rank_id():
         return
     if not _is_launcher():
         mark_as_program()
-    # A shell script may start one program several times, as for shards or folds.
+    # A shell script can start the same program several times, as for folds. Each later start gets a different seed,
+    # derived from the run's.
     program = (
         sys.argv[0] if sys.argv[:1] != ["-m"] else " ".join(words[: words.index("-m") + 2] if "-m" in words else [])
     )
-    earlier = _count_earlier_starts(f"{_rank()} {program}")
+    earlier = _count_earlier_starts(f"{_rank_id()} {program}")
     seed_generators(zlib.crc32(f"{seed} {earlier}".encode()) if earlier else seed)
 
 
-def _rank() -> str:
-    """Returns a name for this rank.
+def _rank_id() -> str:
+    """Returns an id for this process's rank, made of torchrun's run id and LOCAL_RANK.
 
-    torchrun's rank 0 differs from the process that started it, while in Lightning they are the same.
+    The run id tells torchrun's rank 0 from the process that launched it, so that rank 0 is seeded too. In Lightning,
+    the launching process is itself rank 0.
     """
     return f"{os.environ.get('TORCHELASTIC_RUN_ID', '')}:{os.environ.get('LOCAL_RANK', '0')}"
 
@@ -66,9 +71,9 @@ def _is_launcher() -> bool:
 
 
 def _count_earlier_starts(program: str) -> int:
-    """Returns how often this program has already started in this attempt.
+    """Records this start of `program`, and returns how often it has started before in this attempt.
 
-    It uses the log of files, which all of its processes share.
+    The starts are recorded in the attempt's log of opened files, since all of the attempt's processes share that.
     """
     with contextlib.suppress(KeyError, OSError):
         log = json.loads(os.environ[watch.SETTINGS])["log"]

@@ -20,7 +20,10 @@ class SignalPipe:
         self._earlier_handlers: dict[int, signal._HANDLER] = {}
 
     def listen(self, catching: Iterable[int] = ()) -> None:
-        """Routes signals to the pipe. Those in `catching` then do nothing else. Call it on the main thread."""
+        """Starts writing the numbers of arriving signals to the pipe. Call it on the main thread.
+
+        Each signal in `catching` gets an empty handler, so that it reaches the pipe and has no other effect.
+        """
         self._earlier_pipe = signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
         self._earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in catching}
 

@@ -1,13 +1,14 @@
-"""Writes this process's Python stacks to its log when the node asks.
+"""Writes this process's Python stacks to its log when the node sends a signal.
 
-Reading a running thread's frames from a C signal handler can crash a healthy training. So the node first asks for a
-handler in Python. Only if that gets no turn does it ask for the main thread alone, which then stands still in C code.
+The node first sends ALL_THREADS, whose Python handler safely dumps every thread. That handler cannot run while the main
+thread is stuck in C code, and only then does the node send MAIN_THREAD. Its C handler dumps just that thread, since
+reading a running thread's frames from C can crash a healthy training.
 """
 
 import faulthandler
 import signal
 
-# Trainings do not use these two signals, so they can ask for stacks.
+# Trainings do not use these two signals, so the node uses them to ask for stacks.
 ALL_THREADS = signal.SIGURG
 MAIN_THREAD = getattr(signal, "SIGRTMAX", signal.SIGWINCH)
 

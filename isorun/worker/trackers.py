@@ -1,6 +1,6 @@
-"""Takes the numbers that a script gives to W&B, MLflow, Fabric and Lightning's loggers, and those of Keras's `fit`.
+"""Records the metrics that a script logs through W&B, MLflow, Fabric, Lightning's loggers or Keras.
 
-Each library works as before, and no error reaches the script.
+Each library works as before, and an error in these hooks never reaches the script.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from isorun.worker import client
 from isorun.worker.hooks import when_imported
 
 _COUNTERS = {"step", "epoch"}
-# Calls from these libraries are skipped, since their own hooks have already recorded the values.
+# Logging calls made from inside these libraries are skipped, since isorun's hooks for those libraries have already
+# recorded the values.
 _LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "transformers.", "mlflow.")
 _MARK = "_isorun_follows"
 
@@ -34,7 +35,7 @@ def follow_all() -> None:
         ("keras", _wrap_keras, "keras"),
         ("tf_keras", _wrap_keras, "keras"),
     ):
-        when_imported(library, functools.partial(_try, wrap, functools.partial(_record, source)))
+        when_imported(library, functools.partial(_wrap_ignoring_errors, wrap, functools.partial(_record, source)))
 
 
 def _record(source: str, values: Mapping[str, Any]) -> None:
@@ -43,7 +44,7 @@ def _record(source: str, values: Mapping[str, Any]) -> None:
         client.record(numbers, {client.SOURCE: source})
 
 
-def _try(wrap: Callable[[Any, Record], None], record: Record, module: Any) -> None:
+def _wrap_ignoring_errors(wrap: Callable[[Any, Record], None], record: Record, module: Any) -> None:
     with contextlib.suppress(Exception):
         wrap(module, record)
 
@@ -54,9 +55,10 @@ def _wrap_wandb_log(wandb: Any, record: Record) -> None:
     def values_of(
         data: Mapping[str, Any], step: Any = None, commit: Any = None, *_: Any, **__: Any
     ) -> Mapping[str, Any]:
-        """Returns the row that a `wandb.log` call completes.
+        """Returns the metrics to record for one `wandb.log` call.
 
-        With `commit=False`, values wait for the rest of their row, which may have the epoch.
+        With `commit=False` and no `step`, it returns {} and keeps the values for the next call, which can add the epoch
+        that they belong to.
         """
         uncommitted.update(_numbers_in(data))
         if commit is False and step is None:
@@ -69,9 +71,11 @@ def _wrap_wandb_log(wandb: Any, record: Record) -> None:
         if _MARK in vars(run.log):
             return
         if "log" in vars(run):  # in older W&B versions, a disabled run has a `log` of its own
-            run.log = _recording(run.log, values_of, record)
+            run.log = _wrap_to_record(run.log, values_of, record)
         else:  # patch the class, so that `wandb.log` stays a method and can be pickled
-            type(run).log = _recording(type(run).log, lambda _, *args, **kwargs: values_of(*args, **kwargs), record)
+            type(run).log = _wrap_to_record(
+                type(run).log, lambda _, *args, **kwargs: values_of(*args, **kwargs), record
+            )
         if run is wandb.run:
             wandb.log = run.log
 
@@ -84,11 +88,12 @@ def _wrap_wandb_summary(wandb: Any, record: Record) -> None:
     latest: dict[str, Any] = {}
 
     def follow(run: Any) -> None:
-        # A disabled run's summary is a plain dict, in which `log` leaves its own values too.
+        # Skip a disabled run's summary. It is a plain dict that `log` writes to as well, so its values would be
+        # recorded twice.
         if not isinstance(run.summary, dict) and _MARK not in vars(run.summary.update):
-            # Assignments to the summary go through `update` too. A plain setattr here would itself be such an
-            # assignment.
-            vars(run.summary)["update"] = _recording(run.summary.update, _numbers_in, latest.update)
+            # `summary["x"] = 1` calls `update` too, so wrapping `update` is enough. It is set through `vars`, since W&B
+            # would store `summary.update = ...` as a summary value.
+            vars(run.summary)["update"] = _wrap_to_record(run.summary.update, _numbers_in, latest.update)
 
     _after_wandb_init(wandb, follow)
     atexit.register(record, latest)
@@ -120,9 +125,11 @@ def _wrap_mlflow(mlflow: Any, record: Record) -> None:
     ) -> Mapping[str, Any]:
         return {"step": step, key: value}
 
-    _replace(mlflow, "log_metric", _recording(mlflow.log_metric, of_one, record))
-    _replace(mlflow, "log_metrics", _recording(mlflow.log_metrics, of_several, record))
-    mlflow.tracking.MlflowClient.log_metric = _recording(mlflow.tracking.MlflowClient.log_metric, of_client, record)
+    _replace(mlflow, "log_metric", _wrap_to_record(mlflow.log_metric, of_one, record))
+    _replace(mlflow, "log_metrics", _wrap_to_record(mlflow.log_metrics, of_several, record))
+    mlflow.tracking.MlflowClient.log_metric = _wrap_to_record(
+        mlflow.tracking.MlflowClient.log_metric, of_client, record
+    )
 
 
 def _wrap_fabric(fabric: Any, record: Record) -> None:
@@ -136,7 +143,7 @@ def _wrap_fabric(fabric: Any, record: Record) -> None:
 
     def follow(logger: Any) -> None:
         if "log_metrics" in vars(logger) and _MARK not in vars(logger.log_metrics):
-            logger.log_metrics = _recording(logger.log_metrics, of_several, record)
+            logger.log_metrics = _wrap_to_record(logger.log_metrics, of_several, record)
         for kind in logger.__subclasses__():
             follow(kind)
 
@@ -145,8 +152,8 @@ def _wrap_fabric(fabric: Any, record: Record) -> None:
         with contextlib.suppress(Exception):
             follow(logger)
 
-    fabric.Fabric.log = _recording(fabric.Fabric.log, of_one, record)
-    fabric.Fabric.log_dict = _recording(fabric.Fabric.log_dict, of_several, record)
+    fabric.Fabric.log = _wrap_to_record(fabric.Fabric.log, of_one, record)
+    fabric.Fabric.log_dict = _wrap_to_record(fabric.Fabric.log_dict, of_several, record)
     follow(base := fabric.loggers.Logger)
     base.__init_subclass__ = classmethod(follow_new)
 
@@ -158,10 +165,10 @@ def _wrap_keras(keras: Any, record: Record) -> None:
         iterations = getattr(getattr(history.model, "optimizer", None), "iterations", None)
         return {"epoch": epoch, "step": None if iterations is None else int(iterations.numpy()), **(logs or {})}
 
-    keras.callbacks.History.on_epoch_end = _recording(keras.callbacks.History.on_epoch_end, values_of, record)
+    keras.callbacks.History.on_epoch_end = _wrap_to_record(keras.callbacks.History.on_epoch_end, values_of, record)
 
 
-def _recording(original: Any, values_of: Callable[..., Mapping[str, Any]], record: Record) -> Any:
+def _wrap_to_record(original: Any, values_of: Callable[..., Mapping[str, Any]], record: Record) -> Any:
     """Wraps a logging function so that its values are recorded too.
 
     `values_of` takes the same arguments as `original`.

@@ -63,9 +63,9 @@ def _wrap_trainer(module: Any) -> None:
 
 
 def _listen_for_stop(*, is_first_rank: bool) -> bool:
-    """Creates the file through which the node asks a Trainer to stop, in place of a signal.
+    """Creates the empty file that the node writes to, in place of a signal, to stop a Trainer early.
 
-    Returns whether it may be asked.
+    Returns whether the node has named such a file for this run.
     """
     if (path := os.environ.get(_STOP_FILE)) and is_first_rank:
         with contextlib.suppress(OSError), open(path, "wb"):
@@ -109,9 +109,9 @@ class _TrainerStopper:
 
 
 def _with_true_loss(logs: dict[str, Any], trainer: Any) -> dict[str, Any]:
-    """Returns the logs with a NaN loss if the model has diverged.
+    """Returns the logs, with the loss replaced by NaN if the weights or the gradient norm are not finite.
 
-    The Trainer leaves NaN out of its average, and would log a loss of 0.
+    transformers' Trainer leaves NaN losses out of its average, so a diverged model would log a loss of 0.
     """
     with contextlib.suppress(Exception):
         if logs.get("loss") == 0 or "train_loss" in logs:
@@ -146,9 +146,9 @@ def _callbacks(package: str) -> list[Any]:
 
 
 def _give_own_log_version(package: str) -> None:
-    """Gives Lightning's default logger a version for this run.
+    """Makes Lightning's default logger use the name of the run's folder as its version, under Slurm.
 
-    It would take Slurm's job id, so a job's runs would share logs and checkpoints.
+    Lightning would use Slurm's job id, so all runs of one job would share a folder for logs and checkpoints.
     """
     connector: Any = sys.modules[f"{package}.trainer.connectors.logger_connector.logger_connector"]
     if connector.SLURMEnvironment.job_id() is not None:
@@ -166,7 +166,8 @@ class _LightningMetrics:
 
     def __init__(self) -> None:
         self._sent: dict[str, Any] = {}  # each metric's tensor, as it was last sent
-        self._epoch_end: dict[str, int] | None = None  # the position of an epoch whose last metrics are still to come
+        # The step and epoch at which the last epoch ended, until its remaining metrics have been sent.
+        self._epoch_end: dict[str, int] | None = None
         self._may_be_stopped = self._has_asked = False
 
     def __reduce__(self) -> tuple[Any, ...]:  # ddp_spawn pickles the Trainer, and this class has no name to import
@@ -182,7 +183,7 @@ class _LightningMetrics:
     def on_train_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         with contextlib.suppress(Exception):
             self._may_be_stopped = _listen_for_stop(is_first_rank=trainer.is_global_zero)
-            client.announce_ranks()  # Lightning may have started them itself
+            client.announce_ranks()  # Lightning can launch the other ranks itself, after the worker has started
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         # Reading a metric waits for the GPU, so it is done no more often than Lightning's own loggers do it.
@@ -193,9 +194,10 @@ class _LightningMetrics:
                 self._stop_if_asked(trainer)
 
     def on_train_epoch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        """Sends the epoch's metrics.
+        """Sends the epoch's metrics, and stops the training if the node has asked for that.
 
-        The module's own hook of this name runs later, so what that logs is sent as the next epoch starts.
+        The LightningModule's own `on_train_epoch_end` runs after this one, so what it logs is sent when the next epoch
+        starts.
         """
         self._send(trainer)
         with contextlib.suppress(Exception):
@@ -231,11 +233,13 @@ class _LightningMetrics:
     on_train_epoch_start = on_validation_end = on_test_end = _send
 
     def on_exception(self, trainer: Any, *_: Any, **__: Any) -> None:
-        """Sends the last epoch's metrics.
+        """Sends the unsent metrics of the epoch that has just ended.
 
-        A stop at an epoch's end comes after its checkpoint, so no resumed attempt would report them.
+        If the run is interrupted between two epochs, its checkpoint is already saved. It then resumes at the next
+        epoch, and these metrics would be lost.
         """
-        if self._epoch_end and trainer.world_size == 1:  # other ranks may no longer take part in a reduction
+        # With several ranks, reading the metrics could wait forever for a rank that has already exited.
+        if self._epoch_end and trainer.world_size == 1:
             self._send(trainer)
 
 

@@ -1,1 +1,4 @@
-"""Observes which files a training imports, reads and replaces, and serves it the code of a snapshot."""
+"""Logs the files that a training imports, reads and overwrites.
+
+With `snapshot: true`, it also makes the training read its code as it was when the sweep began.
+"""

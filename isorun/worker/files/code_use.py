@@ -1,4 +1,7 @@
-"""Logs the code and config files that a process uses, and tells them from the files of that kind which runs make."""
+"""Logs and archives the code and config files that a process reads.
+
+A file that a run writes itself, such as a generated config.yaml, counts as output and is left out.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +30,15 @@ class CodeUse:
         read_from = path = kinds.in_real_folder(name)
         if self._kept and path.startswith(f"{self._kept}/"):
             path = path[len(self._kept) :]
-        elif self._kept and path.endswith(".py"):  # Python opens its main script even if the copy then runs
+        # Python opens the real main script even when the snapshot's copy is what runs, so log the copy.
+        elif self._kept and path.endswith(".py"):
             read_from = snapshot.edited_copy(self._kept, path) or path
         is_in_project = path.startswith(self._roots) or path.endswith(".py")
         if path in self._known or not is_in_project or path.startswith(self._output) or self._libraries.is_cache(path):
             return
-        if (read_from == path and self._was_made_unseen(path)) or (text := kinds.read_code(read_from)) is None:
+        if (read_from == path and self._was_probably_written_by_this_run(path)) or (
+            text := kinds.read_code(read_from)
+        ) is None:
             return
         self._known.add(path)
         self._log({"code": path, "hash": kinds.hash_of(text)})
@@ -42,9 +48,9 @@ class CodeUse:
             kinds.save_once(self._kept + path + kinds.WAS_READ, b"")
 
     def note_write(self, path: str) -> None:
-        """Notes that the run has written or deleted a file.
+        """Notes that the run has written or deleted a file, which then counts as output and not as code.
 
-        It then counts as output and not as code, for later runs too.
+        Its copy in the snapshot is deleted, so that later runs read the real file too.
         """
         if path.endswith(kinds.SERVED_SUFFIXES):
             self._known.add(path)
@@ -57,16 +63,20 @@ class CodeUse:
             shutil.rmtree(self._kept + path, ignore_errors=True)
 
     def note_command(self, words: Any) -> None:
-        """Remembers a child process's command if it names a config, since a `cp` or a `sed` may write that."""
+        """Remembers a child process's command line if it mentions a config file.
+
+        A program such as `cp` or `sed` could write that file without isorun seeing the write.
+        """
         if any(suffix in (text := str(words)) for suffix in kinds.CONFIG_SUFFIXES):
             self._commands = [*self._commands[-100:], text]
 
     def may_serve_copy(self, path: str) -> bool:
-        """Returns whether a config that differs from its kept copy has been edited.
+        """Returns whether the run should read the snapshot's copy of a file that has changed since.
 
-        If in doubt, the run gets the real one.
+        It should if the user edited the file. It gets the real file if the run itself could have changed it, or if it
+        is JSON that could be data and that no run has read unchanged.
         """
-        if self._was_made_unseen(path):
+        if self._was_probably_written_by_this_run(path):
             return False
         return not self._may_be_data(path) or os.path.exists(self._kept + path + kinds.WAS_READ)
 
@@ -74,9 +84,11 @@ class CodeUse:
         inside = next((path[len(root) :] for root in self._roots if path.startswith(root)), path)
         return kinds.may_be_data(inside) and not (self._kept and os.path.exists(self._kept + path + kinds.IS_CONFIG))
 
-    def _was_made_unseen(self, path: str) -> bool:
-        """Returns whether it has changed during this attempt, and a part of the run that is not followed may have done
-        that.
+    def _was_probably_written_by_this_run(self, path: str) -> bool:
+        """Returns whether this run has probably written the file in a way that isorun cannot see.
+
+        That is assumed if the file has changed since the attempt began, and is either a config named in a child
+        process's command, or JSON that could be data.
         """
         name = os.path.basename(path)
         is_named = path.endswith(kinds.CONFIG_SUFFIXES) and any(name in command for command in self._commands)

@@ -1,4 +1,4 @@
-"""Tells whether two versions of a file are the same, and whether one only extends the other."""
+"""Hashes files and the words in them, to tell whether a new version equals or extends an older one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _SAMPLED_WORDS = 200
 
 
 def digest(path: str) -> list[int | str] | None:
-    """Returns a file's size and a hash of what it holds, or None if it is no plain file."""
+    """Returns a file's size and a hash of its contents. For a symlink, the target path stands in for both.
+
+    Returns None for anything else, such as a folder or a missing file.
+    """
     try:
         if stat.S_ISLNK((status := os.lstat(path)).st_mode):
             return digest_of_link(os.readlink(path))
@@ -53,12 +56,14 @@ def sample_of_words(path: str) -> list[int] | None:
 
 
 def _hash_of_archive(path: str) -> str | None:
-    """Returns a hash of a ZIP or gzip file's checksums, or None for other files.
+    """Returns a hash made from the checksums stored in a ZIP or gzip file, or None for other files.
 
-    Such files, as torch and NumPy save, also hold names and times that vary.
+    torch and NumPy save ZIP files. Hashing their bytes would not do, since two saves of the same data differ in names
+    and timestamps.
     """
     with open(os.open(path, os.O_RDONLY), "rb") as file:
-        if (start := file.read(4)).startswith(b"\x1f\x8b"):  # gzip has the time in its header
+        # gzip: use the checksum and size in its last 8 bytes, since its header has a timestamp.
+        if (start := file.read(4)).startswith(b"\x1f\x8b"):
             file.seek(max(0, os.fstat(file.fileno()).st_size - 8))
             return file.read().hex()
         if start != b"PK\x03\x04":
@@ -69,7 +74,7 @@ def _hash_of_archive(path: str) -> str | None:
             parts = [part for part in zipfile.ZipFile(file).infolist() if "serialization_id" not in part.filename]
         except (zipfile.BadZipFile, ValueError):
             return None
-    if not all(part.CRC or not part.file_size for part in parts):  # torch can be told to leave them out
+    if not all(part.CRC or not part.file_size for part in parts):  # torch has an option to save without checksums
         return None
     listed = [(part.filename.partition("/")[2] or part.filename, part.CRC, part.file_size) for part in parts]
     return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]

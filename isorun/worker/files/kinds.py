@@ -1,4 +1,7 @@
-"""What kind of file a path is, and how a code file is named and kept. The sweep goes by the same rules."""
+"""Classifies files as code, config, checkpoint or results, and hashes and archives code files.
+
+Both the worker and the sweep's main process use these rules.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,8 @@ CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".in
 # The files that Python itself reads, and which a snapshot can therefore replace.
 SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)
 TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".tar", ".pkl", ".tmp")
-# Marker files beside a snapshot's JSON file: a run has read it unchanged, or it counts as a config from the start.
+# Suffixes of empty marker files beside a JSON file's copy in the snapshot. Either one makes it count as config rather
+# than data. WAS_READ: a run has read it unchanged. IS_CONFIG: `isorun run` marked it when it took the snapshot.
 WAS_READ = ".read"
 IS_CONFIG = ".config"
 LARGEST_SOURCE = 4 << 20
@@ -32,7 +36,7 @@ _TABLE_NAME = r"(?i)result|metric|score|summary|leaderboard|\.(csv|tsv|xlsx|md)$
 
 
 def in_real_folder(name: str) -> str:
-    """Returns a file's one absolute path. If it is a link itself, that is not followed."""
+    """Returns a file's absolute path with symlinks resolved in its folders, but not in its own name."""
     folder, base = os.path.split(os.path.abspath(name))
     return os.path.join(os.path.realpath(folder), base)
 
@@ -61,8 +65,10 @@ def read_code(path: str) -> bytes | None:
 
 
 def is_private(path: str, top: str, umask: int) -> bool:
-    """Returns whether the user has kept a file, or a folder between it and `top`, from others who could read a new
-    file.
+    """Returns whether the user has made a file private, as with `chmod 600`.
+
+    That is so if the group or others cannot read it, although `umask` would let them read a new file. A folder between
+    the file and `top` that they cannot enter counts too.
     """
     with contextlib.suppress(OSError):
         if ~os.stat(path).st_mode & 0o044 & ~umask:
@@ -76,9 +82,9 @@ def is_private(path: str, top: str, umask: int) -> bool:
 
 
 def may_archive(path: str, top: str, umask: int) -> bool:
-    """Returns whether a file may be copied to the code archive: it must exist and not be private.
+    """Returns whether it is allowed to copy a file to the code archive: it must exist and not be private.
 
-    A deleted one may have been private.
+    A deleted file is refused because its permissions can no longer be checked.
     """
     return os.path.lexists(path) and not is_private(path, top, umask)
 
@@ -88,7 +94,7 @@ def save_once(path: str, contents: bytes) -> None:
     if os.path.exists(path):
         return
     partial = f"{path}.{os.getpid()}.partial"
-    with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+    with contextlib.suppress(OSError):  # if the disk is full, the next write to the journal fails too and reports it
         try:
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(contents)

@@ -1,12 +1,17 @@
-"""Which runs have written a file outside their own folders, in order.
+"""Ledgers: for each file outside the runs' own folders, which runs have written it, in order.
 
-Each such file has a ledger of JSON lines in the output folder, which all runs append to. A line has `by`, the attempt
-that adds it, and is one of these:
+A ledger is a file of JSON lines in the output folder, which all runs append to. Every line has `by`, the attempt that
+added it. Its other keys show which of four kinds it is.
 
-    a write      `at`, `path`, `run`, `experiment`, `replaced` (the digest of what was there) and more
-    `left`       the file's size and time, once a save or the whole attempt was over
-    `is_meant`   it has been seen to be a table that runs extend, or a cache that they make alike
-    `displaced`  the digest of a version that was moved away, and its `run`. All earlier lines are then gone
+`at`: a write, with `path`, `run`, `experiment`, `replaced` (the digest of the overwritten version) and more.
+
+`left`: the file's size and modification time after a save, or when the attempt ended.
+
+`is_meant`: the file is meant to be shared. It is a table that each run adds to, or a cache that runs write with the
+same contents.
+
+`displaced`: the file was moved out of a new run's way. This holds its digest, and `run` says who wrote it. The ledger's
+earlier lines are deleted.
 """
 
 from __future__ import annotations
@@ -44,7 +49,11 @@ def last_write(lines: list[Line]) -> Line | None:
 
 
 def was_changed_since(lines: list[Line], state: list[int] | None) -> bool:
-    """Returns whether something other than a run has changed the file, since the last run to write it left it."""
+    """Returns whether something other than a run has changed the file since a run last wrote it.
+
+    It compares `state`, the file's present size and time, with that attempt's `left` line. Without such a line it
+    returns False.
+    """
     write = last_write(lines)
     for line in reversed(lines):
         if line is write:

@@ -16,9 +16,10 @@ _loaded_ahead: list[str] = []
 
 
 def note_loaded_ahead() -> None:
-    """Lists the packages that a warm worker has preloaded.
+    """Remembers the names of the packages that a warm worker has imported ahead of its run.
 
-    Doing so after a fork would copy a page of memory for each module.
+    This is done before forking, since going through `sys.modules` in a fork would copy a page of memory for each
+    module.
     """
     _loaded_ahead[:] = {name.partition(".")[0] for name in sys.modules}
 
@@ -43,7 +44,7 @@ class Libraries:
         name = module.partition(".")[0]
         if name not in self._modules:
             self._modules.add(name)
-            # Skip installers' start-up hooks, which have such names and are in every process.
+            # Skip the standard library, and names such as `_distutils_hack`, which installers load into every process.
             if name not in getattr(sys, "stdlib_module_names", ()) and not name.startswith("_"):
                 self._log({"module": name})
 
@@ -58,7 +59,10 @@ class Libraries:
                     self.note_import(path[len(site) :].removeprefix("__pycache__/").partition("/")[0])
 
     def is_cache(self, path: str) -> bool:
-        """Returns whether a real path is one that libraries manage, and share safely."""
+        """Returns whether a path belongs to a library or its cache, so that runs can safely share it.
+
+        The path must have its symlinks resolved.
+        """
         for root in self._roots:
             if path.startswith(root):  # the project itself may lie inside a cache folder
                 inside = path[len(root) - 1 :]
@@ -71,9 +75,9 @@ def _is_in_cache_folder(path: str) -> bool:
 
 
 def _installed_packages(roots: tuple[str, ...]) -> dict[str, list[str]]:
-    """Returns the `.dist-info` folders in each site-packages folder.
+    """Returns the names of the `.dist-info` and `.egg-info` folders in each site-packages folder.
 
-    Their names give the versions installed just now.
+    A name such as `torch-2.4.0.dist-info` gives the version that is installed as this process starts.
     """
     found = {}
     for folder in sys.path:

@@ -24,10 +24,10 @@ def follow(watch: Watch) -> None:
         ("h5py", _wrap_h5py),
         ("tensorflow", _wrap_tensorflow),
     ):
-        when_imported(library, functools.partial(_try, wrap, watch))
+        when_imported(library, functools.partial(_wrap_ignoring_errors, wrap, watch))
 
 
-def _try(wrap: Callable[[Any, Watch], None], watch: Watch, module: Any) -> None:
+def _wrap_ignoring_errors(wrap: Callable[[Any, Watch], None], watch: Watch, module: Any) -> None:
     with contextlib.suppress(Exception):
         wrap(module, watch)
 
@@ -35,14 +35,15 @@ def _try(wrap: Callable[[Any, Watch], None], watch: Watch, module: Any) -> None:
 def _wrap_torch(torch: Any, watch: Watch) -> None:
     """Wraps torch's functions that open files in compiled code.
 
-    Each is set under both of its names, so that it can still be pickled.
+    A function is also replaced in the module that defines it, as in `torch.serialization.save`, since pickle looks it
+    up there.
     """
-    torch.save = torch.serialization.save = _saving(torch.save, "f", watch)
-    torch.jit.save = torch.jit._serialization.save = _saving(torch.jit.save, "f", watch)
+    torch.save = torch.serialization.save = _wrap_saving(torch.save, "f", watch)
+    torch.jit.save = torch.jit._serialization.save = _wrap_saving(torch.jit.save, "f", watch)
     torch.jit.load = torch.jit._serialization.load = _wrap_loading(torch.jit.load, "f", watch)
     for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
-        kind.save = _saving(vars(kind)["save"], "f", watch)
-    torch.UntypedStorage.from_file = staticmethod(_wrap_mapping(torch.UntypedStorage.from_file, watch))
+        kind.save = _wrap_saving(vars(kind)["save"], "f", watch)
+    torch.UntypedStorage.from_file = staticmethod(_wrap_memory_mapping(torch.UntypedStorage.from_file, watch))
 
 
 def _wrap_safetensors(safetensors: Any, watch: Watch) -> None:
@@ -55,7 +56,7 @@ def _wrap_safetensors(safetensors: Any, watch: Watch) -> None:
             return isinstance(instance, real_open)
 
     replacements = {
-        "serialize_file": _saving(safetensors.serialize_file, "filename", watch),
+        "serialize_file": _wrap_saving(safetensors.serialize_file, "filename", watch),
         "safe_open": SafeOpenType("safe_open", (), {"__module__": "safetensors", "__doc__": real_open.__doc__}),
     }
     originals = {name: getattr(safetensors, name) for name in replacements}
@@ -82,9 +83,9 @@ def _wrap_h5py(h5py: Any, watch: Watch) -> None:
 
 
 def _wrap_tensorflow(tensorflow: Any, watch: Watch) -> None:
-    """Wraps TensorFlow's writers to learn of event files.
+    """Wraps TensorFlow's file writers, to learn which TensorBoard event files the run writes.
 
-    Where it is installed, torch's SummaryWriter writes through it too.
+    If TensorFlow is installed, torch's SummaryWriter uses these writers too.
     """
     real_open = tensorflow.io.gfile.GFile.__init__
     real_create = tensorflow.summary.create_file_writer
@@ -108,8 +109,11 @@ def _wrap_tensorflow(tensorflow: Any, watch: Watch) -> None:
     tensorflow.summary.create_file_writer = create_file_writer
 
 
-def _saving(original: Any, keyword: str, watch: Watch) -> Any:
-    """Wraps a function whose second argument is where it saves."""
+def _wrap_saving(original: Any, keyword: str, watch: Watch) -> Any:
+    """Wraps a function such as `torch.save`, so that `watch` learns of the file that it writes.
+
+    The file is the second argument, or the one named `keyword`.
+    """
 
     @functools.wraps(original)
     def save(*args: Any, **kwargs: Any) -> Any:
@@ -119,7 +123,7 @@ def _saving(original: Any, keyword: str, watch: Watch) -> Any:
         _note_if_path(watch.replacing, target)
         _note_if_path(
             watch.replacing, getattr(target, "name", None)
-        )  # an open file, which only now is known to hold weights
+        )  # for an open file object: its `open` was already noted, but not that it would hold weights
         result = original(*args, **kwargs)
         watch.shared.note_saving(is_model=is_model)
         _note_if_path(watch.saved, target)
@@ -129,7 +133,7 @@ def _saving(original: Any, keyword: str, watch: Watch) -> Any:
 
 
 def _is_model(saved: Any, depth: int = 0) -> bool:
-    """Returns whether it is a module, the state of one or of an optimizer, or holds one of those."""
+    """Returns whether `saved` is an `nn.Module`, a model's or optimizer's state dict, or contains one."""
     with contextlib.suppress(Exception):
         if not isinstance(saved, (dict, list, tuple)):
             return callable(getattr(type(saved), "named_parameters", None))
@@ -140,7 +144,7 @@ def _is_model(saved: Any, depth: int = 0) -> bool:
     return False
 
 
-def _wrap_mapping(original: Any, watch: Watch) -> Any:
+def _wrap_memory_mapping(original: Any, watch: Watch) -> Any:
     @functools.wraps(original)
     def from_file(*args: Any, **kwargs: Any) -> Any:
         _note_if_path(watch.mapping, args[0] if args else kwargs.get("filename"))

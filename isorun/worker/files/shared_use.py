@@ -11,10 +11,12 @@ from isorun.worker.files import contents, kinds, ledger
 from isorun.worker.files.ledger import Ledger
 from isorun.worker.files.libraries import Libraries
 
-# Past so many files with one suffix, they are a data set, and only those that some run has written are looked at.
+# Once a process has opened this many files with one suffix, such as .jpg, they are taken for a data set. Further reads
+# are then logged only for files that some run has written.
 MAX_OF_A_KIND = 100
 MAX_KINDS = 200
-_SAVE_SECONDS = 5  # a file that is written this soon after a save, or renamed, holds what was saved
+# A file that is written or renamed this soon after a call such as `torch.save` can be that checkpoint.
+_SAVE_SECONDS = 5
 _SAME_MOMENT_SECONDS = 2
 
 
@@ -47,7 +49,8 @@ class SharedUse:
     def note_read(self, name: str, *, is_mapped: bool = False) -> None:
         """Notes that the run reads a file.
 
-        A link that a run has made, such as latest.pt, stands for the file that it leads to.
+        If the path goes through a symlink that a run has made, such as latest.pt, the read is logged for that link and
+        not for its target.
         """
         given = os.path.abspath(name)
         path = os.path.realpath(name)
@@ -75,9 +78,9 @@ class SharedUse:
         return True
 
     def add_to_ledger(self, path: str, *, source: str | None = None, leads_to: str | None = None) -> None:
-        """Records in a file's ledger that this run writes it.
+        """Records in the ledger of `path` that this run is writing it.
 
-        `source` is the file that is being renamed to it. With `leads_to`, it is a new link.
+        If the write is a rename, `source` is the old path. If it makes a symlink, `leads_to` is the link's target.
         """
         book = self._ledger(path)
         state = ledger.state_of(path)
@@ -90,7 +93,7 @@ class SharedUse:
         if before and before["by"] == self._me:
             again = {**before, "is_weights": before["is_weights"] or is_weights, "digest": link_digest}
             again["is_saved_again"] = before["is_saved_again"] or bool(state and state[0])
-            if before is not lines[-1]:  # the file will no longer be as this attempt last left it
+            if before is not lines[-1]:  # this attempt finished a save earlier, so this is a new write, with a new time
                 again |= {"at": time.time(), "replaced": None, "follows_at_once": False}
             if again != before:
                 book.append(again)
@@ -109,11 +112,12 @@ class SharedUse:
             "experiment": self._settings["experiment"],
             "replaced": contents.digest(path) if before else None,
             "digest": link_digest or (contents.digest(source) if source and not is_weights else None),
-            # The other run may still be writing.
+            # True if the previous writer could still be writing, so that `replaced` could be of half a file.
             "follows_at_once": is_unfinished and now - newest < _SAME_MOMENT_SECONDS,
             "is_in_place": not (source or leads_to) and state is not None,
             "is_weights": is_weights,
-            "is_saved_again": False,  # a training's state is saved again and again, and a cache is not
+            # Set if this attempt writes the file again, which suggests a checkpoint rather than a cache.
+            "is_saved_again": False,
             "replaced_original": path in self._read_originals,
         }
         if path in self._last_read:
@@ -133,7 +137,8 @@ class SharedUse:
         if self._last_read.get(path) == (state, len(lines)) and not is_mapped:
             return
         self._last_read[path] = state, len(lines)
-        # Hashing a large file is worth it only if it may have replaced one that this run wrote.
+        # Hashing a large file is slow, so do it only if the run could be reading the wrong version: another run has
+        # overwritten, or is still writing, the one that it expects.
         writers = {line["by"] for line in lines}
         ours = writers & {self._me, *self._settings["earlier_attempts"], *self._settings["ancestors"]}
         is_in_doubt = write["by"] not in ours if ours else any(line.get("replaced") for line in lines)

@@ -1,7 +1,7 @@
-"""`snapshot: true`: gives Python the kept copy of each code or config file that has been edited since the sweep began.
+"""Implements `snapshot: true`: a run reads code and config files as they were when the sweep began.
 
-The run stays in the real project, and every path is the real one. With no edit, nothing here has any effect.
-The copy of /a/b.py is FOLDER/a/b.py.
+If a file has been edited since, `open` and `import` read its copy in the snapshot instead. The run's working folder and
+all paths stay the real ones. The copy of /a/b.py is FOLDER/a/b.py, where FOLDER is the snapshot's folder.
 """
 
 from __future__ import annotations
@@ -26,9 +26,10 @@ _comparing: set[int] = set()  # the threads that are comparing a file with its c
 
 
 def serve(folder: str, libraries: tuple[str, ...], may_serve: Callable[[str], bool]) -> None:
-    """Makes this Python read edited code from the snapshot in `folder`.
+    """Makes this Python read the snapshot in `folder` in place of files that have been edited since.
 
-    Files of `libraries` have no copy, and `may_serve` is asked about each file that has changed.
+    Imports from the `libraries` folders are left alone. `open` uses a changed file's copy only if `may_serve(path)` is
+    true.
     """
     opener: Any = _Open(folder, may_serve)
     builtins.open = io.open = opener
@@ -43,7 +44,8 @@ def serve(folder: str, libraries: tuple[str, ...], may_serve: Callable[[str], bo
     sys.meta_path.insert(0, _DeletedModules(folder))
     if "__file__" not in vars(sys.modules["__main__"]):  # Python has not opened the main script yet
         hook: Any = functools.partial(_serve_main_script, folder)
-        hook.__cantrace__ = True  # or no debugger or profiler would see the script
+        # The script runs inside this audit hook, which debuggers and profilers cannot trace without this flag.
+        hook.__cantrace__ = True
         sys.addaudithook(hook)
 
 
@@ -52,10 +54,10 @@ def is_comparing(thread: int) -> bool:
 
 
 def edited_copy(folder: str, name: Any) -> str | None:
-    """Returns the path of a file's copy, if it has one that differs from it."""
+    """Returns the path of a file's copy in the snapshot, or None if it has no copy or equals its copy."""
     try:
         parent, base = os.path.split(os.path.abspath(os.fsdecode(name)))
-        parent, kept_names = _kept_in(folder, parent)
+        parent, kept_names = _list_snapshot_folder(folder, parent)
     except (OSError, TypeError, ValueError):
         return None
     if base not in kept_names:
@@ -70,7 +72,7 @@ def edited_copy(folder: str, name: Any) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kept_in(folder: str, parent: str) -> tuple[str, frozenset[str]]:
+def _list_snapshot_folder(folder: str, parent: str) -> tuple[str, frozenset[str]]:
     """Returns a folder's real path, and the names of its files that the snapshot has."""
     real = os.path.realpath(parent)
     with contextlib.suppress(OSError):
@@ -85,7 +87,11 @@ def _contents(path: str) -> bytes | None:
 
 
 class _Open:
-    """Stands in for `open`. Like that, and unlike a function, it does not turn into a method in a class."""
+    """Replaces `open`, and reads the snapshot's copy of an edited file.
+
+    It is an object because a plain function, unlike the built-in `open`, would be passed `self` if a class stored it as
+    an attribute.
+    """
 
     def __init__(self, folder: str, may_serve: Callable[[str], bool]) -> None:
         self._folder = folder
@@ -106,7 +112,8 @@ class _Open:
             return _real_open(file, mode, *args, **kwargs)
         opened = _real_open(copy, mode, *args, **kwargs)
         binary: Any = getattr(opened, "buffer", opened)
-        getattr(binary, "raw", binary).name = name  # a config may include others relative to its own name
+        # Keep the real path as `.name`, since a config loader can use that to find included files.
+        getattr(binary, "raw", binary).name = name
         return opened
 
 
@@ -140,7 +147,10 @@ def _serve_imports(folder: str, libraries: tuple[str, ...]) -> None:
 
 
 class _DeletedModules:
-    """Finds a module that has been deleted or renamed since, as by a checkout of another branch."""
+    """Imports from the snapshot a module that was deleted or renamed after the sweep began.
+
+    That happens, for example, when the user checks out another branch.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -158,9 +168,9 @@ class _DeletedModules:
         return None
 
     def _deleted_in(self, parent: str, name: str, last: str) -> ModuleSpec | None:
-        _, kept_names = _kept_in(self._folder, parent)
+        _, kept_names = _list_snapshot_folder(self._folder, parent)
         package = os.path.join(parent, last)
-        if last in kept_names and "__init__.py" in _kept_in(self._folder, package)[1]:
+        if last in kept_names and "__init__.py" in _list_snapshot_folder(self._folder, package)[1]:
             file = os.path.join(package, "__init__.py")
         elif f"{last}.py" in kept_names:
             file = f"{package}.py"
@@ -175,9 +185,10 @@ class _DeletedModules:
 
 
 def _serve_main_script(folder: str, event: str, args: tuple[Any, ...]) -> None:
-    """Runs the snapshot's copy of the main script, if it has been edited.
+    """An audit hook that runs the snapshot's copy of an edited main script, and then exits.
 
-    Python itself opens that script in compiled code, just after this event.
+    Python reads the main script in C, without calling `open`, just after the `cpython.run_file` event. So the only way
+    to replace it is to run the copy here.
     """
     if event != "cpython.run_file" or not (copy := edited_copy(folder, args[0])):
         return

@@ -1,6 +1,7 @@
-"""Logs the code that a process uses, and what it does with files that other runs write too. It judges nothing.
+"""Logs the code that a process uses, and its reads and writes of files that runs could share.
 
-It sees Python's own opens through an audit hook. native.py adds the few calls that open files in compiled code.
+`isorun.files` judges this log when the attempt ends. Python's own opens are seen through `sys.addaudithook`, and
+native.py adds the few calls that open files in compiled code.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ def start() -> None:
 
 
 def last_written() -> list[str]:
-    """Returns the paths of any kind that this process wrote to last, the newest first."""
+    """Returns the last few files and folders that this process wrote or made, the newest first."""
     with contextlib.suppress(OSError):  # its working folder may be gone
         return [os.path.abspath(name) for name in _watch.latest.copy() if name != os.devnull] if _watch else []
     return []
@@ -89,7 +90,7 @@ class Watch:
         self.code = CodeUse(settings, self.libraries, self._log)
         self.shared = SharedUse(settings, self.libraries, self._log)
         self._busy: set[int] = set()  # the threads that are inside this hook, whose opens are isorun's own
-        self._reads: dict[str, int] = {}  # how many files it has read, by suffix
+        self._reads: dict[str, int] = {}  # how many files it has read, by suffix; -1 once they count as a data set
         self._seen: set[str] = set()  # paths that have been checked once, and need no second look
         self._watched: set[str] = set()  # file names that are checked at every open
         self._events_files: set[str] = set()
@@ -110,7 +111,7 @@ class Watch:
         elif event == "mmap.__new__":
             self.mapping(os.readlink(f"/proc/self/fd/{args[0]}"))
         else:
-            with self._exclusively() as is_ours_to_note:
+            with self._reentry_guard() as is_ours_to_note:
                 if is_ours_to_note:
                     self._take_change(event, args)
 
@@ -124,10 +125,10 @@ class Watch:
         if name.startswith(self.libraries.folders):
             self.libraries.note_read(name)
             return
-        with self._exclusively() as is_ours_to_note:
+        with self._reentry_guard() as is_ours_to_note:
             if not is_ours_to_note or not (is_watched or self._count_read(name, suffix)):
                 return
-            if suffix == "pyc":  # Python looks for a .pyc whether or not it then reads the source
+            if suffix == "pyc":  # an import can read only the .pyc, so log the source file that it stands for
                 self.code.note_read(importlib.util.source_from_cache(name))
                 return
             if name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES):
@@ -137,25 +138,28 @@ class Watch:
     def mapping(self, name: str) -> None:
         """Notes that a file is mapped into memory, and so goes on being read."""
         if os.path.basename(name) in self._watched:
-            with self._exclusively() as is_ours_to_note:
+            with self._reentry_guard() as is_ours_to_note:
                 if is_ours_to_note:
                     self.shared.note_read(name, is_mapped=True)
 
     def replacing(self, name: str) -> None:
         """Notes that a file is about to be overwritten."""
         self.latest.appendleft(name)
-        with self._exclusively() as is_ours_to_note:
+        with self._reentry_guard() as is_ours_to_note:
             if is_ours_to_note and self._note_write(name, path := os.path.realpath(name)):
                 self.shared.add_to_ledger(path)
 
     def saved(self, name: str) -> None:
         """Notes that a library has finished saving a file."""
-        with self._exclusively() as is_ours_to_note:
+        with self._reentry_guard() as is_ours_to_note:
             if is_ours_to_note:
                 self.shared.note_saved(os.path.realpath(name))
 
     def writing_events(self, name: str) -> None:
-        """Tells the node to read a TensorBoard file. Its name has the process id, so it is this run's alone."""
+        """Tells the node to read metrics from a TensorBoard event file that this process writes.
+
+        The file's name includes the process id, so no other run writes to it.
+        """
         if (path := os.path.realpath(name)) not in self._events_files:
             self._events_files.add(path)
             client.record({client.EVENTS_FILE: path})
@@ -165,16 +169,19 @@ class Watch:
             self.writing_events(name)
         elif flags & (os.O_TRUNC | os.O_EXCL):
             self.replacing(name)
-        else:  # runs may share a file that they append to, or that a database updates
+        # Appending or updating in place, as a database does, is safe for runs to share, so only code and configs are
+        # noted.
+        else:
             self.latest.appendleft(name)
-            with self._exclusively() as is_ours_to_note:
+            with self._reentry_guard() as is_ours_to_note:
                 if is_ours_to_note and name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES):
                     self._note_write(name, os.path.realpath(name))
 
     def _take_change(self, event: str, args: tuple[Any, ...]) -> None:
-        """Handles an audit event that changes files or the current folder.
+        """Handles an audit event that changes files or the current folder, or starts a process.
 
-        With a folder's descriptor other than -1, a name is relative to a folder that is not known here.
+        Some events carry a `dir_fd`, which is -1 if none was given. Calls with one are skipped, since their paths are
+        relative to a folder that is not known here.
         """
         if event == "os.chdir":
             self._seen.clear()
@@ -211,7 +218,7 @@ class Watch:
         return is_shared
 
     def _count_read(self, name: str, suffix: str) -> bool:
-        """Returns False once there have been so many such files that they are a data set."""
+        """Counts a read. Returns False once so many files with this suffix were read that they are a data set."""
         count = self._reads.get(suffix, 0) + 1
         if count == 1 and len(self._reads) >= MAX_KINDS:
             return False
@@ -228,7 +235,7 @@ class Watch:
         self._file.append(json.dumps(event).encode() + b"\n")
 
     @contextlib.contextmanager
-    def _exclusively(self) -> Iterator[bool]:
+    def _reentry_guard(self) -> Iterator[bool]:
         """Guards against the hook calling itself: yields False if this thread is already inside it."""
         thread = _thread.get_ident()
         if thread in self._busy or snapshot.is_comparing(thread):

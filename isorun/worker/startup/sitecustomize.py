@@ -1,6 +1,7 @@
-"""Python imports this as it starts, in every process of a `command`, or of an entry with another `python`.
+"""Installs isorun's hooks in each new Python process of a run. Python imports this file as it starts.
 
-Its folder is first on PYTHONPATH. Any version of Python may read it, so it keeps to the oldest syntax.
+isorun puts this folder first on PYTHONPATH for a `command`, for an entry with its own `python:`, and for an entry's
+child processes. Those can be any version of Python, so this file uses no modern syntax.
 """
 
 import os
