@@ -4,7 +4,7 @@ from isorun.worker.client import current, log
 
 __all__ = ["Record", "SweepError", "current", "log", "results", "sweep"]
 
-# Every worker imports this package, so the rest loads on first use.
+# Every training's process imports this package, so these names are imported from their modules only on first use.
 _HOMES = {
     "Record": "isorun.store.records",
     "SweepError": "isorun.model.errors",

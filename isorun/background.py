@@ -1,4 +1,4 @@
-"""A thread for work that may block, which a control loop must therefore not do itself."""
+"""A thread for work that can block, so that the sweep's main loop never has to wait for it."""
 
 import queue
 import threading
@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 class BackgroundThread:
-    """Runs jobs in order. Unlike ThreadPoolExecutor's, a thread that is stuck does not keep Python from exiting."""
+    """Runs jobs one at a time, in order.
+
+    It is a daemon thread, so a stuck job does not keep Python from exiting, as it would with ThreadPoolExecutor.
+    """
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()

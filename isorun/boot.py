@@ -12,9 +12,10 @@ _PACKAGE = os.path.dirname(os.path.realpath(__file__))
 
 
 def import_isorun() -> None:
-    """Imports isorun by its file's path.
+    """Imports isorun from this file's folder, without changing sys.path.
 
-    Its parent folder stays off sys.path, since it may hold dependencies built for another Python.
+    Adding the parent folder, often site-packages, would expose packages built for isorun's Python to a run that uses
+    another.
     """
     if "isorun" not in sys.modules:
         spec = importlib.util.spec_from_file_location("isorun", os.path.join(_PACKAGE, "__init__.py"))
