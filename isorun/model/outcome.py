@@ -1,6 +1,6 @@
 """How an attempt ended, and what it used."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct, field
 
@@ -10,17 +10,18 @@ StopRule = Literal["behind", "diverged", "patience", "time"]
 
 ENDED_WELL = ("ok", "pruned")
 
-# Journals hold these, so none may be removed.
-# fmt: off
-WarningKind = Literal[
-    "batch_changed", "batch_split", "code_changed", "diverged", "dropped_value", "environment_changed",
-    "exit_timeout", "gpu_growth", "gpu_unused", "host_growth", "inexact_resume", "log_erased", "no_effect",
-    "no_objective", "not_released", "over_booking", "parent_cleaned", "requirement_missed", "restarted",
-    "shared_file", "shm_left", "slow_pattern", "stalled", "stragglers", "superseded", "swallowed_oom", "unclean_exit",
-    "unread_metrics", "wrong_gpu",
-    "snapshot_bypassed",  # only format 2 has it
-]
-# fmt: on
+if TYPE_CHECKING:
+    # fmt: off
+    WarningKind = Literal[
+        "batch_changed", "batch_split", "code_changed", "diverged", "dropped_value", "environment_changed",
+        "exit_timeout", "gpu_growth", "gpu_unused", "host_growth", "inexact_resume", "log_erased", "no_effect",
+        "no_objective", "not_released", "over_booking", "parent_cleaned", "requirement_missed", "restarted",
+        "shared_file", "shm_left", "slow_pattern", "stalled", "stragglers", "superseded", "swallowed_oom",
+        "unclean_exit", "unread_metrics", "wrong_gpu",
+    ]
+    # fmt: on
+else:
+    WarningKind = str  # an older journal can hold a kind that is no longer given, and must still be read
 
 
 class AttemptWarning(Struct, frozen=True):
