@@ -86,7 +86,15 @@ def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, functools.partial):
         return [thing.func, thing.args, thing.keywords]
     if isinstance(thing, type):
-        return list(vars(thing).values()) if thing.__module__ == "__main__" else []
+        return [*vars(thing).values(), *thing.__bases__] if thing.__module__ == "__main__" else []
+    if isinstance(thing, types.MethodType):
+        return [thing.__func__, thing.__self__]
+    if isinstance(thing, property):
+        return [thing.fget, thing.fset]
+    if isinstance(thing, functools.cached_property):
+        return [thing.func]
+    if isinstance(thing, staticmethod | classmethod | functools._lru_cache_wrapper):
+        return [thing.__wrapped__]
     if isinstance(thing, dict | list | tuple):
         return [*thing, *thing.values()] if isinstance(thing, dict) else list(thing)
     is_settings = isinstance(thing, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(thing)

@@ -73,7 +73,8 @@ def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, s
     used = {found[0][1:-1] for text in texts_in(keys) for found in PARENT_PLACEHOLDER.finditer(text)}
     seen: list[object] = [taken.plain(), sorted(used & known)]
     # Unless `seeds` is a list, isorun chooses the seeds, and its choice depends on how many stages come before.
-    if not isinstance(stage.node.value.get("seeds", YamlNode([], 0)).value, list):
+    seeds = stage.node.value.get("seeds") or taken.value.get("seeds")
+    if seeds and not isinstance(seeds.value, list):
         seen.append(space.depth)
     if stage.after.inherit:
         seen += [space.names, sorted(space.in_every_run), space.is_seeded]

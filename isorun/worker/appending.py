@@ -26,7 +26,10 @@ class AppendingFile:
         # the old descriptor, since the reader still has that file open.
         elif not self._is_same(os.stat, self._path):
             with contextlib.suppress(OSError):
-                self._open()
+                new = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+                os.dup2(new, self._fd, inheritable=False)  # keeps the number, which another thread could be using
+                os.close(new)
+                self._identity = os.fstat(self._fd)
         while line:
             line = line[os.write(self._fd, line) :]
 

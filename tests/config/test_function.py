@@ -25,3 +25,19 @@ def fingerprint(data):
 )
 def test_changed_data_is_noticed_and_equal_data_is_not(data):
     assert fingerprint(data.format(1)) == fingerprint(data.format(1)) != fingerprint(data.format(2))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "class A:\n    def f(self): return {}\nclass DATA(A): pass",
+        "class DATA:\n    @staticmethod\n    def f(): return {}",
+        "class DATA:\n    @classmethod\n    def f(cls): return {}",
+        "class DATA:\n    @property\n    def f(self): return {}",
+        "class A:\n    def f(self): return {}\nDATA = A().f",
+        "DATA = __import__('functools').cache(lambda: {})",
+    ],
+)
+def test_an_edit_is_noticed_in_every_kind_of_method(code):
+    first, again, edited = (fingerprint("None\n" + code.format(number)) for number in (1, 1, 2))
+    assert first == again != edited

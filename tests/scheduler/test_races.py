@@ -89,3 +89,16 @@ def test_no_run_is_stopped_for_one_that_misses_a_requirement():
     sim.report(slow, 1, 1, 1, 1, 1, 1), sim.report(fast, 5, 5, 5)
     sim.finish(slow, {"latency": 11}), sim.report(fast, 5)
     assert not sim.stops and sim.state.agenda.standings.score(slow) == float("inf")
+
+
+def test_seeds_from_defaults_avoid_those_of_parents_at_any_depth():
+    experiments = [
+        {"name": "first"},
+        {"name": "tune", "params": {"x": 1}},
+        {"name": "tune", "params": {"x": 2}, "after": "first"},
+        {"name": "last", "after": "tune"},
+    ]
+    sweep = sweep_of(*experiments, defaults={"command": "train {flags}", "seeds": 2})
+    last = [stage for stage in sweep.stages if stage.experiment.name == "last"]
+    assert len(last) == 2
+    assert all(set(stage.experiment.seeds).isdisjoint(parent.seeds) for stage in last for parent in stage.follows)

@@ -284,20 +284,20 @@ def _obstacle(slot: GpuSlot, request: ResourceRequest, machine: Machine) -> Wait
             return None
         return WaitReason(
             kind,
-            f"{name} has no room for {show_size(request.booking)} while {_describe_others_memory(slot)}. Lower `gpu_memory`",
+            f"{name} has no room for {show_size(request.booking)} while {_describe_holders(slot)}. Lower `gpu_memory`",
         )
     if slot.used_by_others > machine.busy_above.of(gpu.total):
         return WaitReason(
-            kind, f"{name} is left alone while {_describe_others_memory(slot)}. Raise `busy_above` to use it anyway"
+            kind, f"{name} is left alone while {_describe_holders(slot)}. Raise `busy_above` to use it anyway"
         )
     if request.wants_empty_gpu and slot.used_by_others > crowd_threshold(gpu.total):
         return WaitReason(
             f"{kind} crowded",
-            f"a run that was crowded out waits a while for {name}, where {_describe_others_memory(slot)}",
+            f"a run that was crowded out waits a while for {name}, where {_describe_holders(slot)}",
         )
     return None
 
 
-def _describe_others_memory(slot: GpuSlot) -> str:
+def _describe_holders(slot: GpuSlot) -> str:
     who = f": {'; '.join(slot.status.holders)}" if slot.status.holders else ""
     return f"others hold {show_size(slot.status.others)} of its {show_size(slot.gpu.total or 0)}{who}"
