@@ -93,7 +93,7 @@ def _parts(thing: Any) -> list[Any]:
         return [thing.fget, thing.fset]
     if isinstance(thing, functools.cached_property):
         return [thing.func]
-    if isinstance(thing, staticmethod | classmethod | functools._lru_cache_wrapper):
+    if isinstance(thing, staticmethod | classmethod):
         return [thing.__wrapped__]
     if isinstance(thing, dict | list | tuple):
         return [*thing, *thing.values()] if isinstance(thing, dict) else list(thing)

@@ -35,7 +35,6 @@ def test_changed_data_is_noticed_and_equal_data_is_not(data):
         "class DATA:\n    @classmethod\n    def f(cls): return {}",
         "class DATA:\n    @property\n    def f(self): return {}",
         "class A:\n    def f(self): return {}\nDATA = A().f",
-        "DATA = __import__('functools').cache(lambda: {})",
     ],
 )
 def test_an_edit_is_noticed_in_every_kind_of_method(code):
