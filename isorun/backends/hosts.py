@@ -82,14 +82,14 @@ class HostsBackend(ClusterBackend):
                 self._say_once(f"{host.name} has no GPU {device}, which its `devices` name", "alert")
         super().on_ready(remote, structs.replace(ready, node=host.name, gpus=gpus))
 
-    def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
+    def diagnose_failed_start(self, remote: RemoteNode, error_text: str) -> NodeProblem:
         """Turns ssh's error text into the reason that a host did not join."""
         if any(line.startswith("isorun: ") for line in remote.link.last_lines):
-            return super().why_not_started(remote, words)
-        needs_a_person = "Host key" in words or "Permission denied" in words
+            return super().diagnose_failed_start(remote, error_text)
+        needs_a_person = "Host key" in error_text or "Permission denied" in error_text
         hint = f" See that `ssh {shlex.quote(remote.title)} true` works with no prompt" if needs_a_person else ""
         return NodeProblem(
-            "unanswered", f"{remote.title} cannot be reached: {words.rstrip('.')}" + (f".{hint}" if hint else "")
+            "unanswered", f"{remote.title} cannot be reached: {error_text.rstrip('.')}" + (f".{hint}" if hint else "")
         )
 
     def on_dismissed(self, remote: RemoteNode, problem: NodeProblem | None) -> None:

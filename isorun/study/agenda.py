@@ -237,7 +237,7 @@ class Agenda:
     def _update_run(self, run: Run) -> None:
         self.standings.update(run)
         if run.experiment.race:
-            self.races.note(run.id, is_settled=self._is_settled(run))
+            self.races.update_run(run.id, is_settled=self._is_settled(run))
         if (known := self._history.runs.get(run.id)) and known.attempts:
             self.best_run.reconsider(run)
         if progress := self.search_of.get(run.id):

@@ -41,7 +41,8 @@ class Races:
         count = min(self._history.seed_counts.get(entrant.runs[0].id, 0), race.rules.counts[-1])
         return list(map(entrant.run_with, range(len(entrant.runs), count)))
 
-    def note(self, id: str, *, is_settled: bool) -> None:
+    def update_run(self, id: str, *, is_settled: bool) -> None:
+        """Tells a run's race whether its result is final: it has ended, and its metrics need no rereading."""
         if race := self._race_of.get(id):
             race.note(id, is_settled=is_settled)
 

@@ -166,7 +166,7 @@ class _LightningMetrics:
 
     def __init__(self) -> None:
         self._sent: dict[str, Any] = {}  # each metric's tensor, as it was last sent
-        # The step and epoch at which the last epoch ended, until its remaining metrics have been sent.
+        # The step and epoch at the end of the previous epoch. Metrics logged after our hook are recorded there.
         self._epoch_end: dict[str, int] | None = None
         self._may_be_stopped = self._has_asked = False
 

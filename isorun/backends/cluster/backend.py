@@ -120,8 +120,8 @@ class ClusterBackend(Backend):
     def on_signal(self, number: int) -> None:
         """Reacts to a signal that a node received. By default it does nothing, since the node handles that itself."""
 
-    def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
-        return NodeProblem("unfit", f"isorun cannot start on {remote.title}: {words}")
+    def diagnose_failed_start(self, remote: RemoteNode, error_text: str) -> NodeProblem:
+        return NodeProblem("unfit", f"isorun cannot start on {remote.title}: {error_text}")
 
     def on_dismissed(self, remote: RemoteNode, problem: NodeProblem | None) -> None:
         if not problem or self._is_closing:

@@ -29,7 +29,7 @@ class RemoteOwner(Protocol):
 
     def on_signal(self, number: int) -> None: ...
 
-    def why_not_started(self, remote: "RemoteNode", words: str) -> NodeProblem: ...
+    def diagnose_failed_start(self, remote: "RemoteNode", error_text: str) -> NodeProblem: ...
 
     def on_dismissed(self, remote: "RemoteNode", problem: NodeProblem | None) -> None: ...
 
@@ -188,4 +188,4 @@ class RemoteNode:
             return NodeProblem("lost", f"{self.title} {self.link.end_reason}")
         if self.has_joined:
             return NodeProblem("lost", f"isorun's process on {self.title} has died: {words}")
-        return self._owner.why_not_started(self, words)
+        return self._owner.diagnose_failed_start(self, words)

@@ -125,12 +125,12 @@ class RayBackend(ElasticBackend):
             if self._machines is None:
                 self._bridge.kill()
 
-    def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
+    def diagnose_failed_start(self, remote: RemoteNode, error_text: str) -> NodeProblem:
         if remote.name:
-            return super().why_not_started(remote, words)
-        if words.startswith("Ray says") or words == "no reason given":
-            return NodeProblem("lost", f"a Ray actor ended as it started: {words}")
-        return NodeProblem("refused", f"isorun cannot start on a Ray node: {words}")
+            return super().diagnose_failed_start(remote, error_text)
+        if error_text.startswith("Ray says") or error_text == "no reason given":
+            return NodeProblem("lost", f"a Ray actor ended as it started: {error_text}")
+        return NodeProblem("refused", f"isorun cannot start on a Ray node: {error_text}")
 
     def _allowed_nodes(self) -> int:
         """Returns the most nodes that the sweep can have at once.

@@ -22,16 +22,16 @@ class SlurmBackend(ClusterBackend):
             raise FatalError(f"{place} needs srun, and PATH has none. {fix}")
         super().__init__(sweep, experiments)
 
-    def why_not_started(self, remote: RemoteNode, words: str) -> NodeProblem:
+    def diagnose_failed_start(self, remote: RemoteNode, error_text: str) -> NodeProblem:
         """Turns srun's error text into the reason that a node did not join."""
-        if not remote.is_granted and commands.is_temporary(words):
-            return NodeProblem("unanswered", f"Slurm does not answer: {words}")
+        if not remote.is_granted and commands.is_temporary(error_text):
+            return NodeProblem("unanswered", f"Slurm does not answer: {error_text}")
         if remote.name:
-            return super().why_not_started(remote, words)
+            return super().diagnose_failed_start(remote, error_text)
         if remote.job:
-            return NodeProblem("lost", f"{remote.title} was dropped from the queue: {words}")
-        hint = "; if this cluster does not schedule GPUs, write `gres: false`" if "gres" in words.lower() else ""
-        return NodeProblem("refused", f"{self.sweep.places['slurm']}: Slurm refused a job: {words}{hint}")
+            return NodeProblem("lost", f"{remote.title} was dropped from the queue: {error_text}")
+        hint = "; if this cluster does not schedule GPUs, write `gres: false`" if "gres" in error_text.lower() else ""
+        return NodeProblem("refused", f"{self.sweep.places['slurm']}: Slurm refused a job: {error_text}{hint}")
 
     def _srun(self, options: list[str], step_on: str | None = None) -> None:
         self._launch_node(lambda: SrunConnection(self.sweep, options, own_job=step_on is None), step_on)

@@ -101,10 +101,10 @@ class RankGroup:
 
     @property
     def knows_cause(self) -> bool:
-        """Returns whether some failed rank has died, or raised an error that no other rank caused.
+        """Returns whether the rank that caused the failure is known.
 
-        The rank with the real error may still be running a `finally` block while the others already report that they
-        lost their connection to it.
+        It is once a rank has exited without a final report, or has raised an error of its own. It is not while the only
+        errors are side effects, such as a lost connection, since the real one could still be in a `finally` block.
         """
         return any(_has_own_error(member) or not member.finished for member in self._failures)
 
