@@ -192,6 +192,8 @@ class Driver:
                 self._sends.append(action)
             case actions.PrepareAttempt():
                 self._to_prepare.append(action.plan)
+            case actions.PrepareTransfer():
+                self._disk_jobs.append(functools.partial(self.orders.prepare_transfer, action))
             case actions.WarmUp():
                 self._warm_ups[action.node] = action
             case actions.ReadEnding():

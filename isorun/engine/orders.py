@@ -25,14 +25,15 @@ from isorun.model.messages import (
     PreloadSpec,
     PythonEntry,
     RunPaths,
+    SendFolders,
     StartAttempt,
     UpcomingRun,
 )
 from isorun.model.outcome import Checkpoint
 from isorun.model.patterns import patterns_hash
 from isorun.model.plan import Experiment, Params, Sweep
-from isorun.scheduler.actions import AttemptPlan, Send, WarmUp
-from isorun.scheduler.events import AttemptPrepared, Event
+from isorun.scheduler.actions import AttemptPlan, PrepareTransfer, Send, WarmUp
+from isorun.scheduler.events import AttemptPrepared, Event, TransferPrepared
 from isorun.store import checkpoints
 from isorun.store.code import project
 from isorun.store.code.inspector import CodeInspector
@@ -67,6 +68,13 @@ class OrderBuilder:
         # `find-batch` has no saved copy of the code to restore, so ignore that error and probe the current files.
         for plan in plans:
             yield self._prepare(plan, None if plan.run.probe_only else problems[plan.run.experiment])
+
+    def prepare_transfer(self, action: PrepareTransfer) -> TransferPrepared:
+        """Builds the order to copy a waiting run's folders to a node. Call it off the loop's thread."""
+        plan = action.plan
+        paths = AttemptPaths.of(plan.run_dir, plan.number)
+        attempt = structs.replace(self.order(plan, paths), watch=self._watch_settings(plan, paths, time.time()))
+        return TransferPrepared(action.node, SendFolders(attempt))
 
     def _prepare(self, plan: AttemptPlan, problem: str | None) -> AttemptPrepared:
         output = self._sweep.output

@@ -167,6 +167,12 @@ class StartAttempt(Struct, frozen=True, tag=True):
     displaces: list[str] = []
 
 
+class SendFolders(Struct, frozen=True, tag=True):
+    """Asks that the folders which an attempt will need be copied to a node without a shared disk. It starts nothing."""
+
+    attempt: StartAttempt
+
+
 class StopAttempt(Struct, frozen=True, tag=True):
     run_id: str
     at_once: bool = False
@@ -204,7 +210,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
     sent: float  # on the node's own clock, so that a delayed heartbeat gives the node no extra time
 
 
-ToNode = StartAttempt | StopAttempt | StopEarly | ExpectRuns | LeaseGpus | Heartbeat
+ToNode = StartAttempt | SendFolders | StopAttempt | StopEarly | ExpectRuns | LeaseGpus | Heartbeat
 
 
 class JobGranted(Struct, frozen=True, tag=True):
@@ -226,6 +232,13 @@ class NodeReady(Struct, frozen=True, tag=True):
     seconds_left: float | None = None  # until the node's own Slurm job ends
     python: str = ""  # the node's interpreter and its torch version
     sharers: int = 1  # how many isorun nodes could be running on this machine at once, and so share its cores
+    has_own_disk: bool = False  # it cannot see the output folder, so runs' files are copied to it and back
+
+
+class FoldersSent(Struct, frozen=True, tag=True):
+    """The answer to `SendFolders`."""
+
+    run_id: str
 
 
 class GpuStatuses(Struct, frozen=True, tag=True):
@@ -355,6 +368,7 @@ class NodeGone(Struct, frozen=True, tag=True):
 FromNode = (
     JobGranted
     | NodeReady
+    | FoldersSent
     | Heartbeat
     | GpuStatuses
     | NodeWarning

@@ -52,6 +52,13 @@ class PrepareAttempt(Struct, frozen=True):
     plan: AttemptPlan
 
 
+class PrepareTransfer(Struct, frozen=True):
+    """Asks the driver for the order that copies a waiting run's folders to a node. The plan has no GPUs yet."""
+
+    node: int
+    plan: AttemptPlan
+
+
 class ReadEnding(Struct, frozen=True):
     """Asks the driver to find out how an attempt ended, when its node never reported that."""
 
@@ -107,6 +114,7 @@ Action = (
     Entry
     | Notice
     | PrepareAttempt
+    | PrepareTransfer
     | ReadEnding
     | RereadRuns
     | MoveOutputAside

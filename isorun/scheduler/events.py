@@ -5,7 +5,7 @@ from msgspec import Struct
 from isorun.model.call import Call
 from isorun.model.entries import Entry
 from isorun.model.errors import SweepError
-from isorun.model.messages import AttemptEnded, FromNode, NodeReady, StartAttempt
+from isorun.model.messages import AttemptEnded, FromNode, NodeReady, SendFolders, StartAttempt
 from isorun.model.notices import EditIgnored, Message, WaitReason
 from isorun.model.outcome import Checkpoint, CodeInfo, MemoryProfile
 from isorun.model.plan import Params, Run, Search, Sweep
@@ -111,6 +111,13 @@ class AttemptPrepared(Struct, frozen=True):
     code_files: dict[str, str] = {}  # path → hash
 
 
+class TransferPrepared(Struct, frozen=True):
+    """The answer to `PrepareTransfer`."""
+
+    node: int
+    order: SendFolders
+
+
 class EndingRead(Struct, frozen=True):
     """How an attempt ended, as read from the disk.
 
@@ -172,6 +179,7 @@ Event = (
     | NodeLeaving
     | NodeLost
     | AttemptPrepared
+    | TransferPrepared
     | EndingRead
     | RunMeasured
     | CancelCall

@@ -11,7 +11,7 @@ from isorun.model.notices import Place, WaitReason
 from isorun.model.plan import Experiment, Sweep
 from isorun.policy.endings.circuit_breaker import FailureStreak
 from isorun.policy.placement import feasibility, fitting
-from isorun.policy.placement.fitting import GpuSlot, Machine, Placement, ResourceRequest
+from isorun.policy.placement.fitting import FolderLocation, GpuSlot, Machine, Placement, ResourceRequest
 from isorun.scheduler.events import NodeJoined
 from isorun.scheduler.states import Assignment, Finishing, OnNode
 
@@ -90,6 +90,7 @@ class NodeState:
         self.leases = LeaseState()
         self.leaving: str | None = None  # why it takes no more runs
         self.was_killed = False
+        self.keeps_turn_until = -math.inf  # until then its GPUs are kept for a run whose folders are about to arrive
         self._sweep = sweep
         self._health = health
         self.clear_cache()
@@ -132,7 +133,14 @@ class NodeState:
             self._offer = NodeOffer(waiting, elsewhere, chosen, sorted({gpu.uuid for gpu in (*wanted, *in_use)}))
         return self._offer
 
+    def has_folders_for(self, request: ResourceRequest) -> bool:
+        """Returns whether a run with this request needs no more folders copied to this node."""
+        return not self.ready.has_own_disk or request.folders in (None, FolderLocation(self.id, has_arrived=True))
+
     def runs_ahead(self, request: ResourceRequest) -> float:
+        """Returns the most runs that must end on this node before `request` can start. It is infinite if it cannot."""
+        if not self.has_folders_for(request):
+            return math.inf
         if request not in self._runs_ahead:
             self._runs_ahead[request] = fitting.runs_ahead(request, self.machine)
         return self._runs_ahead[request]
@@ -175,11 +183,21 @@ class NodePool:
         self.health: dict[str, GpuHealth] = defaultdict(GpuHealth)
         self.suspects: set[str] = set()  # the UUIDs of the GPUs on which runs keep failing
         self.checked_runs: set[str] = set()  # runs that were tried on another GPU; each is tried only once
+        self.transfers: dict[str, FolderLocation] = {}  # where waiting runs' folders were sent, by run id
         self._sweep = sweep
 
     @property
     def usable(self) -> list[NodeState]:
         return [node for node in self.by_id.values() if not node.leaving]
+
+    def is_receiving(self, node: NodeState) -> bool:
+        """Returns whether a waiting run's folders are on their way to this node."""
+        return FolderLocation(node.id, has_arrived=False) in self.transfers.values()
+
+    def remove(self, node: NodeState) -> None:
+        """Forgets a node that is gone, and the folders that were sent to it."""
+        del self.by_id[node.id]
+        self.transfers = {id: transfer for id, transfer in self.transfers.items() if transfer.node != node.id}
 
     def clear_caches(self) -> None:
         for node in self.by_id.values():

@@ -4,7 +4,15 @@ import itertools
 
 from isorun.model.entries import Entry
 from isorun.model.history import SweepHistory
-from isorun.model.messages import AttemptEnded, GpuStatuses, NodeWarning, ObjectiveReported, Progress, ResourcesFreed
+from isorun.model.messages import (
+    AttemptEnded,
+    FoldersSent,
+    GpuStatuses,
+    NodeWarning,
+    ObjectiveReported,
+    Progress,
+    ResourcesFreed,
+)
 from isorun.model.notices import EditIgnored, Message
 from isorun.model.plan import Sweep
 from isorun.policy.endings.deadline import Deadline
@@ -20,8 +28,9 @@ from isorun.scheduler import (
     searching,
     starting,
     stopping,
+    transfers,
 )
-from isorun.scheduler.actions import Action, Actions
+from isorun.scheduler.actions import Action, Actions, Send
 from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.sweep_state import SweepState
 
@@ -48,6 +57,8 @@ def _dispatch(state: SweepState, event: events.Event) -> Actions:
             yield from _on_report(state, state.nodes.by_id[event.node], event)
         case events.AttemptPrepared():
             yield from starting.start_prepared(state, event)
+        case events.TransferPrepared() if event.node in state.nodes.by_id:
+            yield Send(event.node, event.order)
         case events.Tick():
             yield from stopping.check_deadline(state)
             yield from gpu_health.check_suspects(state)
@@ -83,7 +94,7 @@ def _dispatch(state: SweepState, event: events.Event) -> Actions:
         case events.NodeLost():
             for id in (ids := list((node := state.nodes.by_id[event.node]).runs)):
                 yield from ending.lose(state, node, id, neighbours=len(ids) - 1)
-            del state.nodes.by_id[event.node]
+            state.nodes.remove(node)
         case events.EndingRead() if event.ended.run_id in state.runs.states:
             yield from ending.end(state, event.ended)
         case events.EndingRead():
@@ -114,5 +125,7 @@ def _on_report(state: SweepState, node: NodeState, report: events.NodeReported) 
             ending.free_resources(state, message)
         case AttemptEnded() if message.run_id in node.runs:
             yield from ending.end(state, message)
+        case FoldersSent():
+            transfers.record_arrival(state, node, message.run_id)
         case NodeWarning():
             yield Message(f"{node.name}: {message.text}" if node.is_remote else message.text, "warning")

@@ -10,7 +10,7 @@ from isorun.model.notices import ObjectiveMissing
 from isorun.model.plan import Experiment, Run, run_id
 from isorun.policy.placement import fitting
 from isorun.policy.placement.fitting import ResourceRequest
-from isorun.scheduler import rereading, sharing
+from isorun.scheduler import rereading, sharing, transfers
 from isorun.scheduler.actions import Actions
 from isorun.scheduler.events import SettingSampled
 from isorun.scheduler.nodes import NodeState
@@ -126,7 +126,7 @@ def _has_room(state: SweepState, request: ResourceRequest) -> bool:
     # or the sweep explain an idle GPU.
     if not waiting and (not nodes or any(_stands_idle(node, request) for node in nodes)):
         return True
-    offers = (fitting.place([*waiting, request], node.machine) for node in nodes)
+    offers = (fitting.place(transfers.startable_on(state, node, [*waiting, request]), node.machine) for node in nodes)
     return request not in waiting and any(offer and offer.request == request for offer in offers)
 
 

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from isorun.model.entries import AttemptStarted
 from isorun.model.history import RunHistory
-from isorun.model.messages import MAX_STANDBYS, RAY, SSH, Gpu, hardware_of
+from isorun.model.messages import MAX_STANDBYS, Gpu, hardware_of
 from isorun.model.notices import RunStarted, Waiting, WaitReason
 from isorun.model.outcome import MemorySettings
 from isorun.model.plan import Params, Run, label
@@ -16,8 +16,8 @@ from isorun.policy.memory.batch_probing import BatchProbing
 from isorun.policy.memory.growth import GrowthMonitor
 from isorun.policy.placement import multi_node, resource_requests
 from isorun.policy.placement.fitting import Placement, ResourceRequest
-from isorun.scheduler import sharing
-from isorun.scheduler.actions import PROBE_FOLDER, Actions, AttemptPlan, PrepareAttempt, Send, WarmUp
+from isorun.scheduler import sharing, transfers
+from isorun.scheduler.actions import PROBE_FOLDER, Actions, AttemptPlan, PrepareAttempt, PrepareTransfer, Send, WarmUp
 from isorun.scheduler.events import AttemptPrepared
 from isorun.scheduler.memory import EMPTY_PROFILE
 from isorun.scheduler.nodes import NodeOffer, NodeState
@@ -39,11 +39,19 @@ def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actio
         used: dict[NodeState, None] = {}
         while state.nodes.usable:
             waiting, turn_waits = sharing.whose_turn(state, _current_requests(state))
+            if transfer := transfers.next_to_send(state, waiting):
+                yield _begin_transfer(state, *transfer)
+                continue
             offers = _offers_by_node(state, waiting)
-            if not (best := _best_leased(state, offers)):
+            if best := _best_leased(state, offers):
+                used[best[0]] = None
+                yield from _assign_gpus(state, *best)
+                continue
+            without_work = [node for node, offer in offers.items() if not offer.placement]
+            if not (transfer := transfers.next_to_move(state, waiting, without_work)):
                 break
-            used[best[0]] = None
-            yield from _assign_gpus(state, *best)
+            yield _begin_transfer(state, *transfer)
+        turn_waits += transfers.wait_reasons(state)
         yield from (WarmUp(node.id, list(_likely_next(state, node))) for node in used)
     for node, offer in offers.items():
         if lease := node.leases.ask_for(offer.to_lease, state.now):
@@ -69,6 +77,7 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
             reason = "; ".join(filter(None, [reason, f"resuming from {prepared.checkpoint.path}"]))
         state.runs.move(run.id, Running(starting.assignment))
         state.worked_on.add(run.id)
+        transfers.forget(state, run)
         yield from state.history.entries_to_record(prepared.code.fingerprint, prepared.code_files)
         yield AttemptStarted(
             id=run.id,
@@ -100,7 +109,10 @@ def _offers_by_node(state: SweepState, waiting: list[ResourceRequest]) -> dict[N
     elsewhere = multi_node.waiting_elsewhere(
         state.runs.queue.counts(), nodes, lambda request, node: node.runs_ahead(request)
     )
-    return {node: node.offer(waiting, elsewhere.get(node, frozenset())) for node in nodes}
+    return {
+        node: node.offer(transfers.startable_on(state, node, waiting), elsewhere.get(node, frozenset()))
+        for node in nodes
+    }
 
 
 def _best_leased(state: SweepState, offers: dict[NodeState, NodeOffer]) -> tuple[NodeState, Placement] | None:
@@ -117,20 +129,12 @@ def _best_leased(state: SweepState, offers: dict[NodeState, NodeOffer]) -> tuple
         if node in leased or state.now <= node.leases.answer_due
     }
     best = multi_node.best_offers(prompt)
-    best = [node for node in best if _has_its_folder(state, node, placements[node])] or best
     return next(((node, placements[node]) for node in best if node in leased), None)
 
 
-def _has_its_folder(state: SweepState, node: NodeState, placement: Placement) -> bool:
-    """Returns whether this ssh or Ray node probably has a copy of the run's folder already.
-
-    It does if the run last ran there or, for a run with no attempts, if its parent did.
-    """
-    if node.job not in (SSH, RAY):
-        return False
-    run = state.next_in_line(placement.request)
-    attempts = state.history.runs[run.id].attempts or (state.history.runs[run.parent.id].attempts if run.parent else [])
-    return bool(attempts) and attempts[-1].start.node == node.name
+def _begin_transfer(state: SweepState, node: NodeState, run: Run) -> PrepareTransfer:
+    transfers.record_start(state, node, run)
+    return PrepareTransfer(node.id, _plan_attempt(state, run, None, node, gpus=[]))
 
 
 def _current_requests(state: SweepState) -> list[ResourceRequest]:
@@ -163,6 +167,8 @@ def _request_now(state: SweepState, run: Run, queued: Queued) -> ResourceRequest
     settings = state.history.runs[run.id].settings
     if line := sharing.line_of(state.history, run):
         request = structs.replace(request, line=line)
+    if folders := transfers.location_of_folders(state, run):
+        request = structs.replace(request, folders=folders)
     if profile is EMPTY_PROFILE and not settings and not queued.search:
         return request  # the usual case, which needs no look at the nodes
     machines = [node.machine for node in state.nodes.usable]
@@ -200,9 +206,7 @@ def _needs_batch_size_search(state: SweepState, run: Run, gpus: list[Gpu]) -> bo
 def _plan_attempt(
     state: SweepState, run: Run, search: BatchProbing | None, node: NodeState, gpus: list[Gpu]
 ) -> AttemptPlan:
-    sharers = (
-        _max_runs_at_once(state, node) * min(node.ready.sharers, _runs_in_all(state)) * (run.experiment.ranks or 1)
-    )
+    sharers = state.max_runs_at_once(node) * min(node.ready.sharers, state.runs_in_all) * (run.experiment.ranks or 1)
     threads = max(1, node.ready.cores // sharers) if sharers > 1 else None
     history = state.history.runs[run.id]
     sizes = sizes_of(run)
@@ -220,19 +224,6 @@ def _plan_attempt(
     objective = state.objective
     skipped = skipped_checkpoints(history)
     return AttemptPlan(run, history.plan.dir, number, gpus, settings, changes, threads, objective, None, skipped, files)
-
-
-def _max_runs_at_once(state: SweepState, node: NodeState) -> int:
-    sweep = state.sweep
-    widths = {request.gpus for request in state.requests.values()}
-    shares = sweep.per_gpu if any(experiment.gpu_memory for experiment in state.requests) else 1
-    on_gpus = len(node.gpus) * shares // min(widths - {0}) if widths - {0} else 0
-    room = on_gpus + ((sweep.parallel or 1) if 0 in widths else 0)
-    return max(1, min(room, sweep.parallel or room, _runs_in_all(state)))
-
-
-def _runs_in_all(state: SweepState) -> int:
-    return len(state.agenda.runs) + state.agenda.open_searches.runs_left.total()
 
 
 def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:

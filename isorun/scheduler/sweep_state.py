@@ -161,6 +161,20 @@ class SweepState:
         """Returns whether runs wait, none is running, and no node could ever start one."""
         return bool(self.runs.queue) and not self.in_progress and not any(map(self.has_use_for, self.nodes.usable))
 
+    @property
+    def runs_in_all(self) -> int:
+        """Returns the number of runs in the sweep, counting those that searches have yet to propose."""
+        return len(self.agenda.runs) + self.agenda.open_searches.runs_left.total()
+
+    def max_runs_at_once(self, node: NodeState) -> int:
+        """Returns the most runs of this sweep that could be on a node at the same time."""
+        sweep = self.sweep
+        widths = {request.gpus for request in self.requests.values()}
+        shares = sweep.per_gpu if any(experiment.gpu_memory for experiment in self.requests) else 1
+        on_gpus = len(node.gpus) * shares // min(widths - {0}) if widths - {0} else 0
+        room = on_gpus + ((sweep.parallel or 1) if 0 in widths else 0)
+        return max(1, min(room, sweep.parallel or room, self.runs_in_all))
+
     def has_use_for(self, node: NodeState) -> bool:
         to_come = [self.requests[experiment] for experiment in self.runs_to_propose()]
         to_come += self._requests_of(BackingOff)

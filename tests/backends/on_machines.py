@@ -227,3 +227,30 @@ def test_a_lost_machines_runs_go_on_elsewhere_from_their_checkpoints(lab, how):
     assert [record["metrics"]["resumed"] for record in moved] == [True, True]
     lab.write(TUNE | {"name": "after"}, **lab.top)  # which clears away what the lost nodes left
     until(lambda: subprocess.run([*ISORUN, "doctor", lab.file], env=lab.env, capture_output=True).returncode == 0)
+
+
+@slow
+def test_a_gpu_trains_while_large_folders_arrive(lab):
+    """The run's folder holds a sparse file, which takes no room here and several seconds to send."""
+    big = {"name": "big", "command": ["stat", "-c", "loss %s", "{run_dir}/model.pt"]}
+    lab.write(big, **lab.top)
+    lab.isorun("sweep", lab.file, code=1)
+    with open(Path(lab.results()[0]["dir"], "model.pt"), "wb") as model:
+        model.truncate(1 << 30)
+    one_gpu = {"hosts": [{"name": "n1", "devices": [0]}]} if KIND == "ssh" else {"ray": {"gpus": 1}}
+    lab.write(big, {"name": "other", "command": ["echo", "loss 2"]}, **lab.top | one_gpu)
+    said = lab.isorun("sweep", lab.file, "--retry-failed").stderr
+    big, other = lab.results()
+    assert big["objective"] == 1 << 30 and len(big["attempts"]) == 2 and "folders are being copied" in said
+    assert other["attempts"][0]["ended"] <= big["attempts"][1]["started"]
+
+
+@slow
+def test_an_edit_that_keeps_the_size_and_time_reaches_the_nodes(lab):
+    read = {"name": "read", "command": ["sh", "-c", "cat data/set.txt"]}
+    sweep = start_four(lab, TUNE | {"grid": {"lr": [1, 2, 3, 4]}}, read)
+    before = (data := lab.dir / "data/set.txt").stat()
+    data.write_text(data.read_text().replace("hello", "jelly"))
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
+    lab.go()
+    assert sweep.wait(120) == 0 and "jelly" in lab.printed("logs", "read")

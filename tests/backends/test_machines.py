@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isorun.backends.transfer import files, project_files
+from isorun.backends.transfer import files, node_side, project_files
 from isorun.backends.transfer.connection import setup_for
 from isorun.backends.transfer.fetching import Fetcher
 from isorun.backends.transfer.files import FileInfo
@@ -93,6 +94,31 @@ def test_nothing_that_a_node_lists_leads_outside_the_runs_folder(tmp_path):
     written = [Path(folder, name) for folder, _, names in os.walk(tmp_path) for name in names]
     assert all(path.resolve().is_relative_to(run) for path in [*written, *run.iterdir()])
     assert (run / "latest").read_text() == "x" and (run / "good").stat().st_mode & 0o7000 == 0
+
+
+def test_the_same_contents_are_sent_once_whatever_their_name_or_time(tmp_path):
+    node = node_side._Node(None, str(tmp_path))
+    node._folder = str(tmp_path / "node")
+    written = []
+
+    class Channel:
+        def call(self, name, *args):
+            return {"copy_known": node._copy_known, "put_in_place": node._put_in_place}[name](*args)
+
+        def start_call(self, _, path, offset, data):
+            written.append(data), (done := Future()).set_result(files.write_piece(path, offset, data))
+            return done
+
+    def send(text, name):
+        (tmp_path / "a.py").write_text(text)
+        info = files.DigestCache().added_to(str(tmp_path), {"a.py": files.info_of(f"{tmp_path}/a.py")})["a.py"]
+        files.NodeFiles(Channel()).upload(f"{tmp_path}/a.py", f"{node._folder}/{name}", info, lambda: None)
+        assert Path(node._folder, name).read_text() == text
+
+    send("one", "a.py"), send("one", "a.py"), send("one", "snapshot/a.py")
+    assert written == [b"one"]
+    send("two", "a.py"), send("one", "b.py")  # a.py no longer holds what it was sent with
+    assert written == [b"one", b"two", b"one"]
 
 
 def test_a_folder_that_a_kill_left_half_replaced_comes_back(tmp_path):

@@ -74,6 +74,7 @@ class Simulation:
         self.alive = {}  # run id → its node and plan, for every process tree on a node
         self.unreported = {}  # the same, once the tree is gone
         self.readers, self.to_reread, self.only = {}, [], ()
+        self.copying = {}  # run id → the node to which its folders are on their way
 
     def restart(self, *gib, how="stopped", settle=True, **options):
         """With the events of engine/session.py, in its order. `how` is how the attempts that were left open ended."""
@@ -111,6 +112,9 @@ class Simulation:
             self.notices.append(action)
         elif isinstance(action, actions.PrepareAttempt):
             self.to_prepare.append(action.plan)
+        elif isinstance(action, actions.PrepareTransfer):
+            assert action.plan.run.id not in self.copying, "two transfers could write to one folder"
+            self.copying[action.plan.run.id] = action.node
         elif isinstance(action, actions.MeasureRun):
             self.to_measure.append(action)
         elif isinstance(action, actions.ReadEnding):
@@ -172,6 +176,7 @@ class Simulation:
         assert not self.state.shutdown.stopping_since < math.inf and not self.state.nodes.by_id[node].leaving
         assert self.state.proposed(id) is plan.run, "it has left the file, or has old settings"
         assert not self.state.agenda.holds(plan.run), "its parent is not chosen, or has lost its files"
+        assert id not in self.copying or not self.state.nodes.by_id[node].ready.has_own_disk, "its folder may change"
         turns = self.state.history.taking_turns
         if plan.run.experiment.identity_hash in turns:  # one that got its place before the clash may still start
             placed = self.state.runs.states[id].assignment
@@ -209,11 +214,11 @@ class Simulation:
         self.end(id, "ok")
         self.settle()
 
-    def join(self, *gib):
+    def join(self, *gib, has_own_disk=False):
         node, self.next_node = self.next_node, self.next_node + 1
         gpus = [Gpu(index, f"GPU-{node}-{index}", "simulated", size * GIB) for index, size in enumerate(gib)]
         ready = messages.NodeReady(f"n{node}", gpus, {gpu.uuid: GpuStatus() for gpu in gpus}, 64 * GIB, 8, None, "", [])
-        self.handle(events.NodeJoined(node, ready, job=str(node)))
+        self.handle(events.NodeJoined(node, msgspec.structs.replace(ready, has_own_disk=has_own_disk), job=str(node)))
         return node
 
     def lose(self, node, *, was_killed=False):
@@ -221,8 +226,12 @@ class Simulation:
             for id in [id for id, (where, _) in attempts.items() if where == node]:
                 del attempts[id]
         self.leases.pop(node, None)
+        self.copying = {id: where for id, where in self.copying.items() if where != node}
         self.handle(events.NodeLeaving(node, "it failed", was_killed=was_killed))
         self.handle(events.NodeLost(node))
+
+    def deliver_folders(self, id):
+        self.handle(events.NodeReported(self.copying.pop(id), messages.FoldersSent(id)))
 
     def grant_lease(self, node):
         lease, statuses = self.leases.pop(node), self.state.nodes.by_id[node].statuses

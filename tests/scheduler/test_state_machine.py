@@ -61,11 +61,11 @@ def sweep_from(file, parallel=None):
 
 
 class SchedulerMachine(RuleBasedStateMachine):
-    @initialize(file=FILES, gpus=NODES, parallel=st.none() | st.integers(1, 3))
-    def begin(self, file, gpus, parallel):
+    @initialize(file=FILES, gpus=NODES, parallel=st.none() | st.integers(1, 3), has_own_disk=st.booleans())
+    def begin(self, file, gpus, parallel, has_own_disk):
         self.file, self.parallel = file, parallel
         self.sim = Simulation(sweep_from(file, parallel))
-        self.sim.join(*gpus)
+        self.sim.join(*gpus, has_own_disk=has_own_disk)
         self.sim.propose()
         self.sim.settle()
 
@@ -135,9 +135,14 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.sim.read_ending(how)
 
     @precondition(lambda self: len(self.sim.state.nodes.by_id) < 3)
-    @rule(gpus=NODES)
-    def add_a_node(self, gpus):
-        self.sim.join(*gpus)
+    @rule(gpus=NODES, has_own_disk=st.booleans())
+    def add_a_node(self, gpus, has_own_disk):
+        self.sim.join(*gpus, has_own_disk=has_own_disk)
+
+    @precondition(lambda self: self.sim.copying)
+    @rule(data=st.data())
+    def deliver_folders(self, data):
+        self.sim.deliver_folders(self._pick(data, self.sim.copying))
 
     @precondition(lambda self: len(self.sim.state.nodes.usable) > 1)
     @rule(data=st.data(), at_once=st.booleans())
@@ -203,6 +208,9 @@ class SchedulerMachine(RuleBasedStateMachine):
             sim.wait(300)
             if sim.state.is_idle:
                 break
+            if sim.copying:
+                sim.deliver_folders(next(iter(sim.copying)))
+                continue
             if sim.state.is_stranded:
                 sim.join(16, 16)
                 continue

@@ -91,7 +91,9 @@ class ElasticBackend(ClusterBackend):
         now = time.monotonic()
         patience = self.sweep.node_timeout
         queue = state.runs.queue
-        idle = [remote for remote in self._held if remote.has_joined and not remote.has_runs and queue]
+        # While folders are being copied, idle nodes are not what keeps runs waiting.
+        is_blocked = bool(queue) and not any(map(state.nodes.is_receiving, state.nodes.usable))
+        idle = [remote for remote in self._held if remote.has_joined and not remote.has_runs and is_blocked]
         self._blocked_since = {remote: self._blocked_since.get(remote, now) for remote in idle}
         for remote in idle:
             node = state.nodes.by_id[remote.id]

@@ -6,7 +6,7 @@ Each attempt has a thread of its own.
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -81,7 +81,7 @@ class RemoteAttempt:
         """
         id = self.order.run_id
         try:
-            with self._folders_held():
+            with self._link.sender.folders_held(self.order) if self._link.sender else contextlib.nullcontext():
                 self._start()
                 ended = self._follow_until_fetched() if self._link.sender else self._is_over.wait() and self._ended
             self._tidy_node(ended or None)
@@ -210,24 +210,6 @@ class RemoteAttempt:
         for name in kept.too_large[:1]:
             limit = show_size(project_writes.MAX_DATA)
             link.emit(NodeWarning(f"{name} stays on the node, as a run's new files that look like data exceed {limit}"))
-
-    @contextlib.contextmanager
-    def _folders_held(self) -> Iterator[None]:
-        """Locks the run folders that the attempt needs on the remote machine, so that they are not deleted.
-
-        Several nodes can share that machine, and each deletes unlocked folders to free disk space.
-        """
-        link = self._link
-        holders = {
-            f"{self.order.run_id} {name}": name for name in (link.sender.folders_of(self.order) if link.sender else ())
-        }
-        for holder, name in holders.items():
-            link.channel.call("lock", holder, name, False)
-        try:
-            yield
-        finally:
-            for holder in holders:
-                link.channel.call("unlock", holder)
 
     def _tidy_node(self, ended: AttemptEnded | None) -> None:
         link = self._link

@@ -28,6 +28,7 @@ class FileInfo(NamedTuple):
     modified: int = 0  # in nanoseconds. A copy keeps it, since `resume` picks the newest checkpoint
     mode: int = 0
     target: str = ""  # where a link points
+    digest: str = ""  # a hash of the contents. Only code has one, since hashing checkpoints would take too long
 
 
 Listing = dict[str, FileInfo]  # by path within a folder
@@ -68,6 +69,31 @@ def digest_of(path: str) -> str | None:
             digest.update(piece)
         return digest.hexdigest()
     return None
+
+
+class DigestCache:
+    """Hashes files, and reads one again only if it has been written to since."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[tuple[int, ...], str]] = {}  # path → (the file's state, its hash)
+
+    def added_to(self, folder: str, listing: Listing) -> Listing:
+        """Returns the listing of `folder`, with the `digest` of each file filled in."""
+        return {
+            name: info._replace(digest=self._digest(f"{folder}/{name}")) if info.kind == "file" else info
+            for name, info in listing.items()
+        }
+
+    def _digest(self, path: str) -> str:
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            return ""
+        # Tools such as `cp -p` set the modification time back, but none can set the change time.
+        state = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if path not in self._known or self._known[path][0] != state:
+            self._known[path] = state, digest_of(path) or ""
+        return self._known[path][1]
 
 
 def write_piece(path: str, offset: int, data: bytes) -> None:
@@ -121,13 +147,15 @@ def is_plain_path(name: str) -> bool:
 
 def encoded(listing: Listing) -> list[Any]:
     """Returns a listing in a form for msgpack. Names become bytes, since they need not be UTF-8."""
-    return [(os.fsencode(name), *info[:4], os.fsencode(info.target)) for name, info in listing.items()]
+    return [(os.fsencode(name), *info[:4], os.fsencode(info.target), info.digest) for name, info in listing.items()]
 
 
 def decoded(rows: list[Any]) -> Listing:
     """Turns the result of `encoded` back into a listing."""
     return {
-        os.fsdecode(row[0]): FileInfo(str(row[1]), int(row[2]), int(row[3]), int(row[4]), os.fsdecode(row[5]))
+        os.fsdecode(row[0]): FileInfo(
+            str(row[1]), int(row[2]), int(row[3]), int(row[4]), os.fsdecode(row[5]), str(row[6])
+        )
         for row in rows
     }
 
@@ -151,7 +179,8 @@ class NodeFiles:
     def upload(self, ours: str, theirs: str, info: FileInfo, check: Callable[[], None]) -> None:
         """Copies a file to the node. `check` is called between pieces, and raises to give up."""
         partial = os.fsencode(_partial_beside(theirs))
-        if info.kind == "file":
+        is_there = info.digest and self._channel.call("copy_known", info.digest, partial)
+        if info.kind == "file" and not is_there:
             pieces = range(0, max(1, info.size), CHUNK)
             for _ in self._call_for_each_chunk(pieces, lambda at: ("write", partial, at, read_piece(ours, at, CHUNK))):
                 check()

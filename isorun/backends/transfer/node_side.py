@@ -93,7 +93,8 @@ class _Node:
             "list": lambda folder: files.encoded(files.list_folder(os.fsdecode(folder))),
             "read": files.read_piece,
             "write": files.write_piece,
-            "put_in_place": _put_in_place,
+            "put_in_place": self._put_in_place,
+            "copy_known": self._copy_known,
             "remove": lambda path: files.remove(os.fsdecode(path)),
             "exist": lambda paths: [os.path.exists(path) for path in paths],
             "digest": files.digest_of,
@@ -178,6 +179,29 @@ class _Node:
         if lock := self._locks.pop(holder, None):
             lock.close()
 
+    def _put_in_place(self, path: bytes, partial: bytes, rows: list[Any]) -> None:
+        """Completes a file that has been sent, and notes where its contents are, for `_copy_known`."""
+        info = files.decoded(rows)[""]
+        files.put_in_place(os.fsdecode(path), os.fsdecode(partial), info)
+        if info.digest:
+            with contextlib.suppress(FileExistsError):
+                os.makedirs(f"{self._folder}/by-digest", exist_ok=True)
+                os.symlink(path, f"{self._folder}/by-digest/{info.digest}")
+
+    def _copy_known(self, digest: str, partial: bytes) -> bool:
+        """Copies a file with this hash to `partial`, if one was sent to this machine. Returns whether it did."""
+        link = f"{self._folder}/by-digest/{digest}"
+        if not os.path.lexists(link):
+            return False
+        with contextlib.suppress(FileNotFoundError):
+            os.makedirs(os.path.dirname(partial), exist_ok=True)
+            shutil.copyfile(link, partial)
+        if files.digest_of(os.fsdecode(partial)) == digest:
+            return True
+        for stale in (link, os.fsdecode(partial)):  # the file has been changed or deleted since it was sent
+            Path(stale).unlink(missing_ok=True)
+        return False
+
     def _keep_project_writes(self, watch: Any, was_alone: bool) -> project_writes.Kept:
         assert self._folder
         # Block uploads of the project meanwhile, or a file that was just sent would look as if the run had written it.
@@ -202,10 +226,6 @@ class _Node:
 def _is_filling(folder: Path) -> bool:
     usage = shutil.disk_usage(folder)
     return usage.free < _MIN_FREE * usage.total
-
-
-def _put_in_place(path: bytes, partial: bytes, rows: list[Any]) -> None:
-    files.put_in_place(os.fsdecode(path), os.fsdecode(partial), files.decoded(rows)[""])
 
 
 def _displace(settings: Any, families: list[str]) -> None:

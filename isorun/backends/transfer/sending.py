@@ -32,6 +32,7 @@ class Sender:
         self._paths = paths
         self._folder = folder
         self._sent: dict[str, Listing] = {}  # what was last sent, by the folder on the node
+        self._digests = files.DigestCache()
         self._one_at_a_time = threading.Lock()
 
     def send_code(self, order: StartAttempt, check: Check) -> None:
@@ -52,7 +53,18 @@ class Sender:
     def has_sent_code(self) -> bool:
         return bool(self._sent)
 
-    def folders_of(self, order: StartAttempt) -> list[str]:
+    @contextlib.contextmanager
+    def folders_held(self, order: StartAttempt) -> Iterator[None]:
+        """Locks the run folders that the attempt needs on the remote machine, so that they are not deleted.
+
+        Several nodes can share that machine, and each deletes unlocked folders to free disk space.
+        """
+        with contextlib.ExitStack() as locks:
+            for name in self._folders_of(order):
+                locks.enter_context(self._locked(name, is_exclusive=False))
+            yield
+
+    def _folders_of(self, order: StartAttempt) -> list[str]:
         """Returns the names of the run folders that the attempt needs on the node.
 
         They are its own, any that its params or command mention, such as `{parent.dir}`, and those from
@@ -77,7 +89,7 @@ class Sender:
 
     def send_output(self, order: StartAttempt, check: Check) -> None:
         """Sends the node the run folders and metrics files that this attempt needs."""
-        for name in self.folders_of(order):
+        for name in self._folders_of(order):
             ours = f"{self._setup.output}/{name}"
             with self._locked(f"{name}.sending"):
                 self._mirror_folder(ours, self._paths.there(ours), check, deletes=ours == order.files.run_dir)
@@ -99,8 +111,10 @@ class Sender:
     def _send_changes(self, ours: str, theirs: str, listing: Listing, check: Check) -> None:
         """Updates a copy on the node: sends the changed files, and deletes those removed here.
 
-        Other files, such as those that runs created there, are left alone.
+        Contents that the node's machine already has, under any name, are copied there and not sent again. Other files,
+        such as those that runs created there, are left alone.
         """
+        listing = self._digests.added_to(ours, listing)
         if self._sent.get(theirs) == listing:
             return
         with self._locked("code"):
@@ -131,8 +145,8 @@ class Sender:
         return {}
 
     @contextlib.contextmanager
-    def _locked(self, name: str) -> Iterator[None]:
-        self._channel.call("lock", holder := uuid.uuid4().hex, name, True)
+    def _locked(self, name: str, *, is_exclusive: bool = True) -> Iterator[None]:
+        self._channel.call("lock", holder := uuid.uuid4().hex, name, is_exclusive)
         try:
             yield
         finally:

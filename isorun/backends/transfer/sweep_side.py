@@ -190,6 +190,8 @@ class _Link:
                 for other in going:
                     other.was_alone = False
             threading.Thread(target=self._follow_attempt, args=[attempt], daemon=True).start()
+        elif isinstance(order, messages.SendFolders):
+            threading.Thread(target=self._send_folders, args=[order.attempt], daemon=True).start()
         elif isinstance(order, messages.ExpectRuns):
             launches = (
                 structs.replace(run.launch, env=self.paths.variables_there(run.launch.env)) for run in order.upcoming
@@ -207,6 +209,19 @@ class _Link:
                 self.pass_on(order)
         else:
             self.pass_on(order)
+
+    def _send_folders(self, order: messages.StartAttempt) -> None:
+        """Copies what a waiting run will need to the node, and then tells the sweep."""
+        assert self.sender
+        # The attempt's start copies whatever is still missing, and reports any error.
+        with contextlib.suppress(OSError, NodeError, UsageError, LinkLost), self.sender.folders_held(order):
+            self.sender.send_code(order, self._check_node)
+            self.sender.send_output(order, self._check_node)
+        self.emit(messages.FoldersSent(order.run_id))
+
+    def _check_node(self) -> None:
+        if self.has_exited.is_set():
+            raise LinkLost
 
     def _follow_attempt(self, attempt: RemoteAttempt) -> None:
         try:
@@ -251,7 +266,16 @@ class _Link:
                 python = f"{self._welcome.python}, with " + (
                     f"torch {self._welcome.torch}" if self._welcome.torch else "no torch"
                 )
-                self.emit(structs.replace(message, node=name, warnings=warnings, sharers=sharers, python=python))
+                self.emit(
+                    structs.replace(
+                        message,
+                        node=name,
+                        warnings=warnings,
+                        sharers=sharers,
+                        python=python,
+                        has_own_disk=bool(self.sender),
+                    )
+                )
             case _:
                 self.emit(message)
 

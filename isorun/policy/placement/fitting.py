@@ -15,6 +15,13 @@ from isorun.policy.memory.recovery import crowd_threshold
 _OUT_OF_USE = {"lost": "no longer answers", "faulty": "is faulty", "prohibited": "is in Prohibited compute mode"}
 
 
+class FolderLocation(Struct, frozen=True):
+    """The node to which a waiting run's folders have been sent, such as its parent's checkpoints."""
+
+    node: int | None  # None if they have not been sent yet
+    has_arrived: bool
+
+
 class ResourceRequest(Struct, frozen=True):
     """What a run needs. Runs with equal requests queue behind each other."""
 
@@ -28,6 +35,7 @@ class ResourceRequest(Struct, frozen=True):
     gpu_kind: str | None = None
     # Set for runs that write the same file and so must run one at a time; it gives them a queue of their own.
     line: str | None = None
+    folders: FolderLocation | None = None  # set if a node without a shared disk must be sent folders first
 
     def allows(self, gpu: Gpu) -> bool:
         return (
