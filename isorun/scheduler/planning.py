@@ -35,8 +35,9 @@ from isorun.scheduler.states import (
 )
 from isorun.scheduler.sweep_state import SweepState
 from isorun.study import cleaning
-from isorun.study.agenda import Agenda, News
+from isorun.study.agenda import Agenda
 from isorun.study.selection import Selection
+from isorun.study.stage_progress import News
 
 
 def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
@@ -159,7 +160,7 @@ def _record_and_queue_agenda_news(state: SweepState, news: list[News]) -> Action
     # Tied settings rank in the order of the run list. Record that list, so that `isorun results` breaks ties in the
     # same way.
     ranked = {item.name for item in news if isinstance(item, SettingsRanked)}
-    if ranked and any(choice.has_ties for choice in state.agenda.choices() if choice.name in ranked):
+    if ranked and any(choice.has_ties for choice in state.agenda.stages.choices() if choice.name in ranked):
         yield from state.history.entries_to_list(state.agenda.in_order(), state.objective)
     for run in filter(state.agenda.is_picked, runs):
         if run.id not in state.positions:

@@ -120,7 +120,7 @@ def check_selection(agenda: Agenda) -> None:
     names = {experiment.name for experiment in experiments_in(sweep.runs, sweep.searches, sweep.stages)}
     labels = (progress.search.label for progress in agenda.searches.values())
     # The labels of a stage's runs are not known before its parents are.
-    waiting = tuple(stage.experiment.name + end for stage in sweep.stages if agenda.waits(stage) for end in " *")
+    waiting = tuple(stage.experiment.name + end for stage in sweep.stages if agenda.stages.waits(stage) for end in " *")
     checked = Selection([glob for glob in agenda.selection.globs if not glob.startswith(waiting)])
     if (glob := checked.first_unmatched(list(agenda.runs.values()), [*names, *labels])) is not None:
         raise no_match(glob, names)

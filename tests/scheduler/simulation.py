@@ -293,7 +293,7 @@ def check_against_a_reader(sim):
     assert not [news for news in fresh.advance() if isinstance(news, Entry)], "the journal lacks a choice"
     assert fresh.open_searches.runs_left == kept.open_searches.runs_left
     assert (fresh.waiting_stages(), fresh.best_run.find()) == (kept.waiting_stages(), kept.best_run.find())
-    for stage in (stage for stage in sim.sweep.stages if stage.after.top and not kept.waits(stage)):
+    for stage in (stage for stage in sim.sweep.stages if stage.after.top and not kept.stages.waits(stage)):
         # In the journal's order, as for an output folder without its file.
         runs = [
             run for run in history.all_runs() if run.plan.id in history.listed and run.plan.name == stage.after.name

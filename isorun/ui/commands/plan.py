@@ -58,7 +58,9 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
     lines += describe_races(experiments_in(picked, searches, stages))
     lines += misspelt_objective(experiments, sweep.objective)
     lines += (
-        ["", *dict.fromkeys(_describe_stage(stage, waits=agenda.waits(stage)) for stage in stages)] if stages else []
+        ["", *dict.fromkeys(_describe_stage(stage, waits=agenda.stages.waits(stage)) for stage in stages)]
+        if stages
+        else []
     )
     if lines:
         click.echo("\n".join(map(printable, lines)).removeprefix("" if rows else "\n"))

@@ -146,7 +146,7 @@ def warnings_about_stage_tops(records: Sequence[Record], results: Results) -> It
     """Yields the warnings about `top` for these records' stages, and for the stages that follow them."""
     names = {record.name for record in records}
     if results.agenda:
-        for choice in results.agenda.choices():
+        for choice in results.agenda.stages.choices():
             for chosen in choice.notices():
                 if not names.isdisjoint([chosen.stage, chosen.follows]):
                     yield from warnings_about_top(chosen)
