@@ -220,7 +220,23 @@ class _Finder:
             return seen.after if self._ran_to_end else _MISSING
         if (seen.first_gap, seen.last_gap) == (0, reports) and not seen.varies_in_a_gap:
             return _MISSING  # it has one value too many, and either the first or the last could be the extra one
+        if self._could_follow_each_new_best(seen):
+            return _MISSING
         return seen.before if self._is_in_every_inner_gap(seen) else _MISSING
+
+    def _could_follow_each_new_best(self, seen: _Sightings) -> bool:
+        """Returns whether a metric might be logged only after a report that is the best so far, as a test score is.
+
+        If every report but the last was a new best, that looks just like a metric which is logged before each report
+        but the first. The two readings give values one epoch apart.
+        """
+        reports = self._series.count
+        if (seen.first_gap, seen.last_gap) != (1, reports - 1) or seen.varies_in_a_gap:
+            return False
+        if self._report < reports - 1 or (self._report == reports and self._ran_to_end):
+            return False  # it followed a report that was no new best, or did not follow one that was
+        values = [self._series.values[self._series.index_of_report(report)] for report in range(1, self._report + 1)]
+        return values in (sorted(values), sorted(values, reverse=True))
 
     def _is_in_every_inner_gap(self, seen: _Sightings) -> bool:
         return seen.inner_gaps == self._series.count - 1

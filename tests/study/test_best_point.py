@@ -19,7 +19,7 @@ def best(*attempts, **options):
     return summary.best, summary.elsewhere
 
 
-@pytest.mark.parametrize("evaluation", [[], [{"loss": 2}], [{"loss": 2}, {"acc": 0}]], ids=["none", "loss", "both"])
+@pytest.mark.parametrize("evaluation", [[], [{"loss": 0.8}], [{"loss": 0.8}, {"acc": 0}]], ids=["none", "loss", "both"])
 @pytest.mark.parametrize(
     "layout",
     [
@@ -81,3 +81,11 @@ def test_a_value_that_may_be_a_round_off_is_left_out():
     from_one = given_by("log", ({"epoch": point["epoch"] + 1, "acc": point["acc"]} for point in lines("epoch+acc")))
     assert best(lines("epoch+loss") + from_one) == ({"epoch": 2, "loss": 0.2}, ["acc"])
     assert best([{"acc": 0}, *lines("loss acc")]) == ({"loss": 0.2}, ["acc"])
+
+
+def test_a_score_that_follows_only_each_new_best_is_never_taken_from_the_epoch_before():
+    improving = [{"loss": 0.9}, {"acc": 21}, {"loss": 0.5}, {"acc": 22}, {"loss": 0.3}, {"acc": 23}]
+    assert best([*improving, {"loss": 0.2}], ran_to_end=False) == ({"loss": 0.2}, ["acc"])
+    assert best([*improving, {"loss": 0.4}]) == ({"loss": 0.3}, ["acc"])
+    # It did not follow the last new best, so it comes before each report, and the first was made before training.
+    assert best([*improving, {"loss": 0.2}]) == ({"loss": 0.2, "acc": 23}, [])
