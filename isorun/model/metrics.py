@@ -18,7 +18,8 @@ RANK = "_isorun_rank"  # which of several ranks logged it
 RANKS = "_isorun_ranks"  # how many ranks write to the run's log
 LINE = "_isorun_line"  # the number of the log's line in which a pattern found the point
 EVENTS_FILE = "_isorun_events"  # the path of a TensorBoard file that the run writes
-NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS, LINE, EVENTS_FILE})
+EVENT_END = "_isorun_event_end"  # the offset at which the point's event ends, in the last EVENTS_FILE before it
+NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS, LINE, EVENTS_FILE, EVENT_END})
 
 FROM_LOG = "log"  # source: one of the user's `metrics` patterns
 PRINTED = "printed"  # source: the objective, found in the printed output by its name

@@ -1,13 +1,20 @@
 """Metrics from scripts that were never edited for isorun."""
 
 import json
+import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
+from isorun.metrics.files import read_points
 from isorun.metrics.numbers import as_value
+from isorun.model.messages import RunPaths
+from isorun.model.metrics import MetricsFile
+from isorun.node.metrics.collector import Bookmark, MetricsCollector
+from isorun.study.summary import RunMetrics
 
 from lab import ROOT, kinds, until
 
@@ -94,6 +101,21 @@ def test_tensorboard_scalars_are_read_once_across_attempts(lab):
     lab.write({"entry": "script.py", "retries": 1})
     assert lab.sweep()[0]["metrics"] == {"loss": 2, "val/loss": 2, "step": 2}
     assert len(lab.results("--history")[0]["history"]) == 4
+
+
+def test_a_reader_without_its_predecessors_bookmark_repeats_no_tensorboard_point(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    paths = RunPaths(*(str(tmp_path / name) for name in ("run", "log", "metrics", "params", "ending")), *[None] * 3)
+    for path in (paths.log, paths.metrics, paths.params):
+        Path(path).touch(), os.utime(path, (0, 0))
+    with SummaryWriter(paths.run_dir) as first, SummaryWriter(paths.run_dir, filename_suffix="2") as second:
+        for step in range(3):
+            first.add_scalar("loss", step, step), second.add_scalar("acc", step, step), first.flush(), second.flush()
+            attempt = RunMetrics(None, read_points).begin_attempt(MetricsFile(paths.metrics))
+            collector = MetricsCollector(paths, {}, attempt, Bookmark())
+            assert collector.read(last=True, only_own_file=False) and collector.points == 2 * (step + 1)
+            collector.close()
 
 
 SLOW_SAVE = """

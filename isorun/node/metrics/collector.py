@@ -16,7 +16,6 @@ from isorun.metrics.patterns import PatternProgress, PatternReader
 from isorun.model.lines import LineBuffer
 from isorun.model.messages import RunPaths
 from isorun.model.metrics import (
-    EVENTS_FILE,
     FROM_LOG,
     LINE,
     NOT_METRICS,
@@ -112,8 +111,7 @@ class MetricsCollector:
             self.bad_lines += bool(line.strip())
             return
         self._attempt.add(point)
-        if isinstance(path := point.get(EVENTS_FILE), str):
-            self._tensorboard.add_file(path)
+        self._tensorboard.note_point(point)
         if point.keys() <= NOT_METRICS:
             return
         self.points += 1

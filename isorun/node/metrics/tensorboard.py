@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from msgspec import Struct
 
 from isorun.metrics.events import Event, parse_event
-from isorun.model.metrics import FROM_TENSORBOARD, SOURCE, TIME
+from isorun.model.metrics import EVENT_END, EVENTS_FILE, FROM_TENSORBOARD, SOURCE, TIME
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0  # between searches for new files
 _MAX_FOLDERS = 2000
@@ -36,6 +36,7 @@ class TensorBoardReader:
         self.caught_up = True
         self._run_dir = os.path.realpath(run_dir)
         self._offsets = progress.offsets
+        self._last_named = ""
         for path in self._search():
             if (status := os.stat(path)).st_mtime <= started_at:
                 self._offsets.setdefault(path, status.st_size)
@@ -43,35 +44,49 @@ class TensorBoardReader:
         self._next_search = time.monotonic() + _SHORTEST_PAUSE
 
     def read(self, *, last: bool) -> list[dict[str, Any]]:
-        """Returns a point for each new event that holds a scalar."""
+        """Returns a point for each new event that holds a scalar. Before each file's points comes one that names it."""
         if last or time.monotonic() > self._next_search:
             self._pause = min(self._pause * 1.25, _LONGEST_PAUSE)
             self._next_search = time.monotonic() + self._pause
             self._offsets.update(dict.fromkeys(self._search(), 0) | self._offsets)
         events = list(itertools.islice(self._new_events(), _MAX_EVENTS))
         self.caught_up = len(events) < _MAX_EVENTS
-        return [point for folder, event in events if event and (point := _event_as_point(folder, event))]
+        points: list[dict[str, Any]] = []
+        for path, in_file in itertools.groupby(events, key=lambda found: found[0]):
+            folder = os.path.relpath(os.path.dirname(path), self._run_dir)
+            found = [_event_as_point(folder, event, end) for _, event, end in in_file if event]
+            if any(found):
+                points += [{EVENTS_FILE: path}, *filter(None, found)]
+        return points
 
-    def add_file(self, path: str) -> None:
-        """Follows an event file that the run says it writes, wherever that is."""
-        self._offsets.setdefault(path, 0)
+    def note_point(self, point: dict[str, Any]) -> None:
+        """Learns from a line of the metrics file which event files to follow, and how far they have been read.
+
+        The run names each file that it writes, wherever that is. The offsets keep a reader from repeating the points of
+        an earlier one, which was killed before it sent the node its bookmark.
+        """
+        if isinstance(path := point.get(EVENTS_FILE), str):
+            self._offsets.setdefault(path, 0)
+            self._last_named = path
+        elif type(end := point.get(EVENT_END)) is int and self._last_named:
+            self._offsets[self._last_named] = max(self._offsets[self._last_named], end)
 
     def _search(self) -> list[str]:
         """Returns the paths of the TensorBoard event files in the run's folder.
 
-        This finds those that no Python code announced through `add_file`. Symbolic links are skipped, since W&B makes
+        This finds those that no Python code announced in the metrics file. Symbolic links are skipped, since W&B makes
         links to the same files.
         """
         folders = itertools.islice(os.walk(self._run_dir), _MAX_FOLDERS)
         paths = (os.path.join(folder, name) for folder, _, names in folders for name in names if ".tfevents." in name)
         return sorted(path for path in paths if os.path.isfile(path) and not os.path.islink(path))
 
-    def _new_events(self) -> Iterator[tuple[str, Event | None]]:
+    def _new_events(self) -> Iterator[tuple[str, Event | None, int]]:
+        """Yields each unread event, with its file's path and the offset at which it ends."""
         for path in self._offsets:
-            folder = os.path.relpath(os.path.dirname(path), self._run_dir)
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 for record in self._read_records(path, file):
-                    yield folder, parse_event(record)
+                    yield path, parse_event(record), self._offsets[path]
 
     def _read_records(self, path: str, file: BinaryIO) -> Iterator[bytes]:
         size = os.fstat(file.fileno()).st_size
@@ -84,9 +99,15 @@ class TensorBoardReader:
             yield file.read(length) if length < _LARGEST_SCALAR_EVENT else b""
 
 
-def _event_as_point(folder: str, event: Event) -> dict[str, Any]:
+def _event_as_point(folder: str, event: Event, end: int) -> dict[str, Any]:
     # Lightning writes a placeholder of -1 under this tag.
     scalars = {tag: number for tag, number in event.scalars.items() if tag != "hp_metric"}
     if not scalars:
         return {}
-    return {**scalars, "step": event.step, TIME: round(event.time, 3), SOURCE: f"{FROM_TENSORBOARD}:{folder}"}
+    return {
+        **scalars,
+        "step": event.step,
+        TIME: round(event.time, 3),
+        SOURCE: f"{FROM_TENSORBOARD}:{folder}",
+        EVENT_END: end,
+    }
