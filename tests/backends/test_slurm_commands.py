@@ -107,6 +107,14 @@ def test_a_slurm_that_never_relents_is_asked_ever_less_often_and_then_no_more(ki
     assert supply.is_exhausted and asked[-1] == seconds and len(asked) < 20
 
 
+def test_requests_go_one_at_a_time_from_a_refusal_until_a_node_joins():
+    supply = NodeBudget(replacements=1)
+    supply.record_problem(NodeProblem("refused", "no"), None, 0, was_last=False)
+    assert supply.is_backing_off
+    supply.record_join()
+    assert not supply.is_backing_off
+
+
 def test_a_run_that_ends_renews_the_budget():
     supply = NodeBudget(replacements=1)
     supply.record_held(2)

@@ -104,6 +104,7 @@ class ClusterBackend(Backend):
         self._events.append(event)
 
     def on_ready(self, remote: RemoteNode, ready: NodeReady) -> None:
+        self._budget.record_join()
         self.emit(NodeJoined(remote.id, ready, remote.job))
         count = sum(gpu.is_among(self.sweep.devices) for gpu in ready.gpus)
         gpus = f"{show_count(count, 'GPU')} and " if count else ""

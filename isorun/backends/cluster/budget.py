@@ -46,8 +46,8 @@ class NodeBudget:
     def is_backing_off(self) -> bool:
         """Returns whether the pause between requests is growing. If so, only one request is made at a time.
 
-        That begins when a request is refused or unanswered, or its node is unsuited. It ends when a node is lost or
-        unfit.
+        That begins when a request is refused or unanswered, or its node is unsuited. It ends when a node joins, is lost
+        or is unfit.
         """
         return bool(self._setbacks)
 
@@ -59,6 +59,10 @@ class NodeBudget:
 
     def record_held(self, nodes: int) -> None:
         self._most_held = max(self._most_held, nodes)
+
+    def record_join(self) -> None:
+        """Notes that a node has joined, which shows that the cluster grants requests again."""
+        self._setbacks = 0
 
     def record_work(self, running: int, ended: int) -> None:
         """Notes how many runs are running, and how many have ended in all.
