@@ -192,3 +192,25 @@ def test_another_time_or_an_edited_shell_file_makes_another_run(lab):
     assert "vars.sh has been edited since the call" in lab.results()[1]["error"]
     short, long = (call(lab, "--set", f"early_stop.time={time}", *TRAIN)[0]["id"] for time in ("1h", "2h"))
     assert short != long
+
+
+def test_queued_calls_keep_their_text_files_and_only_configs_among_those_are_archived(lab):
+    lab.script(
+        SCRIPT.replace(
+            "json.load(open('extra.json'))", "sum(int(open(name).read().split()[0]) for name in TEXTS)"
+        ).replace("import argparse", "TEXTS = 'lego.txt', 'configs/a.txt'\nimport argparse"),
+        "train.py",
+    )
+    lab.script("10 a secret", "lego.txt"), lab.script("100 a setting", "configs/a.txt")
+    call(lab, "--detach", *TRAIN, "--hold")
+    lab.script("20 a secret", "lego.txt")
+    call(lab, "--detach", *TRAIN, "--hold")
+    lab.script("200 a setting", "configs/a.txt"), lab.script("a growing log", "train_log.txt")
+    call(lab, "--detach", *TRAIN, "--hold")
+    lab.script("a growing log, grown", "train_log.txt")
+    call(lab, "--detach", *TRAIN, "--hold")
+    lab.script("30", "lego.txt"), lab.script("300", "configs/a.txt"), lab.wake()
+    assert values(json.loads(lab.isorun("wait", "--format", "json").stdout)) == [111, 121, 221]
+    until(lambda: not lock.live_holder(lab.output))
+    kept = b"".join(path.read_bytes() for path in lab.output.rglob("*") if path.is_file())
+    assert b"a setting" in kept and b"a secret" not in kept

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import sysconfig
 from collections import Counter, deque
 from collections.abc import Container, Iterator
@@ -19,8 +20,10 @@ SHELL_SUFFIXES = (".sh", ".bash")
 _KEPT_SUFFIXES = SERVED_SUFFIXES + SHELL_SUFFIXES
 _MAX_ENTRIES = 200_000
 _MAX_IN_A_FOLDER = 2000
-# Taken for data: the subfolders of a folder with no Python file, or a folder's JSON files, if there are more than this.
+# Taken for data: the subfolders of a folder with no Python file, or a folder's JSON or text files, if they are more.
 _DATA_SET = 100
+_MAX_TEXT_FILES = 1000  # in the whole project. If there are more, only those named like configs are kept
+_NAME_OF_A_LOG = re.compile(r"(?i)(^|[^a-z]|std)(logs?|out|output|err|results?|metrics)([^a-z]|$)")
 _TOOL_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns", "lightning_logs", "multirun"}
 # A folder that holds one of these is an environment, or the output of isorun or Hydra.
 _MARKS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", JOURNAL, ".hydra")
@@ -85,8 +88,17 @@ def files_to_keep(root: Path) -> Iterator[Path]:
     folders = [path for path in paths if not path.suffix and _may_hold_code(path, root)] if listed else [root]
     files += _walk(folders, root)
     configs = Counter((path.parent, path.suffix) for path in files if path.suffix in CONFIG_SUFFIXES)
+    files = [
+        path
+        for path in files
+        if path.suffix not in kinds.DATA_OR_CONFIG_SUFFIXES or configs[path.parent, path.suffix] <= _DATA_SET
+    ]
+    unclear = {
+        path for path in files if path.suffix in kinds.TEXT_SUFFIXES and kinds.may_be_data(str(path.relative_to(root)))
+    }
+    has_too_many = len(unclear) > _MAX_TEXT_FILES
     for path in files:
-        if path.suffix != ".json" or configs[path.parent, path.suffix] <= _DATA_SET:
+        if path not in unclear or not (has_too_many or _NAME_OF_A_LOG.search(path.name)):
             yield path
 
 

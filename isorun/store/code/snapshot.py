@@ -18,9 +18,9 @@ from isorun.store.folder import SNAPSHOT, remove_scratch
 from isorun.worker.files import kinds
 from isorun.worker.files.snapshot import edited_copy
 
-# JSON files with these names do not count as configs: tokenizers write them from compiled code, so isorun cannot see
+# Files with these names do not count as configs: tokenizers write them from compiled code, so isorun cannot see
 # that a run made them.
-_OF_A_TOKENIZER = re.compile(r"(?i)token|vocab|bpe")
+_OF_A_TOKENIZER = re.compile(r"(?i)token|vocab|bpe|merges")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
@@ -28,8 +28,8 @@ class Snapshot:
     def __init__(self, folder: Path, files: Mapping[Path, bytes], *, is_of_a_call: bool = False) -> None:
         """Saves copies of `files` under `folder`.
 
-        For an `isorun run` call, JSON files are marked as configs, so that runs read the copy. Users often edit a
-        config straight after a call, for the next one.
+        For an `isorun run` call, JSON and text files are marked as configs, so that runs read the copy. Users often
+        edit a config straight after a call, for the next one.
         """
         self.folder = str(folder)
         self.git_state: tuple[str | None, bool | None] = None, None
@@ -40,7 +40,7 @@ class Snapshot:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.touch(mode=0o600)
             copy.write_bytes(contents)
-            if is_of_a_call and path.suffix == ".json" and not _OF_A_TOKENIZER.search(path.name):
+            if is_of_a_call and path.suffix in kinds.DATA_OR_CONFIG_SUFFIXES and not _OF_A_TOKENIZER.search(path.name):
                 Path(f"{copy}{kinds.IS_CONFIG}").touch()
 
     def locate(self, path: Path) -> Path:

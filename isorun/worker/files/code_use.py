@@ -74,7 +74,7 @@ class CodeUse:
         """Returns whether the run should read the snapshot's copy of a file that has changed since.
 
         It should if the user edited the file. It gets the real file if the run itself could have changed it, or if it
-        is JSON that could be data and that no run has read unchanged.
+        could be data and no run has read it unchanged.
         """
         if self._was_probably_written_by_this_run(path):
             return False
@@ -88,7 +88,7 @@ class CodeUse:
         """Returns whether this run has probably written the file in a way that isorun cannot see.
 
         That is assumed if the file has changed since the attempt began, and is either a config named in a child
-        process's command, or JSON that could be data.
+        process's command, or a file that could be data.
         """
         name = os.path.basename(path)
         is_named = path.endswith(kinds.CONFIG_SUFFIXES) and any(name in command for command in self._commands)

@@ -15,13 +15,19 @@ import stat
 SOURCE_SUFFIXES = (
     ".py", ".pyx", ".pxd", ".sh", ".bash", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".rs", ".jl", ".R", ".lua",
 )
+# Such a file can be a config or a prompt, but also data, a run's output or an API key.
+TEXT_SUFFIXES = (".txt", ".xml")
+CONFIG_SUFFIXES = (
+    ".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin", ".args", ".flags",
+    ".hocon", ".properties", ".prototxt", ".pbtxt", ".jinja", ".jinja2", ".j2", *TEXT_SUFFIXES,
+)
 # fmt: on
-CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
+DATA_OR_CONFIG_SUFFIXES = (".json", *TEXT_SUFFIXES)
 # The files that Python itself reads, and which a snapshot can therefore replace.
 SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)
 TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".tar", ".pkl", ".tmp")
-# Suffixes of empty marker files beside a JSON file's copy in the snapshot. Either one makes it count as config rather
-# than data. WAS_READ: a run has read it unchanged. IS_CONFIG: `isorun run` marked it when it took the snapshot.
+# Suffixes of empty marker files beside the snapshot's copy of a file that may be data. Either one makes it count as
+# config. WAS_READ: a run has read it unchanged. IS_CONFIG: `isorun run` marked it when it took the snapshot.
 WAS_READ = ".read"
 IS_CONFIG = ".config"
 LARGEST_SOURCE = 4 << 20
@@ -31,7 +37,7 @@ _MARKS_OF_A_SWEEP_FILE = (rb"""(?m)\bexperiments["']?\s*:|^- |^\[""", rb"""\b(en
 _CHECKPOINT_NAME = (
     r"(?i)ckpt|checkpoint|model|weights|optim|state|snapshot|last|latest|best|epoch|resume|\.safetensors$"
 )
-_CONFIG_NAME = r"(?i)conf|cfg|setting|param|option|arg|hyper|default"
+_CONFIG_NAME = r"(?i)conf|cfg|setting|param|option|arg|hyper|default|prompt|template"
 _TABLE_NAME = r"(?i)result|metric|score|summary|leaderboard|\.(csv|tsv|xlsx|md)$"
 
 
@@ -65,11 +71,14 @@ def read_code(path: str) -> bytes | None:
 
 
 def is_private(path: str, top: str, umask: int) -> bool:
-    """Returns whether the user has made a file private, as with `chmod 600`.
+    """Returns whether a file's contents must stay out of the code archive and of exports.
 
-    That is so if the group or others cannot read it, although `umask` would let them read a new file. A folder between
-    the file and `top` that they cannot enter counts too.
+    That is so if the group or others cannot read it, as after `chmod 600`, although `umask` would let them read a new
+    file. A folder between the file and `top` that they cannot enter counts too. So does a plain text file that is not
+    named like a config, since it could be `token.txt`.
     """
+    if path.endswith(TEXT_SUFFIXES) and may_be_data(os.path.relpath(path, top)):
+        return True
     with contextlib.suppress(OSError):
         if ~os.stat(path).st_mode & 0o044 & ~umask:
             return True
@@ -112,8 +121,8 @@ def looks_like_config(name: str) -> bool:
 
 
 def may_be_data(path_in_project: str) -> bool:
-    """Returns whether a JSON file may be data rather than config, as a tokenizer's vocabulary is."""
-    return path_in_project.endswith(".json") and not looks_like_config(path_in_project)
+    """Returns whether a JSON or text file may be data rather than config, as a tokenizer's vocabulary is."""
+    return path_in_project.endswith(DATA_OR_CONFIG_SUFFIXES) and not looks_like_config(path_in_project)
 
 
 def looks_like_results(name: str) -> bool:
