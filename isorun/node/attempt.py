@@ -14,7 +14,7 @@ from isorun.model.messages import AttemptEnded, FromNode, NodeFault, Progress, S
 from isorun.model.outcome import AttemptWarning
 from isorun.node.ending import PendingEnding
 from isorun.node.files import AttemptFiles
-from isorun.node.full_disk import full_output_disk, suspect_disk
+from isorun.node.full_disk import disk_that_refused_the_log, full_output_disk, suspect_disk
 from isorun.node.gpu.use import GpuUse
 from isorun.node.hangs import HangWatch
 from isorun.node.host_info import HostInfo
@@ -23,6 +23,7 @@ from isorun.node.memory.shared import SharedSegments
 from isorun.node.metrics.reader_pool import MetricsFeed, ReaderPool
 from isorun.node.process import reports
 from isorun.node.process.ranks import NodeResources, RankGroup
+from isorun.policy.endings.machine_faults import find_disk_error
 from isorun.policy.endings.verdict import confirmation_delay, judge
 from isorun.policy.memory.allocator import may_expand
 
@@ -68,6 +69,7 @@ class AttemptSupervisor:
         self._next_sample = self._born + _FASTEST_SAMPLE
         self._next_cap_poll = self._next_sample if self._limits.host_memory else math.inf
         self._terminated = self._has_short_waits = self._has_timed_out = False
+        self._log_error: str | None = None
         self._exited_at: float | None = None
 
         self._trackers = trackers = [node.gpus.by_uuid[uuid] for uuid in order.launch.gpus]
@@ -119,6 +121,7 @@ class AttemptSupervisor:
             self._ranks.review()
         except OSError as error:  # review() starts a fresh process if a preloaded one fails, and that can fail too
             self._fail_node(f"a run could not be started: {describe_os_error(error)}")
+        self._stop_if_output_is_lost()
         self._enforce_limits(now)
         if not self._ranks.is_empty() and now < self._give_up_at:
             self._metrics.advance(now)
@@ -129,6 +132,8 @@ class AttemptSupervisor:
         self._orphans.kill_escaped(self._meter.tree.processes.values())
         exited_at = self._exited_at or now
         ended = self._gather_evidence(exited_at - self._born)
+        if self._log_error:
+            ended = structs.replace(ended, full_disk=disk_that_refused_the_log(self._order, self._log_error))
         if (status := judge(ended).status) == "failed" and ended.exit_code != 0:
             written = self._ranks.cause.finished.written if self._ranks.cause.finished else []
             ended = structs.replace(ended, full_disk=full_output_disk(self._order))
@@ -165,6 +170,18 @@ class AttemptSupervisor:
             self._record(limit)
             self._ranks.ignore_later_failures()
             self._hangs.dump_stacks()
+
+    def _stop_if_output_is_lost(self) -> None:
+        """Interrupts the attempt once a write to its log has failed, since printed metrics could now be missing."""
+        errors = [tree.log_error for tree in self._ranks.trees if tree.log_error]
+        if self._log_error or not errors:
+            return
+        self._log_error = errors[0]
+        if find_disk_error(self._log_error):  # the ending names the full disk
+            self._stop_reason = "stop"
+            self._end_within(self._limits.grace)
+        else:
+            self._fail_node(f"a run's log cannot be written: {self._log_error}")
 
     def _fail_node(self, error: str) -> None:
         """Reports a fault of the node. The attempt counts as interrupted, even if it finishes now."""

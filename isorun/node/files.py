@@ -9,7 +9,6 @@ from isorun.files.use import begin_log
 from isorun.model.errors import describe_os_error
 from isorun.model.messages import StartAttempt
 from isorun.model.outcome import AttemptWarning
-from isorun.node.truncation import TruncationMark
 from isorun.worker.trainers import HAS_STOPPED
 
 LOG_TAIL_BYTES = 256 << 10
@@ -39,7 +38,6 @@ class AttemptFiles:
         self._log_start = b""
         os.makedirs(os.path.dirname(paths.log), exist_ok=True)
         self.log = os.open(paths.log, os.O_CREAT | os.O_APPEND | os.O_RDWR | os.O_TRUNC, 0o666)
-        self._mark = TruncationMark(self.log)
         try:
             Path(paths.params).write_text(order.params_json, encoding="utf-8")
             Path(paths.metrics).write_bytes(b"")
@@ -73,10 +71,7 @@ class AttemptFiles:
             os.write(self.log, f"\nisorun: {text}\n".encode())
 
     def check_log(self) -> None:
-        """Records whether the run has emptied its own log.
-
-        `echo text > /dev/stderr` does that, since it reopens the log file and truncates it.
-        """
+        """Records whether something has emptied the log, as a person might do to free disk space."""
         start = os.pread(self.log, 256, 0)
         self._was_erased |= not start.startswith(self._log_start)
         self._log_start = start
@@ -87,12 +82,8 @@ class AttemptFiles:
 
     def warnings(self) -> list[AttemptWarning]:
         self.check_log()
-        if self._mark.was_truncated() or self._was_erased:
-            return [
-                AttemptWarning("log_erased", "the run emptied its own log; write `>&2` in place of `> /dev/stderr`")
-            ]
-        if not os.fstat(self.log).st_nlink:
-            return [AttemptWarning("log_erased", "its log was deleted or replaced while it ran, and lacks the rest")]
+        if self._was_erased or not os.fstat(self.log).st_nlink:
+            return [AttemptWarning("log_erased", "its log was emptied, deleted or replaced while it ran")]
         return []
 
     def ask_trainer_to_stop(self) -> bool:

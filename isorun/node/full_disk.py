@@ -48,6 +48,14 @@ def full_output_disk(order: StartAttempt) -> FullDisk | None:
     return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
 
 
+def disk_that_refused_the_log(order: StartAttempt, error: str) -> FullDisk | None:
+    """Returns the output folder's disk if a write to the log failed for lack of space or quota, or else None."""
+    volume = disk.volume_of(order.files.log)
+    return (
+        FullDisk(volume.mount, volume.free, is_certain=True, words=error) if volume and find_disk_error(error) else None
+    )
+
+
 def suspect_disk(order: StartAttempt, ended: AttemptEnded, written: list[str]) -> DiskSuspicion | None:
     error = disk_error(ended)
     is_suspect = error or ended.exit_code in _BUS_ERROR

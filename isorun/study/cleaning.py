@@ -32,7 +32,7 @@ def needed_for_work(agenda: Agenda, history: SweepHistory) -> set[str]:
 
 def awaited_names(agenda: Agenda) -> set[str]:
     """Returns the names of the experiments from which a stage has yet to take its parents."""
-    return {stage.after.name for stage in agenda.sweep.stages if agenda.waits(stage)}
+    return {stage.after.name for stage in agenda.sweep.stages if agenda.stages.waits(stage)}
 
 
 def among_the_best(agenda: Agenda, ranking: Ranking, history: SweepHistory, keep: int) -> set[str]:

@@ -20,10 +20,10 @@ def main(requests_fd: str, node: str) -> None:
             os._exit(0)  # skip the libraries' exit hooks, which should run only in the forked workers
     control, sweep_pipe, queue_fd, orders_fd = fds
     with socket.socket(fileno=control) as to_node:
-        keeper.fork_worker(to_node, sweep_pipe, [queue_fd, orders_fd])
+        output = keeper.fork_worker(to_node, sweep_pipe, [queue_fd, orders_fd])
     signal.signal(signal.SIGINT, signal.default_int_handler)
     fork_safety.separate_from_siblings()
-    worker.main(str(queue_fd), str(orders_fd))
+    worker.main(str(queue_fd), str(orders_fd), str(output))
 
 
 def _serve(requests: socket.socket) -> list[int]:

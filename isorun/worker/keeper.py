@@ -3,9 +3,9 @@
 Orphans of the training become its children, and it kills only its own children, so it cannot hit another program. Once
 it has no children, nothing of the training is left.
 
-A byte from the node on the control socket makes it send SIGTERM. It sends SIGKILL when that socket closes, which also
-happens if the node dies. It does the same when the pipe from the sweep's main process closes, which works even if the
-node is frozen.
+On the control socket the node sends it the log, into which it copies the training's output, and can ask it to send
+SIGTERM. It sends SIGKILL when that socket closes, which also happens if the node dies. It does the same when the pipe
+from the sweep's main process closes, which works even if the node is frozen.
 """
 
 from __future__ import annotations
@@ -23,7 +23,12 @@ import time
 import traceback
 
 from isorun.worker import procs
+from isorun.worker.output import OutputCopier
 from isorun.worker.signal_pipe import STOP_SIGNALS, SignalPipe
+
+# What the node sends on the control socket. `HERE_IS_THE_LOG` carries the log's file descriptor.
+HERE_IS_THE_LOG = b"L"
+TERMINATE = b"T"
 
 # After the worker ends, its child processes get this long to end by themselves before they are killed and reported as
 # left behind.
@@ -51,29 +56,32 @@ _WAIT_FOR_SLURM_SECONDS = 0.2
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def fork_worker(control: socket.socket, sweep_pipe: int, worker_fds: list[int]) -> None:
-    """Turns this process into a keeper. Returns only in the worker, its new child."""
+def fork_worker(control: socket.socket, sweep_pipe: int, worker_fds: list[int]) -> int:
+    """Turns this process into a keeper. Returns only in the worker, its new child, with the pipe for its output."""
     os.setsid()
     signal.set_wakeup_fd(-1)
     procs.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     keeper = os.getpid()
+    from_worker, to_keeper = os.pipe()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each side has its own handlers
     if worker := os.fork():
         try:
-            for fd in worker_fds:
+            for fd in (*worker_fds, to_keeper):
                 os.close(fd)
-            _Keeper(control, sweep_pipe, worker).keep()
+            _Keeper(control, sweep_pipe, worker, from_worker).keep()
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(0)
     os.close(sweep_pipe)
+    os.close(from_worker)
     os.setpgid(0, 0)
     procs.die_with(keeper)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    return to_keeper
 
 
 def report(control: socket.socket, event: str, **facts: object) -> None:
@@ -82,10 +90,12 @@ def report(control: socket.socket, event: str, **facts: object) -> None:
 
 
 class _Keeper:
-    def __init__(self, control: socket.socket, sweep_pipe: int, worker: int) -> None:
+    def __init__(self, control: socket.socket, sweep_pipe: int, worker: int, output: int) -> None:
         self._control = control
         self._sweep_pipe = sweep_pipe
         self._worker = worker
+        self._output = output
+        self._copier: OutputCopier | None = None  # a warm worker has no log until it is given a run
         self._worker_ended: float | None = None
         self._worker_succeeded = False
         self._killing_since: float | None = None
@@ -105,6 +115,10 @@ class _Keeper:
             self._send_due_signals(living)
             self._wait_for_events()
         self._kill_group()
+        if not self._copier and select.select([self._control], [], [], 0)[0]:  # the worker ended before the first wait
+            self._take_orders()
+        if self._copier:
+            self._copier.finish()
         report(self._control, "Emptied", stragglers=list(self._stragglers.values())[:100])
 
     def _reap(self) -> list[int]:
@@ -175,11 +189,24 @@ class _Keeper:
         if self._sweep_pipe in ready:
             self._killing_since = time.monotonic()
         elif self._control.fileno() in ready:
-            if not _receive(self._control):
-                self._killing_since = time.monotonic()
-            elif self._terminated is None:
-                self._terminated = set()
-                self._terminate_at = time.monotonic() + (_WAIT_FOR_SLURM_SECONDS if self._in_slurm else 0)
+            self._take_orders()
+
+    def _take_orders(self) -> None:
+        """Reads what the node has sent on the control socket."""
+        try:
+            orders, fds, _, _ = socket.recv_fds(self._control, 64, 1)
+        except OSError:
+            orders, fds = b"", []
+        if fds:
+            self._copier = OutputCopier(self._output, fds[0], self._report_log_error)
+        if not orders:
+            self._killing_since = time.monotonic()
+        elif TERMINATE in orders and self._terminated is None:
+            self._terminated = set()
+            self._terminate_at = time.monotonic() + (_WAIT_FOR_SLURM_SECONDS if self._in_slurm else 0)
+
+    def _report_log_error(self, error: OSError) -> None:
+        report(self._control, "LogNotSaved", error=error.strerror or str(error))
 
 
 def _is_cleanup_helper(command: str) -> bool:
@@ -205,13 +232,6 @@ def _terminate(parent: int, pids: list[int], done: set[int]) -> None:
         elif not procs.send_below(parent, pid, signal.SIGTERM):
             done.discard(pid)  # its shell has just died, so the keeper adopts it and signals it on a later pass
         _terminate(pid, below, done)
-
-
-def _receive(control: socket.socket) -> bytes:
-    try:
-        return control.recv(64)
-    except OSError:
-        return b""
 
 
 def _has_children() -> bool:

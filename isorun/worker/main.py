@@ -39,7 +39,8 @@ MAX_MESSAGE = 8000
 MAX_FRAMES = 100
 
 
-def main(queue_fd: str, orders_fd: str) -> None:
+def main(queue_fd: str, orders_fd: str, output_fd: str = "1") -> None:
+    """Follows the node's orders. A warm worker prints to a temporary file, and to `output_fd` once it has a run."""
     os.set_inheritable(int(queue_fd), False)
     queue = Writer(Connection(int(queue_fd), readable=False))
     faulthandler.enable()
@@ -58,7 +59,7 @@ def main(queue_fd: str, orders_fd: str) -> None:
         if why := preload.unfit_for(entry.import_folder(order["entry"]["target"], order["entry"]["workdir"])):
             queue.report("Declined", why=why)
             return
-        _apply_run_settings(**order["run_settings"])
+        _apply_run_settings(**order["run_settings"], output=int(output_fd))
     commands.follow_children(order["hooks"]["seed"])
     if order["watch"]:
         ImportWatch(
@@ -78,15 +79,15 @@ def main(queue_fd: str, orders_fd: str) -> None:
         fast_exit.take()
 
 
-def _apply_run_settings(cwd: str, env: dict[str, str], log: str) -> None:
-    """Switches a warm worker to its run's working folder, environment variables and log file.
+def _apply_run_settings(cwd: str, env: dict[str, str], output: int) -> None:
+    """Switches a warm worker to its run's working folder, environment variables and output.
 
-    What the preloaded libraries printed as they were imported is copied into that log.
+    What the preloaded libraries printed as they were imported is copied to that output.
     """
     os.chdir(cwd)
     os.environ.update(env)
     importlib.invalidate_caches()
-    with open(log, "ab", buffering=0) as file:
+    with open(output, "wb") as file:
         sys.stdout.flush()
         file.write(os.pread(1, 1 << 20, 0))
         os.dup2(file.fileno(), 1)

@@ -105,10 +105,13 @@ def test_a_journal_that_cannot_grow_stops_the_sweep_unharmed(lab):
     assert statuses(lab.sweep()) == ["ok"] * 8
 
 
-def test_a_full_disk_burns_no_run(lab):
+@pytest.mark.parametrize("fill", ["open('runs/big', 'wb').write(bytes(2 << 20))", "FILL; print('loss 1')"])
+def test_a_full_disk_burns_no_run(lab, fill):
+    """In the second case the script ends well, and only its output is lost."""
+    fill = fill.replace("FILL", "os.system('head -c 2M /dev/zero > runs/big 2> /dev/null')")
     if subprocess.run(["sh", "-c", "unshare --mount true"], capture_output=True).returncode:
         pytest.skip("needs the right to mount a small disk in a private namespace")
-    lab.script("import os\nif not os.path.exists('wake'): open('runs/big', 'wb').write(bytes(2 << 20))")
+    lab.script(f"import os\nif not os.path.exists('wake'): {fill}")
     lab.write({"entry": "script.py", "grid": {"n": [1, 2, 3]}})
     (lab.dir / "runs").mkdir()
     steps = 'mount -t tmpfs -o size=1m none runs; "$@"; first=$?; rm runs/big; touch wake; "$@"; echo $first $?'

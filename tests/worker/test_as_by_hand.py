@@ -176,9 +176,18 @@ if __name__ == "__main__":
     assert list(map(kinds, lab.sweep())) == [[], []] and not lab.survivors()
 
 
-@pytest.mark.parametrize("script", ["echo a; echo a longer line > /dev/stderr; echo b", "echo a >> /dev/stderr"])
-def test_emptying_the_log_is_told_however_short_the_script(lab, script):
-    lab.write({"command": ["sh", "-c", script]})
-    (record,) = lab.sweep()
-    assert kinds(record) == ([] if ">>" in script else ["log_erased"])
-    assert Path(record["attempts"][0]["log"]).stat().st_blocks <= 8
+def test_opening_stdout_or_stderr_again_loses_nothing(lab):
+    lab.script("print('a'); print('b', file=open('/dev/stdout', 'w')); print('c')")
+    shell = {"command": ["sh", "-c", "echo a; echo b > /dev/stderr; echo c | tee /dev/stderr > /dev/null"]}
+    lab.write(shell, {"entry": "script.py", "seeds": 2}, {"command": "{python} script.py"})
+    for record in lab.sweep():
+        assert Path(record["attempts"][0]["log"]).read_text() == "a\nb\nc\n" and not kinds(record)
+
+
+def test_a_flood_of_output_reaches_the_log_whole(lab):
+    lab.write(
+        {"command": ["sh", "-c", "seq 2000000"]},
+        {"command": ["echo", "short"], "grid": {"n": list(range(30))}, "env": {"N": "{n}"}},
+    )
+    flood, *short = (Path(record["attempts"][0]["log"]).read_text() for record in lab.sweep())
+    assert flood.split() == list(map(str, range(1, 2_000_001))) and short == ["short\n"] * 30

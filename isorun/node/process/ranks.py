@@ -154,16 +154,18 @@ class RankGroup:
         if order.ranks and self._port:
             own |= rank_variables(order, rank, self._port) | ({"ISORUN_METRICS": os.devnull} if rank else {})
         tree = node.pool.take(launch, order.preload_spec) if warm and order.preload_spec else None
-        member = Rank(tree, time.monotonic()) if tree else None
-        if member is None:
+        if tree:
+            tree.give_log(self._files.log)
+            member = Rank(tree, time.monotonic())
+        else:
             env = base_environment(launch) | node.gpus.pin(launch.gpus) | own
             start_keeper = exec_keeper(launch.command, Interpreter.of(launch), launch.cwd, env, self._files.log)
-            member = Rank(ProcessTree(start_keeper, node.trees), None)
+            member = Rank(ProcessTree(start_keeper, node.trees, self._files.log), None)
         node.orphans.mark_as_ours(member.tree.keeper)
         member.tree.on_keeper = node.orphans.mark_as_ours
         member.tree.on_report = lambda report: self._take_report(rank, member, report)
         if order.entry:
-            run_settings = {"cwd": launch.cwd, "env": own, "log": order.files.log} if tree else None
+            run_settings = {"cwd": launch.cwd, "env": own} if tree else None
             watch = order.preload_spec and {"modules": order.preload_spec.modules}
             member.tree.outbox.send(
                 {"entry": order.entry, "hooks": order.hooks, "run_settings": run_settings, "watch": watch}
@@ -179,7 +181,7 @@ class RankGroup:
             member.warming_since = time.monotonic()
         elif isinstance(report, reports.Finished):
             member.finished = report
-            if self._went_wrong(member) and not self._stopping:
+            if self._went_wrong(member) and not (self._stopping or self._is_decided):
                 self._failures.append(member)
         if self._order.preload_spec:
             self._node.pool.learn(self._order.preload_spec, report)

@@ -28,7 +28,11 @@ class KeeperSignalled(Struct, tag=True):
     pass
 
 
-FromKeeper = Forked | NotStarted | Exited | Emptied | KeeperSignalled
+class LogNotSaved(Struct, tag=True):
+    error: str
+
+
+FromKeeper = Forked | NotStarted | Exited | Emptied | KeeperSignalled | LogNotSaved
 
 
 class Declined(Struct, tag=True):

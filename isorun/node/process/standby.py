@@ -38,7 +38,9 @@ class StandbyWorker:
         self.loaded: list[str] = []
         self.problem: reports.Declined | None = None
         with tempfile.TemporaryFile() as output:
-            self.tree = ProcessTree(exec_keeper(None, key.python, key.folder, dict(key.env), output.fileno()), context)
+            self.tree = ProcessTree(
+                exec_keeper(None, key.python, key.folder, dict(key.env), output.fileno(), is_warm=True), context
+            )
         self.pid = self.tree.keeper
         self.tree.on_report = self._on_report
 

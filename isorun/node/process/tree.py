@@ -40,10 +40,12 @@ StartKeeper = Callable[[KeeperFds], int]  # returns the keeper's pid, or 0 if th
 
 
 class ProcessTree:
-    def __init__(self, start_keeper: StartKeeper, context: TreeContext) -> None:
+    def __init__(self, start_keeper: StartKeeper, context: TreeContext, log: int | None = None) -> None:
+        """`log` is None for a warm worker, which gets its log from `give_log` once it has a run."""
         self.worker: int | None = None
         self.exit: reports.Exited | None = None
         self.start_error: str | None = None
+        self.log_error: str | None = None
         self.stragglers: list[str] = []
         self.signalled = False
         self.empty = False
@@ -56,6 +58,8 @@ class ProcessTree:
         self._control, their_control = socket.socketpair()
         self._orders, their_orders = socket.socketpair()
         self._queue, their_queue = multiprocessing.Pipe(duplex=False)
+        if log is not None:  # send it first, since a short command can end as soon as it has started
+            self.give_log(log)
         with their_control, their_orders, their_queue:
             fds = KeeperFds(their_control.fileno(), context.sweep_pipe, their_queue.fileno(), their_orders.fileno())
             self.keeper = start_keeper(fds)
@@ -69,9 +73,14 @@ class ProcessTree:
     def keeper_lost(self) -> bool:
         return self._inbox.closed and not self.empty
 
+    def give_log(self, log: int) -> None:
+        """Sends the keeper the open log file, into which it copies what the training prints."""
+        with contextlib.suppress(ConnectionError):  # a dead keeper is noticed when its socket is read
+            socket.send_fds(self._control, [keeper.HERE_IS_THE_LOG], [log])
+
     def terminate(self) -> None:
         with contextlib.suppress(OSError):
-            self._control.send(b"T")
+            self._control.send(keeper.TERMINATE)
         if not self.keeper:
             self.give_up_start()
 
@@ -106,6 +115,8 @@ class ProcessTree:
                     self.on_keeper(self.keeper)
                 case reports.NotStarted():
                     self.start_error = report.error
+                case reports.LogNotSaved():
+                    self.log_error = report.error
                 case reports.Exited():
                     self.exit = report
                 case reports.KeeperSignalled():
@@ -133,21 +144,30 @@ class ProcessTree:
         stream.close()
 
 
-def exec_keeper(command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int) -> StartKeeper:
+def exec_keeper(
+    command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int, *, is_warm: bool = False
+) -> StartKeeper:
     """Returns a function that starts a keeper with a fresh worker.
 
-    With no `command`, the worker is a Python that waits for orders.
+    With no `command`, the worker is a Python that waits for orders. If it `is_warm`, it has no run yet, and `log` is a
+    temporary file for what it prints until then.
     """
-
-    return lambda fds: os.fork() or _become_keeper(fds, command, python, cwd, env, log)
+    return lambda fds: os.fork() or _become_keeper(fds, command, python, cwd, env, log, is_warm=is_warm)
 
 
 def _become_keeper(
-    fds: KeeperFds, command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int
+    fds: KeeperFds,
+    command: list[str] | None,
+    python: Interpreter,
+    cwd: str,
+    env: dict[str, str],
+    log: int,
+    *,
+    is_warm: bool,
 ) -> NoReturn:
     """Turns a fork of the node into a keeper. The node is small, so this takes only a millisecond."""
     worker_fds = [] if command else [fds.queue, fds.orders]
-    command = command or [python.path, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
+    program = command[0] if command else python.path
     control = socket.socket(fileno=fds.control)
     try:
         # Garbage-collecting a file object inherited from the node would close its descriptor, whose number this process
@@ -156,7 +176,13 @@ def _become_keeper(
         os.dup2(log, 1)
         os.dup2(log, 2)
         procs.close_all_but({fds.control, fds.sweep_pipe, *worker_fds})
-        keeper.fork_worker(control, fds.sweep_pipe, worker_fds)
+        output = keeper.fork_worker(control, fds.sweep_pipe, worker_fds)
+        if is_warm:
+            worker_fds.append(output)
+        else:
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+        command = command or [python.path, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
         for fd in worker_fds:
             os.set_inheritable(fd, True)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -167,7 +193,7 @@ def _become_keeper(
     except BaseException as error:
         reason = getattr(error, "strerror", None) or error
         where = f" in {cwd}" if getattr(error, "filename", None) == cwd else ""
-        problem = f"could not start {command[0]}{where}: {reason}"
+        problem = f"could not start {program}{where}: {reason}"
         keeper.report(control, "NotStarted", error=problem)
         os.write(2, f"isorun: {problem}\n".encode(errors="replace"))
     finally:

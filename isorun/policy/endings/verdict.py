@@ -40,7 +40,7 @@ def confirmation_delay(ended: AttemptEnded, *, in_batch_job: bool) -> float:
 def judge(ended: AttemptEnded) -> Verdict:
     """Returns an attempt's status and error, from the evidence about how it ended."""
     verdict = _judge_ending(ended)
-    if verdict.status == "failed" and (full := ended.full_disk) and full.is_certain:
+    if verdict.status in ("failed", "interrupted") and (full := ended.full_disk) and full.is_certain:
         error = f"the disk at {full.volume} is full or over its quota, with {show_size(full.free)} free"
         return Verdict(
             "interrupted", error=_one_line(f"{error} ({full.words})" if full.words else error), disk_full=True
