@@ -124,6 +124,7 @@ class HostsBackend(ClusterBackend):
                 self._launch_node(functools.partial(self._connect, host), host.name)
 
     def _connect(self, host: Host) -> RemoteConnection:
+        """Starts a node on a host: through ssh, or directly for `local`."""
         if host.name != LOCAL_HOST:
             return TransferConnection(structs.replace(self._setup, name=host.name, command=ssh_command(host)))
         link = RemoteConnection(

@@ -57,6 +57,7 @@ class LocalBackend(Backend):
         return [self._connection]
 
     def _read(self) -> None:
+        """Turns the node's messages into events. If the node has died, it kills what is left of its runs."""
         inbox = self._connection.inbox
         self._events += map(self._as_event, inbox.receive())
         if inbox.closed or inbox.garbled:

@@ -92,6 +92,7 @@ def _is_json(path: Path) -> bool:
 
 
 def _read(path: Path) -> yaml.Node:
+    """Parses a YAML or JSON config. Raises ValueError, with a message for the user, if that fails."""
     try:
         contents = path.read_bytes()
         root = as_node(json.loads(contents)) if _is_json(path) else yaml.compose(contents, yaml.SafeLoader)

@@ -83,12 +83,14 @@ class SweepText:
             raise UsageError(f"{self._name}:{line}: `experiments` must be a list, with `- ` before each one")
 
     def edited(self) -> str:
+        """Returns the file's text with the edits made so far."""
         text = self.text
         for start, end, new in sorted(self._edits, reverse=True):
             text = text[:start] + new + text[end:]
         return text
 
     def save(self) -> None:
+        """Writes the edits to the file, in the encoding and line endings that it had."""
         if self._edits:
             self._saved = self.edited().replace("\n", self._newline).encode(self._encoding)
             self._write(self._saved)
@@ -103,6 +105,7 @@ class SweepText:
             self._write(self._original)
 
     def _write(self, contents: bytes) -> None:
+        """Replaces the file in one step, so that a crash cannot leave it half written."""
         partial = self._file.with_name(f".{self._file.name}.partial")
         try:
             partial.touch()

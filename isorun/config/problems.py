@@ -21,6 +21,7 @@ class Problems:
         return f"{self._source}:{line}" if line else self._source
 
     def add(self, line: int, message: str) -> None:
+        """Notes a mistake on a line of the file. Raises UsageError once there are too many to show."""
         self.count += 1
         self._found[line, message] = None
         if len(self._found) > MAX_SHOWN:
@@ -36,6 +37,7 @@ class Problems:
             self._raise()
 
     def _raise(self, ending: str = "") -> NoReturn:
+        """Raises UsageError with all the mistakes found, in the order of their lines."""
         in_order = sorted(self._found, key=lambda problem: problem[0])
         lines = [f"{self.place(line)}: {message}" for line, message in in_order]
         if len(lines) > 1:

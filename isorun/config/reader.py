@@ -54,6 +54,7 @@ def _read(path: Path, problems: Problems) -> bytes:
 
 
 def _decode(raw: bytes, problems: Problems) -> str:
+    """Returns a sweep file's bytes as text with Unix line endings."""
     try:  # json's detector works here, since YAML too allows UTF-8, UTF-16 and UTF-32
         text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     except UnicodeDecodeError as error:

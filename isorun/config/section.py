@@ -21,6 +21,7 @@ class _Key(NamedTuple):
 
 @functools.cache
 def _keys(schema: type[msgspec.Struct]) -> dict[str, _Key]:
+    """Returns the type, description and default of each key that a schema allows, by the key's name."""
     return {
         field.encode_name: _Key(field.type, _shape_of(field.type), field.default)
         for field in msgspec.structs.fields(schema)
@@ -36,6 +37,7 @@ def _holds_sections(annotation: Any) -> bool:
 
 
 def _choices(annotation: Any) -> list[str]:
+    """Returns the strings that a type such as `Literal["min", "max"]` allows."""
     return (
         [annotation]
         if isinstance(annotation, str)

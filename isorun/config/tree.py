@@ -35,6 +35,7 @@ class YamlNode(Struct, gc=False):
 
     @property
     def children(self) -> list["YamlNode"]:
+        """Returns a list's items or a mapping's values. A plain value has none."""
         if isinstance(self.value, dict):
             return list(self.value.values())
         return self.value if isinstance(self.value, list) else []
@@ -64,6 +65,7 @@ class YamlNode(Struct, gc=False):
         return all(child.line and child.value is None and not child.text for child in self.children)
 
     def describe(self) -> str:
+        """Returns this value as an error message should name it, such as `'abc'` or `an empty list`."""
         if isinstance(self.value, dict | list):
             kind = "mapping" if isinstance(self.value, dict) else "list"
             return f"this {kind}" if self.value else f"an empty {kind}"

@@ -28,6 +28,7 @@ class CallersVariables(Struct, frozen=True):
 
     @classmethod
     def of(cls, theirs: Mapping[str, str]) -> "CallersVariables":
+        """Returns how the environment of an `isorun run` call differs from that of this process."""
         names = sorted(name for name in {*theirs, *os.environ} if not _NOT_FOR_RUNS.fullmatch(name))
         differing = {name: theirs[name] for name in names if name in theirs and theirs[name] != os.environ.get(name)}
         return cls(differing, tuple(name for name in names if name not in theirs))

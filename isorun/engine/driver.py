@@ -242,6 +242,7 @@ class Driver:
         self._sends.clear()
 
     def _announce(self, notice: Notice) -> None:
+        """Shows a notice to the user, and passes it to the sources of runs."""
         self.reporter.report(notice)
         for source in self._sources:
             source.hear(notice)

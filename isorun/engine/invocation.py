@@ -57,6 +57,7 @@ class InvocationBuilder:
         return Invocation(placeholders.params, launch, None if is_command else self._python_entry(plan, words))
 
     def _placeholders(self, plan: AttemptPlan, paths: RunPaths) -> Placeholders:
+        """Returns what `{run_dir}`, `{lr}` and the other placeholders stand for in this attempt."""
         run = plan.run
         experiment = plan.run.experiment
         folders = {"run_dir": paths.run_dir, "workdir": str(self._sweep.workdir)}
@@ -93,6 +94,7 @@ class InvocationBuilder:
         return {f"parent.{name}": value for name, value in values.items()}
 
     def _variables(self, plan: AttemptPlan, placeholders: Placeholders, cwd: str) -> dict[str, str]:
+        """Returns the environment variables that this attempt gets on top of its node's."""
         experiment = plan.run.experiment
         env = self._caller_of(plan).differing | self._sweep.env
         env |= {name: placeholders.text(value) for name, value in experiment.env.items()}

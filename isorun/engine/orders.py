@@ -77,6 +77,7 @@ class OrderBuilder:
         return TransferPrepared(action.node, SendFolders(attempt))
 
     def _prepare(self, plan: AttemptPlan, problem: str | None) -> AttemptPrepared:
+        """Builds one attempt's order: names its log, finds its checkpoint, and records the code that it will run."""
         output = self._sweep.output
         experiment = plan.run.experiment
         at = round(time.time(), 3)

@@ -32,6 +32,7 @@ class Rereader:
         self._is_closed = False
 
     def submit(self, runs: list[OutdatedRun]) -> None:
+        """Starts reading these runs' metrics again, in the background."""
         question = msgspec.json.encode(runs)  # encode now, since the main thread goes on changing the runs' histories
         self._thread = self._thread or BackgroundThread("reread")
         self._thread.submit(lambda: self._ask_and_report(question, len(runs)))
@@ -62,6 +63,7 @@ class Rereader:
             self._queue_event(Failed(FatalError(f"the metrics of earlier runs could not be read again: {error}")))
 
     def _answers(self, question: bytes) -> Iterator[Answer]:
+        """Sends the runs to a new helper process, and yields its answer for each."""
         if self._is_closed:
             return
         with subprocess.Popen(

@@ -37,6 +37,7 @@ class StatusWriter:
         self._last = self._thread.submit(lambda: None)
 
     def update(self, state: SweepState) -> None:
+        """Saves the sweep's state for `isorun status` in the background, if that is due."""
         if state.now >= self._due_at and self._last.done():
             self._due_at = state.now + _EVERY_SECONDS
             contents = msgspec.json.encode(SavedStatus(self._holder, take_snapshot(state)))

@@ -36,6 +36,7 @@ class CodeArchive:
         self.files = self._folder / "files"
 
     def create(self) -> None:
+        """Creates the archive's folders, which only their owner can read."""
         # Do not create the output folder itself, which the user may have removed.
         for folder in (self._folder, self.files):
             folder.mkdir(mode=0o700, exist_ok=True)
@@ -47,6 +48,7 @@ class CodeArchive:
         return name
 
     def file(self, hash: str) -> bytes | None:
+        """Returns the contents of the archived file with this hash, or None if there is none."""
         with contextlib.suppress(OSError):
             return (self.files / hash).read_bytes()
         return None
@@ -57,6 +59,7 @@ class CodeArchive:
         return fingerprint
 
     def manifest(self, fingerprint: str) -> Manifest:
+        """Returns the {path: hash} of the code with this fingerprint. It is empty if that is not in the archive."""
         try:
             return dict(json.loads((self._folder / f"{fingerprint}.json").read_bytes()))
         except (OSError, ValueError):

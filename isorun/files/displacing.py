@@ -62,6 +62,7 @@ def displace_others_files(settings: FileSettings, families: Collection[str]) -> 
 
 
 def _move(path: str, folder: Path, name: Path) -> None:
+    """Moves a file to `folder/name`, without overwriting one that is there."""
     # Delete a link rather than move it, so that the output folder gets no link to a place outside it.
     if os.path.islink(path):
         os.unlink(path)

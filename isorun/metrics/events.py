@@ -56,6 +56,7 @@ def _read_scalar(value: dict[int, bytes]) -> float | None:
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yields the number and the raw bytes of each field of a protobuf message."""
     at = 0
     while at < len(message):
         key, at = _varint(message, at)

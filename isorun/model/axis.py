@@ -90,6 +90,7 @@ class Range(_Axis, frozen=True):
         return not self.step or value == self._after_steps(round((value - self.low) / self.step))
 
     def values(self) -> Iterator[float]:
+        """Returns the values that a search can draw from this range, the smallest first."""
         if self.step:
             return map(self._after_steps, range(self._last_step + 1))
         rising = (self.value_at(at / _FINEST) for at in range(_FINEST + 1))

@@ -59,6 +59,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
 
     @classmethod
     def of(cls, run: Run) -> "RunPlanned":
+        """Returns the journal entry that describes a run, with the name of its folder."""
         name = run.experiment.name
         slug = re.sub(r"[^A-Za-z0-9_]+", "-", name)[:40].strip("-") or "run"
         return cls(

@@ -56,6 +56,7 @@ class AttemptHistory(Struct, gc=False):
 
     @property
     def metrics(self) -> MetricSummary:
+        """Returns the attempt's final metrics or, while it runs, those read so far."""
         if self.end:
             return self.end.metrics
         return self.metrics_so_far or MetricSummary()
@@ -272,6 +273,7 @@ class SweepHistory:
                 self.unfinished_move = None
 
     def _reset(self, entry: RunsReset) -> None:
+        """Forgets the attempts of the runs that `--fresh` starts over, and the search settings that it drops."""
         old = [self.runs[id] for id in entry.ids if id in self.runs]
         self.runs |= {run.plan.id: RunHistory(run.plan) for run in old}
         self.unfinished_move = None if entry.moved else (entry.aside, old)
@@ -306,6 +308,7 @@ class SweepHistory:
             yield RunsListed(ids=ids, objective=objective)
 
     def descendants(self, ids: Iterable[str]) -> list[str]:
+        """Returns the ids of these runs' children in later stages, their children, and so on."""
         family = set(ids)
         found = []
         for id, run in self.runs.items():  # a parent is planned before its children

@@ -75,6 +75,7 @@ def parse_point(line: bytes) -> Point | None:
 
 
 def _flatten(point: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yields (name, value) pairs, with nested names joined: `{"val": {"loss": 1}}` gives `val/loss`."""
     for name, value in point.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{name}/")

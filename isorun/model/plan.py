@@ -237,6 +237,7 @@ class Run(Struct, frozen=True):
 
     @classmethod
     def of(cls, experiment: Experiment, params: Params, parent: "Run | None" = None) -> "Run":
+        """Returns the run of an experiment with these params, and works out its id."""
         identity = experiment.identity
         # The `{parent.best...}` values are part of the id. If they change, as after an edit of the objective, the child
         # is a new run.
@@ -317,6 +318,7 @@ class Search(Struct, frozen=True, eq=False):
 
     @property
     def label(self) -> str:
+        """Returns the search's name for the user: the experiment's, with the params that tell its searches apart."""
         experiment = self.experiment
         in_grid = only(self.fixed, (name for name in experiment.swept if name not in experiment.searched))
         return label(experiment.name, _parent_params(experiment, self.parent) | in_grid)

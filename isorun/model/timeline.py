@@ -31,6 +31,7 @@ class MemoryTimeline:
         self._in_last = 1
 
     def add(self, sample: MemorySample) -> None:
+        """Adds a sample. When the timeline is full, neighbouring samples are merged, which halves its length."""
         if self._in_last < self._per_point:
             self.samples[-1] = _merged(self.samples[-1], sample)
             self._in_last += 1
@@ -43,6 +44,8 @@ class MemoryTimeline:
 
 
 def _merged(first: MemorySample, second: MemorySample) -> MemorySample:
+    """Returns one memory sample in place of two neighbours, with the higher of their peaks and the lower of their floors."""
+
     def either(pick: Callable[[list[int]], int], field: str) -> int | None:
         known = [size for sample in (first, second) if (size := getattr(sample, field)) is not None]
         return pick(known) if known else None

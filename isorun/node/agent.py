@@ -102,6 +102,7 @@ class NodeAgent:
         self._outbox.send(NodeGone())
 
     def _wait(self) -> None:
+        """Sleeps until a message arrives or the next check is due, and handles what has arrived."""
         due = [self._next_status, self._pool.wake_at, math.inf if self._is_leaving else self._watchdog.wake_at]
         due += [
             *(attempt.wake_at for attempt in self._attempts.values()),
@@ -112,6 +113,7 @@ class NodeAgent:
             key.data()
 
     def _advance(self, now: float) -> None:
+        """Does one pass of the node's work: the heartbeat, each attempt and ending, warm workers and GPU leases."""
         if not self._is_leaving and (self._inbox.closed or self._watchdog.has_expired):
             self._shut_down()
         elif beat := self._watchdog.beat_if_due():
@@ -179,6 +181,7 @@ class NodeAgent:
             self._send_to_sweep(NodeSignalled(number))
 
     def _start(self, order: StartAttempt) -> None:
+        """Starts an attempt, or tells the sweep why it could not start."""
         try:
             attempt = AttemptSupervisor(order, self._resources, self._readers, self._host, self._send_to_sweep)
         except RunCannotStart as problem:

@@ -81,6 +81,7 @@ class AttemptFiles:
         return os.pread(self.log, LOG_TAIL_BYTES, start).decode(errors="replace")
 
     def warnings(self) -> list[AttemptWarning]:
+        """Returns the `log_erased` warning, if the log has lost some of the attempt's output."""
         self.check_log()
         if self._was_erased or not os.fstat(self.log).st_nlink:
             return [AttemptWarning("log_erased", "its log was emptied, deleted or replaced while it ran")]

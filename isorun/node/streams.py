@@ -60,6 +60,7 @@ class MarkedMessageReader(MessageReader[T]):
         self.garbled = False  # a message was lost, so nothing after it can be trusted
 
     def receive(self) -> list[T]:
+        """Returns the messages that have arrived. Other text, such as a login script's, is kept in `noise`."""
         messages = []
         for line in self.lines():
             noise, marked, message = line.partition(MARK)
@@ -84,6 +85,7 @@ class MessageWriter:
         self.flush()
 
     def flush(self) -> None:
+        """Writes as much of the queued messages as the stream takes without blocking."""
         try:
             while self.backlog:
                 del self.backlog[: os.write(self.fd, self.backlog)]

@@ -158,6 +158,7 @@ class NodeState:
         return fitting.has_gpus_for(request, self.machine)
 
     def _slots(self) -> list[GpuSlot]:
+        """Returns each GPU with its status, and with the number and booked memory of this sweep's runs on it."""
         booked: dict[Gpu, list[float]] = {gpu: [] for gpu in self.gpus}
         for assignment in self.assignments:
             for gpu in assignment.gpus:

@@ -170,6 +170,7 @@ def _record_and_queue_agenda_news(state: SweepState, news: list[News]) -> Action
 
 
 def _enqueue(state: SweepState, run: Run) -> Actions:
+    """Puts a run in the queue, unless it is there already or is running."""
     current = state.runs.states.get(run.id)
     # The run is already waiting, or is still running from before an edit of the file.
     if not isinstance(current, Done | AwaitingParents | None):

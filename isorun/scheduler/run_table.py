@@ -37,6 +37,7 @@ class RunTable:
             self._add(id, new)
 
     def _add(self, id: str, state: RunState) -> None:
+        """Records a run's new state, here and in each index that lists runs in that state."""
         self.states[id] = self._by_type[type(state)][id] = state
         if isinstance(state, Queued):
             self.queue.add(state.request, state.turn)
@@ -49,6 +50,7 @@ class RunTable:
             self.searches.add(state.search.key)
 
     def _remove(self, id: str, state: RunState) -> None:
+        """Removes a run's old state, here and from each index that lists runs in that state."""
         del self.states[id], self._by_type[type(state)][id]
         if isinstance(state, Queued):
             self.queue.remove(state.request, state.turn)

@@ -52,6 +52,7 @@ class Scheduler:
 
 
 def _dispatch(state: SweepState, event: events.Event) -> Actions:
+    """Passes an event to the function that handles its kind, and yields that function's actions."""
     match event:
         case events.NodeReported() if event.node in state.nodes.by_id:
             yield from _on_report(state, state.nodes.by_id[event.node], event)

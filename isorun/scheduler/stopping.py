@@ -68,6 +68,7 @@ def stop_runs_on(state: SweepState, nodes: Iterable[NodeState], *, at_once: bool
 
 
 def _stop(state: SweepState, cause: Literal["time_limit", "request", "error"] | int) -> Actions:
+    """Stops every running attempt, and starts no more. An int `cause` is the number of a signal."""
     shutdown = state.shutdown
     nodes = state.nodes.by_id.values()
     if shutdown.stopping_since == math.inf:

@@ -52,6 +52,7 @@ class BatchSearchSource(RunSource):
                     self.searches[id] = BatchSearch(run, hardware)
 
     def poll(self) -> list[Event]:
+        """Proposes all the runs to probe at the first call, and nothing afterwards."""
         runs = self._unproposed
         self._unproposed = []
         return (

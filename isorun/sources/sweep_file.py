@@ -44,11 +44,13 @@ class SweepFileSource(RunSource):
         self._being_answered: dict[Path, Call] = {}  # the calls that had arrived when the file was last read
 
     def join(self, request: Path, call: Call) -> bool:
+        """Takes on an `isorun run` call, by loading the file again. Returns False under `--only`, which takes none."""
         if request not in self._being_answered and not self._only:
             self._joining[request] = call
         return not self._only
 
     def poll(self) -> list[Event]:
+        """Starts loading the sweep file again once it has been edited, and returns the result when that is ready."""
         if self._loading and self._loading.done():
             loaded = self._loading
             self._loading = None
@@ -65,6 +67,7 @@ class SweepFileSource(RunSource):
         return []
 
     def hear(self, notice: Notice) -> None:
+        """Answers the waiting `isorun run` calls, once the scheduler has applied or refused the edited file."""
         if isinstance(notice, EditApplied | EditIgnored):
             answer = Answer("refused", notice.problems) if isinstance(notice, EditIgnored) else None
             while self._being_answered:

@@ -31,6 +31,7 @@ def newest_by_name(run_dir: str) -> Checkpoint | None:
 
 
 def _walk(run_dir: str) -> Iterator[str]:
+    """Yields the relative paths in a run's folder, without entering folders that are named like checkpoints."""
     for folder, folders, files in os.walk(run_dir):
         yield from (os.path.relpath(os.path.join(folder, name), run_dir) for name in [*folders, *files])
         folders[:] = [name for name in folders if not _USUAL_NAME.fullmatch(name)]

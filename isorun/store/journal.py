@@ -41,6 +41,7 @@ class JournalReader:
         self._start_over()
 
     def update(self) -> SweepHistory:
+        """Reads the lines that were added to the journal since the last call, and returns the history."""
         try:
             with self._path.open("rb") as file:
                 file.seek(self.size - len(self._last_line))
@@ -134,6 +135,7 @@ class Journal:
             raise LockLost("the output folder or its lock was removed, or another isorun has taken it over; stopping")
 
     def _write(self) -> None:
+        """Appends the new entries and syncs them to disk. If that fails, the file is cut back to what it was."""
         if self._header != _HEADER:
             self._upgrade()
         data = _encode_lines(self._unwritten)

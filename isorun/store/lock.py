@@ -103,6 +103,7 @@ class Lock:
         os.close(self._fd)
 
     def _acquire(self, folder: Path) -> None:
+        """Takes the output folder's lock. Raises AlreadyRunning if another sweep holds it."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while (got_flock := _try_flock(self._fd, fcntl.LOCK_EX)) is False and time.monotonic() < deadline:
             time.sleep(0.02)

@@ -29,6 +29,7 @@ class SweepReader:
             history.apply(entry)
 
     def agenda(self, selection: Selection | None = None) -> Agenda:
+        """Returns the runs that the sweep has or owes, after reading again any metrics that they depend on."""
         assert self._sweep
         sweep = self._sweep
         if sweep.stages or sweep.searches or any(experiment.race for experiment in experiments_in(sweep.runs)):

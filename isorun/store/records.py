@@ -142,6 +142,7 @@ class Results:
         self._code = CodeComparison(output, self.sweep_history, self.runs)
 
     def records(self) -> list[Record]:
+        """Returns each run's record, with the warnings that only a comparison between runs can give."""
         records = {run.plan.id: self.record(run) for run in self.runs}
         for id, warning in [*identical_runs(self.runs), *self._missing_objectives(records)]:
             if all(known.kind != warning.kind for known in records[id].warnings):
@@ -294,6 +295,7 @@ class Results:
         return shown
 
     def _outcome(self, run: RunHistory) -> Outcome:
+        """Returns the value that ranks a run, after reading its metrics again if the objective was edited."""
         planned = self.planned.get(run.plan.id)
         if run.plan.id not in self._read:
             self._read.add(run.plan.id)

@@ -69,6 +69,7 @@ class AttemptMetrics:
         self._ranks = 1
 
     def add(self, point: Point) -> None:
+        """Takes the next line of the attempt's metrics file, and updates each metric that it holds."""
         row = self._rows
         self._rows += 1
         if isinstance(note := point.get(NOTE), str) and note not in self.notes:
@@ -183,6 +184,7 @@ class AttemptMetrics:
         return [series.values[at] for at in places if series.is_number(at) and math.isfinite(series.values[at])]
 
     def summary(self) -> MetricSummary:
+        """Returns each metric's last, lowest and highest value, for the journal."""
         summary = MetricSummary(notes=list(self.notes))
         results = {}
         for name, origins in self.origins().items():
@@ -285,6 +287,7 @@ class _Tally:
         self._highest = -math.inf
 
     def add(self, value: Any, *, is_overwritten: bool) -> None:
+        """Takes a metric's next value, and updates its last, lowest and highest."""
         self.varies = self.varies or (self.last is not None and value != self.last)
         self.last = value
         if is_overwritten:  # a progress bar drew over this value; it is a running mean, so it must not become the best
@@ -312,6 +315,7 @@ class _Fingerprint:
         self._seen: set[float] = set()
 
     def add(self, value: float) -> None:
+        """Adds a value to the hash, and notes once the values are too varied to equal another run's by chance."""
         self.hash = hash((self.hash, value))  # the hash of numbers, unlike that of text, is the same in every process
         if not self.is_distinctive and not value.is_integer():
             self._seen.add(value)

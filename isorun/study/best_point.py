@@ -151,6 +151,7 @@ class _Finder:
         seen.last_value = value
 
     def result(self) -> BestPoint:
+        """Returns each metric's value at the best report. Call it after `look_through`."""
         is_sure = not self._counters_may_follow_reports()
         values = {}
         elsewhere = set()

@@ -27,6 +27,7 @@ class BestSoFar:
         return self.improvements[known - 1][1] if known else None
 
     def add(self, report: int, value: float) -> None:
+        """Takes the objective's next value, and remembers it if it is the best so far."""
         self.count = report
         if not -math.inf < self.sign * value < self.score:
             return

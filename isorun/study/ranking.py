@@ -53,6 +53,7 @@ class Ranking:
         self._settings: dict[str, str] = {}
 
     def outcome(self, run: RunHistory) -> Outcome:
+        """Returns the objective value and standing by which a run is ranked. It is cached until `forget`."""
         if run.plan.id not in self._outcomes:
             self._outcomes[run.plan.id] = outcome_of(run, self.objective)
         return self._outcomes[run.plan.id]

@@ -106,6 +106,7 @@ class OpenSearches:
         return (progress for _, _, progress in self._lines.get(experiment, ()))
 
     def update(self, progress: SearchProgress, *, may_propose: bool) -> None:
+        """Lists a search among those that may propose a setting, or removes it, and updates `runs_left`."""
         experiment = progress.search.experiment
         line = self._lines.setdefault(experiment, [])
         if progress in self._known:

@@ -101,6 +101,7 @@ class Series:
         return bool(self._flags[index] & _HAS_FOLD)
 
     def add(self, logged: Any, place: Place) -> None:
+        """Adds a logged value, unless it only repeats one that is already there for the same step."""
         value = number(logged)
         if value is None:
             self._append(math.nan, place, is_report=False, flags=_NO_NUMBER)

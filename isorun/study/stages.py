@@ -105,6 +105,7 @@ def ancestor_params(parent: Run, generations: int) -> Params:
 
 
 def _merged(base: Any, over: Any) -> Any:
+    """Returns `base` with `over` laid on top. Nested mappings are merged key by key."""
     if not (isinstance(base, dict) and isinstance(over, dict)):
         return over
     return base | {name: _merged(base.get(name), value) for name, value in over.items()}

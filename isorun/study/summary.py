@@ -62,6 +62,7 @@ class RunMetrics:
         return Curve(self.attempts, self._files, name)
 
     def summary(self) -> CurveSummary:
+        """Returns what the journal keeps of the objective's curve, such as its best value and where that came."""
         objective = self._objective
         curve = self.curve(objective.metric if objective else None)
         known = CurveSummary(

@@ -96,6 +96,7 @@ def _open_closed_streams() -> None:
 
 
 def _exit(code: Any, message: str = "") -> NoReturn:
+    """Prints the message, if any, and exits with this code even if the output streams are closed."""
     if message:
         with contextlib.suppress(OSError):
             print_message(*message.split("\n"))

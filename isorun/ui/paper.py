@@ -25,6 +25,7 @@ _LATEX = str.maketrans(
 
 
 def markdown(grid: Grid) -> Iterator[str]:
+    """Returns the lines of a table in Markdown, with users' text escaped."""
     right, (header, *rows) = _escaped(grid, lambda text: _MARKDOWN.sub(r"\\\g<0>", text))
     rule = ["-" * max(2, len(title) - 1) + (":" if at in right else "-") for at, title in enumerate(header)]
     return (f"| {' | '.join(row)} |" for row in (header, rule, *rows))

@@ -63,6 +63,7 @@ def log(metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
 
 
 def rank() -> int:
+    """Returns this process's global rank in distributed training, which is 0 in a single process."""
     if group := _process_group():
         return int(group.get_rank())
     return _number_in("RANK" if "RANK" in os.environ else "LOCAL_RANK")
@@ -134,6 +135,7 @@ def after_each_log(callback: Callable[[], None]) -> None:
 
 
 def warn(kind: str, text: str) -> None:
+    """Prints a warning to the run's log, and has it added to the run's record."""
     print(f"isorun: {text}", file=sys.stderr)
     if _queue:
         _queue.report("WorkerWarning", kind=kind, text=text)

@@ -19,6 +19,7 @@ STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "star
 
 
 def start() -> None:
+    """Installs isorun's hooks in a Python that a run's `command` has started."""
     sys.meta_path.append(_EntryPoints())
     watch.start()
     if SETTINGS in os.environ and "ISORUN_METRICS" in os.environ:

@@ -27,6 +27,7 @@ def import_folder(target: str, workdir: str) -> str:
 
 
 def run(call: dict[str, Any]) -> None:
+    """Runs the user's function or script."""
     if call["function"]:
         _run_function(call["target"], call["function"], call["workdir"], call["seed"], call["import_path"])
     else:

@@ -175,6 +175,7 @@ def _exception_chain(last: BaseException | None) -> Iterator[BaseException]:
 
 
 def _describe(error: BaseException) -> str:
+    """Returns an exception as `Type: message`, shortened if it is very long."""
     kind = type(error)
     name = kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
     try:

@@ -34,6 +34,7 @@ class OutputCopier:
         self._thread.join()
 
     def _copy(self) -> None:
+        """Copies from the pipe to the log until the pipe closes or `finish` is called."""
         poll = select.poll()
         poll.register(self._pipe, select.POLLIN)
         poll.register(self._finish_asked, select.POLLIN)

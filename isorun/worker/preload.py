@@ -106,6 +106,7 @@ def _note_state(module: Any) -> None:
 
 
 def _import(module: str) -> Problem | None:
+    """Imports a module ahead of its run. Returns the problem if that fails, or has an effect such as starting CUDA."""
     name, _, items = module.partition(":")
     python_state = random.getstate()
     is_collecting = gc.isenabled()

@@ -49,6 +49,7 @@ class _Guard:
         _set_hooks(self._import, self._import_module)
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        """Replaces `__import__`: checks that preloading has not changed what this import would do, and then does it."""
         if not level:
             self._check_import([name, *(f"{name}.{item}" for item in fromlist or ())])
         try:

@@ -40,6 +40,7 @@ def resume_when_orphaned() -> None:
 
 
 def children(pid: int) -> list[int]:
+    """Returns the pids of a process's direct children."""
     if not LISTS_CHILDREN:
         return [
             int(other) for other in _list_folder("/proc") if other.isdigit() and _stat(int(other))[1:2] == [str(pid)]

@@ -37,6 +37,7 @@ class Writer:
         os.register_at_fork(after_in_child=self._renew_lock)
 
     def report(self, event: str, **facts: Any) -> None:
+        """Sends the node one message. `event` names a class of node/process/reports.py, and `facts` are its fields."""
         fd = self._connection.fileno()
         with contextlib.suppress(OSError), self._lock:  # the node may be gone
             # Check that this is still our pipe: the training could have closed the descriptor, and opened a file with

@@ -39,6 +39,7 @@ def follow_all() -> None:
 
 
 def _record(source: str, values: Mapping[str, Any]) -> None:
+    """Saves the numbers that a script gave to a tracker such as W&B as metrics, on rank 0 only."""
     numbers = _numbers_in(values)
     if numbers.keys() - _COUNTERS and client.rank() == 0:
         client.record(numbers, {client.SOURCE: source})

@@ -94,6 +94,7 @@ class _TrainerStopper:
             self._check(args, state, control)
 
     def _check(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Tells the Trainer to stop, on all ranks together, if the node has asked for that."""
         with contextlib.suppress(Exception):
             is_asked = _is_asked_to_stop()
             if self._accelerator.num_processes > 1:
@@ -135,6 +136,7 @@ def pytorch_lightning_callbacks() -> list[Any]:
 
 
 def _callbacks(package: str) -> list[Any]:
+    """Returns the callbacks that isorun adds to each Lightning Trainer. There are none outside a run."""
     with contextlib.suppress(Exception):
         if "ISORUN_METRICS" in os.environ:
             callback = _make_callback(package)
@@ -218,6 +220,7 @@ class _LightningMetrics:
                 _confirm_stop()
 
     def _send(self, trainer: Any, *_: Any, **__: Any) -> None:
+        """Records the values that Lightning has logged since the last call, with their step and epoch."""
         with contextlib.suppress(Exception):
             if trainer.sanity_checking:
                 return

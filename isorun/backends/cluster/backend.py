@@ -55,6 +55,7 @@ class ClusterBackend(Backend):
             self._remotes[node].link.send(order)
 
     def scale(self, state: SweepState) -> None:
+        """Checks each node's health, and then asks for more nodes or gives some back, as the waiting work needs."""
         self._is_closing = state.shutdown.has_begun
         if self._polled_at < self._next_check:
             return
@@ -161,6 +162,7 @@ class ClusterBackend(Backend):
         return remote
 
     def _remove(self, remote: RemoteNode) -> None:
+        """Closes the connection to a node whose runs are surely dead, and tells the scheduler that it is gone."""
         del self._remotes[remote.id]
         for stream in (remote.link.inbox, remote.link.errors):
             if not stream.closed:

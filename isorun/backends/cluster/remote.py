@@ -86,6 +86,7 @@ class RemoteNode:
         return self._is_fenced and self.has_runs
 
     def read(self) -> None:
+        """Handles the messages that the node has sent, unless the sweep has given up on it."""
         for message in self.link.inbox.receive():
             if not self._is_fenced:
                 self._last_heard = time.monotonic()

@@ -105,6 +105,7 @@ class RemoteAttempt:
             raise _Withdrawn
 
     def _start(self) -> None:
+        """Copies what the node still lacks, and then sends it the order with the node's own paths."""
         link = self._link
         order = self.order
         launch = structs.replace(order.launch, env=link.paths.variables_there(order.launch.env))

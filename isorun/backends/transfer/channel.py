@@ -88,6 +88,7 @@ class Channel:
             self._outgoing.flush()
 
     def _receive(self) -> tuple[int, str, list[Any]] | None:
+        """Returns the next message as (call number, name, arguments), or None if the stream has ended or is broken."""
         with contextlib.suppress(OSError, struct.error, msgspec.DecodeError):
             (size,) = _HEADER.unpack(self._incoming.read(_HEADER.size))
             if size <= _LARGEST_FRAME:

@@ -125,6 +125,7 @@ def put_in_place(path: str, partial: str, described: Iterable[Any]) -> None:
 
 
 def remove(path: str) -> None:
+    """Deletes a file, a link or a whole folder, if it exists."""
     if (info := info_of(path)) and info.kind == "folder":
         shutil.rmtree(path, ignore_errors=True)
     elif info:

@@ -146,6 +146,7 @@ class Sender:
 
     @contextlib.contextmanager
     def _locked(self, name: str, *, is_exclusive: bool = True) -> Iterator[None]:
+        """Holds the lock of this name on the node's machine, where other nodes of the sweep may use the same files."""
         self._channel.call("lock", holder := uuid.uuid4().hex, name, is_exclusive)
         try:
             yield

@@ -63,6 +63,7 @@ def main() -> None:
 
 
 def _connect(setup: Setup) -> tuple[subprocess.Popen[bytes] | None, IO[bytes], IO[bytes]]:
+    """Opens the stream to the node. Returns the ssh process (None under Ray), and the ends to read and to write."""
     if setup.socket:
         connection = socket.socket(socket.AF_UNIX)
         try:
@@ -146,6 +147,7 @@ class _Link:
         self.channel.note("hang_up")
 
     def emit(self, message: FromNode) -> None:
+        """Sends a message to the sweep, as if from the node. Each warning is sent only once."""
         if isinstance(message, messages.NodeWarning):
             if message.text in self._warned:
                 return

@@ -48,6 +48,7 @@ class Reading:
         return value
 
     def number(self, keys: dict[str, YamlNode], name: str, owner: YamlNode, default: float | None = None) -> float:
+        """Returns the number under the key `name`, or the default. Anything else stops the import with an error."""
         if name not in keys and default is not None:
             return default
         node = keys.get(name, YamlNode(None, owner.line))

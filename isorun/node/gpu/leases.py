@@ -46,6 +46,7 @@ class GpuLeases:
         return not free
 
     def _flock(self, uuid: str, operation: int) -> bool:
+        """Locks or unlocks a GPU's lease file, without waiting. Returns False if another process holds it."""
         try:
             if uuid in self._files:
                 fcntl.flock(self._files[uuid], operation | fcntl.LOCK_NB)

@@ -67,6 +67,7 @@ class NvmlDevice:
         self.gpu = Gpu(index, uuid, name, total=host.total_memory() if self.uses_host_memory else own)
 
     def snapshot(self) -> GpuSnapshot:
+        """Returns the GPU's used memory, processes and compute mode. Raises GpuLost if it does not answer."""
         try:
             # Total use and the process lists come from separate calls, so read again if the total changed in between.
             for _ in range(3):

@@ -31,6 +31,7 @@ class GpuTracker:
         self.refresh()
 
     def refresh(self) -> None:
+        """Reads the GPU's state from NVML again, and checks whether ended runs' memory has come back since."""
         if self.retired:
             return
         try:
@@ -72,6 +73,7 @@ class GpuTracker:
         return self.now.used / self.gpu.total if self.now.used is not None and self.gpu.total else None
 
     def status(self, *, leased: bool = False) -> GpuStatus:
+        """Returns the GPU's state for the scheduler, with how much memory other programs hold on it."""
         other_pids = [pid for pid in self.now.processes if not any(claim.owns(pid) for claim in self._claims)]
         other_pids.sort(key=lambda pid: -(self.now.processes[pid] or 0))
         listed_as_ours = sum(size or 0 for pid, size in self.now.processes.items() if pid not in other_pids)
@@ -104,6 +106,7 @@ class GpuTracker:
 
 
 def _describe(pid: int, size: int | None) -> str:
+    """Returns a process as messages name it, such as `pid 12 (python, alice) with 2 GiB`."""
     who = f"pid {pid}"
     if process := process_of(pid):
         with contextlib.suppress(psutil.Error):

@@ -75,6 +75,7 @@ class TreeMemory:
 
 
 def _descendants(pid: int) -> list[int]:
+    """Returns the pids of a process's children, their children, and so on."""
     if procs.LISTS_CHILDREN:
         found = procs.children(pid)
         for member in found:  # the list grows during the loop

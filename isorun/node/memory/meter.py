@@ -57,6 +57,7 @@ class MemoryMeter:
         return max([*self._fullness, *reserved], default=None)
 
     def sample(self, keepers: list[int]) -> None:
+        """Measures the host and GPU memory of all processes under these keepers, and updates the peaks."""
         self.tree.find(keepers)
         self.sample_host()
         for tracker, claim in self._claims:

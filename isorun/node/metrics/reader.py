@@ -88,6 +88,7 @@ class MetricsReader:
         self._orders: list[ToReader] = []
 
     def serve(self) -> None:
+        """Reads the metrics of one attempt after another, until the node closes the connection."""
         while self._orders or not self._inbox.closed:
             if not self._orders:
                 self._wait(None)
@@ -175,6 +176,7 @@ class MetricsReader:
             yield point
 
     def _wait(self, seconds: float | None) -> None:
+        """Waits up to `seconds` for the node's orders, and sends any messages that are still queued."""
         poll = select.poll()
         poll.register(self._inbox.fd, select.POLLIN | (select.POLLOUT if self._outbox.backlog else 0))
         if poll.poll(None if seconds is None else seconds * 1000):

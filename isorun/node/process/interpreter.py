@@ -18,6 +18,7 @@ class Interpreter(NamedTuple):
 
     @classmethod
     def of(cls, launch: ProcessSpec) -> "Interpreter":
+        """Returns the Python that a run uses, with the command that activates its conda environment if it has one."""
         if not launch.python:
             return cls(sys.executable, ())
         prefix = os.path.dirname(os.path.dirname(launch.python))

@@ -30,6 +30,7 @@ class OrphanReaper:
             self._started.add(pid)
 
     def reap(self) -> None:
+        """Collects the node's child processes that have exited, so that none stays a zombie."""
         self._started -= {pid for pid, _, _ in procs.reap()}
         # Drop dead pids: a fork server's keepers are its own children, so `procs.reap` here never returns them.
         if len(self._started) > _MANY:

@@ -132,11 +132,13 @@ class RankGroup:
         self._is_decided = True
 
     def terminate(self) -> None:
+        """Has SIGTERM sent to every rank."""
         self._stopping = True
         for tree in self.trees:
             tree.terminate()
 
     def kill(self) -> None:
+        """Has SIGKILL sent to every rank, and to all that it started."""
         self._stopping = self._is_decided = True
         for tree in self.trees:
             tree.kill()
@@ -147,6 +149,7 @@ class RankGroup:
         self._node.ports.give_back(self._port)
 
     def _start(self, rank: int, *, warm: bool) -> Rank:
+        """Starts one rank. With `warm` it takes a worker that has its libraries imported, if one is ready."""
         order = self._order
         node = self._node
         launch = self._order.launch

@@ -79,12 +79,14 @@ class ProcessTree:
             socket.send_fds(self._control, [keeper.HERE_IS_THE_LOG], [log])
 
     def terminate(self) -> None:
+        """Asks the keeper to send SIGTERM to the training."""
         with contextlib.suppress(OSError):
             self._control.send(keeper.TERMINATE)
         if not self.keeper:
             self.give_up_start()
 
     def kill(self) -> None:
+        """Has the keeper kill the training and all that it started, by closing the control socket."""
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
             if self.keeper:

@@ -153,6 +153,10 @@ class WarmPool:
         self.wake_at = min(self.wake_at, time.monotonic() + _CHECK_SECONDS)
 
     def _start(self, key: WorkerKey) -> StandbyWorker | ForkServer | None:
+        """Starts a fork server or a standby worker for coming runs.
+
+        Returns None if there are enough, or on an error.
+        """
         if len(self._waiting) >= MAX_STANDBYS:
             return None
         try:

@@ -33,6 +33,7 @@ class BatchSizes:
         return f"{size} × {self.total // size} accumulated" if self.total and self.total > size else str(size)
 
     def warnings(self, size: int) -> list[AttemptWarning]:
+        """Returns `batch_changed` or `batch_split` for a run that trained with this size, if either applies."""
         name = self._batch.param
         if self.total is None and size != self.written:
             text = f"ran with {name}={size}, not {self.written}: another effective batch, so compare it with care"

@@ -40,6 +40,7 @@ class GrowthMonitor:
         self._seen: dict[str, tuple[float, AttemptWarning]] = {}
 
     def add(self, progress: Progress, gpu_room: int | None) -> list[AttemptWarning]:
+        """Takes an attempt's latest memory sample, and returns warnings if its memory keeps climbing."""
         now = progress.memory.seconds
         self.timeline.add(progress.memory)
         if progress.points > self._points and (not self._logged_at or now > self._logged_at[-1] * 1.01):

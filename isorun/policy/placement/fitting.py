@@ -38,6 +38,7 @@ class ResourceRequest(Struct, frozen=True):
     folders: FolderLocation | None = None  # set if a node without a shared disk must be sent folders first
 
     def allows(self, gpu: Gpu) -> bool:
+        """Returns whether a run with this request may use this GPU, whatever is running on it now."""
         return (
             gpu.is_among(self.devices)
             and (self.gpus < 2 or not gpu.is_mig)  # a process can use only one MIG instance
@@ -61,6 +62,7 @@ class GpuSlot(Struct, frozen=True):
 
     @property
     def room(self) -> float:
+        """Returns how many bytes of this GPU another run could book."""
         # Use the GPU's total used memory if that is more. In a container, another user's process can be mistaken for
         # ours, and is then missing from `others`.
         return (self.gpu.total or 0) - max(self.status.others + self.booked, self.status.used or 0)

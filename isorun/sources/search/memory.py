@@ -28,6 +28,7 @@ class MeasuredRun(NamedTuple):
 
     @classmethod
     def of(cls, params: Params, attempts: Sequence[AttemptHistory], profile: MemoryProfile) -> "MeasuredRun":
+        """Returns a run's params with the GPU memory that each of its attempts needed."""
         return cls(
             params,
             [(params | attempt.start.changes, need) for attempt in attempts if (need := _gpu_memory_needed(attempt))],

@@ -33,6 +33,7 @@ class ModelProcess:
         self._is_closed = False
 
     def start(self) -> subprocess.Popen[bytes]:
+        """Returns the process in which Optuna runs, and starts it if it is not running."""
         if self._is_closed:  # another thread has closed it meanwhile
             raise SamplerFailed("the sweep is over")
         if not self._process or self._process.poll() is not None:

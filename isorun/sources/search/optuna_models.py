@@ -69,6 +69,7 @@ def _ask_optuna(question: Question) -> list[float]:
 
 
 def _distribution(dimension: Dimension) -> Any:
+    """Returns the Optuna distribution for one param of the search space."""
     from optuna import distributions
 
     # Optuna 2, which Hydra's sweeper needs, has other names for the distributions.

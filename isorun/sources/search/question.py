@@ -63,6 +63,7 @@ def _normal_score(score: float, in_order: Sequence[float]) -> float:
 
 
 def _dimension(axis: Axis) -> Dimension:
+    """Returns how the sampler sees a param: as one of so many values, or as a continuous range."""
     if isinstance(axis, Choice):
         return Dimension(axis.size, axis.is_ordered)
     return Dimension(axis.size if not axis.log and axis.size <= _MAX_INDEXED else None)

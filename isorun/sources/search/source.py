@@ -31,6 +31,7 @@ class SearchSource(RunSource):
         self._failures = 0
 
     def poll(self) -> list[Event]:
+        """Returns a newly sampled setting if one is ready, and starts sampling when a search wants another."""
         state = self._state
         if self._sampling:
             if not self._sampling.done():

@@ -46,6 +46,7 @@ class CodeAtCall:
         return bool(earlier) and all(self.manifest.get(path) == earlier.get(path) for path in counted)
 
     def save(self, umask: int) -> None:
+        """Copies the code into the output folder. Files that may hold secrets go to a folder that is deleted later."""
         output = self._sweep.output
         workdir = self._sweep.workdir
         output.mkdir(parents=True, exist_ok=True)

@@ -73,6 +73,7 @@ def _workdir_in_export(files: list[UsedFile], workdir: Path) -> Path:
 
 
 def _write(path: Path, contents: bytes) -> None:
+    """Writes a file of the export, and makes it executable if it starts with `#!`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(mode=0o777 if contents.startswith(b"#!") else 0o666)
     path.write_bytes(contents)

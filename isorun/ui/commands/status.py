@@ -126,6 +126,7 @@ def status(target: str | None, follow: bool, form: str) -> None:
 
 
 def _refreshes(sweeps: list[_WatchedSweep], follow: bool, *, only_changes: bool) -> Iterator[None]:
+    """Yields each time that the status should be shown: once, or with `follow` until no sweep is running."""
     yield
     while follow and any(sweep.holder for sweep in sweeps):
         before = [sweep.as_json() for sweep in sweeps]

@@ -60,6 +60,7 @@ def page_data(found: dict[str, Results], updates_from: str | None = None) -> str
 
 
 def render(data: str, *, is_live: bool = False) -> str:
+    """Returns the report as one HTML page, with its data, styles and scripts inside."""
     files = resources.files(__package__)
     parts = {
         "sources": " 'self' file:" if is_live else "",
@@ -80,6 +81,7 @@ def render_update(data: str) -> str:
 
 
 def _conclusions(found: dict[str, Results], records: dict[str, list[Record]]) -> Iterator[Conclusion]:
+    """Yields the verdicts for the top of the report: one across all sweeps if they can be compared."""
     source_of = {id(results): source for source, results in found.items()}
     if len(found) > 1:
         with contextlib.suppress(UsageError):  # sweeps that cannot be compared each keep their own verdict

@@ -50,6 +50,7 @@ def message(at: time.struct_time, text: str, level: Level) -> Text:
 
 
 def render(snapshot: StatusSnapshot) -> RenderableType:
+    """Returns the live view of a sweep: its progress, its GPUs or nodes, and the running runs."""
     bars = _empty_grid()
     running = snapshot.running
     jobs_on = Counter(node.name for node in snapshot.nodes)

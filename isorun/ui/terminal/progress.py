@@ -42,6 +42,7 @@ class Terminal:
         self._last_job = self._last_snapshot = self.print(self._view.open if self._view else lambda: None)
 
     def report(self, notice: Notice) -> None:
+        """Prints a notice. Only alerts are printed under `--quiet`, or while the terminal cannot keep up."""
         for text, level in describe(notice):
             if level == "alert" or not (self._quiet or self._drop_line_if_backlogged()):
                 self.say(text, level)

@@ -89,6 +89,7 @@ class Ledger:
         return lines
 
     def append(self, line: Line) -> None:
+        """Adds a line to the record of who wrote this file. Several runs can do so at once."""
         fd = os.open(self.location, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             with contextlib.suppress(OSError):  # on NFS, appending alone is not atomic
