@@ -9,7 +9,7 @@ from isorun.config.schema import AxisKeys
 from isorun.config.section import Section
 from isorun.config.tree import YamlNode, bare
 from isorun.model.axis import Axis, Choice, Range, comparable, is_number
-from isorun.model.plan import as_text
+from isorun.model.params import as_text
 
 _LARGEST_BOUND = 1e300
 _FORMS = "a list of choices, such as [adam, sgd], or a range, such as {min: 1e-5, max: 1e-1, log: true}"

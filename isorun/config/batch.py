@@ -4,7 +4,8 @@ from isorun.config.problems import brief, suggest
 from isorun.config.schema import BatchKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.model.plan import BatchConfig, Params, as_text
+from isorun.model.params import Params, as_text
+from isorun.model.plan import BatchConfig
 
 _LARGEST = 2**24
 

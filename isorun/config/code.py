@@ -21,7 +21,8 @@ from isorun.config.placeholders import escape
 from isorun.config.problems import listing, suggest
 from isorun.config.section import Section
 from isorun.config.space import Space
-from isorun.model.plan import Experiment, Params, Program
+from isorun.model.params import Params
+from isorun.model.plan import Experiment, Program
 
 _LARGEST_HASHED = 16 << 20
 

@@ -22,7 +22,8 @@ from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import bare
 from isorun.config.writer import as_node
-from isorun.model.plan import ConfigFile, Params
+from isorun.model.params import Params
+from isorun.model.plan import ConfigFile
 from isorun.worker.files.kinds import CONFIG_SUFFIXES
 
 _MERGE = "tag:yaml.org,2002:merge"

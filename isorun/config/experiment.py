@@ -20,8 +20,9 @@ from isorun.config.search import read_early_stop
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.stages import parents_best_in
+from isorun.model.params import texts_in
 from isorun.model.patterns import by_name, with_fallback
-from isorun.model.plan import After, Experiment, FlagStyle, Program, run_id, texts_in
+from isorun.model.plan import After, Experiment, FlagStyle, Program, run_id
 from isorun.model.units import parse_duration
 
 

@@ -17,7 +17,8 @@ from isorun.config.search import check_searches_differ, is_same_search, read_sea
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import YamlNode
-from isorun.model.plan import After, Experiment, Params, Run, Search, Stage, canonical
+from isorun.model.params import Params, canonical
+from isorun.model.plan import After, Experiment, Run, Search, Stage
 
 MAX_RUNS = 200_000
 MAX_STAGES = 2000

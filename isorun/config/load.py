@@ -63,7 +63,7 @@ def load_tree(root: YamlNode, file: Path, problems: Problems, *, check_code: boo
         env=env,
         devices=values.read_devices(top),
         parallel=top.get("parallel"),
-        busy_above=top.parsed_or_default("busy_above", values.share),
+        busy_above=top.parsed_or_default("busy_above", values.size_or_percentage),
         release_timeout=top.parsed_or_default("release_timeout", parse_duration),
         start=top.get("start"),
         preload=None if top.get("preload") == "auto" else tuple(top.get("preload")),

@@ -11,7 +11,8 @@ from typing import Any
 from isorun.config.params import FILLED_PATH
 from isorun.config.placeholders import BUILT_IN, UNLESS_A_PARAM
 from isorun.config.problems import brief
-from isorun.model.plan import Experiment, Params, Sweep, texts_in
+from isorun.model.params import Params, texts_in
+from isorun.model.plan import Experiment, Sweep
 
 # Matches `{name}`, but not Hydra's `${name}` or Jinja's `{{name}}`.
 _BRACED = re.compile(r"(?<![${])\{ ?([\w.-]+) ?\}")

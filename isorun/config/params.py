@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from isorun.model.plan import Params, as_text, map_texts
+from isorun.model.params import Params, as_text, map_texts
 
 _ALWAYS_FILLED = ("run_dir", "workdir")
 # Matches `{workdir}` and the like, but not Hydra's `${workdir}` or Jinja's `{{workdir}}`.

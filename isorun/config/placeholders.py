@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 
 from isorun.config.params import nested
-from isorun.model.plan import FlagStyle, Params, as_text
+from isorun.model.params import Params, as_text
+from isorun.model.plan import FlagStyle
 
 MANY_WORDS = ("flags", "other_flags", "overrides")
 ALL_PARAMS = (*MANY_WORDS, "params_file")

@@ -13,7 +13,8 @@ from isorun.config.schema import ResumeKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.stages import parent_placeholders, valid_best_placeholders
-from isorun.model.plan import Experiment, Params, Program, ResumeConfig
+from isorun.model.params import Params
+from isorun.model.plan import Experiment, Program, ResumeConfig
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+(?:\.\w+)*)")
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)

@@ -10,7 +10,8 @@ from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import YamlNode
 from isorun.model.axis import Choice
-from isorun.model.plan import MAX_TIMED_SETTINGS, EarlyStopRules, Experiment, Params, Search, as_text
+from isorun.model.params import Params, as_text
+from isorun.model.plan import MAX_TIMED_SETTINGS, EarlyStopRules, Experiment, Search
 from isorun.study import search_settings
 
 _USUAL_RULES = EarlyStopRules(behind=3, patience=None, min_delta=0, warmup=1)

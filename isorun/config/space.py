@@ -13,7 +13,7 @@ from isorun.config.section import Section
 from isorun.config.seeds import read_seeds
 from isorun.config.tree import YamlNode
 from isorun.model.axis import Axis, Choice, comparable
-from isorun.model.plan import Params, as_text
+from isorun.model.params import Params, as_text
 
 
 class Space:

@@ -12,7 +12,8 @@ from isorun.config.schema import AfterKeys
 from isorun.config.section import Section
 from isorun.config.space import Space
 from isorun.config.tree import YamlNode
-from isorun.model.plan import After, texts_in
+from isorun.model.params import texts_in
+from isorun.model.plan import After
 from isorun.study.stages import PARENT_PLACEHOLDER, seen_from_child
 
 # The keys that `inherit: true` does not copy. Params come from the parent's run instead, and the stage decides for

@@ -44,7 +44,7 @@ def memory_limit(text: str) -> int:
     return size
 
 
-def share(text: str) -> MemoryAmount:
+def size_or_percentage(text: str) -> MemoryAmount:
     """Parses an amount of GPU memory, written as a size or as a percentage."""
     if not text.endswith("%"):
         return MemoryAmount(size=parse_size(text))

@@ -15,7 +15,8 @@ from isorun.engine.callers import CallersVariables
 from isorun.model.entries import RunPlanned
 from isorun.model.messages import ProcessSpec, PythonEntry, RunPaths
 from isorun.model.outcome import Checkpoint
-from isorun.model.plan import Params, Program, Run, Sweep, as_text
+from isorun.model.params import Params, as_text
+from isorun.model.plan import Program, Run, Sweep
 from isorun.policy.memory import allocator
 from isorun.scheduler.actions import AttemptPlan
 from isorun.store.folder import function_path

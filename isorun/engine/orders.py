@@ -30,8 +30,9 @@ from isorun.model.messages import (
     UpcomingRun,
 )
 from isorun.model.outcome import Checkpoint
+from isorun.model.params import Params
 from isorun.model.patterns import patterns_hash
-from isorun.model.plan import Experiment, Params, Sweep
+from isorun.model.plan import Experiment, Sweep
 from isorun.scheduler.actions import AttemptPlan, PrepareTransfer, Send, WarmUp
 from isorun.scheduler.events import AttemptPrepared, Event, TransferPrepared
 from isorun.store import checkpoints

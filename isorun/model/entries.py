@@ -24,7 +24,8 @@ from isorun.model.outcome import (
     PeakMemory,
     Verdict,
 )
-from isorun.model.plan import Objective, Params, Run, label, only
+from isorun.model.params import Params, label, only
+from isorun.model.plan import Objective, Run
 
 FORMAT = 3
 

@@ -25,7 +25,7 @@ else:
 
 
 class AttemptWarning(Struct, frozen=True):
-    """A warning about a run."""
+    """A warning that one attempt of a run has given, such as `diverged`, with its text for the user."""
 
     kind: WarningKind
     text: str

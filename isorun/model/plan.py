@@ -1,11 +1,9 @@
 """What a sweep file asks for, once it has been checked."""
 
 import functools
-import hashlib
 import itertools
-import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,8 +11,14 @@ from msgspec import Struct
 
 from isorun.model.axis import Axis
 from isorun.model.machines import DeviceId, Host, RayConfig, SlurmConfig
+from isorun.model.params import (
+    Params,
+    canonical,
+    hash_of_values,
+    label,
+    only,
+)
 
-Params = dict[str, Any]
 FindMode = Literal["fit", "power", "binsearch"]
 StartMethod = Literal["auto", "spawn", "forkserver"]
 
@@ -372,57 +376,6 @@ class Sweep(Struct, frozen=True):
 def run_id(identity: dict[str, Any], params: Params, parent: Run | None = None) -> str:
     identity = identity | {"parent": parent.id} if parent else identity
     return hash_of_values(identity, params)
-
-
-def hash_of_values(*values: Any) -> str:
-    return hashlib.sha256(canonical(values).encode()).hexdigest()[:12]
-
-
-canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
-
-
-def as_text(value: Any) -> str:
-    """Returns a value as a program receives it: text as it is, everything else as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-
-
-def label(name: str, params: Params, shown: Iterable[str] | None = None) -> str:
-    keys = (key for key in (params if shown is None else shown) if params.get(key) is not None)
-    return " ".join([name, *(f"{key}={as_text(params[key])}" for key in keys)])
-
-
-def version_key(params: Params) -> str:
-    """Returns the key under which a label shows the experiment's `version`.
-
-    That is `version`, or `experiment.version` if a param is already called `version`.
-    """
-    return "experiment.version" if "version" in params else "version"
-
-
-def only(params: Params, names: Iterable[str]) -> Params:
-    return {name: params[name] for name in names if name in params}
-
-
-def without_seed(params: Params) -> Params:
-    return {name: value for name, value in params.items() if name != "seed"}
-
-
-def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
-    """Applies `change` to every string in a param, at any depth."""
-    if isinstance(value, dict):
-        return {key: map_texts(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    """Yields every string in a param, at any depth."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(item)
 
 
 def experiments_in(*groups: Iterable[Run | Search | Stage]) -> list[Experiment]:

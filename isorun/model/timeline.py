@@ -44,7 +44,7 @@ class MemoryTimeline:
 
 
 def _merged(first: MemorySample, second: MemorySample) -> MemorySample:
-    """Returns one memory sample in place of two neighbours, with the higher of their peaks and the lower of their floors."""
+    """Merges two neighbouring samples into one, with the higher of their peaks and the lower of their floors."""
 
     def either(pick: Callable[[list[int]], int], field: str) -> int | None:
         known = [size for sample in (first, second) if (size := getattr(sample, field)) is not None]

@@ -12,7 +12,8 @@ from isorun.model.messages import Gpu, ToNode
 from isorun.model.metrics import MetricsFile
 from isorun.model.notices import Notice
 from isorun.model.outcome import MemorySettings
-from isorun.model.plan import Objective, Params, Run
+from isorun.model.params import Params
+from isorun.model.plan import Objective, Run
 from isorun.model.timeline import MemorySample
 from isorun.study.outdated import OutdatedRun
 

@@ -17,7 +17,8 @@ from isorun.model.history import SweepHistory
 from isorun.model.messages import AttemptEnded, MemoryContext, Progress, ResourcesFreed
 from isorun.model.notices import BatchSearchEnded, ProbeEnded, RunEnded, RunWarned
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomDetails, PeakMemory, Verdict
-from isorun.model.plan import Run, hash_of_values
+from isorun.model.params import hash_of_values
+from isorun.model.plan import Run
 from isorun.policy.endings import resuming
 from isorun.policy.endings.circuit_breaker import AT_ONCE_SECONDS
 from isorun.policy.endings.usage_errors import usage_hint

@@ -8,7 +8,8 @@ from isorun.model.errors import SweepError
 from isorun.model.messages import AttemptEnded, FromNode, NodeReady, SendFolders, StartAttempt
 from isorun.model.notices import EditIgnored, Message, WaitReason
 from isorun.model.outcome import Checkpoint, CodeInfo, MemoryProfile
-from isorun.model.plan import Params, Run, Search, Sweep
+from isorun.model.params import Params
+from isorun.model.plan import Run, Search, Sweep
 from isorun.scheduler.actions import AttemptPlan
 from isorun.study.outdated import OutdatedRun
 

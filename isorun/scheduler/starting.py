@@ -9,7 +9,8 @@ from isorun.model.history import RunHistory
 from isorun.model.messages import MAX_STANDBYS, Gpu, hardware_of
 from isorun.model.notices import RunStarted, Waiting, WaitReason
 from isorun.model.outcome import MemorySettings
-from isorun.model.plan import Params, Run, label
+from isorun.model.params import Params, label
+from isorun.model.plan import Run
 from isorun.policy.endings.resuming import skipped_checkpoints
 from isorun.policy.memory.batch import sizes_of
 from isorun.policy.memory.batch_probing import BatchProbing

@@ -8,7 +8,8 @@ from pathlib import Path
 from isorun.config.code import file_hash
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, WarningKind
-from isorun.model.plan import Experiment, canonical
+from isorun.model.params import canonical
+from isorun.model.plan import Experiment
 from isorun.study import code_versions, doubts
 from isorun.study.code_versions import changed_packages, files_of, packages_of
 

@@ -11,7 +11,8 @@ from isorun.model.entries import AttemptConcluded, RunPlanned, SettingProposed
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import TIME, from_strict, mean_of
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, OomKind, Status, StopRule, Verdict, WarningKind
-from isorun.model.plan import Params, Sweep, label, only, version_key
+from isorun.model.params import Params, label, only, version_key
+from isorun.model.plan import Sweep
 from isorun.store import journal, lock
 from isorun.store.comparison import CodeComparison, identical_runs
 from isorun.store.reading import SweepReader

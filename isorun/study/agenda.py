@@ -11,7 +11,8 @@ from isorun.model import entries
 from isorun.model.entries import Entry, SeedsRaised, SettingProposed
 from isorun.model.history import SweepHistory
 from isorun.model.notices import SearchResumed
-from isorun.model.plan import Experiment, Params, Run, Search, Stage, Sweep
+from isorun.model.params import Params
+from isorun.model.plan import Experiment, Run, Search, Stage, Sweep
 from isorun.study import search_settings, stages
 from isorun.study.best_run import BestRun
 from isorun.study.outdated import is_outdated

@@ -8,7 +8,8 @@ from isorun.model.entries import RunPlanned
 from isorun.model.history import AttemptHistory, RunHistory
 from isorun.model.metrics import number
 from isorun.model.outcome import ENDED_WELL, AttemptWarning, Checkpoint, WarningKind
-from isorun.model.plan import Objective, Requirement, as_text
+from isorun.model.params import as_text
+from isorun.model.plan import Objective, Requirement
 from isorun.model.units import show_size
 from isorun.study.outcome import Outcome, counted_attempts
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from isorun.model.history import RunHistory, SweepHistory
 from isorun.model.metrics import mean_of
-from isorun.model.plan import without_seed
+from isorun.model.params import without_seed
 from isorun.study.intervals import Values
 from isorun.study.ranking import RankedSetting, Ranking
 

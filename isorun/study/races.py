@@ -4,7 +4,8 @@ In a sweep with stages, each experiment name has its own race. Otherwise the exp
 """
 
 from isorun.model.history import SweepHistory
-from isorun.model.plan import RaceRules, Run, canonical, without_seed
+from isorun.model.params import canonical, without_seed
+from isorun.model.plan import RaceRules, Run
 from isorun.study.race import Entrant, Race
 from isorun.study.ranking import Ranking
 

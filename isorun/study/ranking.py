@@ -9,7 +9,8 @@ from isorun.model.entries import RunPlanned
 from isorun.model.history import RunHistory, SweepHistory
 from isorun.model.metrics import mean_of
 from isorun.model.outcome import ENDED_WELL
-from isorun.model.plan import Objective, Params, canonical, without_seed
+from isorun.model.params import Params, canonical, without_seed
+from isorun.model.plan import Objective
 from isorun.study import doubts
 from isorun.study.code_versions import is_same_code
 from isorun.study.outcome import Outcome, outcome_of

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from isorun.model.history import SweepHistory
 from isorun.model.metrics import mean_of
 from isorun.model.notices import SearchEnded
-from isorun.model.plan import Experiment, Params, Run, Search
+from isorun.model.params import Params
+from isorun.model.plan import Experiment, Run, Search
 
 # A guess for a search with `time` until its speed is known; enough to make isorun request cluster nodes.
 _SETTINGS_BEFORE_ANY_PACE = 64
@@ -98,24 +99,24 @@ class OpenSearches:
     def __init__(self) -> None:
         self.runs_left: Counter[Experiment] = Counter()
         # Each experiment's searches, the one with the fewest settings first.
-        self._lines: dict[Experiment, list[tuple[int, int, SearchProgress]]] = {}
+        self._queues: dict[Experiment, list[tuple[int, int, SearchProgress]]] = {}
         # Each search's settings tried and runs left, when it was queued.
-        self._known: dict[SearchProgress, tuple[int, int]] = {}
+        self._counts_when_queued: dict[SearchProgress, tuple[int, int]] = {}
 
     def in_turn(self, experiment: Experiment) -> Iterator[SearchProgress]:
-        return (progress for _, _, progress in self._lines.get(experiment, ()))
+        return (progress for _, _, progress in self._queues.get(experiment, ()))
 
     def update(self, progress: SearchProgress, *, may_propose: bool) -> None:
         """Lists a search among those that may propose a setting, or removes it, and updates `runs_left`."""
         experiment = progress.search.experiment
-        line = self._lines.setdefault(experiment, [])
-        if progress in self._known:
-            tried, runs_left = self._known.pop(progress)
-            del line[bisect.bisect_left(line, (tried, progress.number))]
+        queue = self._queues.setdefault(experiment, [])
+        if progress in self._counts_when_queued:
+            tried, runs_left = self._counts_when_queued.pop(progress)
+            del queue[bisect.bisect_left(queue, (tried, progress.number))]
             self.runs_left[experiment] -= runs_left
         if may_propose and progress.left:
-            self._known[progress] = len(progress.settings), progress.runs_left
-            bisect.insort(line, (len(progress.settings), progress.number, progress))
+            self._counts_when_queued[progress] = len(progress.settings), progress.runs_left
+            bisect.insort(queue, (len(progress.settings), progress.number, progress))
             self.runs_left[experiment] += progress.runs_left
-        if not line:
+        if not queue:
             self.runs_left.pop(experiment, None)

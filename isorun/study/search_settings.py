@@ -9,7 +9,8 @@ from collections.abc import Container, Iterator, Sequence
 from isorun.model.axis import Axis, comparable
 from isorun.model.entries import SettingProposed
 from isorun.model.history import SweepHistory
-from isorun.model.plan import Experiment, Params, Run, Search, canonical
+from isorun.model.params import Params, canonical
+from isorun.model.plan import Experiment, Run, Search
 
 _MAX_EXCLUDED = 100_000  # after this many excluded settings in a row, the space counts as used up
 

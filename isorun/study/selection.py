@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from isorun.model.plan import Params, Search, label, version_key
+from isorun.model.params import Params, label, version_key
+from isorun.model.plan import Search
 
 _SHORTEST_ID = 4
 _SEED = re.compile(r" (parent\.)*seed=\d+")

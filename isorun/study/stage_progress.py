@@ -14,7 +14,8 @@ from msgspec import structs
 from isorun.model.entries import Entry
 from isorun.model.history import SweepHistory
 from isorun.model.notices import Notice, ParentCleaned
-from isorun.model.plan import Experiment, Params, Run, Search, Stage, Sweep
+from isorun.model.params import Params
+from isorun.model.plan import Experiment, Run, Search, Stage, Sweep
 from isorun.study import stages
 from isorun.study.choice import Choice, parents_in
 from isorun.study.followed import Followed, followed_names

@@ -10,7 +10,8 @@ from typing import Any
 from msgspec import structs
 
 from isorun.model.history import SweepHistory
-from isorun.model.plan import Experiment, Params, Run, Search, Stage, as_text, map_texts, texts_in
+from isorun.model.params import Params, as_text, map_texts, texts_in
+from isorun.model.plan import Experiment, Run, Search, Stage
 from isorun.study.search_settings import is_allowed
 
 # `{parent.parent.dir}` is the folder of the parent's parent.

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from isorun.model.history import RunHistory, SweepHistory
-from isorun.model.plan import Objective, Run, canonical
+from isorun.model.params import canonical
+from isorun.model.plan import Objective, Run
 from isorun.study.best_so_far import BestSoFar
 from isorun.study.early_stop import Leader
 from isorun.study.ranking import Ranking

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from isorun.config.problems import listing, suggest
 from isorun.model.errors import UsageError
 from isorun.model.metrics import COUNTERS, number
-from isorun.model.plan import Objective, Params, as_text
+from isorun.model.params import Params, as_text
+from isorun.model.plan import Objective
 from isorun.model.units import show_duration, show_size
 from isorun.store.records import Record, Results
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, spread_of

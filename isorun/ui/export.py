@@ -8,7 +8,7 @@ from typing import Any, TextIO
 import msgspec
 
 from isorun.model.metrics import strict
-from isorun.model.plan import as_text
+from isorun.model.params import as_text
 from isorun.policy.memory.memory_profiles import memory_params
 from isorun.sources.batch_searches import BatchSearch
 from isorun.store.records import Record, Results

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from isorun.config.problems import suggest
 from isorun.model.errors import UsageError
 from isorun.model.metrics import number
-from isorun.model.plan import as_text
+from isorun.model.params import as_text
 from isorun.store.records import Record
 from isorun.store.seeds import SeedGroup, spread_of
 

@@ -20,7 +20,8 @@ from isorun.model.call import Call
 from isorun.model.errors import UsageError
 from isorun.model.history import SweepHistory
 from isorun.model.outcome import ENDED_WELL
-from isorun.model.plan import Experiment, Sweep, canonical, experiments_in
+from isorun.model.params import canonical
+from isorun.model.plan import Experiment, Sweep, experiments_in
 from isorun.store import journal, reserved_names
 from isorun.store.code.kept import CodeAtCall
 from isorun.study.code_versions import files_of

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from isorun.model.metrics import strict
-from isorun.model.plan import as_text
+from isorun.model.params import as_text
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 

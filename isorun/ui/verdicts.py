@@ -115,9 +115,14 @@ def _against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
     """
     results = contenders[0].results
     assert results.objective
-    planned = results.planned.get(contenders[0].group.records[0].id)
-    margin = planned.experiment.race.margin if planned and planned.experiment.race else None
-    return compare_all([contender.sample for contender in contenders], 0, results.objective.sign, margin)
+    samples = [contender.sample for contender in contenders]
+    return compare_all(samples, 0, results.objective.sign, margin_of_race(contenders[0]))
+
+
+def margin_of_race(contender: Contender) -> float | None:
+    """Returns the `margin` that the sweep file gives this setting under `seeds`, if any."""
+    planned = contender.results.planned.get(contender.group.records[0].id)
+    return planned.experiment.race.margin if planned and planned.experiment.race else None
 
 
 def _describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comparison]) -> str:

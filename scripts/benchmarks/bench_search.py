@@ -36,7 +36,8 @@ from msgspec import structs
 
 import isorun
 from isorun.config.load import load
-from isorun.model.plan import Params, Search
+from isorun.model.params import Params
+from isorun.model.plan import Search
 from isorun.sources.search import optuna_models, sampler
 from isorun.sources.search.model_process import ModelProcess
 from isorun.sources.search.question import Trial

@@ -62,6 +62,18 @@ def test_each_rank_and_forked_child_shows_its_stack(lab):
     assert all(place in run["error"] for place in places), run["error"]
 
 
+def test_a_rank_that_raises_during_the_stack_dump_is_not_the_cause(lab):
+    lab.script(
+        "import os, time, isorun\n"
+        "log = next((isorun.current().dir.parent / 'logs').glob('*.log'))\n"
+        "while os.environ['RANK'] == '0' or 'Python stack' not in log.read_text(): time.sleep(0.002)\n"
+        "raise RuntimeError('CUDA out of memory')\n"
+    )
+    lab.write({"entry": "script.py", "ranks": 2, "timeout": 1})
+    (run,) = lab.sweep(code=1)
+    assert (run["status"], run["attempts"][0]["exit_code"]) == ("timeout", -15) and "out of memory" in log_of(run)
+
+
 def test_printing_or_logging_is_a_sign_of_life(lab):
     loop = "for i in 1 2 3 4 5 6 7 8 9 10; do {}; sleep 0.5; done"
     signs = {"prints": "echo $i", "logs": 'echo "{{\\"i\\": $i}}" >> "$ISORUN_METRICS"', "silent": ":"}

@@ -158,3 +158,10 @@ def test_seeds_are_averaged_although_their_parents_best_points_differ(lab):
     write(lab, {"name": "tune", "entry": "a.py:fit", "grid": {"true": [1, 2]}, "seeds": 3}, test)
     lab.sweep()
     assert [row["count"] for row in lab.results("--group", "--only", "test")] == [3, 3]
+
+
+def test_compare_takes_a_races_margin_as_the_sweep_does(lab):
+    write(lab, {"cases": [{"true": 0.5}, {"true": 0.5001}], "seeds": {"min": 3, "max": 4, "margin": 5}})
+    assert "is within the margin" in lab.isorun("sweep", lab.file).stdout
+    assert sorted(verdicts(lab).values()) == ["baseline", "same"]
+    assert "same" not in verdicts(lab, "--margin", "0").values()

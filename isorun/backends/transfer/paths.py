@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from isorun.backends.transfer.setup import Setup, Welcome
-from isorun.model.plan import map_texts
+from isorun.model.params import map_texts
 from isorun.store.folder import SNAPSHOT
 
 T = TypeVar("T")

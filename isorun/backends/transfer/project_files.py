@@ -8,7 +8,8 @@ from pathlib import Path
 from isorun.backends.transfer.files import FileInfo, Listing, info_of
 from isorun.backends.transfer.setup import Setup
 from isorun.model.errors import UsageError
-from isorun.model.plan import Sweep, experiments_in, texts_in
+from isorun.model.params import texts_in
+from isorun.model.plan import Sweep, experiments_in
 from isorun.model.units import GIB, show_size
 from isorun.store.code import git, project
 

@@ -15,7 +15,7 @@ import msgspec
 from isorun.backends.transfer import files
 from isorun.backends.transfer.files import FileInfo, Listing
 from isorun.model.file_use import FileSettings
-from isorun.model.plan import hash_of_values
+from isorun.model.params import hash_of_values
 from isorun.model.units import GIB
 from isorun.worker.files import contents, kinds, ledger
 from isorun.worker.files.ledger import Ledger

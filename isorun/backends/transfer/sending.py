@@ -17,7 +17,7 @@ from isorun.backends.transfer.paths import NodePaths
 from isorun.backends.transfer.project_writes import OWN, record_path
 from isorun.backends.transfer.setup import Setup
 from isorun.model.messages import StartAttempt
-from isorun.model.plan import texts_in
+from isorun.model.params import texts_in
 from isorun.worker.files import kinds
 
 _LARGEST_RECORD = 200 << 20

@@ -9,7 +9,7 @@ from isorun.config.params import mapping_of
 from isorun.config.placeholders import escape
 from isorun.config.tree import YamlNode, string
 from isorun.config.wandb.reading import Reading
-from isorun.model.plan import Params
+from isorun.model.params import Params
 
 _USUAL = ("${env}", "${interpreter}", "${program}", "${args}")
 _INTERPRETERS = ("${interpreter}", "python", "python3")

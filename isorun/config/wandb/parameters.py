@@ -7,7 +7,7 @@ from isorun.config.problems import brief, suggest
 from isorun.config.tree import YamlNode
 from isorun.config.wandb.reading import Reading
 from isorun.model.axis import Range, comparable
-from isorun.model.plan import Params
+from isorun.model.params import Params
 
 _KEYS = ("value", "values", "probabilities", "distribution", "min", "max", "q", "mu", "sigma", "a", "b", "parameters")
 _UNIFORM = ("int_uniform", "uniform", "log_uniform", "log_uniform_values", "inv_log_uniform", "inv_log_uniform_values")

@@ -10,7 +10,7 @@ from isorun.config.reader import read_tree
 from isorun.config.tree import YamlNode
 from isorun.config.wandb import command, parameters
 from isorun.config.wandb.reading import Reading
-from isorun.model.plan import Params
+from isorun.model.params import Params
 
 _KEYS = ("program", "command", "method", "metric", "parameters", "early_terminate", "run_cap", "name", "description")
 _VARIABLES = {"project": "WANDB_PROJECT", "entity": "WANDB_ENTITY"}

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from isorun.model.plan import FlagStyle, Params, as_text
+from isorun.model.params import Params, as_text
+from isorun.model.plan import FlagStyle
 
 _FLOAT_FOR_INTEGER = re.compile(r"'float' object cannot be interpreted as an integer|must be integers|not float")
 _WANTED_AN_INTEGER = re.compile(r"invalid int value|invalid literal for int|not a valid integer|converted to Integer")

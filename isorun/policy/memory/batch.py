@@ -4,7 +4,8 @@ import bisect
 from collections.abc import Sequence
 
 from isorun.model.outcome import AttemptWarning
-from isorun.model.plan import BatchConfig, Params, Run
+from isorun.model.params import Params
+from isorun.model.plan import BatchConfig, Run
 
 
 class BatchSizes:

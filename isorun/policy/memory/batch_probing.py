@@ -4,7 +4,8 @@ from msgspec import structs
 
 from isorun.model.messages import AttemptEnded
 from isorun.model.outcome import BatchSearchResult, ProbeResult, Verdict
-from isorun.model.plan import Params, Run
+from isorun.model.params import Params
+from isorun.model.plan import Run
 from isorun.policy.memory.batch import BatchSizes
 from isorun.policy.memory.batch_search import BatchSizeSearch
 from isorun.policy.memory.recovery import others_have_grown

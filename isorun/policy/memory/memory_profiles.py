@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from isorun.model.outcome import ENDED_WELL, MemoryProfile, MemorySettings
-from isorun.model.plan import Experiment, Params, Run
+from isorun.model.params import Params
+from isorun.model.plan import Experiment, Run
 from isorun.model.units import MIB
 from isorun.policy.memory.batch import BatchSizes
 from isorun.policy.memory.recovery import PastAttempt, Retry, is_crowded

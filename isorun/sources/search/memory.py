@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from isorun.model.axis import comparable, is_number
 from isorun.model.history import AttemptHistory
 from isorun.model.outcome import ENDED_WELL, MemoryProfile
-from isorun.model.plan import Experiment, Params
+from isorun.model.params import Params
+from isorun.model.plan import Experiment
 from isorun.policy.memory.memory_profiles import booking_for, memory_params
 from isorun.policy.memory.recovery import is_crowded
 

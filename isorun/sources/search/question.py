@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from isorun.model.axis import Axis, Choice
-from isorun.model.plan import Params
+from isorun.model.params import Params
 from isorun.sources.search.optuna_models import Dimension, Question
 
 # Optuna gets only the best trials and a sample of the rest, so that it stays quick in a long search.

@@ -5,7 +5,8 @@ import math
 import random
 from collections.abc import Callable, Container, Iterator, Sequence
 
-from isorun.model.plan import Params, Search
+from isorun.model.params import Params
+from isorun.model.plan import Search
 from isorun.sources.search.optuna_models import Question
 from isorun.sources.search.question import Trial, positions_in, question_for
 from isorun.study.search_settings import is_new, matches, new_settings, runs_of, setting_at

@@ -11,7 +11,7 @@ from isorun.config.problems import Problems
 from isorun.config.reader import read_tree
 from isorun.model.entries import FilesDeleted
 from isorun.model.errors import AlreadyRunning, UsageError, describe_os_error
-from isorun.model.plan import canonical
+from isorun.model.params import canonical
 from isorun.model.units import show_count, show_size
 from isorun.store import cleaning, journal, lock, requests
 from isorun.store.cleaning import Deletable

@@ -10,7 +10,8 @@ import click
 from isorun.config.problems import suggest
 from isorun.model.errors import UsageError
 from isorun.model.metrics import strict
-from isorun.model.plan import Objective, without_seed
+from isorun.model.params import without_seed
+from isorun.model.plan import Objective
 from isorun.model.units import show_count
 from isorun.study.evidence import Sample
 from isorun.study.verdicts import Comparison, compare_all
@@ -22,7 +23,7 @@ from isorun.ui.comparing import common_objective, contenders_across, is_picked
 from isorun.ui.numbers import decimals_for, with_decimals
 from isorun.ui.terminal import tables
 from isorun.ui.text import short
-from isorun.ui.verdicts import Contender, left_out
+from isorun.ui.verdicts import Contender, left_out, margin_of_race
 
 _FIELDS = ("source", "name", "params", "count", "mean", "difference", "interval", "verdict", "seeds_needed")
 
@@ -62,6 +63,8 @@ def compare(
     if not is_another or len(found) > 1 or not contenders[0].results.objective:
         contenders.sort(key=lambda contender: (contender.sample.tier, objective.sign * (contender.sample.mean or 0)))
     at = _find_baseline(contenders, source_of, baseline) if baseline else 0
+    if margin is None and not is_another:  # a race's margin is in the objective's units
+        margin = margin_of_race(contenders[at])
     comparisons = compare_all([contender.sample for contender in contenders], at, objective.sign, margin)
     rows = [
         _comparison_row(source_of[id(contender.results)], contender, comparison)

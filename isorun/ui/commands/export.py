@@ -11,8 +11,9 @@ import click
 
 from isorun.config.writer import as_yaml
 from isorun.model.errors import UsageError
+from isorun.model.params import as_text, without_seed
 from isorun.model.patterns import as_written, by_name
-from isorun.model.plan import Run, Sweep, as_text, without_seed
+from isorun.model.plan import Run, Sweep
 from isorun.model.units import show_count
 from isorun.store.code.used import UsedFile, used_files
 from isorun.store.records import Record, Results

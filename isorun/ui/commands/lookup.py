@@ -8,7 +8,7 @@ from isorun.config.load import load
 from isorun.config.problems import suggest
 from isorun.model.errors import UsageError
 from isorun.model.history import RunHistory
-from isorun.model.plan import label
+from isorun.model.params import label
 from isorun.sources.sweep_file import check_selection, no_match
 from isorun.store import journal, lock
 from isorun.store.recent import recent_sweeps

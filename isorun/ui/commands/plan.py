@@ -9,7 +9,8 @@ import click
 from isorun.config.load import load
 from isorun.config.near_placeholders import near_placeholders
 from isorun.model.history import SweepHistory
-from isorun.model.plan import Run, Stage, experiments_in, label
+from isorun.model.params import label
+from isorun.model.plan import Run, Stage, experiments_in
 from isorun.model.units import show_count
 from isorun.sources.sweep_file import check_selection
 from isorun.store import journal, lock

@@ -16,7 +16,7 @@ from isorun.engine.rerun import order_again
 from isorun.model.history import RunHistory
 from isorun.model.metrics import strict
 from isorun.model.outcome import ENDED_WELL
-from isorun.model.plan import as_text
+from isorun.model.params import as_text
 from isorun.model.units import show_duration, show_size
 from isorun.store.code.used import UsedFile, difference, difference_from_today, used_files
 from isorun.store.records import Attempt, Record, Results

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from isorun.model.plan import as_text
+from isorun.model.params import as_text
 
 _MIN_BINS = 3  # with two bins, a param that is best in mid-range would look the same in both, and so unimportant
 _MAX_BINS = 5

@@ -10,7 +10,7 @@ import msgspec
 from isorun.model.history import AttemptHistory
 from isorun.model.metrics import COUNTERS
 from isorun.model.output import without_colour
-from isorun.model.plan import Params
+from isorun.model.params import Params
 from isorun.model.timeline import MemorySample
 from isorun.store.folder import AttemptPaths
 from isorun.store.records import Attempt, Record, Results

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from isorun.model.metrics import number
-from isorun.model.plan import as_text
+from isorun.model.params import as_text
 from isorun.store.records import Record, Results
 from isorun.store.seeds import MeanAndDeviation, SeedGroup
 from isorun.ui.columns import Column, Table, known_columns, metric_names, with_dotted_names

@@ -13,8 +13,9 @@ from isorun.model.axis import Axis, Choice
 from isorun.model.entries import RunPlanned
 from isorun.model.notices import ParentsChosen
 from isorun.model.outcome import EarlyStop
+from isorun.model.params import as_text, label, only, without_seed
 from isorun.model.patterns import as_written
-from isorun.model.plan import MAX_TIMED_SETTINGS, Experiment, Objective, Search, as_text, label, only, without_seed
+from isorun.model.plan import MAX_TIMED_SETTINGS, Experiment, Objective, Search
 from isorun.model.units import show_count, show_duration
 from isorun.sources.search.sampler import sample_settings
 from isorun.store.records import Record, Results

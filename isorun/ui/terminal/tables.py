@@ -7,7 +7,7 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from isorun.model.plan import label
+from isorun.model.params import label
 from isorun.model.units import show_count
 from isorun.store.records import Record, Results
 from isorun.store.seeds import SeedGroup
