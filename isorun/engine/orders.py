@@ -96,6 +96,9 @@ class OrderBuilder:
         code = self._code.inspect(experiment, launch.command or [], launch.cwd, plan.files.used_before)
         if launch.command and not (experiment.program.module or (experiment.program.script or "").endswith(".py")):
             watch = structs.replace(watch, named_by_shell=list(code.known.mentioned))
+        if snapshot:
+            arguments = order.entry.args if order.entry else launch.command or []
+            snapshot.mark_configs_among(arguments, plan.run.params, launch.cwd)
         if snapshot and experiment.kept_code:
             problem = problem or snapshot.why_not_as_it_was(code.known.mentioned)
         if snapshot and launch.command:

@@ -59,6 +59,7 @@ def read_log(log: str, *, has_failed: bool) -> FileUse:
         packages=_packages(events),
         outputs=sorted(shown(path) for path in written if _could_pass_for_code(path, settings)),
         written=sorted({family_of(shown(path)) for path in written if not shared[path].is_meant}),
+        read_as_edited=sorted({shown(event["read_as_edited"]) for event in events if "read_as_edited" in event}),
         clashes=[finding for finding in findings if isinstance(finding, Clash)],
         overwrites=[finding for finding in findings if isinstance(finding, Overwrite)],
     )

@@ -68,6 +68,7 @@ class FileUse(Struct, frozen=True, omit_defaults=True):
     packages: dict[str, str] = {}  # name → version
     outputs: list[str] = []  # files that the attempt wrote, although they look like code
     written: list[str] = []  # files written outside its folder, each as `family_of` gives it
+    read_as_edited: list[str] = []  # files that it read as they are now, although its snapshot has another version
     clashes: list[Clash] = []
     overwrites: list[Overwrite] = []
 

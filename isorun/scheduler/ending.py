@@ -32,7 +32,7 @@ from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Assignment, BackingOff, Done, Finishing, Lost, Probing, Running
 from isorun.scheduler.sweep_state import SweepState
 from isorun.study import doubts
-from isorun.study.code_versions import metrics_files
+from isorun.study.code_versions import edited_since_call, metrics_files
 from isorun.study.outdated import needs_summary
 
 _RECENT_LOG = 20_000  # characters at the end of the log to search; a usage message can be long
@@ -201,6 +201,8 @@ def _conclude(
     stopped_early = stopped_early and not verdict.is_discarded
     warnings = [*ended.warnings, *exit_warnings(ended), *files.warnings]
     warnings += booking_warnings(run.experiment.gpu_memory if run else None, ended.usage.gpu)
+    if run and run.experiment.kept_code:
+        warnings += edited_since_call(state.history, ended.file_use.read_as_edited)
     early = [
         warning for warning in attempt.early_warnings if warning.kind != "stalled" or verdict.status == "interrupted"
     ]

@@ -47,13 +47,13 @@ def startable_on(state: SweepState, node: NodeState, waiting: list[ResourceReque
 def next_to_send(state: SweepState, waiting: list[ResourceRequest]) -> tuple[NodeState, Run] | None:
     """Returns the next run whose folders have been sent nowhere, with the node to send them to, or None.
 
-    A node is sent the folders of at most as many waiting runs as it can run at once.
+    A node is sent the folders of at most as many waiting runs of one kind as it can run at once.
     """
     for request in waiting:
         if request.folders != _NOT_SENT or _can_start_now(state, request):
             continue
         run = state.next_in_line(request)
-        backlog = _waiting_runs_by_node(state)
+        backlog = _similar_runs_by_node(state, request)
         choices = []
         for node in state.nodes.usable:
             capacity = state.max_runs_at_once(node)
@@ -70,14 +70,16 @@ def next_to_move(
     state: SweepState, waiting: list[ResourceRequest], without_work: list[NodeState]
 ) -> tuple[NodeState, Run] | None:
     """Returns a run that waits for a busy node, with an idle node to send its folders to instead, or None."""
-    arrived = [request for request in waiting if request.folders and request.folders.has_arrived]
-    if not arrived:
-        return None
-    backlog = _waiting_runs_by_node(state)
-    for node in without_work:
-        if node.ready.has_own_disk and not backlog[node.id]:
-            for request in arrived:
-                if fitting.place([request], node.machine) and not _can_start_now(state, request):
+    idle = [node for node in without_work if node.ready.has_own_disk]
+    for request in waiting:
+        if idle and request.folders and request.folders.has_arrived:
+            backlog = _similar_runs_by_node(state, request)
+            for node in idle:
+                if (
+                    not backlog[node.id]
+                    and fitting.place([request], node.machine)
+                    and not _can_start_now(state, request)
+                ):
                     return node, state.next_in_line(request)
     return None
 
@@ -121,10 +123,16 @@ def _can_start_now(state: SweepState, request: ResourceRequest) -> bool:
     return any(node.has_folders_for(request) and fitting.place([request], node.machine) for node in state.nodes.usable)
 
 
-def _waiting_runs_by_node(state: SweepState) -> Counter[int | None]:
-    """Counts, for each node, the queued runs whose folders are there or on their way."""
-    transfers = state.nodes.transfers.items()
-    return Counter(transfer.node for id, transfer in transfers if isinstance(state.runs.states.get(id), Queued))
+def _similar_runs_by_node(state: SweepState, request: ResourceRequest) -> Counter[int | None]:
+    """Counts, for each node, the queued runs of this request's kind whose folders are there or on their way.
+
+    Kinds are counted apart, since runs that wait for a CPU, say, must not keep a GPU run's folders from being sent.
+    """
+    counts: Counter[int | None] = Counter()
+    for other, count in state.runs.queue.counts().items():
+        if other.folders and (other.gpus, other.devices, other.line) == (request.gpus, request.devices, request.line):
+            counts[other.folders.node] += count
+    return counts
 
 
 def _probably_has_folders(state: SweepState, node: NodeState, run: Run) -> bool:

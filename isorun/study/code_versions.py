@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from isorun.model.history import AttemptHistory, RunHistory, SweepHistory
 from isorun.model.metrics import MetricsFile
+from isorun.model.outcome import AttemptWarning
 
 
 def is_same_code(history: SweepHistory, first: AttemptHistory, second: AttemptHistory) -> bool:
@@ -104,3 +105,15 @@ def _is_ignored(history: SweepHistory, path: str) -> bool:
         if path == name or path.startswith(f"{name}/") or fnmatch.fnmatchcase(path, name):
             return True
     return False
+
+
+def edited_since_call(history: SweepHistory, paths: list[str]) -> list[AttemptWarning]:
+    """Returns a warning if a run of `isorun run` has read one of these files, which were edited since its call.
+
+    The run got the edited file because that may be data, which a step of the run itself could have written.
+    """
+    edited = [path for path in paths if not _is_ignored(history, path)]
+    if not edited:
+        return []
+    fix = "To keep it as it was, put `config` in its path; if a step of the run writes it, list it in `ignore_changes`"
+    return [AttemptWarning("code_changed", f"it read {edited[0]} as it was changed after the call. {fix}")]

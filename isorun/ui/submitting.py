@@ -178,6 +178,9 @@ class _Versions:
         has_unplanned = any(run.id not in self._history.runs for run in sweep.runs)
         if not runs or has_unplanned or any(run.status not in ENDED_WELL for run in runs):
             return False
+        endings = filter(None, (run.attempts[-1].end for run in runs))
+        if any(warning.kind == "code_changed" for end in endings for warning in end.warnings):
+            return False  # a run read a file that was edited after its call, and that is not among its code
         used = {path for run in runs for path in files_of(self._history, run.attempts[-1])}
         return self._code.agrees_on(self._archive.manifest(keys["code"]), used)
 

@@ -8,22 +8,23 @@ import os
 import signal
 import socket
 
-from isorun.worker import fork_safety, keeper, preload, procs
+from isorun.worker import fork_safety, keeper, output, preload, procs
 from isorun.worker import main as worker
 
 
 def main(requests_fd: str, node: str) -> None:
     procs.die_with(int(node))
+    os.close(output.hold_back())
     with socket.socket(fileno=int(requests_fd)) as requests:
         requests.set_inheritable(False)
         if not (fds := _serve(requests)):
             os._exit(0)  # skip the libraries' exit hooks, which should run only in the forked workers
     control, sweep_pipe, queue_fd, orders_fd = fds
     with socket.socket(fileno=control) as to_node:
-        output = keeper.fork_worker(to_node, sweep_pipe, [queue_fd, orders_fd])
+        output_pipe = keeper.fork_worker(to_node, sweep_pipe, [queue_fd, orders_fd])
     signal.signal(signal.SIGINT, signal.default_int_handler)
     fork_safety.separate_from_siblings()
-    worker.main(str(queue_fd), str(orders_fd), str(output))
+    worker.main(str(queue_fd), str(orders_fd), output_pipe)
 
 
 def _serve(requests: socket.socket) -> list[int]:

@@ -19,6 +19,7 @@ from isorun.worker import (
     client,
     commands,
     entry,
+    output,
     preload,
     preload_guard,
     probe,
@@ -39,8 +40,8 @@ MAX_MESSAGE = 8000
 MAX_FRAMES = 100
 
 
-def main(queue_fd: str, orders_fd: str, output_fd: str = "1") -> None:
-    """Follows the node's orders. A warm worker prints to a temporary file, and to `output_fd` once it has a run."""
+def main(queue_fd: str, orders_fd: str, output_pipe: int | None = None) -> None:
+    """Follows the node's orders. `output_pipe` is given if this process's output is being held back."""
     os.set_inheritable(int(queue_fd), False)
     queue = Writer(Connection(int(queue_fd), readable=False))
     faulthandler.enable()
@@ -50,6 +51,7 @@ def main(queue_fd: str, orders_fd: str, output_fd: str = "1") -> None:
             fast_exit = FastExit.if_safe()  # made now, while the worker is idle anyway
             if "preload" not in (order := json.loads(orders.readline() or sys.exit())):
                 break
+            output_pipe = output_pipe or output.hold_back()
             if problem := preload.load(**order["preload"]):
                 queue.report("Declined", **problem._asdict())
                 return
@@ -59,7 +61,9 @@ def main(queue_fd: str, orders_fd: str, output_fd: str = "1") -> None:
         if why := preload.unfit_for(entry.import_folder(order["entry"]["target"], order["entry"]["workdir"])):
             queue.report("Declined", why=why)
             return
-        _apply_run_settings(**order["run_settings"], output=int(output_fd))
+        _apply_run_settings(**order["run_settings"])
+    if output_pipe:
+        output.release(output_pipe)
     commands.follow_children(order["hooks"]["seed"])
     if order["watch"]:
         ImportWatch(
@@ -79,19 +83,11 @@ def main(queue_fd: str, orders_fd: str, output_fd: str = "1") -> None:
         fast_exit.take()
 
 
-def _apply_run_settings(cwd: str, env: dict[str, str], output: int) -> None:
-    """Switches a warm worker to its run's working folder, environment variables and output.
-
-    What the preloaded libraries printed as they were imported is copied to that output.
-    """
+def _apply_run_settings(cwd: str, env: dict[str, str]) -> None:
+    """Switches a warm worker to its run's working folder and environment variables."""
     os.chdir(cwd)
     os.environ.update(env)
     importlib.invalidate_caches()
-    with open(output, "wb") as file:
-        sys.stdout.flush()
-        file.write(os.pread(1, 1 << 20, 0))
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
 
 
 def _run_training(call: dict[str, Any], queue: Writer, *, is_warm: bool) -> None:

@@ -1,20 +1,45 @@
-"""Copies what a training prints into its log. It runs in the keeper, on a thread of its own.
+"""Gets what a training prints into its log.
 
 The training gets a pipe and not the log file, since `echo text > /dev/stderr` opens the stream again, which would empty
-a file. The thread keeps a slow disk from delaying the keeper's signals.
+a file.
 """
 
 from __future__ import annotations
 
 import os
 import select
+import sys
+import tempfile
 import threading
 from collections.abc import Callable
 
 _CHUNK = 1 << 20  # no less than a pipe holds, so that one read empties it
 
 
+def hold_back() -> int:
+    """Sends this process's output to a temporary file, until `release`. Returns the pipe that it went to before.
+
+    A warm worker does this while it imports libraries, since it has no run and no log yet.
+    """
+    pipe = os.dup(1)
+    with tempfile.TemporaryFile() as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    return pipe
+
+
+def release(pipe: int) -> None:
+    """Sends this process's output to `pipe`, starting with what was held back."""
+    sys.stdout.flush()
+    with open(pipe, "wb") as file:
+        file.write(os.pread(1, _CHUNK, 0))
+        os.dup2(pipe, 1)
+        os.dup2(pipe, 2)
+
+
 class OutputCopier:
+    """Copies from the pipe to the log. It runs in the keeper, on a thread, so that a slow disk delays no signal."""
+
     def __init__(self, pipe: int, log: int, on_error: Callable[[OSError], None]) -> None:
         """Starts copying from `pipe` to `log`. `on_error` is called for the first write that fails."""
         self._pipe = pipe

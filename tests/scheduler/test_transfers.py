@@ -89,3 +89,14 @@ def test_a_retry_prefers_the_node_that_has_its_folder():
     done, failed = sim.alive
     sim.finish(done, 1), sim.end(failed, "failed", seconds=100), sim.wait(300)
     assert sim.copying == {failed: second}
+
+
+def test_runs_that_wait_for_the_cpu_keep_no_gpu_idle():
+    sim = after_tuning(6)
+    sim.propose(sweep_of({"name": "tune", "grid": {"n": list(range(6))}}, TEST | {"name": "cpu", "gpus": 0}, TEST))
+    sim.join(16, 16, 16, 16, has_own_disk=True)
+    for _ in range(4):
+        sim.wait(2)
+        for id in list(sim.copying):
+            sim.deliver_folders(id)
+    assert [name for _, name in running(sim)] == ["cpu"] + ["test"] * 4

@@ -194,23 +194,56 @@ def test_another_time_or_an_edited_shell_file_makes_another_run(lab):
     assert short != long
 
 
-def test_queued_calls_keep_their_text_files_and_only_configs_among_those_are_archived(lab):
-    lab.script(
-        SCRIPT.replace(
-            "json.load(open('extra.json'))", "sum(int(open(name).read().split()[0]) for name in TEXTS)"
-        ).replace("import argparse", "TEXTS = 'lego.txt', 'configs/a.txt'\nimport argparse"),
-        "train.py",
+TEXT_READER = """
+import os, sys, time, numpy
+sys.stdout.reconfigure(encoding='utf-8')
+while not os.path.exists('wake'):
+    time.sleep(0.02)
+print('val_loss', sum(float(numpy.loadtxt(name, usecols=0)) for name in sys.argv if name.endswith('.txt')))
+"""
+
+
+def test_queued_calls_keep_their_text_configs_and_no_text_file_is_archived(lab):
+    (
+        lab.script(TEXT_READER, "train.py"),
+        lab.script("10 a_secret", "lego.txt"),
+        lab.script("100 a_secret", "configs/a.txt"),
     )
-    lab.script("10 a secret", "lego.txt"), lab.script("100 a setting", "configs/a.txt")
-    call(lab, "--detach", *TRAIN, "--hold")
-    lab.script("20 a secret", "lego.txt")
-    call(lab, "--detach", *TRAIN, "--hold")
-    lab.script("200 a setting", "configs/a.txt"), lab.script("a growing log", "train_log.txt")
-    call(lab, "--detach", *TRAIN, "--hold")
-    lab.script("a growing log, grown", "train_log.txt")
-    call(lab, "--detach", *TRAIN, "--hold")
+    words = ["--detach", *TRAIN, "--config", "lego.txt", "configs/a.txt"]
+    call(lab, *words)
+    lab.script("20 a_secret", "lego.txt"), call(lab, *words)
+    lab.script("200 a_secret", "configs/a.txt"), lab.script("a log", "train_log.txt"), call(lab, *words)
+    lab.script("a longer log", "train_log.txt"), call(lab, *words)
     lab.script("30", "lego.txt"), lab.script("300", "configs/a.txt"), lab.wake()
-    assert values(json.loads(lab.isorun("wait", "--format", "json").stdout)) == [111, 121, 221]
+    records = json.loads(lab.isorun("wait", "--format", "json").stdout)
+    assert values(records) == [110, 120, 220] and not any(map(kinds, records))
     until(lambda: not lock.live_holder(lab.output))
-    kept = b"".join(path.read_bytes() for path in lab.output.rglob("*") if path.is_file())
-    assert b"a setting" in kept and b"a secret" not in kept
+    assert not any(b"a_secret" in path.read_bytes() for path in lab.output.rglob("*") if path.is_file())
+
+
+def test_a_text_file_that_may_be_data_is_read_as_it_is_and_an_edit_is_told(lab):
+    lab.script(TEXT_READER, "train.py"), lab.script("1", "large.txt")
+    call(lab, "--detach", *TRAIN, "large.txt")
+    lab.script("2", "large.txt"), lab.wake()
+    call(lab, *TRAIN, "large.txt")
+    assert [(record["objective"], kinds(record)) for record in lab.results()] == [(2, ["code_changed"]), (2, [])]
+
+
+def test_a_text_file_that_a_shell_step_writes_is_never_stale(lab):
+    lab.script("0", "split.txt"), lab.script("echo $1 > split.txt", "prep.sh")
+    lab.script("import os, sys\nos.system(f'sh prep.sh {sys.argv[1]}')\nprint('val_loss', open('split.txt').read())")
+    assert values(call(lab, "--grid", "fold=1,2", "--", sys.executable, "script.py", "{fold}")) == [1, 2]
+
+
+def test_a_config_that_an_earlier_call_writes_reaches_a_later_one_and_makes_no_version(lab):
+    lab.script(
+        "import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)\nopen('extra.json', 'w').write('7')\n"
+        "while not os.path.exists('wake'): time.sleep(0.02)",
+        "prep.py",
+    )
+    prepare = ["--detach", "--", sys.executable, "prep.py"]
+    call(lab, *prepare)
+    lab.script("SCALE = 2", "helper.py"), call(lab, "--detach", *TRAIN), lab.script("SCALE = 1", "helper.py")
+    lab.script("", "go"), until(lambda: (lab.dir / "extra.json").read_text() == "7")
+    call(lab, *prepare), lab.wake()
+    assert values(json.loads(lab.isorun("wait", "--format", "json").stdout)) == [None, 9]

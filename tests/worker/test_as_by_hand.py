@@ -184,6 +184,16 @@ def test_opening_stdout_or_stderr_again_loses_nothing(lab):
         assert Path(record["attempts"][0]["log"]).read_text() == "a\nb\nc\n" and not kinds(record)
 
 
+@pytest.mark.parametrize("start", ["forkserver", "spawn"])
+def test_a_warm_run_can_reconfigure_its_output(lab, start):
+    lab.script(
+        "import io, sys, numpy\nsys.stderr.reconfigure(encoding='utf-8')\n"
+        "sys.stdout = io.TextIOWrapper(sys.stdout.detach())\nprint('é')"
+    )
+    lab.write({"entry": "script.py", "seeds": 3}, start=start)
+    assert [Path(record["attempts"][0]["log"]).read_text() for record in lab.sweep()] == ["é\n"] * 3
+
+
 def test_a_flood_of_output_reaches_the_log_whole(lab):
     lab.write(
         {"command": ["sh", "-c", "seq 2000000"]},

@@ -8,7 +8,6 @@ import json
 import os
 import socket
 import subprocess
-import tempfile
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -37,10 +36,8 @@ class StandbyWorker:
         self.leading: list[str] = []
         self.loaded: list[str] = []
         self.problem: reports.Declined | None = None
-        with tempfile.TemporaryFile() as output:
-            self.tree = ProcessTree(
-                exec_keeper(None, key.python, key.folder, dict(key.env), output.fileno(), is_warm=True), context
-            )
+        with open(os.devnull, "wb") as output:
+            self.tree = ProcessTree(exec_keeper(None, key.python, key.folder, dict(key.env), output.fileno()), context)
         self.pid = self.tree.keeper
         self.tree.on_report = self._on_report
 
@@ -73,7 +70,7 @@ class ForkServer:
         self.problem: reports.Declined | None = None
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests.setblocking(False)
-        with theirs, tempfile.TemporaryFile() as output:
+        with theirs:
             command = [
                 *key.python.activation,
                 key.python.path,
@@ -82,8 +79,14 @@ class ForkServer:
                 str(theirs.fileno()),
                 str(os.getpid()),
             ]
+            # The output starts as a pipe, like a run's, since Python remembers whether it can seek in it.
             self._process = subprocess.Popen(
-                command, cwd=key.folder, env=dict(key.env), stdout=output, stderr=output, pass_fds=[theirs.fileno()]
+                command,
+                cwd=key.folder,
+                env=dict(key.env),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
             )
         self.pid = self.worker = self._process.pid
 
@@ -143,4 +146,6 @@ class ForkServer:
     def close(self) -> None:
         self._drop_spare()
         self._requests.close()
+        if self._process.stdout:
+            self._process.stdout.close()
         self._process.kill()  # safe even if the pid was reused: Popen first checks that the process is still our child

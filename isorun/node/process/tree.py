@@ -146,30 +146,20 @@ class ProcessTree:
         stream.close()
 
 
-def exec_keeper(
-    command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int, *, is_warm: bool = False
-) -> StartKeeper:
+def exec_keeper(command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int) -> StartKeeper:
     """Returns a function that starts a keeper with a fresh worker.
 
-    With no `command`, the worker is a Python that waits for orders. If it `is_warm`, it has no run yet, and `log` is a
-    temporary file for what it prints until then.
+    With no `command`, the worker is a Python that waits for orders. The keeper's own errors go to `log`.
     """
-    return lambda fds: os.fork() or _become_keeper(fds, command, python, cwd, env, log, is_warm=is_warm)
+    return lambda fds: os.fork() or _become_keeper(fds, command, python, cwd, env, log)
 
 
 def _become_keeper(
-    fds: KeeperFds,
-    command: list[str] | None,
-    python: Interpreter,
-    cwd: str,
-    env: dict[str, str],
-    log: int,
-    *,
-    is_warm: bool,
+    fds: KeeperFds, command: list[str] | None, python: Interpreter, cwd: str, env: dict[str, str], log: int
 ) -> NoReturn:
     """Turns a fork of the node into a keeper. The node is small, so this takes only a millisecond."""
     worker_fds = [] if command else [fds.queue, fds.orders]
-    program = command[0] if command else python.path
+    command = command or [python.path, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
     control = socket.socket(fileno=fds.control)
     try:
         # Garbage-collecting a file object inherited from the node would close its descriptor, whose number this process
@@ -179,12 +169,8 @@ def _become_keeper(
         os.dup2(log, 2)
         procs.close_all_but({fds.control, fds.sweep_pipe, *worker_fds})
         output = keeper.fork_worker(control, fds.sweep_pipe, worker_fds)
-        if is_warm:
-            worker_fds.append(output)
-        else:
-            os.dup2(output, 1)
-            os.dup2(output, 2)
-        command = command or [python.path, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
+        os.dup2(output, 1)
+        os.dup2(output, 2)
         for fd in worker_fds:
             os.set_inheritable(fd, True)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -195,7 +181,7 @@ def _become_keeper(
     except BaseException as error:
         reason = getattr(error, "strerror", None) or error
         where = f" in {cwd}" if getattr(error, "filename", None) == cwd else ""
-        problem = f"could not start {program}{where}: {reason}"
+        problem = f"could not start {command[0]}{where}: {reason}"
         keeper.report(control, "NotStarted", error=problem)
         os.write(2, f"isorun: {problem}\n".encode(errors="replace"))
     finally:

@@ -88,6 +88,8 @@ class CodeInspector:
                 if not name.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES) or name.endswith(".py"):
                     continue
                 for path in map(project.in_real_folder, filter(os.path.isfile, paths)):
+                    if name.endswith(kinds.TEXT_SUFFIXES) and not path.is_relative_to(self._workdir):
+                        continue  # such as a file with an API key
                     if path not in seen and len(seen) < _MAX_MENTIONED and not path.is_relative_to(self._output):
                         seen.add(path)
                         yield path

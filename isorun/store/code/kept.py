@@ -18,8 +18,9 @@ from isorun.model.history import SweepHistory
 from isorun.model.plan import Sweep
 from isorun.store import lock
 from isorun.store.code import git, project
-from isorun.store.folder import PRIVATE_CODE, remove_scratch
+from isorun.store.folder import LEDGERS, PRIVATE_CODE, remove_scratch
 from isorun.worker.files import kinds
+from isorun.worker.files.ledger import Ledger
 
 
 class CodeAtCall:
@@ -37,9 +38,7 @@ class CodeAtCall:
     def equals(self, earlier: Manifest) -> bool:
         """Returns whether no file has changed, come or gone, apart from what runs write."""
         changed = {path for path, _ in self.manifest.items() ^ earlier.items()} - self._history.run_outputs
-        # The journal learns which files a run writes only when the run ends. Until then, go by whether a file's name
-        # looks like results.
-        return bool(earlier) and all(kinds.may_be_data(path) and kinds.looks_like_results(path) for path in changed)
+        return bool(earlier) and all(map(self._seems_written_by_a_run, changed))
 
     def agrees_on(self, earlier: Manifest, paths: Collection[str]) -> bool:
         counted = (path for path in paths if path not in self._history.run_outputs)
@@ -64,6 +63,12 @@ class CodeAtCall:
         archive.add_manifest(self.manifest)
         git_state = msgspec.json.encode(git.commit_and_dirty(workdir))
         kinds.save_once(f"{output}/{FOLDER}/{self.fingerprint}.git", git_state)
+
+    def _seems_written_by_a_run(self, name: str) -> bool:
+        """Returns whether a running run has probably written this file. The journal learns that only at its end."""
+        path = os.path.normpath(self._sweep.workdir / name)
+        has_ledger = bool(Ledger.of(f"{self._sweep.output}/{LEDGERS}", path).lines(only_latest=True))
+        return has_ledger or (kinds.may_be_data(name) and kinds.looks_like_results(name))
 
     def _name_of(self, path: Path) -> str:
         return os.path.relpath(path, self._sweep.workdir)

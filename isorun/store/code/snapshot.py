@@ -4,6 +4,7 @@ It is made for `snapshot: true`, and for an experiment with a `code` key. Once a
 worker/files/snapshot.py makes runs open its copy instead.
 """
 
+import itertools
 import os
 import re
 import shlex
@@ -12,15 +13,17 @@ from pathlib import Path
 
 from isorun.model.errors import FatalError, SweepError, describe_os_error
 from isorun.model.history import SweepHistory
+from isorun.model.params import Params
 from isorun.model.plan import Experiment, Sweep
 from isorun.store.code import git, kept, project
 from isorun.store.folder import SNAPSHOT, remove_scratch
 from isorun.worker.files import kinds
 from isorun.worker.files.snapshot import edited_copy
 
-# Files with these names do not count as configs: tokenizers write them from compiled code, so isorun cannot see
+# JSON files with these names do not count as configs: tokenizers write them from compiled code, so isorun cannot see
 # that a run made them.
-_OF_A_TOKENIZER = re.compile(r"(?i)token|vocab|bpe|merges")
+_OF_A_TOKENIZER = re.compile(r"(?i)token|vocab|bpe")
+_FLAG = re.compile(r"[\w-]+")  # or the name of a param, but not a path such as configs/a.yaml
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
@@ -28,8 +31,8 @@ class Snapshot:
     def __init__(self, folder: Path, files: Mapping[Path, bytes], *, is_of_a_call: bool = False) -> None:
         """Saves copies of `files` under `folder`.
 
-        For an `isorun run` call, JSON and text files are marked as configs, so that runs read the copy. Users often
-        edit a config straight after a call, for the next one.
+        For an `isorun run` call, JSON files are marked as configs, so that runs read the copy. Users often edit a
+        config straight after a call, for the next one.
         """
         self.folder = str(folder)
         self.git_state: tuple[str | None, bool | None] = None, None
@@ -40,13 +43,26 @@ class Snapshot:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.touch(mode=0o600)
             copy.write_bytes(contents)
-            if is_of_a_call and path.suffix in kinds.DATA_OR_CONFIG_SUFFIXES and not _OF_A_TOKENIZER.search(path.name):
+            if is_of_a_call and path.suffix == ".json" and not _OF_A_TOKENIZER.search(path.name):
                 Path(f"{copy}{kinds.IS_CONFIG}").touch()
 
     def locate(self, path: Path) -> Path:
         """Returns the path of the snapshot's copy of a file or folder, or the path itself if it has none."""
         copy = Path(self.folder + str(project.in_real_folder(path)))
         return copy if copy.exists() else path
+
+    def mark_configs_among(self, arguments: list[str], params: Params, cwd: str) -> None:
+        """Has runs read the copy of each file that is passed as a config, as in `--config lego.txt` or `@lego.txt`."""
+        flags = [*itertools.pairwise(arguments), *(word.partition("=")[::2] for word in arguments), *params.items()]
+        names = [
+            value for flag, value in flags if flag == "-c" or (_FLAG.fullmatch(flag) and kinds.has_config_word(flag))
+        ]
+        names += (word[1:] for word in arguments if word.startswith("@"))
+        for name in names:
+            if isinstance(name, str) and name.endswith(kinds.DATA_OR_CONFIG_SUFFIXES) and "\0" not in name:
+                copy = self.folder + kinds.in_real_folder(os.path.join(cwd, name))
+                if os.path.isfile(copy):
+                    kinds.save_once(copy + kinds.IS_CONFIG, b"")
 
     def why_not_as_it_was(self, mentioned: Iterable[str]) -> str | None:
         """Returns an error message if a shell script in `mentioned` has been edited since the snapshot.

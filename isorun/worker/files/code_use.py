@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from isorun.worker.files import kinds, snapshot
+from isorun.worker.files.ledger import Ledger
 from isorun.worker.files.libraries import Libraries
 
 
@@ -36,6 +37,8 @@ class CodeUse:
         is_in_project = path.startswith(self._roots) or path.endswith(".py")
         if path in self._known or not is_in_project or path.startswith(self._output) or self._libraries.is_cache(path):
             return
+        if read_from == path and self._kept and snapshot.edited_copy(self._kept, path) and not self._is_output(path):
+            self._log({"read_as_edited": path})
         if (read_from == path and self._was_probably_written_by_this_run(path)) or (
             text := kinds.read_code(read_from)
         ) is None:
@@ -44,7 +47,8 @@ class CodeUse:
         self._log({"code": path, "hash": kinds.hash_of(text)})
         if kinds.may_archive(path, self._settings["workdir"], self._settings["umask"]):
             kinds.save_once(f"{self._settings['archive']}/{kinds.hash_of(text)}", text)
-        if self._kept and self._may_be_data(path) and kinds.read_code(self._kept + path) == text:
+        is_unclear_json = path.endswith(".json") and self._may_be_data(path)
+        if self._kept and is_unclear_json and kinds.read_code(self._kept + path) == text:
             kinds.save_once(self._kept + path + kinds.WAS_READ, b"")
 
     def note_write(self, path: str) -> None:
@@ -73,12 +77,18 @@ class CodeUse:
     def may_serve_copy(self, path: str) -> bool:
         """Returns whether the run should read the snapshot's copy of a file that has changed since.
 
-        It should if the user edited the file. It gets the real file if the run itself could have changed it, or if it
-        could be data and no run has read it unchanged.
+        It should if the user edited the file. It gets the real file if a run could have changed it, or if it could be
+        data. JSON that a run has read unchanged is not taken for data.
         """
-        if self._was_probably_written_by_this_run(path):
+        if self._is_output(path) or self._was_probably_written_by_this_run(path):
             return False
         return not self._may_be_data(path) or os.path.exists(self._kept + path + kinds.WAS_READ)
+
+    def _is_output(self, path: str) -> bool:
+        """Returns whether some run's Python has written the file, or a command of this run that names it has."""
+        if Ledger.of(self._settings["ledgers"], path).lines(only_latest=True):
+            return True
+        return self._is_named_by_a_command(path) and self._has_changed_in_this_attempt(path)
 
     def _may_be_data(self, path: str) -> bool:
         inside = next((path[len(root) :] for root in self._roots if path.startswith(root)), path)
@@ -90,9 +100,14 @@ class CodeUse:
         That is assumed if the file has changed since the attempt began, and is either a config named in a child
         process's command, or a file that could be data.
         """
+        could_be_written = self._is_named_by_a_command(path) or self._may_be_data(path)
+        return could_be_written and self._has_changed_in_this_attempt(path)
+
+    def _is_named_by_a_command(self, path: str) -> bool:
         name = os.path.basename(path)
-        is_named = path.endswith(kinds.CONFIG_SUFFIXES) and any(name in command for command in self._commands)
+        return path.endswith(kinds.CONFIG_SUFFIXES) and any(name in command for command in self._commands)
+
+    def _has_changed_in_this_attempt(self, path: str) -> bool:
         with contextlib.suppress(OSError):
-            if is_named or self._may_be_data(path):
-                return os.stat(path).st_ctime_ns >= os.stat(self._settings["began"]).st_mtime_ns
+            return os.stat(path).st_ctime_ns >= os.stat(self._settings["began"]).st_mtime_ns
         return False

@@ -27,7 +27,8 @@ DATA_OR_CONFIG_SUFFIXES = (".json", *TEXT_SUFFIXES)
 SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)
 TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".tar", ".pkl", ".tmp")
 # Suffixes of empty marker files beside the snapshot's copy of a file that may be data. Either one makes it count as
-# config. WAS_READ: a run has read it unchanged. IS_CONFIG: `isorun run` marked it when it took the snapshot.
+# config. WAS_READ: it is JSON, and a run has read it unchanged. IS_CONFIG: it is JSON that `isorun run` has kept, or a
+# command passes it as a config.
 WAS_READ = ".read"
 IS_CONFIG = ".config"
 LARGEST_SOURCE = 4 << 20
@@ -37,7 +38,12 @@ _MARKS_OF_A_SWEEP_FILE = (rb"""(?m)\bexperiments["']?\s*:|^- |^\[""", rb"""\b(en
 _CHECKPOINT_NAME = (
     r"(?i)ckpt|checkpoint|model|weights|optim|state|snapshot|last|latest|best|epoch|resume|\.safetensors$"
 )
-_CONFIG_NAME = r"(?i)conf|cfg|setting|param|option|arg|hyper|default|prompt|template"
+_CONFIG_NAME = r"(?i)conf|cfg|setting|param|option|arg|hyper|default"
+# Text files are more often data than JSON files are, so only a whole word counts: `large.txt` has no `arg`.
+_CONFIG_WORD = (
+    r"(?i)(?<![a-z])(conf|config|configuration|cfg|setting|h?param|option|opt|arg|flag|prompt|template)"
+    r"s?(file)?(?![a-z])"
+)
 _TABLE_NAME = r"(?i)result|metric|score|summary|leaderboard|\.(csv|tsv|xlsx|md)$"
 
 
@@ -74,10 +80,10 @@ def is_private(path: str, top: str, umask: int) -> bool:
     """Returns whether a file's contents must stay out of the code archive and of exports.
 
     That is so if the group or others cannot read it, as after `chmod 600`, although `umask` would let them read a new
-    file. A folder between the file and `top` that they cannot enter counts too. So does a plain text file that is not
-    named like a config, since it could be `token.txt`.
+    file. A folder between the file and `top` that they cannot enter counts too. Plain text files are always private,
+    since API keys are often kept in them.
     """
-    if path.endswith(TEXT_SUFFIXES) and may_be_data(os.path.relpath(path, top)):
+    if path.endswith(TEXT_SUFFIXES):
         return True
     with contextlib.suppress(OSError):
         if ~os.stat(path).st_mode & 0o044 & ~umask:
@@ -120,9 +126,16 @@ def looks_like_config(name: str) -> bool:
     return bool(re.search(_CONFIG_NAME, name))
 
 
+def has_config_word(name: str) -> bool:
+    """Returns whether a path or a flag has a whole word such as `config` or `prompt`."""
+    return bool(re.search(_CONFIG_WORD, name))
+
+
 def may_be_data(path_in_project: str) -> bool:
     """Returns whether a JSON or text file may be data rather than config, as a tokenizer's vocabulary is."""
-    return path_in_project.endswith(DATA_OR_CONFIG_SUFFIXES) and not looks_like_config(path_in_project)
+    if path_in_project.endswith(TEXT_SUFFIXES):
+        return not has_config_word(path_in_project)
+    return path_in_project.endswith(".json") and not looks_like_config(path_in_project)
 
 
 def looks_like_results(name: str) -> bool:

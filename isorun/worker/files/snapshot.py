@@ -36,6 +36,7 @@ def serve(folder: str, libraries: tuple[str, ...], may_serve: Callable[[str], bo
     io.open_code = functools.partial(opener, mode="rb")  # a spawned worker reads the main script through this
     # These modules keep their own reference to `open`. Tracebacks and `inspect.getsource` read through tokenize's.
     when_imported("tokenize", lambda module: setattr(module, "_builtin_open", opener))
+    when_imported("numpy.lib._datasource", lambda module: _serve_to_numpy(module, opener))
     # tarfile takes a file's size from the real file, so it must read that one.
     when_imported("tarfile", lambda module: setattr(module, "bltn_open", _real_open))
     if sys.version_info[:2] == (3, 10):
@@ -47,6 +48,12 @@ def serve(folder: str, libraries: tuple[str, ...], may_serve: Callable[[str], bo
         # The script runs inside this audit hook, which debuggers and profilers cannot trace without this flag.
         hook.__cantrace__ = True
         sys.addaudithook(hook)
+
+
+def _serve_to_numpy(datasource: Any, opener: Any) -> None:
+    """Makes `np.loadtxt` use `opener`. A warm worker has imported NumPy early, when `open` was still the real one."""
+    with contextlib.suppress(AttributeError):
+        datasource._file_openers._file_openers[None] = opener
 
 
 def is_comparing(thread: int) -> bool:
