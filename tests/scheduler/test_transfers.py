@@ -93,8 +93,8 @@ def test_a_retry_prefers_the_node_that_has_its_folder():
 
 def test_runs_that_wait_for_the_cpu_keep_no_gpu_idle():
     sim = after_tuning(6)
-    sim.propose(sweep_of({"name": "tune", "grid": {"n": list(range(6))}}, TEST | {"name": "cpu", "gpus": 0}, TEST))
     sim.join(16, 16, 16, 16, has_own_disk=True)
+    sim.propose(sweep_of({"name": "tune", "grid": {"n": list(range(6))}}, TEST | {"name": "cpu", "gpus": 0}, TEST))
     for _ in range(4):
         sim.wait(2)
         for id in list(sim.copying):
