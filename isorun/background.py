@@ -21,6 +21,7 @@ class BackgroundThread:
 
     @property
     def backlog(self) -> int:
+        """Returns how many jobs are waiting for the thread."""
         return self._jobs.qsize()
 
     def submit(self, job: Callable[[], T]) -> Future[T]:

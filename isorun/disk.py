@@ -12,6 +12,8 @@ _MAX_FILES = 2000  # stop counting here, so that a folder with a data set in it 
 
 
 class Volume(NamedTuple):
+    """A mounted disk, with its free and total bytes."""
+
     mount: str
     free: int
     total: int

@@ -14,11 +14,14 @@ _BACKLOG_POLL = 0.01
 
 
 class Backend(abc.ABC):
+    """Starts the nodes on which runs execute, and carries messages between them and the scheduler."""
+
     def __init__(self) -> None:
         self._selector = selectors.PollSelector()
         self._events: list[Event] = []
 
     def wake_on(self, fd: int, read: Callable[[], object] = lambda: None) -> None:
+        """Makes `poll` return when this file descriptor is readable, after calling `read` if that is given."""
         self._selector.register(fd, selectors.EVENT_READ, read)
 
     def poll(self, seconds: float) -> list[Event]:
@@ -36,6 +39,7 @@ class Backend(abc.ABC):
         return events
 
     def wait_reasons(self) -> list[WaitReason]:
+        """Returns why runs are waiting for a node, as when a Slurm job is still queued."""
         return []
 
     @abc.abstractmethod

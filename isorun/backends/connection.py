@@ -11,6 +11,7 @@ from isorun.node.streams import MarkedMessageReader, MessageWriter
 
 
 def node_command(sweep: Sweep) -> list[str]:
+    """Returns the command line that starts a node's process."""
     gpus = "all" if sweep.slurm and not sweep.slurm.gres else "granted"
     return [sys.executable, boot.__file__, "isorun.backends.node_main", gpus]
 

@@ -48,6 +48,8 @@ def ssh_command(host: Host) -> list[str]:
 
 
 class HostsBackend(ClusterBackend):
+    """Runs a node on each of the sweep file's `hosts` through ssh, and tries again those that are down."""
+
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
         super().__init__(sweep, experiments)
         self._hosts = {host.name: host for host in sweep.hosts}

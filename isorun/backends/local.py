@@ -25,6 +25,8 @@ _KEEPER_SECONDS = 2
 
 
 class LocalBackend(Backend):
+    """Runs one node, as a child process on this machine."""
+
     def __init__(self, sweep: Sweep) -> None:
         super().__init__()
         self._output = str(sweep.output)
@@ -34,6 +36,7 @@ class LocalBackend(Backend):
         self.wake_on(self._connection.inbox.fd, self._read)
 
     def is_ready(self) -> bool:
+        """Returns whether the node has started. Raises FatalError if it has died or takes too long."""
         if not self._has_joined and (self._is_lost or time.monotonic() > self._ready_by):
             raise FatalError("the node process did not come up; a hung driver does that, so check `nvidia-smi`")
         return self._has_joined
@@ -42,6 +45,7 @@ class LocalBackend(Backend):
         self._connection.send(order)
 
     def scale(self, state: SweepState) -> None:
+        """Raises FatalError if the waiting runs can never start, since no node can be added here."""
         if not state.shutdown.has_begun and state.is_stranded:
             raise FatalError(state.nodes.why_stranded())
 
@@ -72,6 +76,7 @@ class LocalBackend(Backend):
                 ]
 
     def _as_event(self, message: FromNode) -> Event:
+        """Turns a message from the node into an event for the scheduler."""
         match message:
             case NodeReady():
                 self._has_joined = True

@@ -37,6 +37,7 @@ def read_batch(experiment: Section, space: Space) -> BatchConfig | None:
 
 
 def check_sizes(experiment: Section, batch: BatchConfig, params: Params) -> None:
+    """Reports a mistake if no batch size within `min` and `max` divides the effective batch."""
     if not batch.allowed(params):
         total = batch.per_replica(params)
         hint = "widen `min` and `max`"
@@ -53,6 +54,7 @@ def read_memory_by(experiment: Section, space: Space) -> tuple[str, ...] | None:
 
 
 def _check_param(section: Section, key: str, space: Space) -> None:
+    """Checks that the param which `batch` names under this key exists and holds whole numbers."""
     name = section.get(key)
     if name not in space.in_every_run:
         hint = suggest(name, set(space.names) - {name}, f"add `{name}: {1 if key == 'accumulate' else 32}` to `params`")

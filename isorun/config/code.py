@@ -57,6 +57,8 @@ def _module_file(module: str, folders: list[str]) -> Path | None:
 
 
 class CodeChecker:
+    """Checks before a sweep that each experiment's script, function or command exists and fits its params."""
+
     def __init__(self, workdir: Path, env: dict[str, str], *, runs_elsewhere: bool = False) -> None:
         """`runs_elsewhere` means that runs go to other machines.
 
@@ -128,6 +130,7 @@ class CodeChecker:
         return None
 
     def _check_unlocated_module(self, section: Section, module: str, env: dict[str, str], python: str | None) -> None:
+        """Reports a mistake if a module that is not in the project is not installed either."""
         # Editable installs and a run's own PYTHONPATH put modules where `locate` does not look.
         package = module.partition(".")[0]
         if "PYTHONPATH" in env:
@@ -143,6 +146,7 @@ def _files_in(folder: Path, pattern: str) -> list[str]:
 
 
 def _check_function(section: Section, module: ast.Module, program: Program, space: Space) -> None:
+    """Checks that the entry's module defines the function, and that this takes the experiment's params."""
     name = program.function.partition(".")[0]
     bindings = list(_bindings(module))
     found = [node for bound, node in bindings if bound == name]
@@ -216,6 +220,7 @@ def imports_hydra(code: Path | None) -> bool:
 
 
 def entry_hash(program: Program, code: Path | None) -> str | None:
+    """Returns a hash of an experiment's script, or of its function if that was passed from Python."""
     if program.pickled:
         return program.pickled.code_hash
     return file_hash(code) if code else None

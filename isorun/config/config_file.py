@@ -39,6 +39,7 @@ def read_config_file(section: Section, workdir: Path, passed_otherwise: frozense
 
 
 def check_paths(section: Section, space: Space, config: ConfigFile, resume_params: Params, seed_param: str) -> None:
+    """Checks that each param names a key that the `config_file` has."""
     try:
         base = _with_params(_read(config.path), resume_params, config)
     except ValueError as error:
@@ -127,6 +128,7 @@ def _with_params(root: yaml.Node, params: Params, config: ConfigFile) -> yaml.No
 
 
 def _describe_missing(root: yaml.Node, path: str, file: str) -> str:
+    """Returns the error text for a param that the config lacks, with a suggestion."""
     if path.startswith("+"):
         return f"`{brief(path)}` leads through something in {file} that is no mapping; correct the name"
     hint = suggest(path, _paths_in(root, ""), f"write `+{brief(path)}` to add it")
@@ -207,6 +209,7 @@ def _items(node: yaml.Node) -> dict[str, yaml.Node]:
 
 
 def _paths_in(node: yaml.Node, prefix: str) -> Iterator[str]:
+    """Yields the dotted path of each key in a config, such as `optim.lr`."""
     if prefix.count(".") < _DEEPEST_SUGGESTED:
         for key, item in _items(node).items():
             yield prefix + key

@@ -46,6 +46,7 @@ def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
 
 
 def _item(node: YamlNode | None, name: str) -> YamlNode | None:
+    """Returns the value under a key of a YAML mapping, or None."""
     return node.value.get(name) if node and isinstance(node.value, dict) else None
 
 

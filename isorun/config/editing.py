@@ -19,6 +19,8 @@ _LINES = re.compile("[^\n\x85\u2028\u2029]*[\n\x85\u2028\u2029]")  # splits line
 
 
 class SweepText:
+    """The text of a sweep file, which can be added to without changing its comments or layout."""
+
     def __init__(self, file: Path) -> None:
         self._file = Path(os.path.realpath(file))
         self._original = self._file.read_bytes() if self._file.is_file() else None
@@ -144,6 +146,7 @@ class SweepText:
 
 
 def _item(mapping: yaml.Node | None, name: str) -> yaml.Node | None:
+    """Returns the value under a key of a YAML mapping, or None."""
     pairs = mapping.value if isinstance(mapping, yaml.MappingNode) else []
     return next((value for key, value in pairs if key.value == name), None)
 
@@ -153,6 +156,7 @@ def _in_one_line(value: Any) -> str:
 
 
 def _as_item(keys: dict[str, Any], indent: int) -> str:
+    """Returns an experiment's keys as the text of one item in a YAML list."""
     lines = []
     for key, value in keys.items():
         is_short = isinstance(value, dict | list) and len(_in_one_line(value)) < 100

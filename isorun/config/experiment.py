@@ -128,6 +128,7 @@ def _params_from_best(space: Space) -> tuple[str, ...]:
 
 
 def _read_kept_code(section: Section) -> str | None:
+    """Returns the fingerprint under the `code` key, which names the code that `isorun run` has saved."""
     if "code" not in section:
         return None
     if not re.fullmatch(r"[0-9a-f]{16}", section["code"].text):

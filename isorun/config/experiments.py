@@ -26,6 +26,8 @@ MAX_PARAMS_WEIGHT = 500_000_000
 
 
 class _Written(NamedTuple):
+    """One experiment as the file has it: its YAML, its checked keys, and the params that it sweeps."""
+
     node: YamlNode  # the experiment's keys, merged with `defaults`
     section: Section
     space: Space
@@ -55,6 +57,8 @@ def read_experiments(
 
 
 class _Reader:
+    """Reads a file's experiments one by one, and collects their runs, searches and stages."""
+
     def __init__(self, sweep: Section, workdir: Path, checker: CodeChecker | None) -> None:
         self._sweep = sweep
         self._workdir = workdir
@@ -105,6 +109,7 @@ class _Reader:
             section.complain("exclude", "`exclude` drops every run of this experiment; narrow it")
 
     def _drop_searches_like(self, later: list[Search]) -> None:
+        """Removes earlier searches that these repeat, so that the latest call's budget counts."""
         kept = []
         for search in self.searches:
             if not any(is_same_search(search, other) for other in later):
@@ -181,6 +186,7 @@ def _experiment_nodes(sweep: Section) -> Iterator[YamlNode]:
 
 
 def _needs_objective(key: str) -> str:
+    """Returns the error text for a key that cannot work without an `objective`."""
     return f"`{key}` needs an `objective` at the top of the file, such as `objective: {{metric: val_loss, goal: min}}`"
 
 
@@ -222,6 +228,7 @@ def _add_runs(section: Section, space: Space, experiment: Experiment | None, run
 
 
 def _check_nesting(section: Section, params: Params) -> None:
+    """Checks that dotted params, such as `optim.lr`, fit together into nested mappings."""
     try:
         nested(params)
     except ValueError as error:

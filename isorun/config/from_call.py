@@ -27,6 +27,8 @@ _FROM_THE_CALL = ("entry", "command", "args", "code")
 
 
 class CallOptions(Struct, frozen=True):
+    """The options and the command of one `isorun run`."""
+
     command: tuple[str, ...]
     grid: tuple[str, ...] = ()
     search: tuple[str, ...] = ()
@@ -51,6 +53,7 @@ class CallOptions(Struct, frozen=True):
         return shlex.join([*words, "--", *self.command])
 
     def refuse(self, problem: str, **corrected: Any) -> NoReturn:
+        """Raises UsageError with the problem, and with the command line as it should have been typed."""
         raise UsageError(f"{problem}. Try:\n  {structs.replace(self, **corrected).line()}")
 
 
@@ -110,6 +113,7 @@ def _check_options(call: CallOptions, *, has_objective: bool) -> None:
 
 
 def _read_axes(call: CallOptions, option: str) -> dict[str, Any]:
+    """Returns {param: values or range} for all `--grid` or all `--search` options."""
     axes: dict[str, Any] = {}
     given: tuple[str, ...] = getattr(call, option)
     for at, text in enumerate(given):
@@ -199,6 +203,7 @@ def _program_keys(words: list[str], keys: dict[str, Any], folder: Path) -> dict[
 
 
 def _script_in(words: list[str]) -> str | None:
+    """Returns the Python script that a command such as `python train.py` runs, or None."""
     if words[0].endswith(".py") and not os.access(words[0], os.X_OK):
         return words[0]
     # `-u` can be dropped, since isorun turns off output buffering itself.

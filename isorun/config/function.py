@@ -124,6 +124,7 @@ def _arrays_in(thing: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _names_in(code: types.CodeType) -> list[str]:
+    """Returns the global names and attributes that a function's code uses, nested functions included."""
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
     return [*code.co_names, *(name for nested in inner for name in _names_in(nested))]
 

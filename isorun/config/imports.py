@@ -22,6 +22,8 @@ _MAX_FILES = 300
 
 
 class EntryImports(NamedTuple):
+    """What an entry imports before it does anything else, which can therefore be imported ahead of time."""
+
     # The libraries that the entry imports before any statement with a side effect, in order. Each is `module`, or
     # `module:a,b` for `from module import a, b`.
     leading: tuple[str, ...] = ()
@@ -85,6 +87,7 @@ class _LeadingImports:
         return ["torch._dynamo"] if "optim" in names or any("torch.optim" in module for module in self.found) else []
 
     def _follow_file(self, file: Path, *, is_main: bool = False) -> bool:
+        """Collects a project file's leading imports. Returns False if something in it ends the search."""
         if file in self.sources:
             return True
         if len(self.sources) >= _MAX_FILES or not (source := parse_source(file)):
@@ -93,6 +96,7 @@ class _LeadingImports:
         return self._follow(source.body, file, is_main=is_main)
 
     def _follow(self, statements: Sequence[ast.stmt], file: Path, *, is_main: bool = False) -> bool:
+        """Collects the imports of these statements in order. Returns False at the first that ends the search."""
         return all(self._follow_statement(statement, file, is_main=is_main) for statement in statements)
 
     def _follow_statement(self, statement: ast.stmt, file: Path, *, is_main: bool) -> bool:
@@ -155,6 +159,7 @@ def _nodes_outside_function_bodies(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _has_effect(node: ast.AST) -> bool:
+    """Returns whether this piece of code could change what later imports do, as a call or an assignment can."""
     if isinstance(node, ast.Call):
         return getattr(node.func, "attr", getattr(node.func, "id", None)) not in _HARMLESS_CALLS
     if isinstance(node, ast.Attribute | ast.Subscript):

@@ -17,6 +17,8 @@ _HAS_MODULE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec
 
 
 class _Answer(NamedTuple):
+    """How a short test in another Python interpreter ended."""
+
     exit_code: int
     last_line: str
 

@@ -41,6 +41,7 @@ def _all_params(sweep: Sweep) -> Iterator[tuple[Experiment, Params]]:
 
 
 def _notes_for_param(experiment: Experiment, params: Params, name: str, text: str) -> Iterator[str]:
+    """Yields a note for each `{word}` in a param's value that looks like a placeholder but is not filled in."""
     for found in _BRACED.finditer(text):
         word = found[1]
         if FILLED_PATH.fullmatch(found[0]) or (experiment.after and word.startswith("parent.")):
@@ -62,4 +63,5 @@ def _notes_for_sweep_env(sweep: Sweep) -> Iterator[str]:
 
 
 def _closest(word: str, names: Iterable[str]) -> str | None:
+    """Returns the name that a word is probably a misspelling of, or None."""
     return next(iter(difflib.get_close_matches(word.lower(), list(names), n=1, cutoff=0.75)), None)

@@ -43,4 +43,5 @@ def _read_bound(section: Section, key: str, parse: Callable[[str], float]) -> fl
 
 
 def _refuse_text(text: str) -> float:
+    """Raises ValueError, for a bound that must be a plain number."""
     raise ValueError(f"{text!r} is not a number; write it in the unit in which the metric is logged")

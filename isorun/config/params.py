@@ -32,6 +32,7 @@ def path_placeholders_in(text: str) -> list[str]:
 
 
 def _filled(value: Any, paths: Mapping[str, str]) -> Any:
+    """Returns a param's value with `{run_dir}` and the other path placeholders replaced."""
     return map_texts(value, lambda text: FILLED_PATH.sub(lambda name: paths.get(name[1], name[0]), text))
 
 
@@ -57,6 +58,7 @@ def nested(params: Params) -> Params:
 
 
 def _with_item(holder: Any, path: str, value: Any, name: str) -> Any:
+    """Returns a copy of a mapping or list with the value set at a dotted path, such as `optim.lr`."""
     key, _, rest = (path, "", "") if isinstance(holder, dict) and path in holder else path.partition(".")
     if isinstance(holder, list) and key.isdecimal() and int(key) < len(holder):
         item = _with_item(holder[int(key)], rest, value, name) if rest else value

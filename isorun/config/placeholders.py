@@ -23,6 +23,7 @@ _TYPED_BY_HYDRA = re.compile(r"[-+]?([0-9.][0-9_.e+-]*|inf|nan)|true|false|null"
 
 
 def names_in(template: str) -> Iterator[str]:
+    """Yields the name of each `{placeholder}` in a text. Raises ValueError for a lone brace."""
     for piece in _PIECE.finditer(template):
         if piece[1] is not None:
             yield piece[1]
@@ -31,6 +32,7 @@ def names_in(template: str) -> Iterator[str]:
 
 
 def escape(text: str) -> str:
+    """Doubles the braces in a text, so that none is taken for a placeholder."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
@@ -44,6 +46,7 @@ class Placeholders(Struct, frozen=True):
     uses_hydra: bool = False
 
     def text(self, template: str) -> str:
+        """Returns the template with its placeholders filled in."""
         return _PIECE.sub(lambda piece: piece[0][0] if piece[1] is None else self._value(piece[1]), template)
 
     def words(self, templates: Sequence[str]) -> list[str]:
@@ -54,6 +57,7 @@ class Placeholders(Struct, frozen=True):
         return words
 
     def _other_flags(self, templates: Sequence[str]) -> list[str]:
+        """Returns the flags of the params that no placeholder in these templates names."""
         named = {name for template in templates for name in names_in(template)}
         return [flag for name in self.params if name not in named for flag in self._flag_words(name)]
 
@@ -72,6 +76,7 @@ class Placeholders(Struct, frozen=True):
         return nested(self.params).get(name, value) if isinstance(value, dict) else value
 
     def _expand_word(self, template: str) -> list[str]:
+        """Returns the command-line words for one word of a template. `{flags}` gives many."""
         is_python = self.style.values == "python"
         if template == "{overrides}" and is_python:
             return [f"{name}={value}" for name, value in nested(self.params).items()]
@@ -102,6 +107,7 @@ class Placeholders(Struct, frozen=True):
         return text if needs_no_quotes or not list(names_in(template)) else _as_hydra_value(text)
 
     def _flag_words(self, name: str) -> list[str]:
+        """Returns the command-line words that pass one param, such as `--lr=0.1`."""
         style = self.style
         value = self._param(name) if style.values == "python" else self.params.get(name)
         spelled = name.replace("_", "-") if style.dashes else name
@@ -122,6 +128,7 @@ class Placeholders(Struct, frozen=True):
         return [word for text in texts for word in (f"--{spelled}", text)]
 
     def _word(self, value: object) -> str:
+        """Returns a value as it is written on the command line."""
         is_python = self.style.values == "python" or (isinstance(value, bool) and self.style.booleans == "python")
         return str(value) if is_python else as_text(value)
 

@@ -11,6 +11,8 @@ MAX_SHOWN = 200
 
 
 class Problems:
+    """Collects the mistakes in a sweep file with their lines, so that they can all be shown at once."""
+
     def __init__(self, source: str) -> None:
         self._source = source
         # Used as an ordered set: a mistake under `defaults` is found once per experiment, but should be shown once.
@@ -18,6 +20,7 @@ class Problems:
         self.count = 0
 
     def place(self, line: int) -> str:
+        """Returns `file:line`, or just the file if the line is 0."""
         return f"{self._source}:{line}" if line else self._source
 
     def add(self, line: int, message: str) -> None:
@@ -33,6 +36,7 @@ class Problems:
         self._raise()
 
     def raise_any(self) -> None:
+        """Raises UsageError if any mistake has been found."""
         if self._found:
             self._raise()
 
@@ -55,8 +59,10 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
 
 
 def listing(names: Iterable[str]) -> str:
+    """Returns names as a message lists them, each in backticks."""
     return ", ".join(f"`{name}`" for name in names)
 
 
 def brief(text: str) -> str:
+    """Shortens a user's text for an error message."""
     return text if len(text) <= 60 else text[:57] + "..."

@@ -118,6 +118,7 @@ class _Composer:
         return node
 
     def _items(self, depth: int) -> Iterator[YamlNode]:
+        """Yields the items of the list or mapping that the parser is in, up to its end."""
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._read_node(event, depth)
 
@@ -134,6 +135,7 @@ class _Composer:
         return node
 
     def _refuse(self, tag: str, line: int) -> None:
+        """Reports a YAML tag that is not allowed, such as `!!python/object`."""
         self._problems.add(line, f"the tag `{brief(tag)}` is not allowed here; a sweep file holds plain data only")
 
     def _read_mapping(self, items: Iterator[YamlNode]) -> dict[str, YamlNode]:

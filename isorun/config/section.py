@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class _Key(NamedTuple):
+    """What the schema says about one key. `shape` describes its values for error messages."""
+
     type: Any
     shape: str
     default: Any
@@ -29,10 +31,12 @@ def _keys(schema: type[msgspec.Struct]) -> dict[str, _Key]:
 
 
 def _shape_of(annotation: Any) -> str:
+    """Returns the schema's description of a key's values, such as "a whole number, 1 or more"."""
     return next(str(meta.extra["shape"]) for meta in get_args(annotation)[1:] if meta.extra)
 
 
 def _holds_sections(annotation: Any) -> bool:
+    """Returns whether a key's value can be a mapping with keys of its own in the schema."""
     return hasattr(annotation, "__struct_fields__") or any(map(_holds_sections, get_args(annotation)))
 
 
@@ -70,6 +74,7 @@ class Section:
         return self._nodes[name]
 
     def get(self, name: str) -> Any:
+        """Returns a key's value, or its default if the file does not give it."""
         return self[name].plain() if name in self else self._keys[name].default
 
     def parsed(self, name: str, parse: Callable[[str], T]) -> T | None:
@@ -101,12 +106,15 @@ class Section:
         return self._check_value(name, self[name])
 
     def places(self) -> dict[str, str]:
+        """Returns the `file:line` of each key, for later error messages."""
         return {name: self.problems.place(node.line) for name, node in self._nodes.items()}
 
     def complain(self, name: str, message: str) -> None:
+        """Reports a mistake on the line of this key."""
         self.problems.add(self[name].line if name in self else self.line, message)
 
     def refuse(self, name: str, node: YamlNode, hint: str = "") -> None:
+        """Reports that a key's value is of the wrong kind, and says what it must be."""
         self.problems.add(node.line, f"`{name}` must be {self._keys[name].shape}, not {node.describe()}{hint}")
 
     def _check_key(self, name: str, node: YamlNode) -> bool:
@@ -133,6 +141,7 @@ class Section:
         return True
 
     def _hint_for(self, name: str) -> str:
+        """Returns advice for an unknown key: where it belongs, or what was probably meant."""
         at_top = self._keys is _keys(SweepKeys)
         in_experiment = self._keys is _keys(ExperimentKeys)
         if at_top and name in _keys(ExperimentKeys):

@@ -16,6 +16,8 @@ _PER_STAGE = 10_000
 
 
 class Seeds(NamedTuple):
+    """What an experiment's `seeds` key asks for."""
+
     values: tuple[int, ...] = ()
     race: RaceRules | None = None
 

@@ -48,6 +48,7 @@ def _job_time(text: str) -> float:
 
 
 def _problem_with(option: YamlNode, taken: dict[str, str], *, is_first: bool) -> str | None:
+    """Returns why an srun option under `options` cannot be used, or None if it can."""
     word = option.text
     if not (match := re.match(r"--([\w-]+)|-(\w)", word)):
         return f"`options`: `{word}` is no option of srun's; those start with a dash" if is_first else None

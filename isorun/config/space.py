@@ -17,6 +17,8 @@ from isorun.model.params import Params, as_text
 
 
 class Space:
+    """An experiment's params and the values that each takes, from `params`, `grid`, `cases` and `search`."""
+
     def __init__(self, section: Section, parent: "Space | None" = None, *, inherits: bool = False) -> None:
         self._section = section
         self.parent = parent
@@ -134,6 +136,7 @@ class Space:
                 self._section.problems.add(node.line, f"this `exclude` matches no run{why}")
 
     def _data(self, key: str) -> Any:
+        """Returns the plain value under a key of the experiment, or None if it has no such key."""
         return self._section[key].data(key, self._section.problems) if key in self._section else None
 
     def _read_axes(self) -> dict[str, list[Any]]:
@@ -195,6 +198,7 @@ class Space:
         return excludes
 
     def _why_unmatched(self, exclude: YamlNode) -> str:
+        """Returns why an entry of `exclude` matches no run, as text to append to the error."""
         for name, value in exclude.plain().items():
             taken = self.values(name)
             axis = self.searched.get(name)

@@ -112,6 +112,7 @@ def with_own_params(after: After, section: Section, space: Space) -> After:
 
 
 def parent_placeholders(space: Space) -> Iterator[str]:
+    """Returns the `{parent...}` placeholders that a stage may use."""
     return parent_placeholders_for(space.parent)
 
 

@@ -25,6 +25,8 @@ _OLD_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
 class YamlNode(Struct, gc=False):
+    """A value from the sweep file, with its line and the text as it was typed."""
+
     value: Any  # a scalar, a list of nodes, or a dict of nodes
     line: int
     text: str = ""  # a scalar as it was typed
@@ -73,6 +75,7 @@ class YamlNode(Struct, gc=False):
 
 
 def string(text: str, line: int) -> YamlNode:
+    """Returns a YAML node that holds this text as a string."""
     return YamlNode(text, line, text, weight=4 + len(text))
 
 

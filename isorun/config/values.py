@@ -27,18 +27,21 @@ def expand_path(text: str, quote: Callable[[str], str] = str) -> str:
 
 
 def time_limit(text: str) -> float:
+    """Parses a duration that must be above 0, and returns seconds."""
     if not (seconds := parse_duration(text)):
         raise ValueError("a limit of 0 would end every run at once; leave the key out for no limit")
     return seconds
 
 
 def node_timeout(text: str) -> float:
+    """Parses the value of `node_timeout`, and returns seconds."""
     if (seconds := parse_duration(text)) < 2:
         raise ValueError("healthy nodes would be taken for dead; allow 2s at the very least")
     return seconds
 
 
 def memory_limit(text: str) -> int:
+    """Parses a size that must be above 0, and returns bytes."""
     if not (size := parse_size(text)):
         raise ValueError("no run fits in 0 bytes; leave the key out for no limit")
     return size

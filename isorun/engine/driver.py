@@ -67,6 +67,8 @@ def open_driver(sweep: Sweep, deadline: Deadline, reporter: Reporter) -> Iterato
 
 
 class Driver:
+    """Runs a sweep's main loop. It does the input and output for the scheduler, which does none itself."""
+
     def __init__(self, scheduler: Scheduler, journal: Journal, signals: SignalPipe, reporter: Reporter) -> None:
         self.state = scheduler.state
         self.journal = journal
@@ -131,6 +133,7 @@ class Driver:
             self.turn(self._backend.poll(max(0, min([longest, *due]))))
 
     def _is_over(self) -> bool:
+        """Returns whether no run is going, and none will start."""
         state = self.state
         return state.is_idle and (state.shutdown.has_begun or all(source.is_exhausted() for source in self._sources))
 
@@ -216,6 +219,7 @@ class Driver:
                 self.journal.append(action)
 
     def _commit_and_act(self) -> None:
+        """Syncs the new journal entries to disk, and then sends the orders and shows the notices."""
         try:
             self.journal.commit()
         except LockLost:
@@ -248,6 +252,7 @@ class Driver:
             source.hear(notice)
 
     def _take_disk_results(self, seconds: float = _DISK_SECONDS) -> list[Event]:
+        """Hands the queued jobs to the disk thread, and returns the events of those that have finished."""
         jobs = self._disk_jobs
         plans = self._to_prepare
         self._disk_jobs = []
@@ -264,6 +269,7 @@ class Driver:
         return [event for event in results if event is not None]
 
     def _wake(self, _: object = None) -> None:
+        """Ends the main loop's wait. Other threads call it when they have a result."""
         with contextlib.suppress(OSError):  # the sweep may have ended meanwhile
             self._disk_done_sender.send(b".")
 
@@ -273,6 +279,7 @@ class Driver:
         return [events.SignalReceived(number) for number in numbers if number in STOP_SIGNALS]
 
     def _take_requests(self) -> Iterator[Event]:
+        """Yields events for what other commands, such as `isorun stop`, have asked of this sweep."""
         if self.state.now < self._next_request_check:
             return
         self._next_request_check = self.state.now + _TURN_SECONDS
@@ -289,6 +296,7 @@ class Driver:
             self._after_commit.append(functools.partial(requests.acknowledge, path))
 
     def _add_call(self, request: Path, call: Call) -> None:
+        """Lets an `isorun run` join this sweep, or tells it to try later."""
         if not self._sources:  # the sweep is still starting
             return
         if not self.state.shutdown.has_begun and any(source.join(request, call) for source in self._sources):

@@ -13,6 +13,8 @@ _Key = tuple[Path | None, str, str | None]
 
 
 class ImportsCache:
+    """Remembers which libraries each entry imports first, for warm starts."""
+
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
         self._imports: dict[_Key, EntryImports] = {}
@@ -20,6 +22,7 @@ class ImportsCache:
         self._states: dict[_Key, object] = {}
 
     def of(self, experiment: Experiment) -> EntryImports | None:
+        """Returns what an experiment's entry imports, or None if that has not been read yet."""
         return self._imports.get(_key_of(experiment))
 
     def refresh(self, experiment: Experiment, snapshot: Snapshot | None) -> None:
@@ -42,6 +45,7 @@ class ImportsCache:
 
 
 def _states_of(imports: EntryImports) -> object:
+    """Returns the size and time of each file that these imports were read from, to notice edits."""
     return [state_of(os.path.realpath(source)) for source in imports.sources]
 
 

@@ -25,12 +25,16 @@ _THREADS = "OMP_NUM_THREADS"
 
 
 class Invocation(NamedTuple):
+    """How one attempt is started: its params, its process, and the Python entry if it has one."""
+
     params: Params
     launch: ProcessSpec
     entry: PythonEntry | None  # None for a command
 
 
 class InvocationBuilder:
+    """Works out an attempt's command line, working folder and environment variables."""
+
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
         # The environment of each `isorun run` call that joined the sweep, keyed by its experiment's `identity_hash`.
@@ -110,6 +114,7 @@ class InvocationBuilder:
         return env | allocator.expandable_variables(inherited) if plan.settings.expandable else env
 
     def _caller_of(self, plan: AttemptPlan) -> CallersVariables:
+        """Returns the environment variables of the `isorun run` that added this run, if any."""
         return self.callers.get(plan.run.experiment.identity_hash) or CallersVariables()
 
     def _command(self, program: Program, words: list[str], cwd: str) -> list[str]:
@@ -144,6 +149,7 @@ def _joined(folder: Path, file: str) -> str:
 
 
 def _locate(file: str, cwd: str, workdir: Path) -> str:
+    """Returns a script's path for a run in `cwd`: as written, or in the workdir if it is only there."""
     is_in_workdir_only = not os.path.exists(os.path.join(cwd, file)) and os.path.exists(workdir / file)
     return str(workdir / file) if is_in_workdir_only else file
 

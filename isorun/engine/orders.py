@@ -43,6 +43,8 @@ from isorun.store.folder import LEDGERS, AttemptPaths, unused_attempt_paths
 
 
 class OrderBuilder:
+    """Builds the messages that tell nodes to start attempts."""
+
     def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
         self.snapshots = Snapshots(sweep, history)
         self.invocations = InvocationBuilder(sweep)
@@ -52,6 +54,7 @@ class OrderBuilder:
 
     @functools.cached_property
     def _roots(self) -> list[Path]:
+        """Returns the project's top folders."""
         return project.roots_of(self._sweep)
 
     def prepare(self, plans: list[AttemptPlan]) -> Iterator[Event]:
@@ -126,6 +129,7 @@ class OrderBuilder:
         )
 
     def _watch_settings(self, plan: AttemptPlan, paths: AttemptPaths, at: float) -> FileSettings:
+        """Returns what the attempt's processes need in order to log the files that they open."""
         output = self._sweep.output
         snapshot = self.snapshots.of(plan.run.experiment)
         return FileSettings(
@@ -254,6 +258,7 @@ class OrderBuilder:
         return matching or (None if plan.skipped_checkpoints else checkpoints.newest_by_name(run_dir))
 
     def _preload_spec(self, experiment: Experiment, entry: PythonEntry) -> PreloadSpec | None:
+        """Returns which libraries a warm worker can import for this entry, or None if it must start cold."""
         known = self._imports.of(experiment)
         # With `ranks` nothing is preloaded, since libraries read variables such as RANK when they are imported.
         if experiment.ranks or (experiment.code and not known):

@@ -22,6 +22,8 @@ from isorun.study.outdated import OutdatedRun
 
 
 class Rereader:
+    """Reads runs' metrics again in another process, after the objective or a pattern has been edited."""
+
     def __init__(self, output: Path, on_answer: Callable[[], None]) -> None:
         """`on_answer` is called, on a background thread, each time `take_events` has a new event."""
         self._command = [sys.executable, boot.__file__, "isorun.store.rereading", str(output), str(os.getpid())]
@@ -49,6 +51,7 @@ class Rereader:
             self._thread.close()
 
     def _ask_and_report(self, question: bytes, count: int) -> None:
+        """Queues an event for each run that the helper process reads, or an error if that fails."""
         error: str | None = "the process that read them died"
         try:
             for answer in self._answers(question):

@@ -48,6 +48,8 @@ _OLD_NODE_SECONDS = 5.0  # if a sweep was killed just now, its node may need thi
 
 
 class SweepOptions(Struct, frozen=True):
+    """The command-line options of one `isorun sweep`."""
+
     only: Sequence[str] = ()
     retry_failed: bool = False
     fresh: bool = False
@@ -59,6 +61,8 @@ class SweepOptions(Struct, frozen=True):
 
 
 class SweepOutcome(Struct, frozen=True):
+    """How one start of a sweep ended, and which runs it worked on."""
+
     sweep: Sweep  # the sweep as last read from its file, including edits made while it ran
     history: SweepHistory | None  # None if the journal on the disk may be incomplete
     worked_on: set[str]

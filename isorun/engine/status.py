@@ -19,6 +19,8 @@ _LAST_SECONDS = 1.0
 
 
 class SavedStatus(msgspec.Struct, frozen=True):
+    """The contents of status.json: which process runs the sweep, and its live view."""
+
     holder: LockHolder  # the sweep process that wrote this, so that a file left by a killed sweep can be ignored
     snapshot: StatusSnapshot
 

@@ -31,6 +31,8 @@ def _as_json(manifest: Manifest) -> bytes:
 
 
 class CodeArchive:
+    """The copies of the code that runs have used, in the output folder's `code/`."""
+
     def __init__(self, output: Path) -> None:
         self._folder = output / FOLDER
         self.files = self._folder / "files"
@@ -42,6 +44,7 @@ class CodeArchive:
             folder.mkdir(mode=0o700, exist_ok=True)
 
     def add_file(self, path: str, contents: bytes, workdir: Path, umask: int) -> str:
+        """Archives a file unless it is private, and returns its hash."""
         name = kinds.hash_of(contents)
         if kinds.may_archive(path, str(workdir), umask):
             kinds.save_once(f"{self.files}/{name}", contents)
@@ -54,6 +57,7 @@ class CodeArchive:
         return None
 
     def add_manifest(self, manifest: Manifest) -> str:
+        """Saves a {path: hash} listing of code, and returns its fingerprint."""
         fingerprint = fingerprint_of(manifest)
         kinds.save_once(f"{self._folder}/{fingerprint}.json", _as_json(manifest))
         return fingerprint

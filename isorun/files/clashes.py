@@ -63,6 +63,7 @@ class SharedFile:
                 self._ledger.delete()
 
     def _judge_read(self, read: Event, lines: list[Line], *, has_failed: bool) -> Clash | None:
+        """Returns the clash if this read got another run's version of the file, or else None."""
         writes = [line for line in lines[: read["lines"]] if "at" in line]
         if not writes:
             return None
@@ -169,6 +170,7 @@ class SharedFile:
         return self.was_written and any(contents.is_same(version, contents.digest(self._path)) for version in moved)
 
     def _find_overwrite(self, lines: list[Line]) -> Overwrite | None:
+        """Returns the case in which this attempt overwrote another run's version of the file, if any."""
         writes = [line for line in lines if "at" in line]
         for other, own in itertools.pairwise(writes):
             if own["by"] != self._me or other["by"] in self._own or not own["replaced"] or not own["replaced"][0]:

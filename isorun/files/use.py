@@ -73,6 +73,7 @@ def _events_in(log: str) -> Iterator[Event]:
 
 
 def _shared_files(events: list[Event], settings: FileSettings, shown: Callable[[str], str]) -> dict[str, SharedFile]:
+    """Returns what the attempt read and wrote of each file that other runs could use too, by path."""
     files: dict[str, SharedFile] = {}
     for event in events:
         if path := event.get("read") or event.get("wrote") or event.get("rewrote"):

@@ -27,6 +27,8 @@ _FORMATS = {1: "<f", 2: "<d"}  # struct formats for TensorFlow's float and doubl
 
 
 class Event(NamedTuple):
+    """The scalars of one TensorBoard event, by tag, with its time and step."""
+
     time: float
     step: int
     scalars: dict[str, float]

@@ -51,6 +51,7 @@ def as_value(text: str) -> Any:
 
 
 def _last_capture(pattern: re.Pattern[str], line: str) -> tuple[int, int] | None:
+    """Returns the text that a pattern's group captures at its last match in a line."""
     if not (matches := [match for match in pattern.finditer(line) if match[1]]):
         return None
     start, end = (last := matches[-1]).span(1)

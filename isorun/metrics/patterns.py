@@ -31,6 +31,8 @@ _SPARE_TICKS = 400
 
 
 class PatternProgress(Struct):
+    """How far a log has been searched for metrics, and which patterns have matched or were too slow."""
+
     lines: int = 0  # lines read so far, not counting a progress bar's overwritten frames
     matched: set[str] = set()
     slow_ticks: dict[str, int] = {}
@@ -38,10 +40,12 @@ class PatternProgress(Struct):
 
 
 class _TooSlow(Exception):
-    pass
+    """A pattern has taken too long on one line of the log."""
 
 
 class PatternReader:
+    """Finds metrics in a run's log with regular expressions, as the log grows."""
+
     def __init__(self, patterns: dict[str, str], log: int, progress: PatternProgress) -> None:
         self.caught_up = True
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
@@ -121,6 +125,7 @@ class PatternReader:
         return point
 
     def _on_timer_tick(self, number: int, frame: FrameType | None) -> None:
+        """Interrupts a regular expression that has been running for too long. It is a signal handler."""
         self._ticks += 1
         # Even a fast match can be hit by one tick, so count a line as slow only from its second tick.
         if (name := self._matching) is not None and self._ticks > 1:

@@ -12,16 +12,21 @@ _CURSOR_UP = b"\x1b[A"  # tqdm prints this after each update of a nested progres
 
 
 class ScreenLine(NamedTuple):
+    """One line of output. It `is_overwritten` if a progress bar then drew over it."""
+
     raw: bytes
     is_overwritten: bool
 
     @property
     def text(self) -> str:
+        """Returns the line without colour codes, and with its backspaces applied."""
         text = without_colour(self.raw.decode(errors="replace"))
         return _after_backspaces(text) if "\b" in text else text
 
 
 class Screen:
+    """Splits a program's output into lines, as a terminal would show them."""
+
     def __init__(self) -> None:
         self._buffer = LineBuffer(_LONGEST_LINE)
         self._frame = b""  # the last text that ended in \r, until it is drawn over or a newline follows

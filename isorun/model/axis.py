@@ -31,18 +31,24 @@ def is_number(value: Any) -> bool:
 
 
 class _Axis(Struct, frozen=True, kw_only=True):
+    """One param of a search space."""
+
     name: str
     when: dict[str, list[Any]] = {}
 
     def applies_to(self, params: Mapping[str, Any]) -> bool:
+        """Returns whether these params meet the axis's `when`, so that it is searched for them."""
         return all(comparable(params.get(name)) in map(comparable, values) for name, values in self.when.items())
 
 
 class Choice(_Axis, frozen=True):
+    """A searched param that takes one of a list of values."""
+
     choices: list[Any]  # sorted, if all are numbers
 
     @property
     def is_ordered(self) -> bool:
+        """Returns whether the choices are numbers, so that neighbours are alike."""
         return all(map(is_number, self.choices))
 
     @property
@@ -60,6 +66,7 @@ class Choice(_Axis, frozen=True):
         return iter(self.choices)
 
     def value_at(self, position: float) -> Any:
+        """Returns the choice at a position from 0 (the first) to 1 (the last)."""
         return self.choices[min(int(position * len(self.choices)), len(self.choices) - 1)]
 
     def position_of(self, value: Any) -> float | None:
@@ -74,6 +81,8 @@ class Choice(_Axis, frozen=True):
 
 
 class Range(_Axis, frozen=True):
+    """A searched param that takes a number between two bounds."""
+
     low: float  # the bounds and the step are all int, or all float
     high: float
     log: bool = False
@@ -130,6 +139,7 @@ class Range(_Axis, frozen=True):
 
     @property
     def _last_step(self) -> int:
+        """Returns how many whole steps fit between the bounds."""
         return _whole_steps(self.low, self.high, self.step)
 
     def _after_steps(self, count: int) -> float:

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 
 class Call(Struct, frozen=True):
+    """The runs and experiments that one command, such as an `isorun run`, is about."""
+
     runs: frozenset[str] = frozenset()  # ids of the runs that are known in advance
     # Identity hashes of its searches, races and stages, whose runs are not known yet.
     open_ended: frozenset[str] = frozenset()

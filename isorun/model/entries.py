@@ -31,10 +31,12 @@ FORMAT = 3
 
 
 class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="event"):
-    pass
+    """The base of all journal entries. Each is one line of JSON."""
 
 
 class Header(_Entry, frozen=True, tag="header"):
+    """The journal's first line, which gives its format version."""
+
     format: int
 
 
@@ -79,6 +81,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
 
     @property
     def setting_params(self) -> Params:
+        """Returns the params by which seeds are grouped: all but those taken from the parent's best point."""
         if not self.from_best:
             return self.params
         return {name: value for name, value in self.params.items() if name not in self.from_best}
@@ -151,6 +154,8 @@ class RunRequeued(_Entry, frozen=True, tag="queued"):
 
 
 class AttemptStarted(_Entry, frozen=True, tag="started"):
+    """An attempt is about to start. It is written before the node is told."""
+
     id: str
     at: float
     reason: str

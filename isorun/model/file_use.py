@@ -45,6 +45,8 @@ class KnownCode(Struct, frozen=True):
 
 
 class Clash(Struct, frozen=True, omit_defaults=True):
+    """An attempt has read a file that another run wrote, so its result may not be its own."""
+
     kind: ClashKind
     path: str
     other_run: str | None  # the run that wrote the file. None if the writer was not a run of this sweep
@@ -62,6 +64,8 @@ class Overwrite(Struct, frozen=True, omit_defaults=True):
 
 
 class FileUse(Struct, frozen=True, omit_defaults=True):
+    """The code and packages that an attempt used, and what it did with files that runs share."""
+
     fingerprint: str | None = None  # a hash of `code`, both its paths and its hashes
     code: dict[str, str] = {}  # path → hash
     environment: str | None = None  # tells one installation of Python from another

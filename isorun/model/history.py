@@ -46,6 +46,8 @@ PATTERN_WARNINGS = ("unread_metrics", "slow_pattern")
 
 
 class AttemptHistory(Struct, gc=False):
+    """All that the journal says about one attempt."""
+
     start: AttemptStarted
     end: AttemptConcluded | None = None
     early_warnings: tuple[AttemptWarning, ...] = ()
@@ -77,13 +79,16 @@ class AttemptHistory(Struct, gc=False):
 
     @property
     def patterns_hash(self) -> str | None:
+        """Returns the hash of the metric patterns with which the attempt's log was last read."""
         return self.reread_with or self.start.patterns_hash
 
     @property
     def stopped_by(self) -> EarlyStop | None:
+        """Returns the early-stopping decision that ended this attempt, or None."""
         return self.early_stop if self.end and self.end.stopped_early else None
 
     def end_after(self, reread: LogReread) -> AttemptConcluded:
+        """Returns the attempt's ending, with the metrics and warnings from a new reading of its log."""
         if not self.end:
             raise LookupError(reread.log)
         kept = [warning for warning in self.end.warnings if warning.kind not in PATTERN_WARNINGS]
@@ -91,6 +96,8 @@ class AttemptHistory(Struct, gc=False):
 
 
 class RunHistory(Struct, gc=False):
+    """All that the journal says about one run."""
+
     plan: RunPlanned
     attempts: list[AttemptHistory] = []
     queued: RunRequeued | None = None
@@ -158,6 +165,8 @@ class RunHistory(Struct, gc=False):
 
 
 class SweepHistory:
+    """The state of a sweep, built up by applying the journal's entries in order."""
+
     def __init__(self) -> None:
         self.runs: dict[str, RunHistory] = {}
         # The ids of the sweep's current runs, in the file's order. `runs` also has removed ones.
@@ -289,6 +298,7 @@ class SweepHistory:
         return self.runs.get(run.id) or RunHistory(RunPlanned.of(run))
 
     def all_proposals(self) -> Iterator[SettingProposed]:
+        """Returns every setting that any search has proposed."""
         return (proposed for proposals in self.proposals.values() for proposed in proposals.values())
 
     def entries_to_record(self, fingerprint: str | None, files: dict[str, str]) -> list[Entry]:

@@ -4,6 +4,8 @@ LONGEST_LINE = 64 << 20
 
 
 class LineBuffer:
+    """Splits bytes into lines as they arrive, and holds back an unfinished one."""
+
     def __init__(self, longest: int = LONGEST_LINE) -> None:
         """`longest` limits a line's length. Of a longer line, only the end is kept."""
         self._longest = longest

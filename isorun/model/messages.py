@@ -46,12 +46,15 @@ class Gpu(Struct, frozen=True):
 
     @property
     def kind(self) -> str:
+        """Returns the GPU's model and memory, such as "NVIDIA A100, 40.0 GiB"."""
         return f"{self.name}, {show_size(self.total or 0)}"
 
     def is_among(self, devices: Iterable[DeviceId] | None) -> bool:
+        """Returns whether a `devices` list names this GPU. None stands for all GPUs."""
         return devices is None or any(map(self.answers_to, devices))
 
     def answers_to(self, device: DeviceId) -> bool:
+        """Returns whether `device` is this GPU's index, or the start of its UUID."""
         return self.index == device if isinstance(device, int) else self.uuid.lower().startswith(device.lower())
 
 
@@ -132,6 +135,8 @@ class RunPaths(Struct, frozen=True):
 
 
 class Limits(Struct, frozen=True):
+    """An attempt's time limits, in seconds, and its cap on host memory, in bytes."""
+
     timeout: float | None = None
     stall_timeout: float | None = None
     grace: float = 0
@@ -141,6 +146,8 @@ class Limits(Struct, frozen=True):
 
 
 class StartAttempt(Struct, frozen=True, tag=True):
+    """Tells a node to start an attempt, and gives it all that it needs for that."""
+
     run_id: str
     attempt: int
     problem: str | None  # if set, the attempt fails with this message instead of starting
@@ -174,16 +181,22 @@ class SendFolders(Struct, frozen=True, tag=True):
 
 
 class StopAttempt(Struct, frozen=True, tag=True):
+    """Tells a node to stop an attempt: with SIGTERM and its grace, or `at_once` with SIGKILL."""
+
     run_id: str
     at_once: bool = False
 
 
 class StopEarly(Struct, frozen=True, tag=True):
+    """Tells a node that an early-stopping rule has ended this attempt."""
+
     run_id: str
     ask_trainer: bool  # ask the run's Trainer to stop, if it has one, rather than send a signal
 
 
 class UpcomingRun(Struct, frozen=True):
+    """A run that will probably start soon, for which a worker can import libraries now."""
+
     launch: ProcessSpec
     preload_spec: PreloadSpec
 
@@ -221,6 +234,8 @@ class JobGranted(Struct, frozen=True, tag=True):
 
 
 class NodeReady(Struct, frozen=True, tag=True):
+    """A node's first message, which describes its machine and its GPUs."""
+
     node: str
     gpus: list[Gpu]
     statuses: dict[str, GpuStatus]
@@ -242,6 +257,8 @@ class FoldersSent(Struct, frozen=True, tag=True):
 
 
 class GpuStatuses(Struct, frozen=True, tag=True):
+    """The state of each of a node's GPUs, and which of them it has leased."""
+
     by_uuid: dict[str, GpuStatus]
     lease_serial: int  # of the last `LeaseGpus` that the node has seen
     leased: list[str]
@@ -252,6 +269,8 @@ class NodeWarning(Struct, frozen=True, tag=True):
 
 
 class Progress(Struct, frozen=True, tag=True):
+    """A running attempt's latest metrics and memory use. A node sends one about every second."""
+
     run_id: str
     metrics: dict[str, Any]  # a few of the latest values
     memory: MemorySample
@@ -287,6 +306,8 @@ class MemoryContext(Struct, frozen=True):
 
 
 class FullDisk(Struct, frozen=True):
+    """A disk that has, or may have, ended an attempt by running out of space."""
+
     volume: str  # the disk's mount point
     free: int
     is_certain: bool

@@ -99,6 +99,7 @@ def mean_of(values: Sequence[float]) -> float:
 
 
 def counters_in(point: Point) -> Position:
+    """Returns the `epoch`, `step` and other counters that a point holds."""
     return {name: count for name in COUNTERS if name in point and type(count := point[name]) in (int, float)}
 
 

@@ -14,21 +14,26 @@ Level = Literal["routine", "plain", "good", "warning", "bad", "alert"]
 
 
 class Notice(Struct, frozen=True):
-    pass
+    """Something to tell the user. ui/terminal/wording.py has the text for each kind."""
 
 
 class Place(Struct, frozen=True):
+    """Where an attempt runs: its node (None for this machine), and the indices of its GPUs."""
+
     node: str | None  # None for this machine
     gpus: list[int]
 
 
 class WaitReason(Struct, frozen=True):
+    """Why queued runs are not starting, in words for the user."""
+
     kind: str  # a key that stays the same for one reason, even as the numbers in `text` change
     text: str
     routine: bool = False  # the wait is only for the sweep's own runs
     broken: bool = False  # the wait is caused by a GPU problem that the user should look into
 
     def on_node(self, name: str) -> "WaitReason":
+        """Returns this reason with a node's name in front."""
         return structs.replace(self, kind=f"{name} {self.kind}", text=f"{name}: {self.text}")
 
 
@@ -77,6 +82,8 @@ class BatchSearchEnded(Notice, frozen=True):
 
 
 class RunsHeldBack(Notice, frozen=True):
+    """An experiment's waiting runs will not start, since several in a row have failed at once."""
+
     experiment: str
     count: int
     failures: int
@@ -84,19 +91,27 @@ class RunsHeldBack(Notice, frozen=True):
 
 
 class RunsReleased(Notice, frozen=True):
+    """The runs of an experiment that were held back may start again."""
+
     experiment: str
 
 
 class GpuRetired(Notice, frozen=True):
+    """A GPU seems faulty, and gets no more runs."""
+
     place: Place
     error: str | None
 
 
 class GpuRestored(Notice, frozen=True):
+    """A GPU that seemed faulty gets runs again."""
+
     place: Place
 
 
 class DiskWillFill(Notice, frozen=True):
+    """The runs still to come will probably not fit on the output folder's disk."""
+
     volume: str
     free: int
     runs: int  # how many runs have yet to start
@@ -121,6 +136,8 @@ class SearchResumed(Notice, frozen=True):
 
 
 class ParentsChosen(Notice, frozen=True):
+    """A stage's `top` has chosen the best settings of the experiment that it follows."""
+
     stage: str
     follows: str
     top: int
@@ -131,6 +148,8 @@ class ParentsChosen(Notice, frozen=True):
 
 
 class StageSuperseded(Notice, frozen=True):
+    """Some of a stage's runs no longer count, since their parents are no longer among the best."""
+
     stage: str
     follows: str
     runs: list[RunPlanned]
@@ -144,6 +163,8 @@ class ParentCleaned(Notice, frozen=True):
 
 
 class OutputMovedAside(Notice, frozen=True):
+    """`--fresh` has moved earlier runs' files to another folder."""
+
     runs: int
     to: str
 
@@ -157,22 +178,32 @@ class ObjectiveMissing(Notice, frozen=True):
 
 
 class EditApplied(Notice, frozen=True):
+    """A running sweep has taken up an edit of its file."""
+
     added: int
     dropped: int
 
 
 class EditIgnored(Notice, frozen=True):
+    """An edit of the sweep file has mistakes, so the running sweep goes on without it."""
+
     problems: str
 
 
 class Waiting(Notice, frozen=True):
+    """Runs have begun to wait, for this reason."""
+
     reason: WaitReason
 
 
 class Draining(Notice, frozen=True):
+    """The sweep starts no more runs, and lets the running ones finish."""
+
     running: int
 
 
 class Stopping(Notice, frozen=True):
+    """The sweep is stopping its running runs."""
+
     cause: Literal["time_limit", "request", "error"] | int  # an int is the number of a signal
     running: int

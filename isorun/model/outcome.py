@@ -44,6 +44,8 @@ class CodeInfo(Struct, frozen=True, omit_defaults=True):
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
+    """How an attempt ended: its status, and the cause if it did not end well."""
+
     status: Status
     oom: OomKind | None = None
     error: str | None = None
@@ -118,6 +120,8 @@ class MemorySettings(Struct, frozen=True, omit_defaults=True):
 
 
 class ProbeResult(Struct, frozen=True):
+    """Whether a batch size fitted in a probe, and how much memory it used of how much."""
+
     size: int
     fits: bool
     used: int | None = None  # peak bytes, if the batch fitted
@@ -125,6 +129,8 @@ class ProbeResult(Struct, frozen=True):
 
 
 class BatchSearchResult(Struct, frozen=True, omit_defaults=True):
+    """The largest batch size that fits, or why none was found."""
+
     batch_size: int | None
     probes: int
     error: str | None = None  # set if a probe failed for another reason than memory

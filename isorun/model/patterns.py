@@ -51,6 +51,7 @@ def as_written(patterns: Patterns) -> Patterns:
 
 
 def fallback_in(patterns: Patterns) -> str | None:
+    """Returns the metric whose pattern isorun added itself, to find the objective by its name, or None."""
     return next((name for name, pattern in patterns.items() if pattern.startswith(_FALLBACK)), None)
 
 

@@ -26,6 +26,8 @@ MAX_TIMED_SETTINGS = 10_000  # the most settings that a search tries if it has a
 
 
 class Requirement(Struct, frozen=True):
+    """Bounds on a metric that a run must meet, from `objective.require`."""
+
     name: str  # a metric, or a field of the record such as `peak_gpu_bytes`
     min: float | None
     max: float | None
@@ -35,6 +37,8 @@ class Requirement(Struct, frozen=True):
 
 
 class Objective(Struct, frozen=True, omit_defaults=True):
+    """The metric that ranks the runs, and how its values are reduced to one."""
+
     metric: str
     goal: Literal["min", "max"]
     at: Literal["best", "last", "mean"] = "best"
@@ -80,6 +84,7 @@ class MemoryAmount(Struct, frozen=True):
     fraction: float = 0
 
     def of(self, total: int) -> int:
+        """Returns the amount in bytes, for a GPU with `total` bytes."""
         return self.size + round(self.fraction * total)
 
 
@@ -107,6 +112,7 @@ class Program(Struct, frozen=True):
 
     @property
     def takes_flags(self) -> bool:
+        """Returns whether the params are passed to the program as `--name=value` flags."""
         return "{flags}" in self.words or "{other_flags}" in self.words
 
     @property
@@ -160,6 +166,7 @@ class BatchConfig(Struct, frozen=True):
         return params[self.param] * params[self.accumulate] if self.accumulate else None
 
     def allowed(self, params: Params) -> Sequence[int]:
+        """Returns the batch sizes that isorun may choose for a run with these params, the smallest first."""
         total = self.per_replica(params)
         return _divisors(total, self.min, self.max) if total else range(self.min, self.max + 1)
 
@@ -182,6 +189,8 @@ class After(Struct, frozen=True):
 
 
 class Experiment(Struct, frozen=True, eq=False):
+    """One entry of the sweep file's list: a program, and all that its runs have in common."""
+
     name: str
     identity: dict[str, Any]  # what decides a run's result, besides its params
     identity_hash: str
@@ -231,6 +240,8 @@ class Experiment(Struct, frozen=True, eq=False):
 
 
 class Run(Struct, frozen=True):
+    """One training: an experiment with one set of params, including the seed."""
+
     id: str
     experiment: Experiment
     params: Params
@@ -261,6 +272,7 @@ class Run(Struct, frozen=True):
 
     @property
     def from_best(self) -> tuple[str, ...]:
+        """Returns the names of the params whose values come from the parent's best point."""
         after = self.experiment.after
         inherited = self.parent.from_best if self.parent and after and after.inherit else ()
         return (*self.experiment.from_best, *(name for name in inherited if name not in self.experiment.swept))
@@ -279,6 +291,7 @@ class Run(Struct, frozen=True):
 
     @property
     def shown_params(self) -> Params:
+        """Returns the params that tell this run from the others, which its label shows."""
         return self.parent_params | only(self.params, self.experiment.swept)
 
     @property
@@ -347,6 +360,8 @@ class Stage(Struct, frozen=True, eq=False):
 
 
 class Sweep(Struct, frozen=True):
+    """A whole sweep file, checked: its settings, and its runs, searches and stages."""
+
     file: Path | None  # the file that holds the sweep, which may be a Python script
     workdir: Path
     output: Path

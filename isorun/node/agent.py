@@ -55,6 +55,8 @@ _NO_ADOPTION = "this system cannot adopt orphans, so clean-up relies on process 
 
 
 class NodeAgent:
+    """The node's main loop, with its attempts, GPUs and helper processes."""
+
     def __init__(self, orders: int, events: int, host_info: HostInfo, timeout: float, seconds_left: float) -> None:
         self._host = host_info
         self._ends_at = time.monotonic() + seconds_left
@@ -136,6 +138,7 @@ class NodeAgent:
         self._outbox.flush()
 
     def _renew_leases(self, *, is_for_order: bool) -> None:
+        """Locks the GPUs that the sweep wants, reads the state of idle ones, and reports it."""
         self._gpus.leases.hold(self._lease.gpus)
         for tracker in self._gpus.by_uuid.values() if is_for_order else self._gpus.on_machine:
             if not tracker.claimed:

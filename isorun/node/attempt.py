@@ -45,6 +45,8 @@ _PATIENCE_WITH_FLAGS = 60.0
 
 
 class AttemptSupervisor:
+    """Watches one attempt's processes: enforces its limits, measures its memory, and notes how it ends."""
+
     def __init__(
         self,
         order: StartAttempt,
@@ -96,6 +98,7 @@ class AttemptSupervisor:
         self._meter.gpu_neighbours = max(self._meter.gpu_neighbours, sharing - 1)
 
     def stop(self, stop_reason: StopReason, *, at_once: bool = False) -> None:
+        """Sends the attempt SIGTERM, and SIGKILL after its `grace`. With `at_once` it gets only SIGKILL."""
         self._record(stop_reason)
         self._end_within(0 if at_once else self._limits.grace)
 
@@ -110,6 +113,7 @@ class AttemptSupervisor:
 
     @property
     def wake_at(self) -> float:
+        """Returns the time at which `advance` must be called next."""
         if any(tree.keeper_lost or tree.outbox.backlog for tree in self._ranks.trees):
             return time.monotonic() + _ORPHAN_POLL
         samples = min(self._next_sample, self._next_cap_poll, self._hangs.wake_at)
@@ -157,6 +161,7 @@ class AttemptSupervisor:
         return len(self._ranks.members) > 1 and self._ranks.has_failed and not self._stop_reason
 
     def _record(self, stop_reason: StopReason) -> None:
+        """Notes why isorun is stopping the attempt, unless it was already ending for another reason."""
         if not self._ranks.has_exited and not self._is_ending_ranks:
             self._stop_reason = self._stop_reason or stop_reason
 
@@ -190,6 +195,7 @@ class AttemptSupervisor:
         self._emit(NodeFault(error))
 
     def _end_within(self, seconds: float) -> None:
+        """Sends SIGTERM now, and schedules SIGKILL for `seconds` later. With 0 there is no SIGTERM."""
         if seconds and not self._terminated:
             self._ranks.terminate()
         self._terminated = True
@@ -272,6 +278,7 @@ class AttemptSupervisor:
             self._enforce_limits(now)
 
     def _take_report(self, rank: int, report: reports.FromWorker) -> None:
+        """Handles a message from one rank's worker, such as that its code has begun or finished."""
         match report:
             case reports.Began() if rank == 0:
                 self._deadline = time.monotonic() + (self._limits.timeout or math.inf)
@@ -306,6 +313,7 @@ class AttemptSupervisor:
         return any(warning.kind == "wrong_gpu" for warning in self._warnings)
 
     def _check_pinning(self, seen: list[str]) -> None:
+        """Warns if torch has seen a GPU that this run was not given."""
         given = self._order.launch.gpus
         if all(uuid.startswith("GPU-") for uuid in given) and {f"GPU-{uuid}" for uuid in seen} - set(given):
             self._warn_of_wrong_gpu("torch saw a GPU")
@@ -320,11 +328,13 @@ class AttemptSupervisor:
             self._warnings.append(AttemptWarning("wrong_gpu", text))
 
     def _flag_warnings(self) -> list[AttemptWarning]:
+        """Returns a warning if the script's argparse has ignored the flag of a param."""
         flags = ", ".join(f"--{name}" for name in self._ignored_params)
         text = f"the script's argparse left {flags} unparsed; name the param as the script spells its flag"
         return [AttemptWarning("no_effect", text)] if flags else []
 
     def _gather_evidence(self, seconds: float) -> AttemptEnded:
+        """Returns all that is known about how the attempt ended, from which its status is judged."""
         order = self._order
         ranks = self._ranks
         meter = self._meter
@@ -374,6 +384,7 @@ class AttemptSupervisor:
         return [self._gpus[self._ranks.rank_of_cause].uuid] if len(self._gpus) == self._order.ranks else []
 
     def _leftover_warnings(self, is_empty: bool) -> Iterator[AttemptWarning]:
+        """Cleans up the attempt's shared memory, and yields warnings about what it left behind."""
         self._shared_memory.add(
             path for member in self._ranks.members if member.finished for path in member.finished.written
         )

@@ -27,6 +27,8 @@ _SHORT_WAIT_SECONDS = 1.5
 
 
 class PendingEnding:
+    """An attempt whose processes are gone. It is reported once its memory is back and its metrics are read."""
+
     def __init__(
         self,
         ended: AttemptEnded,

@@ -32,6 +32,8 @@ class RunCannotStart(Exception):
 
 
 class AttemptFiles:
+    """An attempt's log, and the other files that the node creates for it."""
+
     def __init__(self, order: StartAttempt) -> None:
         self._paths = paths = order.files
         self._was_erased = False
@@ -67,6 +69,7 @@ class AttemptFiles:
         return os.fstat(self.log).st_size
 
     def note(self, text: str) -> None:
+        """Writes a line of isorun's own into the log."""
         with contextlib.suppress(OSError):
             os.write(self.log, f"\nisorun: {text}\n".encode())
 

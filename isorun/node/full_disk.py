@@ -57,6 +57,7 @@ def disk_that_refused_the_log(order: StartAttempt, error: str) -> FullDisk | Non
 
 
 def suspect_disk(order: StartAttempt, ended: AttemptEnded, written: list[str]) -> DiskSuspicion | None:
+    """Returns what to check if an attempt's failure looks like a full disk, or else None."""
     error = disk_error(ended)
     is_suspect = error or ended.exit_code in _BUS_ERROR
     return DiskSuspicion(order, error, bool(ended.exceptions), written) if is_suspect else None
@@ -87,10 +88,12 @@ def find_full_disk(suspicion: DiskSuspicion) -> FullDisk | None:
 
 
 def _fullest(paths: Sequence[str]) -> disk.Volume | None:
+    """Returns the disk with the least free space among those that these paths are on."""
     return min(filter(None, map(disk.volume_of, dict.fromkeys(paths))), key=lambda volume: volume.free, default=None)
 
 
 def _likely_paths(order: StartAttempt) -> Iterator[str]:
+    """Yields the paths that the run may have written to, going by its folders, arguments and variables."""
     cwd = order.launch.cwd
     env = ChainMap(order.launch.env, os.environ)
     yield from (order.files.run_dir, cwd, env.get("TMPDIR", "/tmp"), os.path.expanduser("~/.cache"))

@@ -19,6 +19,8 @@ _IDLE_SHARE = 0.05  # CPU use per rank below which it counts as idle. Watchdog t
 
 
 class HangWatch:
+    """Watches an attempt for silence, and gets its Python stacks when it seems to hang."""
+
     def __init__(self, order: StartAttempt, ranks: RankGroup, tree: TreeMemory, files: AttemptFiles) -> None:
         self._order = order
         self._ranks = ranks
@@ -36,6 +38,7 @@ class HangWatch:
 
     @property
     def wake_at(self) -> float:
+        """Returns the time at which `advance` must be called next."""
         return time.monotonic() + stack_dump.POLL_SECONDS if self._is_dumping else math.inf
 
     @property
@@ -44,6 +47,7 @@ class HangWatch:
         return self._dump.description if self._dump else ""
 
     def begin(self) -> None:
+        """Starts timing the attempt's silence, now that its code has begun."""
         self._silence = Silence(time.monotonic())
 
     def observe(self, now: float, points: int) -> StopReason | None:
@@ -98,6 +102,7 @@ class HangWatch:
         return [AttemptWarning("stalled", f"{text}; if it hangs, end it with `isorun stop`, and set `stall_timeout`")]
 
     def _when_last_busy(self, now: float) -> float:
+        """Returns the last time at which the attempt's processes were using the CPU."""
         used = 0.0
         for process in self._tree.processes.values():
             with contextlib.suppress(psutil.Error):

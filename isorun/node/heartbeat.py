@@ -26,6 +26,7 @@ class HeartbeatWatchdog:
 
     @property
     def has_expired(self) -> bool:
+        """Returns whether the sweep has not answered for too long, so that the node must kill its runs."""
         return time.monotonic() >= self._expires_at
 
     def beat_if_due(self) -> Heartbeat | None:
@@ -36,7 +37,9 @@ class HeartbeatWatchdog:
 
     @property
     def wake_at(self) -> float:
+        """Returns the time of the next heartbeat, or of the deadline if that comes first."""
         return min(self._next_beat, self._expires_at)
 
     def renew(self, returned: Heartbeat) -> None:
+        """Moves the deadline on, since the sweep has echoed this heartbeat."""
         self._expires_at = returned.sent + self._timeout

@@ -20,6 +20,8 @@ _MAX_PLACES = 3
 
 
 class StackDump:
+    """One round of asking an attempt's Python processes where they are."""
+
     def __init__(
         self, workers: dict[int, str], tree: Sequence[psutil.Process], files: AttemptFiles, workdir: str
     ) -> None:

@@ -30,6 +30,8 @@ def _read_ready(fd: int) -> bytes | None:
 
 
 class LineReader:
+    """Reads whole lines from a file descriptor, without blocking."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.closed = False
@@ -43,6 +45,8 @@ class LineReader:
 
 
 class MessageReader(LineReader, Generic[T]):
+    """Reads messages, one JSON object on each line."""
+
     def __init__(self, fd: int, messages: Any) -> None:
         super().__init__(fd)
         self._decode: Callable[[bytes], T] = _decoder_for(messages).decode
@@ -74,6 +78,8 @@ class MarkedMessageReader(MessageReader[T]):
 
 
 class MessageWriter:
+    """Writes messages as JSON lines. What the stream cannot take now is queued, so it never blocks."""
+
     def __init__(self, fd: int, mark: bytes = b"") -> None:
         self.fd = fd
         self.backlog = bytearray()

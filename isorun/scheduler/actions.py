@@ -78,6 +78,8 @@ class MoveOutputAside(Struct, frozen=True):
 
 
 class RemoveProbeFiles(Struct, frozen=True):
+    """Asks the driver to delete a batch probe's scratch folder."""
+
     run_dir: str
 
 
@@ -100,6 +102,8 @@ class MeasureRun(Struct, frozen=True):
 
 
 class Send(Struct, frozen=True):
+    """Asks the driver to send an order to a node."""
+
     node: int
     order: ToNode
 

@@ -30,6 +30,7 @@ def review(state: SweepState, run: Run, ended: AttemptEnded) -> AttemptEnded:
 
 
 def stop_for(state: SweepState, error: str | None, node: str | None) -> Actions:
+    """Stops the sweep, since a disk is full."""
     where = f"on {node}, " if node else ""
     return stopping.fail(state, FatalError(f"{where}{error}. Make room, and the same command continues"))
 

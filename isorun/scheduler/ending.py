@@ -134,6 +134,7 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
 
 
 def _note_good_start(state: SweepState, assignment: Assignment, *, is_final: bool = False) -> Actions:
+    """Notes that an attempt has not failed at once, which speaks for its experiment and its GPUs."""
     if is_final or not assignment.has_started_well:
         assignment.has_started_well = True
         yield from holding_back.after_good_start(state, assignment)
@@ -141,6 +142,7 @@ def _note_good_start(state: SweepState, assignment: Assignment, *, is_final: boo
 
 
 def _react_to_faults(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdict: Verdict) -> Actions:
+    """Retires a GPU or stops the sweep, if a lost GPU or a full disk has ended this attempt."""
     node = state.nodes.by_id.get(assignment.node)
     if verdict.gpu_lost:
         yield from gpu_health.retire(state, assignment, ended, verdict)

@@ -58,6 +58,8 @@ class RunReread(Struct, frozen=True):
 
 
 class SettingSampled(Struct, frozen=True):
+    """A search has chosen the params to try next."""
+
     search: Search
     setting: Params | None  # None if the search space is used up
     profile: MemoryProfile = MemoryProfile()  # the memory need, estimated from the search's other runs
@@ -70,6 +72,8 @@ class NodesPromised(Struct, frozen=True):
 
 
 class NodeJoined(Struct, frozen=True):
+    """A node is ready for runs."""
+
     node: int
     ready: NodeReady
     job: str | None = None  # the Slurm job's id, or SSH or RAY. None for the local node
@@ -77,6 +81,8 @@ class NodeJoined(Struct, frozen=True):
 
 
 class NodeReported(Struct, frozen=True):
+    """A node has sent a message."""
+
     node: int
     message: FromNode
 
@@ -155,6 +161,8 @@ class DeletionAsked(Struct, frozen=True):
 
 
 class StopSweep(Struct, frozen=True):
+    """The user has run `isorun stop`."""
+
     drain: bool = False  # let the running runs finish
 
 
@@ -164,6 +172,8 @@ class SignalReceived(Struct, frozen=True):
 
 
 class Failed(Struct, frozen=True):
+    """An error has occurred that ends the sweep."""
+
     error: SweepError
 
 

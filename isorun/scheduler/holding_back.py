@@ -109,5 +109,6 @@ def _in_same_experiment(state: SweepState, assignment: Assignment, ids: Iterable
 
 
 def _code_of(state: SweepState, id: str) -> str | None:
+    """Returns the fingerprint of the code that a run's last attempt used, or None if it has had none."""
     attempts = state.history.runs[id].attempts
     return attempts[-1].fingerprint if attempts else None

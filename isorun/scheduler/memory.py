@@ -18,11 +18,14 @@ EMPTY_PROFILE = MemoryProfile()
 
 
 class MemoryProfiles:
+    """What has been learnt about the memory that each group of similar runs needs."""
+
     def __init__(self, history: SweepHistory) -> None:
         self._history = history
         self._groups: dict[tuple[Experiment, str], str] = {}
 
     def of(self, run: Run) -> MemoryProfile:
+        """Returns what is known about the memory that this run's group needs."""
         known = self._history.profiles
         return known.get(self._group_id(run), EMPTY_PROFILE) if known else EMPTY_PROFILE
 
@@ -30,10 +33,12 @@ class MemoryProfiles:
         return self.of(run) != EMPTY_PROFILE
 
     def search_key(self, run: Run, hardware: str) -> SearchKey:
+        """Returns the key under which runs share one search for the batch size."""
         sizes = sizes_of(run)
         return self._group_id(run), f"{hardware}, dividing {sizes.total}" if sizes and sizes.total else hardware
 
     def search_result(self, run: Run, hardware: str) -> BatchSearchResult | None:
+        """Returns the batch size that was found for this run's group on this hardware, if there was a search."""
         results = self.of(run).batch_searches
         return results.get(self.search_key(run, hardware)[1]) if results else None
 
@@ -76,6 +81,7 @@ class MemoryProfiles:
         return self.update(run, structs.replace(profile, batch_searches=profile.batch_searches | {key[1]: result}))
 
     def update(self, run: Run, profile: MemoryProfile) -> Iterator[ProfileUpdated]:
+        """Yields the journal entry that gives this run's group a new profile, if it differs from the old one."""
         if profile != self.of(run):
             yield ProfileUpdated(group=self._group_id(run), profile=profile)
 

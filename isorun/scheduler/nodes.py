@@ -43,6 +43,7 @@ class LeaseState:
         self._granted: set[str] = set()
 
     def cover(self, gpus: list[Gpu]) -> bool:
+        """Returns whether the node has leased all of these GPUs."""
         return all(gpu.uuid in self._granted for gpu in gpus)
 
     def ask_for(self, uuids: list[str], now: float) -> LeaseGpus | None:
@@ -55,6 +56,7 @@ class LeaseState:
         return self._asked
 
     def take_answer(self, answer: GpuStatuses) -> None:
+        """Notes which GPUs the node says that it has leased."""
         if answer.lease_serial == self._asked.serial:  # an older answer may name a GPU that we have given up since
             self._granted = set(answer.leased)
             self.answer_due = math.inf
@@ -77,6 +79,8 @@ class GpuHealth(Struct):
 
 
 class NodeState:
+    """One node as the scheduler sees it: its GPUs, its runs and its leases."""
+
     def __init__(self, joined: NodeJoined, sweep: Sweep, health: dict[str, GpuHealth]) -> None:
         self.id = joined.node
         self.ready = joined.ready
@@ -121,6 +125,7 @@ class NodeState:
         return self._machine
 
     def place_of(self, gpus: list[Gpu]) -> Place:
+        """Returns this node and these GPUs, in the form that messages to the user take."""
         return Place(self.name if self.is_remote else None, [gpu.index for gpu in gpus])
 
     def offer(self, waiting: Sequence[ResourceRequest], elsewhere: frozenset[ResourceRequest]) -> NodeOffer:
@@ -155,6 +160,7 @@ class NodeState:
         return offer.why_not
 
     def could_run(self, request: ResourceRequest) -> bool:
+        """Returns whether this node has the GPUs for a request, once the runs on them have ended."""
         return fitting.has_gpus_for(request, self.machine)
 
     def _slots(self) -> list[GpuSlot]:
@@ -177,6 +183,8 @@ class NodeState:
 
 
 class NodePool:
+    """All of a sweep's nodes, and the health of their GPUs."""
+
     def __init__(self, sweep: Sweep) -> None:
         self.by_id: dict[int, NodeState] = {}
         self.gpus_promised: int | None = None  # GPUs on each node, if nodes are requested only once there is work
@@ -189,6 +197,7 @@ class NodePool:
 
     @property
     def usable(self) -> list[NodeState]:
+        """Returns the nodes that still take new runs."""
         return [node for node in self.by_id.values() if not node.leaving]
 
     def is_receiving(self, node: NodeState) -> bool:
@@ -205,13 +214,16 @@ class NodePool:
             node.clear_cache()
 
     def why_stranded(self) -> str:
+        """Returns the error text for waiting runs that no remaining GPU can take."""
         found = ((node, why) for node in self.usable for why in fitting.why_out_of_use(node.machine))
         reasons = [f"{node.name}'s {why}" if node.is_remote else why for node, why in found]
         return f"no GPU is left for the waiting runs: {', '.join(reasons[:8]) or 'theirs are gone'}. Check `nvidia-smi`"
 
     def gpu_sizes(self, request: ResourceRequest) -> list[int]:
+        """Returns the GPU memory sizes that a run with this request could get on any node."""
         return sorted({size for node in self.usable for size in fitting.gpu_sizes(request, node.machine)})
 
     def requests_for(self, experiments: Iterable[Experiment]) -> feasibility.Requests:
+        """Returns each experiment's resource request. Raises an error if no node can meet one."""
         nodes = [node.ready for node in self.usable]
         return feasibility.checked_requests(self._sweep, experiments, nodes, self.gpus_promised)

@@ -101,6 +101,7 @@ def _cancel_run(state: SweepState, id: str) -> Actions:
 
 
 def cancel_call(state: SweepState, call: Call) -> Actions:
+    """Cancels the runs of one `isorun run` or `isorun stop`, and ends its searches."""
     for identity in call.open_ended - state.history.cancelled_experiments:
         yield ExperimentCancelled(experiment=identity)
     for id, run in list(state.history.runs.items()):
@@ -125,10 +126,12 @@ def _new_agenda(state: SweepState, sweep: Sweep, selection: Selection) -> Agenda
 
 
 def _waiting(state: SweepState) -> dict[str, RunState]:
+    """Returns the states of the runs that have not reached a node, by id."""
     return state.runs.of_type(Queued, BackingOff, AwaitingBatchSize, HeldBack, AwaitingParents, Starting)
 
 
 def _switch_to_agenda(state: SweepState, agenda: Agenda, *, keeps_held_back: bool) -> Actions:
+    """Replaces the list of runs, as after an edit of the file, and queues the waiting runs anew."""
     listed = agenda.in_order()
     news = agenda.advance()
     state.agenda = agenda

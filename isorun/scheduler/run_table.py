@@ -12,6 +12,8 @@ State = TypeVar("State", bound=RunState)
 
 
 class RunTable:
+    """The state of every run, with the queue and the counts that follow from those states."""
+
     def __init__(self, nodes: dict[int, NodeState]) -> None:
         self.states: dict[str, RunState] = {}
         self.queue = RunQueue()
@@ -25,6 +27,7 @@ class RunTable:
         return {id: state for kind in types for id, state in self._by_type[kind].items()}  # type: ignore[misc]
 
     def count(self, *types: type[RunState]) -> int:
+        """Returns how many runs are in these states."""
         return sum(len(self._by_type[kind]) for kind in types)
 
     def move(self, id: str, new: RunState | None) -> None:

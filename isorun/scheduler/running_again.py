@@ -67,6 +67,8 @@ def _resumed_experiments(agenda: Agenda, history: SweepHistory, proposal: RunsPr
 
 
 def _due_runs(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> list[Run]:
+    """Returns the runs to do at this start: those that have not ended, and those that are to be repeated."""
+
     def is_due(run: Run) -> bool:
         if proposal.start_over or not agenda.has_ended(run):
             return True
@@ -80,6 +82,7 @@ def _due_runs(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> 
 
 
 def _reset_runs(state: SweepState, agenda: Agenda, runs: list[Run], start_over: StartOver) -> Actions:
+    """Yields the journal entries by which `--fresh` starts these runs, and those after them, over."""
     history = state.history
     ids = []
     for run in runs:

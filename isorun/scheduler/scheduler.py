@@ -36,6 +36,8 @@ from isorun.scheduler.sweep_state import SweepState
 
 
 class Scheduler:
+    """Makes all of a sweep's decisions. It does no input or output itself."""
+
     def __init__(self, sweep: Sweep, history: SweepHistory, deadline: Deadline) -> None:
         self.state = SweepState(sweep, history, deadline)
 
@@ -113,6 +115,7 @@ def _dispatch(state: SweepState, event: events.Event) -> Actions:
 
 
 def _on_report(state: SweepState, node: NodeState, report: events.NodeReported) -> Actions:
+    """Passes a node's message to the function that handles its kind."""
     match message := report.message:
         case Progress() if message.run_id in node.runs:
             yield from ending.follow_progress(state, node, message)

@@ -120,6 +120,7 @@ def _has_waiting_run(state: SweepState, progress: SearchProgress) -> bool:
 
 
 def _has_room(state: SweepState, request: ResourceRequest) -> bool:
+    """Returns whether a new run with this request could start without waiting behind the queued ones."""
     waiting, _ = sharing.whose_turn(state, state.runs.queue.requests())
     nodes = state.nodes.usable
     # With an empty queue, propose even if the run cannot start yet: only a queued run makes the backend ask for a node,
@@ -131,6 +132,7 @@ def _has_room(state: SweepState, request: ResourceRequest) -> bool:
 
 
 def _stands_idle(node: NodeState, request: ResourceRequest) -> bool:
+    """Returns whether a node has no runs, or has a free GPU that this request could use."""
     machine = node.machine
     has_idle_gpu = bool(request.gpus) and any(not slot.runs and request.allows(slot.gpu) for slot in machine.slots)
     return not machine.running or (has_idle_gpu and len(machine.running) != machine.parallel)

@@ -23,6 +23,8 @@ _CURE = 'save that file under {run_dir}, or set `cwd: "{run_dir}"`'
 
 
 class Review(NamedTuple):
+    """What follows from an attempt's use of shared files: its verdict, warnings and journal entries."""
+
     verdict: Verdict
     warnings: list[AttemptWarning]
     entries: list[FileShared | SharingEnded]
@@ -117,6 +119,7 @@ def _reasons_to_wait(history: SweepHistory, run: Run, others: Sequence[Run]) -> 
 
 
 def _times_discarded(run: RunHistory) -> int:
+    """Returns how many of a run's attempts were thrown away for reading another run's file."""
     return sum(bool(attempt.end and attempt.end.verdict.is_discarded) for attempt in run.round)
 
 
@@ -125,6 +128,7 @@ def _names_of_attempts(run: RunHistory) -> list[str]:
 
 
 def _clash_is_possible(history: SweepHistory, clash: Clash) -> bool:
+    """Returns False if the other run had ended by then, and so cannot have been writing the file."""
     at = clash.unless_ended_by
     other = history.runs.get(clash.other_run or "")
     if at is None or not other:
@@ -134,6 +138,7 @@ def _clash_is_possible(history: SweepHistory, clash: Clash) -> bool:
 
 
 def _entry_for(history: SweepHistory, run: RunHistory, finding: Clash | Overwrite) -> FileShared:
+    """Returns the journal entry which records that runs share a file, and which must take turns for it."""
     family = family_of(finding.path)
     if isinstance(finding, Overwrite) and not finding.is_read_back:
         return FileShared(family=family, experiments=[])
@@ -149,6 +154,7 @@ def _changes_who_takes_turns(history: SweepHistory, entry: FileShared) -> bool:
 
 
 def _discarding_verdict(run: RunHistory, clash: Clash, verdict: Verdict) -> Verdict:
+    """Returns the verdict for an attempt that read another run's file: it is repeated, or it fails."""
     if verdict.status == "cancelled":
         return Verdict("cancelled", is_discarded=True)
     other = _name_of(clash.other_run, run)

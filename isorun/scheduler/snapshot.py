@@ -12,6 +12,8 @@ from isorun.scheduler.sweep_state import SweepState
 
 
 class RunningRow(Struct, frozen=True):
+    """One running attempt in the live view."""
+
     label: str
     is_probe: bool
     place: Place
@@ -22,6 +24,8 @@ class RunningRow(Struct, frozen=True):
 
 
 class NodeRow(Struct, frozen=True):
+    """One node in the live view."""
+
     name: str | None  # None for this machine
     job: str | None
     slots: list[GpuSlot]
@@ -35,6 +39,8 @@ class BestRun(Struct, frozen=True):
 
 
 class StatusSnapshot(Struct, frozen=True):
+    """All that the live view and `isorun status` show."""
+
     nodes: list[NodeRow]
     running: list[RunningRow]
     ended: dict[str, int]  # the number of ended runs, by status

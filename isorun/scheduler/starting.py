@@ -28,6 +28,7 @@ from isorun.study.code_versions import metrics_files
 
 
 def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actions:
+    """Gives GPUs to as many waiting runs as fit, and tells the user why the others wait."""
     offers: dict[NodeState, NodeOffer] = {}
     turn_waits: list[WaitReason] = []
     if not state.shutdown.has_begun:
@@ -61,6 +62,7 @@ def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actio
 
 
 def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
+    """Records that an attempt starts, and sends it to its node, now that the driver has built its order."""
     plan = prepared.plan
     run = prepared.plan.run
     starting = state.runs.states.get(run.id)
@@ -106,6 +108,7 @@ def start_prepared(state: SweepState, prepared: AttemptPrepared) -> Actions:
 
 
 def _offers_by_node(state: SweepState, waiting: list[ResourceRequest]) -> dict[NodeState, NodeOffer]:
+    """Returns, for each node, which waiting run could start there now."""
     nodes = state.nodes.usable
     elsewhere = multi_node.waiting_elsewhere(
         state.runs.queue.counts(), nodes, lambda request, node: node.runs_ahead(request)
@@ -163,6 +166,7 @@ def _queued_state(state: SweepState, run: Run) -> Queued:
 
 
 def _request_now(state: SweepState, run: Run, queued: Queued) -> ResourceRequest:
+    """Returns the resources that a queued run needs, by what is known now about its memory and files."""
     request = state.requests[run.experiment]
     profile = state.profiles.of(run)
     settings = state.history.runs[run.id].settings
@@ -207,6 +211,7 @@ def _needs_batch_size_search(state: SweepState, run: Run, gpus: list[Gpu]) -> bo
 def _plan_attempt(
     state: SweepState, run: Run, search: BatchProbing | None, node: NodeState, gpus: list[Gpu]
 ) -> AttemptPlan:
+    """Returns how to start a run's next attempt or probe: its folder, threads and memory settings."""
     sharers = state.max_runs_at_once(node) * min(node.ready.sharers, state.runs_in_all) * (run.experiment.ranks or 1)
     threads = max(1, node.ready.cores // sharers) if sharers > 1 else None
     history = state.history.runs[run.id]

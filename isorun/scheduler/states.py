@@ -41,6 +41,8 @@ class Assignment(Struct):
 
 
 class Queued(Struct, frozen=True, gc=False):
+    """The run waits for a GPU."""
+
     turn: Turn
     request: ResourceRequest
     search: BatchProbing | None = None  # its batch size search, if it waits between two probes
@@ -79,12 +81,16 @@ class Starting(Struct, frozen=True):
 
 
 class Probing(Struct, frozen=True):
+    """A few steps of the run are running, to see whether a batch size fits."""
+
     assignment: Assignment
     plan: AttemptPlan
     search: BatchProbing
 
 
 class Running(Struct, frozen=True):
+    """An attempt of the run is on a node."""
+
     assignment: Assignment
 
 

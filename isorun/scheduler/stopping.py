@@ -22,6 +22,7 @@ _ECHO_SECONDS = 0.3  # one Ctrl-C can arrive twice, from the terminal and from a
 
 
 def check_deadline(state: SweepState) -> Actions:
+    """Stops the runs as the time limit nears, and kills them once their grace is over."""
     if state.now >= state.shutdown.deadline.stop:
         yield from stop_as_asked(state, "time_limit")
     if state.now >= state.shutdown.deadline.kill:
@@ -54,6 +55,7 @@ def take_signal(state: SweepState, received: SignalReceived) -> Actions:
 
 
 def fail(state: SweepState, error: SweepError) -> Actions:
+    """Stops the sweep because of an error. The first error is the one that is reported."""
     state.shutdown.error = state.shutdown.error or error
     return _stop(state, "error")
 

@@ -119,10 +119,12 @@ class SweepState:
 
     @property
     def in_progress(self) -> int:
+        """Returns how many runs have got their GPUs and have not been recorded as ended."""
         return self.runs.count(Starting, Probing, Running, Finishing, Lost)
 
     @property
     def waiting(self) -> int:
+        """Returns how many runs are waiting to start."""
         return self.runs.count(Queued, BackingOff, AwaitingBatchSize)
 
     @property

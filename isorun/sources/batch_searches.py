@@ -21,12 +21,16 @@ from isorun.sources.source import RunSource
 
 
 class BatchSearch(Struct):
+    """One search of `isorun find-batch`: the run that it probes, the kind of GPU, and the result."""
+
     run: Run  # the first run of its memory group
     hardware: str
     result: BatchSearchResult | None = None
 
 
 class BatchSearchSource(RunSource):
+    """Proposes the probes of `isorun find-batch`, and collects their results."""
+
     def __init__(self, runs: list[Run], mode: FindMode | None, state: SweepState) -> None:
         requests = state.nodes.requests_for(run.experiment for run in runs)
         seen = set()
@@ -65,6 +69,7 @@ class BatchSearchSource(RunSource):
         return not self._unproposed
 
     def hear(self, notice: Notice) -> None:
+        """Keeps the result when a search for a batch size has ended."""
         if isinstance(notice, BatchSearchEnded):
             self.searches[notice.run.id].result = notice.result
 

@@ -9,6 +9,8 @@ from isorun.scheduler.events import Event
 
 
 class RunSource(abc.ABC):
+    """Something that proposes runs to the scheduler, such as the sweep file or a search."""
+
     is_working = False  # True while it works on a proposal, so that the next poll should come soon
 
     @abc.abstractmethod

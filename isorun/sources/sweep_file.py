@@ -26,12 +26,16 @@ _SETTLE_SECONDS = 0.25  # a file that has just changed may still be being saved
 
 
 class WatchedFile(Struct, frozen=True):
+    """A sweep file, with the size and time that it had when it was last loaded."""
+
     path: str
     version: object  # the file's size and time, from before it was read
     takes_edits: bool = True  # if False, the file is read again only when an `isorun run` adds to it
 
 
 class SweepFileSource(RunSource):
+    """Loads the sweep file again while the sweep runs, after an edit or an `isorun run`."""
+
     def __init__(self, sweep: Sweep, only: Sequence[str], watched: WatchedFile, history: SweepHistory) -> None:
         self._sweep = sweep
         self._only = tuple(only)
@@ -108,6 +112,7 @@ class SweepFileSource(RunSource):
 
 
 def version_of(file: str) -> object:
+    """Returns a file's time, size and inode, which change when it is edited. None if it is gone."""
     try:
         status = os.stat(file)
     except OSError:
@@ -130,4 +135,5 @@ def check_selection(agenda: Agenda) -> None:
 
 
 def no_match(glob: str, names: set[str]) -> UsageError:
+    """Returns the error for an `--only` that selects no run."""
     return UsageError(f"--only {glob} matches no run{suggest(glob, names, '`isorun plan` lists them')}")

@@ -44,6 +44,7 @@ def finish_move(journal: Journal) -> None:
 
 
 def _code_of(runs: Sequence[RunHistory], history: SweepHistory) -> Iterator[Entry]:
+    """Yields the journal entries for the code and packages that these runs used."""
     attempts = [attempt for run in runs for attempt in run.attempts]
     code = {attempt.fingerprint for attempt in attempts}
     packages = {attempt.end.packages for attempt in attempts if attempt.end}
@@ -53,6 +54,7 @@ def _code_of(runs: Sequence[RunHistory], history: SweepHistory) -> Iterator[Entr
 
 
 def _entries_of(runs: Sequence[RunHistory]) -> Iterator[Entry]:
+    """Yields journal entries from which these runs can be read back."""
     for run in runs:
         yield run.plan
         for attempt in run.attempts:

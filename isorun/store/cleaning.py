@@ -14,6 +14,8 @@ _RUN_ID = re.compile(r"-([0-9a-f]{12})\b")  # a run's id, at the end of its fold
 
 
 class Deletable(NamedTuple):
+    """The files of one run that `isorun clean` could delete."""
+
     record: Record
     paths: list[str]  # each folder comes after its contents
     size: int

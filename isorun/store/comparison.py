@@ -50,6 +50,7 @@ class CodeComparison:
         return list(filter(None, [self._about_files(run, experiment), self._about_packages(run)]))
 
     def _about_files(self, run: RunHistory, experiment: Experiment | None) -> AttemptWarning | None:
+        """Returns the `code_changed` warning for a run, if other attempts or newer runs had other code."""
         history = self._history
         last = run.attempts[-1]
         version = _version_of(run)
@@ -71,6 +72,7 @@ class CodeComparison:
         return self._warning_if_entry_edited(last, experiment)
 
     def _about_packages(self, run: RunHistory) -> AttemptWarning | None:
+        """Returns the `environment_changed` warning for a run, if others had other package versions."""
         history = self._history
         kind: WarningKind = "environment_changed"
         ours = packages_of(history, run.attempts[-1])

@@ -44,6 +44,7 @@ class AttemptPaths(NamedTuple):
 
     @classmethod
     def of(cls, run_dir: str, number: int) -> "AttemptPaths":
+        """Returns the paths of the files of a run's attempt with this number."""
         return cls.beside(f"{LOGS}/{run_dir}.{number}.log")
 
     @classmethod
@@ -74,6 +75,7 @@ def unused_attempt_paths(output: Path, run_dir: str, first: int) -> tuple[int, A
 
 
 def function_path(function: PickledFunction) -> str:
+    """Returns where in the output folder a function that was passed from Python is saved."""
     return f"functions/{function.data_hash}.pickle"
 
 

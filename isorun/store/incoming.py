@@ -17,6 +17,7 @@ _KILL_SECONDS = 30.0
 
 
 def new_folder(output: Path) -> Path:
+    """Creates an empty folder, in which a run's folder is put together as it comes back from a node."""
     (folder := output / FOLDER / uuid.uuid4().hex).mkdir(parents=True)
     return folder
 

@@ -25,6 +25,7 @@ _HEADER = _encode_lines([Header(format=FORMAT)])
 
 
 def replay(folder: Path) -> SweepHistory:
+    """Reads an output folder's journal, and returns the sweep's history."""
     return JournalReader(folder).update()
 
 
@@ -62,6 +63,7 @@ class JournalReader:
         return self._history
 
     def _start_over(self) -> None:
+        """Forgets all that has been read, so that the journal is read again from its first line."""
         self.size = 0  # bytes in its complete lines
         self.header = b""  # empty if the first line is not a header
         self._history = SweepHistory()
@@ -110,6 +112,7 @@ class Journal:
             self.close = undo.pop_all().close
 
     def add(self, entry: Entry) -> None:
+        """Applies an entry to the history, and queues it to be written."""
         self.history.apply(entry)
         self.append(entry)
 
@@ -200,6 +203,7 @@ class Journal:
         return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
 
     def _unwritable(self, error: OSError) -> FatalError:
+        """Returns the error with which the sweep ends when the journal cannot be written."""
         return FatalError(f"{self._path} cannot be written: {describe_os_error(error)}")
 
 

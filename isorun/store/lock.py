@@ -25,11 +25,14 @@ _PATIENCE_SECONDS = 0.3  # retry for this long, since `live_holder` takes the fl
 
 
 class LockHolder(msgspec.Struct, frozen=True):
+    """The process that is running the sweep in an output folder."""
+
     host: str
     pid: int
 
 
 def live_holder(folder: Path) -> LockHolder | None:
+    """Returns the process that is running the sweep in this folder, or None if there is none."""
     try:
         with (folder / NAME).open("rb") as file:
             return _living_holder(file.fileno(), _try_flock(file.fileno(), fcntl.LOCK_SH))
@@ -64,6 +67,7 @@ def _read_holder(fd: int) -> LockHolder | None:
 
 
 def _living_holder(fd: int, got_flock: bool | None) -> LockHolder | None:
+    """Returns the process that the lock file names, if that still seems to be running."""
     holder = _read_holder(fd)
     if got_flock is False or holder is None:
         return holder
@@ -74,6 +78,8 @@ def _living_holder(fd: int, got_flock: bool | None) -> LockHolder | None:
 
 
 class Lock:
+    """The lock that lets only one sweep at a time use an output folder."""
+
     def __init__(self, folder: Path) -> None:
         self.lost = False
         self._path = folder / NAME
@@ -137,5 +143,6 @@ class Lock:
             os.dup2(fd, self._fd, inheritable=False)
 
     def _beat(self) -> None:
+        """Renews the lock at intervals, so that other hosts can see that its holder is alive."""
         while not self._released.wait(HEARTBEAT_SECONDS) and self.check():
             pass

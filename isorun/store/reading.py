@@ -56,6 +56,7 @@ class SweepReader:
             run.attempts[-1].metrics_so_far = metrics.attempts[-1].summary()
 
     def files(self, run: RunHistory) -> RunFiles:
+        """Returns a reader for a run's metrics files."""
         return self._files.get(run.plan.id) or self._files_of(run, {})
 
     def _files_of(self, run: RunHistory, patterns: dict[str, str]) -> RunFiles:

@@ -19,6 +19,8 @@ _KEPT_SECONDS = 7 * 86400
 
 
 class RecentSweep(msgspec.Struct, frozen=True):
+    """A sweep that was started on this machine, which `isorun status` lists."""
+
     file: str | None
     output: str
 
@@ -58,6 +60,7 @@ def _folder() -> Path:
 
 
 def _saved_notes() -> Iterator[tuple[Path, RecentSweep]]:
+    """Yields each file that records a started sweep, with that sweep."""
     for path in _folder().glob("*.json"):
         with contextlib.suppress(OSError, msgspec.DecodeError):
             yield path, msgspec.json.decode(path.read_bytes(), type=RecentSweep)

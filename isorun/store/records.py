@@ -33,6 +33,8 @@ class RunWarning:
 
 @dataclass(frozen=True, slots=True)
 class CodeVersion:
+    """Which code an attempt ran."""
+
     commit: str | None
     dirty: bool | None
     entry_hash: str | None
@@ -41,6 +43,8 @@ class CodeVersion:
 
 @dataclass(frozen=True, slots=True)
 class StopPoint:
+    """Where early stopping ended a run, and the leading run that it was compared with."""
+
     report: int
     best: float | None
     leader: str | None
@@ -50,6 +54,8 @@ class StopPoint:
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    """One attempt of a run, as its record shows it."""
+
     status: Status
     oom: OomKind | None
     params: Params
@@ -226,6 +232,7 @@ class Results:
         return {run.plan.id: rank for run, rank in self.ranking.of_runs(self.in_file_order(ids))}
 
     def ranked(self, records: Iterable[Record]) -> list[Record]:
+        """Returns the records in the order of the ranking, the best first."""
         by_id = {record.id: record for record in records}
         return [by_id[id] for id in self.ranks(by_id.values())]
 
@@ -258,6 +265,7 @@ class Results:
         return bool(self._outcome(self.by_id[record.id]).diverged)
 
     def reports_of(self, record: Record) -> int:
+        """Returns how many values of the objective a run has reported."""
         return self._outcome(self.by_id[record.id]).curve.count
 
     def search_label(self, id: str) -> str | None:
@@ -304,6 +312,7 @@ class Results:
         return self.ranking.outcome(run)
 
     def _doubt_about_parent(self, run: RunHistory) -> AttemptWarning | None:
+        """Returns the `superseded` or `parent_cleaned` warning for a stage's run, if either applies."""
         id = run.plan.id
         if id in self.sweep_history.superseded and id not in self._in_file:
             return doubts.SUPERSEDED

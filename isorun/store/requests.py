@@ -21,6 +21,8 @@ _PATIENCE_SECONDS = 120  # NFS may take a minute to show a new file
 
 
 class Request(msgspec.Struct, frozen=True):
+    """What another command, such as `isorun stop`, asks of a running sweep."""
+
     to: lock.LockHolder  # the sweep that it is meant for, so that a later one does not obey it
     what: Literal["interrupt", "drain", "cancel", "delete", "join"]
     call: Call = Call()  # the `isorun run` call to cancel or to add
@@ -28,6 +30,8 @@ class Request(msgspec.Struct, frozen=True):
 
 
 class Answer(msgspec.Struct, frozen=True):
+    """A running sweep's answer to a `Request`."""
+
     # "later": this sweep cannot take the runs, so they wait for it to end.
     outcome: Literal["done", "refused", "failed", "later"] = "done"
     text: str = ""

@@ -30,6 +30,8 @@ from isorun.worker.queue import encode
 
 
 class Answer(Struct):
+    """The journal entries from reading one run's metrics again, or the error."""
+
     run_id: str
     attempts: int
     entries: list[Entry]
@@ -37,6 +39,8 @@ class Answer(Struct):
 
 
 class RunFiles:
+    """Reads a run's metrics from its files, and applies edited patterns to its logs."""
+
     def __init__(self, output: Path, outdated: OutdatedRun) -> None:
         self._output = output
         self._outdated = outdated
@@ -113,6 +117,7 @@ class RunFiles:
         return [*found, CurveSummarized(id=self._run.plan.id, curve=curve)]
 
     def _log_reread(self, path: str, attempt: AttemptHistory, metrics: MetricSummary, matched: set[str]) -> LogReread:
+        """Returns the journal entry with an attempt's metrics and warnings from a new reading of its log."""
         assert attempt.end
         if progress := self._progress.get(path):
             progress.matched |= matched

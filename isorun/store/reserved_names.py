@@ -32,6 +32,7 @@ def check(sweep: Sweep) -> None:
 
 
 def _holds_something_else(path: Path, start: bytes) -> bool:
+    """Returns whether the path holds a folder, or a file that does not begin as isorun's own would."""
     try:
         with path.open("rb") as file:
             return not start.startswith(file.read(len(start)).rstrip(b"\0"))  # a crash can leave it empty, or zeros

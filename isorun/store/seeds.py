@@ -12,6 +12,8 @@ from isorun.study.ranking import RankedSetting
 
 
 class MeanAndDeviation(NamedTuple):
+    """A value's mean and standard deviation over seeds, with how many seeds had it and lacked it."""
+
     mean: float
     deviation: float | None  # the sample standard deviation; None for a single value
     averaged: int
@@ -32,9 +34,11 @@ class SeedGroup(NamedTuple):
 
     @property
     def objective(self) -> MeanAndDeviation | None:
+        """Returns the objective's mean and deviation over the finished seeds."""
         return spread_of(record.objective for record in self.finished)
 
     def metric(self, name: str, results: Results) -> MeanAndDeviation | None:
+        """Returns a metric's mean and deviation over the finished seeds."""
         return spread_of(number(results.shown_metrics(record).get(name)) for record in self.finished)
 
 

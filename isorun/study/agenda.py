@@ -25,6 +25,8 @@ from isorun.study.standings import RunningCurves, Standings
 
 
 class Agenda:
+    """The runs of a sweep: those that the file lists, and those that searches, stages and races have made."""
+
     def __init__(
         self,
         sweep: Sweep,
@@ -75,15 +77,19 @@ class Agenda:
         return self.selection.picks_run(run, progress.search.label if progress else None)
 
     def picked_runs(self) -> list[Run]:
+        """Returns the runs that `--only` selects, in order."""
         return list(filter(self.is_picked, self.in_order()))
 
     def picked_searches(self) -> list[SearchProgress]:
+        """Returns the searches that `--only` selects."""
         return [progress for progress in self.searches.values() if self.selection.picks_search(progress.search)]
 
     def picked_stages(self) -> list[Stage]:
+        """Returns the stages that `--only` selects."""
         return [stage for stage in self.sweep.stages if self.selection.picks_name(stage.experiment.name)]
 
     def waiting_stages(self) -> list[Stage]:
+        """Returns the selected stages that could still get more parent runs."""
         return list(filter(self.stages.waits, self.picked_stages()))
 
     def stages_without_parents(self) -> list[Stage]:
@@ -116,12 +122,15 @@ class Agenda:
         return self.stages.waits_for_top_to_choose(run.experiment) or self.cleaned_ancestor(run) is not None
 
     def cleaned_ancestor(self, run: Run) -> str | None:
+        """Returns the id of an earlier stage's run whose files this run needs, if `isorun clean` deleted them."""
         return stages.cleaned_ancestor(run.experiment, run.params, run.parent, self._history)
 
     def lacks_files(self, search: Search) -> bool:
+        """Returns whether `isorun clean` has deleted files of an earlier stage that this search needs."""
         return stages.cleaned_ancestor(search.experiment, search.fixed, search.parent, self._history) is not None
 
     def is_outdated(self, run: Run) -> bool:
+        """Returns whether a run's metrics must be read again, since the objective or a pattern was edited."""
         known = self._history.runs.get(run.id)
         return bool(known and is_outdated(self._history, known, run.experiment.patterns, self.sweep.objective))
 
@@ -147,12 +156,14 @@ class Agenda:
             self._changed[id] = None
 
     def add_proposal(self, progress: SearchProgress, proposed: SettingProposed) -> None:
+        """Adds the runs of a setting that a search has just proposed."""
         progress.untried -= 1
         number = len(self._history.proposals[proposed.experiment, proposed.parent])
         self._add_setting(progress, proposed.params, number)
         self.update_search(progress)
 
     def add_seeds(self, entrant: Entrant, count: int) -> None:
+        """Adds runs to a setting in a race, so that it has `count` seeds."""
         self.news.append(SeedsRaised(first=entrant.runs[0].id, count=count))
         self._add_more_seeds(entrant.last_usual, list(map(entrant.run_with, range(len(entrant.runs), count))))
 
@@ -210,9 +221,11 @@ class Agenda:
             self.add_run(run, (*self.order[last_required.id], run.params["seed"]))
 
     def _is_settled(self, run: Run) -> bool:
+        """Returns whether a run has ended, and its metrics are up to date."""
         return self.has_ended(run) and not self.is_outdated(run)
 
     def _update_run(self, run: Run) -> None:
+        """Passes a run's new state to the ranking, and to the search, race and stages that depend on it."""
         self.standings.update(run)
         if run.experiment.race:
             self.races.update_run(run.id, is_settled=self._is_settled(run))
@@ -223,6 +236,7 @@ class Agenda:
         self.stages.update_run(run)
 
     def _update_in_search(self, run: Run, progress: SearchProgress) -> None:
+        """Notes whether a search's run has ended, and whether it has reached the search's `target`."""
         if self.has_ended(run):
             progress.unfinished.discard(run.id)
         else:

@@ -54,6 +54,8 @@ def rank_of(point: Point) -> int | None:
 
 
 class AttemptMetrics:
+    """The metrics of one attempt, built up from the lines of its metrics file."""
+
     def __init__(self, curves: Collection[str] = (), params: Container[str] = ()) -> None:
         """Keeps every value of the metrics in `curves`, and the last, lowest and highest of the rest.
 
@@ -103,6 +105,7 @@ class AttemptMetrics:
         return [self._series[owner], *filter(None, finals)]
 
     def origin_of(self, series: Series) -> Origin:
+        """Returns the source and the logged name that a series of values came from."""
         return next(origin for origin, known in self._series.items() if known is series)
 
     def origins(self) -> dict[str, list[Origin]]:
@@ -215,6 +218,7 @@ class AttemptMetrics:
         return {name: found for name, found in origins.items() if found}
 
     def _has_tally(self, source: str, tag: str) -> bool:
+        """Returns whether the last, lowest and highest value of this metric are being kept."""
         return any(its_source == source and tag in stream.tallies for (its_source, _), stream in self._streams.items())
 
     def _tally(self, origin: Origin) -> "_Tally":

@@ -31,6 +31,8 @@ _MISSING: Any = object()
 
 
 class BestPoint(NamedTuple):
+    """The other metrics' values at the epoch or step where the objective was best."""
+
     values: dict[str, Any]
     elsewhere: set[str]  # metrics that have values only at other positions
 
@@ -83,6 +85,8 @@ def find_best_point(
 
 
 class _Finder:
+    """Matches each metric's values to the objective's best report, by counters or by their order."""
+
     def __init__(self, attempt: AttemptMetrics, best: Value, point: Point, *, ran_to_end: bool) -> None:
         self._keys_of_best = point.keys() | NOT_METRICS
         self._series = best.piece.series
@@ -119,6 +123,7 @@ class _Finder:
     def _note_value(
         self, seen: _Sightings, value: Any, position: Position, row: int, point: Point, *, is_own_stream: bool
     ) -> None:
+        """Notes where one value of a metric was logged, in relation to the best report."""
         seen.count += 1
         if seen.count == self._report:
             seen.same_number = value
@@ -137,6 +142,7 @@ class _Finder:
             self._note_gap(seen, value, self._series.reports_before(bisect.bisect_left(self._series.rows, row)))
 
     def _note_gap(self, seen: _Sightings, value: Any, gap: int) -> None:
+        """Notes that a metric had a value between the objective's reports number `gap` and `gap + 1`."""
         if gap == self._report - 1:
             seen.before = value
         elif gap == self._report and seen.after is _MISSING:

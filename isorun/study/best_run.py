@@ -12,6 +12,8 @@ from isorun.study.standings import Standings
 
 
 class BestRun:
+    """Keeps track of the sweep's best run so far, for the live view."""
+
     def __init__(
         self, sweep: Sweep, history: SweepHistory, standings: Standings, order: Mapping[str, tuple[int, ...]]
     ) -> None:
@@ -28,6 +30,7 @@ class BestRun:
             self._tables = list(dict.fromkeys(experiment.name for experiment in experiments))
 
     def reconsider(self, run: Run) -> None:
+        """Marks a run whose result has changed, so that the next `find` looks at it."""
         self._contenders[run.name if self._sweep.stages else ""].add(run.id)
 
     def find(self) -> tuple[float, str] | None:

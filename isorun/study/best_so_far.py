@@ -23,6 +23,7 @@ class BestSoFar:
         return self.sign * self.improvements[-1][1] if self.improvements else math.inf
 
     def best_after(self, report: int) -> float | None:
+        """Returns the best value among the first `report` reports, or None if there is none."""
         known = bisect.bisect_right(self.improvements, (report, math.inf))
         return self.improvements[known - 1][1] if known else None
 

@@ -80,4 +80,5 @@ class Choice(NamedTuple):
 
 
 def parents_in(best: list[list[str]], stage: Stage) -> list[str]:
+    """Returns the ids of the runs of the best settings, as many as a stage's `top` takes."""
     return [id for setting in best[: stage.after.top] for id in setting]

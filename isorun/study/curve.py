@@ -15,6 +15,8 @@ from isorun.study.series import Series, compare
 
 
 class Value(NamedTuple):
+    """One value on a curve, with the number of its report and where it is stored."""
+
     report: int  # numbered from 1. Several ranks may give several values for one report
     value: float
     piece: Piece
@@ -22,6 +24,8 @@ class Value(NamedTuple):
 
 
 class Curve:
+    """A metric's values over all of a run's attempts, without the parts that a resumed attempt repeated."""
+
     def __init__(self, attempts: Sequence[AttemptMetrics], files: Sequence[MetricsFile], name: str | None) -> None:
         self.pieces: list[Piece] = []
         # Final results, such as a returned value. They can rank the run, but are not steps of the curve.
@@ -35,6 +39,7 @@ class Curve:
 
     @property
     def count(self) -> int:
+        """Returns how many reports the curve has."""
         return sum(piece.reports for piece in self.pieces)
 
     def values(self, skipped: int = 0) -> Iterator[Value]:
@@ -55,6 +60,7 @@ class Curve:
             reports += piece.reports
 
     def final_values(self) -> Iterator[Value]:
+        """Yields the values that count but are no part of the curve, such as one that a function returned."""
         for piece in self.finals:
             if self._files[piece.attempt].ran_final_code and piece.series.is_number(piece.stop - 1):
                 yield Value(self.count, piece.series.values[piece.stop - 1], piece, piece.stop - 1)

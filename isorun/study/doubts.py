@@ -86,6 +86,7 @@ def _restarted(run: RunHistory, outcome: Outcome, objective: Objective | None) -
 
 
 def _cure_for_restart(checkpoint: Checkpoint | None, before: Checkpoint | None) -> str:
+    """Returns what to do so that a run resumes, and does not start over."""
     if not checkpoint and before and before.is_passed:
         return f"{before.path} could not be loaded, so keep more than one checkpoint"
     if not checkpoint:
@@ -96,6 +97,7 @@ def _cure_for_restart(checkpoint: Checkpoint | None, before: Checkpoint | None) 
 
 
 def _inexact_resume(attempts: Sequence[AttemptHistory], objective: Objective | None) -> Iterator[AttemptWarning]:
+    """Returns a warning if resuming has probably changed this run's result."""
     for at, attempt in enumerate(attempts):
         had_other_batch = any(earlier.start.changes != attempt.start.changes for earlier in attempts[:at])
         if "resumed_mid_epoch" in attempt.metrics.notes and had_other_batch:
@@ -109,11 +111,13 @@ def _inexact_resume(attempts: Sequence[AttemptHistory], objective: Objective | N
 
 
 def parent_cleaned(ancestor: RunPlanned) -> AttemptWarning:
+    """Returns the warning for a run that needs files which `isorun clean` has deleted."""
     fix = f"to make them again, sweep once with --fresh --only {ancestor.id[:8]}"
     return AttemptWarning("parent_cleaned", f"it needs files of {ancestor.label} that `isorun clean` deleted; {fix}")
 
 
 def missing_objective(objective: Objective, logged: Any) -> AttemptWarning:
+    """Returns the warning for a run whose objective is missing, or is not a number."""
     if logged is None:
         text = f"it logged no `{objective.metric}`, as other runs did, and is not ranked; see its log"
     else:

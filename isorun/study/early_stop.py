@@ -10,6 +10,8 @@ from isorun.study.window import MovingMean
 
 
 class Leader(NamedTuple):
+    """The best run so far, with which the `behind` rule compares the others."""
+
     id: str
     curve: BestSoFar
     score: float  # the value by which it ranks. Under `at: last` or `mean` that is worse than its best value

@@ -13,6 +13,8 @@ from isorun.study.ranking import RankedSetting, Ranking
 
 
 class Sample(NamedTuple):
+    """One setting's results over its seeds, as a statistical comparison uses them."""
+
     values: Values  # the objective by seed. Empty if the seeds have no effect
     runs: int
     mean: float | None
@@ -29,6 +31,8 @@ class Sample(NamedTuple):
 
 
 class Evidence:
+    """Decides which seeds of a setting count as independent evidence for a verdict."""
+
     def __init__(self, history: SweepHistory, ranking: Ranking) -> None:
         self._history = history
         self._ranking = ranking

@@ -32,6 +32,7 @@ class Difference(NamedTuple):
         return self.mean - reach, self.mean + reach
 
     def seeds_needed(self, risk: float, sign: int, margin: float | None) -> int | None:
+        """Returns about how many seeds would decide this comparison, or None if it would take too many."""
         count = self.seeds + 1
         while count <= _MAX_SEEDS and verdict_of(self.interval(risk, count), sign, margin) == "undecided":
             count += 1 + count // 20
@@ -82,6 +83,7 @@ def verdict_of(interval: tuple[float, float], sign: int, margin: float | None) -
 
 @functools.lru_cache(maxsize=4096)
 def _t_quantile(freedom: int, tail: float) -> float:
+    """Returns the value that Student's t exceeds with probability `tail`."""
     from scipy.special import stdtrit  # only here, since it is slow to import
 
     return -float(stdtrit(freedom, tail))

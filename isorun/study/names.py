@@ -32,6 +32,8 @@ _HELD_OUT = re.compile(r"(?i)(^|[^a-z])(val|test|eval|dev)")
 
 
 class Origin(NamedTuple):
+    """Where a metric's values come from: a source, such as W&B, and the name used there."""
+
     source: str
     tag: str  # what that source calls the metric
 

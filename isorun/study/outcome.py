@@ -14,6 +14,8 @@ _SHOWS_DIVERGENCE = re.compile(r"(?i)(^|[^a-z])loss(_epoch|_step)?$|^loss/|grad(
 
 
 class Outcome(NamedTuple):
+    """A run's objective value, with what could rank it lower: divergence or a missed requirement."""
+
     curve: CurveSummary
     value: float | None  # the objective's best, last or mean value, as `at` says
     diverged: str | None  # the name of the metric that became NaN or infinite, if any
@@ -22,6 +24,7 @@ class Outcome(NamedTuple):
 
     @property
     def is_sound(self) -> bool:
+        """Returns whether the run has a finite objective, and did not diverge."""
         return self.value is not None and math.isfinite(self.value) and not self.diverged
 
 
@@ -96,6 +99,7 @@ def counted_attempts(run: RunHistory, curve: CurveSummary) -> list[AttemptHistor
 
 
 def is_for(curve: CurveSummary, objective: Objective | None) -> bool:
+    """Returns whether a saved summary of a curve was made for this objective."""
     return objective is None or (curve.metric, curve.goal, curve.window) == (
         objective.metric,
         objective.goal,

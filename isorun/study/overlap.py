@@ -25,6 +25,7 @@ class Piece(NamedTuple):
 
     @property
     def reports(self) -> int:
+        """Returns how many reports this part of a curve holds."""
         return self.series.reports_before(self.stop) - self.series.reports_before(self.start)
 
 
@@ -35,6 +36,8 @@ def cut_at(pieces: list[Piece], stop: int) -> list[Piece]:
 
 
 class Overlap:
+    """Finds the part of a curve that a resumed attempt has trained again."""
+
     def __init__(self, pieces: list[Piece], series: Series, *, has_other_batch: bool) -> None:
         """Lines up a later attempt's `series` with `pieces`, the curve so far."""
         self._pieces = pieces
@@ -97,6 +100,7 @@ class Overlap:
         return 1 if orders == [0, 1, 1] and not _is_evenly_spaced(series) else 0
 
     def _kept_by_position(self) -> list[Piece] | None:
+        """Returns the earlier parts of the curve up to the step that was resumed from, or None if unknown."""
         first = _first_with_position(self._series)
         resumed_at = self._series.position(max(first, self.start)) if first is not None else {}
         if compare(self._end, resumed_at, self.ignored) is None:

@@ -57,11 +57,14 @@ class Entrant:
         return self.runs[: rules.counts[0]][-1]
 
     def run_with(self, seed_number: int) -> Run:
+        """Returns this setting's run with the experiment's nth seed."""
         first = self.runs[0]
         return Run.of(first.experiment, first.params | {"seed": first.experiment.seeds[seed_number]}, first.parent)
 
 
 class Race:
+    """Gives more seeds to the settings that could still be the best, under `seeds: {min, max}`."""
+
     def __init__(self, name: str, rules: RaceRules, history: SweepHistory, ranking: Ranking) -> None:
         self.name = name
         self.rules = rules
@@ -76,6 +79,7 @@ class Race:
 
     @property
     def is_over(self) -> bool:
+        """Returns whether one setting is left, the seeds are used up, or the race was cancelled."""
         if self.entrants[0].runs[0].experiment.identity_hash in self._history.cancelled_experiments:
             return True
         return len(self._in) < 2 or self._look == len(self.rules.counts)
@@ -127,6 +131,7 @@ class Race:
         return min(with_room, key=lambda entrant: len(entrant.runs), default=None)
 
     def _start_over(self) -> None:
+        """Puts all settings back in the race, and goes back to its first comparison."""
         self._in = list(self.entrants)
         self._look = 0
         self._asked_for = 0

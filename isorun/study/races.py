@@ -11,6 +11,8 @@ from isorun.study.ranking import Ranking
 
 
 class Races:
+    """All of a sweep's races, that is, its experiments with `seeds: {min, max}`."""
+
     def __init__(self, history: SweepHistory, ranking: Ranking, *, has_stages: bool) -> None:
         self.all: dict[tuple[str, RaceRules], Race] = {}
         self._history = history
@@ -48,4 +50,5 @@ class Races:
             race.note(id, is_settled=is_settled)
 
     def holds_up(self, name: str) -> bool:
+        """Returns whether this experiment has a race that has not ended, which a stage after it must wait for."""
         return any(race.name == name and not race.is_over for race in self.all.values())

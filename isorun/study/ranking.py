@@ -165,17 +165,20 @@ class Ranking:
 
 
 def setting_key(experiment: str, params: Params, of_parent: str) -> str:
+    """Returns a key that runs share if they differ only in their seed."""
     described = canonical([experiment, without_seed(params), "seed" in params, of_parent])
     return hashlib.sha256(described.encode()).hexdigest()[:24]
 
 
 def _changed_batch(run: RunHistory) -> str | None:
+    """Returns the params that isorun changed, if a run trained with another effective batch, or else None."""
     if any(warning.kind == "batch_changed" for warning in doubts.about_batch(run)):
         return canonical(run.attempts[-1].start.changes)
     return None
 
 
 def _rounded(score: float) -> float:
+    """Rounds a score, so that values which differ only by floating-point error tie."""
     return float(f"{score:.{_DIGITS}g}")
 
 

@@ -12,6 +12,8 @@ _MAX_AT_ONCE = 20_000
 
 
 class CurveReporter:
+    """Works out which values of a running attempt's objective the sweep has not been sent yet."""
+
     def __init__(self, run_id: str, attempt: int) -> None:
         """`attempt` is the index of the one that is running."""
         self._run_id = run_id

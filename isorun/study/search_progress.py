@@ -16,6 +16,8 @@ _SETTINGS_BEFORE_ANY_PACE = 64
 
 
 class SearchProgress:
+    """The settings that one search has tried, and how many more it will propose."""
+
     def __init__(self, search: Search, number: int) -> None:
         """`number` tells searches apart in the order in which they were made."""
         self.search = search
@@ -104,6 +106,7 @@ class OpenSearches:
         self._counts_when_queued: dict[SearchProgress, tuple[int, int]] = {}
 
     def in_turn(self, experiment: Experiment) -> Iterator[SearchProgress]:
+        """Returns an experiment's searches that may propose, the one with the fewest settings first."""
         return (progress for _, _, progress in self._queues.get(experiment, ()))
 
     def update(self, progress: SearchProgress, *, may_propose: bool) -> None:

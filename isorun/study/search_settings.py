@@ -28,6 +28,7 @@ def setting_at(search: Search, positions: Sequence[float], given: Params | None 
 
 
 def matches(params: Params, partial: Params) -> bool:
+    """Returns whether the params have all the values that `partial` gives."""
     return all(comparable(params.get(name)) == comparable(value) for name, value in partial.items())
 
 
@@ -42,6 +43,7 @@ def runs_of(search: Search, setting: Params) -> list[Run]:
 
 
 def is_allowed(experiment: Experiment, excludes: Sequence[Params], params: Params) -> bool:
+    """Returns whether a run may have these params: no `exclude` matches them, and a batch size fits them."""
     if batch := experiment.batch:
         sizes = (params.get(name) for name in (batch.param, batch.accumulate or batch.param))
         if not all(type(size) is int for size in sizes) or not batch.allowed(params):
@@ -98,6 +100,7 @@ def _varying_names(experiment: Experiment, searched: Sequence[str]) -> set[str]:
 
 
 def fixed_part(params: Params, free: Container[str]) -> str:
+    """Returns the params that a search does not vary, as text that can be compared."""
     return canonical({name: value for name, value in params.items() if name not in free})
 
 

@@ -55,6 +55,7 @@ class Selection:
         return self.picks_name(search.experiment.name) or self.picks_name(search.label)
 
     def picks_name(self, name: str) -> bool:
+        """Returns whether `--only` selects an experiment or label of this name."""
         return not self.globs or any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self.globs)
 
     def first_unmatched(self, runs: Sequence[Labelled], names: Iterable[str]) -> str | None:
@@ -68,4 +69,5 @@ class Selection:
 
 
 def _starts_id(glob: str, id: str) -> bool:
+    """Returns whether an `--only` selector is the start of this run id."""
     return len(glob) >= _SHORTEST_ID and id.startswith(glob.removesuffix("*"))

@@ -82,9 +82,11 @@ class Series:
 
     @property
     def count(self) -> int:
+        """Returns how many reports the series has."""
         return self.reports_before(len(self))
 
     def reports_before(self, index: int) -> int:
+        """Returns how many reports come before the value at this index."""
         return self.reports[index - 1] if index else 0
 
     def index_of_report(self, report: int) -> int:
@@ -92,6 +94,7 @@ class Series:
         return bisect.bisect_left(self.reports, report)
 
     def position(self, index: int) -> Position:
+        """Returns the `epoch`, `step` and other counters at the value with this index."""
         return {name: column[index] for name, column in self._counters.items() if not math.isnan(column[index])}
 
     def is_number(self, index: int) -> bool:

@@ -30,6 +30,7 @@ def runs_after(stage: Stage, parent: Run) -> list[Run]:
 
 
 def searches_after(stage: Stage, parent: Run) -> list[Search]:
+    """Returns a stage's searches for one parent."""
     return [
         structs.replace(search, fixed=_params_after(stage, parent, search.fixed), parent=parent)
         for search in stage.searches
@@ -66,6 +67,7 @@ def _ancestors_paths(experiment: Experiment, params: Params, parent: Run) -> Ite
 
 
 def _params_after(stage: Stage, parent: Run, own: Params) -> Params:
+    """Returns the params of a stage's run: its own, over those that it inherits from its parent."""
     own = dict(map_texts(own, lambda text: _with_parent_params(text, parent)))
     if not stage.after.inherit:
         return own

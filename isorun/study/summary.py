@@ -59,6 +59,7 @@ class RunMetrics:
         return [at for at, file in enumerate(self._files) if not file.ran_final_code]
 
     def curve(self, name: str | None) -> Curve:
+        """Returns a metric's curve over all the attempts that have been read."""
         return Curve(self.attempts, self._files, name)
 
     def summary(self) -> CurveSummary:

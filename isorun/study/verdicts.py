@@ -11,6 +11,8 @@ from isorun.study.intervals import Verdict, difference_of, risk_of_each, verdict
 
 
 class Comparison(NamedTuple):
+    """How one setting compares with the baseline: the verdict, and the difference with its interval."""
+
     verdict: Verdict
     difference: float | None = None
     interval: tuple[float, float] | None = None

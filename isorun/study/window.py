@@ -7,6 +7,8 @@ from isorun.model.metrics import mean_of
 
 
 class MovingMean:
+    """The mean of the last few values, for `objective.window`."""
+
     def __init__(self, size: int) -> None:
         self._size = size
         self._earlier: deque[float] = deque()  # the window's reports before the current one

@@ -41,6 +41,8 @@ _TASKS = {
 
 
 class _Commands(click.Group):
+    """The `isorun` command group, which lists its commands by task and turns errors into exit codes."""
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for task, commands in _TASKS.items():
             with formatter.section(task):

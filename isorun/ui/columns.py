@@ -27,6 +27,8 @@ _INTEREST = [
 
 
 class Column(NamedTuple):
+    """One column of a results table: its title, and how to get and show its value for a run."""
+
     key: str  # the column's name in JSON and CSV
     title: str
     value: Callable[[Record], Any]
@@ -44,6 +46,8 @@ class Grid(NamedTuple):
 
 
 class Table(NamedTuple):
+    """A results table, which the terminal, the exports and the report all show."""
+
     columns: list[Column]
     rows: list[SeedGroup]  # each row is a single run, unless the table is grouped
     is_grouped: bool
@@ -77,6 +81,7 @@ def _show_column(column: Column, values: list[Any]) -> list[str]:
 
 
 def _show_in_unit(value: Any, show: Callable[[Any], str]) -> str:
+    """Returns a value, or a mean with its deviation, as text with a unit such as seconds."""
     if not isinstance(value, MeanAndDeviation):
         return "" if value is None else show(value)
     deviation = "" if value.deviation is None else f" ± {show(value.deviation)}"
@@ -131,6 +136,7 @@ def make_table(rows: list[SeedGroup], results: Results, names: Sequence[str], *,
 
 
 def _usual_keys(records: Sequence[Record], results: Results, *, is_grouped: bool) -> list[str]:
+    """Returns the columns that a table has unless the user chooses others."""
     params = dict.fromkeys(name for record in records for name in results.shown_params(record.id))
     metrics = [name for name in telling_metrics(records, results) if name not in COUNTERS][:MAX_METRICS]
     return [
@@ -186,6 +192,7 @@ def with_dotted_names(params: Params) -> Params:
 
 
 def _key_of(name: str, known: dict[str, Column]) -> str:
+    """Returns the column that a name in `--columns` means, such as `params.lr` for `lr`."""
     if name in known:
         return name
     found = [key for key in (f"params.{name}", f"metrics.{name}") if key in known]

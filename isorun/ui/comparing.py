@@ -69,6 +69,7 @@ def contenders_across(
 
 
 def is_picked(selector: str, contender: Contender) -> bool:
+    """Returns whether a selector, written as for `--only`, selects this setting."""
     results = contender.results
     selection = Selection([selector])
     plans = (results.by_id[record.id].plan for record in contender.group.records)

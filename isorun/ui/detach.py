@@ -62,6 +62,7 @@ def leave_terminal(output: Path) -> None:
 
 
 def _private_copy(stream: TextIO) -> TextIO:
+    """Returns a new stream to the same terminal, which stays there when the original is redirected."""
     return open(os.dup(stream.fileno()), "w", buffering=1, encoding=stream.encoding, errors=stream.errors)
 
 

@@ -96,6 +96,7 @@ def write_csv(records: Sequence[Record], results: Results, out: TextIO) -> None:
 
 
 def _parts_of(spread: MeanAndDeviation) -> dict[str, Any]:
+    """Returns a mean over seeds as a dict of its mean, deviation and count."""
     return dict(zip(_MEAN_PARTS, (spread.mean, spread.deviation, spread.averaged), strict=True))
 
 

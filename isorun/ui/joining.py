@@ -92,6 +92,7 @@ class _Background:
             os._exit(0)
 
     def _try_once(self) -> bool:
+        """Hands the call to a running sweep, or else runs the sweep here. Returns whether that has dealt with it."""
         if holder := lock.live_holder(self._output):
             answer = _ask_running_sweep(self._output, self._call)
             if answer:

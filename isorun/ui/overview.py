@@ -65,6 +65,7 @@ def setting_label(record: Record, results: Results) -> str:
 
 
 def _count_seeds(row: SeedGroup) -> str:
+    """Returns how many of a setting's seeds have finished, such as `5` or `3/5`."""
     finished = len(row.finished)
     planned = len(row.all_seeds)
     return str(finished) if finished == planned else f"{finished}/{planned}"

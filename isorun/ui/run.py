@@ -29,6 +29,8 @@ _MIN_NOTIFY_SECONDS = 1.0
 
 
 class SweepSummary(Struct, frozen=True):
+    """A finished sweep's results, with its exit code."""
+
     outcome: SweepOutcome
     results: Results
     records: list[Record]  # a record for every run in the file
@@ -36,6 +38,7 @@ class SweepSummary(Struct, frozen=True):
 
     @property
     def selected(self) -> list[Record]:
+        """Returns the records of the runs that `--only` selects."""
         return self.results.selected(self.records)
 
     @property
@@ -153,6 +156,7 @@ def _notify(plan: Sweep, summary: SweepSummary, seconds: float) -> str | None:
 
 
 def seconds_in(limit: str | float | None) -> float | None:
+    """Returns `--time-limit` in seconds, or None if there is none."""
     try:
         return None if limit is None else time_limit(str(limit))
     except ValueError as error:

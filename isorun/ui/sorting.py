@@ -16,6 +16,8 @@ _FIELDS = ("id", "name", "status", "objective", "seconds", "peak_gpu_bytes", "pe
 
 
 class SortKey(NamedTuple):
+    """What `--sort` sorts by, and in which direction."""
+
     value_of: Callable[[Record], Any]
     highest_first: bool
 

@@ -30,6 +30,8 @@ _MAX_REPEATS_TRIED = 20  # how many earlier versions of the same call are compar
 
 
 class Submission(NamedTuple):
+    """An `isorun run` that has been checked, with what to save for it."""
+
     sweep: Sweep  # the whole file, with the call's experiment
     call: Call
     text: SweepText  # the edited file, not saved yet
@@ -186,4 +188,5 @@ class _Versions:
 
 
 def _keys_of(node: YamlNode) -> dict[str, Any]:
+    """Returns an experiment's keys as plain values. `code` stays text, even if it has only digits."""
     return dict(node.plain()) | {"code": node.value["code"].text}

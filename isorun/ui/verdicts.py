@@ -18,6 +18,8 @@ _MAX_NAMED = 3
 
 
 class Contender(NamedTuple):
+    """One setting in a comparison, with the results of its seeds."""
+
     results: Results
     group: SeedGroup
     sample: Sample
@@ -32,6 +34,7 @@ class Contender(NamedTuple):
 
     @property
     def title(self) -> str:
+        """Returns the setting's label, after the name of its sweep if several are compared."""
         return f"{self.source} {self.label}".lstrip()
 
     @property
@@ -44,6 +47,8 @@ class Contender(NamedTuple):
 
 
 class Conclusion(NamedTuple):
+    """The sentence that says which setting is the best, and the comparisons behind it."""
+
     sentence: str
     # Each setting with its comparison to the winner, starting with the winner itself. Empty if no setting has several
     # finished seeds.
@@ -151,6 +156,7 @@ def _describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comp
 
 
 def _is_rival(other: Contender, winner: Contender) -> bool:
+    """Returns whether a setting could beat the winner. One that misses a requirement that it meets cannot."""
     assert other.group.setting and winner.group.setting
     return winner.group.setting.has_missed or not other.group.setting.has_missed
 

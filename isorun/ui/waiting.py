@@ -23,6 +23,8 @@ _GAP_SECONDS = 1.5  # how long to allow for a queued sweep to start, or for a sa
 
 
 class Waiter:
+    """Waits for runs of a sweep that another process is running, and prints their progress."""
+
     def __init__(self, open_results: Callable[[], Results], call: Call | None) -> None:
         """Sets up waiting for the runs that one `isorun run` call added, or for all runs if `call` is None."""
         self._open = open_results
@@ -34,6 +36,7 @@ class Waiter:
 
     @property
     def records(self) -> list[Record]:
+        """Returns the records of the runs that are being waited for."""
         return [record for record in self.results.records() if self._is_ours(self.results.by_id[record.id].plan)]
 
     @property
@@ -104,6 +107,7 @@ class Waiter:
         return all(plan.id in held_back or not selection.picks_run(plan, labels.get(plan.id)) for plan in plans)
 
     def _is_ours(self, plan: RunPlanned) -> bool:
+        """Returns whether this run is one of those being waited for."""
         return not self._call or self._call.includes(plan.id, plan.experiment)
 
     def _print_progress(self, runs: list[RunHistory], terminal: Terminal) -> None:

@@ -38,6 +38,7 @@ class AppendingFile:
         self._identity = os.fstat(self._fd)
 
     def _is_same(self, stat: Callable[[Any], os.stat_result], file: int | str) -> bool:
+        """Returns whether a path or a descriptor still leads to the file that was opened."""
         try:
             return os.path.samestat(stat(file), self._identity)
         except OSError:

@@ -45,6 +45,7 @@ def follow_fire(args: list[str]) -> None:
 
 
 def _watch_fire(parser: Any) -> None:
+    """Patches Fire, to warn when it reads `false` as text."""
     if not (parse := getattr(parser, "DefaultParseValue", None)):
         return
 
@@ -58,6 +59,7 @@ def _watch_fire(parser: Any) -> None:
 
 
 def _watch_argparse(parser_type: Any, unparsed: dict[str, str], report_ignored: Callable[[list[str]], None]) -> None:
+    """Patches argparse, to report the params whose flags it leaves unparsed."""
     parse = parser_type.parse_known_args
 
     @functools.wraps(parse)
@@ -85,6 +87,7 @@ def _watch_argparse(parser_type: Any, unparsed: dict[str, str], report_ignored: 
 
 
 def _watch_booleans(parser_type: Any) -> None:
+    """Patches argparse, to warn when `type=bool` reads `false` as True."""
     if not (convert := getattr(parser_type, "_get_value", None)):
         return
 

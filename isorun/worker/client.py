@@ -32,6 +32,8 @@ _after_log: list[Callable[[], None]] = []
 
 
 class CurrentRun(NamedTuple):
+    """What `isorun.current()` tells a training about its own run."""
+
     dir: Path
     params: dict[str, Any]
     attempt: int
@@ -81,6 +83,7 @@ def _process_group() -> Any:
 
 
 def _number_in(variable: str) -> int:
+    """Returns the whole number in an environment variable, or 0 if it has none."""
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else 0
 
@@ -161,6 +164,7 @@ def plain(value: Any) -> Any:
 
 
 def _add_values(values: Mapping[Any, Any], prefix: str, point: dict[str, Any]) -> None:
+    """Adds logged values to a point as plain data. Nested names are joined with `/`."""
     for key, value in values.items():
         name = f"{prefix}{key}"
         try:

@@ -19,6 +19,8 @@ _LOOKS_PER_REPORT = 5
 
 
 class MemoryCounters:
+    """Reports the figures of torch's CUDA allocator to the node, from inside the training."""
+
     def __init__(self, queue: Writer) -> None:
         self._queue = queue
         self._stopped = threading.Event()
@@ -26,9 +28,11 @@ class MemoryCounters:
         self._floor = sys.maxsize
 
     def follow_torch(self) -> None:
+        """Starts sampling once the training has imported torch."""
         when_imported("torch", lambda _: self._start())
 
     def report_end(self) -> None:
+        """Reports the final peaks of GPU and host memory."""
         self._read_torch(report=True)
         with contextlib.suppress(OSError), open("/proc/self/status") as status:
             for line in status:

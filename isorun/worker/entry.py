@@ -113,6 +113,7 @@ def _call_with_params(function: Callable[..., Any], params: dict[str, Any], *, s
 
 
 def _record_result(result: Any) -> None:
+    """Saves what an entry's function has returned as its final metrics."""
     marks = {client.SOURCE: "returned", **client.from_this_rank()}
     if isinstance(result, Mapping):
         client.record(result, marks)

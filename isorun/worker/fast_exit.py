@@ -93,6 +93,7 @@ class FastExit:
         return not _finalizers_remain() and _files_on_disk() <= self._files
 
     def _saves_nothing(self, library: str) -> bool:
+        """Returns whether a compiled library is known to write nothing when the process exits."""
         return library.startswith(self._safe_folders) or bool(_DRIVER_LIBRARY.match(os.path.basename(library)))
 
 
@@ -124,6 +125,7 @@ def _put_off_torchs_teardown() -> list[Callable[[], object]]:
 
 
 def _finalizers_remain() -> bool:
+    """Returns whether an object with a `__del__` is alive, which a fast exit would skip."""
     gc.collect()
     objects = gc.get_objects()  # only the run's own objects, since gc.freeze() hides the rest
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 
 class _Hook(NamedTuple):
+    """Functions to call before and after the import of each module whose name `matches`."""
+
     matches: Callable[[str], bool]
     before: Callable[[], object]
     after: Callable[[str, Any], object]  # gets the name and the module, or None if importing it failed
@@ -43,6 +45,8 @@ def around_imports(
 
 
 class _Finder:
+    """An import finder that wraps the loaders of the modules that have hooks."""
+
     def __init__(self) -> None:
         self._finding: set[str] = set()
 

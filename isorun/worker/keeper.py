@@ -85,11 +85,14 @@ def fork_worker(control: socket.socket, sweep_pipe: int, worker_fds: list[int]) 
 
 
 def report(control: socket.socket, event: str, **facts: object) -> None:
+    """Sends the node one message. `event` names a class of node/process/reports.py."""
     with contextlib.suppress(OSError):  # the node may be gone
         control.sendall(json.dumps({"type": event, **facts}).encode() + b"\n")
 
 
 class _Keeper:
+    """The keeper's main loop, which signals the training's processes and waits for them."""
+
     def __init__(self, control: socket.socket, sweep_pipe: int, worker: int, output: int) -> None:
         self._control = control
         self._sweep_pipe = sweep_pipe
@@ -140,6 +143,7 @@ class _Keeper:
                 return living
 
     def _send_due_signals(self, living: list[int]) -> None:
+        """Sends SIGTERM or SIGKILL to the processes that are still alive, if the time for that has come."""
         now = time.monotonic()
         if self._terminated is not None and self._killing_since is None:
             if now >= self._terminate_at:

@@ -37,6 +37,8 @@ _GENERATORS: dict[str, Callable[[Any], object]] = {
 
 
 class Step(NamedTuple):
+    """One import that was done ahead of the run, with the modules that it loaded."""
+
     module: str
     brought: frozenset[str]  # all the modules that this import loaded
 
@@ -64,6 +66,7 @@ def is_installed(path: str) -> bool:
 
 
 def is_known(module: str) -> bool:
+    """Returns whether a module belongs to a library that is known to be safe to import ahead of a run."""
     return package_of(module) in KNOWN_SAFE
 
 
@@ -102,6 +105,7 @@ def _take_while_installed(modules: list[str]) -> list[str]:
 
 
 def _note_state(module: Any) -> None:
+    """Saves the state of a library's random number generator."""
     _last_states[module.__name__] = _GENERATORS[module.__name__](module)
 
 

@@ -31,11 +31,14 @@ def install(report: Callable[[str], None]) -> None:
 
 
 def _set_hooks(statement: Any, function: Any) -> None:
+    """Replaces the functions behind the `import` statement and `importlib.import_module`."""
     builtins.__import__ = statement
     importlib.import_module = function
 
 
 class _Guard:
+    """Watches a warm run's imports, and restarts it cold if a preloaded module would have loaded differently."""
+
     def __init__(self, report: Callable[[str], None]) -> None:
         self._report = report
         self._pid = os.getpid()
@@ -79,6 +82,7 @@ class _Guard:
             _set_hooks(self._real_import, self._real_import_module)
 
     def _what_has_changed(self, package: str) -> str | None:
+        """Returns what the run has done that could change how this package loads, such as set a variable."""
         if changed := sorted({name for name, _ in variables().items() ^ self._variables.items()}):
             return f"set {changed[0]}"
         added_in_front = list(itertools.takewhile(lambda folder: folder not in self._path, sys.path))
@@ -86,6 +90,7 @@ class _Guard:
         return "changed sys.path" if own_copy and own_copy.origin else None
 
     def _give_up(self, module: str, why: str) -> None:
+        """Ends this worker, and tells the node to start the run again in a fresh Python."""
         text = (
             f"isorun: the run {why} before it imported {preload.package_of(module)}, so it starts again in a new Python"
         )

@@ -29,6 +29,7 @@ def adopt_orphans() -> bool:
 
 
 def die_with(parent: int, by: int = signal.SIGKILL) -> None:
+    """Has the kernel signal this process when its parent dies. It exits now if that has already happened."""
     _set_process_option(_PR_SET_PDEATHSIG, by)
     if os.getppid() != parent:  # the parent died before the request was made
         os._exit(1)
@@ -55,6 +56,7 @@ def command_line(pid: int) -> str:
 
 
 def name(pid: int) -> str:
+    """Returns a process's name, as `ps` shows it."""
     return _read(f"/proc/{pid}/comm").strip()
 
 
@@ -99,6 +101,7 @@ def is_self_launched_rank(pid: int) -> bool:
 
 
 def catches(pid: int, number: int) -> bool:
+    """Returns whether a process has a handler for this signal."""
     mask = _read(f"/proc/{pid}/status").partition("SigCgt:")[2].partition("\n")[0]
     return bool(int(mask or "0", 16) >> (number - 1) & 1)
 
@@ -131,6 +134,7 @@ def close_all_but(kept: set[int]) -> None:
 
 
 def _stat(pid: int) -> list[str]:
+    """Returns the fields of /proc/PID/stat that follow the process's name."""
     return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 

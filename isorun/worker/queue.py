@@ -50,6 +50,7 @@ class Writer:
                     _lock_out_other_processes(fd, fcntl.LOCK_UN)
 
     def _renew_lock(self) -> None:
+        """Makes a new lock. A forked child needs one, since another thread may have held the old one."""
         self._lock = threading.RLock()  # reentrant, because a signal handler may log
 
 

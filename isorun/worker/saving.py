@@ -22,6 +22,8 @@ def protect(owner: type, *methods: str) -> None:
 
 
 def _holding_sigterm(original: Any) -> Any:
+    """Returns a saving function, wrapped so that SIGTERM waits until the save is complete."""
+
     @functools.wraps(original)
     def save(*args: Any, **kwargs: Any) -> Any:
         with _sigterm_held():
@@ -33,6 +35,7 @@ def _holding_sigterm(original: Any) -> Any:
 
 @contextlib.contextmanager
 def _sigterm_held() -> Iterator[None]:
+    """Delays SIGTERM until the end of the `with` block."""
     import ctypes
 
     handler = signal.getsignal(signal.SIGTERM)

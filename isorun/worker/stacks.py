@@ -16,5 +16,6 @@ _LOG = 2
 
 
 def answer_requests() -> None:
+    """Installs the signal handlers by which the node has this process write its stacks to the log."""
     signal.signal(ALL_THREADS, lambda *_: faulthandler.dump_traceback(_LOG))
     faulthandler.register(MAIN_THREAD, _LOG, all_threads=False)

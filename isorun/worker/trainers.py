@@ -27,6 +27,7 @@ isorun = isorun.worker.trainers:pytorch_lightning_callbacks
 
 
 def follow_transformers() -> None:
+    """Patches the transformers Trainer once it is imported, so that its logs become metrics."""
     when_imported("transformers.trainer", _wrap_trainer)
 
 
@@ -86,6 +87,8 @@ def _confirm_stop() -> None:
 
 
 class _TrainerStopper:
+    """A callback for the transformers Trainer that ends the training when early stopping asks for that."""
+
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
 
@@ -164,6 +167,8 @@ def _make_callback(package: str) -> Any:
 
 
 class _LightningMetrics:
+    """A Lightning callback that records the logged values, and ends the training for early stopping."""
+
     package: str
 
     def __init__(self) -> None:

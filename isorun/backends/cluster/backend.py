@@ -26,6 +26,8 @@ _SHOWN_PROBLEMS = 3
 
 
 class ClusterBackend(Backend):
+    """The base of the Slurm, Ray and ssh backends. It tracks each remote node, and handles its loss."""
+
     log = "nodes.log"  # the file in the output folder that gets what nodes print
 
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
@@ -99,12 +101,15 @@ class ClusterBackend(Backend):
         yield from self._problems
 
     def _launch_everywhere(self) -> None:
+        """Starts a node on each machine that does not have one yet."""
         raise NotImplementedError
 
     def emit(self, event: Event) -> None:
+        """Queues an event for the scheduler, which the next `poll` returns."""
         self._events.append(event)
 
     def on_ready(self, remote: RemoteNode, ready: NodeReady) -> None:
+        """Tells the scheduler and the user that a node has joined and can take runs."""
         self._budget.record_join()
         self.emit(NodeJoined(remote.id, ready, remote.job))
         count = sum(gpu.is_among(self.sweep.devices) for gpu in ready.gpus)
@@ -126,6 +131,7 @@ class ClusterBackend(Backend):
         return NodeProblem("unfit", f"isorun cannot start on {remote.title}: {error_text}")
 
     def on_dismissed(self, remote: RemoteNode, problem: NodeProblem | None) -> None:
+        """Records why a node takes no more runs, and tells the user if that was a problem."""
         if not problem or self._is_closing:
             return
         self._problems.append(problem.text)
@@ -140,6 +146,7 @@ class ClusterBackend(Backend):
 
     @property
     def _held(self) -> list[RemoteNode]:
+        """Returns the nodes that are in use or have been asked for, without those that are leaving."""
         return [remote for remote in self._remotes.values() if not remote.is_dismissed]
 
     @property
@@ -186,6 +193,7 @@ class ClusterBackend(Backend):
             self._selector.unregister(remote.link.errors.fd)
 
     def _no_node_left(self) -> FatalError:
+        """Returns the error with which the sweep ends when it can get no node, with the latest reasons."""
         lines = list(dict.fromkeys(self._problems))[-_SHOWN_PROBLEMS:]
         budget = self._budget
         if budget.unfit:
@@ -198,11 +206,13 @@ class ClusterBackend(Backend):
         return FatalError("\n".join(lines))
 
     def _await_exits(self) -> None:
+        """Waits a moment for the nodes' processes to exit."""
         give_up_at = time.monotonic() + _EXIT_SECONDS
         while not all(link.has_exited for link in self._connections()) and time.monotonic() < give_up_at:
             self.poll(0.05)
 
     def _say_once(self, text: str, level: Level = "warning", once_for: str = "") -> None:
+        """Shows a message unless it, or one with the same `once_for` key, has been shown before."""
         if (once_for or text) not in self._said:
             self._said.add(once_for or text)
             self.emit(Message(text, level))

@@ -13,6 +13,8 @@ _PATIENCE_LATER = 3600.0  # seconds to keep trying once a run has started, as th
 
 
 class NodeProblem(Struct, frozen=True):
+    """Why a node was given up, or why a request for one failed."""
+
     kind: Literal[
         "lost",  # the node went away, but the same machine can be used again
         "unfit",  # the node can never run this sweep
@@ -24,6 +26,8 @@ class NodeProblem(Struct, frozen=True):
 
 
 class NodeBudget:
+    """Counts lost nodes and refused requests, to decide when to ask again and when to give up."""
+
     def __init__(self, replacements: int) -> None:
         self.unfit: set[str] = set()
         self.losses = 0
@@ -40,6 +44,7 @@ class NodeBudget:
 
     @property
     def is_exhausted(self) -> bool:
+        """Returns whether so many nodes were lost, or requests refused for so long, that the sweep gives up."""
         return self.is_over_budget or self._has_lost_patience
 
     @property
@@ -52,12 +57,15 @@ class NodeBudget:
         return bool(self._setbacks)
 
     def may_ask(self, now: float) -> bool:
+        """Returns whether another node may be requested now."""
         return not self.is_exhausted and now >= self._paused_until
 
     def excluded(self, now: float) -> set[str]:
+        """Returns the names of the machines that new requests should avoid."""
         return self.unfit | {node for node, until in self._avoided_until.items() if now < until}
 
     def record_held(self, nodes: int) -> None:
+        """Notes how many nodes the sweep has now. The more it has had, the more it may lose."""
         self._most_held = max(self._most_held, nodes)
 
     def record_join(self) -> None:
@@ -98,6 +106,7 @@ class NodeBudget:
             self._note_refusal(problem, now, was_last)
 
     def _note_refusal(self, problem: NodeProblem, now: float, was_last: bool) -> None:
+        """Notes a refused request, and gives up if the sweep has been without a node for too long."""
         if self._avoided_until:
             self._avoided_until.clear()  # the request might have failed because it excluded every machine
         elif was_last:

@@ -11,6 +11,8 @@ from isorun.node.streams import LineReader
 
 
 class RemoteConnection(NodeConnection):
+    """The process that leads to a remote node, such as srun, with what it has printed to stderr."""
+
     def __init__(self, command: list[str], env: Mapping[str, str]) -> None:
         super().__init__(command, env, stderr=subprocess.PIPE)
         assert self.process.stderr
@@ -67,4 +69,5 @@ class RemoteConnection(NodeConnection):
         self._stderr.close()
 
     def _telling_lines(self) -> list[str]:
+        """Returns the last lines of stderr that could explain why the process ended."""
         return list(self.last_lines)

@@ -21,6 +21,8 @@ from isorun.scheduler.sweep_state import SweepState
 
 
 class ElasticBackend(ClusterBackend):
+    """Asks Slurm or Ray for as many nodes as the waiting runs need, and gives back idle ones."""
+
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], gpus: int) -> None:
         """`gpus` is the number of GPUs to request for each node."""
         super().__init__(sweep, experiments)
@@ -65,6 +67,7 @@ class ElasticBackend(ClusterBackend):
             self._ask_for_node(self._budget.excluded(time.monotonic()))
 
     def _may_submit(self) -> bool:
+        """Returns whether one more node may be requested now."""
         awaits_answer = self._budget.is_backing_off and any(remote.job is None for remote in self._remotes.values())
         return (
             len(self._remotes) < self._max_nodes_to_hold()

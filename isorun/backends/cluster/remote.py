@@ -20,6 +20,8 @@ _SETTLE_SECONDS = 2.0  # time for a run's parent process, its keeper, to kill th
 
 
 class RemoteOwner(Protocol):
+    """What a `RemoteNode` needs from the backend that it belongs to."""
+
     sweep: Sweep
     grace: float
 
@@ -58,6 +60,7 @@ class RemoteNode:
 
     @property
     def job(self) -> str | None:
+        """Returns the id of the node's Slurm job, or SSH or RAY. It is None until that is known."""
         return self._granted.job if self._granted else self.link.queued_as
 
     @property
@@ -70,10 +73,12 @@ class RemoteNode:
 
     @property
     def is_granted(self) -> bool:
+        """Returns whether the cluster has given this request a machine."""
         return bool(self._granted)
 
     @property
     def is_coming(self) -> bool:
+        """Returns whether the node has been asked for, and is not ready for runs yet."""
         return not self.has_joined and not self.is_dismissed
 
     @property
@@ -138,11 +143,13 @@ class RemoteNode:
         self._owner.on_dismissed(self, problem)
 
     def _give_up(self, problem: NodeProblem) -> None:
+        """Treats the node as lost: it gets no more runs, and its messages are ignored from now on."""
         self._fence()
         self.dismiss(problem)
 
     @property
     def _silence_timeout(self) -> float:
+        """Returns how many seconds the node may be silent before it counts as lost."""
         if self.has_joined:
             return self._timeout
         return max(self._timeout, _MIN_START_SECONDS if self.name else _LAUNCH_SECONDS)

@@ -46,6 +46,8 @@ _NO_CLUSTER = "isorun starts no cluster. Check `ray status` and `address`, or pa
 
 
 class _Machine(Struct, frozen=True):
+    """One machine of the Ray cluster, with its total and its free resources."""
+
     id: str
     name: str
     gpus: int
@@ -55,11 +57,15 @@ class _Machine(Struct, frozen=True):
 
 
 class _Report(Struct, frozen=True):
+    """What the bridge process says about the Ray cluster: its machines, or why it cannot be reached."""
+
     machines: list[_Machine] = []
     error: str | None = None
 
 
 class RayBackend(ElasticBackend):
+    """Gets nodes from a running Ray cluster. Each is a Ray actor, which holds its GPUs."""
+
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
         assert sweep.ray
         self._wanted = sweep.ray
@@ -98,6 +104,7 @@ class RayBackend(ElasticBackend):
         self.wake_on(self._reports.fd, self._read_reports)
 
     def is_ready(self) -> bool:
+        """Returns whether the cluster has answered. Raises FatalError if it cannot be joined."""
         if self._error or (self._machines is None and time.monotonic() > self._answer_due):
             why = self._error or f"none has answered within {_ANSWER_SECONDS} s"
             fix = next((fix for words, fix in _FIXES.items() if words in why), _NO_CLUSTER)
@@ -180,6 +187,7 @@ class RayBackend(ElasticBackend):
         return remote
 
     def _read_reports(self) -> None:
+        """Reads the bridge process's latest list of the cluster's machines."""
         for report in (msgspec.json.decode(line, type=_Report) for line in self._reports.lines()):
             self._machines, self._error = (
                 (None, " ".join(report.error.split())) if report.error else (report.machines, None)

@@ -31,6 +31,7 @@ def _actor_class() -> type:
 
     class Carrier:
         def start(self, code: str, sharers_variable: str, share: float) -> None:
+            """Starts the node's process on this Ray machine, without the variables that Ray sets for actors."""
             import os
             import socket
             import subprocess
@@ -77,6 +78,7 @@ def _actor_class() -> type:
             return self._stream.recv(most)
 
         def finish(self) -> None:
+            """Closes the stream to the node's process, and waits for that to exit."""
             self._stream.shutdown(2)
             self._process.wait()
 
@@ -144,6 +146,7 @@ def _accept_connections(ray: Any, listener: socket.socket) -> None:
 
 
 def _run_node_for(ray: Any, carrier: Any, connection: socket.socket) -> None:
+    """Starts a Ray actor for one connection from the sweep, and passes bytes between the two until one ends."""
     actor = None
     incoming = connection.makefile("rb")
     try:

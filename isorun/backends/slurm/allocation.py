@@ -13,12 +13,15 @@ from isorun.scheduler.sweep_state import SweepState
 
 
 class AllocationBackend(SlurmBackend):
+    """Runs a node on each machine of the Slurm job that the sweep itself is running in."""
+
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment], gpus: dict[str, int]) -> None:
         """`gpus` maps the name of each of the job's machines to the number of GPUs granted there."""
         super().__init__(sweep, experiments)
         self._gpus = gpus
 
     def is_ready(self) -> bool:
+        """Returns whether every node that could be started has joined."""
         if not any(remote.has_joined for remote in self._held):
             self._start_missing()
         if not self._remotes and not self._can_ask_again:
@@ -26,6 +29,7 @@ class AllocationBackend(SlurmBackend):
         return bool(self._held) and all(remote.has_joined for remote in self._held)
 
     def on_signal(self, number: int) -> None:
+        """Passes on a node's SIGUSR1, by which Slurm announces that the job's time is nearly up."""
         # `sbatch --signal=USR1@60` warns that the job is ending. Unless it is written `B:USR1@60`, Slurm signals only
         # the nodes and not the sweep, so pass the signal on.
         if number == signal.SIGUSR1:
@@ -43,6 +47,7 @@ class AllocationBackend(SlurmBackend):
             raise self._no_node_left() if self._problems else FatalError(state.nodes.why_stranded())
 
     def _start_missing(self) -> None:
+        """Starts a node on each of the job's machines that has none, unless that machine is unfit."""
         skipped = self._budget.unfit | {remote.name for remote in self._remotes.values()}
         for name, gpus in self._gpus.items():
             if name not in skipped and self._budget.may_ask(time.monotonic()):

@@ -13,6 +13,8 @@ from isorun.model.plan import Experiment, Sweep
 
 
 class SlurmBackend(ClusterBackend):
+    """The base of the two Slurm backends, which start their nodes with srun."""
+
     log = "slurm.log"
 
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
@@ -34,4 +36,5 @@ class SlurmBackend(ClusterBackend):
         return NodeProblem("refused", f"{self.sweep.places['slurm']}: Slurm refused a job: {error_text}{hint}")
 
     def _srun(self, options: list[str], step_on: str | None = None) -> None:
+        """Starts a node with srun: as a step on the machine `step_on`, or else as a new job."""
         self._launch_node(lambda: SrunConnection(self.sweep, options, own_job=step_on is None), step_on)

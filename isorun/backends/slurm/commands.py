@@ -36,6 +36,7 @@ def is_temporary(error: str) -> bool:
 
 @functools.cache
 def srun_has(option: str) -> bool:
+    """Returns whether the installed srun knows this option."""
     with contextlib.suppress(OSError):
         return option in _ask("srun", "--help")
     return False

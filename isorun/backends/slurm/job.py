@@ -109,5 +109,6 @@ def _node_name() -> str:
 
 
 def _count(indices: str) -> int:
+    """Returns how many numbers a Slurm list such as `0-2,5` holds."""
     spans = [span.split("-") for span in indices.split(",")]
     return sum(int(span[-1]) - int(span[0]) + 1 for span in spans)

@@ -23,6 +23,8 @@ _LONGEST_PAUSE = 30.0
 
 
 class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
+    """Submits a Slurm job for each node, as the sweep file's `slurm` key asks."""
+
     def __init__(self, sweep: Sweep, experiments: Sequence[Experiment]) -> None:
         assert sweep.slurm
         super().__init__(sweep, experiments, gpus_per_node(sweep.slurm, experiments))
@@ -31,6 +33,7 @@ class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
         self._squeue = _SqueuePoller(commands.job_name(sweep.output))
 
     def is_ready(self) -> bool:
+        """Returns True, since the sweep begins without waiting for Slurm to start a job."""
         return True
 
     def wait_reasons(self) -> list[WaitReason]:
@@ -55,6 +58,7 @@ class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
         super().on_dismissed(remote, problem)
 
     def _allowed_nodes(self) -> int:
+        """Returns the most jobs that the sweep file allows at once."""
         return self._wanted.nodes
 
     def _ask_for_node(self, excluded: set[str]) -> None:
@@ -90,6 +94,7 @@ class _SqueuePoller:
         self.ask_soon()
 
     def ask_soon(self) -> None:
+        """Makes the next call of squeue come soon, since a job's state is about to change."""
         self._pause = _SHORTEST_PAUSE
         self._due = time.monotonic() + _SHORTEST_PAUSE
 
@@ -99,5 +104,6 @@ class _SqueuePoller:
             self._due, self._asking = time.monotonic() + self._pause, self.thread.submit(self._ask)
 
     def _ask(self) -> None:
+        """Calls squeue, and keeps what it says about this sweep's jobs."""
         with contextlib.suppress(OSError):
             self.jobs = {job.id: job for job in commands.jobs(self._name)}

@@ -33,6 +33,8 @@ _LARGEST_ENDING = 16 << 20
 
 
 class Link(Protocol):
+    """What a `RemoteAttempt` needs from the connection to its node."""
+
     setup: Setup
     channel: Channel
     node: NodeFiles
@@ -46,10 +48,12 @@ class Link(Protocol):
 
 
 class _Withdrawn(Exception):
-    pass
+    """The attempt was stopped, or its node has exited, before it was sent to that node."""
 
 
 class RemoteAttempt:
+    """One attempt on an ssh or Ray node, as the sweep's machine handles it."""
+
     def __init__(self, order: StartAttempt, link: Link) -> None:
         self.order = order
         self._link = link
@@ -101,6 +105,7 @@ class RemoteAttempt:
                 self.sign_of_life.unlink(missing_ok=True)
 
     def _check(self) -> None:
+        """Raises `_Withdrawn` if the attempt is no longer wanted, which ends the copying of its files."""
         if self._is_withdrawn or self._link.has_exited.is_set():
             raise _Withdrawn
 
@@ -145,6 +150,7 @@ class RemoteAttempt:
         )
 
     def _follow_until_fetched(self) -> AttemptEnded | None:
+        """Fetches the logs until the attempt ends, and then its folder. Returns how it ended, if that is known."""
         link = self._link
         fetcher = self._fetcher
         checkpoints = threading.Thread(target=self._fetch_checkpoints, daemon=True)
@@ -187,12 +193,14 @@ class RemoteAttempt:
                 pause = usual if self._fetcher.fetch_folder(is_final=False) else min(usual, _RETRY_SECONDS)
 
     def _saved_ending(self) -> AttemptEnded | None:
+        """Returns the ending that the node saved on its disk but did not get to report, if there is one."""
         with contextlib.suppress(NodeError, msgspec.DecodeError):
             saved = self._link.node.read(self._link.paths.there(self.order.files.ending), 0, _LARGEST_ENDING)
             return structs.replace(msgspec.json.decode(saved, type=AttemptEnded), run_id=self.order.run_id)
         return None
 
     def _keep_project_writes(self) -> None:
+        """Has the node save what the run wrote in its copy of the project, and warns of what it could not."""
         link = self._link
         watch = with_texts_changed(self.order.watch, link.paths.there) if self.order.watch else None
         if not watch or self._is_probe:
@@ -213,6 +221,7 @@ class RemoteAttempt:
             link.emit(NodeWarning(f"{name} stays on the node, as a run's new files that look like data exceed {limit}"))
 
     def _tidy_node(self, ended: AttemptEnded | None) -> None:
+        """Deletes the attempt's logs on the node, and its folder too if no later run needs it."""
         link = self._link
         paths = self.order.files
         if not link.sender:

@@ -19,7 +19,7 @@ _MAX_CALLS_AT_ONCE = 64
 
 
 class LinkLost(Exception):
-    pass
+    """The stream to the other side has ended."""
 
 
 class NodeError(Exception):
@@ -41,6 +41,7 @@ class Channel:
         self._send(0, name, args)
 
     def start_call(self, name: str, *args: Any) -> "Future[Any]":
+        """Calls a function on the other side without waiting. The future gets its result."""
         number = next(self._numbers)
         future = self._awaited[number] = Future[Any]()
         self._send(number, name, args)
@@ -49,6 +50,7 @@ class Channel:
         return future
 
     def call(self, name: str, *args: Any) -> Any:
+        """Calls a function on the other side, and waits for its result."""
         return self.start_call(name, *args).result()
 
     def serve(self, notes: dict[str, Callable[..., object]], calls: dict[str, Callable[..., object]]) -> None:

@@ -18,6 +18,8 @@ _LONGEST_PATH = 1000
 
 
 class TransferConnection(RemoteConnection):
+    """The sweep's connection to an ssh or Ray node, which goes through a `sweep_side` process."""
+
     def __init__(self, setup: Setup) -> None:
         command = [sys.executable, boot.__file__, "isorun.backends.transfer.sweep_side"]
         super().__init__(command, os.environ | {SWEEP_MARK: setup.output})

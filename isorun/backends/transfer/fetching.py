@@ -121,6 +121,7 @@ class Fetcher:
         return structs.replace(use, code=code, fingerprint=archive.add_manifest(code))
 
     def _being_written(self, new: Listing) -> set[str]:
+        """Returns the files that were changed so recently that they may be half written."""
         since = self._channel.call("now") - _SETTLED_NANOSECONDS
         return {name for name, info in new.items() if info.modified > since and not _ONLY_GROWS.search(name)}
 

@@ -23,6 +23,8 @@ _FILES_IN_FLIGHT = 4
 
 
 class FileInfo(NamedTuple):
+    """What is compared and restored when a file, folder or link is copied."""
+
     kind: str  # "file", "folder" or "link"
     size: int = 0
     modified: int = 0  # in nanoseconds. A copy keeps it, since `resume` picks the newest checkpoint
@@ -220,4 +222,5 @@ def for_each(items: Iterable[T], function: Callable[[T], object]) -> None:
 
 
 def _partial_beside(path: str) -> str:
+    """Returns a temporary name in the same folder, under which a file is written until it is complete."""
     return os.path.join(os.path.dirname(path), f".isorun-{uuid.uuid4().hex}.partial")

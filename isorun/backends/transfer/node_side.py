@@ -76,6 +76,8 @@ def _remove_if_unused(folder: str, lock: str) -> None:
 
 
 class _Node:
+    """The remote end of an ssh or Ray connection. It runs the node's process, and serves the sweep's calls."""
+
     def __init__(self, channel: Channel, base: str) -> None:
         self.is_done = threading.Event()
         self._channel = channel
@@ -130,6 +132,7 @@ class _Node:
             _remove_if_unused(self._folder, f"{self._folder}/.in-use")
 
     def _answer_hello(self, sent: Any) -> Welcome:
+        """Starts the node's process, and tells the sweep about this machine and whether it shares its disk."""
         hello = msgspec.convert(sent, Hello)
         host = socket.gethostname()
         self._timeout = hello.timeout
@@ -161,12 +164,14 @@ class _Node:
         self._channel.note("exited", self._agent.returncode)
 
     def _pass_on(self, line: bytes) -> None:
+        """Passes one of the sweep's orders to the node's process."""
         assert self._agent and self._agent.stdin
         with contextlib.suppress(OSError, ValueError):
             self._agent.stdin.write(line)
             self._agent.stdin.flush()
 
     def _hang_up(self) -> None:
+        """Closes the stdin of the node's process, which makes it kill its runs and exit."""
         if self._agent and self._agent.stdin:
             with contextlib.suppress(OSError):
                 self._agent.stdin.close()
@@ -224,13 +229,16 @@ class _Node:
 
 
 def _is_filling(folder: Path) -> bool:
+    """Returns whether the folder's disk is low on space."""
     usage = shutil.disk_usage(folder)
     return usage.free < _MIN_FREE * usage.total
 
 
 def _displace(settings: Any, families: list[str]) -> None:
+    """Moves other runs' files out of the way of an attempt that would load them."""
     displacing.displace_others_files(msgspec.convert(settings, FileSettings), families)
 
 
 def _put_back(watch: Any, run_dir: str, attempt: str) -> None:
+    """Restores into the project's copy the files that an earlier attempt wrote there."""
     project_writes.put_back(msgspec.convert(watch, FileSettings), run_dir, attempt)

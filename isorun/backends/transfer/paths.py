@@ -18,6 +18,8 @@ _ENDS_HERE = r"(?![^/\s\"',:;)\]}\\])"
 
 
 class NodePaths:
+    """Translates between paths on the sweep's machine and the paths of their copies on a node."""
+
     def __init__(self, setup: Setup, welcome: Welcome) -> None:
         self._setup = setup
         self._welcome = welcome
@@ -47,6 +49,7 @@ class NodePaths:
         return "".join([*pieces, text[at:]])
 
     def here(self, text: str) -> str:
+        """Returns the text with each of the node's paths replaced by ours."""
         return self._theirs.sub(lambda found: self._originals[found[1]], text) if self.copies else text
 
     def variables_there(self, env: dict[str, str]) -> dict[str, str]:

@@ -41,6 +41,7 @@ def list_project(root: Path, setup: Setup) -> Listing:
 
 
 def _paths_in(root: Path, ship: list[Path]) -> Iterator[str]:
+    """Yields the paths of the project's files that git does not ignore, and of those under `ship`."""
     listed = git.not_ignored(root) if os.path.lexists(root / ".git") else []
     for path in (root / name for name in listed):
         # git lists a submodule only as a folder.
@@ -81,6 +82,7 @@ def _as_shipped(path: str, root: Path, ship: Sequence[str]) -> FileInfo | None:
 
 
 def _too_large(root: Path, listing: Listing) -> str:
+    """Returns the error text for a project that is too large to copy, which names its largest part."""
     sizes: dict[str, int] = {}
     for name, info in listing.items():
         top = name.partition("/")[0]

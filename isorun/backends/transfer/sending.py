@@ -25,6 +25,8 @@ Check = Callable[[], None]  # raises if the attempt is no longer wanted
 
 
 class Sender:
+    """Copies the code and run folders to one node."""
+
     def __init__(self, setup: Setup, channel: Channel, node: NodeFiles, paths: NodePaths, folder: str) -> None:
         self._setup = setup
         self._channel = channel
@@ -100,6 +102,7 @@ class Sender:
                 self._node.upload(path, self._paths.there(path), info, check)
 
     def _mirror_folder(self, ours: str, theirs: str, check: Check, *, deletes: bool) -> None:
+        """Copies a folder's new and changed files to the node. With `deletes`, it also removes extra ones there."""
         wanted = files.list_folder(ours)
         there = self._node.list(theirs)
         if deletes:
@@ -139,6 +142,7 @@ class Sender:
         files.for_each(listing, upload)
 
     def _last_sent_to(self, theirs: str) -> Listing:
+        """Returns the listing of the files that were last sent to this folder on the node."""
         with contextlib.suppress(NodeError, msgspec.DecodeError):
             record = self._node.read(record_path(self._folder, theirs), 0, _LARGEST_RECORD)
             return files.decoded(msgspec.msgpack.decode(record)[1])
@@ -164,4 +168,5 @@ def _is_allowed_on_node(name: str, root: str, shipped: Listing) -> bool:
 
 
 def _as_plain(order: StartAttempt) -> object:
+    """Returns an order as plain dicts, lists and strings."""
     return msgspec.json.decode(msgspec.json.encode(order))

@@ -28,6 +28,8 @@ class Setup(Struct, frozen=True):
 
 
 class Hello(Struct, frozen=True):
+    """The sweep's first message to an ssh or Ray node."""
+
     start: str
     proof: str  # a new file in the output folder; if the node sees it, the two machines share a disk
     workdir: str
@@ -36,6 +38,8 @@ class Hello(Struct, frozen=True):
 
 
 class Welcome(Struct, frozen=True):
+    """The node's answer to `Hello`, which describes its machine."""
+
     host: str
     folder: str | None  # where the node keeps its copies. None if it shares the sweep's disk, and needs none
     python: str

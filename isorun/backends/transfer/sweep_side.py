@@ -80,6 +80,7 @@ def _connect(setup: Setup) -> tuple[subprocess.Popen[bytes] | None, IO[bytes], I
 
 
 def _send_isorun(outgoing: IO[bytes]) -> None:
+    """Sends isorun's own source to the remote machine, so that it need not be installed there."""
     package = Path(boot.__file__).parent
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -95,6 +96,8 @@ def _send_isorun(outgoing: IO[bytes]) -> None:
 
 
 class _Link:
+    """The connection to one remote node. It passes messages both ways, and copies files around each attempt."""
+
     paths: NodePaths
 
     def __init__(self, setup: Setup, channel: Channel) -> None:
@@ -158,9 +161,11 @@ class _Link:
                 data = data[os.write(1, data) :]
 
     def pass_on(self, order: ToNode) -> None:
+        """Sends an order on to the node as it is."""
         self.channel.note("order", msgspec.json.encode(order) + b"\n")
 
     def _send_hello(self) -> None:
+        """Greets the node, checks that it has the paths that runs need, and learns if it shares our disk."""
         setup = self.setup
         (proof := Path(setup.output, incoming.FOLDER, uuid.uuid4().hex)).parent.mkdir(parents=True, exist_ok=True)
         proof.touch()
@@ -185,6 +190,7 @@ class _Link:
                 self._handle_node_message(message)
 
     def _take_order(self, order: ToNode) -> None:
+        """Handles one order from the sweep. Those that need files copied get a thread, and the rest go on."""
         if isinstance(order, messages.StartAttempt):
             attempt = self._attempts[order.run_id] = RemoteAttempt(order, self)
             going = [other for other in list(self._attempts.values()) if not other.has_freed]
@@ -222,10 +228,12 @@ class _Link:
         self.emit(messages.FoldersSent(order.run_id))
 
     def _check_node(self) -> None:
+        """Raises LinkLost if the node's process has exited."""
         if self.has_exited.is_set():
             raise LinkLost
 
     def _follow_attempt(self, attempt: RemoteAttempt) -> None:
+        """Runs an attempt to its end on this thread, and reports that end to the sweep."""
         try:
             ended = attempt.run()
         except Exception as error:  # such as a node that answers nonsense
@@ -282,6 +290,7 @@ class _Link:
                 self.emit(message)
 
     def _take_exit(self, code: int) -> None:
+        """Notes that the node's process has exited, which ends all its attempts."""
         if code:
             print(f"isorun: it ended with {'signal' if code < 0 else 'code'} {abs(code)}", file=sys.stderr, flush=True)
         self.has_exited.set()

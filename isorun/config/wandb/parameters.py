@@ -102,6 +102,7 @@ def _round_off_float_noise(number: float) -> float:
 
 
 def _as_space_entry(axis: Range) -> list[Any] | Params:
+    """Returns a range as it is written under `search.space` in a sweep file."""
     if axis.low == axis.high or (type(axis.low) is int and (axis.low, axis.high) == (0, 1)):
         return list(dict.fromkeys([axis.low, axis.high]))
     step = {"step": axis.step} if axis.step and (axis.step != 1 or type(axis.step) is float) else {}

@@ -12,11 +12,14 @@ from isorun.config.tree import YamlNode
 
 
 class Reading:
+    """Reads values from a W&B sweep file, and collects notes on what has no exact equivalent."""
+
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
         self.notes: list[tuple[int, str]] = []
 
     def note(self, node: YamlNode, text: str) -> None:
+        """Adds a note for the user about this line of the W&B file."""
         self.notes.append((node.line, text))
 
     def keys(self, node: YamlNode | None, title: str, known: Collection[str] | None = None) -> dict[str, YamlNode]:

@@ -21,6 +21,8 @@ _USUAL_RUNS = 50
 
 
 class ImportedSweep(NamedTuple):
+    """A W&B sweep converted to a sweep file, with notes on what differs."""
+
     contents: Params
     notes: list[tuple[str, str]]  # (file:line, what differs from W&B there)
 
@@ -103,6 +105,7 @@ def _note_what_a_grid_lacks(top: dict[str, YamlNode], metric: dict[str, YamlNode
 
 
 def _early_stop(node: YamlNode | None, reading: Reading) -> Params | None:
+    """Converts W&B's `early_terminate` into the closest `early_stop`."""
     if not (node and (keys := reading.keys(node, "`early_terminate`", ("type", "min_iter", "max_iter", "s", "eta")))):
         return None
     first_band = reading.number(keys, "min_iter", node, 1)

@@ -59,6 +59,7 @@ class GpuClaim:
             self.others = max(0, now.used - (self.held or 0) - max(0, now.unattributed if listed else 0))
 
     def owns(self, pid: int) -> bool:
+        """Returns whether a process on the GPU is, or may be, one of this attempt's."""
         return pid in self._ours or pid in self._maybe_ours
 
     def release(self, now: GpuSnapshot, *, can_attribute: bool = True) -> Release:

@@ -14,6 +14,8 @@ DEFAULT_FOLDER = "/tmp/isorun-leases"
 
 
 class GpuLeases:
+    """The lock files by which sweeps on one machine keep off each other's GPUs."""
+
     def __init__(self, uuids: Iterable[str], node: str) -> None:
         self.held: set[str] = set()
         self.problem: str | None = None

@@ -31,6 +31,8 @@ class DriverFault(Exception):
 
 
 class GpuLost(Exception):
+    """A GPU no longer answers NVML."""
+
     def __init__(self, *, for_good: bool) -> None:
         self.for_good = for_good  # True if the GPU fell off the bus. Any other error could be temporary
 
@@ -50,6 +52,8 @@ class GpuSnapshot(Struct, frozen=True):
 
 
 class NvmlDevice:
+    """One GPU or MIG instance, as NVIDIA's management library (NVML) shows it."""
+
     def __init__(self, handle: Any, index: int, aliases: tuple[str, ...] = ()) -> None:
         self._handle = handle
         self.aliases = aliases
@@ -98,6 +102,7 @@ class NvmlDevice:
         return pynvml.nvmlDeviceGetMemoryInfo(self._handle, version)
 
     def _used(self) -> int | None:
+        """Returns the bytes in use on this GPU, or None if it does not report that."""
         memory = _query_if_supported(self._memory, self._version)
         return int(memory.used) if memory else None
 
@@ -143,6 +148,7 @@ def driver_version() -> str:
 
 
 def _devices_of(handle: Any, index: int) -> Iterator[NvmlDevice]:
+    """Yields a GPU or, if it is split by MIG, each of its instances."""
     mode = _query_if_supported(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         yield NvmlDevice(handle, index)

@@ -20,6 +20,8 @@ _MPS_SERVER = "nvidia-cuda-mps"
 
 
 class GpuTracker:
+    """Follows one GPU's memory and processes, and which of them belong to this sweep's attempts."""
+
     def __init__(self, device: NvmlDevice) -> None:
         self.gpu = device.gpu
         self.lost = False
@@ -47,9 +49,11 @@ class GpuTracker:
         return self._claims[-1]
 
     def release(self, claim: GpuClaim) -> Release:
+        """Returns whether an ended attempt's memory on this GPU has come back."""
         return claim.release(self.now, can_attribute=not (self._device.keeps_pages or self._device.is_under_wsl))
 
     def busy(self) -> float | None:
+        """Returns the GPU's utilization, or None if that is unknown."""
         return None if self.lost else self._device.busy()
 
     def has_ecc_errors(self) -> bool:
@@ -66,10 +70,12 @@ class GpuTracker:
 
     @property
     def claimed(self) -> bool:
+        """Returns whether one of this sweep's attempts is on the GPU."""
         return bool(self._claims)
 
     @property
     def fullness(self) -> float | None:
+        """Returns the share of the GPU's memory that is in use, from 0 to 1, or None if that is unknown."""
         return self.now.used / self.gpu.total if self.now.used is not None and self.gpu.total else None
 
     def status(self, *, leased: bool = False) -> GpuStatus:
@@ -115,6 +121,8 @@ def _describe(pid: int, size: int | None) -> str:
 
 
 class NodeGpus:
+    """The GPUs that a node may use."""
+
     def __init__(self, host: HostInfo) -> None:
         inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
         self.driver_fault: str | None = None

@@ -19,6 +19,8 @@ _MIN_SAMPLES = 10
 
 
 class GpuUse:
+    """Notices if an attempt leaves a GPU that it was given unused, or uses one that it was not given."""
+
     def __init__(self, given: Sequence[GpuTracker], on_machine: Sequence[GpuTracker]) -> None:
         self.torch_has_started = False
         self._others = [tracker for tracker in on_machine if tracker not in given]

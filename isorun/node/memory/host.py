@@ -145,6 +145,7 @@ class CoreUse:
 
 
 def shared_memory() -> int | None:
+    """Returns the size of /dev/shm in bytes, or None if there is none."""
     try:
         return shutil.disk_usage("/dev/shm").total
     except OSError:
@@ -153,6 +154,7 @@ def shared_memory() -> int | None:
 
 @functools.cache
 def _oom_counter() -> Path | None:
+    """Returns the file in which the kernel counts the processes that it has killed for lack of memory."""
     candidates = [*_cgroup_files(v1="memory.oom_control", v2="memory.events"), Path("/proc/vmstat")]
     return next((path for path in candidates if _oom_kills_in(path) is not None), None)
 

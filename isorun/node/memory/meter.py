@@ -16,6 +16,8 @@ _MIN_BUSY_SAMPLES = 5
 
 
 class MemoryMeter:
+    """Measures one attempt's host and GPU memory, and keeps the peaks."""
+
     def __init__(self, gpus: list[GpuTracker], host_cap: int | None) -> None:
         self.tree = host.TreeMemory()
         self.host_bytes: int | None = None
@@ -36,6 +38,7 @@ class MemoryMeter:
 
     @property
     def over_cap(self) -> bool:
+        """Returns whether the attempt holds more host memory than its `host_memory` allows."""
         return self._host_cap is not None and (self.host_bytes or 0) > self._host_cap
 
     @property
@@ -52,6 +55,7 @@ class MemoryMeter:
 
     @property
     def gpu_fullness(self) -> float | None:
+        """Returns how full the attempt's GPUs were lately, from 0 to 1, or None if that is unknown."""
         total = min((tracker.gpu.total or 0 for tracker, _ in self._claims), default=0)
         reserved = [self._torch.reserved / total] if self._torch and total else []
         return max([*self._fullness, *reserved], default=None)
@@ -78,6 +82,7 @@ class MemoryMeter:
         self._peak_host = max(self._peak_host, size or 0)
 
     def record_torch(self, counters: reports.TorchMemory) -> None:
+        """Takes the figures that torch's allocator has reported from inside the training."""
         # Memory outside torch, such as the CUDA context, is NVML's figure minus torch's reserved memory. The two are
         # read at different times, so subtract only if reserved memory was the same before and after NVML's sample.
         if self._torch and self._reserved_at_sample == self._torch.reserved == counters.reserved < self._gpu_bytes():
@@ -150,6 +155,7 @@ class MemoryMeter:
         )
 
     def refresh(self) -> None:
+        """Reads the state of the attempt's GPUs again."""
         for tracker, _ in self._claims:
             tracker.refresh()
 
@@ -164,10 +170,12 @@ class MemoryMeter:
         return next((state for state in worst_first if state in states), "back")
 
     def settle(self) -> None:
+        """Ends the attempt's claim on its GPUs, so that other runs can have them."""
         for tracker, claim in self._claims:
             tracker.settle(claim)
 
     def _note_fullness(self) -> None:
+        """Remembers how full the fullest of the attempt's GPUs is now."""
         if known := [tracker.fullness for tracker, _ in self._claims if tracker.fullness is not None]:
             self._fullness.append(max(known))
 

@@ -44,6 +44,7 @@ class SharedSegments:
             self.add(path for pid in pids for path in procs.open_and_mapped_files(pid))
 
     def add(self, paths: Iterable[str]) -> None:
+        """Marks the files in /dev/shm among these paths as this attempt's own."""
         self._ours.update(path.split("/")[3] for path in paths if path.startswith(f"{FOLDER}/"))
 
     def clean_up(self, workers: Set[int], *, has_neighbours: bool) -> list[AttemptWarning]:

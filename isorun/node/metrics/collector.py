@@ -44,6 +44,8 @@ class Bookmark(Struct):
 
 
 class MetricsCollector:
+    """Reads an attempt's metrics file, and adds to it what its log and TensorBoard's files hold."""
+
     def __init__(self, paths: RunPaths, patterns: dict[str, str], attempt: AttemptMetrics, bookmark: Bookmark) -> None:
         self._attempt = attempt
         self._own_times: deque[Any] = deque(maxlen=_POINTS_OF_LIFE)

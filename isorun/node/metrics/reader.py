@@ -34,6 +34,8 @@ _POINTS_BETWEEN_SIGNS_OF_LIFE = 5000
 
 
 class Follow(Struct, tag=True):
+    """Tells a reader process to begin reading this attempt's metrics."""
+
     run_id: str
     paths: RunPaths
     curve_files: list[MetricsFile]
@@ -59,6 +61,8 @@ class Busy(Struct, tag=True):
 
 
 class Update(Struct, tag=True):
+    """A running attempt's latest metrics, and how far the reader has got."""
+
     latest: dict[str, Any]
     trend: list[float]
     points: int
@@ -66,6 +70,8 @@ class Update(Struct, tag=True):
 
 
 class Finished(Struct, tag=True):
+    """A reader's last message about an attempt, with all its metrics and the files that it used."""
+
     summary: MetricSummary
     curve: CurveSummary | None
     file_use: FileUse
@@ -82,6 +88,8 @@ FromReader = Update | Busy | ObjectiveReported | Finished
 
 
 class MetricsReader:
+    """The main loop of a reader process."""
+
     def __init__(self, fd: int) -> None:
         self._inbox = MessageReader[ToReader](fd, ToReader)
         self._outbox = MessageWriter(fd)
@@ -96,6 +104,7 @@ class MetricsReader:
                 self._follow_attempt(order)
 
     def _follow_attempt(self, order: Follow) -> None:
+        """Reads one attempt's metrics as they are written, and reports them, until the attempt has ended."""
         bookmark = order.bookmark
         run = RunMetrics(order.objective, self._read_points)
         *earlier, own = order.curve_files or [MetricsFile(order.paths.metrics)]

@@ -36,6 +36,8 @@ _SILENT_SECONDS_WHEN_STOPPING = 1.0
 
 
 class _ReaderProcess:
+    """The node's connection to one metrics reader process."""
+
     def __init__(self, selector: selectors.BaseSelector) -> None:
         self.on_message: Callable[[reader.FromReader], None] = lambda message: None
         self._selector = selector
@@ -70,6 +72,7 @@ class _ReaderProcess:
 
 
 def _become_reader(fd: int) -> NoReturn:
+    """Turns a fork of the node into a metrics reader. It never returns."""
     try:
         # Garbage-collecting a file object inherited from the node would close its descriptor, whose number this process
         # may have reused.
@@ -86,6 +89,8 @@ def _become_reader(fd: int) -> NoReturn:
 
 
 class ReaderPool:
+    """Keeps metrics reader processes between attempts, so that each need not start a new one."""
+
     def __init__(self, selector: selectors.BaseSelector, orphans: OrphanReaper) -> None:
         self._selector = selector
         self._orphans = orphans
@@ -159,6 +164,7 @@ class MetricsFeed:
             self.result = reader.Finished(attempt.summary(), None, file_use, self.points, skipped_log=True)
 
     def abandon(self) -> None:
+        """Kills the reader, for an attempt that could not start."""
         self._process.kill()
 
     @property

@@ -23,10 +23,14 @@ _FOOTER = 4
 
 
 class TensorBoardProgress(Struct):
+    """How many bytes of each event file have been read, by its path."""
+
     offsets: dict[str, int] = {}
 
 
 class TensorBoardReader:
+    """Follows the TensorBoard event files of one attempt."""
+
     def __init__(self, run_dir: str, started_at: float, progress: TensorBoardProgress) -> None:
         """Prepares to read the event files under `run_dir`, skipping what earlier attempts wrote.
 

@@ -12,6 +12,8 @@ _MAX_DEATHS = 3
 
 
 class ImportHistory:
+    """What earlier runs of an entry have shown about which modules can be imported ahead for it."""
+
     def __init__(self, spec: PreloadSpec) -> None:
         self.leading = list(spec.leading)
         self.may_fork = spec.start != "spawn"

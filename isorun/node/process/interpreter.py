@@ -13,6 +13,8 @@ _PINNING = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
 class Interpreter(NamedTuple):
+    """The Python that a run uses. `activation` goes before a command to activate its conda environment."""
+
     path: str
     activation: tuple[str, ...]  # the words that go before a command to activate a conda environment
 

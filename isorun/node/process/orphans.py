@@ -93,6 +93,7 @@ def _is_running(pid: int) -> bool:
 
 
 def _sweep_dir_of(process: psutil.Process) -> str | None:
+    """Returns the output folder of the sweep that started a process, if it is this user's and one did."""
     try:
         return process.environ().get(SWEEP_MARK) if process.uids().real == os.getuid() else None
     except (psutil.Error, OSError):

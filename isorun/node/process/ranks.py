@@ -35,6 +35,8 @@ class NodeResources(Struct, frozen=True):
 
 
 class Rank(Struct):
+    """One rank of an attempt, with its processes. An attempt without `ranks` has just one."""
+
     tree: ProcessTree
     # When the run was handed to a warm worker. None for a cold start, and once the run's code has begun.
     warming_since: float | None
@@ -42,10 +44,13 @@ class Rank(Struct):
 
     @property
     def is_done(self) -> bool:
+        """Returns whether this rank's code has finished, or its process has exited."""
         return bool(self.finished or self.tree.exit)
 
 
 class RankGroup:
+    """Starts and stops the ranks of one attempt, and works out whose failure came first."""
+
     def __init__(
         self,
         order: StartAttempt,
@@ -71,10 +76,12 @@ class RankGroup:
 
     @property
     def trees(self) -> list[ProcessTree]:
+        """Returns each rank's process tree."""
         return [member.tree for member in self.members]
 
     @property
     def keepers(self) -> list[int]:
+        """Returns the pids of the ranks' keeper processes."""
         return [tree.keeper for tree in self.trees if tree.keeper]
 
     @property
@@ -125,6 +132,7 @@ class RankGroup:
                 self._failures.append(member)
 
     def is_empty(self) -> bool:
+        """Returns whether all the attempt's processes are gone. It kills those whose keeper has died."""
         orphans = self._node.orphans
         return all(orphans.kill_those_of(tree.keeper) if tree.keeper_lost else tree.empty for tree in self.trees)
 
@@ -200,6 +208,7 @@ class RankGroup:
         return member.warming_since is not None
 
     def _went_wrong(self, member: Rank) -> bool:
+        """Returns whether a rank has failed, other than by the SIGTERM that isorun sent it."""
         if member.finished:
             return bool(member.finished.exceptions) or member.finished.how == "terminated"
         if member.tree.exit is None or (self._stopping and _exit_code(member) == -signal.SIGTERM):

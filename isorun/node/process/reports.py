@@ -7,28 +7,38 @@ from isorun.model.outcome import WarningKind
 
 
 class Forked(Struct, tag=True):
+    """The keeper has started its worker. Both fields are pids."""
+
     keeper: int
     worker: int
 
 
 class NotStarted(Struct, tag=True):
+    """The run's program could not be started."""
+
     error: str
 
 
 class Exited(Struct, tag=True):
+    """The worker's process has exited. Processes that it started may still be alive."""
+
     code: int
     peak_host: int | None
 
 
 class Emptied(Struct, tag=True):
+    """All the training's processes are gone. `stragglers` names those that had to be killed."""
+
     stragglers: list[str]
 
 
 class KeeperSignalled(Struct, tag=True):
-    pass
+    """The keeper has received a stop signal from outside isorun."""
 
 
 class LogNotSaved(Struct, tag=True):
+    """The keeper could not write the training's output to its log."""
+
     error: str
 
 
@@ -44,6 +54,8 @@ class Declined(Struct, tag=True):
 
 
 class Imported(Struct, tag=True):
+    """The training has imported this module."""
+
     module: str
     safe: bool  # importing it before the run began would have had the same effect
 
@@ -55,10 +67,12 @@ class LoadedTooEarly(Struct, tag=True):
 
 
 class Began(Struct, tag=True):
-    pass
+    """The user's code is about to run."""
 
 
 class Finished(Struct, tag=True):
+    """The user's code has returned, raised or exited. Its process may still be alive."""
+
     how: Finish
     exceptions: list[str]
     tracebacks: list[str]
@@ -66,11 +80,13 @@ class Finished(Struct, tag=True):
 
 
 class Stepped(Struct, tag=True):
+    """A batch probe has done one step, such as an optimizer step."""
+
     kind: str
 
 
 class Probed(Struct, tag=True):
-    pass
+    """A batch probe has done all its steps, and can be ended."""
 
 
 class WorkerWarning(Struct, tag=True):
@@ -83,14 +99,20 @@ class MetricsNotSaved(Struct, tag=True):
 
 
 class FlagsIgnored(Struct, tag=True):
+    """The script's argparse has left the flags of these params unparsed."""
+
     params: list[str]
 
 
 class HostPeak(Struct, tag=True):
+    """The most host memory that the worker has held, in bytes."""
+
     size: int
 
 
 class TorchMemory(Struct, tag=True):
+    """The figures of torch's CUDA allocator, in bytes."""
+
     floor: int
     reserved: int
     peak_allocated: int
@@ -98,6 +120,8 @@ class TorchMemory(Struct, tag=True):
 
 
 class GpusSeen(Struct, tag=True):
+    """The GPUs that torch can see in the training."""
+
     uuids: list[str]
 
 

@@ -32,6 +32,8 @@ class WorkerKey(Struct, frozen=True):
 
 
 class StandbyWorker:
+    """A Python process that imports libraries ahead of time, and then becomes one run."""
+
     def __init__(self, key: WorkerKey, context: TreeContext) -> None:
         self.leading: list[str] = []
         self.loaded: list[str] = []
@@ -43,12 +45,14 @@ class StandbyWorker:
 
     @property
     def worker(self) -> int | None:
+        """Returns the pid of the worker process, once that is known."""
         return self.tree.worker
 
     def is_alive(self) -> bool:
         return not (self.tree.exit or self.tree.keeper_lost or self.tree.signalled)
 
     def load(self, leading: list[str], modules: list[str]) -> None:
+        """Asks the worker to import these modules while it waits for its run."""
         self.tree.outbox.send({"preload": {"leading": leading, "modules": modules}})
 
     def close(self) -> None:
@@ -60,6 +64,8 @@ class StandbyWorker:
 
 
 class ForkServer:
+    """A Python process that imports libraries once, and forks a new worker for each run."""
+
     def __init__(self, key: WorkerKey, context: TreeContext, on_keeper: Callable[[int], None]) -> None:
         self._context = context
         self._on_keeper = on_keeper
@@ -119,6 +125,7 @@ class ForkServer:
         return tree
 
     def _receive(self) -> None:
+        """Reads the server's last message, if it has sent one, which says why it has given up."""
         if last_words := self._requests.recv(1 << 20):
             self.problem = reports.Declined(**json.loads(last_words))
 
@@ -129,6 +136,7 @@ class ForkServer:
         return tree
 
     def _drop_spare(self) -> None:
+        """Ends the worker that was forked in advance, if there is one."""
         if self._spare:
             self._spare.close()
         self._spare = None

@@ -30,6 +30,8 @@ class TreeContext(NamedTuple):
 
 
 class KeeperFds(NamedTuple):
+    """The file descriptors by which a keeper and its worker talk to the node."""
+
     control: int
     sweep_pipe: int
     queue: int
@@ -40,6 +42,8 @@ StartKeeper = Callable[[KeeperFds], int]  # returns the keeper's pid, or 0 if th
 
 
 class ProcessTree:
+    """The node's handle on one training process: its keeper, its worker and their children."""
+
     def __init__(self, start_keeper: StartKeeper, context: TreeContext, log: int | None = None) -> None:
         """`log` is None for a warm worker, which gets its log from `give_log` once it has a run."""
         self.worker: int | None = None
@@ -71,6 +75,7 @@ class ProcessTree:
 
     @property
     def keeper_lost(self) -> bool:
+        """Returns whether the keeper has died while the training's processes may still be alive."""
         return self._inbox.closed and not self.empty
 
     def give_log(self, log: int) -> None:
@@ -130,6 +135,7 @@ class ProcessTree:
             self._close_stream(self._control)
 
     def _read_worker(self) -> bool:
+        """Handles the worker's new messages. Returns whether there were any."""
         if self._queue.closed:
             return False
         lines = self._reports.lines()

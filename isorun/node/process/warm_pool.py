@@ -23,6 +23,8 @@ _PATH_NAME = re.compile(r"^(PYTHONPATH|LD_LIBRARY_PATH|TMPDIR|(HF|TORCH|TRITON|X
 
 
 class WarmPool:
+    """The workers that import libraries ahead of time, so that runs start quickly."""
+
     def __init__(
         self,
         gpus: NodeGpus,
@@ -41,6 +43,7 @@ class WarmPool:
         self.wake_at = float("inf")
 
     def expect(self, upcoming: list[UpcomingRun]) -> None:
+        """Notes which runs will probably start next, so that workers are prepared for them."""
         self._expected = [key for run in upcoming if (key := self._worker_key(run.launch, run.preload_spec))]
         self._check_soon()
 
@@ -119,6 +122,7 @@ class WarmPool:
             self._discard(key, standby)
 
     def _history_of(self, preload_spec: PreloadSpec) -> ImportHistory:
+        """Returns what earlier runs of this entry have shown about its imports."""
         if preload_spec not in self._imports:
             self._imports[preload_spec] = ImportHistory(preload_spec)
         return self._imports[preload_spec]
@@ -133,6 +137,7 @@ class WarmPool:
         return wanted[:MAX_STANDBYS]
 
     def _worker_key(self, launch: ProcessSpec, preload_spec: PreloadSpec) -> WorkerKey | None:
+        """Returns the settings that a warm worker must have to serve this run, or None if none can."""
         env = base_environment(launch) | self._gpus.pin(launch.gpus)
         folder = launch.cwd
         # A run that works inside the output folder may have no folder yet, so start its worker in the output folder
@@ -180,6 +185,7 @@ class WarmPool:
             standby.leading, standby.loaded = standby.leading + leading, standby.loaded + missing
 
     def _discard_unfit(self) -> None:
+        """Ends the waiting workers that have died, used a GPU or imported the wrong modules."""
         for key, standby in list(self._waiting):
             alive = standby.is_alive()
             known = self._history_of(key.preload_spec)

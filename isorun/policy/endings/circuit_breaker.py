@@ -20,6 +20,8 @@ class FailureStreak(Struct):
 
 
 class CircuitBreaker(Struct):
+    """Counts an experiment's quick failures in a row. Once it is tripped, the waiting runs are held back."""
+
     streak: FailureStreak | None = None
     code: str | None = None  # the fingerprint of the code that failed
     has_worked: bool = False  # whether the same code had worked before the breaker tripped

@@ -37,6 +37,8 @@ _MAX_LINE = 2000
 
 
 class FatalPart(Struct, frozen=True):
+    """The part of a run's log that tells why it died: its last exceptions, and its last lines."""
+
     exceptions: list[str]  # the one raised last comes first
     last_lines: list[str]  # what was printed outside any traceback, where that may hold the cause
     tracebacks: list[str]  # the frames of each exception
@@ -62,6 +64,8 @@ _AFTER_ONE_RANK = _SignsOfLife(progress=50, bars=50, lines=2000)
 
 
 class _Traceback(Struct):
+    """One Python traceback that was found in a log."""
+
     lines: list[str]
     frames: list[str]
     signs_before: _SignsOfLife
@@ -87,6 +91,7 @@ def fatal_part(log: str, *, by_signal: bool) -> FatalPart:
 
 
 def _part_of(raised: list[_Traceback], last_lines: list[str]) -> FatalPart:
+    """Returns these tracebacks and lines as a `FatalPart`."""
     return FatalPart(
         ["\n".join(traceback.lines) for traceback in raised],
         last_lines,
@@ -95,6 +100,8 @@ def _part_of(raised: list[_Traceback], last_lines: list[str]) -> FatalPart:
 
 
 class _ParsedLog:
+    """The end of a log, split into its tracebacks and the lines around them."""
+
     def __init__(self, log: str) -> None:
         self.loose: list[str] = []  # lines outside tracebacks, since the run last showed progress
         self._raised: list[_Traceback] = []

@@ -7,6 +7,8 @@ from isorun.model.outcome import OomKind
 
 
 class Rule(NamedTuple):
+    """An out-of-memory message of one library, and the kind of memory that it is about."""
+
     kind: OomKind
     source: str
     pattern: str
@@ -97,4 +99,5 @@ def find_oom(text: str) -> tuple[OomKind, str] | None:
 
 
 def line_at(text: str, position: int) -> str:
+    """Returns the line of a text that holds the character at this position."""
     return text[text.rfind("\n", 0, position) + 1 :].partition("\n")[0].strip()

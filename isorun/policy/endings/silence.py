@@ -10,6 +10,8 @@ _LONGEST_STEP = 10.0  # a longer gap between two checks means that the job or th
 
 
 class Silence:
+    """Measures how long a run has printed and logged nothing."""
+
     def __init__(self, now: float) -> None:
         self.seconds = 0.0
         self._longest = 0.0
@@ -27,4 +29,5 @@ class Silence:
 
     @property
     def is_stall(self) -> bool:
+        """Returns whether the silence is long, and far longer than any that this run has had before."""
         return self.seconds >= max(STALL_SECONDS, _TIMES_THE_LONGEST * self._longest)

@@ -13,15 +13,19 @@ _MAX_CALLERS = 4
 
 
 class Frame(NamedTuple):
+    """One line of a Python stack."""
+
     file: str
     line: int
     function: str
 
     @property
     def is_users(self) -> bool:
+        """Returns whether this line is in the user's own code, and not in a library."""
         return self.file.endswith(".py") and not _LIBRARY.search(self.file)
 
     def describe(self, workdir: str) -> str:
+        """Returns the place as messages show it, such as `train.py:41, in evaluate`."""
         place = f"{self.file.removeprefix(f'{workdir}/')}:{self.line}"
         return place if self.function == "<module>" else f"{place}, in {self.function}"
 
@@ -71,4 +75,5 @@ def _users_frames(frames: Sequence[Frame], workdir: str) -> list[Frame]:
 
 
 def _unescaped(text: str) -> str:
+    """Returns text with the backslash escapes of a stack dump turned back into characters."""
     return codecs.decode(text.encode(), "unicode_escape", "replace") if text.isascii() else text

@@ -73,6 +73,7 @@ def _integer_hint(params: Params, output: str) -> str:
 
 
 def _flag_fixes(params: Params, style: FlagStyle, output: str) -> Iterator[tuple[str, str | bool]]:
+    """Yields each (key, value) under `flags` that would cure the parser's error in this output."""
     if _CONFIGURATOR.search(output):
         if style.booleans != "python" and any(isinstance(value, bool) for value in params.values()):
             yield "booleans", "python"
@@ -114,4 +115,5 @@ def _fixes_for(
 
 
 def _mentions(text: str, flag: str) -> bool:
+    """Returns whether an error message names this flag."""
     return bool(re.search(rf"(--|'){re.escape(flag)}(?![\w-])", text))

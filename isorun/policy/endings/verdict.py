@@ -54,6 +54,7 @@ def disk_error(ended: AttemptEnded) -> str | None:
 
 
 def place_of_oom(ended: AttemptEnded) -> str | None:
+    """Returns where in the user's code a run ran out of memory, as text for its error."""
     part = _cause_of(ended)
     frames = _frames_of(ended, part, next((text for text in part.exceptions if find_oom(text)), ""))
     place = stacks.users_place(frames, ended.workdir)
@@ -116,6 +117,7 @@ def _ends_in_oom(log_tail: str) -> bool:
 
 
 def booking_warnings(booking: int | str | None, peak: int | None) -> list[AttemptWarning]:
+    """Returns a warning if an attempt held more GPU memory than its `gpu_memory`."""
     if isinstance(booking, int) and peak and peak > booking:
         return [
             AttemptWarning(
@@ -157,6 +159,7 @@ def _judge_failure(ended: AttemptEnded) -> Verdict:
 
 
 def _cause_of(ended: AttemptEnded) -> FatalPart:
+    """Returns the exceptions and log lines that explain a failure, from the worker or else from the log."""
     if ended.exceptions and not any(map(is_secondary_error, ended.exceptions[:1])):
         return FatalPart(ended.exceptions, [], ended.tracebacks)
     logged = fatal_part(ended.log_tail, by_signal=(ended.exit_code or 0) < 0)
@@ -184,6 +187,7 @@ def _frames_of(ended: AttemptEnded, part: FatalPart, cause: str) -> list[stacks.
 
 
 def _name_cause(ended: AttemptEnded, part: FatalPart, cause: str) -> str:
+    """Returns the text that names why an attempt failed: its exception, or its exit code and last line."""
     headline = _headline(cause)
     if headline and (ended.exit_code or 0) >= 0:
         return headline

@@ -25,8 +25,10 @@ def may_expand(env: Mapping[str, str]) -> bool:
 
 
 def expandable_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variable that turns on torch's `expandable_segments`, unless the user's settings forbid it."""
     return {_VARIABLE: ",".join(filter(None, [_settings(env), "expandable_segments:True"]))} if may_expand(env) else {}
 
 
 def _settings(env: Mapping[str, str]) -> str:
+    """Returns the options that the user has given torch's CUDA allocator."""
     return (env.get(_VARIABLE) or env.get(_NEWER_VARIABLE, "")).strip(", ")

@@ -9,6 +9,8 @@ from isorun.model.plan import BatchConfig, Run
 
 
 class BatchSizes:
+    """The batch sizes that a run may use, and the params that each one needs."""
+
     def __init__(self, batch: BatchConfig, params: Params) -> None:
         self._batch = batch
         self.written: int = params[batch.param]
@@ -20,6 +22,7 @@ class BatchSizes:
         self.asked = self.written if divides else self.at_most(self.written)
 
     def at_most(self, size: float) -> int:
+        """Returns the largest allowed batch size that is not above `size`."""
         return at_most(self.allowed, size)
 
     def changes(self, size: int, *, probing: bool = False) -> Params:
@@ -31,6 +34,7 @@ class BatchSizes:
         return changes
 
     def describe(self, size: int) -> str:
+        """Returns a batch size as messages show it, such as `64 × 4 accumulated`."""
         return f"{size} × {self.total // size} accumulated" if self.total and self.total > size else str(size)
 
     def warnings(self, size: int) -> list[AttemptWarning]:
@@ -50,6 +54,7 @@ class BatchSizes:
 
 
 def sizes_of(run: Run) -> BatchSizes | None:
+    """Returns the batch sizes that isorun may choose for a run, or None if it has no `batch` key."""
     return BatchSizes(run.experiment.batch, run.params) if run.experiment.batch else None
 
 

@@ -16,6 +16,8 @@ _MAX_REPEATS = 3
 
 
 class BatchProbing:
+    """One run's search for the largest batch size that fits, by a series of short probes."""
+
     def __init__(self, run: Run, key: SearchKey, hardware: str) -> None:
         batch = run.experiment.batch
         assert batch
@@ -30,6 +32,7 @@ class BatchProbing:
         self._steps_seen: set[str] = set()
 
     def next_changes(self) -> Params:
+        """Returns the params to change for the next probe."""
         return self._sizes.changes(self._next_size, probing=True)
 
     def take(self, ended: AttemptEnded, verdict: Verdict) -> tuple[Verdict, ProbeResult | None]:

@@ -23,6 +23,8 @@ _FAR = 10
 
 
 class BatchSizeSearch(Struct):
+    """Chooses the next batch size to probe, from the results so far."""
+
     mode: FindMode
     allowed: Sequence[int]
     start: int

@@ -54,6 +54,7 @@ class GrowthMonitor:
         return warnings
 
     def final_warnings(self) -> list[AttemptWarning]:
+        """Returns the warnings about growth that still held near the attempt's end."""
         samples = self.timeline.samples
         return [warning for at, warning in self._seen.values() if at >= samples[-1].seconds * _STILL_RECENT]
 
@@ -83,6 +84,7 @@ def find_growth(
 
 
 def _logs_throughout(logged_at: Sequence[float], now: float, window: float) -> bool:
+    """Returns whether the run has logged metrics in both halves of the last `window` seconds."""
     start = bisect.bisect(logged_at, now - window)
     middle = bisect.bisect(logged_at, now - window / 2)
     return start < middle < len(logged_at)
@@ -159,6 +161,7 @@ def _stretches(samples: Sequence[MemorySample], field: str, window: float) -> li
 
 
 def _rate(figures: Sequence[int], window: float) -> float:
+    """Returns the growth in bytes a second, from memory figures that are evenly spread over `window`."""
     return (figures[-1] - figures[0]) / (window * (_STRETCHES - 1) / _STRETCHES)
 
 

@@ -103,12 +103,14 @@ def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry |
 
 
 def _after_success(profile: MemoryProfile, first: MemorySettings, last: MemorySettings, hardware: str) -> MemoryProfile:
+    """Returns the profile, updated with the batch size or GPU size with which a run has finished."""
     if last.batch and last.batch != first.batch:  # the batch for other runs of the group to try after an OOM
         return structs.replace(profile, fitted=profile.fitted | {hardware: last.batch})
     return structs.replace(profile, gpu_size=max(profile.gpu_size, last.gpu_size))
 
 
 def after_measuring(profile: MemoryProfile, peak: int) -> MemoryProfile:
+    """Returns the profile, with enough GPU memory booked for a run that had this peak."""
     return structs.replace(profile, booking=max(profile.booking, booking_for(peak)))
 
 

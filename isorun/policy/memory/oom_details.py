@@ -19,6 +19,7 @@ _RESERVED = re.compile(rf"{_SIZE} reserved in total")
 
 
 def measure(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
+    """Returns the figures of an out-of-memory error, such as how much was asked for, and its place in the code."""
     return structs.replace(_read_figures(ended, verdict), place=place_of_oom(ended))
 
 

@@ -26,6 +26,8 @@ _FRAGMENTED_SHARE = 0.05
 
 
 class PastAttempt(Struct, frozen=True):
+    """What an earlier attempt of a run tried, and how it ended."""
+
     settings: MemorySettings
     verdict: Verdict
     oom_details: OomDetails | None
@@ -36,6 +38,8 @@ class PastAttempt(Struct, frozen=True):
 
 
 class RetryOptions(Struct, frozen=True):
+    """What isorun may change for a run's next attempt."""
+
     retries: int = 0
     sizes: BatchSizes | None = None
     gpu_sizes: Sequence[int] = ()  # memory sizes of the GPUs that the run could have, in rising order
@@ -44,6 +48,8 @@ class RetryOptions(Struct, frozen=True):
 
 
 class Retry(Struct, frozen=True):
+    """The decision to try a run again: with which memory settings, why, and after what wait."""
+
     settings: MemorySettings
     reason: str
     patience: float = 0  # seconds to wait for other users to leave a GPU
@@ -56,6 +62,7 @@ def crowd_threshold(gpu_size: int) -> int:
 
 
 def is_crowded(oom_details: OomDetails) -> bool:
+    """Returns whether other runs or users held a notable part of the memory that ran out."""
     return bool(oom_details.neighbours) or (oom_details.others or 0) > crowd_threshold(oom_details.room or 0)
 
 
@@ -106,6 +113,7 @@ def next_step(history: Sequence[PastAttempt], options: RetryOptions) -> Retry | 
 
 
 def _gpu_to_itself(ooms: Sequence[PastAttempt], oom_details: OomDetails) -> Retry | None:
+    """Returns a retry without other runs on the GPU, if sharing it may have caused the OOM."""
     settings = ooms[-1].settings
     if not is_crowded(oom_details) or (oom_details.needed or 0) > (oom_details.room or 0):
         return None
@@ -123,6 +131,7 @@ def _gpu_to_itself(ooms: Sequence[PastAttempt], oom_details: OomDetails) -> Retr
 
 
 def _machine_to_itself(settings: MemorySettings, oom_details: OomDetails) -> Retry | None:
+    """Returns a retry without other runs on the machine, if they may have caused the OOM."""
     if settings.own_machine or not oom_details.neighbours or (oom_details.request or 0) > (oom_details.room or 0):
         return None
     reason = "it shared the machine's memory with other runs; the same again, with none beside it"
@@ -130,6 +139,7 @@ def _machine_to_itself(settings: MemorySettings, oom_details: OomDetails) -> Ret
 
 
 def _expandable_segments(settings: MemorySettings, oom_details: OomDetails, options: RetryOptions) -> Retry | None:
+    """Returns a retry with torch's `expandable_segments`, if fragmented memory caused the OOM."""
     unusable = oom_details.unusable or 0
     room = oom_details.room or 0
     if (
@@ -143,6 +153,7 @@ def _expandable_segments(settings: MemorySettings, oom_details: OomDetails, opti
 
 
 def _bigger_gpu(settings: MemorySettings, oom_details: OomDetails, options: RetryOptions) -> Retry | None:
+    """Returns a retry on a GPU with more memory, if the run may use one."""
     room = oom_details.room or 0
     bigger = [size for size in options.gpu_sizes if size > max(room * 1.02, settings.gpu_size)]
     if not room or not bigger:
@@ -154,6 +165,7 @@ def _bigger_gpu(settings: MemorySettings, oom_details: OomDetails, options: Retr
 
 
 def _smaller_batch(ooms: Sequence[PastAttempt], oom_details: OomDetails, options: RetryOptions) -> Retry | None:
+    """Returns a retry with a smaller batch, if `batch` allows one."""
     last = ooms[-1]
     sizes = options.sizes
     batch = last.settings.batch

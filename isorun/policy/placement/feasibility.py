@@ -34,6 +34,7 @@ def checked_requests(
 
 
 def gpus_of(experiment: Experiment, *, has_gpus: bool) -> int:
+    """Returns how many GPUs each run of an experiment takes."""
     return (experiment.ranks or 1) * has_gpus if experiment.gpus is None else experiment.gpus
 
 
@@ -102,4 +103,5 @@ def _describe_need(experiment: Experiment, request: ResourceRequest) -> str:
 
 
 def _names(gpus: Sequence[Gpu]) -> str:
+    """Returns GPUs as a message lists them, such as `GPU 0, 1`."""
     return "GPU " + ", ".join(str(index) for index in sorted({gpu.index for gpu in gpus}))

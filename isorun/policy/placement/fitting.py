@@ -49,6 +49,8 @@ class ResourceRequest(Struct, frozen=True):
 
 
 class GpuSlot(Struct, frozen=True):
+    """One GPU, with what this sweep and others have on it now."""
+
     gpu: Gpu
     status: GpuStatus
     runs: int = 0  # how many of this sweep's attempts are on the GPU
@@ -69,6 +71,8 @@ class GpuSlot(Struct, frozen=True):
 
 
 class Machine(Struct, frozen=True):
+    """A node's GPUs, running runs and limits: all that placing a run on it depends on."""
+
     slots: list[GpuSlot]
     running: Sequence[ResourceRequest]
     host_total: int
@@ -78,6 +82,8 @@ class Machine(Struct, frozen=True):
 
 
 class Placement(Struct, frozen=True):
+    """The GPUs on which a waiting run could start now."""
+
     request: ResourceRequest
     gpus: list[Gpu]
     sharing_with: int  # how many runs it would share its GPUs with, or, without GPUs, its machine
@@ -244,6 +250,7 @@ def _placement(
 
 
 def _competing(slot: GpuSlot, waiting: Sequence[ResourceRequest]) -> int:
+    """Returns how many of the waiting requests could use this GPU."""
     return sum(bool(other.gpus) and other.allows(slot.gpu) for other in waiting)
 
 

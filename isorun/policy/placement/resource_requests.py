@@ -79,4 +79,5 @@ def _with_memory_booking(
 
 
 def _anywhere(request: ResourceRequest, machines: Sequence[Machine], counts: Callable[[GpuSlot], bool]) -> bool:
+    """Returns whether some machine has enough GPUs for the request, among those that `counts` accepts."""
     return any(has_gpus_for(request, machine, counts) for machine in machines)

@@ -42,10 +42,13 @@ class RunQueue:
         return sorted(self._lines, key=self.head)
 
     def counts(self) -> dict[ResourceRequest, int]:
+        """Returns how many runs are waiting with each request."""
         return {request: len(line) for request, line in self._lines.items()}
 
     def head(self, request: ResourceRequest) -> Turn:
+        """Returns the place of the first run that waits with this request."""
         return self._lines[request][0]
 
     def first(self, request: ResourceRequest, count: int) -> list[Turn]:
+        """Returns the places of the first `count` runs that wait with this request."""
         return self._lines[request][:count]

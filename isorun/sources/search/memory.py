@@ -23,6 +23,8 @@ _INTERCEPT = 50.0
 
 
 class MeasuredRun(NamedTuple):
+    """A search's earlier run with the GPU memory that it needed, from which a new run's need is estimated."""
+
     params: Params
     needs: list[tuple[Params, int]]  # an attempt's params, and bytes on each GPU
     profile: MemoryProfile

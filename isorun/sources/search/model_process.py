@@ -19,7 +19,7 @@ _LONGEST_ANSWER_SECONDS = 300  # the first answer includes importing torch, perh
 
 
 class SamplerFailed(Exception):
-    pass
+    """Optuna's process has died, or has not answered."""
 
 
 class ModelProcess:

@@ -17,6 +17,8 @@ _TPE_CANDIDATES = 48
 
 
 class Dimension(Struct, frozen=True):
+    """One param as the sampler sees it: one of `size` values or, without a size, a number from 0 to 1."""
+
     size: int | None  # the number of choices, or None for a continuous value from 0 to 1
     is_ordered: bool = True
 

@@ -21,6 +21,8 @@ _JUST_OUTSIDE = 0.1
 
 
 class Trial(NamedTuple):
+    """A setting that a search has tried, with its score. Lower is better."""
+
     setting: Params
     score: float | None  # lower is better. Infinite if it went wrong, and None until it has a value
 
@@ -52,12 +54,14 @@ def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Ra
 
 
 def positions_in(point: Sequence[float], dimensions: Sequence[Dimension]) -> list[float]:
+    """Returns a sampled point as a position from 0 to 1 on each param's axis."""
     return [
         (at + 0.5) / dimension.size if dimension.size else at for at, dimension in zip(point, dimensions, strict=True)
     ]
 
 
 def _normal_score(score: float, in_order: Sequence[float]) -> float:
+    """Returns a score's rank as a standard normal value, so that outliers do not mislead the sampler."""
     middle_rank = (bisect.bisect_left(in_order, score) + bisect.bisect_right(in_order, score)) / 2
     return statistics.NormalDist().inv_cdf(middle_rank / len(in_order))
 
@@ -88,9 +92,11 @@ def _point(
 
 
 def _position(axis: Axis, value: Any) -> float | None:
+    """Returns where a value lies on an axis, from 0 to 1, or None if it lies well outside it."""
     position = axis.position_of(value)
     return None if position is None or abs(position - 0.5) > 0.5 + _JUST_OUTSIDE else min(max(position, 0.0), 1.0)
 
 
 def _coordinate(position: float, dimension: Dimension) -> float:
+    """Returns a position from 0 to 1 as the sampler takes it: the index of a value, or the position itself."""
     return min(int(position * dimension.size), dimension.size - 1) if dimension.size else position

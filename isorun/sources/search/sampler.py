@@ -75,4 +75,5 @@ def _near(start: Sequence[float], draws: random.Random) -> Iterator[list[float]]
 
 
 def _anywhere(search: Search, draws: random.Random) -> Iterator[list[float]]:
+    """Returns random points from the whole search space."""
     return ([draws.random() for _ in search.axes] for _ in range(_RANDOM_TRIES))

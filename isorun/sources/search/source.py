@@ -23,6 +23,8 @@ _MAX_FAILURES = 3  # after this many failures of Optuna in a row, settings are d
 
 
 class SearchSource(RunSource):
+    """Proposes the settings of a sweep's searches, which it samples on a background thread."""
+
     def __init__(self, state: SweepState) -> None:
         self._state = state
         self._thread: BackgroundThread | None = None
@@ -63,6 +65,7 @@ class SearchSource(RunSource):
         self._models.close()
 
     def _start_models(self) -> None:
+        """Starts Optuna's process ahead of time, unless it has failed too often."""
         if self._failures < _MAX_FAILURES:
             self._models.start()
 
@@ -84,6 +87,7 @@ class SearchSource(RunSource):
         return [*events, SettingSampled(search, setting, profile)]
 
     def _trials(self, progress: SearchProgress) -> list[Trial]:
+        """Returns the settings that a search has tried, with their scores."""
         return [Trial(setting, self._score(runs)) for setting, runs in progress.settings]
 
     def _score(self, runs: list[Run]) -> float | None:

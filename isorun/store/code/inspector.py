@@ -26,6 +26,8 @@ _PATH = re.compile(r"[\w./+-]+\.\w+")
 
 
 class ExpectedCode(NamedTuple):
+    """The code that an attempt will run, as far as that is known before it starts."""
+
     info: CodeInfo
     files: Manifest  # the files that its fingerprint covers
     known: KnownCode

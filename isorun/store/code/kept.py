@@ -24,6 +24,8 @@ from isorun.worker.files.ledger import Ledger
 
 
 class CodeAtCall:
+    """The project's code as it is when `isorun run` is called."""
+
     def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
         """Reads the project's code files, and writes nothing yet."""
         self._sweep = sweep
@@ -41,6 +43,7 @@ class CodeAtCall:
         return bool(earlier) and all(map(self._seems_written_by_a_run, changed))
 
     def agrees_on(self, earlier: Manifest, paths: Collection[str]) -> bool:
+        """Returns whether these files are the same as in an earlier version, apart from those that runs write."""
         counted = (path for path in paths if path not in self._history.run_outputs)
         return bool(earlier) and all(self.manifest.get(path) == earlier.get(path) for path in counted)
 

@@ -63,6 +63,7 @@ def _make_configs_private(output: Path, run: RunHistory) -> None:
 
 
 def _move(snapshot: Path, manifest: dict[str, str], sweep: Sweep) -> Iterator[Message]:
+    """Moves what an older isorun's runs wrote in their snapshot into the project, and overwrites nothing."""
     files = [path for path in _paths_in(snapshot) if path.is_file() and not path.is_symlink()]
     workdir = _copy_of_workdir(snapshot, files, manifest, sweep.workdir)
     moved = 0

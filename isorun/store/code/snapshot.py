@@ -28,6 +28,8 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 class Snapshot:
+    """Copies of the project's code files, which runs read in place of files that have been edited."""
+
     def __init__(self, folder: Path, files: Mapping[Path, bytes], *, is_of_a_call: bool = False) -> None:
         """Saves copies of `files` under `folder`.
 
@@ -122,6 +124,7 @@ class Snapshots:
         return not is_partial
 
     def of(self, experiment: Experiment) -> Snapshot | None:
+        """Returns the snapshot that an experiment's runs use, or None if they use the files as they are."""
         return self._made.get(experiment.kept_code)
 
     def restore(self, experiment: Experiment) -> str | None:

@@ -16,6 +16,8 @@ from isorun.worker.files import kinds
 
 
 class UsedFile(NamedTuple):
+    """A code file as it was when a run used it."""
+
     path: str  # relative to the workdir
     hash: str
     contents: bytes | None  # None if the file is private now, or was when the run used it

@@ -97,6 +97,7 @@ def _ask_sweep_to_record(found: list[Deletable], results: Results) -> list[Delet
 
 
 def _names(deletable: Deletable) -> str:
+    """Returns the first few names of a run's files that would be deleted, as text."""
     top = deletable.outermost
     return ", ".join(top[:_MAX_NAMES]) + (f" and {len(top) - _MAX_NAMES:,} more" if len(top) > _MAX_NAMES else "")
 

@@ -55,6 +55,7 @@ def run_argument(*, required: bool = True) -> Callable[[Callable[..., None]], Ca
 
 
 def _complete_run(ctx: click.Context, _: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Returns the runs that the shell offers when Tab is pressed."""
     try:
         plans = [run.plan for run in lookup.open_results(ctx.params.get("target") or ctx.params["file"]).runs]
     except SweepError:
@@ -109,6 +110,7 @@ def _print_columns(table: Table, found: Results, form: str) -> None:
 
 
 def print_grid(grid: Grid, form: str) -> None:
+    """Prints a table for the terminal, or as Markdown or LaTeX."""
     click.echo("\n".join(paper.WRITERS.get(form, tables.grid_lines)(grid)))
 
 

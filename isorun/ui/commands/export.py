@@ -172,4 +172,5 @@ def _readme(record: Record, results: Results, workdir: Path, left_out: list[str]
 
 
 def _block(lines: Iterable[str]) -> str:
+    """Returns lines as an indented code block of Markdown."""
     return "\n".join(f"    {printable(line)}" for line in lines)

@@ -77,6 +77,7 @@ def plan(file: str, only: tuple[str, ...], form: str) -> None:
 
 
 def _status(run: Run, history: SweepHistory, *, is_live: bool) -> str:
+    """Returns a run's status for `isorun plan`. One left running by a dead sweep is `interrupted`."""
     status = history.runs[run.id].status if run.id in history.runs else "pending"
     return "interrupted" if status == "running" and not is_live else status
 

@@ -176,6 +176,7 @@ def _run_of_previous_version(run: RunHistory, results: Results) -> RunHistory | 
 
 
 def _edit_since(before: RunHistory, run: RunHistory, results: Results) -> Iterator[str]:
+    """Yields the diff from the code that an earlier run used to this run's."""
     workdir = results.sweep.workdir if results.sweep else None
     old = {file.path: file for file in used_files(results.output, results.sweep_history, before, workdir)}
     for file in used_files(results.output, results.sweep_history, run, workdir):

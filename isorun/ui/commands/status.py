@@ -32,6 +32,8 @@ _SILENT_SECONDS = 15
 
 
 class _WatchedSweep:
+    """One sweep that `isorun status` shows, as read from its output folder."""
+
     def __init__(self, file: str | None, output: Path) -> None:
         self._file = file
         self._output = output
@@ -138,6 +140,7 @@ def _refreshes(sweeps: list[_WatchedSweep], follow: bool, *, only_changes: bool)
 
 
 def _show(sweeps: list[_WatchedSweep], follow: bool) -> None:
+    """Prints the sweeps' status once or, with `follow`, keeps it up to date until they end."""
     from rich.console import Console, Group
     from rich.live import Live
 

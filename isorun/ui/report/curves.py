@@ -50,6 +50,7 @@ def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
 
 
 def _short(count: float) -> float:
+    """Returns a step or an epoch with few digits, to keep the page small."""
     return int(count) if count == int(count) else round(count, 4)
 
 

@@ -96,6 +96,7 @@ def _swept_params(records: Sequence[Record], results: Results) -> set[str]:
 
 
 def _as_plain(value: Any) -> Any:
+    """Returns a cell's value without its deviation."""
     return value.mean if isinstance(value, MeanAndDeviation) else value
 
 
@@ -121,6 +122,7 @@ def _misses_a_requirement(row: SeedGroup) -> bool:
 
 
 def _goal_of(column: Column, results: Results) -> str | None:
+    """Returns "min" or "max" if it is known whether lower or higher is better in this column."""
     if results.objective and column.key in ("objective", f"metrics.{results.objective.metric}"):
         return results.objective.goal
     return "min" if column.key in _COSTS else usual_goal(column.title)

@@ -25,6 +25,8 @@ _MAX_NODES = _MAX_RUNS = 8  # all of a cluster's nodes and runs would not fit on
 
 
 class LiveView:
+    """The view of a running sweep that is redrawn in place in a terminal."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(
@@ -35,6 +37,7 @@ class LiveView:
         self._live.start()
 
     def say(self, at: time.struct_time, text: str, level: Level) -> None:
+        """Prints a message above the live view, unless it is routine."""
         if level != "routine":  # the live view already shows routine events
             self._console.print(message(at, text, level))
 
@@ -46,6 +49,7 @@ class LiveView:
 
 
 def message(at: time.struct_time, text: str, level: Level) -> Text:
+    """Returns a line for the terminal, with its time in front and the colour of its level."""
     return Text.assemble((time.strftime("%H:%M:%S ", at), "dim"), (printable(text), _STYLES.get(level, "")))
 
 
@@ -140,4 +144,5 @@ def _empty_grid() -> Table:
 
 
 def _line(text: str, style: str = "") -> Text:
+    """Returns text that is cut off, and not wrapped, at the terminal's edge."""
     return Text(printable(text), style, no_wrap=True, overflow="ellipsis")

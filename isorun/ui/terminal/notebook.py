@@ -18,6 +18,8 @@ _REDRAW_SECONDS = 0.5
 
 
 class NotebookView:
+    """The view of a running sweep in the output of a notebook's cell."""
+
     def __init__(self) -> None:
         self._messages: deque[Text] = deque(maxlen=_MAX_MESSAGES)
         self._output = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
@@ -30,6 +32,7 @@ class NotebookView:
         """
 
     def say(self, at: time.struct_time, text: str, level: Level) -> None:
+        """Adds a message above the live view, unless it is routine."""
         if level != "routine":
             self._messages.append(message(at, text, level))
 

@@ -22,6 +22,8 @@ _MAX_UNPRINTED = 10_000
 
 
 class View(Protocol):
+    """A display that shows a running sweep's messages and its live state."""
+
     def open(self) -> None: ...
 
     def say(self, at: time.struct_time, text: str, level: Level) -> None: ...
@@ -32,6 +34,8 @@ class View(Protocol):
 
 
 class Terminal:
+    """Shows a running sweep to the user. It prints on a thread, so that a stuck terminal holds up no run."""
+
     def __init__(self, *, quiet: bool = False, plain: bool = False) -> None:
         self._quiet = quiet
         self._thread = BackgroundThread("terminal")
@@ -48,9 +52,11 @@ class Terminal:
                 self.say(text, level)
 
     def say(self, text: str, level: Level = "plain") -> None:
+        """Prints a message."""
         self.print(functools.partial(self._view.say if self._view else _say_plainly, time.localtime(), text, level))
 
     def show(self, snapshot: StatusSnapshot) -> None:
+        """Redraws the live view, unless the last redraw is still under way."""
         if self._view and self._last_snapshot.done():
             self._last_snapshot = self.print(functools.partial(self._view.show, snapshot))
 
@@ -97,6 +103,7 @@ class Terminal:
 
 
 def _say_plainly(at: time.struct_time, text: str, level: Level) -> None:
+    """Prints a message with its date and time, for output that is not a terminal."""
     if sys.stderr:
         print(f"{time.strftime('%Y-%m-%d %H:%M:%S', at)} {printable(text)}\n", end="", file=sys.stderr, flush=True)
 

@@ -38,6 +38,7 @@ def aligned(rows: Callable[[], Iterable[Sequence[str]]], right: Sequence[int] = 
 
 
 def _width(text: str) -> int:
+    """Returns how many columns of the terminal a text takes up."""
     return len(text) if text.isascii() else cell_len(text)
 
 

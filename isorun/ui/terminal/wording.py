@@ -140,8 +140,10 @@ def _describe_probe(notice: notices.ProbeEnded) -> str:
 
 
 def _line(word: str, text: str) -> str:
+    """Returns a progress line: a word such as `started`, padded to a fixed width, and then the text."""
     return f"{word:<11} {text}"
 
 
 def _title(run: RunPlanned) -> str:
+    """Returns a run's short id and its label."""
     return f"{run.id[:8]} {run.label}"

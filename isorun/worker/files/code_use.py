@@ -17,6 +17,8 @@ from isorun.worker.files.libraries import Libraries
 
 
 class CodeUse:
+    """Tracks the code and config files that this process reads and writes."""
+
     def __init__(self, settings: dict[str, Any], libraries: Libraries, log: Callable[[dict[str, Any]], None]) -> None:
         self._settings = settings
         self._libraries = libraries
@@ -28,6 +30,7 @@ class CodeUse:
         self._commands: list[str] = list(settings["named_by_shell"])
 
     def note_read(self, name: str) -> None:
+        """Logs a file that the process has opened as code, with its hash, and archives it."""
         read_from = path = kinds.in_real_folder(name)
         if self._kept and path.startswith(f"{self._kept}/"):
             path = path[len(self._kept) :]

@@ -33,6 +33,7 @@ def digest_of_link(leads_to: str) -> list[int | str]:
 
 
 def is_same(first: list[int | str] | None, second: list[int | str] | None) -> bool:
+    """Returns whether two digests show the same contents. It is False if either is missing."""
     return bool(first and second and first[1] == second[1])
 
 

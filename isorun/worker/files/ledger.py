@@ -37,6 +37,7 @@ def names_in(folder: str) -> set[str]:
 
 
 def state_of(path: str) -> list[int] | None:
+    """Returns a file's size and modification time, or None if it does not exist."""
     try:
         status = os.lstat(path)
     except OSError:
@@ -64,11 +65,14 @@ def was_changed_since(lines: list[Line], state: list[int] | None) -> bool:
 
 
 class Ledger:
+    """The record of which runs have written one file."""
+
     def __init__(self, location: str) -> None:
         self.location = location
 
     @classmethod
     def of(cls, folder: str, path: str) -> Ledger:
+        """Returns the ledger of the file at `path`. `folder` holds all of a sweep's ledgers."""
         name = os.fsdecode(os.fsencode(os.path.basename(path))[:_LONGEST_NAME])
         return cls(f"{folder}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}-{name}")
 

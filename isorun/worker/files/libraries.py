@@ -25,6 +25,8 @@ def note_loaded_ahead() -> None:
 
 
 class Libraries:
+    """Tracks which installed packages this process imports, and knows their folders."""
+
     def __init__(self, roots: list[str], log: Callable[[dict[str, Any]], None]) -> None:
         """`roots` are the folders of the user's project."""
         self._log = log

@@ -21,6 +21,8 @@ _SAME_MOMENT_SECONDS = 2
 
 
 class SharedUse:
+    """Tracks this process's reads and writes of files that other runs could use too."""
+
     def __init__(self, settings: dict[str, Any], libraries: Libraries, log: Callable[[dict[str, Any]], None]) -> None:
         self.written: set[str] = set()
         self._settings = settings
@@ -147,6 +149,7 @@ class SharedUse:
         self._log(read | {"digest": contents.digest(path) if is_in_doubt else None})
 
     def _is_checkpoint(self, path: str) -> bool:
+        """Returns whether a file that is being written just now seems to be a model's checkpoint."""
         if time.monotonic() > self._saved_at + _SAVE_SECONDS:
             return False
         return self._has_checkpoint_name(path) or (self._has_saved_model and path.endswith(kinds.TENSOR_SUFFIXES))
@@ -156,6 +159,7 @@ class SharedUse:
         return kinds.looks_like_checkpoint("/".join(inside.split("/")[-2:]))
 
     def _is_shared(self, path: str) -> bool:
+        """Returns whether a file lies outside the run's own folders and the libraries' caches."""
         return not (path.startswith(self._own) or self._libraries.is_cache(path))
 
     def _ledger(self, path: str) -> Ledger:

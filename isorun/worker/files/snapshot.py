@@ -57,6 +57,7 @@ def _serve_to_numpy(datasource: Any, opener: Any) -> None:
 
 
 def is_comparing(thread: int) -> bool:
+    """Returns whether this thread is comparing a file with its copy, so that its opens are isorun's own."""
     return thread in _comparing
 
 
@@ -125,11 +126,14 @@ class _Open:
 
 
 class _Builtins:
+    """Is pickled as the `builtins` module, so that a pickled `open` becomes the other process's `open`."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return importlib.import_module, ("builtins",)
 
 
 def _serve_imports(folder: str, libraries: tuple[str, ...]) -> None:
+    """Patches the import system to read a module's copy in the snapshot, if the module has been edited."""
     loader: Any = SourceFileLoader
     real_get_code = loader.get_code
     real_get_data = loader.get_data
@@ -175,6 +179,7 @@ class _DeletedModules:
         return None
 
     def _deleted_in(self, parent: str, name: str, last: str) -> ModuleSpec | None:
+        """Returns the spec of a module that the snapshot has in this folder, if the project no longer has it."""
         _, kept_names = _list_snapshot_folder(self._folder, parent)
         package = os.path.join(parent, last)
         if last in kept_names and "__init__.py" in _list_snapshot_folder(self._folder, package)[1]:

@@ -67,6 +67,7 @@ def last_written() -> list[str]:
 
 
 def _hook_for(watch: Watch) -> Callable[[str, tuple[Any, ...]], None]:
+    """Returns the audit hook that passes Python's file events to `watch`."""
     events, take = _EVENTS, watch.take  # local names, since the hook may run while Python shuts down
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
@@ -212,6 +213,7 @@ class Watch:
                 self.shared.add_to_ledger(new, source=old)
 
     def _note_write(self, name: str, path: str) -> bool:
+        """Notes that the run writes a file. Returns whether another run could use that file too."""
         self.code.note_write(path)
         if is_shared := self.shared.note_write(path):
             self._watched |= {os.path.basename(path), os.path.basename(name)}
