@@ -22,7 +22,8 @@ def read_axes(space: YamlNode, others: Mapping[str, list[Any]], problems: Proble
     params that are not searched.
     """
     nodes = {name: node for name, node in space.value.items() if node.value is not None or not node.text}
-    # The line above drops a param written as `lr: null`, which is how an experiment opts out of a search in `defaults`.
+    # A param written as `lr: null` was dropped above. That is how an experiment leaves out a param that `defaults`
+    # searches.
     axes = {name: _read_axis(name, node, problems) for name, node in nodes.items()}
     for name, axis in axes.items():
         for problem in filter(None, (_why_condition_is_never_met(axis, other, axes, others) for other in axis.when)):
@@ -114,8 +115,8 @@ def _why_condition_is_never_met(
     other = axes.get(name) or Choice(name=name, choices=others[name])
     if isinstance(other, Range) and not other.step:
         return f"names `{name}`, which takes too many values ever to match; give that a list or a `step`"
-    # For a param that is not searched, `when` can name a value that the user will set later. So report only a likely
-    # typo: a value that differs from a present one in case alone.
+    # If `when` names a param that is not searched, the user may give it that value later. So report only a likely typo:
+    # a value that differs from an existing one just in upper and lower case.
     spellings = {as_text(value).lower() for value in others.get(name, [])}
     missing = (value for value in axis.when[name] if value is not None and value not in other)
     unknown = [value for value in missing if name in axes or as_text(value).lower() in spellings]

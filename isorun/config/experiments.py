@@ -95,7 +95,8 @@ class _Reader:
         (_, section, space), experiment = written, self._read(written, None)
         if experiment and space.search:
             found = list(read_searches(space, experiment, len(self.runs)))
-            # Only `isorun run` sets `kept_code`; its search replaces the same search of an earlier call.
+            # A search that `isorun run` added (only those have `kept_code`) replaces the same search from an earlier
+            # call.
             if experiment.kept_code:
                 self._drop_searches_like(found)
             self.searches += found

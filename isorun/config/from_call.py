@@ -22,7 +22,8 @@ _PLACEHOLDER = re.compile(r"(?<![$\\])\{([^{}]+)\}")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PYTHON = re.compile(r"python[\d.]*")
 _RANGE = re.compile(r"([-+.\de_]+):([-+.\de_]+)(:log)?", re.IGNORECASE)
-_OF_NAMES = ("params", "grid", "env", "metrics")  # `--set params.optim.lr=1` sets one param, called `optim.lr`
+# Keys whose entries may have dots in their names: `--set params.optim.lr=1` sets the param `optim.lr`.
+_OF_NAMES = ("params", "grid", "env", "metrics")
 _FROM_THE_CALL = ("entry", "command", "args", "code")
 
 

@@ -12,13 +12,15 @@ from isorun.model.plan import FlagStyle
 MANY_WORDS = ("flags", "other_flags", "overrides")
 ALL_PARAMS = (*MANY_WORDS, "params_file")
 BUILT_IN = (*ALL_PARAMS, "run_dir", "workdir", "python")
-UNLESS_A_PARAM = ("run_id", "experiment", "attempt")  # built in too, unless a param has the same name
+# These placeholders are built in too, but a param of the same name takes their place.
+UNLESS_A_PARAM = ("run_id", "experiment", "attempt")
 
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _PLAIN_FOR_HYDRA = re.compile(r"[\w./@+-]+", re.ASCII)
 _OVERRIDE = re.compile(r"(\+{0,2}\w[\w./@-]*=)(.+)", re.DOTALL)
 _UNQUOTED_FOR_HYDRA = re.compile(r"([\w/:+.$%*@?| -]|\\.|\$\{[^}]*\})*", re.ASCII)
-_HYDRAS_OWN_GRAMMAR = re.compile(r"""[\[{'"]|\w+\(.*\)$""")  # a list, a mapping, quoted text or a function
+# Matches a value that Hydra parses itself: a list, a mapping, quoted text or a function.
+_HYDRAS_OWN_GRAMMAR = re.compile(r"""[\[{'"]|\w+\(.*\)$""")
 _TYPED_BY_HYDRA = re.compile(r"[-+]?([0-9.][0-9_.e+-]*|inf|nan)|true|false|null", re.IGNORECASE)
 
 

@@ -79,7 +79,8 @@ def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, s
         seen.append(space.depth)
     if stage.after.inherit:
         seen += [space.names, sorted(space.in_every_run), space.is_seeded]
-    if any("batch" in own for own in keys):  # `batch` is checked against the params that the stage may inherit
+    if any("batch" in own for own in keys):
+        # If the stage has a `batch` key, check it against the params that the stage may inherit.
         seen += map(space.values, space.names)
     return repr(seen)
 
@@ -88,7 +89,7 @@ def inherited_keys(parent: YamlNode) -> YamlNode:
     """Returns the parent experiment's keys that a stage with `inherit: true` takes over."""
     kept = {key: node for key, node in parent.value.items() if key not in _NOT_INHERITED}
     rules = parent.value.get("early_stop")
-    # Of `early_stop`, only `time` is inherited, since the script might never end without it.
+    # A stage inherits only the `time` of `early_stop`, since its script might train for ever without that limit.
     if rules and isinstance(rules.value, dict) and "time" in rules.value:
         kept["early_stop"] = structs.replace(rules, value={"time": rules.value["time"]})
     return YamlNode(

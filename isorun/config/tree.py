@@ -154,7 +154,7 @@ def from_python(value: object, problems: Problems, path: str = "", depth: int = 
         for index, item in enumerate(value):
             items.append(from_python(item, problems, f"{path}[{index}]", depth + 1))
             if (weight := weight + items[-1].weight) > MAX_WEIGHT:
-                break  # `collection` then reports that it is too large
+                break  # stop early; `collection` below reports that the value is too large
         return collection(items, 0, problems)
     if isinstance(value, str | os.PathLike):
         return string(os.fspath(value), 0)

@@ -146,7 +146,8 @@ class Driver:
                 self._handle_events(source.poll())
         self._handle_events([events.Tick(self._backend.wait_reasons() if self._backend else [])])
         self._handle_events(self._take_disk_results())
-        # Wait for the disk thread, which finds out what each entry imports.
+        # Warm-up orders need each entry's imports, which the disk thread reads. So wait until that thread has nothing
+        # left to do.
         while self._warm_ups and not self._disk_results:
             self._sends += self.orders.warm_up(self._warm_ups.popitem()[1])
         self._commit_and_act()

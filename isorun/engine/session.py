@@ -224,7 +224,7 @@ def _begin(driver: Driver, options: SweepOptions) -> bool:
 def _connect(driver: Driver, experiments: list[Experiment], options: SweepOptions) -> bool:
     """Connects to the sweep's nodes. Returns False if the sweep is stopped first."""
     sweep = driver.state.sweep
-    # A sweep that a training starts may use only that training's machine and GPUs.
+    # A sweep that is started from inside a training may use only that training's machine and GPUs.
     is_local = options.local or "ISORUN_RUN_DIR" in os.environ
     if not is_local and (unused := slurm_job.describe_unused_components()):
         driver.reporter.report(Message(unused, "alert"))

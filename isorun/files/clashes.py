@@ -16,7 +16,8 @@ Event = dict[str, Any]  # a line of an attempt's log of files, as worker/files/w
 
 _OPENING_SECONDS = 0.005
 _READING_SECONDS = 60.0
-# A rewritten file counts as an extended table if it keeps this share of its words. Not all, as numbers may be rounded.
+# A rewritten file counts as a table that runs add to if it still has this share of its old words. It need not have them
+# all, since numbers may have been rounded.
 _KEPT_SHARE = 0.9
 
 
@@ -113,7 +114,7 @@ class SharedFile:
             return None
         is_own_attempt = ours["by"] == self._me
         if not expected and not is_own_attempt and not newest["is_weights"]:
-            return None  # a cache that was deleted and built again
+            return None  # the file is a cache that was deleted and built again, which harms no run
         kind: ClashKind = "replaced" if is_own_attempt else "inherited" if ours["by"] in self._own else "lost"
         was_cut_short = following["follows_at_once"] and expected and read["digest"] and expected[0] < read["digest"][0]
         return Clash(kind, self._shown_as, newest["run"], is_proven=bool(expected) and not was_cut_short)

@@ -26,7 +26,7 @@ _SLICE_SECONDS = 0.1
 # more lines than an idle one.
 _TICK_SECONDS = 0.005
 _TICKS_PER_LINE = 100
-# A pattern's total allowance for slow lines. Once it is spent, the pattern skips any line that takes two ticks.
+# The total ticks that one pattern may spend on slow lines. After that, it skips every line that takes two ticks.
 _SPARE_TICKS = 400
 
 

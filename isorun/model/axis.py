@@ -113,7 +113,8 @@ class Range(_Axis, frozen=True):
         if self.step:
             return self._after_steps(min(max(round((value - self.low) / self.step), 0), self._last_step))
         width = min(value, self.high - self.low) if self.log else self.high - self.low
-        return min(max(round(value, _DIGITS - 1 - math.floor(math.log10(width))), self.low), self.high) + 0.0  # no -0.0
+        # Adding 0.0 turns -0.0 into 0.0.
+        return min(max(round(value, _DIGITS - 1 - math.floor(math.log10(width))), self.low), self.high) + 0.0
 
     def position_of(self, value: Any) -> float | None:
         """Returns where a value lies in the range, from 0 to 1.

@@ -56,7 +56,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     parent_params: Params = {}
     # The fields below were added in format 3.
     version: Any = None
-    looks: int = 1  # the most times that `seeds: {min, max}` compares this run's setting with the others
+    looks: int = 1  # how often this run's setting can be compared with the others under `seeds: {min, max}`
     # Names of the params that are filled in from `{parent.best...}`, and so can differ between seeds of one setting.
     from_best: tuple[str, ...] = ()
 
@@ -107,7 +107,7 @@ class RunsListed(_Entry, frozen=True, tag="listed"):
 class SettingProposed(_Entry, frozen=True, tag="proposed"):
     """A search has proposed a setting, whose runs are appended to the sweep's list of runs. From format 2."""
 
-    id: str  # the id that a run with just these params would have
+    id: str  # the run id that these params would have without a seed
     experiment: str
     params: Params  # without the seed
     searched: tuple[str, ...]  # the params that the search space had at the time
@@ -149,7 +149,8 @@ class RunRequeued(_Entry, frozen=True, tag="queued"):
 
     id: str
     reason: str
-    # None if the user asked for the retry, or a bad GPU was to blame. The run then gets all of its retries again.
+    # The memory settings for the next attempt. None if the user asked for the retry, or a bad GPU was to blame; the run
+    # then gets all of its retries again.
     settings: MemorySettings | None = field(default=None, name="tuning")
 
 
@@ -172,7 +173,7 @@ class AttemptStarted(_Entry, frozen=True, tag="started"):
     changes: Params = {}  # params that OOM recovery has changed
     warnings: list[AttemptWarning] = field(default_factory=list, name="notes")
     # The fields below were added in format 2.
-    patterns_hash: str | None = None  # of the `metrics` patterns
+    patterns_hash: str | None = None  # a hash of the `metrics` patterns
     checkpoint: Checkpoint | None = None
     config_file: str | None = None  # the path of this attempt's copy of the config
 
@@ -246,7 +247,7 @@ class PackagesRecorded(_Entry, frozen=True, tag="packages"):
     """The versions of Python and of the packages that some attempt imported. From format 3."""
 
     fingerprint: str
-    environment: str  # tells one installation of Python from another
+    environment: str  # a hash that tells one Python installation from another
     versions: dict[str, str]
 
 

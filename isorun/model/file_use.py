@@ -50,7 +50,7 @@ class Clash(Struct, frozen=True, omit_defaults=True):
     kind: ClashKind
     path: str
     other_run: str | None  # the run that wrote the file. None if the writer was not a run of this sweep
-    is_proven: bool = True  # the other run's version is known to differ
+    is_proven: bool = True  # whether the other run's version of the file is known to have other contents
     # If the other run had ended by this time, it cannot have been writing the file, and the clash is dismissed.
     unless_ended_by: float | None = None
 
@@ -68,7 +68,7 @@ class FileUse(Struct, frozen=True, omit_defaults=True):
 
     fingerprint: str | None = None  # a hash of `code`, both its paths and its hashes
     code: dict[str, str] = {}  # path → hash
-    environment: str | None = None  # tells one installation of Python from another
+    environment: str | None = None  # a hash that tells one Python installation from another
     packages: dict[str, str] = {}  # name → version
     outputs: list[str] = []  # files that the attempt wrote, although they look like code
     written: list[str] = []  # files written outside its folder, each as `family_of` gives it

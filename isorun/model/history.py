@@ -178,13 +178,16 @@ class SweepHistory:
         self.packages: dict[str, PackagesRecorded] = {}  # by fingerprint
         self.ignored_changes: list[str] = []
         self.shared_files: set[str] = set()  # path patterns of all the files that runs have been seen to share
-        # The experiments whose runs must take turns because they write the same file: identity hash → the file's path
-        # pattern → whether a run starts from what an earlier run left there.
+        # The experiments whose runs must run one at a time, because they write the same file. It maps an experiment's
+        # identity hash to the path patterns of those files, and each pattern to whether a run loads what an earlier run
+        # left there.
         self.taking_turns: dict[str, dict[str, bool]] = {}
         self.seed_counts: dict[str, int] = {}  # how many seeds each setting of a race has, by the id of its first run
-        self.cancelled_experiments: set[str] = set()  # identity hashes
+        # The identity hashes of the experiments that the user has cancelled.
+        self.cancelled_experiments: set[str] = set()
         self.rankings: dict[str, list[list[str]]] = {}
-        # Stage runs whose parent ever dropped out of the `top`. Some may since be back in `listed`.
+        # The ids of stage runs whose parent has at some time dropped out of the `top`. If the parent came back, the run
+        # is in `listed` again too.
         self.superseded: set[str] = set()
         self.profiles: dict[str, MemoryProfile] = {}
         # While `--fresh` is moving old output away: the folder that it goes to, and the runs' old histories.

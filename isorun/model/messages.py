@@ -1,17 +1,15 @@
 """All that a sweep and a node say to each other. It is plain data, so any byte stream can carry it."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from isorun.model.file_use import FileSettings, FileUse, KnownCode
-from isorun.model.machines import DeviceId
+from isorun.model.gpus import Gpu, GpuStatus
 from isorun.model.metrics import CurveSummary, MetricsFile, MetricSummary
 from isorun.model.outcome import AttemptWarning, PeakMemory
 from isorun.model.plan import Objective, StartMethod
 from isorun.model.timeline import MemorySample
-from isorun.model.units import show_size
 
 SSH, RAY = "ssh", "ray"  # the value of a node's or attempt's `job` on these backends, where a Slurm node has its job id
 MAX_STANDBYS = 8  # the most warm workers that a node keeps ready
@@ -20,65 +18,6 @@ StopReason = Literal[
     "stop", "timeout", "stall_timeout", "exit_timeout", "host_memory", "lost_keeper", "probed", "early_stop"
 ]
 Finish = Literal["returned", "exited", "raised", "terminated"]
-GpuState = Literal[
-    "ready",
-    "leased",  # another sweep holds it
-    "stuck",  # an ended run's memory has not come back
-    "lost",
-    "prohibited",  # its compute mode forbids all use
-    # The node never reports the next two; the scheduler adds them.
-    "suspect",
-    "faulty",
-]
-
-
-class Gpu(Struct, frozen=True):
-    """A GPU, or one MIG instance of a GPU."""
-
-    index: int
-    uuid: str
-    name: str
-    total: int | None  # usable memory in bytes. For a GPU with no memory of its own, this is the host's RAM
-
-    @property
-    def is_mig(self) -> bool:
-        return self.uuid.startswith("MIG-")
-
-    @property
-    def kind(self) -> str:
-        """Returns the GPU's model and memory, such as "NVIDIA A100, 40.0 GiB"."""
-        return f"{self.name}, {show_size(self.total or 0)}"
-
-    def is_among(self, devices: Iterable[DeviceId] | None) -> bool:
-        """Returns whether a `devices` list names this GPU. None stands for all GPUs."""
-        return devices is None or any(map(self.answers_to, devices))
-
-    def answers_to(self, device: DeviceId) -> bool:
-        """Returns whether `device` is this GPU's index, or the start of its UUID."""
-        return self.index == device if isinstance(device, int) else self.uuid.lower().startswith(device.lower())
-
-
-def hardware_of(gpus: Sequence[Gpu]) -> str:
-    """Returns the name and size of the smallest of these GPUs, or "CPU" if there are none.
-
-    Journals store this text, so its form must not change.
-    """
-    smallest = min(gpus, key=lambda gpu: gpu.total or 0, default=None)
-    return smallest.kind if smallest else "CPU"
-
-
-class GpuStatus(Struct, frozen=True):
-    """One GPU, now."""
-
-    state: GpuState = "ready"
-    exclusive: bool = False  # its compute mode allows one process
-    # Describes the process from outside this sweep that occupies a GPU in exclusive mode.
-    exclusive_holder: str | None = None
-    used: int | None = None
-    others: int = 0  # the part of `used` that is not this sweep's
-    holders: tuple[str, ...] = ()  # descriptions of the largest processes on the GPU that are not this sweep's runs
-    # The part of `others` held by the process that runs the sweep, such as a notebook that has used CUDA.
-    caller: int = 0
 
 
 class ProcessSpec(Struct, frozen=True):
@@ -260,7 +199,7 @@ class GpuStatuses(Struct, frozen=True, tag=True):
     """The state of each of a node's GPUs, and which of them it has leased."""
 
     by_uuid: dict[str, GpuStatus]
-    lease_serial: int  # of the last `LeaseGpus` that the node has seen
+    lease_serial: int  # the `serial` of the last `LeaseGpus` order that the node has seen
     leased: list[str]
 
 
@@ -276,7 +215,7 @@ class Progress(Struct, frozen=True, tag=True):
     memory: MemorySample
     warnings: list[AttemptWarning] = []
     points: int = 0  # how many points it has logged so far
-    seconds: float = 0  # since the user's code began
+    seconds: float = 0  # the seconds since the user's code began
     trend: list[float] = []  # a sample of the objective's values, for the small curve in `status`
 
 
@@ -329,7 +268,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     """The evidence about an attempt whose processes are gone. A policy turns it into a status."""
 
     run_id: str
-    seconds: float | None = None  # until the worker ended, on the node's monotonic clock
+    seconds: float | None = None  # the seconds from the attempt's start until its worker ended
     exit_code: int | None = None  # minus the signal's number, if one killed it
     limits: Limits = Limits()
     must_return: bool = False  # True for a function entry, whose exit code 0 proves nothing if it never returned

@@ -125,7 +125,8 @@ class CurveSummary(Struct, frozen=True, omit_defaults=True):
     last: Any = None  # the objective's last value after smoothing, if it has a `window`
     improvements: list[tuple[int, float]] = []  # (report number, value) for each new best
     non_numbers: int = 0  # values under the objective's name that are no numbers
-    # A resumed attempt might have repeated some values, and no step or epoch was logged to show it.
+    # True if a resumed attempt might have logged some values a second time, and the run logs no step or epoch by which
+    # to tell.
     may_repeat: bool = False
 
 
@@ -135,7 +136,8 @@ class MetricSummary(Struct, omit_defaults=True):
     last: dict[str, Any] = {}
     low: dict[str, Any] = {}
     high: dict[str, Any] = {}
-    objective: CurveSummary | None = None  # only format 2 has this, and it covers just this attempt
+    # A summary of this attempt's objective curve, which only journals of format 2 have.
+    objective: CurveSummary | None = None
     # A hash of its logged results, to detect runs with identical ones. None if different trainings could match by
     # chance.
     digest: str | None = None

@@ -148,6 +148,6 @@ class MemoryProfile(Struct, frozen=True, omit_defaults=True):
     gpu_size: int = field(default=0, name="card_size")
     booking: int = 0  # the GPU memory to reserve for one run: its measured need, plus a margin
     estimate: int = 0  # an estimate from a search's other runs, used until `booking` is measured. From format 2
-    ceilings: dict[str, int] = {}  # the largest batch that is worth trying
-    fitted: dict[str, int] = {}  # a batch with which a run finished after an OOM
+    ceilings: dict[str, int] = {}  # by type of GPU: the largest batch size that is still worth trying
+    fitted: dict[str, int] = {}  # by type of GPU: a batch size with which a run has finished after an OOM
     batch_searches: dict[str, BatchSearchResult] = field(default_factory=dict, name="findings")

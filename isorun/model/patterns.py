@@ -8,9 +8,10 @@ import json
 import re
 import zlib
 
-Patterns = dict[str, str]  # by the metric's name
+Patterns = dict[str, str]  # a metric's name → its regular expression
 
-_FALLBACK = "(?#objective)"  # marks the objective's default pattern; `re` reads it as a comment
+# Marks the pattern that isorun adds by itself to find the objective. To `re` it is only a comment.
+_FALLBACK = "(?#objective)"
 # One of these words before a name makes it a different metric: `best loss` and `val loss` are not `loss`.
 _QUALIFIERS = (
     "best lowest highest min max avg average mean running smoothed total final previous last std ema "

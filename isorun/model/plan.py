@@ -207,13 +207,13 @@ class Experiment(Struct, frozen=True, eq=False):
     sets_wandb_config: bool
     config_file: ConfigFile | None
     resume: ResumeConfig | None
-    python: str | None  # None for isorun's own
+    python: str | None  # the interpreter for its runs. None means the one that isorun runs in
     seeded: bool
     seeds: tuple[int, ...]  # the experiment's own `seeds`. With `seeds: {min, max}`, all `max` of them
     race: RaceRules | None
     seed_param: str
     parents_best: tuple[str, ...]  # the placeholders such as `parent.best.step` that it uses
-    swept: tuple[str, ...]  # the params that tell its runs apart
+    swept: tuple[str, ...]  # the names of the params whose values differ between its runs
     # Names of the params that are filled in from `{parent.best...}`, and so can differ between seeds.
     from_best: tuple[str, ...]
     gpus: int | None

@@ -48,7 +48,7 @@ from isorun.worker.signal_pipe import SignalPipe, stop_signals_not_ignored
 _STATUS_SECONDS = 1.0
 _LAST_WAIT_SECONDS = 3.0
 _BACKLOG_POLL = 0.01
-# The most ended runs whose logs are still being read while their successors train. More would take CPU from the
+# How many ended runs may have their logs read while the next runs are already training. More would take CPU from those
 # trainings.
 _MAX_LATE_READERS = 2
 _NO_ADOPTION = "this system cannot adopt orphans, so clean-up relies on process groups and may miss a daemon"

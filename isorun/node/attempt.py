@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec import structs
 
 from isorun.model.errors import describe_os_error
-from isorun.model.messages import AttemptEnded, FromNode, NodeFault, Progress, StartAttempt, StopReason, hardware_of
+from isorun.model.gpus import hardware_of
+from isorun.model.messages import AttemptEnded, FromNode, NodeFault, Progress, StartAttempt, StopReason
 from isorun.model.outcome import AttemptWarning
 from isorun.node.ending import PendingEnding
 from isorun.node.files import AttemptFiles
@@ -182,7 +183,7 @@ class AttemptSupervisor:
         if self._log_error or not errors:
             return
         self._log_error = errors[0]
-        if find_disk_error(self._log_error):  # the ending names the full disk
+        if find_disk_error(self._log_error):  # the disk is full, which the attempt's ending will report
             self._stop_reason = "stop"
             self._end_within(self._limits.grace)
         else:
@@ -244,7 +245,7 @@ class AttemptSupervisor:
 
     def _sample_if_due(self, now: float) -> None:
         if now >= self._next_sample:
-            # Often at first, so that a short run is measured too.
+            # Measure often at first, so that a short run is measured too, and less often as the run gets longer.
             self._next_sample = now + min(max((now - self._born) / 40, _FASTEST_SAMPLE), _SLOWEST_SAMPLE)
             self._meter.sample(self._ranks.keepers)
             self._check_gpu_use()

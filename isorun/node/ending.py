@@ -45,7 +45,8 @@ class PendingEnding:
         self._metrics = metrics
         self._emit = emit
         self._since = time.monotonic()
-        # If the node is still alive at this time, the attempt was not killed along with it. None once that is settled.
+        # A signal can reach a run a moment before its node. So the run's ending is believed only if the node is still
+        # alive at this time. None once that has been decided.
         self._confirm_at = confirm_at
         self._give_up_at = math.inf
         self._is_released = self._is_saved = self._has_freed = False
@@ -122,7 +123,8 @@ class PendingEnding:
         assert self._metrics.result
         ended = self._save()
         if not self._has_freed:
-            # The sweep chooses the next run's GPU from this reading, and the last one may be a second old.
+            # Read the GPUs again, since the sweep chooses the next run's GPU by this reading, and the last one may be a
+            # second old.
             self._meter.refresh()
         read = self._metrics.result
         self._emit(structs.replace(ended, metrics=read.summary, curve=read.curve))

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from isorun.model.entries import AttemptStarted, Entry
-from isorun.model.messages import Gpu, ToNode
+from isorun.model.gpus import Gpu
+from isorun.model.messages import ToNode
 from isorun.model.metrics import MetricsFile
 from isorun.model.notices import Notice
 from isorun.model.outcome import MemorySettings
@@ -24,7 +25,7 @@ class FilePlan(Struct, frozen=True):
     """What a new attempt needs to know about the files of earlier attempts and of other runs."""
 
     used_before: list[str] = []  # the code files that the run's earlier attempts used
-    earlier_attempts: list[str] = []  # each as `attempt_name` gives it
+    earlier_attempts: list[str] = []  # the names of the run's earlier attempts, as `attempt_name` gives them
     ancestors: list[str] = []  # the attempts of its parent, its parent's parent, and so on
     follows_discarded: bool = False
     # Patterns of files that other runs left and this run would load; they are moved away before it starts.

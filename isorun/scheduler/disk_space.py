@@ -14,7 +14,7 @@ from isorun.scheduler.events import RunMeasured
 from isorun.scheduler.sweep_state import SweepState
 
 _ALWAYS_MEASURED = 3  # this many runs of each experiment have their folders measured
-_SECONDS_BETWEEN = 30.0  # between later measurements, as each walks a folder
+_SECONDS_BETWEEN = 30.0  # after that, measure at most this often, since it means walking a whole folder
 
 
 def review(state: SweepState, run: Run, ended: AttemptEnded) -> AttemptEnded:

@@ -261,7 +261,9 @@ def _conclude(
     announced = {warning.kind for warning in attempt.early_warnings}
     if run and history.digest and not any(warning.kind == "no_effect" for warning in warnings):
         twin = state.first_with_digest.setdefault((run.experiment.identity_hash, history.digest), run.id)
-        if twin != run.id:  # only shown, not journaled: `isorun results` works this warning out again, for both runs
+        if twin != run.id:
+            # This warning is only shown, and is not saved in the journal. `isorun results` works it out again, for both
+            # runs.
             warnings = [*warnings, doubts.no_effect(history.plan, state.history.runs[twin].plan)]
     yield from (RunWarned(history.plan, warning) for warning in warnings if warning.kind not in announced)
     return verdict, retry

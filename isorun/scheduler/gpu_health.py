@@ -10,7 +10,8 @@ import math
 from collections.abc import Iterable
 
 from isorun.model.entries import RunRequeued
-from isorun.model.messages import AttemptEnded, Gpu
+from isorun.model.gpus import Gpu
+from isorun.model.messages import AttemptEnded
 from isorun.model.notices import GpuRestored, GpuRetired
 from isorun.model.outcome import Verdict
 from isorun.policy.endings import circuit_breaker
@@ -56,7 +57,7 @@ def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdi
             if record.is_likely_faulty and record.streak:
                 record.streak.runs[assignment.run.id] = None
             else:
-                record.streak = None  # with no streak, other runs' results cannot clear this GPU
+                record.streak = None  # forget its failures, so that other runs' results cannot put this GPU back in use
         node.clear_cache()
         yield GpuRetired(node.place_of(new), verdict.error)
 
@@ -64,7 +65,7 @@ def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdi
 def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
     """Counts a run that failed at once against its GPUs, or clears a suspect GPU if the run fails elsewhere too."""
     for health in _end_pauses(state, assignment.run.id):
-        health.streak = None  # the run fails elsewhere too
+        health.streak = None  # the run fails on another GPU too, so this one is not to blame
     if not any(state.nodes.health[gpu.uuid].is_failing for gpu in assignment.gpus):
         yield from _clear_suspicion(state, assignment, verdict)
     for gpu in assignment.gpus:
@@ -83,7 +84,7 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
     for gpu in assignment.gpus:
         health = state.nodes.health[gpu.uuid]
         health.is_failing = False
-        # A success from before the streak began proves nothing.
+        # A run that succeeded here proves nothing if it started before the failures began.
         if not health.streak or health.streak.since <= assignment.since:
             health.streak = None
             health.likely_faulty_since = math.inf

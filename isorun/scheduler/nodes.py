@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, structs
 
-from isorun.model.messages import Gpu, GpuStatus, GpuStatuses, LeaseGpus
+from isorun.model.gpus import Gpu, GpuStatus
+from isorun.model.messages import GpuStatuses, LeaseGpus
 from isorun.model.notices import Place, WaitReason
 from isorun.model.plan import Experiment, Sweep
 from isorun.policy.endings.circuit_breaker import FailureStreak
@@ -67,7 +68,8 @@ class GpuHealth(Struct):
 
     is_failing: bool = False  # its latest attempt failed at once
     streak: FailureStreak | None = None
-    # The failed run that is being repeated on another GPU to test this one, which takes no runs meanwhile.
+    # The id of a run that failed on this GPU and is being repeated on another, to see which is at fault. This GPU takes
+    # no runs meanwhile.
     checked_by: str | None = None
     paused_until: float = 0
     likely_faulty_since: float = math.inf  # when a run that had failed here worked on another GPU
@@ -94,7 +96,8 @@ class NodeState:
         self.leases = LeaseState()
         self.leaving: str | None = None  # why it takes no more runs
         self.was_killed = False
-        self.keeps_turn_until = -math.inf  # until then its GPUs are kept for a run whose folders are about to arrive
+        # Until this time, the node keeps its GPUs for a run whose folders are about to arrive.
+        self.keeps_turn_until = -math.inf
         self._sweep = sweep
         self._health = health
         self.clear_cache()
@@ -188,7 +191,7 @@ class NodePool:
     def __init__(self, sweep: Sweep) -> None:
         self.by_id: dict[int, NodeState] = {}
         self.gpus_promised: int | None = None  # GPUs on each node, if nodes are requested only once there is work
-        # By UUID, since the same GPU can come back in a new Slurm job, as a new node.
+        # Each GPU's health, by its UUID and not by node, since the same GPU can come back in a new Slurm job.
         self.health: dict[str, GpuHealth] = defaultdict(GpuHealth)
         self.suspects: set[str] = set()  # the UUIDs of the GPUs on which runs keep failing
         self.checked_runs: set[str] = set()  # runs that were tried on another GPU; each is tried only once

@@ -123,8 +123,8 @@ def _has_room(state: SweepState, request: ResourceRequest) -> bool:
     """Returns whether a new run with this request could start without waiting behind the queued ones."""
     waiting, _ = sharing.whose_turn(state, state.runs.queue.requests())
     nodes = state.nodes.usable
-    # With an empty queue, propose even if the run cannot start yet: only a queued run makes the backend ask for a node,
-    # or the sweep explain an idle GPU.
+    # If no run is queued, propose one even if it cannot start yet. Only a queued run makes the backend ask for a node,
+    # or makes the sweep say why a GPU is idle.
     if not waiting and (not nodes or any(_stands_idle(node, request) for node in nodes)):
         return True
     offers = (fitting.place(transfers.startable_on(state, node, [*waiting, request]), node.machine) for node in nodes)

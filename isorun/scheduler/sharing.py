@@ -33,8 +33,8 @@ class Review(NamedTuple):
 def review(history: SweepHistory, run: RunHistory, use: FileUse, verdict: Verdict) -> Review:
     """Checks the files that a run's last attempt read and wrote for clashes with other runs, and returns what to do."""
     clashes = [clash for clash in use.clashes if _clash_is_possible(history, clash)]
-    # An unproven clash might be just two runs building the same cache, which a repeat would find complete. So it counts
-    # as proven only if the run has been discarded before.
+    # If the two runs' files are not known to differ, they might just both have built the same cache. So make runs take
+    # turns only if this run has already been repeated once for that.
     proven = [clash for clash in clashes if clash.is_proven or _times_discarded(run)]
     findings: list[Clash | Overwrite] = [*proven, *use.overwrites]
     entries: list[FileShared | SharingEnded] = []

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from isorun.model.entries import AttemptStarted
+from isorun.model.gpus import Gpu, hardware_of
 from isorun.model.history import RunHistory
-from isorun.model.messages import MAX_STANDBYS, Gpu, hardware_of
+from isorun.model.messages import MAX_STANDBYS
 from isorun.model.notices import RunStarted, Waiting, WaitReason
 from isorun.model.outcome import MemorySettings
 from isorun.model.params import Params, label

@@ -5,7 +5,8 @@ from types import NoneType
 
 from msgspec import Struct
 
-from isorun.model.messages import Gpu, MemoryContext, Progress
+from isorun.model.gpus import Gpu
+from isorun.model.messages import MemoryContext, Progress
 from isorun.model.outcome import Status
 from isorun.model.plan import Objective, Run
 from isorun.policy.memory.batch_probing import BatchProbing, SearchKey

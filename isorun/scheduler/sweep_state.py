@@ -79,7 +79,8 @@ class SweepState:
         self.cancelled: set[str] = set()  # the runs cancelled during this start of the sweep
         self.requests: Requests = {}  # each experiment's resource request, before it is adjusted for OOMs
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
-        # (experiment, hash of logged values) → the first run that had them.
+        # Finds runs with identical results. It maps (experiment, hash of the logged values) to the first run that
+        # logged them.
         self.first_with_digest: dict[tuple[str, str], str] = {}
         self.wait_reasons: list[WaitReason] = []
         # The kinds of routine wait reasons already shown; each is shown only once.

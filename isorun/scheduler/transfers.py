@@ -17,7 +17,8 @@ from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Queued
 from isorun.scheduler.sweep_state import SweepState
 
-# For this long after a transfer begins, later runs do not overtake its run. So small folders change no run's turn.
+# A node keeps its GPUs for this long after a transfer begins. So a run whose folders are small still starts in its
+# turn.
 _KEEPS_TURN_SECONDS = 1.0
 _NOT_SENT = FolderLocation(node=None, has_arrived=False)
 

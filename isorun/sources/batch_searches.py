@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from msgspec import Struct, structs
 
 from isorun.model.errors import UsageError
+from isorun.model.gpus import Gpu, hardware_of
 from isorun.model.machines import DeviceId
-from isorun.model.messages import Gpu, hardware_of
 from isorun.model.notices import BatchSearchEnded, Notice
 from isorun.model.outcome import BatchSearchResult
 from isorun.model.plan import FindMode, Run

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.study import cleaning
 
 _RUN_ID = re.compile(r"-([0-9a-f]{12})\b")  # a run's id, at the end of its folder's name

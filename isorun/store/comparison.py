@@ -29,7 +29,8 @@ class CodeComparison:
         self._latest: dict[Hashable, dict[str, str]] = defaultdict(dict)
         self._latest_version: dict[str, str] = {}  # the newest `version` of each experiment name
         finished = (run for run in runs if run.status in ENDED_WELL)
-        # The fingerprint last merged into each entry of `_latest`, so that repeats can be skipped.
+        # For each group in `_latest`, the fingerprint that was last added to it, so that the same code is not added
+        # again.
         merged: dict[Hashable, str | None] = {}
         for run in sorted(finished, key=lambda run: run.attempts[-1].start.at):
             last = run.attempts[-1]

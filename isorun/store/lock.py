@@ -129,7 +129,8 @@ class Lock:
         """
         with self._checking:
             try:
-                with self._path.open("r+b") as file:  # opened anew, since that is when NFS looks for changes
+                # Open the file again, since NFS looks for other hosts' changes only then.
+                with self._path.open("r+b") as file:
                     self.lost |= _read_holder(file.fileno()) != self.me
                     if not self.lost and not os.path.sameopenfile(file.fileno(), self._fd):
                         self._lock_replacement_file(file.fileno())

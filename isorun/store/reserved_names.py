@@ -35,7 +35,8 @@ def _holds_something_else(path: Path, start: bytes) -> bool:
     """Returns whether the path holds a folder, or a file that does not begin as isorun's own would."""
     try:
         with path.open("rb") as file:
-            return not start.startswith(file.read(len(start)).rstrip(b"\0"))  # a crash can leave it empty, or zeros
+            # After a crash, isorun's own file can be empty or filled with zeros.
+            return not start.startswith(file.read(len(start)).rstrip(b"\0"))
     except IsADirectoryError:
         return True
     except OSError:  # taking the lock will report a folder that cannot be used

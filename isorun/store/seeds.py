@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from isorun.model.history import RunHistory
 from isorun.model.metrics import mean_of, number
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.study.ranking import RankedSetting
 
 

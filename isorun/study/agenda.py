@@ -39,11 +39,11 @@ class Agenda:
         self.selection = selection or Selection()
         self._history = history
         self.runs: dict[str, Run] = {}
-        self.searches: dict[Hashable, SearchProgress] = {}  # by `Search.key`
-        self.search_of: dict[str, SearchProgress] = {}  # by run id
+        self.searches: dict[Hashable, SearchProgress] = {}  # each search's progress, by its `Search.key`
+        self.search_of: dict[str, SearchProgress] = {}  # a run's id → the search that proposed it
         self.open_searches = OpenSearches()
         self.standings = Standings(history, sweep.objective, running or {})
-        self.must_be_rebuilt = False  # set by a rare change that would remove runs
+        self.must_be_rebuilt = False  # set by a rare change that removes runs; the caller then builds a new Agenda
         self.is_being_built = True  # True only during __init__
         self.order: dict[str, Order] = {}
         self._order_of_search: dict[SearchProgress, Order] = {}
@@ -143,9 +143,9 @@ class Agenda:
                 self.review(entry.id)
             case entries.FilesDeleted() | entries.ExperimentCancelled():
                 self.must_be_rebuilt = True
-            # Files that were taken for code have turned out to be written by runs. Seeds that were ranked apart because
-            # those files differed must be grouped again.
             case entries.RunOutputsFound():
+                # Seeds are averaged only if their code files are the same. These files have turned out to be outputs of
+                # runs, and not code. If their contents differed between runs, the seeds must be grouped again.
                 hashes = ({files.get(path) for files in self._history.code.values()} - {None} for path in entry.paths)
                 self.must_be_rebuilt |= any(len(versions) > 1 for versions in hashes)
 

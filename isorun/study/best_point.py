@@ -43,8 +43,8 @@ class _Sightings:
     def __init__(self) -> None:
         self.count = 0
         self.with_reports = False  # whether it was logged in the same point as the objective
-        self.same_number = _MISSING  # its nth value, where the best report is the nth
-        # A gap is the stretch between two reports of the objective, numbered in order.
+        self.same_number = _MISSING  # the metric's nth value, if the objective's best report is its nth
+        # The first and last gap in which the metric was logged. Gap n is what comes after the objective's nth report.
         self.first_gap: int | None = None
         self.last_gap: int | None = None
         self.inner_gaps = 0  # how many gaps between two reports it appeared in
@@ -226,7 +226,8 @@ class _Finder:
             # comes before each report, so `after` would be wrong.
             return seen.after if self._ran_to_end else _MISSING
         if (seen.first_gap, seen.last_gap) == (0, reports) and not seen.varies_in_a_gap:
-            return _MISSING  # it has one value too many, and either the first or the last could be the extra one
+            # The metric has one value more than the objective, and it is not known which is the extra one.
+            return _MISSING
         if self._could_follow_each_new_best(seen):
             return _MISSING
         return seen.before if self._is_in_every_inner_gap(seen) else _MISSING
@@ -241,7 +242,7 @@ class _Finder:
         if (seen.first_gap, seen.last_gap) != (1, reports - 1) or seen.varies_in_a_gap:
             return False
         if self._report < reports - 1 or (self._report == reports and self._ran_to_end):
-            return False  # it followed a report that was no new best, or did not follow one that was
+            return False  # the metric came after a report that was no new best, or is missing after one that was
         values = [self._series.values[self._series.index_of_report(report)] for report in range(1, self._report + 1)]
         return values in (sorted(values), sorted(values, reverse=True))
 

@@ -22,7 +22,7 @@ class BestRun:
         self._history = history
         self._standings = standings
         self._order = order
-        # Run ids by experiment name, or all under "" without stages.
+        # The ids of the runs that could be the best, by experiment name. In a sweep without stages, all are under "".
         self._contenders: dict[str, set[str]] = defaultdict(set)
         self._tables = [""]
         if sweep.stages:

@@ -119,7 +119,8 @@ class Curve:
         if stop is not None:
             self.pieces = cut_at(self.pieces, stop)
         elif self._files[number].ran_final_code and not self._files[piece.attempt].ran_final_code:
-            # After an edit of the code, a restart cannot be told by repeated values, so assume that it restarted.
+            # The code was edited between the attempts, so their values cannot be compared to see whether the run
+            # resumed. Assume that it started over.
             self.pieces = []
         else:
             self.may_repeat |= not overlap.has_positions

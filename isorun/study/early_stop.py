@@ -27,7 +27,8 @@ class ReportFollower:
         self.inherited = inherited
         self._rules = rules
         self._window = MovingMean(window)
-        self._to_beat, self._improved_at = math.inf, 0  # the state for `patience`
+        # For `patience`: the score to beat, and the number of the report that last did.
+        self._to_beat, self._improved_at = math.inf, 0
         self._overdue: EarlyStop | None = None
 
     def take(self, report: int, value: float, leader: Leader | None) -> EarlyStop | None:
@@ -52,8 +53,8 @@ class ReportFollower:
             return None
         if report > self.inherited:
             return self._overdue or self._apply_rules(rules, value, leader)
-        # This report is from an earlier attempt. If it calls for a stop, delay that until the next new report, since
-        # the run may have resumed from an earlier point.
+        # This report is from an earlier attempt. If a rule would stop the run here, wait for the next new report, since
+        # the run may have resumed from before this point.
         self._overdue = self._overdue or self._apply_rules(rules, value, None)
         return None
 

@@ -14,14 +14,15 @@ class Followed:
     """
 
     def __init__(self, name: str, turn: int) -> None:
-        self.name, self.turn = name, turn  # a lower `turn` is handled first, so parents come before their stages
+        # Experiments are handled in the order of `turn`, so that each comes before the stages after it.
+        self.name, self.turn = name, turn
         self.stages: list[Stage] = []
         self.runs: list[Run] = []
         self.unsettled: set[str] = set()  # runs that have not ended, or whose metrics must be read again
         self.searching: set[SearchProgress] = set()
         self.waits_for: set[str] = set()  # unfinished experiments whose runs may yet add runs to this one
         self.newly_ok: list[Run] = []
-        # Runs and searches for an earlier choice by `top`, waiting for the new one.
+        # The runs and searches that were made for an earlier choice of `top`. They wait until `top` has chosen again.
         self.held: list[Run | SearchProgress] = []
         self.has_earlier_choice = False
         self.is_complete = False

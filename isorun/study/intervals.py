@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 Verdict = Literal["baseline", "better", "worse", "same", "undecided"]
 Values = Mapping[Hashable, float]  # a setting's results, by seed
 
-RISK = 0.045  # the chance that any interval misses. It is under 5%, to allow for noise that is not quite Gaussian
+# The allowed chance that any interval misses the truth. It is under 5%, since real noise is not quite Gaussian.
+RISK = 0.045
 _MAX_SEEDS = 1000
 _FINEST_STEP = 1e-4  # the finest grid that `_step_between` looks for, as a share of the values' range
 
@@ -60,7 +61,8 @@ def difference_of(values: Values, baseline: Values) -> Difference | None:
     if fewer < 2:
         return None
     shared = [seed for seed in values if seed in baseline]
-    # Discrete values, such as accuracies, can be equal by chance, so the variance gets a floor based on their step.
+    # Values on a grid, such as accuracies on a small test set, can be equal by chance. So the variance is never taken
+    # to be less than the grid's step suggests.
     least_variance = _step_between([*values.values(), *baseline.values()]) ** 2 / 4
     if len(shared) >= max(2, fewer - 1 if fewer > 3 else fewer):
         gaps = [values[seed] - baseline[seed] for seed in shared]
@@ -84,7 +86,7 @@ def verdict_of(interval: tuple[float, float], sign: int, margin: float | None) -
 @functools.lru_cache(maxsize=4096)
 def _t_quantile(freedom: int, tail: float) -> float:
     """Returns the value that Student's t exceeds with probability `tail`."""
-    from scipy.special import stdtrit  # only here, since it is slow to import
+    from scipy.special import stdtrit  # imported here, since SciPy is slow to import
 
     return -float(stdtrit(freedom, tail))
 

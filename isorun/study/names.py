@@ -110,8 +110,8 @@ def origin_of_curve(counts: Mapping[Origin, int]) -> Origin | None:
     candidates = [origin for origin, count in counts.items() if count]
     if len(candidates) > 1:
         candidates = [origin for origin in candidates if origin.source != RETURNED]
-    # Two sources that log each epoch can briefly have 1 and 2 values. So a single value counts as a final result only
-    # once another source has 3.
+    # A metric that a source gives only once is a final result. But two sources that both log each epoch can briefly
+    # have 1 and 2 values, so decide that only once another source has 3.
     if any(counts[origin] > 2 for origin in candidates):
         candidates = [origin for origin in candidates if counts[origin] > 1]
     return candidates[0] if candidates else None

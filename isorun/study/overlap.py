@@ -50,8 +50,9 @@ class Overlap:
         self.ignored = series.cyclic.union(*(piece.series.cyclic for piece in pieces))
         if has_other_batch and "epoch" in self._end:
             self.ignored |= _INNER_COUNTERS
-        self.start = self._index_after_initial_evaluation()  # the index at which the series begins to count
-        self.kept = self._kept_by_position()  # what stays of the curve, or None if positions cannot tell
+        self.start = self._index_after_initial_evaluation()  # the index of the new attempt's first value that counts
+        # The earlier parts of the curve that stay, or None if steps and epochs do not show that.
+        self.kept = self._kept_by_position()
 
     @property
     def repeats_first_value(self) -> bool:

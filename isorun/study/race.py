@@ -16,7 +16,8 @@ from isorun.study.intervals import risk_of_each
 from isorun.study.ranking import Ranking
 from isorun.study.verdicts import compare
 
-# Seeds grow by this factor between comparisons. More comparisons widen the intervals, and fewer waste seeds.
+# Each comparison has this many times the seeds of the one before. Comparing more often would widen the intervals, and
+# less often would waste seeds.
 _GROWTH = 1.25
 
 
@@ -72,7 +73,7 @@ class Race:
         self.unsettled: set[str] = set()  # runs that have not ended, or whose metrics must be read again
         self._history = history
         self._ranking = ranking
-        self._seed_numbers: dict[str, int] = {}  # by run id
+        self._seed_numbers: dict[str, int] = {}  # a run's id → the index of its seed
         self._in: list[Entrant] = []
         self._look = 0  # how many comparisons have been made
         self._asked_for = 0  # how many seeds the remaining settings have been given
@@ -102,7 +103,7 @@ class Race:
         else:
             self.unsettled.add(id)
         if self._look and number < self.rules.counts[self._look - 1] and seed_number is None:
-            self._start_over()  # an earlier comparison used this run's old result
+            self._start_over()  # this run's result has changed, and an earlier comparison used the old one
 
     def advance(self) -> Iterator[tuple[Entrant, int]]:
         """Makes each comparison that is due. Yields the settings that need more seeds, each with its new count."""

@@ -11,7 +11,8 @@ from isorun.model.notices import SearchEnded
 from isorun.model.params import Params
 from isorun.model.plan import Experiment, Run, Search
 
-# A guess for a search with `time` until its speed is known; enough to make isorun request cluster nodes.
+# How many settings a search with a `time` limit is assumed to have left, until its speed is known. It is enough to make
+# isorun ask a cluster for nodes.
 _SETTINGS_BEFORE_ANY_PACE = 64
 
 
@@ -102,7 +103,7 @@ class OpenSearches:
         self.runs_left: Counter[Experiment] = Counter()
         # Each experiment's searches, the one with the fewest settings first.
         self._queues: dict[Experiment, list[tuple[int, int, SearchProgress]]] = {}
-        # Each search's settings tried and runs left, when it was queued.
+        # For each queued search, how many settings it had tried and how many runs it had left when it was queued.
         self._counts_when_queued: dict[SearchProgress, tuple[int, int]] = {}
 
     def in_turn(self, experiment: Experiment) -> Iterator[SearchProgress]:

@@ -82,7 +82,8 @@ class RunMetrics:
         counted = _counted_values(curve, objective.window)
         last = None
         for reported, last in counted:
-            # Early stopping must not see the mean of a window that is not full yet, since more reports could follow.
+            # Skip reports before the window is full, or early stopping would judge the run by a mean over too few
+            # values.
             if reported.report >= objective.window or objective.window == 1:
                 so_far.add(reported.report, last)
             if not math.isnan(last) and (not best or objective.sign * (last - best_value) < 0):

@@ -36,7 +36,8 @@ def compare(sample: Sample, baseline: Sample, risk: float, sign: int, margin: fl
     if not (difference := difference_of(sample.values, baseline.values)):
         return Comparison("undecided", gap)
     low, high = difference.interval(risk)
-    # The interval can rest on the shared seeds only, while `gap` uses all seeds. Widen it to include `gap`.
+    # The interval may be computed from only the seeds that both settings have, while `gap` uses all seeds. So widen the
+    # interval until it includes `gap`.
     interval = min(low, gap), max(high, gap)
     verdict = verdict_of(interval, sign, margin)
     # A seed that gave no result could have been the setting's worst, so give no verdict in that setting's favour.

@@ -69,7 +69,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> None:
         try:
             super().invoke(ctx)
-            sys.stdout.flush()  # so that data which cannot be written is an error
+            sys.stdout.flush()  # flush now, so that output which cannot be written gives an error
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
 
@@ -105,6 +105,8 @@ def _exit(code: Any, message: str = "") -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
-        except OSError:  # Python would try again as it exits, and replace our code with 120
+        except OSError:
+            # The stream is broken. Point it at /dev/null, or Python would flush again at exit and change the exit code
+            # to 120.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(code)

@@ -11,13 +11,15 @@ from isorun.model.metrics import COUNTERS, number
 from isorun.model.params import Params, as_text
 from isorun.model.plan import Objective
 from isorun.model.units import show_duration, show_size
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.store.seeds import MeanAndDeviation, SeedGroup, spread_of
 from isorun.ui.numbers import show_apart, show_number
 from isorun.ui.text import short, show_status
 
 MAX_METRICS = 3
-_UNINTERESTING = 3  # a metric whose place in `_INTEREST` is this or higher is hidden if it is the same in every row
+# A metric whose rank in `_INTEREST` is this or higher gets no column if all rows have the same value.
+_UNINTERESTING = 3
 # The first pattern that matches a metric's name gives its place among the columns. Lower comes first.
 _INTEREST = [
     (re.compile(r"(?i)runtime|second|time|flos|norm|(^|[^a-z])(lr|mfu|tokens)([^a-z]|$)|learning.rate|memory"), 3),

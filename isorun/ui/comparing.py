@@ -5,7 +5,7 @@ import re
 from isorun.config.problems import listing
 from isorun.model.errors import UsageError
 from isorun.model.plan import Objective
-from isorun.store.records import Results
+from isorun.store.results import Results
 from isorun.study.selection import Selection
 from isorun.ui.terminal import tables
 from isorun.ui.verdicts import Contender, contenders_among

@@ -11,7 +11,8 @@ from isorun.model.metrics import strict
 from isorun.model.params import as_text
 from isorun.policy.memory.memory_profiles import memory_params
 from isorun.sources.batch_searches import BatchSearch
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.store.seeds import MeanAndDeviation
 from isorun.ui.columns import Table
 

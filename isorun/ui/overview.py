@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from isorun.model.metrics import COUNTERS
 from isorun.model.params import label, without_seed
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.store.seeds import SeedGroup, by_seed
 from isorun.ui.columns import MAX_METRICS, Column, Table, known_columns, telling_metrics
 

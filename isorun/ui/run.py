@@ -18,7 +18,8 @@ from isorun.model.outcome import ENDED_WELL
 from isorun.model.plan import Sweep
 from isorun.model.units import show_duration
 from isorun.policy.endings.deadline import NOTIFY_SECONDS
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.study.agenda import Agenda
 from isorun.ui import export
 from isorun.ui.terminal.progress import Terminal
@@ -57,8 +58,8 @@ class SweepSummary(Struct, frozen=True):
         earlier = [
             record for record in ended if record.status in ENDED_WELL and record.id not in self.outcome.worked_on
         ]
-        # A new run can give earlier runs one of these warnings, for example by using other code. If only some earlier
-        # runs have it, it is taken to have been printed before.
+        # Also tell of earlier runs' warnings that a new run can cause, as by using other code. Those that were probably
+        # printed by an earlier sweep are left out.
         if ours:
             for kind in ("code_changed", "environment_changed", "no_objective"):
                 if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):

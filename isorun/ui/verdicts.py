@@ -7,7 +7,8 @@ from isorun.config.writer import as_yaml
 from isorun.model.history import RunHistory
 from isorun.model.metrics import number
 from isorun.model.units import show_count
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.store.seeds import SeedGroup, by_seed
 from isorun.study.evidence import Evidence, Sample
 from isorun.study.outcome import totals_of

@@ -14,7 +14,8 @@ from isorun.model.outcome import ENDED_WELL
 from isorun.scheduler.snapshot import StatusSnapshot
 from isorun.store import lock
 from isorun.store.journal import JournalReader
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.study.selection import Selection
 from isorun.ui.terminal.progress import Terminal
 

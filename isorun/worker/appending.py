@@ -19,7 +19,7 @@ class AppendingFile:
         self._open()
 
     def append(self, line: bytes) -> None:
-        # The training has closed our descriptor, as code that closes all descriptors does.
+        # Open the file again if the training has closed our descriptor, as code that closes all descriptors does.
         if not self._is_same(os.fstat, self._fd):
             self._open()
         # The path now leads to another file, so reopen it. If the file was just deleted, reopening fails and we keep

@@ -51,8 +51,8 @@ def _follow(seed: int | None, probe_steps: int | None) -> None:
         from isorun.worker import probe
 
         def end_probe() -> None:
-            # A command cannot message the node, which instead ends its probe once the metrics file has `probe_steps`
-            # lines. So write that many.
+            # A `command` cannot send the node a message. The node ends its probe once the metrics file has
+            # `probe_steps` lines, so write that many.
             for _ in range(probe_steps if client.rank() == 0 else 0):
                 client.record({"probed": True})
 

@@ -66,7 +66,8 @@ def call_function(target: str, name: str, folder: str, seed: int | None, import_
     else:
         module = _import_file(target) if target.endswith(".py") else importlib.import_module(target)
         function = functools.reduce(getattr, name.split("."), module)
-    seed_generators(seed)  # again, so that the draws do not depend on what the imports consumed
+    # Seed again, so that the function's random numbers do not depend on how many the imports drew.
+    seed_generators(seed)
     result = _call_with_params(function, run.params, seeded=seed is not None)
     return importlib.import_module("asyncio").run(result) if inspect.iscoroutine(result) else result
 

@@ -64,7 +64,8 @@ def fork_worker(control: socket.socket, sweep_pipe: int, worker_fds: list[int]) 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     keeper = os.getpid()
     from_worker, to_keeper = os.pipe()
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each side has its own handlers
+    # Block these signals until the keeper and the worker have each set their own handlers.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     if worker := os.fork():
         try:
             for fd in (*worker_fds, to_keeper):
@@ -118,7 +119,8 @@ class _Keeper:
             self._send_due_signals(living)
             self._wait_for_events()
         self._kill_group()
-        if not self._copier and select.select([self._control], [], [], 0)[0]:  # the worker ended before the first wait
+        if not self._copier and select.select([self._control], [], [], 0)[0]:
+            # If the worker ended very quickly, the node's message with the log has not been read yet.
             self._take_orders()
         if self._copier:
             self._copier.finish()

@@ -48,7 +48,7 @@ def main(queue_fd: str, orders_fd: str, output_pipe: int | None = None) -> None:
     stacks.answer_requests()
     with open(int(orders_fd), "rb") as orders:
         while True:
-            fast_exit = FastExit.if_safe()  # made now, while the worker is idle anyway
+            fast_exit = FastExit.if_safe()  # prepare this now, while the worker is waiting anyway
             if "preload" not in (order := json.loads(orders.readline() or sys.exit())):
                 break
             output_pipe = output_pipe or output.hold_back()

@@ -58,7 +58,8 @@ class _Guard:
         try:
             return self._real_import(name, globals, locals, fromlist, level)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__.tb_next if error.__traceback__ else None  # hides this frame
+            # Leave this function out of the traceback.
+            error.__traceback__ = error.__traceback__.tb_next if error.__traceback__ else None
             raise
 
     def _import_module(self, name: str, package: str | None = None) -> Any:

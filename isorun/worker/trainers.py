@@ -229,7 +229,8 @@ class _LightningMetrics:
         with contextlib.suppress(Exception):
             if trainer.sanity_checking:
                 return
-            metrics = dict(trainer.callback_metrics)  # on every rank, since this may reduce across them
+            # Read this on every rank, since Lightning may average the metrics across ranks here.
+            metrics = dict(trainer.callback_metrics)
             if not trainer.is_global_zero:
                 return
             new = {name: value for name, value in metrics.items() if not _is_same_tensor(value, self._sent.get(name))}

@@ -17,10 +17,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from isorun.model.gpus import Gpu, GpuStatus
 from isorun.model.messages import (
     AttemptEnded,
-    Gpu,
-    GpuStatus,
     GpuStatuses,
     Heartbeat,
     JobGranted,

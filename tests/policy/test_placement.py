@@ -4,7 +4,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isorun.model.messages import Gpu, GpuStatus
+from isorun.model.gpus import Gpu, GpuStatus
 from isorun.model.plan import MemoryAmount
 from isorun.policy.placement.fitting import GpuSlot, Machine, ResourceRequest, explain, place, runs_ahead
 from isorun.policy.placement.multi_node import NodeShape, best_offers, nodes_needed, waiting_elsewhere

@@ -10,17 +10,9 @@ from isorun.model import messages
 from isorun.model.call import Call
 from isorun.model.entries import AttemptConcluded, AttemptStarted, CurveSummarized, Entry, LogReread, OutputMoved
 from isorun.model.file_use import Clash, FileUse
+from isorun.model.gpus import Gpu, GpuStatus, hardware_of
 from isorun.model.history import SweepHistory
-from isorun.model.messages import (
-    AttemptEnded,
-    Gpu,
-    GpuStatus,
-    GpuStatuses,
-    LeaseGpus,
-    StartAttempt,
-    StopAttempt,
-    StopEarly,
-)
+from isorun.model.messages import AttemptEnded, GpuStatuses, LeaseGpus, StartAttempt, StopAttempt, StopEarly
 from isorun.model.metrics import MetricsFile
 from isorun.model.notices import Notice, RunEnded
 from isorun.model.outcome import CodeInfo, PeakMemory
@@ -254,7 +246,7 @@ class Simulation:
     def end(self, id, how, seconds=1.0, **more):
         node, plan = self.alive.pop(id, None) or self.unreported.pop(id)
         context = messages.MemoryContext(gpu_total=plan.gpus[0].total if plan.gpus else None, gpu_others=0)
-        facts = {"hardware": messages.hardware_of(plan.gpus), "memory_context": context, **ENDINGS[how], **more}
+        facts = {"hardware": hardware_of(plan.gpus), "memory_context": context, **ENDINGS[how], **more}
         run, _, _ = self.readers[id]
         if how == "ok":
             run.mark_as_run_to_end()

@@ -94,7 +94,8 @@ class NodeBudget:
             self.losses += 1
             self._setbacks = 0
             self._paused_until = now
-        # Failures during a pause come from requests made before it, so they do not lengthen it.
+        # A failure during a pause comes from a request that was made before the pause began, so it does not make the
+        # pause longer.
         elif now >= self._paused_until:
             self._paused_until = now + min(_FIRST_PAUSE * 2 ** min(self._setbacks, 10), _LONGEST_PAUSE)
             self._setbacks += 1

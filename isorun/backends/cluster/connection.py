@@ -19,8 +19,8 @@ class RemoteConnection(NodeConnection):
         self._stderr = self.process.stderr
         self.errors = LineReader(self._stderr.fileno())
         os.set_blocking(self.errors.fd, False)
-        # The Slurm job's id, which srun prints only if the job has to queue. For this machine under `hosts`, it is
-        # "ssh".
+        # The id of the Slurm job, which srun prints only if the job has to wait in the queue. It is "ssh" for the host
+        # `local`.
         self.queued_as: str | None = None
         self.is_queued = False
         self.task_has_ended = False  # the node's process is known to be dead

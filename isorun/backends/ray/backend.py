@@ -128,7 +128,8 @@ class RayBackend(ElasticBackend):
         try:
             self._bridge.wait(2)
         except subprocess.TimeoutExpired:
-            # It never reached Ray; otherwise it must stay, as nodes might still be sending files.
+            # Kill the bridge process only if it never reached Ray. Otherwise nodes might still be sending files through
+            # it.
             if self._machines is None:
                 self._bridge.kill()
 

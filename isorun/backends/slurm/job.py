@@ -10,7 +10,8 @@ from isorun.backends.slurm import commands
 from isorun.model.errors import FatalError
 from isorun.node.host_info import HostInfo
 
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # step ids from here on are Slurm's own, such as that of salloc's shell
+# Slurm gives step ids this high only to its own steps, such as the shell of salloc.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID")
 _OTHER_COMPONENT = r"SLURM_JOB_NODELIST_HET_GROUP_[1-9]\d*"
 _GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")

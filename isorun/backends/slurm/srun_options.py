@@ -26,7 +26,7 @@ def for_job(wanted: SlurmConfig, gpus: int, excluded: Collection[str]) -> list[s
     """
     options = [f"--partition={wanted.partition}"] if wanted.partition else []
     options += [f"--time={math.ceil(wanted.time / 60)}"] if wanted.time else []
-    # With `gres: false`, only this keeps other jobs off our GPUs.
+    # With `gres: false` Slurm does not reserve GPUs, so take the whole machine to keep other jobs off them.
     options += [] if wanted.gres or not gpus else ["--exclusive"]
     options += wanted.options
     if wanted.gres and gpus and gpus_asked_in(wanted.options) is None:

@@ -115,7 +115,8 @@ class Fetcher:
             code[os.path.relpath(path, watch.workdir)] = hash
             is_private = kinds.is_private(path, watch.workdir, watch.umask)
             if archive.file(hash) is None and not is_private:
-                with contextlib.suppress(NodeError):  # the node has no archived copy of a file that is private there
+                # This fails if the file is private on the node, since it was then not archived.
+                with contextlib.suppress(NodeError):
                     contents = self._node.read(self._paths.there(f"{watch.archive}/{hash}"), 0, kinds.LARGEST_SOURCE)
                     kinds.save_once(f"{archive.files}/{kinds.hash_of(contents)}", contents)
         return structs.replace(use, code=code, fingerprint=archive.add_manifest(code))

@@ -85,7 +85,7 @@ class _Node:
         self._agent: subprocess.Popen[bytes] | None = None
         self._folder: str | None = None
         self._timeout = 60.0
-        self._locks: dict[str, IO[bytes]] = {}  # by the id given to `_lock`, which `_unlock` takes to release it
+        self._locks: dict[str, IO[bytes]] = {}  # the open lock files, by the id with which the sweep asked for each
         self._mark = f"{base}#{os.getpid()}"
 
     def listen(self) -> None:

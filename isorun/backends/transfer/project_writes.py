@@ -48,7 +48,8 @@ def keep(folder: str, watch: FileSettings, was_alone: bool) -> Kept:
     kept = Kept()
     room = MAX_DATA
     own = Path(watch.run_dir, OWN)
-    # Clear what an earlier attempt saved; a `workdir` without this file is the run's own, and stays.
+    # Delete the files that an earlier attempt saved here. Without isorun's marker file, the folder `workdir` was made
+    # by the run itself, and stays.
     if (own / _OVERWRITTEN).exists():
         files.remove(str(own))
     for path, info in sorted(_new_files(folder).items(), key=lambda pair: pair[1].size):

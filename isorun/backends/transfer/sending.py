@@ -33,7 +33,7 @@ class Sender:
         self._node = node
         self._paths = paths
         self._folder = folder
-        self._sent: dict[str, Listing] = {}  # what was last sent, by the folder on the node
+        self._sent: dict[str, Listing] = {}  # each folder on the node → the listing that was last sent to it
         self._digests = files.DigestCache()
         self._one_at_a_time = threading.Lock()
 

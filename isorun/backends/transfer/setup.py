@@ -21,7 +21,8 @@ class Setup(Struct, frozen=True):
     roots: list[str]
     ship: list[str]
     needed_paths: list[str]  # absolute paths in the sweep file that exist here; a node that lacks one is refused
-    doubtful_paths: list[str]  # those that do not exist here; a node that lacks the parent folder only causes a warning
+    # Absolute paths in the sweep file that do not exist here; a node that lacks their parent folder gets a warning.
+    doubtful_paths: list[str]
     texts: list[str]  # the sweep file's strings, which may name paths in the project
     timeout: float
     keeps_folders: bool  # keep finished runs' folders on the node, since a stage may need them

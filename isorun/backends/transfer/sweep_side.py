@@ -260,7 +260,9 @@ class _Link:
                 if attempt := self._attempts.get(message.run_id):
                     attempt.take_ending(message)
             case messages.ResourcesFreed() if self.sender:
-                pass  # too early: `RemoteAttempt` frees the GPUs once it has saved what the run wrote in the project
+                # Ignore the node's message. `RemoteAttempt` frees the GPUs later, once it has saved what the run wrote
+                # in the project.
+                pass
             case messages.NodeGone():
                 self._has_left_well = True
             case messages.NodeReady():

@@ -25,8 +25,8 @@ class GpuClaim:
     def __init__(
         self, before: GpuSnapshot, exists: Callable[[int], bool], neighbours: Sequence["GpuClaim"] = ()
     ) -> None:
-        # `_idle` is the baseline of memory that belongs to no process. A run that is just exiting from this GPU raises
-        # that for a moment, so take the lowest value that any of the GPU's current runs saw.
+        # `_idle` is the GPU memory that belongs to no process, which is what should be left after this run. It is too
+        # high for a moment while another run exits. So take the lowest value that any run on this GPU has seen.
         self._idle: int = min([before.unattributed, *(claim._idle for claim in neighbours)])
         self._shared = bool(neighbours)
         self._saw_sizes = False

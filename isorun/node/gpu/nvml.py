@@ -10,7 +10,7 @@ import psutil
 import pynvml
 from msgspec import Struct
 
-from isorun.model.messages import Gpu
+from isorun.model.gpus import Gpu
 from isorun.node.memory import host
 
 ComputeMode = Literal["shared", "exclusive", "prohibited"]

@@ -5,7 +5,7 @@ import os
 
 import psutil
 
-from isorun.model.messages import GpuState, GpuStatus
+from isorun.model.gpus import GpuState, GpuStatus
 from isorun.model.units import show_size
 from isorun.node.gpu import visible
 from isorun.node.gpu.claim import GpuClaim, Release

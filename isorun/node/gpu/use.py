@@ -7,7 +7,7 @@ from collections.abc import Sequence, Set
 
 import psutil
 
-from isorun.model.messages import Gpu
+from isorun.model.gpus import Gpu
 from isorun.model.outcome import AttemptWarning
 from isorun.node.gpu.claim import SLACK
 from isorun.node.gpu.tracker import GpuTracker

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from isorun.model.messages import Gpu
+from isorun.model.gpus import Gpu
 
 
 def hides_all(inherited: str | None) -> bool:

@@ -136,7 +136,7 @@ class CoreUse:
 
     def has_idle_core(self) -> bool:
         if time.monotonic() >= self._measured_at + _CORE_USE_SECONDS:
-            percents = psutil.cpu_percent(percpu=True)  # since the last call
+            percents = psutil.cpu_percent(percpu=True)  # each core's use since the last call
             allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(percents))
             idle = sum(1 - percent / 100 for core, percent in enumerate(percents) if core in allowed)
             self._measured_at = time.monotonic()

@@ -13,9 +13,9 @@ from msgspec import Struct
 from isorun.metrics.events import Event, parse_event
 from isorun.model.metrics import EVENT_END, EVENTS_FILE, FROM_TENSORBOARD, SOURCE, TIME
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0  # between searches for new files
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0  # the seconds between two searches for new event files
 _MAX_FOLDERS = 2000
-_MAX_EVENTS = 5000  # at a time, so that the reader stays responsive
+_MAX_EVENTS = 5000  # the most events to read in one call, so that the reader stays responsive
 _LARGEST_SCALAR_EVENT = 1 << 16
 # A record is its length, a checksum, the event and another checksum.
 _HEADER = struct.Struct("<QI")

@@ -18,9 +18,10 @@ class ImportHistory:
         self.leading = list(spec.leading)
         self.may_fork = spec.start != "spawn"
         self.has_run = False
-        self.deaths = 0  # how many of its waiting workers have died in a row
+        self.deaths = 0  # how many warm workers for this entry have died in a row while they waited
         self._spec = spec
-        self._safe: dict[str, bool] = {}  # by module, in the order of import
+        # Each module, in the order of import → whether it is safe to import ahead of the run.
+        self._safe: dict[str, bool] = {}
         self._is_given_up = False
 
     @property

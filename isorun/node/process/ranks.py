@@ -140,13 +140,13 @@ class RankGroup:
         self._is_decided = True
 
     def terminate(self) -> None:
-        """Has SIGTERM sent to every rank."""
+        """Asks each rank's keeper to send it SIGTERM."""
         self._stopping = True
         for tree in self.trees:
             tree.terminate()
 
     def kill(self) -> None:
-        """Has SIGKILL sent to every rank, and to all that it started."""
+        """Asks each rank's keeper to kill it, and all that it started."""
         self._stopping = self._is_decided = True
         for tree in self.trees:
             tree.kill()

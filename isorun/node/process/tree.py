@@ -101,7 +101,8 @@ class ProcessTree:
 
     def drain(self) -> None:
         """Takes what the worker wrote before it ended."""
-        # Three reads empty the pipe; reading to its end could take for ever if a leftover process keeps writing.
+        # Read at most three times, which empties the pipe. Reading to its end could take for ever if a leftover process
+        # keeps writing.
         for _ in range(3):
             if not self._read_worker():
                 break

@@ -140,8 +140,9 @@ class WarmPool:
         """Returns the settings that a warm worker must have to serve this run, or None if none can."""
         env = base_environment(launch) | self._gpus.pin(launch.gpus)
         folder = launch.cwd
-        # A run that works inside the output folder may have no folder yet, so start its worker in the output folder
-        # itself. Not if a variable such as PYTHONPATH holds a relative path, which would then point to the wrong place.
+        # A run's own folder may not exist yet, so a worker for a run that works there is started in the output folder.
+        # That is not done if a variable such as PYTHONPATH holds a relative path, which would then point to the wrong
+        # place.
         if folder.startswith(os.environ[SWEEP_MARK] + os.sep):
             paths = (
                 path for name, value in env.items() if value and _PATH_NAME.search(name) for path in value.split(":")
@@ -193,8 +194,8 @@ class WarmPool:
                 standby.problem = reports.Declined("a library that was imported ahead of time took GPU memory")
             if standby.problem:
                 self._note_problem(key.preload_spec, standby.problem)
-            # Count the death, unless this is a fork server that has forked: the run that gets its next worker counts
-            # that as a failed start.
+            # Count this worker's death. Skip a fork server that has already forked, since the run that gets its next
+            # worker will count a failed start.
             elif not alive and not (isinstance(standby, ForkServer) and standby.has_forked):
                 self.count_start(key.preload_spec, has_worked=False)
             is_allowed = (

@@ -16,7 +16,7 @@ class FailureStreak(Struct):
 
     error: str  # the error, as `error_kind` simplifies it
     since: float  # when the first of these runs started
-    runs: dict[str, None] = {}  # ids, in order
+    runs: dict[str, None] = {}  # the ids of the runs that have failed in a row, in order
 
 
 class CircuitBreaker(Struct):

@@ -40,7 +40,7 @@ class FatalPart(Struct, frozen=True):
     """The part of a run's log that tells why it died: its last exceptions, and its last lines."""
 
     exceptions: list[str]  # the one raised last comes first
-    last_lines: list[str]  # what was printed outside any traceback, where that may hold the cause
+    last_lines: list[str]  # the lines that were printed outside any traceback, if they could hold the cause
     tracebacks: list[str]  # the frames of each exception
 
 

@@ -150,7 +150,8 @@ def _judge_failure(ended: AttemptEnded) -> Verdict:
             if (ended.gpu_fullness or 0) >= FULL_GPU:
                 full = f"the GPU was {ended.gpu_fullness:.0%} full"
                 return Verdict("oom", "gpu", _one_line(f"{full}: {line_at(text, match.start())}"))
-            if "CUDA_ERROR_OUT_OF_MEMORY" in ended.log_tail[-_RECENT_LOG:]:  # JAX logs the cause, and raises another
+            if "CUDA_ERROR_OUT_OF_MEMORY" in ended.log_tail[-_RECENT_LOG:]:
+                # JAX only logs that it ran out of memory, and then raises a different error.
                 return Verdict("oom", "gpu", _one_line(line_at(text, match.start())))
     raised = [text for text in part.exceptions if not text.startswith("SystemExit")]
     cause = next((text for text in raised if not is_secondary_error(text)), raised[0] if raised else "")

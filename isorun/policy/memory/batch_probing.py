@@ -10,7 +10,8 @@ from isorun.policy.memory.batch import BatchSizes
 from isorun.policy.memory.batch_search import BatchSizeSearch
 from isorun.policy.memory.recovery import others_have_grown
 
-SearchKey = tuple[str, str]  # (memory group, the search's name in that group's profile)
+# Identifies a batch size search: (the runs' memory group, the search's name within that group).
+SearchKey = tuple[str, str]
 
 _MAX_REPEATS = 3
 
@@ -56,7 +57,8 @@ class BatchProbing:
         self._steps_seen.update(steps)
         search.probes.append(probe := self._probe_result(ended, verdict))
         so_far = BatchSearchResult(search.best, len(search.probes) + self._repeats)
-        # Once some size has worked, any failure marks the limit. Before that, it is a bug and no size will help.
+        # Once some batch size has worked, any failure is taken to mean that the batch is too large. Before that, a
+        # failure other than an OOM is a bug, and no size will help.
         if verdict.status not in ("ok", "oom") and not search.best:
             self.result = structs.replace(so_far, error=verdict.error)
         elif not search.next_size():

@@ -18,7 +18,9 @@ MAX_FIT_PROBES = 12
 _CLOSE_ENOUGH = 1.15
 _BACK_OFF = 0.88
 _BLIND_GROWTH = 8
-_NOISE = 0.02  # as a share of the memory; resident size differs by several MiB between equal runs
+# Two measurements that differ by less than this share of the memory count as equal, since identical runs differ by
+# several MiB.
+_NOISE = 0.02
 _FAR = 10
 
 

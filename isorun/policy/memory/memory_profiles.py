@@ -88,9 +88,8 @@ def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry |
         return structs.replace(
             profile, ceilings={kind: size for kind, size in profile.ceilings.items() if kind != hardware}
         )
-    # Learn nothing from an OOM caused by growing memory, or by other processes that held memory. The exception to the
-    # latter is a retry that had already waited for the GPU or the machine to clear, since those processes are then
-    # there to stay.
+    # Learn nothing from an OOM that was caused by a leak, or by other processes' memory. But do learn if the retry had
+    # already waited for those processes to leave, since they are then there to stay.
     if last.oom_details.grew or (
         is_crowded(last.oom_details) and not (last.settings.own_gpu or last.settings.own_machine)
     ):
@@ -104,7 +103,8 @@ def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry |
 
 def _after_success(profile: MemoryProfile, first: MemorySettings, last: MemorySettings, hardware: str) -> MemoryProfile:
     """Returns the profile, updated with the batch size or GPU size with which a run has finished."""
-    if last.batch and last.batch != first.batch:  # the batch for other runs of the group to try after an OOM
+    if last.batch and last.batch != first.batch:
+        # Remember this batch size, so that the group's other runs try it after an OOM.
         return structs.replace(profile, fitted=profile.fitted | {hardware: last.batch})
     return structs.replace(profile, gpu_size=max(profile.gpu_size, last.gpu_size))
 

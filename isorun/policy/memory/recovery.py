@@ -107,7 +107,7 @@ def next_step(history: Sequence[PastAttempt], options: RetryOptions) -> Retry | 
         )
     else:
         gentler = _machine_to_itself(last.settings, last.oom_details)
-    # The last attempt is kept for the smallest batch, so that giving up means that nothing would fit.
+    # Save the last allowed attempt for the smallest batch size, so that a run gives up only if no size fits.
     smaller = _smaller_batch(ooms, last.oom_details, options)
     return smaller if smaller and (not gentler or len(ooms) == MAX_OOMS - 1) else gentler
 
@@ -182,7 +182,8 @@ def _smaller_batch(ooms: Sequence[PastAttempt], oom_details: OomDetails, options
         # that is needed to reach the smallest size in the attempts that are left.
         even_steps = (batch / sizes.allowed[0]) ** (1 / attempts_left)
         aim = batch / (2 if len(larger) < _CAREFUL_HALVINGS else max(2, even_steps)) + 1e-6
-        if oom_details.needed and oom_details.room:  # memory falls at best in proportion to the batch
+        if oom_details.needed and oom_details.room:
+            # A batch half as large needs at least half the memory, which bounds the size that could fit.
             aim = min(aim, batch * oom_details.room / oom_details.needed)
     size = sizes.at_most(aim)
     kept = "which keeps the effective batch" if sizes.total else "which changes the effective batch"

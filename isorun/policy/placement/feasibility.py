@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import structs
 
 from isorun.model.errors import FatalError, UsageError
-from isorun.model.messages import Gpu, NodeReady
+from isorun.model.gpus import Gpu
+from isorun.model.messages import NodeReady
 from isorun.model.plan import Experiment, Sweep
 from isorun.model.units import show_count, show_size
 from isorun.policy.placement.fitting import ResourceRequest

@@ -5,8 +5,8 @@ from collections.abc import Callable, Container, Sequence
 
 from msgspec import Struct
 
+from isorun.model.gpus import Gpu, GpuStatus
 from isorun.model.machines import DeviceId
-from isorun.model.messages import Gpu, GpuStatus
 from isorun.model.notices import WaitReason
 from isorun.model.plan import MemoryAmount
 from isorun.model.units import show_count, show_size
@@ -54,7 +54,8 @@ class GpuSlot(Struct, frozen=True):
     gpu: Gpu
     status: GpuStatus
     runs: int = 0  # how many of this sweep's attempts are on the GPU
-    booked: float = 0  # memory that they have booked, or hold if that is more; infinite if one has the whole GPU
+    # The bytes that those attempts have booked, or hold if that is more; infinite if one has the whole GPU.
+    booked: float = 0
     # Bytes held by the process that started this sweep, such as a notebook; waiting would not free them.
     caller: int = 0
 

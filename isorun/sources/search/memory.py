@@ -15,10 +15,11 @@ from isorun.model.plan import Experiment
 from isorun.policy.memory.memory_profiles import booking_for, memory_params
 from isorun.policy.memory.recovery import is_crowded
 
-_MIN_ERROR = 0.05  # in log space, so about 5%
+_MIN_ERROR = 0.05  # the least error to assume for an estimate. It is a difference of logarithms, so about 5%
 _STANDARD_ERRORS = 2.0
 _LARGEST_LOGARITHM = 50.0
-# The value in the intercept's column; it is large so that the prior barely pulls the intercept towards zero.
+# The constant feature of the regression. It is large so that the regularization barely pulls the intercept towards
+# zero.
 _INTERCEPT = 50.0
 
 
@@ -26,7 +27,7 @@ class MeasuredRun(NamedTuple):
     """A search's earlier run with the GPU memory that it needed, from which a new run's need is estimated."""
 
     params: Params
-    needs: list[tuple[Params, int]]  # an attempt's params, and bytes on each GPU
+    needs: list[tuple[Params, int]]  # for each attempt: its params, and the bytes that it needed on each GPU
     profile: MemoryProfile
 
     @classmethod
@@ -43,7 +44,7 @@ def _gpu_memory_needed(attempt: AttemptHistory) -> int | None:
     if not (end := attempt.end):
         return None
     if end.verdict.oom == "gpu" and end.oom_details and not is_crowded(end.oom_details):
-        return end.oom_details.needed or end.oom_details.room  # a lower bound
+        return end.oom_details.needed or end.oom_details.room  # it ran out of memory, so it needs at least this much
     return end.usage.gpu if end.verdict.status in ENDED_WELL else None
 
 

@@ -95,4 +95,4 @@ def main() -> None:
                 reply = f"{type(error).__name__}: {error}"
             sys.stdout.buffer.write(MARK + msgspec.json.encode(reply) + b"\n")
             sys.stdout.buffer.flush()
-    os._exit(0)  # torch takes most of a second to unload
+    os._exit(0)  # exit at once, since torch takes most of a second to unload

@@ -41,7 +41,8 @@ def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Ra
     if len(ranked) > (most := _MAX_FOR_GP if uses_gp else _MAX_FOR_TPE):
         ranked = ranked[:_BEST_KEPT] + draws.sample(ranked[_BEST_KEPT:], most - _BEST_KEPT)
     known = [(trials[at].setting, _normal_score(scores[at], in_order)) for at in sorted(ranked)]
-    # Count running trials too, or the Gaussian process would propose nearly the same setting for each free GPU.
+    # Give the Gaussian process the running trials too, with an average score. Otherwise it would propose nearly the
+    # same setting for each free GPU.
     known += [(trial.setting, 0.0) for trial in unscored if uses_gp]
     dimensions = list(map(_dimension, axes))
     question_points = []

@@ -43,7 +43,7 @@ def propose(
         for setting in (setting_at(search, positions, given) for positions in candidates):
             if is_new(search, setting, taken):
                 return setting
-    # The settings that are left are too few for random draws to hit.
+    # Random draws found no untried setting, so few are left. List those, and pick one.
     left = list(itertools.islice(new_settings(search, taken), _LISTED_TRIES))
     return draws.choice(left) if left else None
 

@@ -43,7 +43,7 @@ def make_private(output: Path, history: SweepHistory) -> None:
     snapshots = [output / _FOLDER / fingerprint for fingerprint in history.code] if (output / _FOLDER).is_dir() else []
     archive = CodeArchive(output).files
     for folder in filter(Path.is_dir, [archive, *snapshots] if history.code else []):
-        with contextlib.suppress(OSError):  # it may be another user's
+        with contextlib.suppress(OSError):  # the folder may belong to another user
             if not folder.stat().st_mode & 0o077:
                 continue
             if folder == archive:

@@ -20,9 +20,10 @@ SHELL_SUFFIXES = (".sh", ".bash")
 _KEPT_SUFFIXES = SERVED_SUFFIXES + SHELL_SUFFIXES
 _MAX_ENTRIES = 200_000
 _MAX_IN_A_FOLDER = 2000
-# Taken for data: the subfolders of a folder with no Python file, or a folder's JSON or text files, if they are more.
+# A folder is taken for a data set if it has more than this many JSON or text files, or this many subfolders and no
+# Python file.
 _DATA_SET = 100
-_MAX_TEXT_FILES = 1000  # in the whole project. If there are more, only those named like configs are kept
+_MAX_TEXT_FILES = 1000  # if the project has more text files than this, only those named like configs are kept
 _NAME_OF_A_LOG = re.compile(r"(?i)(^|[^a-z]|std)(logs?|out|output|err|results?|metrics)([^a-z]|$)")
 _TOOL_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns", "lightning_logs", "multirun"}
 # A folder that holds one of these is an environment, or the output of isorun or Hydra.

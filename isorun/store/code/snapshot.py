@@ -23,7 +23,7 @@ from isorun.worker.files.snapshot import edited_copy
 # JSON files with these names do not count as configs: tokenizers write them from compiled code, so isorun cannot see
 # that a run made them.
 _OF_A_TOKENIZER = re.compile(r"(?i)token|vocab|bpe")
-_FLAG = re.compile(r"[\w-]+")  # or the name of a param, but not a path such as configs/a.yaml
+_FLAG = re.compile(r"[\w-]+")  # matches a flag or a param's name, but not a path such as configs/a.yaml
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
@@ -107,7 +107,8 @@ class Snapshots:
         self._sweep = sweep
         self._history = history
         self._folder = sweep.output / SNAPSHOT
-        # By the experiment's `code` key. The one for `snapshot: true` is under None.
+        # The snapshots, by the `code` key of the experiments that use them. The one for `snapshot: true` has the key
+        # None.
         self._made: dict[str | None, Snapshot] = {}
 
     def take_of_today(self) -> bool:

@@ -16,7 +16,7 @@ from isorun.model.units import show_count, show_size
 from isorun.store import cleaning, journal, lock, requests
 from isorun.store.cleaning import Deletable
 from isorun.store.journal import Journal
-from isorun.store.records import Results
+from isorun.store.results import Results
 from isorun.study.cleaning import awaited_names
 from isorun.ui.commands.common import file_argument, output_option, print_message, print_rows
 from isorun.ui.overview import run_label

@@ -9,7 +9,8 @@ import click
 from click.shell_completion import CompletionItem
 
 from isorun.model.errors import SweepError, UsageError
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.store.seeds import SeedGroup
 from isorun.ui import export, paper
 from isorun.ui.columns import Grid, Table, make_table

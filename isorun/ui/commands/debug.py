@@ -15,7 +15,7 @@ from isorun.node.files import RunCannotStart
 from isorun.node.foreground import run_in_foreground
 from isorun.node.gpu.tracker import NodeGpus
 from isorun.policy.placement.feasibility import gpus_of
-from isorun.store.records import Results
+from isorun.store.results import Results
 from isorun.study import doubts
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import devices_option, file_argument, output_option, print_message, run_argument

@@ -16,7 +16,8 @@ from isorun.model.patterns import as_written, by_name
 from isorun.model.plan import Run, Sweep
 from isorun.model.units import show_count
 from isorun.store.code.used import UsedFile, used_files
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import file_argument, run_argument
 from isorun.ui.text import printable, short, show_status

@@ -10,7 +10,8 @@ import click
 from isorun.model.errors import UsageError
 from isorun.store import lock
 from isorun.store.journal import JournalReader
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import run_argument, target_argument
 

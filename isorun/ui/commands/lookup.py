@@ -12,7 +12,7 @@ from isorun.model.params import label
 from isorun.sources.sweep_file import check_selection, no_match
 from isorun.store import journal, lock
 from isorun.store.recent import recent_sweeps
-from isorun.store.records import Results
+from isorun.store.results import Results
 from isorun.study.selection import Selection
 from isorun.ui.text import near_path
 

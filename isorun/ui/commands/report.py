@@ -10,7 +10,7 @@ import click
 
 from isorun.model.errors import UsageError
 from isorun.store import lock
-from isorun.store.records import Results
+from isorun.store.results import Results
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import sources_argument
 from isorun.ui.text import printable

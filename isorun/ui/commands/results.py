@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import click
 
 from isorun.model.errors import UsageError
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.store.seeds import SeedGroup, by_seed
 from isorun.ui import export, sorting
 from isorun.ui.commands import lookup

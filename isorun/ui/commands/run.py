@@ -16,7 +16,7 @@ from isorun.model.call import Call
 from isorun.model.errors import SweepError, UsageError
 from isorun.model.units import parse_duration, show_count
 from isorun.store import lock
-from isorun.store.records import Results
+from isorun.store.results import Results
 from isorun.ui import export, joining, submitting
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import format_option, print_message, print_table

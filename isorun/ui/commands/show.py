@@ -19,7 +19,8 @@ from isorun.model.outcome import ENDED_WELL
 from isorun.model.params import as_text
 from isorun.model.units import show_duration, show_size
 from isorun.store.code.used import UsedFile, difference, difference_from_today, used_files
-from isorun.store.records import Attempt, Record, Results
+from isorun.store.records import Attempt, Record
+from isorun.store.results import Results
 from isorun.ui import export
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import format_option, run_argument, target_argument

@@ -10,7 +10,7 @@ from isorun.model.errors import UsageError
 from isorun.model.history import RunHistory
 from isorun.store import lock, requests
 from isorun.store.journal import Journal
-from isorun.store.records import Results
+from isorun.store.results import Results
 from isorun.ui.commands import lookup
 from isorun.ui.commands.common import print_message, run_argument, target_argument
 
@@ -57,8 +57,8 @@ def cancel(results: Results, call: Call) -> None:
             if call.includes(run.plan.id, run.plan.experiment):
                 journal.add(run.plan)
                 history = journal.history.runs[run.plan.id]
-                # For a run still marked as running, only request it: the next sweep checks whether the run had
-                # finished.
+                # A run that is still marked as running may have finished just before its sweep died. So only request
+                # the cancel, and let the next sweep check.
                 if not history.has_ended:
                     journal.add((CancelRequested if history.status == "running" else RunCancelled)(id=run.plan.id))
         journal.commit()

@@ -7,7 +7,8 @@ from typing import Any
 
 from isorun.model.params import as_text
 
-_MIN_BINS = 3  # with two bins, a param that is best in mid-range would look the same in both, and so unimportant
+# At least three, since with two bins a param that is best in the middle of its range would look unimportant.
+_MIN_BINS = 3
 _MAX_BINS = 5
 _MIN_IN_A_BIN = 4
 
@@ -33,7 +34,7 @@ def importance_of(values: Sequence[Any], scores: Sequence[float | None]) -> floa
             groups[as_text(value)].append(score)
     if not 1 < len(groups) < len(pairs) or len({score for _, score in pairs}) < 2:
         return None
-    from scipy.stats import kruskal  # only here, since it is slow to import
+    from scipy.stats import kruskal  # imported here, since SciPy is slow to import
 
     statistic = float(kruskal(*groups.values()).statistic)
     return min(1.0, max(0.0, (statistic - len(groups) + 1) / (len(pairs) - len(groups))))

@@ -12,7 +12,8 @@ from plotly.offline import get_plotlyjs
 
 from isorun.model.errors import UsageError
 from isorun.model.metrics import strict
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.ui.comparing import common_objective, contenders_across
 from isorun.ui.report.runs import run_for_page
 from isorun.ui.report.table import table_for_page

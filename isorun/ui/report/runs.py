@@ -13,7 +13,8 @@ from isorun.model.output import without_colour
 from isorun.model.params import Params
 from isorun.model.timeline import MemorySample
 from isorun.store.folder import AttemptPaths
-from isorun.store.records import Attempt, Record, Results
+from isorun.store.records import Attempt, Record
+from isorun.store.results import Results
 from isorun.ui.columns import metric_names
 from isorun.ui.numbers import show_number
 from isorun.ui.overview import run_label

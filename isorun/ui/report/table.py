@@ -9,7 +9,8 @@ from typing import Any
 
 from isorun.model.metrics import number
 from isorun.model.params import as_text
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.store.seeds import MeanAndDeviation, SeedGroup
 from isorun.ui.columns import Column, Table, known_columns, metric_names, with_dotted_names
 from isorun.ui.comparing import usual_goal

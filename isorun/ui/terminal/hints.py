@@ -12,7 +12,8 @@ from isorun.metrics.screen import Screen
 from isorun.model.history import AttemptHistory
 from isorun.model.patterns import by_name
 from isorun.model.units import show_size
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 
 _LOG_TAIL_BYTES = 256 << 10
 _LONGEST_LINE = 200

@@ -18,7 +18,8 @@ from isorun.model.patterns import as_written
 from isorun.model.plan import MAX_TIMED_SETTINGS, Experiment, Objective, Search
 from isorun.model.units import show_count, show_duration
 from isorun.sources.search.sampler import sample_settings
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.store.seeds import by_seed
 from isorun.study.search_settings import count_left
 from isorun.ui.text import printable, short

@@ -9,7 +9,8 @@ from rich.cells import cell_len
 
 from isorun.model.params import label
 from isorun.model.units import show_count
-from isorun.store.records import Record, Results
+from isorun.store.records import Record
+from isorun.store.results import Results
 from isorun.store.seeds import SeedGroup
 from isorun.ui.columns import Grid, Table
 from isorun.ui.overview import overview, overview_rows, run_label

@@ -26,9 +26,9 @@ DATA_OR_CONFIG_SUFFIXES = (".json", *TEXT_SUFFIXES)
 # The files that Python itself reads, and which a snapshot can therefore replace.
 SERVED_SUFFIXES = (".py", *CONFIG_SUFFIXES)
 TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".tar", ".pkl", ".tmp")
-# Suffixes of empty marker files beside the snapshot's copy of a file that may be data. Either one makes it count as
-# config. WAS_READ: it is JSON, and a run has read it unchanged. IS_CONFIG: it is JSON that `isorun run` has kept, or a
-# command passes it as a config.
+# The suffixes of two empty marker files. One of them beside a file's copy in the snapshot means that the file is a
+# config, and not data. WAS_READ marks a JSON file that a run has read unchanged. IS_CONFIG marks a JSON file that
+# `isorun run` saved, or a file that a command passes as a config.
 WAS_READ = ".read"
 IS_CONFIG = ".config"
 LARGEST_SOURCE = 4 << 20

@@ -114,7 +114,8 @@ class SharedUse:
             "experiment": self._settings["experiment"],
             "replaced": contents.digest(path) if before else None,
             "digest": link_digest or (contents.digest(source) if source and not is_weights else None),
-            # True if the previous writer could still be writing, so that `replaced` could be of half a file.
+            # True if the previous writer could still be writing. The digest in `replaced` might then be that of a
+            # half-written file.
             "follows_at_once": is_unfinished and now - newest < _SAME_MOMENT_SECONDS,
             "is_in_place": not (source or leads_to) and state is not None,
             "is_weights": is_weights,

@@ -71,7 +71,7 @@ def _hook_for(watch: Watch) -> Callable[[str, tuple[Any, ...]], None]:
     events, take = _EVENTS, watch.take  # local names, since the hook may run while Python shuts down
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        if event in events:  # this runs very often
+        if event in events:  # test this first, since Python calls the hook very often
             try:  # noqa: SIM105
                 take(event, args)
             except Exception:  # an error here would fail the training's own call
