@@ -55,7 +55,7 @@ class Backend(abc.ABC):
         """Queues an order for a node, without blocking."""
 
     @abc.abstractmethod
-    def scale(self, state: SweepState) -> None:
+    def adjust_to_work(self, state: SweepState) -> None:
         """Requests or releases nodes to match the runs that are left.
 
         Raises FatalError if no node can ever take the waiting runs.

@@ -44,7 +44,7 @@ class LocalBackend(Backend):
     def send(self, node: int, order: ToNode) -> None:
         self._connection.send(order)
 
-    def scale(self, state: SweepState) -> None:
+    def adjust_to_work(self, state: SweepState) -> None:
         """Raises FatalError if the waiting runs can never start, since no node can be added here."""
         if not state.shutdown.has_begun and state.is_stranded:
             raise FatalError(state.nodes.why_stranded())

@@ -37,7 +37,7 @@ def read_batch(experiment: Section, space: Space) -> BatchConfig | None:
 
 
 def check_sizes(experiment: Section, batch: BatchConfig, params: Params) -> None:
-    """Reports a mistake if no batch size within `min` and `max` divides the effective batch."""
+    """Reports a mistake if no batch size from `min` to `max` divides one replica's share of the batch."""
     if not batch.allowed(params):
         total = batch.per_replica(params)
         hint = "widen `min` and `max`"

@@ -159,7 +159,7 @@ def _nodes_outside_function_bodies(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _has_effect(node: ast.AST) -> bool:
-    """Returns whether this piece of code could change what later imports do, as a call or an assignment can."""
+    """Returns whether this code could affect later imports, as a call or `os.environ[...] = ...` can."""
     if isinstance(node, ast.Call):
         return getattr(node.func, "attr", getattr(node.func, "id", None)) not in _HARMLESS_CALLS
     if isinstance(node, ast.Attribute | ast.Subscript):

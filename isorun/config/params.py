@@ -81,5 +81,5 @@ def as_file(params: Params) -> str:
 
 
 def as_wandb_config(params: Params) -> str:
-    """Returns the file through which W&B's agent overrides `wandb.config`."""
+    """Returns the params as the text of a W&B sweep's config file, whose values override `wandb.config`."""
     return as_file({"wandb_version": 1} | {name: {"value": value} for name, value in params.items()})

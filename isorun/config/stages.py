@@ -80,7 +80,8 @@ def what_child_sees(stage: WrittenStage, defaults: YamlNode, parent: YamlNode, s
     if stage.after.inherit:
         seen += [space.names, sorted(space.in_every_run), space.is_seeded]
     if any("batch" in own for own in keys):
-        # If the stage has a `batch` key, check it against the params that the stage may inherit.
+        # `batch` is later checked against the values of inherited params, so parents that differ in those values cannot
+        # share a Stage.
         seen += map(space.values, space.names)
     return repr(seen)
 
@@ -113,7 +114,7 @@ def with_own_params(after: After, section: Section, space: Space) -> After:
 
 
 def parent_placeholders(space: Space) -> Iterator[str]:
-    """Returns the `{parent...}` placeholders that a stage may use."""
+    """Yields the names of the `{parent...}` placeholders that a stage may use, but for `{parent.best...}`."""
     return parent_placeholders_for(space.parent)
 
 

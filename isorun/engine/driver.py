@@ -153,7 +153,7 @@ class Driver:
         self._commit_and_act()
         try:
             if self._backend:
-                self._backend.scale(self.state)
+                self._backend.adjust_to_work(self.state)
         except SweepError as error:
             self._handle_events([events.Failed(error)])
             self._commit_and_act()

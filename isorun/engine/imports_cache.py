@@ -26,7 +26,7 @@ class ImportsCache:
         return self._imports.get(_key_of(experiment))
 
     def refresh(self, experiment: Experiment, snapshot: Snapshot | None) -> None:
-        """Reads again which libraries an experiment's entry imports, if its files have changed."""
+        """Reads which libraries an entry imports, unless that is known and its files are unchanged."""
         program = experiment.program
         known = self.of(experiment)
         key = _key_of(experiment)

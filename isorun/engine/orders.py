@@ -81,7 +81,10 @@ class OrderBuilder:
         return TransferPrepared(action.node, SendFolders(attempt))
 
     def _prepare(self, plan: AttemptPlan, problem: str | None) -> AttemptPrepared:
-        """Builds one attempt's order: names its log, finds its checkpoint, and records the code that it will run."""
+        """Builds one attempt's order: names its log, finds its checkpoint, and records its code.
+
+        It also moves aside old files that the attempt must not load.
+        """
         output = self._sweep.output
         experiment = plan.run.experiment
         at = round(time.time(), 3)

@@ -48,7 +48,7 @@ _OLD_NODE_SECONDS = 5.0  # if a sweep was killed just now, its node may need thi
 
 
 class SweepOptions(Struct, frozen=True):
-    """The command-line options of one `isorun sweep`."""
+    """The options for one start of a sweep, whether by a command or from Python."""
 
     only: Sequence[str] = ()
     retry_failed: bool = False

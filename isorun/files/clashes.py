@@ -64,7 +64,7 @@ class SharedFile:
                 self._ledger.delete()
 
     def _judge_read(self, read: Event, lines: list[Line], *, has_failed: bool) -> Clash | None:
-        """Returns the clash if this read got another run's version of the file, or else None."""
+        """Returns a `Clash` if another run's write may have spoiled this read, or else None."""
         writes = [line for line in lines[: read["lines"]] if "at" in line]
         if not writes:
             return None
@@ -157,7 +157,7 @@ class SharedFile:
         if kinds.looks_like_results(name):
             return bool(state[0] >= self.rewrite["replaced"][0] / 2)
         before = self.rewrite["words"]
-        now = contents.words_in(self._path)
+        now = contents.word_hashes_in(self._path)
         if before is None or now is None or state[0] <= self.rewrite["replaced"][0]:
             return False
         return len(now.intersection(before)) >= _KEPT_SHARE * len(before)
@@ -171,7 +171,10 @@ class SharedFile:
         return self.was_written and any(contents.is_same(version, contents.digest(self._path)) for version in moved)
 
     def _find_overwrite(self, lines: list[Line]) -> Overwrite | None:
-        """Returns the case in which this attempt overwrote another run's version of the file, if any."""
+        """Returns an `Overwrite` if this attempt replaced another run's version of the file with other contents.
+
+        Only model weights count, and files that the attempt then reads back.
+        """
         writes = [line for line in lines if "at" in line]
         for other, own in itertools.pairwise(writes):
             if own["by"] != self._me or other["by"] in self._own or not own["replaced"] or not own["replaced"][0]:

@@ -19,12 +19,12 @@ _UNUSUAL = re.compile(r"(?<![\w.])(?:\d+\.?\d*[eE][-+]\d+|\d+\.\d+[eE]\d+|nan|Na
 def find_value(pattern: re.Pattern[str], line: str) -> Any:
     """Returns the value from the pattern's last match in the line, or None."""
     unusual = [number.span() for number in _UNUSUAL.finditer(line)]
-    span = _last_capture(pattern, line)
+    span = _span_of_last_capture(pattern, line)
     if span is None and unusual:
         # Replace each unusual number with a plain one of the same length (`nan` with `0.0`) and match again. The match
         # shows which of them the pattern was meant to capture.
         plain = _UNUSUAL.sub(lambda number: "0.".ljust(len(number[0]), "0"), line)
-        span = _last_capture(pattern, plain)
+        span = _span_of_last_capture(pattern, plain)
         span = span if span and any(start < span[1] and span[0] < end for start, end in unusual) else None
     if span is None:
         return None
@@ -50,8 +50,8 @@ def as_value(text: str) -> Any:
     return text
 
 
-def _last_capture(pattern: re.Pattern[str], line: str) -> tuple[int, int] | None:
-    """Returns the text that a pattern's group captures at its last match in a line."""
+def _span_of_last_capture(pattern: re.Pattern[str], line: str) -> tuple[int, int] | None:
+    """Returns the (start, end) of what a pattern's group captures at its last match in a line, or None."""
     if not (matches := [match for match in pattern.finditer(line) if match[1]]):
         return None
     start, end = (last := matches[-1]).span(1)

@@ -56,7 +56,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     parent_params: Params = {}
     # The fields below were added in format 3.
     version: Any = None
-    looks: int = 1  # how often this run's setting can be compared with the others under `seeds: {min, max}`
+    looks: int = 1  # how many times `seeds: {min, max}` may compare this run's setting with the others
     # Names of the params that are filled in from `{parent.best...}`, and so can differ between seeds of one setting.
     from_best: tuple[str, ...] = ()
 
@@ -81,7 +81,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
 
     @property
     def setting_params(self) -> Params:
-        """Returns the params by which seeds are grouped: all but those taken from the parent's best point."""
+        """Returns the params by which seeds are grouped: all but those filled in from `{parent.best...}`."""
         if not self.from_best:
             return self.params
         return {name: value for name, value in self.params.items() if name not in self.from_best}

@@ -26,7 +26,7 @@ class FileSettings(Struct, frozen=True):
     umask: int
     run: str
     experiment: str
-    # The fields below name attempts as `attempt_name` does.
+    # The next three fields hold the names of attempts, in the form `<run id>@<start time>`.
     attempt: str
     earlier_attempts: list[str]  # attempts of the same run, whose files count as its own
     ancestors: list[str]

@@ -183,7 +183,7 @@ class SweepHistory:
         # left there.
         self.taking_turns: dict[str, dict[str, bool]] = {}
         self.seed_counts: dict[str, int] = {}  # how many seeds each setting of a race has, by the id of its first run
-        # The identity hashes of the experiments that the user has cancelled.
+        # The identity hashes of the searches and races that were cancelled, and so make no more runs.
         self.cancelled_experiments: set[str] = set()
         self.rankings: dict[str, list[list[str]]] = {}
         # The ids of stage runs whose parent has at some time dropped out of the `top`. If the parent came back, the run

@@ -82,7 +82,7 @@ class BatchSearchEnded(Notice, frozen=True):
 
 
 class RunsHeldBack(Notice, frozen=True):
-    """An experiment's waiting runs will not start, since several in a row have failed at once."""
+    """An experiment's waiting runs will not start, since several in a row have failed soon after starting."""
 
     experiment: str
     count: int

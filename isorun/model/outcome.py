@@ -120,7 +120,7 @@ class MemorySettings(Struct, frozen=True, omit_defaults=True):
 
 
 class ProbeResult(Struct, frozen=True):
-    """Whether a batch size fitted in a probe, and how much memory it used of how much."""
+    """Whether a batch size fitted in a probe, with the bytes that it used and those that were available."""
 
     size: int
     fits: bool

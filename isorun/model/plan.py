@@ -112,7 +112,7 @@ class Program(Struct, frozen=True):
 
     @property
     def takes_flags(self) -> bool:
-        """Returns whether the params are passed to the program as `--name=value` flags."""
+        """Returns whether the params are passed as flags, through `{flags}` or `{other_flags}`."""
         return "{flags}" in self.words or "{other_flags}" in self.words
 
     @property
@@ -213,7 +213,7 @@ class Experiment(Struct, frozen=True, eq=False):
     race: RaceRules | None
     seed_param: str
     parents_best: tuple[str, ...]  # the placeholders such as `parent.best.step` that it uses
-    swept: tuple[str, ...]  # the names of the params whose values differ between its runs
+    swept: tuple[str, ...]  # the names of the params from `cases`, `grid`, `search` and `seeds`
     # Names of the params that are filled in from `{parent.best...}`, and so can differ between seeds.
     from_best: tuple[str, ...]
     gpus: int | None
@@ -272,7 +272,7 @@ class Run(Struct, frozen=True):
 
     @property
     def from_best(self) -> tuple[str, ...]:
-        """Returns the names of the params whose values come from the parent's best point."""
+        """Returns the names of the params that are filled in from `{parent.best...}`, also inherited ones."""
         after = self.experiment.after
         inherited = self.parent.from_best if self.parent and after and after.inherit else ()
         return (*self.experiment.from_best, *(name for name in inherited if name not in self.experiment.swept))

@@ -138,7 +138,7 @@ class NodeAgent:
         self._outbox.flush()
 
     def _renew_leases(self, *, is_for_order: bool) -> None:
-        """Locks the GPUs that the sweep wants, reads the state of idle ones, and reports it."""
+        """Locks the GPUs that the sweep wants, unlocks the rest, and reports each GPU's state."""
         self._gpus.leases.hold(self._lease.gpus)
         for tracker in self._gpus.by_uuid.values() if is_for_order else self._gpus.on_machine:
             if not tracker.claimed:

@@ -134,7 +134,7 @@ def end(state: SweepState, ended: AttemptEnded) -> Actions:
 
 
 def _note_good_start(state: SweepState, assignment: Assignment, *, is_final: bool = False) -> Actions:
-    """Notes that an attempt has not failed at once, which speaks for its experiment and its GPUs."""
+    """Notes that an attempt has not failed right away, which suggests that its experiment and its GPUs work."""
     if is_final or not assignment.has_started_well:
         assignment.has_started_well = True
         yield from holding_back.after_good_start(state, assignment)
@@ -180,7 +180,10 @@ def _conclude(
     assignment: Assignment | None,
     node_problem: str | None,
 ) -> Generator[Action, None, tuple[Verdict, Retry | None]]:
-    """Records an attempt's final ending in the journal. `run` is None if it has left the sweep file."""
+    """Records in the journal how an attempt ended, and returns its verdict and the retry, if any.
+
+    `run` is None if an edit has removed the run from the sweep file.
+    """
     history = state.history.runs[ended.run_id]
     attempt = history.attempts[-1]
     verdict, stopped_early = early_stopping.apply_decision(attempt, ended, verdict)

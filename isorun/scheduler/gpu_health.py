@@ -84,7 +84,7 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
     for gpu in assignment.gpus:
         health = state.nodes.health[gpu.uuid]
         health.is_failing = False
-        # A run that succeeded here proves nothing if it started before the failures began.
+        # A run that works here proves nothing if it started before the failures began.
         if not health.streak or health.streak.since <= assignment.since:
             health.streak = None
             health.likely_faulty_since = math.inf

@@ -64,8 +64,8 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
     held = _in_same_experiment(state, assignment, state.runs.of_type(HeldBack)) if breaker.is_tripped else []
     is_the_first = breaker.is_tripped and not breaker.has_worked and _code_of(state, assignment.run.id) == breaker.code
     if assignment.since < breaker.streak.since and not is_the_first:
-        # This run started before the failures began, so its success does not show that they are over. Let one held run
-        # start to find out.
+        # This run started before the failures began, so its good start does not show that they are over. Let one held
+        # run start to find out.
         for id in held[-1:]:
             state.requeue(id)
         return

@@ -38,7 +38,7 @@ class MemoryProfiles:
         return self._group_id(run), f"{hardware}, dividing {sizes.total}" if sizes and sizes.total else hardware
 
     def search_result(self, run: Run, hardware: str) -> BatchSearchResult | None:
-        """Returns the batch size that was found for this run's group on this hardware, if there was a search."""
+        """Returns the result of the batch size search for this run's group on this hardware, or None."""
         results = self.of(run).batch_searches
         return results.get(self.search_key(run, hardware)[1]) if results else None
 

@@ -101,7 +101,7 @@ def _cancel_run(state: SweepState, id: str) -> Actions:
 
 
 def cancel_call(state: SweepState, call: Call) -> Actions:
-    """Cancels the runs of one `isorun run` or `isorun stop`, and ends its searches."""
+    """Cancels the runs that `call` names, and ends its searches."""
     for identity in call.open_ended - state.history.cancelled_experiments:
         yield ExperimentCancelled(experiment=identity)
     for id, run in list(state.history.runs.items()):

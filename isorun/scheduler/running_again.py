@@ -82,7 +82,7 @@ def _due_runs(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> 
 
 
 def _reset_runs(state: SweepState, agenda: Agenda, runs: list[Run], start_over: StartOver) -> Actions:
-    """Yields the journal entries by which `--fresh` starts these runs, and those after them, over."""
+    """Starts these runs over for `--fresh`, with their children in later stages, and moves their output aside."""
     history = state.history
     ids = []
     for run in runs:

@@ -132,7 +132,7 @@ def _has_room(state: SweepState, request: ResourceRequest) -> bool:
 
 
 def _stands_idle(node: NodeState, request: ResourceRequest) -> bool:
-    """Returns whether a node has no runs, or has a free GPU that this request could use."""
+    """Returns whether a node has no runs, or is below `parallel` and has a free GPU for this request."""
     machine = node.machine
     has_idle_gpu = bool(request.gpus) and any(not slot.runs and request.allows(slot.gpu) for slot in machine.slots)
     return not machine.running or (has_idle_gpu and len(machine.running) != machine.parallel)

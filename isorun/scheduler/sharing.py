@@ -119,7 +119,7 @@ def _reasons_to_wait(history: SweepHistory, run: Run, others: Sequence[Run]) -> 
 
 
 def _times_discarded(run: RunHistory) -> int:
-    """Returns how many of a run's attempts were thrown away for reading another run's file."""
+    """Returns how many of a run's attempts read another run's file, since it last got fresh retries."""
     return sum(bool(attempt.end and attempt.end.verdict.is_discarded) for attempt in run.round)
 
 
@@ -128,7 +128,7 @@ def _names_of_attempts(run: RunHistory) -> list[str]:
 
 
 def _clash_is_possible(history: SweepHistory, clash: Clash) -> bool:
-    """Returns False if the other run had ended by then, and so cannot have been writing the file."""
+    """Returns False if the other run had ended by `clash.unless_ended_by`, and so was not writing the file."""
     at = clash.unless_ended_by
     other = history.runs.get(clash.other_run or "")
     if at is None or not other:

@@ -29,7 +29,7 @@ from isorun.study.code_versions import metrics_files
 
 
 def start_what_fits(state: SweepState, backend_waits: list[WaitReason]) -> Actions:
-    """Gives GPUs to as many waiting runs as fit, and tells the user why the others wait."""
+    """Starts as many waiting runs as fit, and tells the user why the others wait."""
     offers: dict[NodeState, NodeOffer] = {}
     turn_waits: list[WaitReason] = []
     if not state.shutdown.has_begun:

@@ -42,7 +42,7 @@ class Assignment(Struct):
 
 
 class Queued(Struct, frozen=True, gc=False):
-    """The run waits for a GPU."""
+    """The run waits in the queue for room on a node."""
 
     turn: Turn
     request: ResourceRequest

@@ -125,7 +125,7 @@ class SweepState:
 
     @property
     def waiting(self) -> int:
-        """Returns how many runs are waiting to start."""
+        """Returns how many runs are waiting to start, without those that are held back or wait for a parent."""
         return self.runs.count(Queued, BackingOff, AwaitingBatchSize)
 
     @property

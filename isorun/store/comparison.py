@@ -51,7 +51,10 @@ class CodeComparison:
         return list(filter(None, [self._about_files(run, experiment), self._about_packages(run)]))
 
     def _about_files(self, run: RunHistory, experiment: Experiment | None) -> AttemptWarning | None:
-        """Returns the `code_changed` warning for a run, if other attempts or newer runs had other code."""
+        """Returns the `code_changed` warning for a run, or None.
+
+        It gets that if its other attempts or newer runs had other code, or its script has been edited since.
+        """
         history = self._history
         last = run.attempts[-1]
         version = _version_of(run)

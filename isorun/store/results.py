@@ -75,7 +75,7 @@ class Results:
         self._code = CodeComparison(output, self.sweep_history, self.runs)
 
     def records(self) -> list[Record]:
-        """Returns each run's record, with the warnings that only a comparison between runs can give."""
+        """Returns each run's record, and adds the warnings for identical runs and for a missing objective."""
         records = {run.plan.id: self.record(run) for run in self.runs}
         for id, warning in [*identical_runs(self.runs), *self._missing_objectives(records)]:
             if all(known.kind != warning.kind for known in records[id].warnings):
@@ -93,7 +93,7 @@ class Results:
         ]
 
     def record(self, run: RunHistory) -> Record:
-        """Returns one run's record, without the warnings that come from comparing it with others."""
+        """Returns one run's record, without the warnings that `records` adds."""
         planned = self.planned.get(run.plan.id)
         outcome = self._outcome(run)
         ends = [self._end_of(run, attempt) for attempt in run.attempts]
@@ -238,7 +238,7 @@ class Results:
         return self.ranking.outcome(run)
 
     def _doubt_about_parent(self, run: RunHistory) -> AttemptWarning | None:
-        """Returns the `superseded` or `parent_cleaned` warning for a stage's run, if either applies."""
+        """Returns a warning if this run's parent is no longer among the best, or its files have been deleted."""
         id = run.plan.id
         if id in self.sweep_history.superseded and id not in self._in_file:
             return doubts.SUPERSEDED

@@ -10,7 +10,7 @@ from isorun.study.window import MovingMean
 
 
 class Leader(NamedTuple):
-    """The best run so far, with which the `behind` rule compares the others."""
+    """The run that the `behind` rule compares a run with: the best of the other settings in its group."""
 
     id: str
     curve: BestSoFar

@@ -43,7 +43,7 @@ def runs_of(search: Search, setting: Params) -> list[Run]:
 
 
 def is_allowed(experiment: Experiment, excludes: Sequence[Params], params: Params) -> bool:
-    """Returns whether a run may have these params: no `exclude` matches them, and a batch size fits them."""
+    """Returns whether no `exclude` matches these params, and the rules under `batch` allow a size for them."""
     if batch := experiment.batch:
         sizes = (params.get(name) for name in (batch.param, batch.accumulate or batch.param))
         if not all(type(size) is int for size in sizes) or not batch.allowed(params):

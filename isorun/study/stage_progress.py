@@ -154,8 +154,7 @@ class StageProgress:
                 followed.unsettled or followed.searching or followed.waits_for or self._agenda.races.holds_up(name)
             ):
                 self._mark_complete(followed)
-            # `top` cannot choose its parents yet. Until it can, list the runs that were made for its last choice in the
-            # journal.
+            # `top` cannot choose its parents yet. Until it can, use the last choice that the journal records.
             elif self._agenda.is_being_built:
                 self._add_runs_for_top_parents(followed, self._history.rankings.get(name, []))
 

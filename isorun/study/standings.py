@@ -119,7 +119,10 @@ class Standings:
         return Leader(best[1], curve, best[0], self._full_lengths[group]) if curve else None
 
     def _score_of_ended(self, run: RunHistory) -> float:
-        """Returns an ended run's score, where lower is better. It is infinite if the run has no valid result."""
+        """Returns an ended run's score, where lower is better.
+
+        It is infinite if the run has no valid result, or misses a bound under `require`.
+        """
         outcome = self.ranking.outcome(run)
         if outcome.value is None or not outcome.is_sound or outcome.missed or run.status not in _HAS_TRUE_VALUES:
             return math.inf

@@ -113,7 +113,7 @@ class _Background:
         return True
 
     def _answer(self, answer: Answer) -> None:
-        """Tells the `isorun run` that started this background sweep how its start went. Only the first call does."""
+        """Tells the `isorun run` that started this process how the start went. Only the first answer is sent."""
         if self._pipe is not None:
             with contextlib.suppress(OSError), open(self._pipe, "wb") as pipe:
                 pipe.write(msgspec.json.encode(answer) + b"\n")

@@ -58,8 +58,8 @@ class SweepSummary(Struct, frozen=True):
         earlier = [
             record for record in ended if record.status in ENDED_WELL and record.id not in self.outcome.worked_on
         ]
-        # Also tell of earlier runs' warnings that a new run can cause, as by using other code. Those that were probably
-        # printed by an earlier sweep are left out.
+        # A new run can give earlier runs one of these warnings, as by using other code, so include those. If only some
+        # of the earlier runs have it, an earlier sweep has probably printed it already.
         if ours:
             for kind in ("code_changed", "environment_changed", "no_objective"):
                 if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):

@@ -157,7 +157,7 @@ def _describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comp
 
 
 def _is_rival(other: Contender, winner: Contender) -> bool:
-    """Returns whether a setting could beat the winner. One that misses a requirement that it meets cannot."""
+    """Returns whether a setting could beat the winner. It cannot if only the winner meets `require`."""
     assert other.group.setting and winner.group.setting
     return winner.group.setting.has_missed or not other.group.setting.has_missed
 

@@ -80,7 +80,10 @@ def _other_threads() -> list[str]:
 
 
 def _has_made_a_generator() -> bool:
-    """Returns whether the last import made a random generator of its own, which every fork would then share."""
+    """Returns whether this process holds a random generator besides the global ones of `random` and NumPy.
+
+    Every fork would inherit its state, and draw the same numbers.
+    """
     modules = {sys.modules[name]: kinds for name, kinds in _OTHER_GENERATORS.items() if name in sys.modules}
     kinds = {random.Random, *(getattr(module, kind) for module, names in modules.items() for kind in names)}
     usual = [random.random.__self__, getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)]  # type: ignore[attr-defined]

@@ -27,7 +27,10 @@ isorun = isorun.worker.trainers:pytorch_lightning_callbacks
 
 
 def follow_transformers() -> None:
-    """Patches the transformers Trainer once it is imported, so that its logs become metrics."""
+    """Patches the transformers Trainer once it is imported.
+
+    Its logs then become metrics, early stopping can end it, and SIGTERM waits for its saves.
+    """
     when_imported("transformers.trainer", _wrap_trainer)
 
 

@@ -56,7 +56,7 @@ class ClusterBackend(Backend):
         if node in self._remotes:
             self._remotes[node].link.send(order)
 
-    def scale(self, state: SweepState) -> None:
+    def adjust_to_work(self, state: SweepState) -> None:
         """Checks each node's health, and then asks for more nodes or gives some back, as the waiting work needs."""
         self._is_closing = state.shutdown.has_begun
         if self._polled_at < self._next_check:
@@ -124,7 +124,7 @@ class ClusterBackend(Backend):
         for warning in ready.warnings:
             self._say_once(f"{ready.node}: {warning}", once_for=warning)
 
-    def on_signal(self, number: int) -> None:
+    def on_node_signalled(self, number: int) -> None:
         """Reacts to a signal that a node received. By default it does nothing, since the node handles that itself."""
 
     def diagnose_failed_start(self, remote: RemoteNode, error_text: str) -> NodeProblem:

@@ -94,8 +94,7 @@ class ElasticBackend(ClusterBackend):
         now = time.monotonic()
         patience = self.sweep.node_timeout
         queue = state.runs.queue
-        # A node is replaced if it stays idle while runs wait. That does not apply while runs only wait for their
-        # folders to be copied.
+        # A node that stays idle while runs wait is replaced, but not while any node is receiving folders.
         is_blocked = bool(queue) and not any(map(state.nodes.is_receiving, state.nodes.usable))
         idle = [remote for remote in self._held if remote.has_joined and not remote.has_runs and is_blocked]
         self._blocked_since = {remote: self._blocked_since.get(remote, now) for remote in idle}

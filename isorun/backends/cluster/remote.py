@@ -29,7 +29,7 @@ class RemoteOwner(Protocol):
 
     def on_ready(self, remote: "RemoteNode", ready: NodeReady) -> None: ...
 
-    def on_signal(self, number: int) -> None: ...
+    def on_node_signalled(self, number: int) -> None: ...
 
     def diagnose_failed_start(self, remote: "RemoteNode", error_text: str) -> NodeProblem: ...
 
@@ -180,7 +180,7 @@ class RemoteNode:
             case NodeSignalled():
                 reason = self.link.end_reason or f"got {signal.Signals(message.number).name}"
                 self.dismiss(NodeProblem("lost", f"{self.title} {reason}"))
-                self._owner.on_signal(message.number)
+                self._owner.on_node_signalled(message.number)
             case NodeFault():
                 self.dismiss(NodeProblem("unfit", f"on {self.title}, {message.error}"))
             case NodeGone():

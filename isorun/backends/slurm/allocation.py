@@ -21,14 +21,17 @@ class AllocationBackend(SlurmBackend):
         self._gpus = gpus
 
     def is_ready(self) -> bool:
-        """Returns whether every node that could be started has joined."""
+        """Starts the job's nodes, and returns whether all that have not failed have joined.
+
+        Raises FatalError if none can be started.
+        """
         if not any(remote.has_joined for remote in self._held):
             self._start_missing()
         if not self._remotes and not self._can_ask_again:
             raise self._no_node_left()
         return bool(self._held) and all(remote.has_joined for remote in self._held)
 
-    def on_signal(self, number: int) -> None:
+    def on_node_signalled(self, number: int) -> None:
         """Passes on a node's SIGUSR1, by which Slurm announces that the job's time is nearly up."""
         # `sbatch --signal=USR1@60` warns that the job is ending. Unless it is written `B:USR1@60`, Slurm signals only
         # the nodes and not the sweep, so pass the signal on.

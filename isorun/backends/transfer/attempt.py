@@ -150,7 +150,10 @@ class RemoteAttempt:
         )
 
     def _follow_until_fetched(self) -> AttemptEnded | None:
-        """Fetches the logs until the attempt ends, and then its folder. Returns how it ended, if that is known."""
+        """Fetches logs and checkpoints until the attempt ends, and then its whole folder.
+
+        Returns how it ended, or None if the node did not report that.
+        """
         link = self._link
         fetcher = self._fetcher
         checkpoints = threading.Thread(target=self._fetch_checkpoints, daemon=True)
@@ -221,7 +224,10 @@ class RemoteAttempt:
             link.emit(NodeWarning(f"{name} stays on the node, as a run's new files that look like data exceed {limit}"))
 
     def _tidy_node(self, ended: AttemptEnded | None) -> None:
-        """Deletes the attempt's logs on the node, and its folder too if no later run needs it."""
+        """Deletes the attempt's logs on the node, and old run folders if the disk there is nearly full.
+
+        The attempt's own folder goes too if it was a probe, or has succeeded in a sweep without stages.
+        """
         link = self._link
         paths = self.order.files
         if not link.sender:

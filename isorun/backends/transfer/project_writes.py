@@ -31,7 +31,7 @@ _UP = "__parent__"  # replaces `..` in the path of a kept file
 
 
 class Kept(msgspec.Struct):
-    """Which of the files that an attempt wrote in the project were saved in its run's folder, and which not."""
+    """Whether any files that an attempt wrote in the project were saved, and which ones could not be."""
 
     has_any: bool = False
     has_unsure: bool = False

@@ -190,7 +190,7 @@ class _Link:
                 self._handle_node_message(message)
 
     def _take_order(self, order: ToNode) -> None:
-        """Handles one order from the sweep. Those that need files copied get a thread, and the rest go on."""
+        """Passes one of the sweep's orders to the node. One that needs files copied gets a thread of its own."""
         if isinstance(order, messages.StartAttempt):
             attempt = self._attempts[order.run_id] = RemoteAttempt(order, self)
             going = [other for other in list(self._attempts.values()) if not other.has_freed]

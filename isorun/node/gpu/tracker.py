@@ -49,7 +49,7 @@ class GpuTracker:
         return self._claims[-1]
 
     def release(self, claim: GpuClaim) -> Release:
-        """Returns whether an ended attempt's memory on this GPU has come back."""
+        """Returns the state of an ended attempt's memory on this GPU: "back", "held", "unclear" or "unknown"."""
         return claim.release(self.now, can_attribute=not (self._device.keeps_pages or self._device.is_under_wsl))
 
     def busy(self) -> float | None:
@@ -112,7 +112,7 @@ class GpuTracker:
 
 
 def _describe(pid: int, size: int | None) -> str:
-    """Returns a process as messages name it, such as `pid 12 (python, alice) with 2 GiB`."""
+    """Returns a process as messages name it, such as `pid 12 (python, root) with 2.0 GiB`."""
     who = f"pid {pid}"
     if process := process_of(pid):
         with contextlib.suppress(psutil.Error):

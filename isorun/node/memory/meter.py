@@ -55,7 +55,7 @@ class MemoryMeter:
 
     @property
     def gpu_fullness(self) -> float | None:
-        """Returns how full the attempt's GPUs were lately, from 0 to 1, or None if that is unknown."""
+        """Returns the highest recent share of memory in use on any of its GPUs, or None if that is unknown."""
         total = min((tracker.gpu.total or 0 for tracker, _ in self._claims), default=0)
         reserved = [self._torch.reserved / total] if self._torch and total else []
         return max([*self._fullness, *reserved], default=None)
@@ -170,7 +170,7 @@ class MemoryMeter:
         return next((state for state in worst_first if state in states), "back")
 
     def settle(self) -> None:
-        """Ends the attempt's claim on its GPUs, so that other runs can have them."""
+        """Ends the attempt's claim on its GPUs. One on which its memory is still held stays out of use."""
         for tracker, claim in self._claims:
             tracker.settle(claim)
 

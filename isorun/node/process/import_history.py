@@ -12,13 +12,13 @@ _MAX_DEATHS = 3
 
 
 class ImportHistory:
-    """What earlier runs of an entry have shown about which modules can be imported ahead for it."""
+    """Which modules a warm worker can import before its run starts, as earlier runs of that script have shown."""
 
     def __init__(self, spec: PreloadSpec) -> None:
         self.leading = list(spec.leading)
         self.may_fork = spec.start != "spawn"
         self.has_run = False
-        self.deaths = 0  # how many warm workers for this entry have died in a row while they waited
+        self.deaths = 0  # how many warm workers in a row have died or hung before a run's code began
         self._spec = spec
         # Each module, in the order of import → whether it is safe to import ahead of the run.
         self._safe: dict[str, bool] = {}

@@ -208,7 +208,10 @@ class RankGroup:
         return member.warming_since is not None
 
     def _went_wrong(self, member: Rank) -> bool:
-        """Returns whether a rank has failed, other than by the SIGTERM that isorun sent it."""
+        """Returns whether a rank has raised, reported a SIGTERM, or exited badly without a final report.
+
+        Dying of isorun's own SIGTERM without a report does not count.
+        """
         if member.finished:
             return bool(member.finished.exceptions) or member.finished.how == "terminated"
         if member.tree.exit is None or (self._stopping and _exit_code(member) == -signal.SIGTERM):

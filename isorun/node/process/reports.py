@@ -80,7 +80,7 @@ class Finished(Struct, tag=True):
 
 
 class Stepped(Struct, tag=True):
-    """A batch probe has done one step, such as an optimizer step."""
+    """A batch probe has taken its first step of this kind: "optimizer", or "log" for `isorun.log`."""
 
     kind: str
 

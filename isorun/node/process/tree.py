@@ -22,7 +22,7 @@ _decode_report = msgspec.json.Decoder(reports.FromWorker).decode
 
 
 class TreeContext(NamedTuple):
-    """What all the trees on a node share."""
+    """What all of a node's process trees share. A tree is one keeper, its worker and their children."""
 
     selector: selectors.BaseSelector
     # The pipe on which the sweep sends orders to the node. Each keeper watches it too: if it closes, the sweep is gone.

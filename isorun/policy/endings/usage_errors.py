@@ -11,7 +11,7 @@ from isorun.model.plan import FlagStyle
 
 _FLOAT_FOR_INTEGER = re.compile(r"'float' object cannot be interpreted as an integer|must be integers|not float")
 _WANTED_AN_INTEGER = re.compile(r"invalid int value|invalid literal for int|not a valid integer|converted to Integer")
-# Matches the errors with which argparse, HfArgumentParser, click, absl, tyro, Fire and docopt refuse a flag.
+# Matches the errors with which parsers such as argparse, click, absl and Fire refuse a flag.
 _REFUSAL = re.compile(
     r"(?is)(unrecognized (argument|option)|error: argument|arguments are required|not used by the HfArgumentParser"
     r"|no such option|option \S+ does not take a value|invalid value for|flags parsing error|(parsing|value) error"

@@ -160,7 +160,7 @@ def _judge_failure(ended: AttemptEnded) -> Verdict:
 
 
 def _cause_of(ended: AttemptEnded) -> FatalPart:
-    """Returns the exceptions and log lines that explain a failure, from the worker or else from the log."""
+    """Returns the worker's exceptions, and those in the log if the worker's do not explain the failure."""
     if ended.exceptions and not any(map(is_secondary_error, ended.exceptions[:1])):
         return FatalPart(ended.exceptions, [], ended.tracebacks)
     logged = fatal_part(ended.log_tail, by_signal=(ended.exit_code or 0) < 0)

@@ -22,7 +22,7 @@ class BatchSizes:
         self.asked = self.written if divides else self.at_most(self.written)
 
     def at_most(self, size: float) -> int:
-        """Returns the largest allowed batch size that is not above `size`."""
+        """Returns the largest allowed batch size up to `size`, or else the smallest that is allowed."""
         return at_most(self.allowed, size)
 
     def changes(self, size: int, *, probing: bool = False) -> Params:

@@ -18,8 +18,7 @@ MAX_FIT_PROBES = 12
 _CLOSE_ENOUGH = 1.15
 _BACK_OFF = 0.88
 _BLIND_GROWTH = 8
-# Two measurements that differ by less than this share of the memory count as equal, since identical runs differ by
-# several MiB.
+# A difference below this share of the available memory may be noise, since identical runs differ by several MiB.
 _NOISE = 0.02
 _FAR = 10
 

@@ -62,7 +62,7 @@ def crowd_threshold(gpu_size: int) -> int:
 
 
 def is_crowded(oom_details: OomDetails) -> bool:
-    """Returns whether other runs or users held a notable part of the memory that ran out."""
+    """Returns whether another run shared the memory that ran out, or other users held a notable part of it."""
     return bool(oom_details.neighbours) or (oom_details.others or 0) > crowd_threshold(oom_details.room or 0)
 
 
@@ -113,7 +113,7 @@ def next_step(history: Sequence[PastAttempt], options: RetryOptions) -> Retry | 
 
 
 def _gpu_to_itself(ooms: Sequence[PastAttempt], oom_details: OomDetails) -> Retry | None:
-    """Returns a retry without other runs on the GPU, if sharing it may have caused the OOM."""
+    """Returns a retry that waits for a GPU without other runs and users, if they may have caused the OOM."""
     settings = ooms[-1].settings
     if not is_crowded(oom_details) or (oom_details.needed or 0) > (oom_details.room or 0):
         return None

@@ -46,9 +46,9 @@ class RunQueue:
         return {request: len(line) for request, line in self._lines.items()}
 
     def head(self, request: ResourceRequest) -> Turn:
-        """Returns the place of the first run that waits with this request."""
+        """Returns the `Turn` of the first run that waits with this request."""
         return self._lines[request][0]
 
     def first(self, request: ResourceRequest, count: int) -> list[Turn]:
-        """Returns the places of the first `count` runs that wait with this request."""
+        """Returns the `Turn` of each of the first `count` runs that wait with this request."""
         return self._lines[request][:count]

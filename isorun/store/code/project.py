@@ -20,8 +20,8 @@ SHELL_SUFFIXES = (".sh", ".bash")
 _KEPT_SUFFIXES = SERVED_SUFFIXES + SHELL_SUFFIXES
 _MAX_ENTRIES = 200_000
 _MAX_IN_A_FOLDER = 2000
-# A folder is taken for a data set if it has more than this many JSON or text files, or this many subfolders and no
-# Python file.
+# If a folder has more JSON or text files of one suffix than this, they are skipped as data. So are its subfolders, if
+# there are more than this and it has no Python file.
 _DATA_SET = 100
 _MAX_TEXT_FILES = 1000  # if the project has more text files than this, only those named like configs are kept
 _NAME_OF_A_LOG = re.compile(r"(?i)(^|[^a-z]|std)(logs?|out|output|err|results?|metrics)([^a-z]|$)")

@@ -103,7 +103,7 @@ def _names(deletable: Deletable) -> str:
 
 
 def _delete(path: str) -> str | None:
-    """Deletes a file or folder. Returns the error's text if that fails, and otherwise None."""
+    """Deletes a file or an empty folder. Returns the error's text if that fails, and otherwise None."""
     try:
         cleaning.delete(path)
     except OSError as error:

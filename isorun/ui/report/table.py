@@ -123,7 +123,7 @@ def _misses_a_requirement(row: SeedGroup) -> bool:
 
 
 def _goal_of(column: Column, results: Results) -> str | None:
-    """Returns "min" or "max" if it is known whether lower or higher is better in this column."""
+    """Returns a column's goal, "min" or "max", or None. For most columns it is guessed from the name."""
     if results.objective and column.key in ("objective", f"metrics.{results.objective.metric}"):
         return results.objective.goal
     return "min" if column.key in _COSTS else usual_goal(column.title)

@@ -103,7 +103,7 @@ class Terminal:
 
 
 def _say_plainly(at: time.struct_time, text: str, level: Level) -> None:
-    """Prints a message with its date and time, for output that is not a terminal."""
+    """Prints a message with its date and time, when there is no live view."""
     if sys.stderr:
         print(f"{time.strftime('%Y-%m-%d %H:%M:%S', at)} {printable(text)}\n", end="", file=sys.stderr, flush=True)
 

@@ -30,7 +30,7 @@ class CodeUse:
         self._commands: list[str] = list(settings["named_by_shell"])
 
     def note_read(self, name: str) -> None:
-        """Logs a file that the process has opened as code, with its hash, and archives it."""
+        """Notes a read of a code or config file. If it is the project's, its hash is logged and it is archived."""
         read_from = path = kinds.in_real_folder(name)
         if self._kept and path.startswith(f"{self._kept}/"):
             path = path[len(self._kept) :]

@@ -37,7 +37,7 @@ def is_same(first: list[int | str] | None, second: list[int | str] | None) -> bo
     return bool(first and second and first[1] == second[1])
 
 
-def words_in(path: str) -> set[int] | None:
+def word_hashes_in(path: str) -> set[int] | None:
     """Returns a hash of each word and number in a small file, such as a table of results. None for a large one."""
     with contextlib.suppress(OSError, ValueError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         if len(contents := file.read(_LARGEST_TABLE + 1) or b"") > _LARGEST_TABLE:
@@ -52,7 +52,7 @@ def words_in(path: str) -> set[int] | None:
 
 
 def sample_of_words(path: str) -> list[int] | None:
-    words = words_in(path)
+    words = word_hashes_in(path)
     return None if words is None else sorted(words)[:_SAMPLED_WORDS]
 
 

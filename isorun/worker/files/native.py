@@ -47,6 +47,7 @@ def _wrap_torch(torch: Any, watch: Watch) -> None:
 
 
 def _wrap_safetensors(safetensors: Any, watch: Watch) -> None:
+    """Patches safetensors, so that `watch` learns of the files that it opens in compiled code."""
     real_open = safetensors.safe_open
 
     class SafeOpenType(type):

@@ -133,7 +133,7 @@ class _Builtins:
 
 
 def _serve_imports(folder: str, libraries: tuple[str, ...]) -> None:
-    """Patches the import system to read a module's copy in the snapshot, if the module has been edited."""
+    """Patches imports, so that a module that was edited since the snapshot loads from its saved, older copy."""
     loader: Any = SourceFileLoader
     real_get_code = loader.get_code
     real_get_data = loader.get_data
