@@ -14,8 +14,8 @@ _PACKAGE = os.path.dirname(os.path.realpath(__file__))
 def import_isorun() -> None:
     """Imports isorun from this file's folder, without changing sys.path.
 
-    Adding the parent folder, often site-packages, would expose packages built for isorun's Python to a run that uses
-    another.
+    The parent folder is often site-packages. Adding it to sys.path would expose packages built for isorun's Python to a
+    run that uses a different Python.
     """
     if "isorun" not in sys.modules:
         spec = importlib.util.spec_from_file_location("isorun", os.path.join(_PACKAGE, "__init__.py"))

@@ -66,4 +66,5 @@ class Backend(abc.ABC):
         """Ends whatever still runs."""
 
     @abc.abstractmethod
-    def _connections(self) -> Iterable[NodeConnection]: ...
+    def _connections(self) -> Iterable[NodeConnection]:
+        """Returns the connection to each of this backend's nodes."""

@@ -42,4 +42,5 @@ class NodeConnection:
         self._orders.close()
 
     def stop_listening(self) -> None:
+        """Closes the pipe on which the node's messages arrive."""
         self._events.close()

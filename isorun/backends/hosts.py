@@ -32,8 +32,8 @@ _PATIENCE_SECONDS = 3600.0  # how long to keep reconnecting after the last worki
 # Never prompt, and ignore any remote command or forwarding in the user's ssh config. Host keys are still checked as
 # that config says.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no")
-# A shell script that runs the code in $1 with the first of its other arguments that exists. For a folder, such as a
-# venv, it uses FOLDER/bin/python.
+# A shell script that runs the Python code in $1. Its other arguments are interpreters, and it uses the first that
+# exists. For a folder, such as a venv, it uses FOLDER/bin/python.
 _FIND_PYTHON = (
     'code=$1; shift; for p; do case $p in "~/"*) p=$HOME/${p#??};; esac; test -d "$p" && p=$p/bin/python; '
     'command -v "$p" >/dev/null && exec "$p" -c "$code"; done; '
@@ -62,7 +62,10 @@ class HostsBackend(ClusterBackend):
         self._has_begun = False
 
     def is_ready(self) -> bool:
-        """Returns whether every host has joined or failed. Each gets one try before the first run starts."""
+        """Returns whether every host has joined or failed, so that the first run can start.
+
+        The first call connects to all the hosts. Raises FatalError if they have all failed.
+        """
         if not self._has_begun:
             self._has_begun = True
             self._launch_everywhere()
@@ -95,6 +98,7 @@ class HostsBackend(ClusterBackend):
         )
 
     def on_dismissed(self, remote: RemoteNode, problem: NodeProblem | None) -> None:
+        """Records why a host's node was given up, and sets when to reconnect, doubling the pause each time."""
         name = remote.title
         self._retry_at[name] = time.monotonic() + self._pauses[name]
         self._pauses[name] = min(2 * self._pauses[name], _LONGEST_PAUSE)
@@ -107,10 +111,18 @@ class HostsBackend(ClusterBackend):
             super().on_dismissed(remote, problem)
 
     def _max_nodes_to_hold(self) -> int:
+        """Returns the number of hosts that are not known to be unfit for this sweep.
+
+        It is 0 if no host has been connected in the last hour, so that the sweep stops reconnecting.
+        """
         is_patient = time.monotonic() < self._had_a_host_at + _PATIENCE_SECONDS
         return len(self._hosts.keys() - self._budget.unfit) if is_patient else 0
 
     def _adjust_nodes(self, state: SweepState) -> None:
+        """Reconnects to the hosts that are due another try, as long as there are runs to start.
+
+        Raises FatalError if all usable hosts have joined and none can take the waiting runs.
+        """
         if joined := sum(remote.has_joined for remote in self._held):
             self._had_a_host_at = time.monotonic()
         if self._is_closing or not state.has_runs_to_start or not self._can_ask_again:

@@ -61,7 +61,7 @@ class LocalBackend(Backend):
         return [self._connection]
 
     def _read(self) -> None:
-        """Turns the node's messages into events. If the node has died, it kills what is left of its runs."""
+        """Turns the node's messages into events. If the node has died, kills what is left of its runs."""
         inbox = self._connection.inbox
         self._events += map(self._as_event, inbox.receive())
         if inbox.closed or inbox.garbled:
@@ -93,8 +93,8 @@ class LocalBackend(Backend):
 def _held_by_our_torch() -> dict[str, int]:
     """Returns the bytes that torch has reserved in this process, by GPU UUID, without starting CUDA.
 
-    A notebook that starts a sweep can hold GPU memory itself. In a container, NVML knows it by another pid, so only
-    torch can say how much.
+    A notebook that starts a sweep can hold GPU memory itself. In a container, NVML lists the notebook under another
+    pid, so only torch can say how much it holds.
     """
     cuda: Any = sys.modules.get("torch.cuda")
     with contextlib.suppress(Exception):

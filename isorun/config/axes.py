@@ -22,7 +22,7 @@ def read_axes(space: YamlNode, others: Mapping[str, list[Any]], problems: Proble
     params that are not searched.
     """
     nodes = {name: node for name, node in space.value.items() if node.value is not None or not node.text}
-    # A param written as `lr: null` was dropped above. That is how an experiment leaves out a param that `defaults`
+    # `nodes` omits each param written as `lr: null`. That is how an experiment leaves out a param that `defaults`
     # searches.
     axes = {name: _read_axis(name, node, problems) for name, node in nodes.items()}
     for name, axis in axes.items():
@@ -108,6 +108,7 @@ def _why_range_is_invalid(low: float | None, high: float | None, step: float | N
 def _why_condition_is_never_met(
     axis: Axis, name: str, axes: Mapping[str, Axis], others: Mapping[str, list[Any]]
 ) -> str | None:
+    """Returns why the `when` of `axis` can never match the param `name`, or None if it can."""
     if name not in axes and name not in others:
         return f"names `{name}`, which is not a param{suggest(name, [*axes, *others])}"
     if not axis.when[name]:
@@ -115,8 +116,8 @@ def _why_condition_is_never_met(
     other = axes.get(name) or Choice(name=name, choices=others[name])
     if isinstance(other, Range) and not other.step:
         return f"names `{name}`, which takes too many values ever to match; give that a list or a `step`"
-    # If `when` names a param that is not searched, the user may give it that value later. So report only a likely typo:
-    # a value that differs from an existing one just in upper and lower case.
+    # For a param that is not searched, report only a likely typo: a value in `when` that differs from an existing one
+    # just in upper and lower case. The user may give the param any other value later.
     spellings = {as_text(value).lower() for value in others.get(name, [])}
     missing = (value for value in axis.when[name] if value is not None and value not in other)
     unknown = [value for value in missing if name in axes or as_text(value).lower() in spellings]

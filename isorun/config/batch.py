@@ -37,7 +37,10 @@ def read_batch(experiment: Section, space: Space) -> BatchConfig | None:
 
 
 def check_sizes(experiment: Section, batch: BatchConfig, params: Params) -> None:
-    """Reports a mistake if no batch size from `min` to `max` divides one replica's share of the batch."""
+    """Reports a mistake if no batch size from `min` to `max` divides the total batch per replica.
+
+    A replica is one process of a data-parallel training.
+    """
     if not batch.allowed(params):
         total = batch.per_replica(params)
         hint = "widen `min` and `max`"
@@ -45,6 +48,10 @@ def check_sizes(experiment: Section, batch: BatchConfig, params: Params) -> None
 
 
 def read_memory_by(experiment: Section, space: Space) -> tuple[str, ...] | None:
+    """Returns the params that `memory_by` says decide a run's memory use, or None if it is not set.
+
+    Reports each name that is not a param.
+    """
     names = experiment.get("memory_by")
     for name in names or ():
         if name not in space.names:

@@ -28,7 +28,11 @@ _LARGEST_HASHED = 16 << 20
 
 
 def locate(program: Program, workdir: Path, python: str | None) -> Path | None:
-    """Returns the file that holds the training: the entry's, or the script or module that a command names."""
+    """Returns the file of an experiment's entry, or of the script or module that its command names.
+
+    Returns None if none is found, or if the function was pickled. A `.py` entry's path is returned even if the file is
+    missing.
+    """
     if program.pickled:
         return None
     folders = [str(workdir), *([] if python else sys.path)]
@@ -60,9 +64,9 @@ class CodeChecker:
     """Checks before a sweep that each experiment's script, function or command exists and fits its params."""
 
     def __init__(self, workdir: Path, env: dict[str, str], *, runs_elsewhere: bool = False) -> None:
-        """`runs_elsewhere` means that runs go to other machines.
+        """`runs_elsewhere` means that runs go to ssh hosts or Ray.
 
-        Then installed programs and absolute paths are not checked here.
+        Installed programs and absolute paths are then not checked, since they need not exist on this machine.
         """
         self._workdir = workdir
         self._runs_elsewhere = runs_elsewhere
@@ -122,6 +126,7 @@ class CodeChecker:
             section.complain("command", f"`command`: {file} is not executable; run `chmod +x` on it")
 
     def _find_script(self, section: Section, name: str, cwd: str) -> Path | None:
+        """Returns the path of the file `name` in `cwd` or the workdir, or reports a mistake and returns None."""
         for file in (self._workdir / cwd / name, self._workdir / name):
             if os.path.isfile(file):
                 return file
@@ -131,7 +136,8 @@ class CodeChecker:
 
     def _check_unlocated_module(self, section: Section, module: str, env: dict[str, str], python: str | None) -> None:
         """Reports a mistake if a module that is not in the project is not installed either."""
-        # Editable installs and a run's own PYTHONPATH put modules where `locate` does not look.
+        # `locate` misses modules that come from an editable install or from a run's own PYTHONPATH. So ask Python
+        # whether the package is installed, and skip the check if the run sets PYTHONPATH.
         package = module.partition(".")[0]
         if "PYTHONPATH" in env:
             return
@@ -146,7 +152,7 @@ def _files_in(folder: Path, pattern: str) -> list[str]:
 
 
 def _check_function(section: Section, module: ast.Module, program: Program, space: Space) -> None:
-    """Checks that the entry's module defines the function, and that this takes the experiment's params."""
+    """Checks that the entry's module defines the function, and that it accepts the experiment's params."""
     name = program.function.partition(".")[0]
     bindings = list(_bindings(module))
     found = [node for bound, node in bindings if bound == name]
@@ -176,6 +182,7 @@ def _bindings(module: ast.Module) -> Iterator[tuple[str, ast.AST]]:
 
 
 def _check_signature(section: Section, function: ast.FunctionDef, space: Space) -> None:
+    """Reports params that the function does not accept, and required arguments that some run lacks."""
     signature = function.args
     accepted = [argument.arg for argument in signature.args + signature.kwonlyargs]
     if signature.posonlyargs or (accepted == ["config"] and "config" not in space.names and not signature.kwarg):

@@ -34,6 +34,11 @@ _DEEPEST_SUGGESTED = 8
 
 
 def read_config_file(section: Section, workdir: Path, passed_otherwise: frozenset[str]) -> ConfigFile | None:
+    """Returns an experiment's `config_file` setting, or None.
+
+    The file itself is not opened. `passed_otherwise` names the params that reach the program another way, and so need
+    not be in that file.
+    """
     path = section.parsed("config_file", values.expand_path)
     return ConfigFile(workdir / path, passed_otherwise) if path else None
 
@@ -117,7 +122,11 @@ def _read(path: Path) -> yaml.Node:
 
 
 def _with_params(root: yaml.Node, params: Params, config: ConfigFile) -> yaml.Node:
-    # Set `optim` first, so that `optim.lr` overrides its `lr`.
+    """Returns a config's YAML tree with the params set in it, and leaves `root` unchanged.
+
+    Raises ValueError if a param names a key that the config lacks, unless it is in `config.passed_otherwise`.
+    """
+    # Set names with fewer dots first, so that a param `optim.lr` overrides the `lr` inside a param `optim`.
     for name in sorted(params, key=lambda name: name.count(".")):
         for path, value in _leaves(name, params[name]):
             if changed := _with_item(root, path.removeprefix("+"), value, may_add=path.startswith("+")):
@@ -138,7 +147,8 @@ def _describe_missing(root: yaml.Node, path: str, file: str) -> str:
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yields (dotted path, value) for each value in a param: `optim: {lr: 1}` gives ("optim.lr", 1).
 
-    So the config's other keys under `optim` stay. `+optim` is yielded whole, and replaces them all.
+    Setting the values one by one keeps the config's other keys under `optim`. A param named `+optim` is yielded whole,
+    and so replaces all those keys.
     """
     if isinstance(value, dict) and value and not path.startswith("+"):
         for key, item in value.items():

@@ -18,8 +18,9 @@ def with_defaults(experiment: YamlNode, defaults: YamlNode, problems: Problems) 
 
 
 def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
-    """Returns the defaults without the keys that conflict with this experiment's own, such as `entry` if it has
-    `command`.
+    """Returns `defaults` without the keys that conflict with those that the experiment sets itself.
+
+    For example, the default `entry` is dropped if the experiment has a `command`.
     """
     own = experiment.value
     kept = dict(defaults.value)

@@ -152,6 +152,7 @@ def _item(mapping: yaml.Node | None, name: str) -> yaml.Node | None:
 
 
 def _in_one_line(value: Any) -> str:
+    """Returns a value as YAML in flow style, such as `{metric: loss, goal: min}`."""
     return as_yaml({"x": [value]}, flow=True).removeprefix("{x: [").removesuffix("]}")
 
 

@@ -94,14 +94,15 @@ def read_experiment(
     experiment = structs.replace(
         experiment, config_file=config_file, identity=identity, identity_hash=run_id(identity, {})
     )
-    # With `code`, runs use the copy of the project that `isorun run` saved and checked. Today's files might differ or
-    # be gone, so they are not checked.
+    # Skip the check of the project's files if the experiment has a `code` key. Its runs use the copy that `isorun run`
+    # saved and checked, and the current files might differ or be gone.
     if checker and not experiment.kept_code:
         checker.check(section, experiment, space)
     return experiment
 
 
 def _with_path_expanded(section: Section, program: Program) -> Program:
+    """Returns the program with `~` expanded in its path. An `entry` also has `${VAR}` expanded."""
     if program.kind == "command":
         return structs.replace(program, words=(os.path.expanduser(program.words[0]), *program.words[1:]))
     target = section.parsed("entry", lambda _: values.expand_path(program.target))
@@ -109,6 +110,10 @@ def _with_path_expanded(section: Section, program: Program) -> Program:
 
 
 def _read_patterns(section: Section) -> dict[str, str]:
+    """Returns {metric name: regular expression} for the `metrics` key, and reports invalid patterns.
+
+    A metric that is only listed by name gets a pattern made from that name.
+    """
     nodes = section["metrics"].value if "metrics" in section else {}
     if isinstance(nodes, list):
         return {node.text: by_name(node.text) for node in nodes}
@@ -123,6 +128,7 @@ def _read_patterns(section: Section) -> dict[str, str]:
 
 
 def _params_from_best(space: Space) -> tuple[str, ...]:
+    """Returns the names of the fixed params whose values hold a `{parent.best...}` placeholder."""
     fixed = (name for name in space.own_names if name not in space.swept)
     return tuple(name for name in fixed if any("parent.best." in text for text in texts_in(list(space.values(name)))))
 
@@ -159,13 +165,11 @@ def _read_switches(section: Section, space: Space) -> frozenset[str]:
 
 
 def _identity(section: Section, program: Program, experiment: Experiment) -> dict[str, Any]:
-    """Returns the settings that decide a run's result, besides its params. They are hashed into its id.
+    """Returns the experiment's keys that decide a run's result, besides its params.
 
-    `program` has its paths as the file wrote them, with `~` and `$HOME` unexpanded, so that ids are the same for every
-    user.
-
-    Ids must not change between releases. So a new key belongs here only if it is left out when the file does not set
-    it.
+    They are hashed into the run's id. `program` has its paths as the file wrote them, with `~` and `$HOME` unexpanded,
+    so that ids are the same for every user. Ids must not change between releases, so a new key may be added only if it
+    is left out of the result whenever the sweep file does not set it.
     """
     facts = {
         "name": experiment.name,

@@ -75,7 +75,10 @@ class _Reader:
     def open(
         self, node: YamlNode, defaults: YamlNode, parent: Space | None = None, *, inherits: bool = False
     ) -> _Written:
-        """Merges an experiment with its defaults, and checks its size against the limits."""
+        """Returns an experiment merged with its defaults, with its keys checked and its params read.
+
+        Raises UsageError if the experiments opened so far exceed the limit on runs or on the size of their params.
+        """
         merged = with_defaults(node, defaults, self._problems)
         section = Section(merged, ExperimentKeys, self._problems)
         space = Space(section, parent, inherits=inherits)
@@ -92,6 +95,7 @@ class _Reader:
         return _Written(merged, section, space)
 
     def add_experiment(self, written: _Written) -> None:
+        """Adds the runs or the searches of an experiment that has no `after`."""
         (_, section, space), experiment = written, self._read(written, None)
         if experiment and space.search:
             found = list(read_searches(space, experiment, len(self.runs)))
@@ -110,7 +114,10 @@ class _Reader:
             section.complain("exclude", "`exclude` drops every run of this experiment; narrow it")
 
     def _drop_searches_like(self, later: list[Search]) -> None:
-        """Removes earlier searches that these repeat, so that the latest call's budget counts."""
+        """Removes the collected searches that a search in `later` repeats.
+
+        The `--runs` and `--time` of the latest `isorun run` call then apply.
+        """
         kept = []
         for search in self.searches:
             if not any(is_same_search(search, other) for other in later):
@@ -118,9 +125,10 @@ class _Reader:
         self.searches = kept
 
     def add_stages(self, stage: stages.WrittenStage) -> None:
-        """Adds one stage for each group of parent experiments that pass the same things on to it.
+        """Adds the Stages for one experiment that has `after`.
 
-        Several experiments can share the name that `after` gives, and yet differ in their params and keys.
+        Several parent experiments can share the name that `after` gives, and yet differ in their params and keys.
+        Parents that pass on the same params and keys share one Stage.
         """
         if stage.after.top and "objective" not in self._sweep:
             self._problems.add(stage.line, _needs_objective("top"))
@@ -135,6 +143,10 @@ class _Reader:
             self._add_stage(stage, frozenset(follows for follows, _ in parents), parents[0][1])
 
     def _add_stage(self, stage: stages.WrittenStage, follows: frozenset[Experiment], parent: _Written) -> None:
+        """Checks and adds one Stage, which follows the experiments in `follows`.
+
+        They all pass on the same params and keys, so `parent` is any one of them, as the file has it.
+        """
         defaults = stages.inherited_keys(parent.node) if stage.after.inherit else self.defaults
         _, section, space = written = self.open(stage.node, defaults, parent.space, inherits=stage.after.inherit)
         if not (experiment := self._read(written, stages.with_own_params(stage.after, section, space))):
@@ -147,6 +159,11 @@ class _Reader:
         self.stages.append(Stage(experiment, follows, points, searches, space.excludes))
 
     def _read(self, written: _Written, after: After | None) -> Experiment | None:
+        """Builds an Experiment and records it in `by_name`.
+
+        Returns None if it has no valid program. It also reports keys that lack an `objective` or conflict with other
+        keys.
+        """
         sweep = self._sweep
         section = written.section
         objective = sweep["objective"].value if "objective" in sweep else None
@@ -192,9 +209,10 @@ def _needs_objective(key: str) -> str:
 
 
 def _check_stage(section: Section, space: Space, experiment: Experiment, points: list[Params]) -> None:
-    """Checks an experiment that has `after`.
+    """Checks the params of an experiment that has `after`.
 
     Its runs depend on the parent's results and do not exist yet, so this checks the values that its params can take.
+    `points` holds its combinations of params, or the fixed params of each of its searches.
     """
     if not points:
         section.complain("exclude", "`exclude` drops every run of this experiment; narrow it")

@@ -22,7 +22,7 @@ _PLACEHOLDER = re.compile(r"(?<![$\\])\{([^{}]+)\}")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PYTHON = re.compile(r"python[\d.]*")
 _RANGE = re.compile(r"([-+.\de_]+):([-+.\de_]+)(:log)?", re.IGNORECASE)
-# Keys whose entries may have dots in their names: `--set params.optim.lr=1` sets the param `optim.lr`.
+# Keys that map names to values, where a name may contain dots: `--set params.optim.lr=1` sets the param `optim.lr`.
 _OF_NAMES = ("params", "grid", "env", "metrics")
 _FROM_THE_CALL = ("entry", "command", "args", "code")
 
@@ -94,6 +94,7 @@ def experiment_keys(call: CallOptions, folder: Path, *, has_objective: bool) -> 
 
 
 def _check_options(call: CallOptions, *, has_objective: bool) -> None:
+    """Raises UsageError if options conflict or are missing, or if the whole command is quoted as one word."""
     if call.min and call.max:
         call.refuse("one metric ranks the runs, so give either --min or --max", max=None)
     if len(call.command) == 1 and " " in call.command[0] and not os.path.exists(call.command[0]):
@@ -153,6 +154,10 @@ def _parse_value(text: str, name: str) -> Any:
 
 
 def _apply_set_option(call: CallOptions, keys: dict[str, Any], assignment: str) -> None:
+    """Stores the value of one `--set KEY=VALUE` in `keys`.
+
+    Raises UsageError if it is not allowed. A dotted KEY, such as `early_stop.patience`, sets a nested key.
+    """
     path, equals, text = assignment.partition("=")
     first, dot, rest = path.partition(".")
     others = tuple(other for other in call.set if other != assignment)
@@ -214,6 +219,10 @@ def _script_in(words: list[str]) -> str | None:
 
 
 def _is_own_python(path: str) -> bool:
+    """Returns whether `path` is the interpreter that runs isorun, in the same environment.
+
+    The folders are compared too, since several venvs can link to one interpreter.
+    """
     is_beside = os.path.dirname(os.path.abspath(path)) == os.path.dirname(sys.executable)
     return is_beside and os.path.samefile(path, sys.executable)
 
@@ -244,6 +253,7 @@ def _with_param_placeholders(words: list[str], keys: dict[str, Any], script: str
 
 
 def _param_names(keys: dict[str, Any]) -> list[str]:
+    """Returns the names of the params in an experiment's keys, including the param that passes the seed."""
     search = keys.get("search")
     cases = keys.get("cases")
     groups = [keys.get("params"), keys.get("grid"), search.get("space") if isinstance(search, dict) else None]

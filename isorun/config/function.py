@@ -19,9 +19,9 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def pickled(function: Callable[..., Any]) -> PickledFunction:
-    """Pickles the function, with a hash that changes when its code or the values that it uses do.
+    """Returns the pickled function, with a hash of its code and of the values that it uses.
 
-    Raises ValueError if it cannot travel to another process.
+    Raises ValueError if the function cannot be pickled for another process.
     """
     import cloudpickle
 

@@ -11,7 +11,7 @@ from isorun.config.code import parse_source
 from isorun.worker.preload import is_installed, package_of
 
 _NO_LIBRARIES = {*sys.stdlib_module_names, "isorun"}
-# Calls that module-level code often makes, and that change nothing which a later import could notice.
+# Functions that module-level code often calls, and that change nothing which a later import could notice.
 # fmt: off
 _HARMLESS_CALLS = {
     "getLogger", "get_logger", "Path", "resolve", "abspath", "realpath", "dirname", "join", "getenv", "get", "field",
@@ -22,7 +22,10 @@ _MAX_FILES = 300
 
 
 class EntryImports(NamedTuple):
-    """What an entry imports before it does anything else, which can therefore be imported ahead of time."""
+    """The libraries that an entry imports before it does anything else.
+
+    A warm worker can import them before the run starts.
+    """
 
     # The libraries that the entry imports before any statement with a side effect, in order. Each is `module`, or
     # `module:a,b` for `from module import a, b`.
@@ -30,13 +33,13 @@ class EntryImports(NamedTuple):
     # True if the entry might change os.environ or sys.path before it imports a library. Only `leading` is then
     # preloaded.
     steers_the_rest: bool = False
-    sources: tuple[Path, ...] = ()  # the files that were read to find this out
+    sources: tuple[Path, ...] = ()  # the source files that were parsed to find these imports
 
 
 def read_imports(file: Path, function: str, folders: Sequence[Path]) -> EntryImports:
-    """Returns the libraries that an entry imports first, which can be preloaded.
+    """Returns the libraries that an entry imports before its first statement with a side effect.
 
-    The user's own modules are looked for in `folders`, in order.
+    These can be preloaded. The user's own modules are looked for in `folders`, in order.
     """
     reader = _LeadingImports([folder for folder in folders if not is_installed(str(folder))])
     if file.is_relative_to(folders[0]) and not is_installed(str(file)):
@@ -46,9 +49,10 @@ def read_imports(file: Path, function: str, folders: Sequence[Path]) -> EntryImp
 
 
 class _LeadingImports:
-    """Finds the libraries that an entry imports first, reading its code in execution order.
+    """Collects the libraries that an entry imports before its first statement with a side effect.
 
-    The `_follow...` methods return False at the first statement that could have a side effect, which ends the search.
+    It reads the code in execution order. The `_follow...` methods return False on reaching a statement that could have
+    a side effect.
     """
 
     def __init__(self, folders: list[Path]) -> None:
@@ -68,10 +72,11 @@ class _LeadingImports:
                 self._follow(called.body, file)
 
     def loaded_by_optimizers(self) -> list[str]:
-        """Returns `torch._dynamo` if the entry uses `torch.optim`, whose first optimizer imports it.
+        """Returns `["torch._dynamo"]` if the entry uses `torch.optim`, so that this module is preloaded too.
 
-        Returns nothing if the code sets an environment variable, or imports other libraries or project files later,
-        since those could affect that import.
+        torch imports it when the first optimizer is created. Returns [] if the code sets an environment variable, or
+        imports other libraries or project files after its leading imports, since those could affect how `torch._dynamo`
+        loads.
         """
         nodes = [(file, node) for file, source in self.sources.items() for node in ast.walk(source)]
         packages = set(map(package_of, self.found))
@@ -87,7 +92,10 @@ class _LeadingImports:
         return ["torch._dynamo"] if "optim" in names or any("torch.optim" in module for module in self.found) else []
 
     def _follow_file(self, file: Path, *, is_main: bool = False) -> bool:
-        """Collects a project file's leading imports. Returns False if something in it ends the search."""
+        """Collects a project file's imports, up to the first statement that could have a side effect.
+
+        Returns False if there is such a statement, if the file cannot be parsed, or if too many files have been read.
+        """
         if file in self.sources:
             return True
         if len(self.sources) >= _MAX_FILES or not (source := parse_source(file)):
@@ -96,10 +104,14 @@ class _LeadingImports:
         return self._follow(source.body, file, is_main=is_main)
 
     def _follow(self, statements: Sequence[ast.stmt], file: Path, *, is_main: bool = False) -> bool:
-        """Collects the imports of these statements in order. Returns False at the first that ends the search."""
+        """Collects these statements' imports in order. Stops and returns False at a possible side effect."""
         return all(self._follow_statement(statement, file, is_main=is_main) for statement in statements)
 
     def _follow_statement(self, statement: ast.stmt, file: Path, *, is_main: bool) -> bool:
+        """Collects one statement's imports.
+
+        Returns False if it could have a side effect. The body of `if __name__ == "__main__"` is read only if `is_main`.
+        """
         if _is_import(statement):
             for imported in self._resolve(statement, file):
                 if isinstance(imported, str):
@@ -168,10 +180,10 @@ def _has_effect(node: ast.AST) -> bool:
 
 
 def _may_change_env_before_import(file: Path) -> bool:
-    """Returns whether the file might change os.environ or sys.path before it imports a library.
+    """Returns whether the file might change `os.environ` or `sys.path` before it imports a library.
 
     A top-level `sys.path.insert(...)` does not count: it happens in every run, so isorun sees its effect in the first
-    one.
+    run.
     """
     module = parse_source(file) or ast.Module([], [])
     always = {statement.value for statement in module.body if isinstance(statement, ast.Expr)}
@@ -180,7 +192,7 @@ def _may_change_env_before_import(file: Path) -> bool:
         for node in ast.walk(module)
         if isinstance(node, ast.expr) and (_sets_env_variable(node) or (_adds_a_path(node) and node not in always))
     ]
-    # An import inside a function can run after any line.
+    # An import inside a function counts wherever it is written, since it can run after any line.
     first = min(steering, default=math.inf)
     return bool(steering) and any(
         node.lineno >= first or node not in module.body for node in ast.walk(module) if _imports_a_library(node)

@@ -37,7 +37,10 @@ def read_python(section: Section, workdir: Path) -> str | None:
 
 
 def why_unusable(python: str, *, runs_an_entry: bool) -> str | None:
-    """Returns why isorun cannot run an entry with this interpreter, or None."""
+    """Returns why runs cannot use this interpreter, or None if they can.
+
+    Its version is checked only if `runs_an_entry`, since isorun's worker then runs in it.
+    """
     if not os.path.isfile(python):
         return f"there is no interpreter {python}; give its path, or the folder of a venv or a conda environment"
     answer = _run_python(python, _QUESTION)

@@ -86,6 +86,10 @@ def load_tree(root: YamlNode, file: Path, problems: Problems, *, check_code: boo
 
 
 def _as_mapping(root: YamlNode, problems: Problems) -> YamlNode:
+    """Returns the top level of a sweep file as a mapping, with a bare list put under `experiments`.
+
+    Raises UsageError for a plain value or a W&B sweep file.
+    """
     if isinstance(root.value, list):
         return YamlNode({"experiments": root}, root.line)
     if not isinstance(root.value, dict):

@@ -33,6 +33,10 @@ def near_placeholders(sweep: Sweep) -> list[str]:
 
 
 def _all_params(sweep: Sweep) -> Iterator[tuple[Experiment, Params]]:
+    """Yields (experiment, params) for each run, each stage's combinations of params, and each search.
+
+    A searched param's value is the list of its choices, which is empty for a range.
+    """
     yield from ((run.experiment, run.params) for run in sweep.runs)
     yield from ((stage.experiment, point) for stage in sweep.stages for point in stage.points)
     for search in [*sweep.searches, *(search for stage in sweep.stages for search in stage.searches)]:

@@ -38,6 +38,7 @@ def read_program(section: Section) -> Program | None:
 
 
 def default_name(program: Program) -> str:
+    """Returns the name for an experiment with no `name`: that of its function, script or program."""
     return program.function or PurePath(program.target or program.script or program.words[0]).stem.strip("{}")
 
 
@@ -113,10 +114,10 @@ def split_words(section: Section, key: str) -> tuple[str, ...] | None:
 
 
 def check_placeholders(section: Section, experiment: Experiment, space: Space) -> set[str]:
-    """Checks the placeholders in an experiment's command, `args`, `cwd`, `env` and `resume`.
+    """Checks an experiment's placeholders, and that they pass every swept param to the program.
 
-    Returns the names of those used outside `resume`. `seed` is included if the program gets its seed, whether by a
-    placeholder or because isorun seeds it.
+    It covers the command, `args`, `cwd`, `env` and `resume`, and returns the names of the placeholders used outside
+    `resume`. `seed` is included if the program gets its seed, whether by a placeholder or because isorun seeds it.
     """
     program = experiment.program
     resume = experiment.resume
@@ -155,6 +156,10 @@ def _runs_python(program: Program) -> bool:
 def _check_params_reach_program(
     section: Section, words_key: str, experiment: Experiment, space: Space, used: set[str]
 ) -> None:
+    """Reports swept, `batch` and `resume` params that no placeholder passes to the program.
+
+    `used` holds the names of the experiment's placeholders, and `words_key` is `command` or `args`.
+    """
     batch = experiment.batch
     if experiment.resume and experiment.resume.params:
         section.complain(

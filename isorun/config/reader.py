@@ -65,13 +65,15 @@ def _decode(raw: bytes, problems: Problems) -> str:
 
 
 def _explain_yaml_error(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
+    """Returns the line number of a YAML syntax error, and a message with a hint on how to fix it."""
     marks = [min(mark.line, len(lines) - 1) for mark in (error.problem_mark, error.context_mark) if mark]
     message = f"this is not valid YAML: {error.problem}"
     if len(set(marks)) == 2:
         message += f" ({error.context} that starts on line {marks[1] + 1})"
     if marks:
         for near in range(marks[0], max(-1, marks[0] - 3), -1):
-            if "\u00a0" in lines[near]:  # YAML reports a no-break space only on a later line
+            if "\u00a0" in lines[near]:
+                # Search the lines above too, since YAML reports a no-break space only on a later line.
                 return near + 1, f"{message}; replace the no-break space in this line with an ordinary one"
     hints = (hint for pattern, hint in _SYNTAX_HINTS if marks and pattern.search(lines[marks[0]][:1000]))
     return marks[0] + 1 if marks else 0, f"{message}; {next(hints, 'check the indentation, brackets and quotes')}"
@@ -159,6 +161,7 @@ class _Composer:
         return inherited | own
 
     def _read_merge_key(self, value: YamlNode) -> dict[str, YamlNode]:
+        """Returns the items that YAML's `<<` key merges in. Of several mappings, the earlier one wins."""
         merged: dict[str, YamlNode] = {}
         for source in value.value if isinstance(value.value, list) else [value]:
             if isinstance(source.value, dict):

@@ -29,7 +29,10 @@ def read_early_stop(experiment: Section) -> EarlyStopRules | None:
 
 
 def read_searches(space: Space, experiment: Experiment, listed_after: int) -> Iterator[Search]:
-    """Yields one search for each combination of the experiment's `grid` and `cases`."""
+    """Yields one search for each combination of the experiment's `grid` and `cases`.
+
+    `listed_after` is how many of the sweep file's fixed runs are listed before these searches.
+    """
     section = space.search
     assert section
     seeds = space.seeds.at_first
@@ -57,7 +60,10 @@ def read_searches(space: Space, experiment: Experiment, listed_after: int) -> It
 
 
 def _read_first(node: YamlNode, space: Space, problems: Problems) -> Params:
-    """Reads one setting under `first`. The search chooses any params that the setting leaves out."""
+    """Returns one setting from `search.first`, the list of settings to try before any other.
+
+    It reports values that `space` does not allow. The search chooses any params that the setting leaves out.
+    """
     setting: Params = node.data("first", problems)
     for name, value in setting.items():
         if (axis := space.searched.get(name)) is None:
@@ -77,6 +83,10 @@ def _read_first(node: YamlNode, space: Space, problems: Problems) -> Params:
 
 
 def is_same_search(first: Search, second: Search) -> bool:
+    """Returns whether two searches have the same identity and fixed params.
+
+    A param that either of them searches is not compared.
+    """
     if first.experiment.identity_hash != second.experiment.identity_hash:
         return False
     free = {*first.experiment.searched, *second.experiment.searched}

@@ -36,7 +36,7 @@ def _shape_of(annotation: Any) -> str:
 
 
 def _holds_sections(annotation: Any) -> bool:
-    """Returns whether a key's value can be a mapping with keys of its own in the schema."""
+    """Returns whether a key of this type can hold a nested mapping with its own schema, as `batch` does."""
     return hasattr(annotation, "__struct_fields__") or any(map(_holds_sections, get_args(annotation)))
 
 
@@ -118,6 +118,10 @@ class Section:
         self.problems.add(node.line, f"`{name}` must be {self._keys[name].shape}, not {node.describe()}{hint}")
 
     def _check_key(self, name: str, node: YamlNode) -> bool:
+        """Returns whether to keep a key, and reports it if it is unknown or its value is wrong.
+
+        Keys that start with `x-`, and optional keys set to null, are dropped silently.
+        """
         if name.startswith("x-"):
             return False
         if name not in self._keys:
@@ -131,6 +135,7 @@ class Section:
         return self._check_value(name, node)
 
     def _check_value(self, name: str, node: YamlNode) -> bool:
+        """Returns whether a key's value matches the schema, and reports it if not."""
         key = self._keys[name]
         try:
             msgspec.convert(node.plain(), key.type)

@@ -48,7 +48,11 @@ def _job_time(text: str) -> float:
 
 
 def _problem_with(option: YamlNode, taken: dict[str, str], *, is_first: bool) -> str | None:
-    """Returns why an srun option under `options` cannot be used, or None if it can."""
+    """Returns why an srun option under `options` cannot be used, or None if it can.
+
+    `taken` maps a pattern of forbidden option names to the reason. A word with no dash is allowed unless `is_first`,
+    since it may be the previous option's value.
+    """
     word = option.text
     if not (match := re.match(r"--([\w-]+)|-(\w)", word)):
         return f"`options`: `{word}` is no option of srun's; those start with a dash" if is_first else None

@@ -88,6 +88,7 @@ class Space:
         return own + (self.parent.used_seeds() if self.parent else [])
 
     def line_of(self, param: str) -> int:
+        """Returns the line of the sweep file that sets a param, or else the experiment's first line."""
         section = self._section
         holders = [section[key] for key in ("grid", "params") if key in section]
         holders += section["cases"].children if "cases" in section else []
@@ -95,6 +96,7 @@ class Space:
         return next((holder.value[param].line for holder in holders if param in holder.value), section.line)
 
     def _listed_values(self, name: str) -> list[Any]:
+        """Returns a param's values from `grid`, `seeds`, `cases` or `params`, or those that it inherits."""
         if self.parent and name in self._inherited and name not in {*self.fixed, *self.axes, *self.cases[0]}:
             return self.parent.values(name)
         written = self.axes.get(name) or [case.get(name, self.fixed.get(name)) for case in self.cases]
@@ -108,8 +110,9 @@ class Space:
     def combinations(self, *, seeded: bool = True) -> Iterator[Params]:
         """Yields the params of each combination of `grid`, `cases` and seeds that `exclude` does not drop.
 
-        Searched and inherited params have no value yet, so an `exclude` that names one is applied only when the runs
-        are made.
+        With `seeded=False`, `seeds` is left out. It also reports any `exclude` that matches no run. Searched and
+        inherited params have no value yet, so an `exclude` that names such a param is applied only when the runs are
+        made.
         """
         later = {*self.searched, *(["seed"] if "seeds" in self._section and not seeded else [])}
         later |= {*self._inherited} - {*self.own_names}
@@ -140,6 +143,7 @@ class Space:
         return self._section[key].data(key, self._section.problems) if key in self._section else None
 
     def _read_axes(self) -> dict[str, list[Any]]:
+        """Returns {param: list of values} for `grid`, plus `seed` if the experiment has `seeds`."""
         section = self._section
         axes = {}
         for name, node in (section["grid"].value if "grid" in section else {}).items():
@@ -159,9 +163,11 @@ class Space:
         return axes
 
     def _read_searched(self) -> dict[str, Axis]:
+        """Checks the `search` key, and returns the range or the choices of each param in its `space`."""
         if not (search := self.search):
             return {}
-        # `runs` and `space` may come from `defaults`, so the schema cannot require them.
+        # Check here that `runs` and `space` are given. The schema cannot require them, since they may come from
+        # `defaults`.
         written = self._section["search"].value
         if all(key not in written or written[key].value is None for key in ("runs", "time")):
             search.complain("runs", "`search` needs `runs`, the number of settings to try, or a `time`")
@@ -182,9 +188,9 @@ class Space:
         return axes
 
     def _read_excludes(self) -> dict[tuple[str, ...], dict[Hashable, YamlNode]]:
-        """Returns the `exclude` entries as {param names: {their values: entry}}.
+        """Returns the items of `exclude` as {param names: {their values: the item's node}}.
 
-        A run then needs one lookup for each set of names, however many entries there are.
+        A run then needs one lookup for each set of names, however many items there are.
         """
         excludes: dict[tuple[str, ...], dict[Hashable, YamlNode]] = {}
         if "exclude" in self._section:
@@ -198,7 +204,10 @@ class Space:
         return excludes
 
     def _why_unmatched(self, exclude: YamlNode) -> str:
-        """Returns why an entry of `exclude` matches no run, as text to append to the error."""
+        """Returns why an item of `exclude` matches no run, as text to append to the error.
+
+        Returns "" if each of its values is possible on its own.
+        """
         for name, value in exclude.plain().items():
             taken = self.values(name)
             axis = self.searched.get(name)

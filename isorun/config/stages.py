@@ -100,6 +100,10 @@ def inherited_keys(parent: YamlNode) -> YamlNode:
 
 
 def _shift_parent_placeholders(node: YamlNode) -> YamlNode:
+    """Returns the node with each `{parent.X}` rewritten as `{parent.parent.X}`.
+
+    A stage that inherits the node then still refers to the same run.
+    """
     if isinstance(node.value, dict):
         return structs.replace(node, value={key: _shift_parent_placeholders(item) for key, item in node.value.items()})
     if isinstance(node.value, list):
@@ -109,12 +113,18 @@ def _shift_parent_placeholders(node: YamlNode) -> YamlNode:
 
 
 def with_own_params(after: After, section: Section, space: Space) -> After:
+    """Returns `after` with its `own_params` and `once_per_setting` filled in.
+
+    `own_params` names the params that the stage sets itself, except plain copies of `{parent.params.NAME}`.
+    `once_per_setting` is true if the stage inherits and has its own `seeds`: it then follows each of the parent's
+    settings, and not each run.
+    """
     own = (name for name in space.own_names if space.fixed.get(name) != f"{{parent.params.{name}}}")
     return structs.replace(after, once_per_setting=after.inherit and "seeds" in section, own_params=frozenset(own))
 
 
 def parent_placeholders(space: Space) -> Iterator[str]:
-    """Yields the names of the `{parent...}` placeholders that a stage may use, but for `{parent.best...}`."""
+    """Yields the names of the `{parent...}` placeholders that a stage may use, except `{parent.best...}`."""
     return parent_placeholders_for(space.parent)
 
 
@@ -128,9 +138,9 @@ def parent_placeholders_for(parent: Space | None) -> Iterator[str]:
 
 
 def parents_best_in(section: Section) -> tuple[str, ...]:
-    """Returns the experiment's placeholders such as `parent.best.step`.
+    """Returns the names of the `{parent.best...}` placeholders that the experiment uses.
 
-    Their metric names can be checked only once the parent has run.
+    An example is `parent.best.step`. Their metric names can be checked only once the parent has run.
     """
     written = [section[key].plain() for key in (*_TEMPLATES, "params", "grid", "cases") if key in section]
     found = (placeholder for text in texts_in(written) for placeholder in PARENT_PLACEHOLDER.finditer(text))

@@ -82,7 +82,8 @@ def string(text: str, line: int) -> YamlNode:
 def bare(text: str, line: int) -> YamlNode:
     """Returns the node for an unquoted scalar, read more carefully than PyYAML would.
 
-    `1e-5` is a number. Ambiguous text, such as `yes` or `010`, stays text and gets a `doubt`.
+    `1e-5` is a number. Ambiguous text, such as `yes` or `010`, stays text, and the node's `doubt` holds the message for
+    the user.
     """
     node = string(text, line)
     word = text.lower()

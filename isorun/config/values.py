@@ -57,6 +57,7 @@ def size_or_percentage(text: str) -> MemoryAmount:
 
 
 def device_list(text: str) -> tuple[DeviceId, ...]:
+    """Parses comma-separated GPU indices or UUIDs, and drops repeats. Raises ValueError for other text."""
     words = [word.strip() for word in text.split(",")]
     for word in words:
         if not re.fullmatch(r"[0-9]{1,6}|(GPU|MIG)-\S+", word):

@@ -38,4 +38,5 @@ def as_yaml(mapping: dict[str, Any], *, compact: bool = False, flow: bool = Fals
 
 
 def as_node(value: Any) -> yaml.Node:
+    """Returns a Python value as a PyYAML node, which is not isorun's `YamlNode`."""
     return _Dumper(io.StringIO(), sort_keys=False).represent_data(value)

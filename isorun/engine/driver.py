@@ -49,9 +49,11 @@ class Reporter(Protocol):
 
     wants_snapshots: bool
 
-    def report(self, notice: Notice) -> None: ...
+    def report(self, notice: Notice) -> None:
+        """Shows one notice to the user."""
 
-    def show(self, snapshot: StatusSnapshot) -> None: ...
+    def show(self, snapshot: StatusSnapshot) -> None:
+        """Redraws the live view with the sweep's current status. Called only if `wants_snapshots` is true."""
 
 
 @contextlib.contextmanager
@@ -92,7 +94,10 @@ class Driver:
         self._next_request_check = self._next_snapshot = 0.0
 
     def connect(self, backend: Backend) -> bool:
-        """Waits for the backend's first nodes. Returns False if a signal or the time limit came first."""
+        """Waits until the backend is ready to take runs.
+
+        Returns False if a signal or the time limit stops the sweep during the wait.
+        """
         self._backend = backend
         backend.wake_on(self._signals.fd)
         backend.wake_on(self._disk_done.fileno(), functools.partial(self._disk_done.recv, 1024))
@@ -104,15 +109,18 @@ class Driver:
         return may_start
 
     def apply(self, *new: Event) -> None:
-        """Passes events to the scheduler before the loop runs, so that nothing starts yet."""
+        """Passes events to the scheduler, syncs the journal, and carries out the resulting orders and notices.
+
+        Use it before `run`. Unlike `turn`, it sends the scheduler no `Tick`, so no run starts.
+        """
         self._handle_events(new)
         self._commit_and_act()
 
     def wait_for_rereading(self) -> bool:
         """Waits until earlier runs' metrics have been read again from their files.
 
-        That is needed after the objective or a metric's pattern is edited. Call it before `connect`. Returns False if a
-        signal, the time limit or an error came first.
+        That is needed after the objective or a metric's pattern is edited. Call this method before `connect`. Returns
+        False if a signal, the time limit or an error stops the sweep during the wait.
         """
         with selectors.DefaultSelector() as selector:
             selector.register(self._disk_done, selectors.EVENT_READ)
@@ -138,7 +146,11 @@ class Driver:
         return state.is_idle and (state.shutdown.has_begun or all(source.is_exhausted() for source in self._sources))
 
     def turn(self, new: Iterable[Event] = ()) -> bool:
-        """Runs one turn of the loop. Returns whether runs may still start."""
+        """Runs one pass of the main loop, and returns False once the sweep has begun to stop.
+
+        It gives the scheduler the `new` events and any others that are waiting, syncs the journal, and carries out the
+        scheduler's actions.
+        """
         self._handle_events([*self._take_signals(), *new, *self._rereader.take_events()])
         self._handle_events(self._take_requests())
         if not self.state.shutdown.has_begun:
@@ -146,8 +158,8 @@ class Driver:
                 self._handle_events(source.poll())
         self._handle_events([events.Tick(self._backend.wait_reasons() if self._backend else [])])
         self._handle_events(self._take_disk_results())
-        # Warm-up orders need each entry's imports, which the disk thread reads. So wait until that thread has nothing
-        # left to do.
+        # Build the warm-up orders only when the disk thread has nothing left to do. They need each entry's imports,
+        # which that thread reads.
         while self._warm_ups and not self._disk_results:
             self._sends += self.orders.warm_up(self._warm_ups.popitem()[1])
         self._commit_and_act()
@@ -180,6 +192,7 @@ class Driver:
         self._handle_events(self._take_signals())  # a signal that came this late must still end the process
 
     def _handle_events(self, batch: Iterable[Event]) -> None:
+        """Passes each event to the scheduler, and queues the actions that it returns."""
         for event in batch:
             for action in self._scheduler.handle(event, time.monotonic()):
                 self._defer(action)
@@ -275,6 +288,10 @@ class Driver:
             self._disk_done_sender.send(b".")
 
     def _take_signals(self) -> list[Event]:
+        """Returns an event for each stop signal that has arrived since this was last called.
+
+        The `WAKE_UP` signal gives no event, but makes `_take_requests` check for requests at once.
+        """
         if requests.WAKE_UP in (numbers := self._signals.take()):
             self._next_request_check = -math.inf
         return [events.SignalReceived(number) for number in numbers if number in STOP_SIGNALS]
@@ -309,6 +326,10 @@ class Driver:
 
 
 def _measure_run_folder(output: Path, run: actions.MeasureRun) -> Event | None:
+    """Returns an event with the size of a run's folder and log, and the free space on their disk.
+
+    Returns None if the free space cannot be read.
+    """
     size = sum(disk.size_of(f"{output}/{path}") for path in (run.dir, run.log))
     volume = disk.volume_of(str(output))
     return events.RunMeasured(run.experiment, size, volume.mount, volume.free) if volume else None

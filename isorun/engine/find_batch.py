@@ -17,7 +17,10 @@ from isorun.sources.batch_searches import BatchSearch, BatchSearchSource
 def find_batches(
     sweep: Sweep, runs: list[Run], mode: FindMode | None, reporter: Reporter
 ) -> tuple[list[BatchSearch], int | None]:
-    """Finds batch sizes. Returns the searches that ended, and the signal that stopped the rest, if any."""
+    """Finds the largest batch sizes that fit, by probing these runs on this machine.
+
+    Returns the batch-size searches that ended, and the signal that stopped the rest, if any.
+    """
     first = runs[0].experiment
     runs = [run for run in runs if run.experiment.batch]
     if not runs:

@@ -13,7 +13,7 @@ _Key = tuple[Path | None, str, str | None]
 
 
 class ImportsCache:
-    """Remembers which libraries each entry imports first, for warm starts."""
+    """Remembers which libraries each entry imports before it does anything else, for warm workers."""
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
@@ -45,7 +45,7 @@ class ImportsCache:
 
 
 def _states_of(imports: EntryImports) -> object:
-    """Returns the size and time of each file that these imports were read from, to notice edits."""
+    """Returns the size and modification time of each source file of these imports, to notice edits."""
     return [state_of(os.path.realpath(source)) for source in imports.sources]
 
 

@@ -106,7 +106,8 @@ class InvocationBuilder:
         inherited = ChainMap(env, os.environ)
         if (module := experiment.program.module) and _is_in_workdir_only(module, cwd, self._sweep.workdir):
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self._sweep.workdir), inherited.get("PYTHONPATH")]))
-        # So that `torchrun`, or `python` in a shell script, comes from the experiment's environment.
+        # Put the interpreter's folder first on PATH, so that `torchrun`, or `python` in a shell script, comes from the
+        # experiment's environment.
         if experiment.python:
             env["PATH"] = os.pathsep.join([os.path.dirname(experiment.python), inherited.get("PATH", os.defpath)])
         if plan.threads and _THREADS not in inherited:  # each process would otherwise start a thread for every core
@@ -114,7 +115,10 @@ class InvocationBuilder:
         return env | allocator.expandable_variables(inherited) if plan.settings.expandable else env
 
     def _caller_of(self, plan: AttemptPlan) -> CallersVariables:
-        """Returns the environment variables of the `isorun run` that added this run, if any."""
+        """Returns how the environment of the `isorun run` call that added this run differs from the sweep's.
+
+        The result is empty if no such call joined the sweep.
+        """
         return self.callers.get(plan.run.experiment.identity_hash) or CallersVariables()
 
     def _command(self, program: Program, words: list[str], cwd: str) -> list[str]:
@@ -155,5 +159,6 @@ def _locate(file: str, cwd: str, workdir: Path) -> str:
 
 
 def _is_in_workdir_only(module: str, cwd: str, workdir: Path) -> bool:
+    """Returns whether the module that `python -m` runs is in the workdir, but not in the run's `cwd`."""
     path = module.replace(".", os.sep)
     return any(_locate(file, cwd, workdir) != file for file in (f"{path}.py", f"{path}/__main__.py"))

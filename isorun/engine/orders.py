@@ -58,9 +58,9 @@ class OrderBuilder:
         return project.roots_of(self._sweep)
 
     def prepare(self, plans: list[AttemptPlan]) -> Iterator[Event]:
-        """Builds the order for each planned attempt.
+        """Yields an `AttemptPrepared` event, which holds the order, for each planned attempt.
 
-        It reads the disk and asks git, so call it off the loop's thread.
+        It reads the disk and asks git, so do not call it on the main loop's thread.
         """
         if plans:
             with contextlib.suppress(OSError):  # if the disk is full, the next write to the journal reports it
@@ -69,7 +69,8 @@ class OrderBuilder:
         for experiment in {plan.run.experiment for plan in plans}:
             problems[experiment] = self.snapshots.restore(experiment)
             self._imports.refresh(experiment, self.snapshots.of(experiment))
-        # `find-batch` has no saved copy of the code to restore, so ignore that error and probe the current files.
+        # For the probes of `find-batch`, ignore any error from `snapshots.restore` and use the current files. That
+        # command has no saved copy of the code to restore.
         for plan in plans:
             yield self._prepare(plan, None if plan.run.probe_only else problems[plan.run.experiment])
 
@@ -132,7 +133,10 @@ class OrderBuilder:
         )
 
     def _watch_settings(self, plan: AttemptPlan, paths: AttemptPaths, at: float) -> FileSettings:
-        """Returns what the attempt's processes need in order to log the files that they open."""
+        """Returns what the attempt's processes need in order to log the files that they open.
+
+        `at` is the attempt's start time, which goes into its name.
+        """
         output = self._sweep.output
         snapshot = self.snapshots.of(plan.run.experiment)
         return FileSettings(
@@ -253,6 +257,11 @@ class OrderBuilder:
         )
 
     def _find_checkpoint(self, plan: AttemptPlan, number: int) -> Checkpoint | None:
+        """Returns the newest checkpoint in the run's folder, or None.
+
+        Attempt 1 never gets one. It prefers a match for `resume.from` that has not been skipped. Failing that, and if
+        none was skipped, it takes a file that is named like a checkpoint, which is not passed to the program.
+        """
         if number == 1:
             return None
         run_dir = f"{self._sweep.output}/{plan.run_dir}"

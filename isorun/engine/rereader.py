@@ -51,7 +51,10 @@ class Rereader:
             self._thread.close()
 
     def _ask_and_report(self, question: bytes, count: int) -> None:
-        """Queues an event for each run that the helper process reads, or an error if that fails."""
+        """Has the helper process read the runs' metrics, and queues an event for each run.
+
+        `question` is the JSON list of `count` runs. If some are not read, it queues a `Failed` event.
+        """
         error: str | None = "the process that read them died"
         try:
             for answer in self._answers(question):

@@ -48,7 +48,7 @@ _OLD_NODE_SECONDS = 5.0  # if a sweep was killed just now, its node may need thi
 
 
 class SweepOptions(Struct, frozen=True):
-    """The options for one start of a sweep, whether by a command or from Python."""
+    """The options for one launch of a sweep, whether by a command or from Python."""
 
     only: Sequence[str] = ()
     retry_failed: bool = False
@@ -56,12 +56,13 @@ class SweepOptions(Struct, frozen=True):
     seconds: float | None = None
     watch: WatchedFile | None = None
     local: bool = False
-    on_detach: Callable[[], None] | None = None  # called once the sweep is sure to run
+    # Called just before the main loop, once the sweep has work and its nodes are connected.
+    on_detach: Callable[[], None] | None = None
     calls: tuple[Call, ...] = ()  # the `isorun run` calls that start this sweep
 
 
 class SweepOutcome(Struct, frozen=True):
-    """How one start of a sweep ended, and which runs it worked on."""
+    """How one launch of a sweep ended, and which runs it worked on."""
 
     sweep: Sweep  # the sweep as last read from its file, including edits made while it ran
     history: SweepHistory | None  # None if the journal on the disk may be incomplete
@@ -165,9 +166,10 @@ def _recover(driver: Driver, options: SweepOptions) -> bool:
 
 
 def _await_remote_attempts(driver: Driver) -> bool:
-    """Waits until any attempts that an earlier start left on other machines are sure to have ended.
+    """Waits until any attempts that an earlier launch left on other machines are sure to have ended.
 
-    A remote node kills its runs after `node_timeout` without a heartbeat. Returns False if the sweep is stopped first.
+    A remote node kills its runs after `node_timeout` without a heartbeat. Returns False if the sweep is stopped during
+    the wait.
     """
     sweep = driver.state.sweep
     says_so_at = time.monotonic() + _OLD_NODE_SECONDS
@@ -184,7 +186,10 @@ def _await_remote_attempts(driver: Driver) -> bool:
 
 
 def _begin(driver: Driver, options: SweepOptions) -> bool:
-    """Passes the sweep file to the scheduler. Returns whether there is work, in which case the nodes are connected."""
+    """Connects to the nodes if there is work, queues the sweep's runs, and tells the user what is to do.
+
+    Returns False if there is no work, or if the sweep is stopped while it connects.
+    """
     state = driver.state
     sweep = driver.state.sweep
     report = driver.reporter.report
@@ -233,6 +238,7 @@ def _connect(driver: Driver, experiments: list[Experiment], options: SweepOption
 
 
 def _describe_work(agenda: Agenda, todo: int, selected: int) -> str:
+    """Returns the opening message's summary of the work, such as "12 runs to do (3 already ended)"."""
     searches = [progress for progress in agenda.picked_searches() if progress.left]
     counted = todo + sum(progress.runs_left for progress in searches if not progress.search.seconds)
     parts = [show_count(counted, "run")] if counted else []

@@ -44,7 +44,10 @@ class CodeArchive:
             folder.mkdir(mode=0o700, exist_ok=True)
 
     def add_file(self, path: str, contents: bytes, workdir: Path, umask: int) -> str:
-        """Archives a file unless it is private, and returns its hash."""
+        """Copies a file into the archive, unless it is private or has been deleted.
+
+        Returns the hash of `contents` either way.
+        """
         name = kinds.hash_of(contents)
         if kinds.may_archive(path, str(workdir), umask):
             kinds.save_once(f"{self.files}/{name}", contents)

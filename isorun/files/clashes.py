@@ -80,9 +80,10 @@ class SharedFile:
         return self._judge_replacement(read, writes[last_of_ours], writes[last_of_ours + 1], writes[-1])
 
     def _judge_own_read(self, read: Event, writes: list[Line], later: Line | None, *, has_failed: bool) -> Clash | None:
-        """Checks a read of a file that this attempt was the last to write.
+        """Returns a `Clash` if another run may have spoiled a read of this attempt's own file, or None.
 
-        That is still a clash if another run was writing the file at about the same moment.
+        This attempt was the last to write the file, but another run may have been writing it at about the same moment.
+        `writes` are the writes before the read, and `later` is the first write by another attempt after the read.
         """
         if read["is_changed"] and not later:
             return Clash("replaced", self._shown_as, None, is_proven=False)
@@ -105,10 +106,15 @@ class SharedFile:
         return Clash("replaced", self._shown_as, other["run"], is_proven=False, unless_ended_by=own["at"])
 
     def _write_changed_contents(self, write: Line) -> bool:
+        """Returns whether a write changed the file's contents. It is also True if that is not known."""
         return not contents.is_same(write["replaced"], write["digest"] or contents.digest(self._path))
 
     def _judge_replacement(self, read: Event, ours: Line, following: Line, newest: Line) -> Clash | None:
-        """Checks a read that got another run's version of a file which this run or an ancestor had written."""
+        """Returns a `Clash` if another run replaced a file that this run expected to read, or None.
+
+        `ours` is the last write by this run or an ancestor (its parent, its parent's parent and so on). `following` is
+        the write just after `ours`, and `newest` is the last write before the read.
+        """
         expected = ours["digest"] or following["replaced"]
         if contents.is_same(expected, read["digest"]):
             return None
@@ -120,9 +126,9 @@ class SharedFile:
         return Clash(kind, self._shown_as, newest["run"], is_proven=bool(expected) and not was_cut_short)
 
     def _judge_foreign_read(self, read: Event, writes: list[Line]) -> Clash | None:
-        """Checks a read of a file that only other runs wrote.
+        """Returns a `Clash` if this attempt read training state that only other runs wrote, or None.
 
-        Reading their cache is fine. Reading their training state, such as a checkpoint, is a clash.
+        A checkpoint is training state. A cache is not, so reading another run's cache is fine.
         """
         newest = writes[-1]
         if self.rewrite:
@@ -140,6 +146,10 @@ class SharedFile:
         return Clash(kind, self._shown_as, newest["run"])
 
     def _is_meant_to_be_shared(self, lines: list[Line]) -> bool:
+        """Returns whether runs share the file on purpose, as a table of results or a cache.
+
+        The first attempt to find this out records it in the file's ledger.
+        """
         if any("is_meant" in line for line in lines):
             return True
         if self._has_extended_table() or self._has_rebuilt_same_file(lines):
@@ -163,9 +173,10 @@ class SharedFile:
         return len(now.intersection(before)) >= _KEPT_SHARE * len(before)
 
     def _has_rebuilt_same_file(self, lines: list[Line]) -> bool:
-        """Returns whether this attempt wrote the same contents as another run, whose copy isorun moved away.
+        """Returns whether this attempt wrote the same contents as another run had written at this path.
 
-        If so, the file is a cache that every run builds alike, and is safe to share.
+        The other run's version is one that isorun has moved to `displaced/`. If the two match, the file is a cache that
+        every run builds alike, and is safe to share.
         """
         moved = (line["displaced"] for line in lines if "displaced" in line and line["run"] != self._settings.run)
         return self.was_written and any(contents.is_same(version, contents.digest(self._path)) for version in moved)

@@ -29,8 +29,8 @@ def displace_run_folder(output: Path, run_dir: str, attempt: int) -> None:
 def displace_others_files(settings: FileSettings, families: Collection[str]) -> None:
     """Moves the files that other runs wrote, and that match `families`, into `displaced/`.
 
-    A family is a path with `#` for each number, such as `ckpt-#.pt`. If it lies in a checkpoint's folder, their other
-    files in that folder move too.
+    A family is a path with `#` for each number, such as `ckpt-#.pt`. If a family is inside a checkpoint's folder, all
+    the files that other runs wrote in that folder move too.
     """
     folders = {os.path.dirname(family) for family in families}
     folders = {folder for folder in folders if kinds.looks_like_checkpoint(os.path.basename(folder))}

@@ -26,6 +26,10 @@ def versions_of(modules: Collection[str], installed: dict[str, list[str]]) -> di
 
 @functools.cache
 def _modules_of(site: str, folder: str) -> frozenset[str]:
+    """Returns the top-level modules of the package whose metadata is in `site/folder`.
+
+    If the metadata lists none, the package's own name is taken as its only module.
+    """
     name = folder.partition("-")[0]
     # If the package was upgraded after the run began, its metadata folder is gone. Use the new version's, which most
     # likely lists the same modules.

@@ -18,7 +18,8 @@ from isorun.files.clashes import Event, SharedFile
 from isorun.model.file_use import Clash, FileSettings, FileUse, KnownCode, Overwrite, family_of
 from isorun.worker.files import kinds
 
-# If a run opens more files than this with one suffix, such as .json, the rest count as data and not as code.
+# Once a run has opened so many files with one suffix, such as .json, that they look like a data set, only this many of
+# them count as code.
 _CONFIGS_BEFORE_DATA = 10
 
 
@@ -107,10 +108,10 @@ def _code(events: list[Event], settings: FileSettings) -> dict[str, str]:
 
 
 def _was_rewritten_by_command(path: str, hash: str, settings: FileSettings) -> bool:
-    """Returns whether a config that the command names has changed or gone since the run started.
+    """Returns whether a config file that the command names has changed or gone since the run started.
 
-    Python never opened it as code, so another program probably wrote it. Its copy in the sweep's code snapshot is then
-    deleted, so that later runs get the file as it is now.
+    Python never opened the file as code, so another program probably wrote it. If so, this also deletes the file's copy
+    in the snapshot, so that later runs get the file as it is now.
     """
     if not path.endswith(kinds.CONFIG_SUFFIXES) or kinds.hash_of(kinds.read_code(path) or b"") == hash:
         return False
@@ -121,6 +122,7 @@ def _was_rewritten_by_command(path: str, hash: str, settings: FileSettings) -> b
 
 
 def _could_pass_for_code(path: str, settings: FileSettings) -> bool:
+    """Returns whether a path is an existing file in the project, with a source or config file's suffix."""
     is_in_project = any(Path(path).is_relative_to(root) for root in settings.roots)
     return is_in_project and path.endswith(kinds.SOURCE_SUFFIXES + kinds.CONFIG_SUFFIXES) and os.path.exists(path)
 

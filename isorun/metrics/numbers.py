@@ -6,8 +6,8 @@ from typing import Any
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _THOUSANDS_AFTER_A_LABEL = re.compile(rf"(?<=[ =:]){_THOUSANDS.pattern}(?!,?\.?\d)")
-# Matches one number as torch, NumPy, JAX or TensorFlow prints it, such as `tensor(0.31, device='cuda:0')`. The end is
-# optional, since a user's `\S+` captures only `tensor(0.31,`.
+# Matches one number as torch, NumPy, JAX or TensorFlow prints it, such as `tensor(0.31, device='cuda:0')`. The text
+# after the number is optional, since a user's `\S+` captures only `tensor(0.31,`.
 _WRAPPED = re.compile(
     r"(?:[\w.]*(?:[Tt]ensor|[Aa]rray|float|int|Float|Decimal)\w*\()?(?P<open>\[*)'?"
     r"(?P<number>[^\s,()\[\]']+)'?(?P<close>\]*)(?:\)|,(?: \w+=.*)?)?[,;.)}]*"

@@ -22,8 +22,8 @@ from isorun.model.patterns import as_written, fallback_in
 _CHUNK = 256 << 10
 _SLICE_SECONDS = 0.1
 
-# A slow pattern skips lines. Its time is counted in ticks of CPU time, not wall time, so that a busy machine skips no
-# more lines than an idle one.
+# A pattern that takes too long on a line is interrupted, and that line is skipped. A timer ticks at this interval of
+# CPU time, not wall time, so that a busy machine skips no more lines than an idle one.
 _TICK_SECONDS = 0.005
 _TICKS_PER_LINE = 100
 # The total ticks that one pattern may spend on slow lines. After that, it skips every line that takes two ticks.
@@ -60,7 +60,11 @@ class PatternReader:
         self._ticks = 0
 
     def read(self, *, last: bool) -> list[dict[str, Any]]:
-        """Returns a point for each new line that matches."""
+        """Returns the points that the patterns find in the log's new lines.
+
+        One call does a limited amount of work, and sets `caught_up` if nothing is left. `last` means that the log is
+        complete, so a final line without a newline is read too.
+        """
         has_more = bool(self._lines) or (bool(self._patterns) and self._read_chunk(last=last))
         points = []
         pause_at = time.monotonic() + _SLICE_SECONDS
@@ -78,9 +82,10 @@ class PatternReader:
         return points
 
     def note_logged(self, point: dict[str, Any]) -> None:
-        """Takes note of a point that the run logged directly, rather than printed.
+        """Drops the objective's default pattern if `point` holds the objective.
 
-        If the point has the objective, the default pattern that looks for the objective in printed text is dropped.
+        `point` is one that the run logged directly, rather than printed, so the objective need no longer be looked for
+        in printed text.
         """
         if self._fallback in point:
             self._patterns.pop(self._fallback or "", None)
@@ -99,7 +104,10 @@ class PatternReader:
             yield
 
     def _read_chunk(self, *, last: bool) -> bool:
-        """Reads the next piece of the log. Returns whether the piece was full, so that more may be waiting."""
+        """Reads the next chunk of the log, and queues its lines for matching.
+
+        Returns whether the chunk was full, in which case more may be waiting.
+        """
         data = os.pread(self._log, _CHUNK, self._offset)
         self._offset += len(data)
         for line in self._screen.feed(data, last=last and len(data) < _CHUNK):
@@ -110,6 +118,10 @@ class PatternReader:
         return len(data) == _CHUNK
 
     def _match_line(self, line: str) -> dict[str, Any]:
+        """Returns the value that each pattern finds in a line, by metric name.
+
+        A pattern that takes too long on the line is skipped, and recorded as too slow.
+        """
         point = {}
         for name, pattern in self._patterns.items():
             try:
@@ -138,7 +150,8 @@ class PatternReader:
 def pattern_warnings(patterns: dict[str, str], progress: PatternProgress, *, is_complete: bool) -> list[AttemptWarning]:
     """Returns warnings about patterns that were too slow, or that matched no line.
 
-    The latter need `is_complete`, which means that the run ended well and all of its log has been read.
+    A pattern without a match is warned of only if `is_complete`, which means that the run ended well and all of its log
+    has been read.
     """
     fix = r"begin it with literal text, as in 'loss (\S+)', and nest no repeats"
     slow = (

@@ -37,7 +37,7 @@ class _Axis(Struct, frozen=True, kw_only=True):
     when: dict[str, list[Any]] = {}
 
     def applies_to(self, params: Mapping[str, Any]) -> bool:
-        """Returns whether these params meet the axis's `when`, so that it is searched for them."""
+        """Returns whether a setting with these params meets `when`, and so gets a value for this param."""
         return all(comparable(params.get(name)) in map(comparable, values) for name, values in self.when.items())
 
 
@@ -72,8 +72,8 @@ class Choice(_Axis, frozen=True):
     def position_of(self, value: Any) -> float | None:
         """Returns where a value lies among the choices, from 0 to 1.
 
-        A number that is not among them, as after an edit of the sweep file, is placed between the two nearest choices.
-        Any other unknown value gives None.
+        If all the choices are numbers, any other number is placed between the two nearest, as is needed after an edit
+        of the sweep file. Any other unknown value gives None.
         """
         if (at := self.index(value)) is not None:
             return (at + 0.5) / len(self.choices)

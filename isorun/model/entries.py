@@ -52,7 +52,7 @@ class RunPlanned(_Entry, frozen=True, tag="planned"):
     # The experiment's identity hash, which covers all that decides its results besides the params.
     experiment: str | None = None
     parent: str | None = None
-    # The parent run's params that differ from those of the stage's other parents, for the label.
+    # The parent run's params that differ from those of the stage's other parents. This run's label shows them.
     parent_params: Params = {}
     # The fields below were added in format 3.
     version: Any = None
@@ -110,7 +110,7 @@ class SettingProposed(_Entry, frozen=True, tag="proposed"):
     id: str  # the run id that these params would have without a seed
     experiment: str
     params: Params  # without the seed
-    searched: tuple[str, ...]  # the params that the search space had at the time
+    searched: tuple[str, ...]  # the names of the params in the search space when this setting was proposed
     runs: list[str]
     parent: str | None = None
 
@@ -179,7 +179,10 @@ class AttemptStarted(_Entry, frozen=True, tag="started"):
 
 
 class AttemptWarned(_Entry, frozen=True, tag="warned"):
-    """A warning about an attempt that is still running. Those in `AttemptConcluded` later replace it."""
+    """A warning about an attempt that is still running.
+
+    Once the attempt ends, the warnings in its `AttemptConcluded` replace this one.
+    """
 
     id: str
     warning: AttemptWarning = field(name="note")
@@ -267,23 +270,26 @@ class FileShared(_Entry, frozen=True, tag="shared"):
 
 
 class SharingEnded(_Entry, frozen=True, tag="unshared"):
-    """This experiment's runs need no longer take turns. From format 3.
+    """This experiment's runs may run at the same time again, not one at a time.
 
-    One of them has finished without writing any file that `FileShared` named.
+    From format 3. One of the runs has finished without writing any file that `FileShared` named.
     """
 
     experiment: str
 
 
 class FilesDeleted(_Entry, frozen=True, tag="deleted"):
-    """`isorun clean` is about to delete these from a run's folder. From format 3."""
+    """`isorun clean` is about to delete `paths` from a run's folder. From format 3."""
 
     id: str
     paths: list[str]  # relative to the run's folder. A folder means all that it holds
 
 
 class RunOutputsFound(_Entry, frozen=True, tag="outputs"):
-    """Files that look like code, but that runs write. Relative to the workdir. From format 2."""
+    """Runs have written these files, so they do not count as code, although they look like it.
+
+    The paths are relative to the workdir. From format 2.
+    """
 
     paths: list[str]
 
@@ -326,7 +332,10 @@ class OutputMoved(_Entry, frozen=True, tag="moved"):
 
 
 class ExperimentCancelled(_Entry, frozen=True, tag="experiment_cancelled"):
-    """An experiment's search or race makes no more runs, since its `isorun run` got a Ctrl-C. From format 3."""
+    """An experiment's search or race makes no more runs, since its `isorun run` got a Ctrl-C.
+
+    With `is_undone`, this entry takes back an earlier cancellation. From format 3.
+    """
 
     experiment: str  # the experiment's identity hash
     is_undone: bool = False

@@ -6,9 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 ClashKind = Literal[
-    "replaced",  # it saved a file, and read it back after another run had replaced it
-    "inherited",  # it began from a file that another run had left
-    "lost",  # another run has overwritten the file that it should have read: its parent's, or the user's original
+    "replaced",  # the attempt saved a file, and read it back after another run had replaced it
+    "inherited",  # the attempt began from a file that another run had left
+    "lost",  # another run overwrote a file that the attempt needed: its parent run's, or the user's original
 ]
 
 
@@ -40,7 +40,7 @@ class KnownCode(Struct, frozen=True):
     Both fields map an absolute path to the file's hash.
     """
 
-    certain: dict[str, str] = {}  # its entry or script, and its `config_file`
+    certain: dict[str, str] = {}  # the attempt's entry or script, and its `config_file`
     mentioned: dict[str, str] = {}  # files named in its command or shell script, which could be inputs or outputs
 
 
@@ -60,7 +60,7 @@ class Overwrite(Struct, frozen=True, omit_defaults=True):
 
     path: str
     other_run: str
-    is_read_back: bool  # the run reads the file back, so another run's write could harm it
+    is_read_back: bool  # the run that replaced the file also reads it back, so another run's write could harm that run
 
 
 class FileUse(Struct, frozen=True, omit_defaults=True):
@@ -72,7 +72,7 @@ class FileUse(Struct, frozen=True, omit_defaults=True):
     packages: dict[str, str] = {}  # name → version
     outputs: list[str] = []  # files that the attempt wrote, although they look like code
     written: list[str] = []  # files written outside its folder, each as `family_of` gives it
-    read_as_edited: list[str] = []  # files that it read as they are now, although its snapshot has another version
+    read_as_edited: list[str] = []  # files that were read with later edits, not as the snapshot has them
     clashes: list[Clash] = []
     overwrites: list[Overwrite] = []
 

@@ -56,7 +56,7 @@ def hardware_of(gpus: Sequence[Gpu]) -> str:
 
 
 class GpuStatus(Struct, frozen=True):
-    """One GPU, now."""
+    """One GPU's current state and memory use. Sizes are in bytes."""
 
     state: GpuState = "ready"
     exclusive: bool = False  # its compute mode allows one process

@@ -75,6 +75,7 @@ class AttemptHistory(Struct, gc=False):
 
     @property
     def ran_to_end(self) -> bool:
+        """Returns whether the attempt ended as `ok`, and was not stopped early."""
         return bool(self.end and self.end.verdict.status == "ok" and not self.end.stopped_early)
 
     @property
@@ -88,7 +89,10 @@ class AttemptHistory(Struct, gc=False):
         return self.early_stop if self.end and self.end.stopped_early else None
 
     def end_after(self, reread: LogReread) -> AttemptConcluded:
-        """Returns the attempt's ending, with the metrics and warnings from a new reading of its log."""
+        """Returns the attempt's ending, with the metrics and warnings from a new reading of its log.
+
+        Raises LookupError if the attempt has not ended.
+        """
         if not self.end:
             raise LookupError(reread.log)
         kept = [warning for warning in self.end.warnings if warning.kind not in PATTERN_WARNINGS]
@@ -136,12 +140,16 @@ class RunHistory(Struct, gc=False):
 
     @property
     def last_metrics(self) -> dict[str, Any]:
+        """Returns each metric's last value, over all the attempts that are not discarded."""
         attempts = self.attempts[self.discarded :]
         return {name: value for attempt in attempts for name, value in attempt.metrics.last.items()}
 
     @property
     def failures(self) -> int:
-        """Returns how many attempts of this round count against `retries`."""
+        """Returns how many of the run's `retries` its failed attempts have used.
+
+        Only attempts since the run last got a full set of retries count.
+        """
         return sum(bool(attempt.end and attempt.end.verdict.uses_a_retry) for attempt in self.round)
 
     @property
@@ -151,6 +159,7 @@ class RunHistory(Struct, gc=False):
 
     @property
     def has_ended(self) -> bool:
+        """Returns whether the run has a final status. An interrupted run has none, since it will continue."""
         return self.status not in ("pending", "running", "interrupted")
 
     @property
@@ -236,8 +245,8 @@ class SweepHistory:
                 run.queued = self.unfinished_move = None
             case AttemptConcluded():
                 run = self.runs[entry.id]
-                # A different log means that this attempt's `AttemptStarted` line was damaged. Rebuild it from the
-                # previous attempt's.
+                # If the log is not that of the last known attempt, this attempt's `AttemptStarted` line was damaged.
+                # Rebuild that line from the previous attempt's `AttemptStarted`.
                 if entry.log and entry.log != (start := run.attempts[-1].start).log:
                     metrics = f"{entry.log.removesuffix('.log')}.metrics.jsonl"
                     run.attempts.append(AttemptHistory(structs.replace(start, log=entry.log, metrics=metrics)))
@@ -305,14 +314,19 @@ class SweepHistory:
         return (proposed for proposals in self.proposals.values() for proposed in proposals.values())
 
     def entries_to_record(self, fingerprint: str | None, files: dict[str, str]) -> list[Entry]:
+        """Returns the entry that records this version of the code, if the journal still lacks it.
+
+        The list is empty otherwise, or if there is no fingerprint.
+        """
         is_new = fingerprint not in self.code
         return [CodeRecorded(fingerprint=fingerprint, files=files)] if fingerprint and is_new else []
 
     def entries_to_ignore(self, names: Sequence[str]) -> list[Entry]:
+        """Returns the entry that records a new `ignore_changes` list, or no entry if the list is unchanged."""
         return [ChangesIgnored(names=list(names))] if list(names) != self.ignored_changes else []
 
     def entries_to_list(self, runs: Sequence[Run], objective: Objective | None) -> Iterator[Entry]:
-        """Yields the entries that the journal still needs in order to list these runs."""
+        """Yields the entries that bring the journal's list of runs, and its objective, up to date."""
         for run in runs:
             known = self.runs.get(run.id)
             if not known or known.plan.is_outdated_by(run):

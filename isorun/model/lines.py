@@ -21,7 +21,7 @@ class LineBuffer:
         return [line[-self._longest :] for line in lines]
 
     def flush(self) -> bytes:
-        """Returns the line that has no newline yet."""
+        """Returns the line that has no newline yet, and empties the buffer."""
         rest = bytes(self._unfinished)
         self._unfinished = bytearray()
         return rest

@@ -5,7 +5,7 @@ from msgspec import Struct
 DeviceId = int | str  # an nvidia-smi index, or the start of a UUID
 
 LOCAL_HOST = "local"
-REPLACEMENTS = 3  # how many replacements of lost nodes are allowed, per node, before some run has to end
+REPLACEMENTS = 3  # how often each lost node may be replaced while no run ends, before the sweep gives up
 
 
 class SlurmConfig(Struct, frozen=True):

@@ -36,7 +36,7 @@ class PreloadSpec(Struct, frozen=True):
 
     entry: str
     leading: tuple[str, ...]  # what the entry imports before it does anything else
-    # Modules to import after the leading ones. None means those that the entry was seen to use.
+    # Modules to import after those in `leading`. None means the modules that the entry was seen to use.
     modules: tuple[str, ...] | None
     start: StartMethod
 
@@ -109,25 +109,29 @@ class StartAttempt(Struct, frozen=True, tag=True):
     known_code: KnownCode = KnownCode()
     # The metrics files of all the run's attempts, this one's last. A probe has none.
     curve_files: list[MetricsFile] = []
-    # Path patterns of other runs' files to move away first, if the node has its own copy of the project.
+    # Path patterns of other runs' files to move away before the attempt starts, if the node has its own copy of the
+    # project.
     displaces: list[str] = []
 
 
 class SendFolders(Struct, frozen=True, tag=True):
-    """Asks that the folders which an attempt will need be copied to a node without a shared disk. It starts nothing."""
+    """Asks that an attempt's folders be copied to a node without a shared disk. It does not start the attempt."""
 
     attempt: StartAttempt
 
 
 class StopAttempt(Struct, frozen=True, tag=True):
-    """Tells a node to stop an attempt: with SIGTERM and its grace, or `at_once` with SIGKILL."""
+    """Tells a node to stop an attempt with SIGTERM, then SIGKILL after its `grace` period.
+
+    With `at_once`, the attempt gets only SIGKILL.
+    """
 
     run_id: str
     at_once: bool = False
 
 
 class StopEarly(Struct, frozen=True, tag=True):
-    """Tells a node that an early-stopping rule has ended this attempt."""
+    """Tells a node to stop an attempt, because an early-stopping rule has decided so."""
 
     run_id: str
     ask_trainer: bool  # ask the run's Trainer to stop, if it has one, rather than send a signal
@@ -186,7 +190,7 @@ class NodeReady(Struct, frozen=True, tag=True):
     seconds_left: float | None = None  # until the node's own Slurm job ends
     python: str = ""  # the node's interpreter and its torch version
     sharers: int = 1  # how many isorun nodes could be running on this machine at once, and so share its cores
-    has_own_disk: bool = False  # it cannot see the output folder, so runs' files are copied to it and back
+    has_own_disk: bool = False  # the node cannot see the output folder, so runs' files are copied to the node and back
 
 
 class FoldersSent(Struct, frozen=True, tag=True):
@@ -287,7 +291,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
     full_disk: FullDisk | None = None
     log_is_read: bool = True  # the metric patterns have read the log to its end
     file_use: FileUse = FileUse()
-    probe_saw: list[str] = []  # the kinds of step that a batch probe has taken
+    probe_saw: list[str] = []  # the kinds of step that a probe has taken: "optimizer", or "log" for `isorun.log`
     gpu_lost: bool = False
     # The GPUs to blame if this turns out to be a hardware error. Empty if none of its GPUs stands out.
     suspect_gpus: list[str] = []
@@ -301,6 +305,7 @@ class AttemptEnded(Struct, frozen=True, tag=True, kw_only=True):
 
     @property
     def ran_to_end(self) -> bool:
+        """Returns whether the attempt exited with code 0, without isorun having stopped it."""
         return self.exit_code == 0 and not self.stop_reason and not self.trainer_has_stopped
 
     @classmethod

@@ -14,11 +14,11 @@ from msgspec import Struct
 TIME = "_time"
 SOURCE = "_isorun_source"  # where the point came from, such as W&B. study/names.py lists the sources
 NOTE = "_isorun_note"  # a Trainer's note that it resumed: "resumed", "resumed_mid_epoch" or "trainer_resumed"
-RANK = "_isorun_rank"  # which of several ranks logged it
+RANK = "_isorun_rank"  # the rank that logged the point, in a run with several ranks
 RANKS = "_isorun_ranks"  # how many ranks write to the run's log
 LINE = "_isorun_line"  # the number of the log's line in which a pattern found the point
 EVENTS_FILE = "_isorun_events"  # the path of a TensorBoard file that the run writes
-EVENT_END = "_isorun_event_end"  # the offset at which the point's event ends, in the last EVENTS_FILE before it
+EVENT_END = "_isorun_event_end"  # where the point's event ends, as an offset in the latest `EVENTS_FILE` named
 NOT_METRICS = frozenset({TIME, SOURCE, NOTE, RANK, RANKS, LINE, EVENTS_FILE, EVENT_END})
 
 FROM_LOG = "log"  # source: one of the user's `metrics` patterns
@@ -125,8 +125,8 @@ class CurveSummary(Struct, frozen=True, omit_defaults=True):
     last: Any = None  # the objective's last value after smoothing, if it has a `window`
     improvements: list[tuple[int, float]] = []  # (report number, value) for each new best
     non_numbers: int = 0  # values under the objective's name that are no numbers
-    # True if a resumed attempt might have logged some values a second time, and the run logs no step or epoch by which
-    # to tell.
+    # True if a resumed attempt might have logged some values a second time, and the run logs no step or epoch that
+    # would show which values are repeats.
     may_repeat: bool = False
 
 
@@ -138,8 +138,8 @@ class MetricSummary(Struct, omit_defaults=True):
     high: dict[str, Any] = {}
     # A summary of this attempt's objective curve, which only journals of format 2 have.
     objective: CurveSummary | None = None
-    # A hash of its logged results, to detect runs with identical ones. None if different trainings could match by
-    # chance.
+    # A hash of the attempt's logged results, to detect runs with identical results. None if different trainings could
+    # match by chance.
     digest: str | None = None
     notes: list[str] = []
 

@@ -73,10 +73,13 @@ class ProbeEnded(Notice, frozen=True):
     run: Run
     place: Place
     verdict: Verdict
-    result: ProbeResult | None  # None if other users filled the GPU, so that the probe shows nothing
+    # None if other users filled the GPU, so the probe says nothing about the batch size.
+    result: ProbeResult | None
 
 
 class BatchSearchEnded(Notice, frozen=True):
+    """The batch finder has found the largest batch size that fits for a run, or has failed to find any."""
+
     run: Run
     result: BatchSearchResult
 
@@ -129,7 +132,8 @@ class SearchEnded(Notice, frozen=True):
 class SearchResumed(Notice, frozen=True):
     """A search that had ended proposes settings again.
 
-    Either the run that reached its `target` has since ended badly, or a run that was still going has set a new best.
+    Either the run that reached the search's `target` has since ended badly, or a run that was still going has set a new
+    best.
     """
 
     search: str

@@ -49,15 +49,16 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     status: Status
     oom: OomKind | None = None
     error: str | None = None
-    gpu_lost: bool = False  # it was interrupted because its GPU is gone, or faulty
+    gpu_lost: bool = False  # the attempt was interrupted because its GPU is gone, or faulty
     # The fields below were added in format 2.
     disk_full: bool = False
     node_killed: bool = False
-    bad_checkpoint: bool = False  # it failed while resuming, so the next attempt gets an older checkpoint, or none
+    bad_checkpoint: bool = False  # resuming failed, so the next attempt gets an older checkpoint, or none
     is_discarded: bool = False  # it read another run's file, so nothing that it made counts. From format 3
 
     @property
     def uses_a_retry(self) -> bool:
+        """Returns whether this ending counts against the run's `retries`."""
         return self.status in ("failed", "timeout") and not self.bad_checkpoint and not self.is_discarded
 
 
@@ -74,9 +75,9 @@ class EarlyStop(Struct, frozen=True, omit_defaults=True):
     """Why early stopping ends an attempt."""
 
     rule: StopRule
-    report: int  # the number of the report that decided it
+    report: int  # the number of the report at which the rule decided to stop the attempt
     best: float | None  # the best value up to that report
-    leader: str | None = None  # the id of the run that it was behind
+    leader: str | None = None  # the id of the better run that this run fell behind
     leader_report: int | None = None
     leader_best: float | None = None
     improved_at: int | None = None  # the number of the last report that counted as an improvement, for `patience`
@@ -88,7 +89,7 @@ class PeakMemory(Struct, frozen=True, omit_defaults=True):
     gpu: int | None = None
     host: int | None = None
     gpu_needed: int | None = None  # the peak without the memory that torch only kept cached
-    gpu_busy: float | None = None  # that GPU's mean utilization while the run held memory. From format 3
+    gpu_busy: float | None = None  # the fullest GPU's mean utilization while the run held memory. From format 3
 
 
 class OomDetails(Struct, frozen=True, omit_defaults=True):
@@ -104,7 +105,7 @@ class OomDetails(Struct, frozen=True, omit_defaults=True):
     neighbours: int = 0  # how many other runs of this sweep shared the memory
     grew: bool = False  # the run's memory use had been rising over time, as with a leak
     allocated: int | None = None  # memory that tensors held
-    unusable: int | None = None  # free or cached, but in pieces too small for the request
+    unusable: int | None = None  # memory that is free or cached, but too fragmented for the request
     place: str | None = None  # where in the user's code it happened. From format 2
 
 

@@ -45,7 +45,7 @@ def without_seed(params: Params) -> Params:
 
 
 def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
-    """Applies `change` to every string in a param, at any depth."""
+    """Returns a param's value with each string in it, at any depth, replaced by `change(string)`."""
     if isinstance(value, dict):
         return {key: map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):

@@ -57,6 +57,9 @@ def fallback_in(patterns: Patterns) -> str | None:
 
 
 def patterns_hash(patterns: Patterns) -> str:
-    """Returns a hash of the user's patterns, then a colon and the objective's name if it has a default pattern."""
+    """Returns a hash of the user's patterns.
+
+    If the objective has a default pattern, a colon and the objective's name follow the hash.
+    """
     written = f"{zlib.crc32(json.dumps(as_written(patterns), sort_keys=True).encode()):x}"
     return f"{written}:{fallback}" if (fallback := fallback_in(patterns)) else written

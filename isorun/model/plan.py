@@ -134,7 +134,7 @@ class ResumeConfig(Struct, frozen=True):
 
     @property
     def names_checkpoint(self) -> bool:
-        """Returns whether `{checkpoint}` is passed to the program. If not, it chooses its checkpoint itself."""
+        """Returns whether `{checkpoint}` is passed to the program. If not, the program chooses a checkpoint itself."""
         return "{checkpoint}" in canonical([self.args, self.params])
 
 
@@ -178,7 +178,7 @@ def _divisors(total: int, low: int, high: int) -> list[int]:
 
 
 class After(Struct, frozen=True):
-    """How an experiment follows another."""
+    """An experiment's `after`: which earlier experiment it follows, and which runs become its parents."""
 
     name: str
     top: int | None = None
@@ -189,14 +189,15 @@ class After(Struct, frozen=True):
 
 
 class Experiment(Struct, frozen=True, eq=False):
-    """One entry of the sweep file's list: a program, and all that its runs have in common."""
+    """One item of the sweep file's `experiments`: a program, and all that its runs have in common."""
 
     name: str
     identity: dict[str, Any]  # what decides a run's result, besides its params
     identity_hash: str
     program: Program
     code: Path | None  # the file that holds the training, if it is known
-    # The fingerprint of the project's code when `isorun run` was called, which its runs keep using.
+    # The fingerprint of the project's code when `isorun run` was called. The experiment's runs keep using that version
+    # of the code.
     kept_code: str | None
     entry_hash: str | None  # a hash of the file in `code`, or of the pickled function, when the sweep was read
     cwd: str
@@ -236,6 +237,7 @@ class Experiment(Struct, frozen=True, eq=False):
 
     @property
     def needs_objective(self) -> bool:
+        """Returns whether the runs must log the objective, because a search or early stopping uses it."""
         return bool(self.searched or self.early_stop)
 
 
@@ -287,6 +289,7 @@ class Run(Struct, frozen=True):
 
     @property
     def parent_params(self) -> Params:
+        """Returns the parent run's params that this run's label shows."""
         return _parent_params(self.experiment, self.parent)
 
     @property
@@ -311,7 +314,7 @@ def _parent_params(experiment: Experiment, parent: Run | None) -> Params:
 
 
 class Search(Struct, frozen=True, eq=False):
-    """One hyperparameter search. An experiment has one for each point of its `grid` and `cases`."""
+    """One hyperparameter search. An experiment has one search for each combination of its `grid` and `cases`."""
 
     experiment: Experiment
     fixed: Params
@@ -342,9 +345,9 @@ class Search(Struct, frozen=True, eq=False):
 
 
 class Stage(Struct, frozen=True, eq=False):
-    """An experiment with `after`, whose runs are made from the finished runs of those in `follows`.
+    """An experiment with `after`, whose runs follow the finished runs of the experiments in `follows`.
 
-    Each such parent run gets the param sets in `points`, or the `searches`.
+    For each such parent run, the stage runs the sets of params in `points`, or the `searches`.
     """
 
     experiment: Experiment
@@ -360,7 +363,7 @@ class Stage(Struct, frozen=True, eq=False):
 
 
 class Sweep(Struct, frozen=True):
-    """A whole sweep file, checked: its settings, and its runs, searches and stages."""
+    """A whole sweep file, checked: its top-level options, and its runs, searches and stages."""
 
     file: Path | None  # the file that holds the sweep, which may be a Python script
     workdir: Path

@@ -11,7 +11,7 @@ class MemorySample(Struct, frozen=True, omit_defaults=True):
     """Memory use in bytes, over the stretch of time that ends `seconds` into the attempt."""
 
     seconds: float
-    gpu: int | None = None  # the most that it held on its fullest GPU
+    gpu: int | None = None  # the most GPU memory that the attempt held, on its fullest GPU
     tensor_floor: int | None = None  # the least that torch had allocated
     reserved: int | None = None  # the most that torch had reserved
     host: int | None = None

@@ -138,7 +138,10 @@ class NodeAgent:
         self._outbox.flush()
 
     def _renew_leases(self, *, is_for_order: bool) -> None:
-        """Locks the GPUs that the sweep wants, unlocks the rest, and reports each GPU's state."""
+        """Locks the GPUs that the sweep wants, unlocks the rest, and reports each GPU's state.
+
+        `is_for_order` is True when answering a `LeaseGpus` order, and False for the regular update.
+        """
         self._gpus.leases.hold(self._lease.gpus)
         for tracker in self._gpus.by_uuid.values() if is_for_order else self._gpus.on_machine:
             if not tracker.claimed:
@@ -151,6 +154,10 @@ class NodeAgent:
             self._outbox.send(GpuStatuses(self._gpus.statuses(), self._lease.serial, sorted(self._gpus.leases.held)))
 
     def _send_to_sweep(self, message: FromNode) -> None:
+        """Sends a message to the sweep, unless the node is shutting down.
+
+        A `Progress` is dropped if the sweep has not yet read earlier messages.
+        """
         if self._is_leaving:
             return  # the sweep will read the endings from the disk
         if isinstance(message, Progress) and self._outbox.backlog:
@@ -161,6 +168,7 @@ class NodeAgent:
         self._outbox.send(message)
 
     def _take_orders(self) -> None:
+        """Reads the sweep's new orders and carries them out, unless the sweep's heartbeat has timed out."""
         if not self._watchdog.has_expired:
             for order in self._inbox.receive():
                 match order:
@@ -179,6 +187,7 @@ class NodeAgent:
                         self._renew_leases(is_for_order=True)
 
     def _take_signals(self) -> None:
+        """Records that the node has received a stop signal, and tells the sweep."""
         for number in self._signals.take()[:1]:
             self._was_signalled = True
             self._send_to_sweep(NodeSignalled(number))

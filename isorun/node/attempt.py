@@ -93,7 +93,10 @@ class AttemptSupervisor:
             self._take_report(0, reports.Began())
 
     def count_neighbours(self, running: Sequence["AttemptSupervisor"]) -> None:
-        """Records the most runs that have shared this attempt's machine and GPUs. `running` includes this attempt."""
+        """Records the most other attempts that have shared this attempt's machine, and its GPUs, at once.
+
+        `running` lists the node's running attempts, including this one.
+        """
         sharing = sum(not set(self._gpus).isdisjoint(other._gpus) for other in running)
         self._meter.neighbours = max(self._meter.neighbours, len(running) - 1)
         self._meter.gpu_neighbours = max(self._meter.gpu_neighbours, sharing - 1)
@@ -104,12 +107,17 @@ class AttemptSupervisor:
         self._end_within(0 if at_once else self._limits.grace)
 
     def stop_early(self, *, ask_trainer: bool) -> None:
+        """Stops the attempt for an early-stopping rule, unless it has already ended by itself.
+
+        With `ask_trainer`, a run that has a Lightning or transformers Trainer is asked to stop, and gets no signal.
+        """
         if self._ranks.has_exited or any(member.finished for member in self._ranks.members):
             return  # the run has ended by itself, and may be writing its last files
         if not (ask_trainer and self._files.ask_trainer_to_stop()):
             self.stop("early_stop")
 
     def cut_waits_short(self) -> None:
+        """Shortens the waits for GPU memory and metrics that will follow once the processes are gone."""
         self._has_short_waits = True
 
     @property
@@ -190,19 +198,29 @@ class AttemptSupervisor:
             self._fail_node(f"a run's log cannot be written: {self._log_error}")
 
     def _fail_node(self, error: str) -> None:
-        """Reports a fault of the node. The attempt counts as interrupted, even if it finishes now."""
+        """Stops the attempt, and tells the sweep that the node has a fault.
+
+        The attempt counts as interrupted, even if it finishes now.
+        """
         self._stop_reason = "stop"
         self._end_within(self._limits.grace)
         self._emit(NodeFault(error))
 
     def _end_within(self, seconds: float) -> None:
-        """Sends SIGTERM now, and schedules SIGKILL for `seconds` later. With 0 there is no SIGTERM."""
+        """Sends SIGTERM, unless the attempt is already being stopped, and schedules SIGKILL after `seconds`.
+
+        With 0 seconds there is no SIGTERM.
+        """
         if seconds and not self._terminated:
             self._ranks.terminate()
         self._terminated = True
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
 
     def _enforce_limits(self, now: float) -> None:
+        """Stops the attempt if it has passed a time or memory limit, or lost a rank, keeper or GPU.
+
+        Also sends SIGKILL when that is due.
+        """
         ranks = self._ranks
         if any(tree.keeper_lost for tree in ranks.trees):
             self._stop_reason = self._stop_reason or "lost_keeper"
@@ -227,8 +245,8 @@ class AttemptSupervisor:
         if ranks.has_exited and self._exited_at is None:
             self._exited_at = now
             self._deadline = math.inf
-            # The main process has exited, but children that the script started, such as its own DDP ranks, may still be
-            # saving.
+            # Wait for `exit_timeout` before killing what is left. The main process has exited, but children that the
+            # script started, such as its own DDP ranks, may still be saving.
             if not self._terminated:
                 self._kill_at = now + self._limits.exit_timeout
         if time.monotonic() >= self._kill_at:
@@ -244,6 +262,10 @@ class AttemptSupervisor:
         self._give_up_at = min(self._give_up_at, now + max(self._limits.release_timeout, _MIN_DEATH_SECONDS))
 
     def _sample_if_due(self, now: float) -> None:
+        """Measures the attempt's memory, checks for a hang, and sends `Progress`, if a sample is due.
+
+        Between samples it checks only host memory, if that has a cap.
+        """
         if now >= self._next_sample:
             # Measure often at first, so that a short run is measured too, and less often as the run gets longer.
             self._next_sample = now + min(max((now - self._born) / 40, _FASTEST_SAMPLE), _SLOWEST_SAMPLE)
@@ -320,6 +342,7 @@ class AttemptSupervisor:
             self._warn_of_wrong_gpu("torch saw a GPU")
 
     def _check_gpu_use(self) -> None:
+        """Notes which GPUs the attempt's processes use, and warns if the run was not given one of them."""
         if others := self._gpu_use.observe(self._meter.tree.processes.keys()):
             self._warn_of_wrong_gpu(f"it used GPU {others[0].index}, a GPU")
 

@@ -22,7 +22,7 @@ from isorun.node.metrics.reader_pool import MetricsFeed
 
 _RELEASE_POLL = 0.02
 _UNCLEAR_RELEASE_SECONDS = 5.0
-_USUAL_SECONDS = 0.05  # most attempts' memory and metrics are settled within this time
+_USUAL_SECONDS = 0.05  # most attempts' GPU memory is back, and their metrics read, within this time
 _SHORT_WAIT_SECONDS = 1.5
 
 
@@ -45,8 +45,9 @@ class PendingEnding:
         self._metrics = metrics
         self._emit = emit
         self._since = time.monotonic()
-        # A signal can reach a run a moment before its node. So the run's ending is believed only if the node is still
-        # alive at this time. None once that has been decided.
+        # The time until which the ending is held back, or None if there is no more need to wait. A signal can reach a
+        # run a moment before it reaches the node, so if the node starts going down before this time, the run counts as
+        # interrupted.
         self._confirm_at = confirm_at
         self._give_up_at = math.inf
         self._is_released = self._is_saved = self._has_freed = False
@@ -55,6 +56,7 @@ class PendingEnding:
 
     @property
     def reads_beside_next_run(self) -> bool:
+        """Returns whether the attempt's metrics are still being read after its GPUs were freed for reuse."""
         return self._has_freed and not self._metrics.result
 
     def cut_waits_short(self) -> None:
@@ -62,7 +64,11 @@ class PendingEnding:
         self._give_up_at = min(self._give_up_at, time.monotonic() + _SHORT_WAIT_SECONDS)
 
     def advance(self, now: float, *, node_was_signalled: bool, node_is_leaving: bool, may_free: bool) -> bool:
-        """Checks on the memory and the metrics. Returns True once the ending has been reported."""
+        """Checks on the memory and the metrics.
+
+        Returns True once the ending has been reported. With `may_free`, an attempt that seems to have succeeded may
+        hand its GPUs to the next run before its metrics are all read.
+        """
         # When the sweep dies, each keeper process kills its run. That is an interruption, not a failure of the run.
         self._confirm(now, node_is_dying=node_was_signalled or (node_is_leaving and not self._seems_ok))
         self._is_released = self._is_released or self._check_release(now)
@@ -101,7 +107,10 @@ class PendingEnding:
                 self._seems_ok = False
 
     def _check_release(self, now: float) -> bool:
-        """Returns True once the GPU memory is back, or is no longer waited for."""
+        """Returns True once the GPU memory is back, or is no longer waited for.
+
+        It then records the outcome in the ending, and stops tracking the attempt's memory on its GPUs.
+        """
         release = self._meter.release()
         timeout = self._ended.limits.release_timeout
         patience = min({"held": math.inf, "unclear": _UNCLEAR_RELEASE_SECONDS}.get(release, 0), timeout)
@@ -120,11 +129,12 @@ class PendingEnding:
         return True
 
     def _report_ending(self) -> None:
+        """Saves the ending to disk, then sends it to the sweep with the attempt's metrics and curve."""
         assert self._metrics.result
         ended = self._save()
         if not self._has_freed:
-            # Read the GPUs again, since the sweep chooses the next run's GPU by this reading, and the last one may be a
-            # second old.
+            # Read the GPUs' state again. The sweep uses it to choose the next run's GPU, and the previous reading may
+            # be a second old.
             self._meter.refresh()
         read = self._metrics.result
         self._emit(structs.replace(ended, metrics=read.summary, curve=read.curve))
@@ -138,7 +148,7 @@ class PendingEnding:
         ended_well = self._ended.exit_code == 0
         ended = self._ended_with_warnings(metrics.warnings(ended_well=ended_well) + metrics.warnings_if_unfinished())
         # If the run exited with 0 and logged metrics after it last printed, a traceback at the end of its log was not
-        # fatal. Drop the log's tail, so that it is not judged by that.
+        # fatal. Drop the log's tail, so that the run is not judged by that traceback.
         survived = ended_well and metrics.result and metrics.result.outlived_its_log
         ended = structs.replace(ended, log_is_read=metrics.log_is_read, log_tail="" if survived else ended.log_tail)
         # Save the findings about shared files now: once other runs change those files, they cannot be worked out again.

@@ -80,6 +80,7 @@ class AttemptFiles:
         self._log_start = start
 
     def log_tail(self, since: int = 0) -> str:
+        """Returns the end of the log: at most `LOG_TAIL_BYTES`, and nothing before the byte offset `since`."""
         start = max(since, self.log_size - LOG_TAIL_BYTES)
         return os.pread(self.log, LOG_TAIL_BYTES, start).decode(errors="replace")
 
@@ -97,6 +98,7 @@ class AttemptFiles:
         return False
 
     def has_trainer_stopped(self) -> bool:
+        """Returns whether the run's Lightning or transformers Trainer has stopped at isorun's request."""
         with contextlib.suppress(OSError):
             return HAS_STOPPED in Path(self._paths.trainer_stop or "").read_bytes()
         return False

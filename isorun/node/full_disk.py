@@ -35,7 +35,8 @@ class DiskSuspicion(Struct, frozen=True):
     order: StartAttempt
     # The run's error message. None if it died of SIGBUS, as a write to a memory-mapped file on a full disk does.
     error: str | None
-    was_raised: bool  # True if an entry raised the error, False if it was found in a log
+    # True if the run's Python code raised the error, False if it was found in a log.
+    was_raised: bool
     written: list[str]  # the paths that the run last wrote to, the newest first
 
 
@@ -57,7 +58,7 @@ def disk_that_refused_the_log(order: StartAttempt, error: str) -> FullDisk | Non
 
 
 def suspect_disk(order: StartAttempt, ended: AttemptEnded, written: list[str]) -> DiskSuspicion | None:
-    """Returns what to check if an attempt's failure looks like a full disk, or else None."""
+    """Returns the clues for `find_full_disk` if an attempt's failure looks like a full disk, or None."""
     error = disk_error(ended)
     is_suspect = error or ended.exit_code in _BUS_ERROR
     return DiskSuspicion(order, error, bool(ended.exceptions), written) if is_suspect else None

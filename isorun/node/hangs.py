@@ -15,7 +15,8 @@ from isorun.node.memory.host import TreeMemory
 from isorun.node.process.ranks import RankGroup
 from isorun.policy.endings.silence import Silence
 
-_IDLE_SHARE = 0.05  # CPU use per rank below which it counts as idle. Watchdog threads use a little even in a deadlock
+# A rank that uses less than this share of a core is idle. Watchdog threads use a little even in a deadlock.
+_IDLE_SHARE = 0.05
 
 
 class HangWatch:
@@ -51,9 +52,10 @@ class HangWatch:
         self._silence = Silence(time.monotonic())
 
     def observe(self, now: float, points: int) -> StopReason | None:
-        """Returns the time limit that the attempt has passed, if any.
+        """Checks the attempt for signs of life, and returns the time limit that it has passed, if any.
 
-        `points` counts the metrics that it has logged.
+        It also starts a stack dump when the attempt stalls. `points` is how many lines of metrics the attempt has
+        logged so far.
         """
         limits = self._order.limits
         members = self._ranks.members
@@ -88,7 +90,7 @@ class HangWatch:
             self._is_dumping = True
 
     def advance(self, now: float) -> bool:
-        """Moves a stack dump along. Returns False while stacks are still being written."""
+        """Continues the stack dump, if one is under way. Returns False while stacks are still being written."""
         if self._is_dumping and self._dump and self._dump.advance(now):
             # The stacks were written to the log, so note its new size, or they would count as output from the run.
             self._is_dumping, self._log_size = False, self._files.log_size

@@ -30,6 +30,7 @@ class HeartbeatWatchdog:
         return time.monotonic() >= self._expires_at
 
     def beat_if_due(self) -> Heartbeat | None:
+        """Returns a heartbeat to send to the sweep, or None if it is too soon for the next one."""
         if (now := time.monotonic()) < self._next_beat:
             return None
         self._next_beat = now + min(self._timeout / 8, _SLOWEST_BEAT)

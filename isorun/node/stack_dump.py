@@ -20,7 +20,7 @@ _MAX_PLACES = 3
 
 
 class StackDump:
-    """One round of asking an attempt's Python processes where they are."""
+    """Collects the Python stacks of an attempt's processes. It signals each in turn to write its stack to the log."""
 
     def __init__(
         self, workers: dict[int, str], tree: Sequence[psutil.Process], files: AttemptFiles, workdir: str

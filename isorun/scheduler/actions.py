@@ -26,7 +26,7 @@ class FilePlan(Struct, frozen=True):
 
     used_before: list[str] = []  # the code files that the run's earlier attempts used
     earlier_attempts: list[str] = []  # the names of the run's earlier attempts, as `attempt_name` gives them
-    ancestors: list[str] = []  # the attempts of its parent, its parent's parent, and so on
+    ancestors: list[str] = []  # the names of the attempts of the run's parent, its parent's parent, and so on
     follows_discarded: bool = False
     # Patterns of files that other runs left and this run would load; they are moved away before it starts.
     inherited: list[str] = []
@@ -75,7 +75,7 @@ class RereadRuns(Struct, frozen=True):
 
 
 class MoveOutputAside(Struct, frozen=True):
-    """Asks the driver to move the folders of the runs that `--fresh` has reset."""
+    """Asks the driver to move the folders of the runs that `--fresh` has reset into `aside/`."""
 
 
 class RemoveProbeFiles(Struct, frozen=True):
@@ -85,9 +85,9 @@ class RemoveProbeFiles(Struct, frozen=True):
 
 
 class TidyAttemptFiles(Struct, frozen=True):
-    """Asks the driver to save an attempt's memory timeline, and delete the node's saved end report.
+    """Asks the driver to save an attempt's memory timeline, and to delete its ending file.
 
-    The journal now records how the attempt ended, so that report is no longer needed.
+    The node saved that file to say how the attempt ended, which the journal now records.
     """
 
     start: AttemptStarted
@@ -95,7 +95,7 @@ class TidyAttemptFiles(Struct, frozen=True):
 
 
 class MeasureRun(Struct, frozen=True):
-    """Find out how much room a finished run's files take, and how much is left."""
+    """Asks the driver to measure a finished run's folder and log, and the free space on their disk."""
 
     experiment: str  # the experiment's identity hash
     dir: str

@@ -13,15 +13,16 @@ from isorun.scheduler.actions import Actions, MeasureRun
 from isorun.scheduler.events import RunMeasured
 from isorun.scheduler.sweep_state import SweepState
 
-_ALWAYS_MEASURED = 3  # this many runs of each experiment have their folders measured
-_SECONDS_BETWEEN = 30.0  # after that, measure at most this often, since it means walking a whole folder
+_ALWAYS_MEASURED = 3  # an experiment's finished runs are all measured until it has this many folder sizes
+# Once an experiment has a few sizes, measure at most this often, since it means walking a whole folder.
+_SECONDS_BETWEEN = 30.0
 
 
 def review(state: SweepState, run: Run, ended: AttemptEnded) -> AttemptEnded:
     """Returns `ended`, with `full_disk.is_certain` set if a full disk is to blame for the run's error.
 
-    If the disk seems to have room, one run's "no space" error is not enough: a second run of the experiment must have
-    one too.
+    If the disk seems to have room, it is blamed only once two different runs of the experiment have had a "no space"
+    error.
     """
     if not ended.full_disk or ended.full_disk.is_certain:
         return ended

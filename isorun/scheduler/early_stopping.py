@@ -54,7 +54,10 @@ def check_time(state: SweepState, assignment: Assignment, seconds: float) -> Act
 
 
 def apply_decision(attempt: AttemptHistory, ended: AttemptEnded, verdict: Verdict) -> tuple[Verdict, bool]:
-    """Returns the attempt's verdict, and whether early stopping is what ended it."""
+    """Returns an ended attempt's verdict, and whether early stopping is what ended the attempt.
+
+    The verdict becomes `pruned` if a rule other than `patience` or `time` stopped the attempt.
+    """
     if not attempt.early_stop:
         return verdict, False
     was_stopped = verdict.status == "ok" and (ended.stop_reason == "early_stop" or ended.trainer_has_stopped)

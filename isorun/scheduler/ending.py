@@ -39,7 +39,10 @@ _RECENT_LOG = 20_000  # characters at the end of the log to search; a usage mess
 
 
 def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> Actions:
-    """Takes a running attempt's progress report, and passes on its new warnings."""
+    """Stores a running attempt's latest progress, and tells the user of its new warnings.
+
+    It also checks `early_stop.time`, and notes when the attempt has run long enough to have started well.
+    """
     current = node.runs[progress.run_id]
     history = state.history.runs[progress.run_id]
     assignment = current.assignment
@@ -48,8 +51,8 @@ def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> A
     assignment.progress = progress
     if assignment.booked != booked:
         node.clear_cache()
-    # Other warnings are shown once per attempt. Show each new stall, even in a probe, since the first might have been
-    # only a slow start.
+    # Show every new stall, even in a probe, since an earlier stall might have been only a slow start. Other kinds of
+    # warning are shown once per attempt.
     stalls = [
         warning
         for warning in progress.warnings
@@ -69,10 +72,10 @@ def follow_progress(state: SweepState, node: NodeState, progress: Progress) -> A
 
 
 def free_resources(state: SweepState, freed: ResourcesFreed) -> None:
-    """Lets the next run have an attempt's GPUs before the node has reported how the attempt ended.
+    """Lets the next run have an attempt's GPUs before the node has said how the attempt ended.
 
-    It usually waits for that report after a retry, or while `gpu_memory: auto` has no measurement, since the report can
-    change the next run's memory settings.
+    The GPUs are usually not freed early if this is not the run's first attempt, or while `gpu_memory: auto` has no
+    measurement. In those cases the ending can change the next run's memory settings.
     """
     if isinstance(current := state.runs.states[id := freed.run_id], Running):
         run = current.assignment.run
@@ -82,7 +85,11 @@ def free_resources(state: SweepState, freed: ResourcesFreed) -> None:
 
 
 def lose(state: SweepState, node: NodeState, id: str, neighbours: int) -> Actions:
-    """Handles a run whose node is gone, and so will never report its ending."""
+    """Handles a run whose node is gone.
+
+    The driver is asked to read a started attempt's ending from the disk. A probe, or a run that had not started yet,
+    goes back to the queue.
+    """
     current = node.runs[id]
     if isinstance(current, Running | Finishing):
         memory = MemoryContext(host_total=node.ready.host_total, neighbours=neighbours)
@@ -96,7 +103,7 @@ def lose(state: SweepState, node: NodeState, id: str, neighbours: int) -> Action
 
 
 def end(state: SweepState, ended: AttemptEnded) -> Actions:
-    """Judges an attempt that has ended, records that, and decides on a retry."""
+    """Judges an attempt or probe that has ended, records the verdict, and decides on a retry."""
     id = ended.run_id
     current = state.runs.states[ended.run_id]
     if isinstance(current, Probing):
@@ -167,6 +174,10 @@ def _blame_for_killed_node(state: SweepState, lost: Lost, ended: AttemptEnded) -
 
 
 def end_earlier_attempt(state: SweepState, ended: AttemptEnded, run: Run | None) -> Actions:
+    """Judges and records the ending of an attempt that an earlier isorun process left unrecorded.
+
+    `run` is None if the run is no longer in the sweep file.
+    """
     yield from _conclude(state, ended, judge(ended), run, None, None)
     if state.history.runs[ended.run_id].has_ended:
         state.worked_on.add(ended.run_id)
@@ -192,8 +203,8 @@ def _conclude(
     elif verdict == Verdict("interrupted"):
         verdict = Verdict("interrupted", error=node_problem)
     elif verdict.status == "failed" and attempt.start.settings.expandable and allocator.is_refusal(verdict.error):
-        # The error comes from the allocator's `expandable_segments`, which isorun turned on, so the run is not to
-        # blame.
+        # Count the attempt as interrupted, not failed. Its error comes from the allocator's `expandable_segments`,
+        # which isorun turned on, so the run is not to blame.
         verdict = Verdict("interrupted", error=verdict.error)
     elif verdict.status == "failed":
         style = run.experiment.flags if run and run.experiment.program.takes_flags else None
@@ -252,7 +263,8 @@ def _conclude(
     if ended.curve and needs_summary(history, state.objective):
         yield CurveSummarized(id=ended.run_id, curve=ended.curve)
     state.agenda.standings.running.pop(ended.run_id, None)
-    # Update the memory profile of the run as it was at its start, since an edit might have given it another profile.
+    # Use the run's definition from when the attempt started, since an edit of the sweep file may have given it another
+    # memory profile.
     if run:
         yield from state.profiles.after_attempt(assignment.run if assignment else run, past, retry, ended)
     if retry:
@@ -305,6 +317,11 @@ def _retry_options(state: SweepState, run: Run, ended: AttemptEnded, *, has_run_
 
 
 def _end_probe(state: SweepState, probing: Probing, ended: AttemptEnded) -> Actions:
+    """Gives a probe's result to its batch size search, and queues the run for another probe or to train.
+
+    When the search is over, its result is saved in the run's memory profile. A run of `isorun find-batch` ends at that
+    point instead.
+    """
     search = probing.search
     assignment = probing.assignment
     verdict = judge(ended)

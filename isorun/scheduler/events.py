@@ -15,7 +15,10 @@ from isorun.study.outdated import OutdatedRun
 
 
 class Tick(Struct, frozen=True):
-    """Time to start what can start. It follows each batch of other events."""
+    """Tells the scheduler to check the time limit and start the runs that fit.
+
+    The driver sends one after each batch of other events.
+    """
 
     backend_waits: list[WaitReason] = []
 
@@ -44,13 +47,16 @@ class EntriesRecovered(Struct, frozen=True):
 
 
 class RunsOutdated(Struct, frozen=True):
-    """These runs' metrics must be read again first, since they decide which runs the sweep still needs."""
+    """Lists runs whose metrics must be reread, as after an edit of the objective or the metric patterns.
+
+    It comes before the sweep file's runs are queued, since these results decide which runs the sweep still needs.
+    """
 
     runs: list[OutdatedRun]
 
 
 class RunReread(Struct, frozen=True):
-    """The answer to `RereadRuns`, for one of its runs."""
+    """The answer to `RereadRuns` for one run: the journal entries made by rereading its metrics."""
 
     run_id: str
     attempts: int  # how many attempts the run had when the reading was asked for
@@ -103,7 +109,10 @@ class NodeLost(Struct, frozen=True):
 
 
 class AttemptPrepared(Struct, frozen=True):
-    """The answer to `PrepareAttempt`. Its paths are relative to the output folder."""
+    """The answer to `PrepareAttempt`: the order that starts an attempt, and facts for the journal.
+
+    Its paths are relative to the output folder.
+    """
 
     plan: AttemptPlan
     order: StartAttempt
@@ -119,7 +128,7 @@ class AttemptPrepared(Struct, frozen=True):
 
 
 class TransferPrepared(Struct, frozen=True):
-    """The answer to `PrepareTransfer`."""
+    """The answer to `PrepareTransfer`: the order that copies a waiting run's folders to a node."""
 
     node: int
     order: SendFolders
@@ -137,7 +146,7 @@ class EndingRead(Struct, frozen=True):
 
 
 class RunMeasured(Struct, frozen=True):
-    """The answer to `MeasureRun`, in bytes."""
+    """The answer to `MeasureRun`: the size of a run's files and the free space on their disk, in bytes."""
 
     experiment: str
     size: int
@@ -198,7 +207,7 @@ Event = (
     | StopSweep
     | SignalReceived
     | Failed
-    # These two are only passed on, so that they are shown in order with the rest.
+    # The scheduler passes these two notices on unchanged, so that they are shown in order with its own notices.
     | Message
     | EditIgnored
 )

@@ -27,9 +27,9 @@ _LONGEST_PAUSE = 300.0
 
 
 def review(state: SweepState, assignment: Assignment, verdict: Verdict) -> Verdict:
-    """Changes `failed` to `interrupted` if the run met the usual error of a likely faulty GPU.
+    """Returns the verdict, with `failed` changed to `interrupted` if a faulty GPU is probably to blame.
 
-    Any other verdict is returned as it is.
+    That is so if the attempt ran on a likely faulty GPU, and failed with the same error as that GPU's earlier runs.
     """
     streaks = (state.nodes.health[gpu.uuid].streak for gpu in _likely_faulty_gpus(state, assignment))
     if verdict.status == "failed" and any(
@@ -65,7 +65,7 @@ def retire(state: SweepState, assignment: Assignment, ended: AttemptEnded, verdi
 def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verdict) -> Actions:
     """Counts a run that failed at once against its GPUs, or clears a suspect GPU if the run fails elsewhere too."""
     for health in _end_pauses(state, assignment.run.id):
-        health.streak = None  # the run fails on another GPU too, so this one is not to blame
+        health.streak = None  # the run fails on another GPU too, so the paused GPU is not to blame
     if not any(state.nodes.health[gpu.uuid].is_failing for gpu in assignment.gpus):
         yield from _clear_suspicion(state, assignment, verdict)
     for gpu in assignment.gpus:
@@ -84,7 +84,7 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
     for gpu in assignment.gpus:
         health = state.nodes.health[gpu.uuid]
         health.is_failing = False
-        # A run that works here proves nothing if it started before the failures began.
+        # Clear the GPU's failures only if this run started after they began. An older run that works proves nothing.
         if not health.streak or health.streak.since <= assignment.since:
             health.streak = None
             health.likely_faulty_since = math.inf
@@ -138,10 +138,16 @@ def _clear_suspicion(state: SweepState, assignment: Assignment, verdict: Verdict
 
 
 def _likely_faulty_gpus(state: SweepState, assignment: Assignment) -> list[Gpu]:
+    """Returns the attempt's GPUs that already counted as likely faulty when it was given them."""
     return [gpu for gpu in assignment.gpus if state.nodes.health[gpu.uuid].likely_faulty_since <= assignment.since]
 
 
 def _run_to_repeat_elsewhere(state: SweepState, ids: Iterable[str]) -> str | None:
+    """Returns the id of a failed run among `ids` to repeat on another GPU, or None.
+
+    Each run is used for this test only once, and only when enough working GPUs are idle.
+    """
+
     def is_idle_and_sound(slot: fitting.GpuSlot) -> bool:
         return slot.status.state == "ready" and not slot.runs and not state.nodes.health[slot.gpu.uuid].is_failing
 
@@ -163,6 +169,7 @@ def _end_pauses(state: SweepState, id: str) -> list[GpuHealth]:
 
 
 def _may_try_again(state: SweepState, id: str) -> bool:
+    """Returns whether a run has failed, is still in the sweep, and is ended or waiting for a retry."""
     run = state.proposed(id)
     history = state.history.runs[id]
     is_between_attempts = isinstance(state.runs.states.get(id), Done | BackingOff | Queued)
@@ -171,7 +178,7 @@ def _may_try_again(state: SweepState, id: str) -> bool:
 
 
 def _try_again(state: SweepState, ids: Iterable[str], reason: str) -> Actions:
-    """Queues these runs again, with all of their retries."""
+    """Queues the failed runs among `ids` for another attempt, each with a full set of retries."""
     for id in [id for id in ids if _may_try_again(state, id)]:
         yield RunRequeued(id=id, reason=reason)
         state.requeue(id)

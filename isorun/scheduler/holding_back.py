@@ -77,9 +77,10 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
 
 
 def hopeless_work(state: SweepState) -> Call | None:
-    """Returns the held-back runs and searches of `isorun run` calls, for cancelling, once nothing runs.
+    """Returns the held-back runs and searches of `isorun run` calls, so that they can be cancelled.
 
-    They use the code as it was at the call, so no edit can fix them, and they would delay new calls.
+    They use the code as it was at the call, so no edit can fix them, and they would delay new calls. Returns None if
+    there are none, or if the sweep is still busy or is stopping.
     """
     if not state.is_idle or state.shutdown.has_begun:
         return None
@@ -103,7 +104,7 @@ def _least_like_failures(state: SweepState, ids: list[str], failed: Iterable[str
 
 
 def _in_same_experiment(state: SweepState, assignment: Assignment, ids: Iterable[str]) -> list[str]:
-    """Returns those of `ids` that are in the same experiment, in the file's order."""
+    """Returns the runs among `ids` that share the experiment of `assignment`, in the file's order."""
     identity = assignment.run.experiment.identity_hash
     found = (id for id in ids if (run := state.proposed(id)) and run.experiment.identity_hash == identity)
     return sorted(found, key=state.positions.__getitem__)

@@ -25,11 +25,12 @@ class MemoryProfiles:
         self._groups: dict[tuple[Experiment, str], str] = {}
 
     def of(self, run: Run) -> MemoryProfile:
-        """Returns what is known about the memory that this run's group needs."""
+        """Returns what is known about the memory needed by this run and by runs similar to it."""
         known = self._history.profiles
         return known.get(self._group_id(run), EMPTY_PROFILE) if known else EMPTY_PROFILE
 
     def is_known(self, run: Run) -> bool:
+        """Returns whether anything is known about the memory that runs like this one need."""
         return self.of(run) != EMPTY_PROFILE
 
     def search_key(self, run: Run, hardware: str) -> SearchKey:
@@ -38,14 +39,15 @@ class MemoryProfiles:
         return self._group_id(run), f"{hardware}, dividing {sizes.total}" if sizes and sizes.total else hardware
 
     def search_result(self, run: Run, hardware: str) -> BatchSearchResult | None:
-        """Returns the result of the batch size search for this run's group on this hardware, or None."""
+        """Returns the result of the batch size search for runs like this one on this hardware, or None."""
         results = self.of(run).batch_searches
         return results.get(self.search_key(run, hardware)[1]) if results else None
 
     def next_settings(self, run: Run, hardware: str) -> MemorySettings:
         """Returns the memory settings, such as the batch size, for a run's next attempt.
 
-        A run keeps the settings that it already has. Otherwise they come from its group's memory profile.
+        A run keeps the settings that it already has. Otherwise they come from the memory profile that it shares with
+        similar runs.
         """
         sizes = sizes_of(run)
         own = self._history.runs[run.id].settings
@@ -61,7 +63,10 @@ class MemoryProfiles:
     def after_attempt(
         self, run: Run, attempts: Sequence[PastAttempt], retry: Retry | None, ended: AttemptEnded
     ) -> Iterator[ProfileUpdated]:
-        """Updates the run's memory group with what this attempt needed."""
+        """Yields the journal entry, if any, that adds an ended attempt's memory needs to the run's profile.
+
+        Similar runs share that profile.
+        """
         profile = memory_profiles.learn(self.of(run), attempts, retry, ended.hardware)
         last = attempts[-1]
         # Learn from the measured peak under `gpu_memory: auto`, or when a fixed size led to an OOM and the run got a
@@ -74,18 +79,25 @@ class MemoryProfiles:
     def after_search(
         self, run: Run, key: SearchKey, result: BatchSearchResult, bigger_gpu: int | None
     ) -> Iterator[ProfileUpdated]:
-        """Stores the result of a batch size search in the run's memory group."""
+        """Yields the journal entry that saves a batch size search's result in the run's memory profile.
+
+        If no batch size fitted, the profile also asks for GPUs of at least `bigger_gpu` bytes, if that is given.
+        """
         profile = self.of(run)
         if bigger_gpu and not result.batch_size and not result.error:
             profile = structs.replace(profile, gpu_size=max(profile.gpu_size, bigger_gpu))
         return self.update(run, structs.replace(profile, batch_searches=profile.batch_searches | {key[1]: result}))
 
     def update(self, run: Run, profile: MemoryProfile) -> Iterator[ProfileUpdated]:
-        """Yields the journal entry that gives this run's group a new profile, if it differs from the old one."""
+        """Yields the journal entry that gives this run, and similar runs, a new memory profile.
+
+        It yields nothing if the profile is unchanged.
+        """
         if profile != self.of(run):
             yield ProfileUpdated(group=self._group_id(run), profile=profile)
 
     def _group_id(self, run: Run) -> str:
+        """Returns the id that this run shares with the runs that need the same memory."""
         if (key := (run.experiment, run.id)) not in self._groups:
             self._groups[key] = memory_profiles.group_id(run)
         return self._groups[key]

@@ -64,12 +64,12 @@ class LeaseState:
 
 
 class GpuHealth(Struct):
-    """What the runs on one GPU have shown. gpu_health.py keeps it."""
+    """The evidence that one GPU may be faulty, from the runs that failed on it. `gpu_health.py` updates it."""
 
     is_failing: bool = False  # its latest attempt failed at once
     streak: FailureStreak | None = None
-    # The id of a run that failed on this GPU and is being repeated on another, to see which is at fault. This GPU takes
-    # no runs meanwhile.
+    # The id of a run that failed on this GPU and is being repeated on another GPU, to see whether the run or this GPU
+    # is at fault. This GPU takes no runs meanwhile.
     checked_by: str | None = None
     paused_until: float = 0
     likely_faulty_since: float = math.inf  # when a run that had failed here worked on another GPU
@@ -96,7 +96,8 @@ class NodeState:
         self.leases = LeaseState()
         self.leaving: str | None = None  # why it takes no more runs
         self.was_killed = False
-        # Until this time, the node keeps its GPUs for a run whose folders are about to arrive.
+        # Until this time, only runs whose folders have been copied here may start on the node. That keeps its GPUs free
+        # for a run whose folders are about to arrive.
         self.keeps_turn_until = -math.inf
         self._sweep = sweep
         self._health = health
@@ -132,7 +133,10 @@ class NodeState:
         return Place(self.name if self.is_remote else None, [gpu.index for gpu in gpus])
 
     def offer(self, waiting: Sequence[ResourceRequest], elsewhere: frozenset[ResourceRequest]) -> NodeOffer:
-        """Returns which waiting run could start on this node, and the GPUs to lease for that."""
+        """Returns which waiting run could start on this node, and the GPUs that the node should lease.
+
+        `elsewhere` holds the waiting requests for which other nodes keep GPUs free, so that this node need not.
+        """
         if not self._offer or (self._offer.waiting, self._offer.waiting_elsewhere) != (waiting, elsewhere):
             chosen = fitting.place(waiting, self.machine, elsewhere)
             here = [request for request in waiting if request not in elsewhere]
@@ -146,7 +150,10 @@ class NodeState:
         return not self.ready.has_own_disk or request.folders in (None, FolderLocation(self.id, has_arrived=True))
 
     def runs_ahead(self, request: ResourceRequest) -> float:
-        """Returns the most runs that must end on this node before `request` can start. It is infinite if it cannot."""
+        """Returns the most runs that must end on this node before a run with `request` can start.
+
+        The result is infinite if the run could not start even after they had all ended.
+        """
         if not self.has_folders_for(request):
             return math.inf
         if request not in self._runs_ahead:
@@ -194,7 +201,8 @@ class NodePool:
         # Each GPU's health, by its UUID and not by node, since the same GPU can come back in a new Slurm job.
         self.health: dict[str, GpuHealth] = defaultdict(GpuHealth)
         self.suspects: set[str] = set()  # the UUIDs of the GPUs on which runs keep failing
-        self.checked_runs: set[str] = set()  # runs that were tried on another GPU; each is tried only once
+        # The ids of failed runs that were repeated on another GPU to test a suspect GPU; each is repeated only once.
+        self.checked_runs: set[str] = set()
         self.transfers: dict[str, FolderLocation] = {}  # where waiting runs' folders were sent, by run id
         self._sweep = sweep
 

@@ -65,7 +65,7 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
 
 
 def advance(state: SweepState) -> Actions:
-    """Queues the runs that have become due: a stage's, or further seeds under `seeds: {min, max}`.
+    """Queues the runs that have become due: a stage's runs, or more seeds under `seeds: {min, max}`.
 
     Call it after every event, so that the sweep never looks finished while such a run is due.
     """
@@ -131,7 +131,10 @@ def _waiting(state: SweepState) -> dict[str, RunState]:
 
 
 def _switch_to_agenda(state: SweepState, agenda: Agenda, *, keeps_held_back: bool) -> Actions:
-    """Replaces the list of runs, as after an edit of the file, and queues the waiting runs anew."""
+    """Makes `agenda` the sweep's list of runs, as after an edit of the file, and rebuilds the queue.
+
+    With `keeps_held_back`, runs that were held back after their experiment's repeated failures stay held back.
+    """
     listed = agenda.in_order()
     news = agenda.advance()
     state.agenda = agenda
@@ -155,13 +158,17 @@ def _switch_to_agenda(state: SweepState, agenda: Agenda, *, keeps_held_back: boo
 
 
 def _record_and_queue_agenda_news(state: SweepState, news: list[News]) -> Actions:
+    """Queues the runs that `Agenda.advance` has returned, and records the new ones in the journal.
+
+    The journal entries and notices in `news` are passed on.
+    """
     runs = [item for item in news if isinstance(item, Run)]
     if unlisted := [run for run in runs if run.id not in state.history.listed]:
         yield from map(RunPlanned.of, unlisted)
         yield RunsAdded(ids=[run.id for run in unlisted])
     yield from (item for item in news if not isinstance(item, Run))
-    # Tied settings rank in the order of the run list. Record that list, so that `isorun results` breaks ties in the
-    # same way.
+    # If ranked settings are tied, record the list of runs in the journal. Its order breaks ties, and `isorun results`
+    # must break them in the same way.
     ranked = {item.name for item in news if isinstance(item, SettingsRanked)}
     if ranked and any(choice.has_ties for choice in state.agenda.stages.choices() if choice.name in ranked):
         yield from state.history.entries_to_list(state.agenda.in_order(), state.objective)
@@ -186,10 +193,10 @@ def _enqueue(state: SweepState, run: Run) -> Actions:
 
 
 def _ensure_resource_request(state: SweepState, experiment: Experiment) -> Actions:
-    """Works out an experiment's resource request if it has none yet; fails the sweep if it cannot be met.
+    """Works out a missing resource request for an experiment, and fails the sweep if no node can meet it.
 
-    Most are worked out when the file is loaded. One is missing if, say, `--only` picks a stage's run by a label that
-    did not exist then.
+    Most requests are worked out when the file is loaded. A request is missing if, say, `--only` picks a stage's run by
+    a label that did not exist at that time.
     """
     if experiment not in state.requests and not state.shutdown.error:
         try:

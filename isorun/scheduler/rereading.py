@@ -7,6 +7,7 @@ from isorun.study.outdated import OutdatedRun, outdated_runs
 
 
 def ask_for_all(state: SweepState) -> Actions:
+    """Asks the driver to reread the metrics of all runs last read under another objective or patterns."""
     yield from ask(state, list(outdated_runs(state.agenda.sweep, state.history)))
 
 
@@ -22,7 +23,7 @@ def ask_if_outdated(state: SweepState, id: str) -> Actions:
 
 
 def ask(state: SweepState, runs: list[OutdatedRun]) -> Actions:
-    """Has these runs' metrics read again, unless that is already under way."""
+    """Asks the driver to reread these runs' metrics from their files, unless it is already doing so."""
     new = [outdated for outdated in runs if outdated.run.plan.id not in state.rereading]
     if new and not state.shutdown.has_begun:
         state.rereading.update(outdated.run.plan.id for outdated in new)
@@ -30,7 +31,10 @@ def ask(state: SweepState, runs: list[OutdatedRun]) -> Actions:
 
 
 def take_answer(state: SweepState, reread: RunReread) -> Actions:
-    """Records a run's metrics as they were read again, unless it has had another attempt since."""
+    """Records a run's reread metrics, unless the run has started another attempt in the meantime.
+
+    After the last awaited answer, it has the sweep's list of runs rebuilt.
+    """
     state.rereading.discard(reread.run_id)
     if len(state.history.runs[reread.run_id].attempts) == reread.attempts:
         yield from reread.entries

@@ -34,7 +34,7 @@ def experiments_to_run(agenda: Agenda, history: SweepHistory, proposal: RunsProp
 
 
 def asks_again(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> bool:
-    """Returns whether anything that has ended may have to run again."""
+    """Returns whether `--retry-failed`, `--fresh` or an `isorun run` call may restart ended work."""
     if proposal.retry_failed or proposal.start_over or _resumed_experiments(agenda, history, proposal):
         return True
     return bool(proposal.calls) and any(map(agenda.has_ended, _due_runs(agenda, history, proposal)))
@@ -67,7 +67,7 @@ def _resumed_experiments(agenda: Agenda, history: SweepHistory, proposal: RunsPr
 
 
 def _due_runs(agenda: Agenda, history: SweepHistory, proposal: RunsProposed) -> list[Run]:
-    """Returns the runs to do at this start: those that have not ended, and those that are to be repeated."""
+    """Returns the selected runs that have not ended, and those that the user has asked to repeat."""
 
     def is_due(run: Run) -> bool:
         if proposal.start_over or not agenda.has_ended(run):

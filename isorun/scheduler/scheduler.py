@@ -46,7 +46,8 @@ class Scheduler:
         self.state.now = now
         actions = []
         for action in itertools.chain(_dispatch(self.state, event), planning.advance(self.state)):
-            if isinstance(action, Entry):  # apply it at once, so that the code which yielded it sees its effect
+            if isinstance(action, Entry):
+                # Apply the entry to the history at once, so that the code which yielded it sees its effect.
                 self.state.history.apply(action)
                 self.state.agenda.take(action)
             actions.append(action)

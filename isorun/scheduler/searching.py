@@ -38,7 +38,7 @@ def next_to_propose(state: SweepState) -> SearchProgress | None:
 def add_spare_seed(state: SweepState) -> bool:
     """Adds a seed to a setting under `seeds: {min, max}`, if a GPU would otherwise be idle.
 
-    That happens while the settings wait for their last runs before they are compared. Returns whether it added one.
+    GPUs fall idle while the comparison of the settings waits for their last runs. Returns whether a seed was added.
     """
     if state.runs.queue or state.shutdown.has_begun or not state.in_progress:
         return False
@@ -123,8 +123,8 @@ def _has_room(state: SweepState, request: ResourceRequest) -> bool:
     """Returns whether a new run with this request could start without waiting behind the queued ones."""
     waiting, _ = sharing.whose_turn(state, state.runs.queue.requests())
     nodes = state.nodes.usable
-    # If no run is queued, propose one even if it cannot start yet. Only a queued run makes the backend ask for a node,
-    # or makes the sweep say why a GPU is idle.
+    # If no run is queued, let the search propose a run even if it cannot start yet. Only a queued run makes the backend
+    # ask for a node, or makes the sweep say why a GPU is idle.
     if not waiting and (not nodes or any(_stands_idle(node, request) for node in nodes)):
         return True
     offers = (fitting.place(transfers.startable_on(state, node, [*waiting, request]), node.machine) for node in nodes)

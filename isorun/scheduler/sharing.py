@@ -33,8 +33,8 @@ class Review(NamedTuple):
 def review(history: SweepHistory, run: RunHistory, use: FileUse, verdict: Verdict) -> Review:
     """Checks the files that a run's last attempt read and wrote for clashes with other runs, and returns what to do."""
     clashes = [clash for clash in use.clashes if _clash_is_possible(history, clash)]
-    # If the two runs' files are not known to differ, they might just both have built the same cache. So make runs take
-    # turns only if this run has already been repeated once for that.
+    # An unproven clash makes runs write the file one at a time only if this run has already been discarded once. If the
+    # two runs' files are not known to differ, both might just have built the same cache.
     proven = [clash for clash in clashes if clash.is_proven or _times_discarded(run)]
     findings: list[Clash | Overwrite] = [*proven, *use.overwrites]
     entries: list[FileShared | SharingEnded] = []
@@ -77,9 +77,9 @@ def plan_files(history: SweepHistory, run: RunHistory, *, is_probe: bool) -> Fil
 
 
 def line_of(history: SweepHistory, run: Run) -> str | None:
-    """Returns the name of a separate queue for a run that must wait for a shared file, or else None.
+    """Returns the name of a separate queue for a run that may have to wait for a shared file, or None.
 
-    In the common queue it would hold up the runs behind it.
+    In the common queue, such a run would hold up the runs behind it.
     """
     if _times_discarded(history.runs[run.id]):
         return run.id
@@ -87,7 +87,7 @@ def line_of(history: SweepHistory, run: Run) -> str | None:
 
 
 def whose_turn(state: SweepState, waiting: list[ResourceRequest]) -> tuple[list[ResourceRequest], list[WaitReason]]:
-    """Returns the requests whose next run shares no file with a running one, and why the others wait."""
+    """Returns the requests whose next run shares no file with a running run, and why the rest wait."""
     going = [current.assignment for node in state.nodes.by_id.values() for current in node.runs.values()]
     going += (lost.assignment for lost in state.runs.of_type(Lost).values())
     if not any(request.line for request in [*waiting, *(assignment.request for assignment in going)]):
@@ -101,18 +101,22 @@ def whose_turn(state: SweepState, waiting: list[ResourceRequest]) -> tuple[list[
             free.append(request)
             continue
         reasons.append(WaitReason("shared file", why, routine=True))
-        if request.line == run.id:  # a repeated run goes first, or later runs would keep it waiting until the end
+        if request.line == run.id:
+            # Let a run that is repeated after a clash go before later runs, or they would keep it waiting until the
+            # sweep ends.
             ahead.append(run)
     return free, reasons
 
 
 def _reasons_to_wait(history: SweepHistory, run: Run, others: Sequence[Run]) -> Iterator[str]:
+    """Yields each reason why a shared file keeps `run` from running at the same time as `others`."""
     families = history.taking_turns.get(run.experiment.identity_hash, {})
     for other in others:
         for family in families.keys() & history.taking_turns.get(other.experiment.identity_hash, {}).keys():
             yield f"runs that write {family} take turns"
-        # A run discarded once does not run beside runs of the same script, which most likely write the same files.
-        # Discarded twice, it runs beside no other run.
+        # Keep a run away from others if an attempt of it was discarded for reading another run's file. After one
+        # discard, it does not run beside runs of the same script, which most likely write the same files. After two, it
+        # runs alone.
         repeats = max(_times_discarded(history.runs[run.id]), _times_discarded(history.runs[other.id]))
         if repeats > 1 or (repeats and run.experiment.code == other.experiment.code):
             yield "a run that read another's file is repeated on its own"
@@ -138,7 +142,10 @@ def _clash_is_possible(history: SweepHistory, clash: Clash) -> bool:
 
 
 def _entry_for(history: SweepHistory, run: RunHistory, finding: Clash | Overwrite) -> FileShared:
-    """Returns the journal entry which records that runs share a file, and which must take turns for it."""
+    """Returns the journal entry which records that runs share a file.
+
+    The entry also names the experiments, if any, whose runs must now run one at a time.
+    """
     family = family_of(finding.path)
     if isinstance(finding, Overwrite) and not finding.is_read_back:
         return FileShared(family=family, experiments=[])
@@ -149,6 +156,10 @@ def _entry_for(history: SweepHistory, run: RunHistory, finding: Clash | Overwrit
 
 
 def _changes_who_takes_turns(history: SweepHistory, entry: FileShared) -> bool:
+    """Returns whether `entry` adds an experiment to those whose runs write the file one at a time.
+
+    It is also true if `entry` is the first to say that an experiment's runs load the copy that another run left.
+    """
     known = (history.taking_turns.get(experiment, {}).get(entry.family) for experiment in entry.experiments)
     return any(is_inherited is None or (entry.is_inherited and not is_inherited) for is_inherited in known)
 
@@ -184,6 +195,7 @@ def _shared_file_warning(run: RunHistory, finding: Clash | Overwrite, *, takes_t
 
 
 def _name_of(run_id: str | None, beside: RunHistory) -> str:
+    """Returns how a message about the run `beside` refers to the writer of a file, given its `run_id`."""
     if run_id == beside.plan.id:
         return "its own earlier try"
     return f"run {run_id[:8]}" if run_id else "another program"

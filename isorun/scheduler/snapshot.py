@@ -79,7 +79,7 @@ def take_snapshot(state: SweepState) -> StatusSnapshot:
 
 
 def _slots(node: NodeState) -> list[GpuSlot]:
-    # `booked` may be infinite, which JSON cannot hold.
+    # Set `booked` to 0, since it may be infinite, which JSON cannot hold.
     return [structs.replace(slot, booked=0) for slot in node.machine.slots]
 
 

@@ -123,8 +123,7 @@ def _offers_by_node(state: SweepState, waiting: list[ResourceRequest]) -> dict[N
 def _best_leased(state: SweepState, offers: dict[NodeState, NodeOffer]) -> tuple[NodeState, Placement] | None:
     """Returns the best node and placement whose GPUs are already leased, or None.
 
-    Leasing locks a GPU against other sweeps. A better node whose lease is pending is waited for, but only until its
-    answer is due.
+    It returns None while a better node has yet to answer a request for a lease, unless that answer is overdue.
     """
     placements = {node: offer.placement for node, offer in offers.items() if offer.placement}
     leased = {node for node, placement in placements.items() if node.leases.cover(placement.gpus)}
@@ -143,10 +142,10 @@ def _begin_transfer(state: SweepState, node: NodeState, run: Run) -> PrepareTran
 
 
 def _current_requests(state: SweepState) -> list[ResourceRequest]:
-    """Returns the requests of the waiting runs, after updating that of the first run in each queue.
+    """Updates the request of the first run in each queue, and returns the requests that have waiting runs.
 
-    A run's request can change while it waits, as when another run's OOM shows that it needs more memory. It then moves
-    to that request's queue.
+    A run's request can change while it waits, as when another run's OOM shows that it needs more memory. The run then
+    moves to the queue for its new request.
     """
     while True:
         requests = state.runs.queue.requests()
@@ -187,6 +186,10 @@ def _request_now(state: SweepState, run: Run, queued: Queued) -> ResourceRequest
 
 
 def _assign_gpus(state: SweepState, node: NodeState, placement: Placement) -> Actions:
+    """Gives the placement's GPUs to the first run in its queue, and has the driver prepare its attempt.
+
+    A run that needs a batch size search gets a probe instead, or waits if a similar run is already searching.
+    """
     run = state.next_in_line(placement.request)
     hardware = hardware_of(placement.gpus)
     search = _queued_state(state, run).search
@@ -255,6 +258,7 @@ def _likely_next(state: SweepState, node: NodeState) -> Iterator[AttemptPlan]:
 
 
 def _reason_for_attempt(history: RunHistory, changes: Params) -> str | None:
+    """Returns the text that tells the user why this attempt starts, or None for a plain first attempt."""
     if history.queued:
         reason = history.queued.reason
     elif history.attempts:

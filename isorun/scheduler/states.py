@@ -69,7 +69,8 @@ class HeldBack(Struct, frozen=True):
 class AwaitingParents(Struct, frozen=True):
     """A stage's run that cannot start yet because of its parent, the run that it comes `after`.
 
-    The parent could still drop out of the `top`, or `isorun clean` has deleted files of it that this run needs.
+    Either the parent could still drop out of the `top`, or `isorun clean` has deleted an earlier stage's files that
+    this run needs.
     """
 
 
@@ -102,7 +103,7 @@ class Finishing(Struct, frozen=True):
 
 
 class Lost(Struct, frozen=True):
-    """The run's node will never report the ending, so the driver is looking for it on the disk."""
+    """The run's node will never say how the attempt ended, so the driver reads that from the disk."""
 
     assignment: Assignment
     node_problem: str | None

@@ -16,7 +16,8 @@ from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Starting
 from isorun.scheduler.sweep_state import SweepState
 
-_NODE_KILLS_FIRST_SECONDS = 1.0  # wait this long past the grace, since a working node kills the run itself
+# Wait this long after the runs' `grace` period before killing them, since a working node kills them itself.
+_NODE_KILLS_FIRST_SECONDS = 1.0
 _KILL_SECONDS = 6.0
 _ECHO_SECONDS = 0.3  # one Ctrl-C can arrive twice, from the terminal and from a wrapper that passes it on
 
@@ -61,6 +62,10 @@ def fail(state: SweepState, error: SweepError) -> Actions:
 
 
 def stop_runs_on(state: SweepState, nodes: Iterable[NodeState], *, at_once: bool) -> Actions:
+    """Tells these nodes to stop their attempts, and puts runs that have not started yet back in the queue.
+
+    With `at_once`, the attempts are killed without a grace period.
+    """
     for node in nodes:
         for id, current in list(node.runs.items()):
             if isinstance(current, Starting):

@@ -75,8 +75,9 @@ class SweepState:
         self.has_agenda = False  # False until the file's runs have been proposed
         self.selected: list[Run] = []  # the agenda's runs that `--only` picks, in the order in which to start them
         self.positions: dict[str, int] = {}  # each run's index in `selected`
-        self.rereading: set[str] = set()  # the runs whose files are being read again
-        self.cancelled: set[str] = set()  # the runs cancelled during this start of the sweep
+        # The ids of the runs whose metrics are being reread, after an edit of the objective or the metric patterns.
+        self.rereading: set[str] = set()
+        self.cancelled: set[str] = set()  # the ids of the runs cancelled since this isorun process started
         self.requests: Requests = {}  # each experiment's resource request, before it is adjusted for OOMs
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
         # Finds runs with identical results. It maps (experiment, hash of the logged values) to the first run that
@@ -112,9 +113,11 @@ class SweepState:
                 self.runs.move(id, None)
             self.runs.move(id, AwaitingParents())
         else:
-            # Drop a batch search from before an edit, which may have changed what fits.
+            # Drop a batch size search that began before an edit of the sweep file, since the edit may have changed what
+            # fits.
             search = search if search and search.run is run else None
-            # Queue it with the experiment's plain request, which is adjusted for past OOMs when its turn comes.
+            # Queue the run with the experiment's plain request. That is adjusted for past OOMs once the run is first in
+            # its queue.
             turn = Turn(history.failures if history.settings else 0, self.positions[id])
             self.runs.move(id, Queued(turn, self.requests[run.experiment], search, waits_for_empty_gpu_until))
 
@@ -161,7 +164,7 @@ class SweepState:
 
     @property
     def is_stranded(self) -> bool:
-        """Returns whether runs wait, none is running, and no node could ever start one."""
+        """Returns whether runs are queued, none is running, and no node has the GPUs for any waiting run."""
         return bool(self.runs.queue) and not self.in_progress and not any(map(self.has_use_for, self.nodes.usable))
 
     @property
@@ -179,6 +182,7 @@ class SweepState:
         return max(1, min(room, sweep.parallel or room, self.runs_in_all))
 
     def has_use_for(self, node: NodeState) -> bool:
+        """Returns whether a node has runs, or has the GPUs for a run that is waiting or still to be proposed."""
         to_come = [self.requests[experiment] for experiment in self.runs_to_propose()]
         to_come += self._requests_of(BackingOff)
         return bool(node.runs) or any(map(node.could_run, [*self.runs.queue.requests(), *to_come]))
@@ -187,7 +191,10 @@ class SweepState:
         return self.selected[self.runs.queue.head(request).position]
 
     def workload(self) -> Counter[ResourceRequest]:
-        """Counts the resource requests of all runs that are running or still to come."""
+        """Counts the running and coming runs by resource request, to tell how many nodes are needed.
+
+        Runs that must run one at a time, because they write the same file, count as one.
+        """
         load = Counter(self.runs.queue.counts())
         load.update(placed.assignment.request for node in self.nodes.by_id.values() for placed in node.runs.values())
         load.update(lost.assignment.request for lost in self.runs.of_type(Lost).values())
@@ -197,4 +204,5 @@ class SweepState:
         return Counter({request: 1 if request.line else count for request, count in load.items()})
 
     def _requests_of(self, kind: type[AwaitingBatchSize | BackingOff]) -> list[ResourceRequest]:
+        """Returns the experiment's resource request for each run that is in the state `kind`."""
         return [self.requests[self.selected[self.positions[id]].experiment] for id in self.runs.of_type(kind)]

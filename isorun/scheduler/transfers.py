@@ -17,8 +17,8 @@ from isorun.scheduler.nodes import NodeState
 from isorun.scheduler.states import Queued
 from isorun.scheduler.sweep_state import SweepState
 
-# A node keeps its GPUs for this long after a transfer begins. So a run whose folders are small still starts in its
-# turn.
+# A node keeps its GPUs free for this long after a transfer to it begins, so that a run whose folders are small is not
+# overtaken by the runs behind it in the queue.
 _KEEPS_TURN_SECONDS = 1.0
 _NOT_SENT = FolderLocation(node=None, has_arrived=False)
 
@@ -46,9 +46,10 @@ def startable_on(state: SweepState, node: NodeState, waiting: list[ResourceReque
 
 
 def next_to_send(state: SweepState, waiting: list[ResourceRequest]) -> tuple[NodeState, Run] | None:
-    """Returns the next run whose folders have been sent nowhere, with the node to send them to, or None.
+    """Returns a node, and the next waiting run whose folders should be copied to it, or None.
 
-    A node is sent the folders of at most as many waiting runs of one kind as it can run at once.
+    Only runs whose folders have been sent nowhere are chosen. A node is sent the folders of at most as many waiting
+    runs with similar requests as it can run at once.
     """
     for request in waiting:
         if request.folders != _NOT_SENT or _can_start_now(state, request):
@@ -70,7 +71,10 @@ def next_to_send(state: SweepState, waiting: list[ResourceRequest]) -> tuple[Nod
 def next_to_move(
     state: SweepState, waiting: list[ResourceRequest], without_work: list[NodeState]
 ) -> tuple[NodeState, Run] | None:
-    """Returns a run that waits for a busy node, with an idle node to send its folders to instead, or None."""
+    """Returns an idle node and a run to send there instead of leaving it to wait, or None.
+
+    The run's folders have already been copied to another node, which has no room for it now.
+    """
     idle = [node for node in without_work if node.ready.has_own_disk]
     for request in waiting:
         if idle and request.folders and request.folders.has_arrived:
@@ -98,7 +102,7 @@ def record_arrival(state: SweepState, node: NodeState, id: str) -> None:
         state.nodes.transfers[id] = FolderLocation(node.id, has_arrived=True)
         request = structs.replace(queued.request, folders=state.nodes.transfers[id])
         state.runs.move(id, structs.replace(queued, request=request))
-    else:  # it was cancelled meanwhile, or has started on a node that shares the sweep's disk
+    else:  # the run was cancelled during the copy, or has started on a node that shares the sweep's disk
         del state.nodes.transfers[id]
     if not state.nodes.is_receiving(node):
         node.keeps_turn_until = state.now
@@ -120,14 +124,15 @@ def wait_reasons(state: SweepState) -> list[WaitReason]:
 
 
 def _can_start_now(state: SweepState, request: ResourceRequest) -> bool:
-    """Returns whether a node that needs nothing more copied for this request has room for it."""
+    """Returns whether some node has both room for this request and all the folders that its run needs."""
     return any(node.has_folders_for(request) and fitting.place([request], node.machine) for node in state.nodes.usable)
 
 
 def _similar_runs_by_node(state: SweepState, request: ResourceRequest) -> Counter[int | None]:
-    """Counts, for each node, the queued runs of this request's kind whose folders are there or on their way.
+    """Counts, for each node, the similar queued runs whose folders are on it or on their way to it.
 
-    Kinds are counted apart, since runs that wait for a CPU, say, must not keep a GPU run's folders from being sent.
+    Similar runs have the same `gpus`, `devices` and `line` as `request`. Others are left out since runs that wait for a
+    CPU, say, must not keep a GPU run's folders from being sent.
     """
     counts: Counter[int | None] = Counter()
     for other, count in state.runs.queue.counts().items():

@@ -23,7 +23,7 @@ from isorun.sources.source import RunSource
 class BatchSearch(Struct):
     """One search of `isorun find-batch`: the run that it probes, the kind of GPU, and the result."""
 
-    run: Run  # the first run of its memory group
+    run: Run  # the first of the runs that need the same memory, and so share this search
     hardware: str
     result: BatchSearchResult | None = None
 
@@ -56,7 +56,7 @@ class BatchSearchSource(RunSource):
                     self.searches[id] = BatchSearch(run, hardware)
 
     def poll(self) -> list[Event]:
-        """Proposes all the runs to probe at the first call, and nothing afterwards."""
+        """Returns one event that proposes all the runs to probe. Later polls return nothing."""
         runs = self._unproposed
         self._unproposed = []
         return (
@@ -75,7 +75,10 @@ class BatchSearchSource(RunSource):
 
 
 def _kinds_of_gpu(request: ResourceRequest, gpus: list[Gpu]) -> Iterator[tuple[str, tuple[DeviceId, ...] | None]]:
-    """Yields each kind of GPU, with its UUIDs, if there are enough of that kind for the run."""
+    """Yields the name and UUIDs of each kind of GPU of which there are enough for the run.
+
+    If there is no such kind, it yields one pair with the request's own `devices`, for mixed GPUs or for no GPU.
+    """
     by_kind = defaultdict(list)
     for gpu in filter(request.allows, gpus if request.gpus else []):
         by_kind[gpu.kind].append(gpu.uuid)

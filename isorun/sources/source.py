@@ -15,14 +15,14 @@ class RunSource(abc.ABC):
 
     @abc.abstractmethod
     def poll(self) -> list[Event]:
-        """Returns its new proposals.
+        """Returns this source's new proposals, as events for the scheduler.
 
-        It is called on every turn of the loop, so slow work belongs in a background thread.
+        It is called on every pass of the driver's loop, so slow work belongs in a background thread.
         """
 
     @abc.abstractmethod
     def is_exhausted(self) -> bool:
-        """Returns whether no proposal can still come. It is called when nothing runs or waits."""
+        """Returns whether this source has nothing more to propose. It is called when nothing runs or waits."""
 
     def join(self, request: Path, call: Call) -> bool:
         """Offers this source an `isorun run` call that wants to join the running sweep.
@@ -36,4 +36,4 @@ class RunSource(abc.ABC):
         """Receives each notice, such as a run's ending, once the journal has it."""
 
     def close(self) -> None:  # noqa: B027
-        """Frees what it holds, once the sweep is over."""
+        """Frees this source's threads and processes, once the sweep is over."""

@@ -29,7 +29,7 @@ class WatchedFile(Struct, frozen=True):
     """A sweep file, with the size and time that it had when it was last loaded."""
 
     path: str
-    version: object  # the file's size and time, from before it was read
+    version: object  # what `version_of` returned just before the file was read: its modification time, size and inode
     takes_edits: bool = True  # if False, the file is read again only when an `isorun run` adds to it
 
 
@@ -48,7 +48,10 @@ class SweepFileSource(RunSource):
         self._being_answered: dict[Path, Call] = {}  # the calls that had arrived when the file was last read
 
     def join(self, request: Path, call: Call) -> bool:
-        """Takes on an `isorun run` call, by loading the file again. Returns False under `--only`, which takes none."""
+        """Accepts an `isorun run` call, so that the next poll reloads the sweep file, and returns True.
+
+        A sweep under `--only` accepts no calls, and returns False.
+        """
         if request not in self._being_answered and not self._only:
             self._joining[request] = call
         return not self._only
@@ -82,6 +85,10 @@ class SweepFileSource(RunSource):
         return not (self._loading or self._joining or has_edit)
 
     def _has_settled_on_an_edit(self) -> bool:
+        """Returns whether the file was edited since it was loaded, and has not changed since the last check.
+
+        It is always False if edits are not watched, and between checks.
+        """
         if not self._watched.takes_edits or time.monotonic() < self._next_check:
             return False
         self._next_check = time.monotonic() + _SETTLE_SECONDS
@@ -90,9 +97,9 @@ class SweepFileSource(RunSource):
         return before == self._last_seen != self._watched.version
 
     def _take_edit(self, loaded: Future[Sweep]) -> Event:
-        """Returns the event for an edited file.
+        """Returns `RunsProposed` for the reloaded sweep file, or `EditIgnored` if it has an error.
 
-        Only the experiments, the objective and `ignore_changes` take effect.
+        Only edits of the experiments, the objective and `ignore_changes` take effect.
         """
         try:
             new = loaded.result()

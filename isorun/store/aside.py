@@ -18,6 +18,7 @@ from isorun.store.journal import Journal, write_journal
 
 
 def new_aside_folder() -> str:
+    """Returns a new path under `aside/` for the output that `--fresh` moves away. It creates nothing."""
     return f"aside/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
 
 

@@ -29,6 +29,11 @@ class Deletable(NamedTuple):
 
 
 def find_deletable(results: Results, keep: int, globs: Sequence[str], sweep_text: str) -> Iterator[Deletable]:
+    """Yields the files that `isorun clean` could delete, for each run that need not be kept.
+
+    A run is kept if unfinished work needs it, if it is or may yet be among its experiment's `keep` best settings, or if
+    `sweep_text` names its folder. If `globs` are given, only the files that match are yielded.
+    """
     assert results.agenda
     records = results.records()
     history = results.sweep_history
@@ -50,9 +55,10 @@ def delete(path: str) -> None:
 
 
 def _paths_below(folder: str, prefix: str, globs: Sequence[str]) -> Iterator[str]:
-    """Yields the paths under a folder that match the globs.
+    """Yields the paths under a folder that match the globs, or all of them if there are no globs.
 
-    A glob matches a name at any depth, or a path from the run's folder. A folder goes with all that it holds.
+    A glob matches a name at any depth, or a path from the run's folder. A matching folder is yielded after all its
+    contents.
     """
     if not _is_folder(folder):
         return

@@ -29,8 +29,8 @@ class CodeComparison:
         self._latest: dict[Hashable, dict[str, str]] = defaultdict(dict)
         self._latest_version: dict[str, str] = {}  # the newest `version` of each experiment name
         finished = (run for run in runs if run.status in ENDED_WELL)
-        # For each group in `_latest`, the fingerprint that was last added to it, so that the same code is not added
-        # again.
+        # For each key of `_latest`, the fingerprint of the code or packages last merged into it. A run with the same
+        # fingerprint is skipped.
         merged: dict[Hashable, str | None] = {}
         for run in sorted(finished, key=lambda run: run.attempts[-1].start.at):
             last = run.attempts[-1]
@@ -53,7 +53,8 @@ class CodeComparison:
     def _about_files(self, run: RunHistory, experiment: Experiment | None) -> AttemptWarning | None:
         """Returns the `code_changed` warning for a run, or None.
 
-        It gets that if its other attempts or newer runs had other code, or its script has been edited since.
+        A run gets the warning if its earlier attempts or newer runs used other code, or if its script has been edited
+        since it ran.
         """
         history = self._history
         last = run.attempts[-1]
@@ -76,7 +77,10 @@ class CodeComparison:
         return self._warning_if_entry_edited(last, experiment)
 
     def _about_packages(self, run: RunHistory) -> AttemptWarning | None:
-        """Returns the `environment_changed` warning for a run, if others had other package versions."""
+        """Returns the `environment_changed` warning for a run, or None.
+
+        A run gets the warning if its earlier attempts or newer runs used other package versions.
+        """
         history = self._history
         kind: WarningKind = "environment_changed"
         ours = packages_of(history, run.attempts[-1])

@@ -49,7 +49,7 @@ class AttemptPaths(NamedTuple):
 
     @classmethod
     def beside(cls, log: str) -> "AttemptPaths":
-        """Returns the paths of an attempt's files, given that of its log."""
+        """Returns the paths of all of an attempt's files, given the path of its log."""
         stem = log.removesuffix(".log")
         suffixes = ("metrics.jsonl", "params.json", "memory.json", "ending.json", "wandb.yaml", "stop", "files")
         return cls(log, *(f"{stem}.{suffix}" for suffix in suffixes))
@@ -63,9 +63,9 @@ class AttemptPaths(NamedTuple):
 
 
 def unused_attempt_paths(output: Path, run_dir: str, first: int) -> tuple[int, AttemptPaths]:
-    """Returns an attempt number and paths that are not yet used.
+    """Returns the lowest attempt number, from `first` up, whose files do not exist, and its paths.
 
-    A damaged journal may have lost attempts whose files remain.
+    The disk is checked because a damaged journal may have lost attempts whose files remain.
     """
     for number in itertools.count(first):
         paths = AttemptPaths.of(run_dir, number)
@@ -80,6 +80,7 @@ def function_path(function: PickledFunction) -> str:
 
 
 def save_functions(folder: Path, experiments: Iterable[Experiment]) -> None:
+    """Writes each pickled training function that was passed from Python to the output folder."""
     for function in filter(None, (experiment.program.pickled for experiment in experiments)):
         path = folder / function_path(function)
         try:
@@ -90,6 +91,7 @@ def save_functions(folder: Path, experiments: Iterable[Experiment]) -> None:
 
 
 def remove_scratch(path: Path) -> None:
+    """Deletes a temporary folder and all that it holds, ignoring errors."""
     shutil.rmtree(path, ignore_errors=True)
 
 
@@ -122,5 +124,6 @@ def tidy_attempt(output: Path, start: AttemptStarted, timeline: Sequence[MemoryS
         with contextlib.suppress(OSError):
             os.unlink(f"{output}/{path}")
     if timeline:
-        with contextlib.suppress(OSError):  # the journal's own write reports a full disk
+        # A full disk is ignored here, since the next write to the journal reports it.
+        with contextlib.suppress(OSError):
             (output / paths.memory).write_bytes(msgspec.json.encode(timeline))

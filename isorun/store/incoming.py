@@ -23,7 +23,7 @@ def new_folder(output: Path) -> Path:
 
 
 def reuse(old: Path, new: Path) -> None:
-    """Puts an unchanged file from the old run folder into the new one."""
+    """Hard-links or copies an unchanged file from a run's old folder into the one being fetched."""
     new.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(old, new, follow_symlinks=False)

@@ -64,7 +64,7 @@ class JournalReader:
 
     def _start_over(self) -> None:
         """Forgets all that has been read, so that the journal is read again from its first line."""
-        self.size = 0  # bytes in its complete lines
+        self.size = 0  # the total bytes of the complete lines read so far
         self.header = b""  # empty if the first line is not a header
         self._history = SweepHistory()
         self._count = 0
@@ -138,7 +138,10 @@ class Journal:
             raise LockLost("the output folder or its lock was removed, or another isorun has taken it over; stopping")
 
     def _write(self) -> None:
-        """Appends the new entries and syncs them to disk. If that fails, the file is cut back to what it was."""
+        """Appends the queued entries and syncs them to disk.
+
+        If that fails, the file is truncated to its earlier size.
+        """
         if self._header != _HEADER:
             self._upgrade()
         data = _encode_lines(self._unwritten)
@@ -167,8 +170,9 @@ class Journal:
     def _reopen_if_replaced(self) -> None:
         """Makes sure that our open file is still the one at the journal's path.
 
-        If git or rsync has put a copy there, our writes would go to a deleted file, so this rewrites and reopens it. If
-        the journal is gone or has other contents, this saves ours as `RESCUED` and raises FatalError.
+        If git or rsync has put a copy there, our writes would go to a deleted file, so this replaces the copy with our
+        contents and reopens it. If the journal is gone or has other contents, this saves our contents as `RESCUED` and
+        raises FatalError.
         """
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.stat(self._path), os.fstat(self._fd)):
@@ -178,8 +182,8 @@ class Journal:
                 return
         if not self.folder.is_dir():
             raise LockLost(f"the output folder {self.folder} was removed while the sweep ran; stopping")
-        # `git stash` may have removed the journal. A new file at its path would make `git stash pop` fail, so use
-        # another name.
+        # Save our contents under another name, not at the journal's path. `git stash` may have removed the journal, and
+        # a new file there would make `git stash pop` fail.
         if self._rescued_size != self._size:
             _replace_file(self.folder / RESCUED, self._contents())
             self._rescued_size = self._size

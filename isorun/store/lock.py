@@ -67,7 +67,10 @@ def _read_holder(fd: int) -> LockHolder | None:
 
 
 def _living_holder(fd: int, got_flock: bool | None) -> LockHolder | None:
-    """Returns the process that the lock file names, if that still seems to be running."""
+    """Returns the process that the lock file names if it still seems to be running, or else None.
+
+    `got_flock` is the result of `_try_flock` on that file.
+    """
     holder = _read_holder(fd)
     if got_flock is False or holder is None:
         return holder
@@ -129,7 +132,8 @@ class Lock:
         """
         with self._checking:
             try:
-                # Open the file again, since NFS looks for other hosts' changes only then.
+                # Open the file anew for each check, since NFS looks for other hosts' changes only when a file is
+                # opened.
                 with self._path.open("r+b") as file:
                     self.lost |= _read_holder(file.fileno()) != self.me
                     if not self.lost and not os.path.sameopenfile(file.fileno(), self._fd):
@@ -140,7 +144,9 @@ class Lock:
         return not self.lost
 
     def _lock_replacement_file(self, fd: int) -> None:
-        if _try_flock(fd, fcntl.LOCK_EX) is not False:  # if it is locked, the next heartbeat shows who holds it
+        """Locks the file that has replaced our lock file, and uses it from now on."""
+        if _try_flock(fd, fcntl.LOCK_EX) is not False:
+            # If another process has locked the new file, the next heartbeat shows who holds it.
             os.dup2(fd, self._fd, inheritable=False)
 
     def _beat(self) -> None:

@@ -30,8 +30,9 @@ def missing_entries(output: Path, history: SweepHistory, sweep: Sweep | None) ->
 
 
 def _plans_from_file(history: SweepHistory, sweep: Sweep) -> Iterator[RunPlanned]:
-    """Yields entries that add what old formats lack, from the sweep file: a run's experiment (format 1) and its version
-    (format 2).
+    """Yields `RunPlanned` entries that fill in, from the sweep file, what an old journal lacks.
+
+    Format 1 did not record a run's experiment, and format 2 did not record its version.
     """
     for run in sweep.runs:
         known = history.runs.get(run.id)

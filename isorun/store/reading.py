@@ -29,7 +29,11 @@ class SweepReader:
             history.apply(entry)
 
     def agenda(self, selection: Selection | None = None) -> Agenda:
-        """Returns the runs that the sweep has or owes, after reading again any metrics that they depend on."""
+        """Returns the sweep's `Agenda`: the runs that exist, and those that are still to be made.
+
+        Searches, stages and races make runs from earlier results, so if the sweep has any, out-of-date metrics are
+        first read from their files.
+        """
         assert self._sweep
         sweep = self._sweep
         if sweep.stages or sweep.searches or any(experiment.race for experiment in experiments_in(sweep.runs)):

@@ -67,6 +67,7 @@ def _saved_notes() -> Iterator[tuple[Path, RecentSweep]]:
 
 
 def _is_recent(sweep: RecentSweep) -> bool:
+    """Returns whether the sweep has run in the last week, judging by its lock file's modification time."""
     try:
         return time.time() < os.stat(Path(sweep.output, lock.NAME)).st_mtime + _KEPT_SECONDS
     except OSError:

@@ -23,7 +23,8 @@ _PATIENCE_SECONDS = 120  # NFS may take a minute to show a new file
 class Request(msgspec.Struct, frozen=True):
     """What another command, such as `isorun stop`, asks of a running sweep."""
 
-    to: lock.LockHolder  # the sweep that it is meant for, so that a later one does not obey it
+    # The process that the request is meant for, so that a later sweep in the same folder does not obey it.
+    to: lock.LockHolder
     what: Literal["interrupt", "drain", "cancel", "delete", "join"]
     call: Call = Call()  # the `isorun run` call to cancel or to add
     paths: dict[str, list[str]] = {}  # the paths to delete, by run id
@@ -32,7 +33,7 @@ class Request(msgspec.Struct, frozen=True):
 class Answer(msgspec.Struct, frozen=True):
     """A running sweep's answer to a `Request`."""
 
-    # "later": this sweep cannot take the runs, so they wait for it to end.
+    # "later" answers a "join" request: the running sweep cannot take the new runs, so they wait until it has ended.
     outcome: Literal["done", "refused", "failed", "later"] = "done"
     text: str = ""
 
@@ -60,6 +61,10 @@ def send(output: Path, request: Request) -> Answer | None:
 
 
 def _await_answer(path: Path, output: Path, holder: lock.LockHolder) -> Answer | None:
+    """Waits until the sweep has removed the request's file, and returns the sweep's answer.
+
+    Returns None if the sweep ends without answering, and raises FatalError after `_PATIENCE_SECONDS`.
+    """
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while path.exists():
         if lock.live_holder(output) != holder and path.exists():
@@ -74,7 +79,7 @@ def _await_answer(path: Path, output: Path, holder: lock.LockHolder) -> Answer |
 
 
 def pending(output: Path, me: lock.LockHolder) -> dict[Path, Request]:
-    """Returns the requests that wait for this sweep, by their files."""
+    """Returns the unanswered requests that are addressed to the process `me`, keyed by file path."""
     requests = {}
     with contextlib.suppress(OSError):
         for path in (output / FOLDER / name for name in os.listdir(output / FOLDER) if name.endswith(".json")):

@@ -56,9 +56,10 @@ class RunFiles:
         self._progress: dict[str, PatternProgress] = {}
 
     def points(self, path: str) -> Iterator[Point]:
-        """Yields an attempt's points.
+        """Yields the points in the attempt's metrics file at `path`.
 
-        Values that old patterns found are replaced by what today's patterns find in the log.
+        If the `metrics` patterns have been edited, the values that the old patterns found are replaced by what the
+        current ones find in the attempt's log.
         """
         if path not in self._unsaved:
             yield from read_points(path)
@@ -81,7 +82,10 @@ class RunFiles:
                 yield from map(strict, reader.read(last=True))
 
     def history(self) -> Iterator[tuple[int, Point]]:
-        """Yields each attempt's number and points. A metric that several sources give is taken from just one."""
+        """Yields (attempt number, point) for each logged point of the run, skipping discarded attempts.
+
+        A metric that was logged in several ways, such as to W&B and as printed text, is taken from just one of them.
+        """
         for number, (path, attempt) in enumerate(zip(self._attempts, self.metrics().attempts, strict=True), 1):
             if path not in self._discarded:
                 yield from ((number, point) for point in attempt.counted_points(self.points(path)))
@@ -99,14 +103,20 @@ class RunFiles:
             self._unsaved.remove(path)
 
     def metrics(self, curves: Collection[str] = ()) -> RunMetrics:
-        """Reads the metrics of all the run's attempts."""
+        """Reads and returns the metrics of all the run's attempts.
+
+        `curves` names the metrics, besides the objective, of which every value is kept.
+        """
         run = RunMetrics(self._outdated.objective, self.points, curves)
         for file in self._outdated.files:
             run.read_attempt(file, self._run.plan.params)
         return run
 
     def entries(self, run: RunMetrics) -> list[Entry]:
-        """Returns the entries that bring the journal up to date, given the result of `metrics`."""
+        """Returns the journal entries that record the run's newly read metrics.
+
+        `run` is what `RunFiles.metrics` returned.
+        """
         found: list[Entry] = []
         has_lost_points = False
         for (path, attempt), read in zip(self._attempts.items(), run.attempts, strict=True):
@@ -134,8 +144,9 @@ class RunFiles:
         )
 
     def _summary_from_journal(self, curve: CurveSummary) -> CurveSummary:
-        """Returns the curve's summary from the journal's lowest and highest values, for when the metrics files have
-        been deleted.
+        """Returns `curve` with its best value taken from the journal, for when metrics files were deleted.
+
+        The journal keeps only each attempt's last, lowest and highest values, so the mean is dropped.
         """
         if not (objective := self._outdated.objective):
             return curve
@@ -150,7 +161,11 @@ class RunFiles:
 
 
 def main(output: str, sweep_pid: str) -> None:
-    """Takes a list of outdated runs on stdin, and prints an `Answer` for each."""
+    """Reads the metrics of outdated runs again, as a child process of the sweep.
+
+    It takes a JSON list of `OutdatedRun` on stdin. For each, it rewrites the out-of-date metrics files and prints an
+    `Answer`.
+    """
     procs.die_with(int(sweep_pid))
     for outdated in msgspec.json.decode(sys.stdin.buffer.read(), type=list[OutdatedRun]):
         answer = Answer(outdated.run.plan.id, len(outdated.run.attempts), [])

@@ -26,8 +26,10 @@ from isorun.study.summary import RunMetrics
 
 
 class SearchName(NamedTuple):
+    """Identifies one search, even if an earlier search in the journal has the same label."""
+
     label: str
-    experiment: str  # the identity hash, which tells apart versions that have one label
+    experiment: str  # the hash of its experiment's identity, which tells apart searches with the same label
 
 
 class Results:
@@ -49,7 +51,7 @@ class Results:
         self.output = output
         self.sweep = sweep
         self.selection = Selection(only)
-        # Check the lock before and after the replay, so that a sweep that starts or ends meanwhile is not
+        # Check the lock both before and after reading the journal, so that a sweep that starts or ends meanwhile is not
         # taken for dead.
         live = lock.live_holder(output)
         self.sweep_history = history or journal.replay(output)
@@ -137,12 +139,14 @@ class Results:
             yield {"attempt": attempt, "time": point.pop(TIME), "metrics": point}
 
     def metrics_of(self, id: str, curves: Iterable[str]) -> RunMetrics:
-        """Reads a run's files, for the curves of these metrics."""
+        """Returns a run's metrics from its files, keeping every value of the metrics named in `curves`."""
         return self._reader.files(self.by_id[id]).metrics(set(curves))
 
     def shown_metrics(self, record: Record) -> dict[str, Any]:
-        """Returns the metrics to show for a run: the value by which it ranks, and the others from that same step or
-        epoch.
+        """Returns the metrics to show for a run, with the objective set to the value by which it ranks.
+
+        Under `at: best`, the other metrics come from the step or epoch of that value. Otherwise they have their last
+        values.
         """
         if not self.objective or record.objective is None:
             return record.metrics
@@ -153,7 +157,10 @@ class Results:
         return shown | {self.objective.metric: record.objective}
 
     def ranks(self, records: Iterable[Record]) -> dict[str, int | None]:
-        """Returns each record's rank among these by its id, the best first."""
+        """Returns the rank of each of these records among them, keyed by run id, with the best first.
+
+        A run that is not ranked has None.
+        """
         ids = {record.id for record in records}
         return {run.plan.id: rank for run, rank in self.ranking.of_runs(self.in_file_order(ids))}
 
@@ -167,7 +174,10 @@ class Results:
         return [self.runs[at] for at in sorted(map(self._positions.__getitem__, ids))]
 
     def shown_params(self, id: str) -> Params:
-        """Returns the params that tell a run from its experiment's other runs, including its parent's."""
+        """Returns the params that distinguish a run from the other runs of its experiment.
+
+        They include the params that distinguish its parent, and its `version` if the experiment has several.
+        """
         plan = self.by_id[id].plan
         return self._shown_versions(plan) | plan.parent_params | only(plan.params, self._swept[plan.name])
 
@@ -206,8 +216,9 @@ class Results:
         return label(plan.name, plan.parent_params | only(proposed.params, in_grid))
 
     def search_of(self, record: Record) -> SearchName | None:
-        """Returns a key for the search that proposed a run, which differs from that of any earlier search of the same
-        name.
+        """Returns the name of the search that proposed a run, or None if no search did.
+
+        It differs from the name of any earlier search with the same label.
         """
         if not (text := self.search_label(record.id)):
             return None
@@ -218,7 +229,10 @@ class Results:
         return SearchName(text if record.id in self._in_file else f"{text} (no longer in the file)", experiment)
 
     def _shown_versions(self, plan: RunPlanned) -> Params:
-        """Returns the `version` of a run and of its ancestors, for each whose experiment has several."""
+        """Returns the `version` of a run and of each of its ancestors, as params to show.
+
+        A version is left out if it is the only one that its experiment has.
+        """
         shown: Params = {}
         ancestor = self.by_id.get(plan.id) if self._versioned else None
         prefix = ""
@@ -247,7 +261,10 @@ class Results:
         return None
 
     def _end_of(self, run: RunHistory, attempt: AttemptHistory) -> AttemptConcluded:
-        """Returns an attempt's ending, or for one that has not ended, a stand-in with its state now."""
+        """Returns an attempt's `AttemptConcluded` entry, or makes a stand-in if the journal has none.
+
+        The stand-in's status is `running`, `cancelled` or `interrupted`.
+        """
         if attempt.end:
             return attempt.end
         cut_short: Status = "cancelled" if attempt.cancel_requested else "interrupted"
@@ -293,8 +310,8 @@ class Results:
 def _latest_of_each_kind(ends: list[AttemptConcluded], discarded: int) -> Iterator[AttemptWarning]:
     """Yields the warnings of each kind from the last attempt that gave that kind.
 
-    The first `discarded` attempts do not count, because another run's file was read. Only their `shared_file` warning,
-    which says so, is kept.
+    The first `discarded` attempts do not count, because the last of them read another run's file. Of their warnings,
+    only `shared_file`, which explains this, is kept.
     """
     by_kind: dict[str, list[AttemptWarning]] = {}
     for at, end in enumerate(ends):

@@ -34,7 +34,7 @@ class Agenda:
         selection: Selection | None = None,
         running: RunningCurves | None = None,
     ) -> None:
-        """Works out the runs that exist and are owed. It changes neither `sweep` nor `history`."""
+        """Works out which runs exist, and which are still to be made. It changes neither `sweep` nor `history`."""
         self.sweep = sweep
         self.selection = selection or Selection()
         self._history = history
@@ -70,7 +70,7 @@ class Agenda:
         return sorted(self.runs.values(), key=lambda run: self.order[run.id])
 
     def is_picked(self, run: Run) -> bool:
-        """Returns whether `--only` selects it."""
+        """Returns whether `--only` selects this run. Without `--only`, every run is selected."""
         if not self.selection.globs:
             return True
         progress = self.search_of.get(run.id)
@@ -103,7 +103,10 @@ class Agenda:
         return any(self.is_picked(run) and not self.has_ended(run) for run in self.runs.values())
 
     def owes_runs(self, identities: Container[str] | None = None) -> bool:
-        """Returns whether a search, race or stage will make more runs, of these experiments or of any."""
+        """Returns whether a search, race or stage may still add runs.
+
+        If `identities` is given, only the experiments with those identity hashes count.
+        """
         experiments = [progress.search.experiment for progress in self.searches.values() if progress.left]
         experiments += (stage.experiment for stage in self.waiting_stages())
         experiments += (entrant.runs[0].experiment for race in self.open_races() for entrant in race.entrants)
@@ -163,22 +166,23 @@ class Agenda:
         self.update_search(progress)
 
     def add_seeds(self, entrant: Entrant, count: int) -> None:
-        """Adds runs to a setting in a race, so that it has `count` seeds."""
+        """Adds runs to a setting in a race, so that it has `count` seeds, and queues the journal entry."""
         self.news.append(SeedsRaised(first=entrant.runs[0].id, count=count))
         self._add_more_seeds(entrant.last_usual, list(map(entrant.run_with, range(len(entrant.runs), count))))
 
     def open_races(self) -> list[Race]:
-        """Returns the `seeds: {min, max}` races that have all their settings, and have not ended."""
+        """Returns the races that have not ended, and to which no search or stage will add a setting."""
         return [race for race in self.races.all.values() if not race.is_over and self._has_all_settings(race.name)]
 
     def mark_as_used_up(self, progress: SearchProgress) -> None:
+        """Ends a search whose sampler can find no untried setting."""
         progress.untried = 0
         self.update_search(progress)
 
     def advance(self) -> list[News]:
-        """Returns the new runs, journal entries and notices that are due since the last call.
+        """Updates searches, stages and races for the runs that have changed, and returns what follows.
 
-        The caller applies the entries.
+        That is the new runs, journal entries and notices since `advance` last returned. The caller applies the entries.
         """
         changed = self._changed
         self._changed = {}
@@ -268,6 +272,10 @@ class Agenda:
             self.update_search(progress)
 
     def _add_setting(self, progress: SearchProgress, setting: Params, number: int) -> None:
+        """Puts the runs of one of a search's settings on the agenda, one for each seed.
+
+        `number` is the proposal's place in the journal's order, by which the runs are listed.
+        """
         runs = search_settings.runs_of(progress.search, setting)
         if runs:
             progress.settings.append((setting, runs))

@@ -49,6 +49,7 @@ _ENOUGH_DIGITS = 6
 
 
 def rank_of(point: Point) -> int | None:
+    """Returns the rank of the distributed process that logged a point, or None if the point has none."""
     rank = point.get(RANK)
     return rank if type(rank) is int else None
 
@@ -65,7 +66,8 @@ class AttemptMetrics:
         self.notes: list[str] = []
         self._curves = curves
         self._params = params
-        self._streams: dict[tuple[str, int | None], _Stream] = {}  # by source and rank
+        # Keyed by way of logging, such as W&B, and by the rank of the distributed process.
+        self._streams: dict[tuple[str, int | None], _Stream] = {}
         self._series: dict[Origin, Series] = {}
         self._rows = 0
         self._ranks = 1
@@ -93,7 +95,11 @@ class AttemptMetrics:
                 tally.series.add(value, Place(row, stream.position, stream.laps, counters, rank, printers))
 
     def series_of(self, name: str) -> list[Series]:
-        """Returns a metric's curve, followed by any final values from preferred sources, such as a returned one."""
+        """Returns the series that is a metric's curve, followed by any series of final results.
+
+        A final result, such as a value that the function returned, comes from a way of logging that is preferred to the
+        curve's. The list is empty if no values of the metric were kept.
+        """
         tags: dict[str, list[str]] = {}
         for origin in self._series:
             tags.setdefault(origin.source, []).append(origin.tag)
@@ -105,14 +111,15 @@ class AttemptMetrics:
         return [self._series[owner], *filter(None, finals)]
 
     def origin_of(self, series: Series) -> Origin:
-        """Returns the source and the logged name that a series of values came from."""
+        """Returns where a series came from: the way of logging, such as W&B, and the name used there."""
         return next(origin for origin, known in self._series.items() if known is series)
 
     def origins(self) -> dict[str, list[Origin]]:
-        """Returns, for each metric, the sources whose values are used, the preferred first.
+        """Returns, for each metric, the origins whose values are used, the preferred first.
 
-        The first gives the metric's last value, and the last gives its curve. They differ when, for example, a function
-        returns a metric that it also logs each epoch.
+        An origin is a way of logging, such as W&B, with the name used there. The first origin gives the metric's last
+        value, and the last origin gives its curve; they differ if, say, a function returns a metric that it also logs
+        each epoch.
         """
         found = {}
         for name, origins in self._all_origins().items():
@@ -121,9 +128,10 @@ class AttemptMetrics:
         return found
 
     def counted_points(self, points: Iterable[Point]) -> Iterator[Point]:
-        """Yields the points with each metric under its final name, and only from the sources that `origins` selects.
+        """Yields the points with duplicates removed, and each metric under the name that results show.
 
-        Of isorun's own keys, only `TIME` stays.
+        A metric that was logged in several ways is kept only from those that `origins` selects. Of isorun's own keys,
+        only `TIME` stays.
         """
         names_of = {origin: name for name, origins in self.origins().items() for origin in origins}
         previous: Point = {}
@@ -133,11 +141,13 @@ class AttemptMetrics:
             for tag, value in point.items():
                 if name := names_of.get(Origin(source, tag)):
                     values[name] = value
-                # Keep counters from any source, and metrics that have no tally because `MAX_NAMES` was reached.
+                # Keep counters however they were logged. Also keep metrics that are not tracked because the limit of
+                # `MAX_NAMES` metrics was reached.
                 elif tag in COUNTERS or (tag not in NOT_METRICS and not self._has_tally(source, tag)):
                     values[tag] = value
             has_lost_its_metrics = values.keys() <= {*COUNTERS} and point.keys() - NOT_METRICS - {*COUNTERS}
-            is_copy = values == previous and bool(counters_in(values))  # as when each rank prints it
+            # As when each distributed process prints the same line.
+            is_copy = values == previous and bool(counters_in(values))
             if values and not has_lost_its_metrics and not is_copy:
                 previous = values
                 yield values | {TIME: point.get(TIME)}
@@ -147,6 +157,7 @@ class AttemptMetrics:
         return {name for name, origins in self.origins().items() if self._tally(origins[-1]).varies}
 
     def names_from(self, source: str) -> set[str]:
+        """Returns the names of the metrics that came from one way of logging, such as W&B."""
         return {
             tag for (its_source, _), stream in self._streams.items() if its_source == source for tag in stream.tallies
         }
@@ -164,24 +175,33 @@ class AttemptMetrics:
         return {name for stream in self._streams.values() for name in stream.cyclic}
 
     def first_position(self) -> Position:
-        """Returns the first value of each counter, from the best source that has it."""
+        """Returns the first value of each counter, such as `epoch` and `step`.
+
+        If a counter was logged in several ways, the one that `names.precedence` prefers is used.
+        """
         first: Position = {}
         for stream in reversed(self._streams_in_order()):
             first |= stream.first_position
         return first
 
     def rounds(self, counter: str) -> "array[float]":
-        """Returns each value that `fold` or `epoch` has taken, from the best source that has it."""
+        """Returns the values that the counter `fold` or `epoch` has taken, in order.
+
+        If it was logged in several ways, the one that `names.precedence` prefers is used.
+        """
         found = (stream.rounds[counter] for stream in self._streams_in_order() if counter in stream.rounds)
         return next(found, array("d"))
 
     def latest(self, most: int) -> dict[str, Any]:
-        """Returns the last values of the first few metrics."""
+        """Returns the latest value of each metric, for at most `most` metrics."""
         first_few = itertools.islice(self._all_origins(most).items(), most)
         return {name: self._tally(origins[0]).last for name, origins in first_few}
 
     def trend(self, name: str, most: int) -> list[float]:
-        """Returns a few finite values from along a metric's curve, with its last."""
+        """Returns up to `most` evenly spaced values of a metric's curve, from its first to its last.
+
+        Values that are not finite are left out.
+        """
         series = next(iter(self.series_of(name)), Series())
         places = sorted({round(step * (len(series) - 1) / (most - 1)) for step in range(most)}) if series else []
         return [series.values[at] for at in places if series.is_number(at) and math.isfinite(series.values[at])]
@@ -206,11 +226,16 @@ class AttemptMetrics:
         return summary
 
     def _all_origins(self, most_per_source: int | None = None) -> dict[str, list[Origin]]:
+        """Returns, for each metric, the ways in which it was logged, the preferred first.
+
+        `most_per_source` limits how many metrics are taken from each way of logging in each process.
+        """
         tags: dict[str, dict[str, None]] = {}
         for (source, _), stream in self._streams.items():
             tags.setdefault(source, {}).update(dict.fromkeys(itertools.islice(stream.tallies, most_per_source)))
         origins = names.origins_by_name(tags, self._curves)
-        # Ignore a tracker whose metrics all come from a preferred source, including its own step counter.
+        # Ignore the counters, such as `step`, of a tracker such as W&B if all its other metrics are taken from a
+        # preferred way of logging.
         useful = {names.OWN, names.RETURNED, FROM_LOG}
         useful.update(found[0].source for name, found in origins.items() if name not in COUNTERS)
         for name in origins.keys() & COUNTERS:
@@ -222,7 +247,10 @@ class AttemptMetrics:
         return any(its_source == source and tag in stream.tallies for (its_source, _), stream in self._streams.items())
 
     def _tally(self, origin: Origin) -> "_Tally":
-        """Returns one metric's tally. If several ranks logged it, this is the tally of the lowest rank."""
+        """Returns the running statistics of one metric: its count and its last, lowest and highest value.
+
+        If several distributed processes logged it, those of the lowest rank are returned.
+        """
         ranks = [
             rank
             for (source, rank), stream in self._streams.items()
@@ -235,7 +263,10 @@ class AttemptMetrics:
         return [self._streams[key] for key in keys]
 
     def _new_tally(self, stream: "_Stream", source: str, tag: str) -> "_Tally | None":
-        """Starts the totals for a new metric. Returns None past the limit on the number of metrics."""
+        """Creates and returns the running statistics for a metric that is new to `stream`.
+
+        Returns None once the stream has `MAX_NAMES` metrics, unless this one is a counter or its whole curve is wanted.
+        """
         is_curve = any(names.may_be_called(name, source, tag) for name in self._curves)
         if len(stream.tallies) >= MAX_NAMES and not is_curve and tag not in COUNTERS:
             return None
@@ -247,9 +278,10 @@ class AttemptMetrics:
 
 
 class _Stream:
-    """The metrics and counters from one source and one rank of a distributed training.
+    """The metrics and counters that one process logged in one way, such as through W&B.
 
-    A stream's points arrive in the order logged, but those of different streams can arrive in any order.
+    Each rank of a distributed training has its own stream. A stream's points arrive in the order logged, but those of
+    different streams can arrive in any order.
     """
 
     def __init__(self) -> None:
@@ -275,7 +307,10 @@ class _Stream:
 
 
 class _Tally:
-    """What is kept of every metric, however many values it has."""
+    """The running statistics of one metric: its count and its last, lowest and highest value.
+
+    Every value is also kept, in `series`, if the metric's whole curve is wanted.
+    """
 
     __slots__ = ("_highest", "_lowest", "count", "fingerprint", "high", "last", "low", "series", "varies")
 
@@ -294,7 +329,8 @@ class _Tally:
         """Takes a metric's next value, and updates its last, lowest and highest."""
         self.varies = self.varies or (self.last is not None and value != self.last)
         self.last = value
-        if is_overwritten:  # a progress bar drew over this value; it is a running mean, so it must not become the best
+        if is_overwritten:
+            # Skip a value that a progress bar drew over: it is a running mean, so it must not become the best.
             return
         self.count += 1
         if (amount := number(value)) is None:
@@ -310,7 +346,10 @@ class _Tally:
 
 
 class _Fingerprint:
-    """A hash of one metric's values, and whether another training could give the same ones by chance."""
+    """A hash of one metric's values, used to detect runs that logged identical results.
+
+    `is_distinctive` is set once another training is unlikely to give the same values by chance.
+    """
 
     def __init__(self, *, is_coarse: bool) -> None:
         self.hash = 0

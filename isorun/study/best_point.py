@@ -38,7 +38,10 @@ class BestPoint(NamedTuple):
 
 
 class _Sightings:
-    """Where one metric has been seen, in relation to the objective's reports."""
+    """Records where one metric was logged, in relation to the objective's reports.
+
+    A gap is what was logged between two reports: gap 0 comes before the first report, and gap n after the nth.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -51,7 +54,7 @@ class _Sightings:
         self.varies_in_a_gap = False
         self.last_value = _MISSING
         self.before = _MISSING  # its last value in the gap before the best report
-        self.after = _MISSING  # its first in the gap after it
+        self.after = _MISSING  # its first value in the gap after the best report
         # The first and the highest value of each counter with which it appeared.
         self.first: Position = {}
         self.furthest: Position = {}
@@ -61,10 +64,10 @@ class _Sightings:
 def find_best_point(
     read: Callable[[], Iterable[Point]], attempt: AttemptMetrics, best: Value, *, ran_to_end: bool
 ) -> BestPoint:
-    """Returns the values of all metrics at the objective's best point.
+    """Returns the values that all metrics had at the epoch or step where the objective was best.
 
-    `read` gives the points that `attempt` was made from. Unless the attempt `ran_to_end`, it could have stopped before
-    logging all that follows its last report.
+    `read` yields the points from which `attempt` was built. If `ran_to_end` is False, the attempt was cut short, so
+    metrics that follow its last report may be missing.
     """
     series = best.piece.series
     source = attempt.origin_of(series).source
@@ -106,7 +109,8 @@ class _Finder:
         for row, point in enumerate(points):
             source = names.source_of(point)
             if source == self._objective.source and self._objective.tag in point and point.keys() <= self._keys_of_best:
-                continue  # this is another report, and holds no metric that is still to be found
+                # This point is another value of the objective, and holds only metrics that the best point already has.
+                continue
             counters = counters_in(point)
             stream = source, rank_of(point)
             if len(point.keys() - NOT_METRICS) == len(counters):
@@ -186,18 +190,23 @@ class _Finder:
         reports = self._series.count
         everywhere = (seen for seen in self._seen.values() if self._is_in_every_inner_gap(seen))
         if any((seen.first_gap, seen.last_gap) == (1, reports - 1) for seen in everywhere):
-            return False  # the first report came before any training, which explains why it has no counter
+            # The first report was an evaluation before training, which explains why no counter precedes it.
+            return False
         lacking = {*COUNTERS} - self._keys_of_best
         counters = (seen for origin, seen in self._seen.items() if origin.tag in lacking)
         return any(self._follows_each_report(seen) and not seen.varies_in_a_gap for seen in counters)
 
     def _can_match_by_counters(self, seen: _Sightings) -> bool:
-        """Returns whether the counters that a metric shares with the objective pick out just the best report."""
+        """Returns whether a metric can be matched to the objective's best report by counters such as `step`.
+
+        They must share a counter that counts the same thing for both, and that tells the best report from its
+        neighbours.
+        """
         shared = seen.furthest.keys() & self._position.keys()
         if not shared or shared & self._series.cyclic:
             return False
-        # Two counters named `step` can count different things, such as batches and epochs. Assume so if one ends over
-        # twice as high as the other.
+        # Do not match by a counter such as `step` if it ends over twice as high for one metric as for the other. It
+        # probably counts different things, such as batches and epochs.
         last = self._series.position(len(self._series) - 1)
         for name in shared.difference(OUTER_COUNTERS):
             low, high = sorted([seen.furthest[name], last.get(name, 0)])
@@ -208,35 +217,41 @@ class _Finder:
         return all(any(position.get(name) != self._position[name] for name in shared) for position in positions)
 
     def _has_counter_off_by_one(self, seen: _Sightings) -> bool:
-        """Returns whether a counter begins and ends one away from the objective's, as when `epoch + 1` is printed."""
+        """Returns whether a metric's counter is offset by one from the objective's, at both start and end.
+
+        That happens when a script prints `epoch + 1` with one of them and logs `epoch` with the other.
+        """
         first, last = self._series.position(0), self._series.position(len(self._series) - 1)
         shared = seen.first.keys() & first.keys()
         shifts = ((seen.first[name] - first[name], seen.furthest[name] - last[name]) for name in shared)
         return any(shift in ((1, 1), (-1, -1)) for shift in shifts)
 
     def _by_order(self, seen: _Sightings) -> Any:
-        """Returns the value next to the best report, for a metric that is logged before every report or after every
-        one.
+        """Returns a metric's value at the best report, judged only by the order of logging, or `_MISSING`.
+
+        That is the value just after the best report if the metric follows every report, or just before it if the metric
+        precedes every report.
         """
         reports = self._series.count
         follows_all_but_first = (seen.first_gap, seen.last_gap, seen.inner_gaps) == (2, reports, reports - 2)
         # `follows_all_but_first` allows for an evaluation before training, whose report this metric does not follow.
         if self._follows_each_report(seen) or follows_all_but_first:
-            # If the attempt was cut short, its last value could belong to an unfinished epoch. Then the metric really
-            # comes before each report, so `after` would be wrong.
+            # Give no value if the attempt was cut short. The metric's last value could belong to an unfinished epoch,
+            # in which case it really precedes each report, and `after` would be wrong.
             return seen.after if self._ran_to_end else _MISSING
         if (seen.first_gap, seen.last_gap) == (0, reports) and not seen.varies_in_a_gap:
-            # The metric has one value more than the objective, and it is not known which is the extra one.
+            # Give no value: the metric has one value more than the objective, and it is not known which is the extra
+            # one.
             return _MISSING
         if self._could_follow_each_new_best(seen):
             return _MISSING
         return seen.before if self._is_in_every_inner_gap(seen) else _MISSING
 
     def _could_follow_each_new_best(self, seen: _Sightings) -> bool:
-        """Returns whether a metric might be logged only after a report that is the best so far, as a test score is.
+        """Returns whether a metric might be logged only after each new best report, as a test score often is.
 
-        If every report but the last was a new best, that looks just like a metric which is logged before each report
-        but the first. The two readings give values one epoch apart.
+        If every report but the last was a new best, such a metric looks just like one that is logged before each report
+        but the first. The two explanations give values one epoch apart, so neither is used.
         """
         reports = self._series.count
         if (seen.first_gap, seen.last_gap) != (1, reports - 1) or seen.varies_in_a_gap:
@@ -247,9 +262,11 @@ class _Finder:
         return values in (sorted(values), sorted(values, reverse=True))
 
     def _is_in_every_inner_gap(self, seen: _Sightings) -> bool:
+        """Returns whether a metric was logged between every two consecutive reports of the objective."""
         return seen.inner_gaps == self._series.count - 1
 
     def _follows_each_report(self, seen: _Sightings) -> bool:
+        """Returns whether a metric was logged after every report of the objective, and never before the first."""
         return self._is_in_every_inner_gap(seen) and seen.first_gap == 1 and seen.last_gap == self._series.count
 
     def _belongs_to_other_positions(self, name: str, seen: _Sightings) -> bool:

@@ -22,7 +22,8 @@ class BestRun:
         self._history = history
         self._standings = standings
         self._order = order
-        # The ids of the runs that could be the best, by experiment name. In a sweep without stages, all are under "".
+        # The ids of the runs that could be the best, by experiment name. In a sweep without stages, all runs share the
+        # key "".
         self._contenders: dict[str, set[str]] = defaultdict(set)
         self._tables = [""]
         if sweep.stages:

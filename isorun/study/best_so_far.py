@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 
 class BestSoFar:
-    """The best finite value of the objective after each report, in bounded space."""
+    """The best finite value of the objective after each report.
+
+    It stores only the improvements, and merges those that are close together, so that its memory use stays small.
+    """
 
     def __init__(self, sign: int, improvements: Sequence[tuple[int, float]] = (), count: int = 0) -> None:
         self.sign = sign

@@ -31,8 +31,8 @@ class Choice(NamedTuple):
     def notices(self) -> Iterator[ParentsChosen]:
         """Yields a notice for each stage, with the settings that its `top` takes.
 
-        It also names those left out although they tie with the last one taken, or have a better mean but a failed or
-        diverged seed.
+        The notice also names two kinds of setting that were not taken: those that tie with the last one taken, and
+        those that have a better mean but a failed or diverged seed.
         """
         for name, top in dict.fromkeys((stage.experiment.name, stage.after.top or 0) for stage in self.stages):
             taken = self.rows[:top]
@@ -63,11 +63,15 @@ class Choice(NamedTuple):
         return news
 
     def _is_passed_over(self, row: RankedSetting, other: RankedSetting) -> bool:
+        """Returns whether `row` ranks below `other` despite a better mean, due to a failed or diverged seed."""
         assert row.mean is not None and other.mean is not None
         return row.rank != other.rank and not row.has_missed and self.sign * row.mean < self.sign * other.mean
 
     def _superseded(self, history: SweepHistory, before: list[list[str]]) -> list[str]:
-        """Returns the runs that have been started for a parent which is no longer taken, and their descendants."""
+        """Returns the ids of the started runs whose parent `top` no longer chooses, and of their descendants.
+
+        `before` is the previous choice, in the form of `best`.
+        """
         dropped = set()
         for stage in self.stages:
             parents = set(parents_in(before, stage)) - set(parents_in(self.best, stage))

@@ -31,7 +31,7 @@ def needed_for_work(agenda: Agenda, history: SweepHistory) -> set[str]:
 
 
 def awaited_names(agenda: Agenda) -> set[str]:
-    """Returns the names of the experiments from which a stage has yet to take its parents."""
+    """Returns the names of the unfinished experiments that a stage follows, and may yet take parents from."""
     return {stage.after.name for stage in agenda.sweep.stages if agenda.stages.waits(stage)}
 
 

@@ -31,8 +31,8 @@ def changed_files(history: SweepHistory, first: AttemptHistory, second: AttemptH
 def differing_files(history: SweepHistory, ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
     """Returns the files that are in both mappings of path to hash, but with different hashes.
 
-    A file that only one side has is skipped: adding or removing it also changes the file that uses it. So are files
-    that runs wrote, and those in `ignore_changes`.
+    A file that only one side has is skipped, since adding or removing it also changes the file that uses it. Files that
+    runs wrote, and those in `ignore_changes`, are skipped too.
     """
     if ours is theirs:
         return []
@@ -41,7 +41,10 @@ def differing_files(history: SweepHistory, ours: Mapping[str, str], theirs: Mapp
 
 
 def changed_packages(history: SweepHistory, ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
-    """Returns each package that both have, but in other versions, as in `torch (2.4.0 to 2.5.1)`."""
+    """Describes each package whose version differs between two mappings, as in `torch (2.4.0 to 2.5.1)`.
+
+    A package that only one side has, or that `ignore_changes` covers, is skipped.
+    """
     if ours is theirs:
         return []
     ignored = list(map(package_name, history.ignored_changes))
@@ -108,9 +111,10 @@ def _is_ignored(history: SweepHistory, path: str) -> bool:
 
 
 def edited_since_call(history: SweepHistory, paths: list[str]) -> list[AttemptWarning]:
-    """Returns a warning if a run of `isorun run` has read one of these files, which were edited since its call.
+    """Returns a warning that a run read a file which was edited after its `isorun run` command.
 
-    The run got the edited file because that may be data, which a step of the run itself could have written.
+    `paths` are the edited files that it read; there is no warning if `ignore_changes` covers them all. The run was
+    given the edited version because the file may be data that the run itself wrote.
     """
     edited = [path for path in paths if not _is_ignored(history, path)]
     if not edited:

@@ -17,10 +17,11 @@ from isorun.study.series import Series, compare
 class Value(NamedTuple):
     """One value on a curve, with the number of its report and where it is stored."""
 
-    report: int  # numbered from 1. Several ranks may give several values for one report
+    # The number of its report, from 1. In distributed training, several processes may each give a value for one report.
+    report: int
     value: float
     piece: Piece
-    at: int  # the value's index in the piece's series
+    at: int  # the value's index in `piece.series`
 
 
 class Curve:
@@ -46,7 +47,7 @@ class Curve:
         """Yields the curve's values in order, skipping the first `skipped`.
 
         Values from attempts that ran older code are left out, since a bug that has since been fixed could have caused
-        them. The later values keep their report numbers.
+        them. Leaving them out does not renumber the later reports.
         """
         reports = 0
         for piece in self.pieces:
@@ -60,17 +61,22 @@ class Curve:
             reports += piece.reports
 
     def final_values(self) -> Iterator[Value]:
-        """Yields the values that count but are no part of the curve, such as one that a function returned."""
+        """Yields final results, such as a returned value, which can rank the run but are not on the curve."""
         for piece in self.finals:
             if self._files[piece.attempt].ran_final_code and piece.series.is_number(piece.stop - 1):
                 yield Value(self.count, piece.series.values[piece.stop - 1], piece, piece.stop - 1)
 
     def _add_attempt(self, number: int, found: list[Series]) -> None:
+        """Appends an attempt's values to the curve, dropping the earlier values that it trains again.
+
+        `found` is what `AttemptMetrics.series_of` returns: the attempt's curve, then any final results.
+        """
         attempt = self._attempts[number]
         series = found[0] if found else Series()
         finals = [Piece(number, final, 0, len(final)) for final in found]
         if self.pieces and (not series or attempt.origin_of(series).source == RETURNED):
-            self.finals = finals  # it resumed after the last report, and only tested or returned a result
+            # This attempt resumed after the curve's last report, and only ran a test or returned a result.
+            self.finals = finals
             return
         start = 0
         overlap = None
@@ -92,8 +98,8 @@ class Curve:
     def _starts_over(self, number: int, overlap: Overlap | None) -> bool:
         """Returns whether an attempt trained from the beginning, rather than from a checkpoint.
 
-        It did not if a Trainer said that it resumed. Otherwise its first counters and values are compared with those of
-        the earlier attempts.
+        The answer is no if a Lightning or transformers Trainer said that it resumed. Otherwise the attempt's first
+        counters and values are compared with those of the earlier attempts.
         """
         attempt = self._attempts[number]
         first = next((earlier for earlier in self._attempts[self.first_attempt : number] if earlier.has_values), None)
@@ -127,10 +133,10 @@ class Curve:
 
 
 def _stop_by_other_source(piece: Piece, earlier: AttemptMetrics, later: AttemptMetrics) -> int | None:
-    """Returns the index in `piece` from which a resumed attempt trains again, or None if unknown.
+    """Returns the index of the first value in `piece` that a resumed attempt replaces, or None if unknown.
 
-    This is for a metric logged without an epoch or fold, when another source, such as W&B, did log one. It works only
-    if the metric has one report for each epoch or fold.
+    This is for a metric logged without an epoch or fold, when another logger, such as W&B, did record the epoch or
+    fold. It works only if the metric has one report for each epoch or fold.
     """
     for counter in OUTER_COUNTERS:
         rounds = earlier.rounds(counter)

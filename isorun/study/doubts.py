@@ -36,11 +36,11 @@ def about_curve(run: RunHistory, outcome: Outcome, objective: Objective | None) 
 
 
 def about_batch(run: RunHistory) -> list[AttemptWarning]:
-    """Returns the warnings for a batch that OOM recovery has split or changed."""
+    """Returns a run's warnings that out-of-memory recovery has split its batch or changed the batch size."""
     warnings = list(run.attempts[-1].start.warnings) if run.attempts else []
     for count, attempt in enumerate(run.attempts[run.discarded : -1], run.discarded + 1):
-        # An earlier attempt that may have trained could have left a checkpoint, so its changed batch affects the final
-        # model too.
+        # Keep the `batch_changed` warning of an earlier attempt that may have trained. That attempt could have left a
+        # checkpoint, so its batch size affects the final model too.
         if attempt.metrics.last or not attempt.end or attempt.end.verdict.status == "interrupted":
             for warning in attempt.start.warnings:
                 if warning.kind == "batch_changed" and all(known.kind != warning.kind for known in warnings):
@@ -73,7 +73,10 @@ def _requirement_missed(required: Requirement, value: float | None) -> AttemptWa
 
 
 def _restarted(run: RunHistory, outcome: Outcome, objective: Objective | None) -> AttemptWarning | None:
-    """Returns a warning if starting over cost the run a checkpoint or some of its objective's values."""
+    """Returns a warning if an attempt trained from the beginning and so lost earlier work, or else None.
+
+    Work was lost if the run had a checkpoint, or had already logged the objective.
+    """
     first = outcome.curve.first_attempt
     lost = [run.attempts[at] for at in range(run.discarded, first) if at not in outcome.curve.other_code]
     if not lost:
@@ -86,7 +89,11 @@ def _restarted(run: RunHistory, outcome: Outcome, objective: Objective | None) -
 
 
 def _cure_for_restart(checkpoint: Checkpoint | None, before: Checkpoint | None) -> str:
-    """Returns what to do so that a run resumes, and does not start over."""
+    """Returns advice on how to make a run resume instead of starting over.
+
+    `checkpoint` is the newest checkpoint at the start of the attempt that started over, and `before` is the same for
+    the previous attempt.
+    """
     if not checkpoint and before and before.is_passed:
         return f"{before.path} could not be loaded, so keep more than one checkpoint"
     if not checkpoint:
@@ -97,7 +104,7 @@ def _cure_for_restart(checkpoint: Checkpoint | None, before: Checkpoint | None) 
 
 
 def _inexact_resume(attempts: Sequence[AttemptHistory], objective: Objective | None) -> Iterator[AttemptWarning]:
-    """Returns a warning if resuming has probably changed this run's result."""
+    """Yields a warning if resuming from a checkpoint has probably changed this run's result."""
     for at, attempt in enumerate(attempts):
         had_other_batch = any(earlier.start.changes != attempt.start.changes for earlier in attempts[:at])
         if "resumed_mid_epoch" in attempt.metrics.notes and had_other_batch:

@@ -10,12 +10,18 @@ from isorun.study.window import MovingMean
 
 
 class Leader(NamedTuple):
-    """The run that the `behind` rule compares a run with: the best of the other settings in its group."""
+    """The run with which the `behind` rule compares another run: the best run of any rival setting.
+
+    Rivals are the runs of one experiment or, if it has searches, of one search.
+    """
 
     id: str
     curve: BestSoFar
-    score: float  # the value by which it ranks. Under `at: last` or `mean` that is worse than its best value
-    full_length: int = 0  # the most reports that any finished run of its group has made
+    # The value by which it ranks, signed so that lower is better. Under `at: last` or `mean` it can be worse than the
+    # curve's best.
+    score: float
+    # The length of a full training: the most reports of any finished rival run that was not stopped early.
+    full_length: int = 0
 
 
 class ReportFollower:
@@ -27,7 +33,8 @@ class ReportFollower:
         self.inherited = inherited
         self._rules = rules
         self._window = MovingMean(window)
-        # For `patience`: the score to beat, and the number of the report that last did.
+        # For `patience`: the score that a report must beat to count as an improvement, and the number of the last
+        # report that did.
         self._to_beat, self._improved_at = math.inf, 0
         self._overdue: EarlyStop | None = None
 
@@ -53,8 +60,8 @@ class ReportFollower:
             return None
         if report > self.inherited:
             return self._overdue or self._apply_rules(rules, value, leader)
-        # This report is from an earlier attempt. If a rule would stop the run here, wait for the next new report, since
-        # the run may have resumed from before this point.
+        # This report is from an earlier attempt. If a rule would stop the run here, put off the stop until the next new
+        # report, since the run may have resumed from a checkpoint older than this report.
         self._overdue = self._overdue or self._apply_rules(rules, value, None)
         return None
 
@@ -62,7 +69,8 @@ class ReportFollower:
         curve = self.curve
         if curve.count <= rules.warmup:
             return None
-        # Some scripts report infinity until they first have a value.
+        # Infinity counts as divergence only after a finite value, since some scripts report infinity until they have a
+        # real one.
         if math.isnan(value) or (math.isinf(value) and curve.best is not None):
             return EarlyStop("diverged", curve.count, curve.best)
         if rules.patience and curve.count - self._improved_at >= rules.patience:

@@ -23,6 +23,7 @@ class Sample(NamedTuple):
 
     @property
     def lacks_a_seed(self) -> bool:
+        """Returns whether one of the setting's seeds failed, diverged or gave no value of the objective."""
         return self.tier % 2 == 1
 
     @property
@@ -57,15 +58,15 @@ class Evidence:
         )
 
     def _is_replay(self, run: RunHistory) -> bool:
-        """Returns whether a run exactly repeats one of those for which `top` chose its setting.
+        """Returns whether a stage's run exactly repeats one of the runs that made `top` choose its setting.
 
         Such a run has the same luck as the original, so it is not new evidence.
         """
         selected = runs_repeated_by(run, self._history)
         if "seed" in run.plan.params and any(other.plan.params == run.plan.params for other in selected):
             return True
-        # The original run may have used the script's default seed, and this run the same one. Then they logged
-        # identical values.
+        # Also count identical logged values as a repeat. The original run may have used the script's default seed, and
+        # this run may have been given that same seed.
         return bool(run.digest) and any(other.digest == run.digest for other in selected)
 
     def _seeds_of(self, runs: Sequence[RunHistory]) -> list[Hashable]:
@@ -92,8 +93,9 @@ class Evidence:
 
 
 def runs_repeated_by(run: RunHistory, history: SweepHistory) -> list[RunHistory]:
-    """Returns the earlier runs whose result made a stage's `top` choose this run's setting, if this run trains that
-    setting again.
+    """Returns the earlier runs whose results made a stage's `top` choose this run's setting.
+
+    The list is empty unless this run trains that same setting again, with its parent's params apart from the seed.
     """
     parent = history.runs.get(run.plan.parent or "")
     if not parent or without_seed(parent.plan.params) != without_seed(run.plan.params):

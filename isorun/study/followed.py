@@ -8,13 +8,14 @@ from isorun.study.search_progress import SearchProgress
 
 
 class Followed:
-    """The experiments of one name that stages name in `after`, and what is still unfinished in them.
+    """Tracks the unfinished work of an experiment that one or more stages follow with `after`.
 
-    `is_complete` is set once none of their results can change.
+    Experiments that share a name are tracked together. `is_complete` is set once none of their results can change.
     """
 
     def __init__(self, name: str, turn: int) -> None:
-        # Experiments are handled in the order of `turn`, so that each comes before the stages after it.
+        # `turn` is this experiment's place in the order of processing, which puts each experiment before the stages
+        # that follow it.
         self.name, self.turn = name, turn
         self.stages: list[Stage] = []
         self.runs: list[Run] = []
@@ -22,7 +23,8 @@ class Followed:
         self.searching: set[SearchProgress] = set()
         self.waits_for: set[str] = set()  # unfinished experiments whose runs may yet add runs to this one
         self.newly_ok: list[Run] = []
-        # The runs and searches that were made for an earlier choice of `top`. They wait until `top` has chosen again.
+        # Runs and searches of later stages, made for the parents that `top` chose earlier. They wait until this
+        # experiment is complete and `top` has chosen again.
         self.held: list[Run | SearchProgress] = []
         self.has_earlier_choice = False
         self.is_complete = False

@@ -17,7 +17,7 @@ _FINEST_STEP = 1e-4  # the finest grid that `_step_between` looks for, as a shar
 
 
 class Difference(NamedTuple):
-    """A setting's mean less the baseline's."""
+    """A setting's mean minus the baseline's mean, with the standard error of that difference."""
 
     mean: float
     error: float  # the standard error of the difference
@@ -44,8 +44,8 @@ def risk_of_each(settings: int, looks: int, *, is_baseline_picked: bool) -> floa
     """Returns the chance of error allowed to each comparison (a Bonferroni correction).
 
     That is `RISK` divided by the number of comparisons and by `looks`, the number of times that a race repeats them. If
-    the baseline was picked for its result, any setting could have been it, so every pair of settings counts as a
-    comparison.
+    the baseline was picked for having the best result, any setting could have become the baseline, so every pair of
+    settings counts as a comparison.
     """
     comparisons = settings * (settings - 1) // 2 if is_baseline_picked else settings - 1
     return RISK / max(1, comparisons) / looks
@@ -54,15 +54,16 @@ def risk_of_each(settings: int, looks: int, *, is_baseline_picked: bool) -> floa
 def difference_of(values: Values, baseline: Values) -> Difference | None:
     """Returns the difference of two settings' means, or None if either has fewer than two seeds.
 
-    If they share nearly all of the smaller one's seeds, the values are paired by seed. Otherwise the degrees of freedom
-    are those of the smaller sample, since Welch's estimate gives too narrow an interval with three to five seeds.
+    The values are paired by seed if nearly all the seeds of the smaller sample are in the other too. Otherwise the
+    degrees of freedom are those of the smaller sample, since Welch's estimate gives too narrow an interval with three
+    to five seeds.
     """
     fewer = min(len(values), len(baseline))
     if fewer < 2:
         return None
     shared = [seed for seed in values if seed in baseline]
-    # Values on a grid, such as accuracies on a small test set, can be equal by chance. So the variance is never taken
-    # to be less than the grid's step suggests.
+    # Put a floor under the variance. Values that come in fixed steps, such as accuracies on a small test set, can be
+    # equal by chance, so the floor comes from the size of that step.
     least_variance = _step_between([*values.values(), *baseline.values()]) ** 2 / 4
     if len(shared) >= max(2, fewer - 1 if fewer > 3 else fewer):
         gaps = [values[seed] - baseline[seed] for seed in shared]
@@ -97,7 +98,10 @@ def _variance(values: list[float]) -> float:
 
 
 def _step_between(values: list[float]) -> float:
-    """Returns the grid step that the values lie on, such as 0.01 for accuracies out of 100, or 0 if there is none."""
+    """Returns the largest step that divides all gaps between the values, or 0 if there is none.
+
+    For example, accuracies on 100 test examples come in steps of 0.01.
+    """
     distinct = sorted(set(values))
     finest = (distinct[-1] - distinct[0]) * _FINEST_STEP
     step = 0.0

@@ -12,7 +12,8 @@ from isorun.model.metrics import COUNTERS, FROM_LOG, FROM_TENSORBOARD, OVERWRITT
 
 OWN = "own"  # source: `isorun.log`, or a line that any program appends to the metrics file
 RETURNED = "returned"
-# A name that several sources give is taken from the first of these. Format 2 called every tracker "tracker".
+# The ways of logging a metric, the preferred first. A metric that is logged in several ways is taken from the earliest
+# in this list. Journal format 2 called every tracker "tracker".
 _SOURCES = (
     RETURNED,
     OWN,
@@ -53,7 +54,7 @@ def is_tensorboard(source: str) -> bool:
 
 
 def precedence(source: str) -> tuple[int, bool, int, bool, str]:
-    """Returns a key that sorts sources, the preferred first.
+    """Returns a key that sorts ways of logging, such as `isorun.log` and W&B, the preferred first.
 
     Among TensorBoard folders, training logs come before validation logs.
     """
@@ -64,10 +65,10 @@ def precedence(source: str) -> tuple[int, bool, int, bool, str]:
 
 
 def origins_by_name(tags_by_source: Mapping[str, Iterable[str]], wanted: Iterable[str] = ()) -> dict[str, list[Origin]]:
-    """Returns, for each metric's name, the sources that give it, the preferred first.
+    """Returns, for each metric's name, the ways in which it was logged, the preferred first.
 
-    If no metric has a `wanted` name, the one that W&B would show under that name is renamed to it. For example, a
-    Trainer's `eval_loss` becomes `eval/loss`.
+    If no metric has a name in `wanted`, the metric that W&B would show under that name is renamed to match. For
+    example, a Trainer's `eval_loss` becomes `eval/loss`.
     """
     origins: dict[str, list[Origin]] = {}
     taken_by_writers: set[str] = set()
@@ -96,22 +97,26 @@ def find_name(name: str, logged: Collection[str]) -> str | None:
 
 
 def may_be_called(name: str, source: str, tag: str) -> bool:
-    """Returns whether a source's tag may end up with this name, once all sources are known."""
+    """Returns whether a metric logged as `tag` through `source` could end up with the name `name`.
+
+    The final name depends on what else the run logs: a Trainer's `eval_loss` may become `eval/loss`.
+    """
     if source == "trainer":
         return tag in (name, _trainers_name(name))
     return tag == name or (is_tensorboard(source) and name.endswith(f"/{tag}"))
 
 
 def origin_of_curve(counts: Mapping[Origin, int]) -> Origin | None:
-    """Picks the source of a metric's curve, given how many values each source has, the preferred source first.
+    """Returns which way of logging supplies a metric's curve, or None if none has a value.
 
-    A returned value, or one that is logged a single time, is a final result and does not displace a whole curve.
+    `counts` gives the number of values from each, the preferred first. A returned value, or one that is logged a single
+    time, is a final result and does not displace a whole curve.
     """
     candidates = [origin for origin, count in counts.items() if count]
     if len(candidates) > 1:
         candidates = [origin for origin in candidates if origin.source != RETURNED]
-    # A metric that a source gives only once is a final result. But two sources that both log each epoch can briefly
-    # have 1 and 2 values, so decide that only once another source has 3.
+    # Treat a single value as a final result only once another way of logging has 3 values. Two loggers that both log
+    # each epoch can briefly have 1 and 2.
     if any(counts[origin] > 2 for origin in candidates):
         candidates = [origin for origin in candidates if counts[origin] > 1]
     return candidates[0] if candidates else None
@@ -126,6 +131,7 @@ def _trainers_name(name: str) -> str:
 
 
 def _logged_name_for_wandb_name(name: str, origins: Mapping[str, list[Origin]]) -> str | None:
+    """Returns the name under which the run logged the metric that W&B shows as `name`, or None."""
     if any(origin.source == "trainer" for origin in origins.get(_trainers_name(name), ())):
         return _trainers_name(name)
     # With `sync_tensorboard`, W&B shows the tag `loss` from the TensorBoard folder `train` as `train/loss`.

@@ -80,7 +80,8 @@ def _missed(
 ) -> Iterator[tuple[Requirement, float | None]]:
     """Yields each requirement in `require` that the run misses, with the run's value or None.
 
-    A metric that was never logged counts as a miss, unless the run did not finish or belongs to a stage.
+    A metric that was never logged counts as a miss, unless the run did not finish or belongs to a stage. Nor does a run
+    without a GPU miss a limit on `peak_gpu_bytes`.
     """
     values = totals_of(run) | last | ((curve.best or {}) if objective.at == "best" else {})
     for required in objective.require:

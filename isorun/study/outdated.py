@@ -50,7 +50,11 @@ def outdated_runs(sweep: Sweep, history: SweepHistory) -> Iterator[OutdatedRun]:
 
 
 def is_outdated(history: SweepHistory, run: RunHistory, patterns: dict[str, str], objective: Objective | None) -> bool:
-    """Returns whether the files of a run must be read again before the journal tells its outcome."""
+    """Returns whether the journal's summary of a run's metrics is out of date, or missing.
+
+    That happens after an edit of the objective or a pattern, for example, and the run's files must then be read again.
+    It is False while the run's last attempt has not ended.
+    """
     if not run.attempts or not run.attempts[-1].end:
         return False
     if patterns and any(needs_rereading(attempt, patterns) for attempt in run.attempts[run.discarded :]):

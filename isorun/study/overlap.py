@@ -16,7 +16,7 @@ _INNER_COUNTERS = {*COUNTERS} - {*OUTER_COUNTERS}
 
 
 class Piece(NamedTuple):
-    """The part of one attempt's series that is in the curve."""
+    """A slice, `start` to `stop`, of one attempt's values of a metric. A run's curve is a list of such slices."""
 
     attempt: int
     series: Series
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 
 def cut_at(pieces: list[Piece], stop: int) -> list[Piece]:
-    """Returns the pieces with the last one ending at this index of its series."""
+    """Returns the curve's slices with the last one cut to end at index `stop`, or dropped if left empty."""
     last = pieces[-1]
     return [*pieces[:-1], last._replace(stop=stop)] if stop > last.start else pieces[:-1]
 
@@ -51,7 +51,8 @@ class Overlap:
         if has_other_batch and "epoch" in self._end:
             self.ignored |= _INNER_COUNTERS
         self.start = self._index_after_initial_evaluation()  # the index of the new attempt's first value that counts
-        # The earlier parts of the curve that stay, or None if steps and epochs do not show that.
+        # The slices of the old curve that the new attempt does not replace, or None if steps and epochs do not show
+        # where it resumed.
         self.kept = self._kept_by_position()
 
     @property
@@ -101,7 +102,10 @@ class Overlap:
         return 1 if orders == [0, 1, 1] and not _is_evenly_spaced(series) else 0
 
     def _kept_by_position(self) -> list[Piece] | None:
-        """Returns the earlier parts of the curve up to the step that was resumed from, or None if unknown."""
+        """Returns the slices of the old curve that precede the step or epoch at which the attempt resumed.
+
+        An empty list means that it started over, and None that the counters do not tell.
+        """
         first = _first_with_position(self._series)
         resumed_at = self._series.position(max(first, self.start)) if first is not None else {}
         if compare(self._end, resumed_at, self.ignored) is None:
@@ -122,17 +126,18 @@ class Overlap:
         return None if kept == [] and self._is_next_epoch(resumed_at) else kept
 
     def _holds_only_evaluation(self, kept: list[Piece]) -> bool:
-        """Returns whether the attempt has in effect started over, although `kept` is not empty.
+        """Returns whether the part of the old curve that would stay, `kept`, is only an initial evaluation.
 
-        That is so if `kept` has only values from before the first counter, such as an evaluation before training, and
-        none of the new attempt's values is skipped.
+        That is so if all its values came before any counter was logged, and none of the new attempt's values is
+        skipped. The attempt has then in effect started over.
         """
         last = kept[-1]
         return not self.start and len(kept) == 1 and not last.series.position(last.stop - 1)
 
     def _step_keeps_rising(self, resumed_at: Position) -> bool:
-        """Returns whether a step goes on rising, although the epoch begins anew, as it may in a second phase of
-        training.
+        """Returns whether the new attempt's step count carries on from where the old curve ended.
+
+        If so, nothing was trained again, even if `epoch` has begun anew, as it may in a second phase of training.
         """
         piece = self._latest
         before = piece.series.position(max(piece.start, piece.stop - 2))
@@ -144,8 +149,8 @@ class Overlap:
     def _stop_within_position(self, piece: Piece, resumed_at: Position) -> int | None:
         """Returns the index in `piece` of the first value that the new attempt replaces, or None if unknown.
 
-        One position, such as an epoch, can hold several reports. If an epoch usually has 4 and the new attempt logs 1
-        in the epoch where it resumed, up to 3 old ones stay.
+        One position, such as an epoch, can hold several reports. If an epoch usually has 4, and the new attempt logs 1
+        in the epoch where it resumed, then up to 3 of that epoch's old reports stay.
         """
         series = piece.series
         first = self._index_of(piece, resumed_at, (0, 1))
@@ -178,7 +183,7 @@ class Overlap:
         return 3 * abs(value - last) < abs(value - first)
 
     def _reports_at(self, piece: Piece, index: int) -> int:
-        """Returns how many reports share the position of this value."""
+        """Returns how many reports in `piece` have the same epoch and step as the value at `index`."""
         position = piece.series.position(index)
         start = self._index_of(piece, position, (0, 1))
         stop = self._index_of(piece, position, (1,))
@@ -200,13 +205,18 @@ class Overlap:
 
 
 def _first_with_position(series: Series) -> int | None:
+    """Returns the index of the first value that has a counter, such as `epoch`, or None.
+
+    Only the first `_MAX_BEFORE_TRAINING + 1` values are checked.
+    """
     return next((at for at in range(min(len(series), _MAX_BEFORE_TRAINING + 1)) if series.position(at)), None)
 
 
 def _is_evenly_spaced(series: Series) -> bool:
     """Returns whether the first three values were logged at evenly spaced steps or epochs.
 
-    The first is then a regular report, as after a restart with a smaller batch, and not an evaluation before a resume.
+    If so, the first value is a regular report, as after a restart with a smaller batch. It is not an extra evaluation
+    that the script made on resuming.
     """
     if len(series) < 3:
         return False

@@ -16,12 +16,13 @@ from isorun.study.intervals import risk_of_each
 from isorun.study.ranking import Ranking
 from isorun.study.verdicts import compare
 
-# Each comparison has this many times the seeds of the one before. Comparing more often would widen the intervals, and
-# less often would waste seeds.
+# The factor by which the number of seeds grows from one comparison of the settings to the next. Comparing more often
+# would widen the confidence intervals, and less often would waste seeds.
 _GROWTH = 1.25
 
 
 def counts_to_compare_at(fewest: int, most: int) -> tuple[int, ...]:
+    """Returns the numbers of seeds at which a race compares its settings, from `fewest` to `most`."""
     counts = [fewest]
     while counts[-1] < most:
         counts.append(min(most, max(counts[-1] + 1, round(counts[-1] * _GROWTH))))
@@ -103,7 +104,8 @@ class Race:
         else:
             self.unsettled.add(id)
         if self._look and number < self.rules.counts[self._look - 1] and seed_number is None:
-            self._start_over()  # this run's result has changed, and an earlier comparison used the old one
+            # Redo the comparisons: this run's result has changed, and an earlier comparison used its old result.
+            self._start_over()
 
     def advance(self) -> Iterator[tuple[Entrant, int]]:
         """Makes each comparison that is due. Yields the settings that need more seeds, each with its new count."""
@@ -120,7 +122,11 @@ class Race:
             self._in, self._look = [self._in[at] for at in kept], self._look + 1
 
     def spare_seed(self) -> Entrant | None:
-        """Returns the setting that an idle GPU should run another seed of: one of the two leaders."""
+        """Returns the setting that should get an extra seed to fill an idle GPU, or None.
+
+        Of the two leading settings, it is the one with fewer seeds. No setting gets more seeds than the comparison
+        after the pending one needs.
+        """
         if self.is_over or self._look + 1 == len(self.rules.counts):
             return None
         samples = {entrant: self._sample_of(entrant.runs) for entrant in self._in}

@@ -22,10 +22,10 @@ class Races:
         self._race_of: dict[str, Race] = {}  # by run id
 
     def add(self, run: Run, *, is_settled: bool) -> list[Run]:
-        """Adds a run to its race, and returns any further runs that its setting already has.
+        """Adds a run to its race, and returns the extra runs that the journal records for its setting.
 
-        When `run` is the last of the setting's `min` seeds, these are the extra seeds that the journal records for it.
-        Otherwise there are none.
+        They are returned only with the last of the setting's `min` seeds; for any other run the list is empty.
+        `is_settled` says whether the run has ended and its metrics are up to date.
         """
         experiment = run.experiment
         assert experiment.race

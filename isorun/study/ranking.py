@@ -31,8 +31,8 @@ class RankedSetting(NamedTuple):
     """The runs of one setting, one for each seed, that used the same code and effective batch size."""
 
     runs: list[RunHistory]
-    all_seeds: list[RunHistory]  # all runs of its setting, whatever their code or batch
-    mean: float | None  # over its finished runs
+    all_seeds: list[RunHistory]  # all runs of this setting, whatever their code or batch size
+    mean: float | None  # the mean objective of the finished runs in `runs`
     rank: int | None
     has_missed: bool = False  # whether any of its seeds misses `require`
 
@@ -54,7 +54,10 @@ class Ranking:
         self._settings: dict[str, str] = {}
 
     def outcome(self, run: RunHistory) -> Outcome:
-        """Returns the objective value and standing by which a run is ranked. It is cached until `forget`."""
+        """Returns a run's objective value, whether it diverged, and which requirements it misses.
+
+        The result is cached until `forget` is called.
+        """
         if run.plan.id not in self._outcomes:
             self._outcomes[run.plan.id] = outcome_of(run, self.objective)
         return self._outcomes[run.plan.id]
@@ -92,7 +95,10 @@ class Ranking:
         return [RankedRun(run, rank) for (_, run), rank in zip(keyed, ranks, strict=True)]
 
     def of_settings(self, runs: Iterable[RunHistory]) -> list[RankedSetting]:
-        """Returns a row for each setting, the best first. Seeds that ran other code get a row of their own."""
+        """Groups runs by setting, and returns a ranked row for each, the best first.
+
+        Seeds that ran other code, or used another effective batch size, get a row of their own.
+        """
         by_setting: dict[str, list[RunHistory]] = {}
         for run in runs:
             by_setting.setdefault(self.setting_of(run.plan), []).append(run)
@@ -171,7 +177,10 @@ def setting_key(experiment: str, params: Params, of_parent: str) -> str:
 
 
 def _changed_batch(run: RunHistory) -> str | None:
-    """Returns the params that isorun changed, if a run trained with another effective batch, or else None."""
+    """Returns the params that out-of-memory recovery changed, as text that can be compared.
+
+    Returns None unless that gave the run a different effective batch size.
+    """
     if any(warning.kind == "batch_changed" for warning in doubts.about_batch(run)):
         return canonical(run.attempts[-1].start.changes)
     return None

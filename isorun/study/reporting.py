@@ -15,13 +15,16 @@ class CurveReporter:
     """Works out which values of a running attempt's objective the sweep has not been sent yet."""
 
     def __init__(self, run_id: str, attempt: int) -> None:
-        """`attempt` is the index of the one that is running."""
+        """`attempt` is the index of the running attempt among the run's attempts."""
         self._run_id = run_id
         self._attempt = attempt
         self._sent: list[Piece] | None = None
 
     def news(self, curve: Curve) -> Iterator[ObjectiveReported]:
-        """Yields what has been added to the curve, or all of it if an earlier part has changed."""
+        """Yields messages with the objective values that the curve has gained since the last `news`.
+
+        If a part that was already sent has changed, the whole curve is sent again.
+        """
         sent = self._sent
         self._sent = curve.pieces
         starts_anew = sent is None or not _has_only_grown(sent, curve.pieces)
@@ -34,6 +37,7 @@ class CurveReporter:
 
 
 def _has_only_grown(before: list[Piece], now: list[Piece]) -> bool:
+    """Returns whether the curve `now` is the curve `before` with, at most, new values at its end."""
     if now[: len(before)] == before:
         return True
     if len(now) != len(before) or now[-1].stop < before[-1].stop:

@@ -20,7 +20,7 @@ class SearchProgress:
     """The settings that one search has tried, and how many more it will propose."""
 
     def __init__(self, search: Search, number: int) -> None:
-        """`number` tells searches apart in the order in which they were made."""
+        """`number` is the search's place in the order of creation, which breaks ties in `OpenSearches`."""
         self.search = search
         self.number = number
         self.settings: list[tuple[Params, list[Run]]] = []  # in the order proposed
@@ -33,7 +33,7 @@ class SearchProgress:
 
     @property
     def left(self) -> int:
-        """Returns how many more settings it will propose."""
+        """Returns how many more settings the search may propose, which is 0 once it has ended."""
         return 0 if self.at_target or self.has_converged or self.is_out_of_time or self.is_cancelled else self.untried
 
     @property
@@ -42,7 +42,10 @@ class SearchProgress:
 
     @property
     def runs_left(self) -> int:
-        """Returns how many more runs it will make. With a `time`, this is a guess from the pace so far."""
+        """Returns how many more runs the search will make.
+
+        With a `time` limit, this is an estimate from its pace so far.
+        """
         settings = self.left
         if self.search.seconds and self.seconds_spent:
             pace = len(self.settings) / self.seconds_spent
@@ -94,7 +97,7 @@ class SearchProgress:
 
 
 class OpenSearches:
-    """The searches that are allowed to propose a setting now, in the order of their turns.
+    """The searches that may propose a setting now, with those that have tried the fewest settings first.
 
     A stage has one search for each parent run, so there can be many. An update therefore never loops over them all.
     """

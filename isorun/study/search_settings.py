@@ -16,9 +16,10 @@ _MAX_EXCLUDED = 100_000  # after this many excluded settings in a row, the space
 
 
 def setting_at(search: Search, positions: Sequence[float], given: Params | None = None) -> Params:
-    """Returns the setting at a point of the search space, given one coordinate for each searched param.
+    """Returns the setting that has these coordinates in the search space.
 
-    A param that is in `given` takes its value from there instead.
+    `positions` holds one coordinate for each searched param. A param that is in `given` takes its value from `given`
+    instead.
     """
     setting = dict(search.fixed)
     for axis, position in zip(search.axes, positions, strict=True):
@@ -69,7 +70,11 @@ def new_settings(search: Search, taken: Container[str]) -> Iterator[Params]:
 
 
 def count_left(search: Search, tried: int, taken: Container[str]) -> int:
-    """Returns how many more settings it will try, unless it reaches its target."""
+    """Returns how many more settings a search will try, unless it ends early.
+
+    That is what remains of its `runs` budget after `tried` settings, or fewer if its space runs out. `taken` holds the
+    ids of the runs that exist already.
+    """
     wanted = max(0, search.runs - tried)
     at_least = math.prod(axis.size for axis in search.axes if not axis.when)
     if at_least > 2 * search.runs and not search.excludes:  # a large space without excludes need not be counted
@@ -78,6 +83,10 @@ def count_left(search: Search, tried: int, taken: Container[str]) -> int:
 
 
 def _all_settings_from(search: Search, setting: Params, axes: Sequence[Axis]) -> Iterator[Params]:
+    """Yields `setting` extended with each combination of values of `axes`, the params still to choose.
+
+    A partial setting that already matches an `exclude` is not extended.
+    """
     open_names = {"seed", *(axis.name for axis in axes)}
     if any(open_names.isdisjoint(exclude) and matches(setting, exclude) for exclude in search.excludes if axes):
         return
@@ -93,8 +102,9 @@ def _all_settings_from(search: Search, setting: Params, axes: Sequence[Axis]) ->
 def _varying_names(experiment: Experiment, searched: Sequence[str]) -> set[str]:
     """Returns the params to ignore when matching a proposal in the journal to its search.
 
-    These are the params searched now, and those `searched` when it was proposed, unless a grid now sweeps them. The
-    user may have moved a param between `params` and `space` since.
+    These are the params that the experiment searches now, plus those in `searched` that no grid now sweeps. `searched`
+    names the params that were searched when the proposal was made, as the user may since have moved one between
+    `params` and `space`.
     """
     return {*experiment.searched, *(name for name in searched if name not in experiment.swept)}
 

@@ -59,7 +59,10 @@ class Selection:
         return not self.globs or any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self.globs)
 
     def first_unmatched(self, runs: Sequence[Labelled], names: Iterable[str]) -> str | None:
-        """Returns the first glob that matches none of these runs, and none of the searches and stages in `names`."""
+        """Returns the first glob that matches nothing, or None if every glob has a match.
+
+        Each is tried against `runs`, and against `names`, the names and labels of searches and stages.
+        """
         names = list(names)
         for glob in self.globs:
             alone = Selection([glob])

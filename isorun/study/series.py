@@ -19,11 +19,11 @@ _NO_NUMBER = 2
 
 
 class Place(NamedTuple):
-    """Where in an attempt a value was given."""
+    """Where in an attempt a value was logged: its line in the metrics file, its counters and its process."""
 
     row: int  # the index of its point in the metrics file
     position: Position  # the latest value of each counter, such as epoch and step
-    laps: int  # how often the source's counters have restarted so far, as when `step` returns to 0
+    laps: int  # how many times the counters logged in the same way have restarted so far, as when `step` returns to 0
     own_counters: Collection[str]  # the counters that were logged in the same point
     rank: int | None  # the rank that logged the value, in distributed training. None if unknown, or with one process
     ranks: int  # how many ranks print to the same log, so that each line can appear that often. Otherwise 1
@@ -55,7 +55,7 @@ def gone_back(before: Position, now: Position) -> list[str]:
 
 
 class Series:
-    """One metric's values from one source, without duplicates.
+    """One metric's values from one way of logging, such as W&B, in one attempt, without duplicates.
 
     It keeps arrays, since a run may log millions of values.
     """
@@ -68,7 +68,7 @@ class Series:
         self.cyclic: set[str] = set()
         # All counters that have restarted, including a `step` that resets as `epoch` rises.
         self.restarting: set[str] = set()
-        # Each counter's value at each entry of `values`. NaN where it had not been logged yet.
+        # For each counter, its value at each index of `values`. NaN where the counter had not been logged yet.
         self._counters: dict[str, array[float]] = {}
         self._flags = bytearray()
         self._last_place: Place | None = None  # where the last report was made
@@ -90,7 +90,7 @@ class Series:
         return self.reports[index - 1] if index else 0
 
     def index_of_report(self, report: int) -> int:
-        """Returns the index of that report's first value, or the length if there are fewer reports."""
+        """Returns the index of the first value of report number `report`, or `len(self)` if there is none."""
         return bisect.bisect_left(self.reports, report)
 
     def position(self, index: int) -> Position:
@@ -101,6 +101,7 @@ class Series:
         return not self._flags[index] & _NO_NUMBER
 
     def has_fold(self, index: int) -> bool:
+        """Returns whether the value at this index was logged in the same point as a `fold` counter."""
         return bool(self._flags[index] & _HAS_FOLD)
 
     def add(self, logged: Any, place: Place) -> None:
@@ -165,7 +166,8 @@ class Series:
             return was_seen
         if not last:
             return False
-        if position != last.position:  # a rank that lags behind repeats what the others have said
+        if position != last.position:
+            # At a new position, a value is a copy only if a lagging process repeats what the others have logged.
             return was_seen and has_outer_counter and place.rank is None and compare(position, last.position) == -1
         if has_lapped and not has_outer_counter:  # the same step number, but in the next epoch
             self.cyclic.update(position)

@@ -25,7 +25,7 @@ from isorun.study.search_progress import SearchProgress
 from isorun.study.standings import Standings
 
 Order = tuple[int, ...]  # sorts runs as the file lists them, and a stage's by their parents
-News = Entry | Notice | Run  # a Run here is new on the agenda, or no longer waits for a stage's `top` to choose
+News = Entry | Notice | Run  # a Run here is new, or has stopped waiting for `top` to choose its parent
 
 
 class RunList(Protocol):
@@ -40,26 +40,33 @@ class RunList(Protocol):
     must_be_rebuilt: bool
     is_being_built: bool
 
-    def add_run(self, run: Run, order: Order) -> None: ...
+    def add_run(self, run: Run, order: Order) -> None:
+        """Adds a run to the sweep's runs. `order` is the sort key by which the run is listed."""
 
-    def add_searches(self, searches: Sequence[Search], orders: Mapping[Experiment, Order]) -> None: ...
+    def add_searches(self, searches: Sequence[Search], orders: Mapping[Experiment, Order]) -> None:
+        """Adds searches to the sweep, with the runs of the settings that the journal has for them."""
 
-    def update_search(self, progress: SearchProgress) -> None: ...
+    def update_search(self, progress: SearchProgress) -> None:
+        """Works out whether a search may now propose settings, and whether stages must wait for it."""
 
     def has_ended(self, run: Run) -> bool: ...
 
-    def is_outdated(self, run: Run) -> bool: ...
+    def is_outdated(self, run: Run) -> bool:
+        """Returns whether a run's metrics must be read again, since the objective or a pattern was edited."""
 
 
 class StageProgress:
-    """Tracks how far each experiment with a stage after it has come, and adds the stages' runs to the agenda."""
+    """Makes the runs of stages (experiments with `after`) as their parent runs finish.
+
+    It tracks the progress of each followed experiment, that is, each one that a stage names in `after`.
+    """
 
     def __init__(self, agenda: RunList, history: SweepHistory) -> None:
         self._agenda = agenda
         self._history = history
         self._followed = followed_names(agenda.sweep.stages)
         self._turn_of = {stage: turn for turn, stage in enumerate(agenda.sweep.stages, 1)}
-        # A heap of the followed experiments whose stages may have runs to make.
+        # A heap of (position in the order of stages, name), for each experiment whose stages may have runs to make.
         self._due = sorted((followed.turn, name) for name, followed in self._followed.items())
         self._parents_taken: set[tuple[Stage, str]] = set()
         self._superseded: set[str] = set()
@@ -67,7 +74,7 @@ class StageProgress:
 
     @property
     def has_work(self) -> bool:
-        """Returns whether `advance` has anything to look at."""
+        """Returns whether any stage may have new runs for `advance` to make."""
         return bool(self._due)
 
     def waits(self, stage: Stage) -> bool:
@@ -75,7 +82,10 @@ class StageProgress:
         return not self._followed[stage.after.name].is_complete
 
     def waits_for_top_to_choose(self, experiment: Experiment) -> bool:
-        """Returns whether this is a stage with `top`, and the ranking that it chooses from is not final yet."""
+        """Returns whether `experiment` is a stage with `top` that cannot choose its parents yet.
+
+        It can choose once the experiment that it follows has finished.
+        """
         after = experiment.after
         return bool(after and after.top and not self._followed[after.name].is_complete)
 
@@ -84,7 +94,11 @@ class StageProgress:
         return [followed.choice for followed in self._followed.values() if followed.choice]
 
     def add_run(self, run: Run) -> None:
-        """Notes a run that is new on the agenda, as a possible parent and as a child that may have to wait."""
+        """Starts tracking a run that has just been added to the sweep.
+
+        If a stage follows the run's experiment, the run is a possible parent. If the run has a parent itself, it may
+        have to wait: see `note_why_held`.
+        """
         if followed := self._followed.get(run.name):
             followed.runs.append(run)
             followed.unsettled.add(run.id)
@@ -97,7 +111,8 @@ class StageProgress:
             return
         has_ended = self._agenda.has_ended(run)
         is_settled = has_ended and not self._agenda.is_outdated(run)
-        # An ended run is being tried again, as after a faulty GPU.
+        # The run had ended, but is now being retried (as after a faulty GPU) or needs its metrics read again. So its
+        # experiment is unfinished once more.
         if not is_settled and run.id not in followed.unsettled:
             followed.unsettled.add(run.id)
             self._agenda.must_be_rebuilt |= followed.is_complete
@@ -118,7 +133,11 @@ class StageProgress:
                 self.check_stages_after(followed.name)
 
     def note_why_held(self, work: Run | SearchProgress, experiment: Experiment, params: Params, parent: Run) -> None:
-        """Remembers a run or search that waits for `top`, or announces once that its parent's files were deleted."""
+        """Checks whether a stage's run or search cannot start yet, and records why.
+
+        If `top` has yet to choose its parents, `work` is kept until `_release_held_work`. If `isorun clean` has deleted
+        an ancestor's files that `work` needs, the user gets one notice.
+        """
         if self.waits_for_top_to_choose(experiment):
             self._followed[parent.name].held.append(work)
             return
@@ -128,13 +147,16 @@ class StageProgress:
             self._agenda.news.append(ParentCleaned(experiment.name, self._history.runs[ancestor].plan))
 
     def check_stages_after(self, name: str) -> None:
-        """Has the next `advance` look at the stages that follow this experiment, if they could have runs to make."""
+        """Queues the stages that follow experiment `name` for the next `advance`.
+
+        They are queued only if the experiment has a run that is newly `ok`, or has no unfinished run left.
+        """
         followed = self._followed.get(name)
         if followed and (followed.newly_ok or not followed.unsettled):
             heapq.heappush(self._due, (followed.turn, followed.name))
 
     def advance(self) -> None:
-        """Makes the runs of the stages that are due.
+        """Makes new runs for the stages whose parents have finished, and marks experiments as complete.
 
         Earlier stages go first, so that later ones see all of their parents.
         """
@@ -180,7 +202,7 @@ class StageProgress:
                 self.check_stages_after(later.name)
 
     def _release_held_work(self, followed: Followed) -> None:
-        """Lets the runs and searches go on that were waiting for `top` to choose."""
+        """Releases the runs and searches that were waiting for a stage's `top` to choose its parents."""
         held = followed.held
         followed.held = []
         for work in held:
@@ -194,6 +216,10 @@ class StageProgress:
                 self._agenda.update_search(work)
 
     def _add_runs_for_top_parents(self, followed: Followed, best: list[list[str]]) -> None:
+        """Makes the runs of each stage with `top` that follows this experiment.
+
+        `best` holds the run ids of each setting, the best setting first. Only runs that ended `ok` become parents.
+        """
         for stage in followed.stages:
             if stage.after.top:
                 listed = ((self._agenda.runs.get(id), place) for place, id in enumerate(parents_in(best, stage)))
@@ -235,6 +261,7 @@ class StageProgress:
 
     @functools.cached_property
     def _stages_use_parents_best(self) -> bool:
+        """Returns whether any stage uses a `{parent.best.X}` placeholder."""
         return any(stage.experiment.parents_best for stage in self._agenda.sweep.stages)
 
     @functools.cached_property

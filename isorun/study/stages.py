@@ -38,7 +38,10 @@ def searches_after(stage: Stage, parent: Run) -> list[Search]:
 
 
 def cleaned_ancestor(experiment: Experiment, params: Params, parent: Run | None, history: SweepHistory) -> str | None:
-    """Returns the id of an ancestor if `isorun clean` has deleted files of it that this run would need."""
+    """Returns the id of an ancestor run whose needed files `isorun clean` has deleted, or None.
+
+    The needed files are those that `{parent...}` placeholders in `experiment` and `params` refer to.
+    """
     if not (parent and history.has_deletions):
         return None
     for ancestor, path in _ancestors_paths(experiment, params, parent):

@@ -15,7 +15,7 @@ from isorun.study.ranking import Ranking
 # The statuses whose logged values count. A run that timed out logged valid values until then.
 _HAS_TRUE_VALUES = ("ok", "pruned", "timeout")
 
-RunningCurves = dict[str, BestSoFar | None]  # by run id, as nodes report them. None for a run that has diverged
+RunningCurves = dict[str, BestSoFar | None]  # by run id, as nodes send them. None for a run that has diverged
 
 
 class Standings:
@@ -26,8 +26,9 @@ class Standings:
         self.running = running
         self._history = history
         self._objective = objective
-        self._rivals: dict[str, Hashable] = {}  # a run's id → the group of runs that early stopping compares it with
-        # Each group's finished runs, the best first.
+        self._rivals: dict[str, Hashable] = {}  # a run's id → the key of the runs that early stopping compares it with
+        # For each group of runs that compete in early stopping: (score, order of finishing, id) of its finished runs,
+        # the best first.
         self._finished: dict[Hashable, list[tuple[float, int, str]]] = defaultdict(list)
         # Each group's runs that have started and not ended.
         self._unfinished: dict[Hashable, dict[str, None]] = defaultdict(dict)
@@ -35,7 +36,10 @@ class Standings:
         self._full_lengths: dict[Hashable, int] = defaultdict(int)
 
     def update(self, run: Run) -> None:
-        """Updates a run's standing. Call it for each new run, and whenever the journal changes for one."""
+        """Updates the records from which the leading run is found, after a run has changed.
+
+        Call it for each new run, and whenever the journal changes for a run.
+        """
         self.ranking.forget(run.id)
         known = self._history.runs.get(run.id)
         if not (run.experiment.early_stop and known and known.attempts):
@@ -73,10 +77,10 @@ class Standings:
         return self._score_of_ended(run)
 
     def assured_score(self, id: str) -> float:
-        """Returns an ended run's score, or the worst that a running run can end with unless it fails.
+        """Returns an ended run's score, or the worst score that a running run can end with unless it fails.
 
-        That is infinity if nothing is certain yet: with `at` other than `best`, or with `require`, later values can
-        still spoil the score.
+        Returns infinity if nothing is certain yet. That is so for a running run if the objective has `require`, or an
+        `at` other than `best`, since later values can still spoil the score.
         """
         run = self._history.runs.get(id)
         if not (self._objective and run):
@@ -99,9 +103,10 @@ class Standings:
         return best if best and best[0] < math.inf else None
 
     def leader_for(self, id: str) -> Leader | None:
-        """Returns the run that early stopping compares this one with, or None.
+        """Returns the run that early stopping compares run `id` with, or None.
 
-        That is the best run in its group, leaving out the seeds of its own setting.
+        That is the best run of the same search, or without a search of the same experiment. Seeds of the run's own
+        setting are left out.
         """
         if id not in self._rivals:
             return None

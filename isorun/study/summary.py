@@ -37,6 +37,10 @@ class RunMetrics:
         return self.attempts[-1]
 
     def read_attempt(self, file: MetricsFile, params: Container[str] = ()) -> AttemptMetrics:
+        """Reads the next attempt's metrics from its file, and returns them.
+
+        They stay empty if the file is marked as discarded.
+        """
         attempt = self.begin_attempt(file, params)
         if not file.is_discarded:
             for point in self._read(file.path):
@@ -44,18 +48,20 @@ class RunMetrics:
         return attempt
 
     def mark_as_run_to_end(self) -> None:
+        """Records that the last attempt finished, so it was not cut off between two metrics of a step."""
         self._files[-1] = structs.replace(self._files[-1], ran_to_end=True)
 
     def matched_by_patterns(self) -> set[str]:
-        """Returns the metrics that a `metrics` pattern has found in the log.
+        """Returns the names of the metrics that a `metrics` pattern has found in the log.
 
-        Attempts that ran older code than the run's last are left out.
+        Attempts that ran older code than the run's last attempt are left out.
         """
         counted = (attempt for at, attempt in enumerate(self.attempts) if at not in self._attempts_with_old_code)
         return {name for attempt in counted for name in attempt.names_from(FROM_LOG)}
 
     @property
     def _attempts_with_old_code(self) -> list[int]:
+        """Returns the indexes of the attempts that ran older code than the run's last attempt."""
         return [at for at, file in enumerate(self._files) if not file.ran_final_code]
 
     def curve(self, name: str | None) -> Curve:
@@ -63,7 +69,10 @@ class RunMetrics:
         return Curve(self.attempts, self._files, name)
 
     def summary(self) -> CurveSummary:
-        """Returns what the journal keeps of the objective's curve, such as its best value and where that came."""
+        """Returns the summary of the objective's curve that the journal keeps.
+
+        It has the mean, each improvement, and all metrics' values at the point where the objective was best.
+        """
         objective = self._objective
         curve = self.curve(objective.metric if objective else None)
         known = CurveSummary(
@@ -122,15 +131,20 @@ class RunMetrics:
         return values, sorted(elsewhere - values.keys())
 
     def _count_non_numbers(self, curve: Curve) -> int:
+        """Returns how many of a curve's logged values are not numbers.
+
+        Attempts that ran older code than the run's last attempt are left out.
+        """
         other_code = self._attempts_with_old_code
         pieces = (piece for piece in curve.pieces if piece.attempt not in other_code)
         return sum(not piece.series.is_number(at) for piece in pieces for at in range(piece.start, piece.stop))
 
 
 def _counted_values(curve: Curve, window: int, *, with_finals: bool = True) -> Iterator[tuple[Value, float]]:
-    """Yields each value with the mean of the last `window` reports, once there are that many.
+    """Yields each of a curve's values with the moving mean of the last `window` reports.
 
-    If the whole curve is shorter than the window, it yields only the last value, with the curve's mean.
+    Nothing is yielded until the window is full. If the whole curve is shorter than the window, only the last value is
+    yielded, with the curve's mean.
     """
     if window == 1 or not curve.count:
         values = itertools.chain(curve.values(), curve.final_values() if with_finals else ())

@@ -20,7 +20,10 @@ class Comparison(NamedTuple):
 
 
 def compare_all(samples: Sequence[Sample], baseline: int, sign: int, margin: float | None) -> list[Comparison]:
-    """Compares every sample with the one at index `baseline`. Each sample must have a mean."""
+    """Returns each sample's comparison with the sample at index `baseline`.
+
+    Each sample must have a mean. `sign` is -1 if higher is better, and `margin` is a difference too small to matter.
+    """
     scores = [(sample.tier, sign * (sample.mean or 0)) for sample in samples]
     is_picked = scores[baseline] in (min(scores), max(scores))
     risk = risk_of_each(len(samples), max(sample.looks for sample in samples), is_baseline_picked=is_picked)
@@ -31,7 +34,10 @@ def compare_all(samples: Sequence[Sample], baseline: int, sign: int, margin: flo
 
 
 def compare(sample: Sample, baseline: Sample, risk: float, sign: int, margin: float | None) -> Comparison:
-    """Returns a setting's difference from the baseline, with its interval and verdict."""
+    """Returns a setting's difference from the baseline, with its interval and verdict.
+
+    `risk` is the chance of error allowed to this one comparison.
+    """
     gap = (sample.mean or 0) - (baseline.mean or 0)
     if not (difference := difference_of(sample.values, baseline.values)):
         return Comparison("undecided", gap)

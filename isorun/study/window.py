@@ -14,7 +14,7 @@ class MovingMean:
         self._earlier: deque[float] = deque()  # the window's reports before the current one
         self._sum = 0.0  # the sum of `_earlier`
         self._report = 0
-        self._current: list[float] = []  # the current report's values, one for each rank
+        self._current: list[float] = []  # the current report's values, one from each process of a distributed run
 
     @property
     def mean(self) -> float:

@@ -45,9 +45,9 @@ def sweep(
     if summary.outcome.error:
         raise summary.outcome.error
     if summary.outcome.signal:
-        # Now that the runs are stopped, let the caller's own handler have the signal.
+        # The sweep caught the signal in order to stop its runs. Raise it again now, for the caller's own handler.
         signal.raise_signal(summary.outcome.signal)
-    # This call prints no results table, where warnings normally appear, so print them here.
+    # Print the warnings here. They normally appear under the results table, which this function does not print.
     texts = (f"{warning.kind}: {warning.text}" for record in summary.selected for warning in record.warnings)
     if not quiet:
         for text in list(dict.fromkeys(texts))[:_MAX_WARNINGS]:

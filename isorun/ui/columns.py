@@ -75,6 +75,7 @@ class Table(NamedTuple):
 
 
 def _show_column(column: Column, values: list[Any]) -> list[str]:
+    """Returns a column's values as text."""
     if column.key == "objective":
         return show_apart(values)
     if column.show is short:
@@ -91,7 +92,10 @@ def _show_in_unit(value: Any, show: Callable[[Any], str]) -> str:
 
 
 def metric_names(records: Iterable[Record], objective: Objective | None) -> list[str]:
-    """Returns the metrics other than the objective: validation and test metrics first, and counters last."""
+    """Returns the names of the records' metrics, other than the objective, in the order of their columns.
+
+    Validation and test metrics come first, and counters last.
+    """
     names = dict.fromkeys(name for record in records for name in record.metrics)
     return sorted((name for name in names if not objective or name != objective.metric), key=_column_order_of)
 
@@ -113,6 +117,7 @@ def telling_metrics(records: Sequence[Record], results: Results) -> list[str]:
 
 
 def _column_order_of(name: str) -> int:
+    """Returns a metric's sort key among the columns: 0 for validation and test metrics, 4 for counters."""
     return 4 if name in COUNTERS else next((place for words, place in _INTEREST if words.search(name)), 2)
 
 
@@ -210,6 +215,11 @@ def _key_of(name: str, known: dict[str, Column]) -> str:
 
 
 def _cell_over_seeds(column: Column, group: SeedGroup, shows_pruned: bool) -> Any:
+    """Returns one cell of a setting's row, by combining the values of its seeds.
+
+    An averaged column gives the mean and deviation over the finished runs. With `shows_pruned`, runs that were stopped
+    early stand in if none has finished. Other columns give a count or list the distinct values.
+    """
     averaged = group.finished or [record for record in group.records if shows_pruned and record.status == "pruned"]
     values = list(map(column.value, averaged if column.is_averaged else group.records))
     if column.key == "count":

@@ -26,7 +26,10 @@ def usual_goal(metric: str) -> str | None:
 
 
 def common_objective(found: dict[str, Results], metric: str | None = None, goal: str | None = None) -> Objective:
-    """Returns what to compare the sweeps by. Raises UsageError if their objectives do not agree."""
+    """Returns the objective to compare sweeps by: `metric` if given, or else the one that they share.
+
+    Raises UsageError if their objectives disagree, or if the metric or its goal is unknown.
+    """
     objectives = [results.objective for results in found.values()]
     if len({(objective.at, objective.window) for objective in objectives if objective}) > 1:
         fix = "make them the same in their files, which repeats no run"
@@ -47,10 +50,10 @@ def common_objective(found: dict[str, Results], metric: str | None = None, goal:
 def contenders_across(
     found: dict[str, Results], metric: str | None = None, baseline: str | None = None
 ) -> list[Contender]:
-    """Returns the settings to compare, from one stage.
+    """Returns the settings to compare, gathered from one stage of all the sweeps in `found`.
 
-    That is the last stage with two or more settings, preferring one that contains `baseline`. With `--only`, stages are
-    not kept apart. A sweep without stages is compared with the last stage of one that has them.
+    That is the last stage with two or more settings, preferring one that contains `baseline`. With `--only`, all stages
+    count as one. A sweep without stages is compared with the last stage of a sweep that has stages.
     """
     by_stage: dict[str, list[Contender]] = {}
     for results in found.values():

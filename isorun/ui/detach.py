@@ -15,9 +15,10 @@ LOG = "sweep.log"
 
 
 class Detached:
-    """Forks when it is created, and only the child, which runs the sweep, returns.
+    """Moves the sweep to the background by forking.
 
-    The parent, which the shell started, exits when the child calls `let_go` or ends.
+    The constructor returns only in the child. The child runs the sweep. The parent, which the shell started, exits when
+    the child calls `let_go` or ends.
     """
 
     def __init__(self) -> None:
@@ -62,11 +63,16 @@ def leave_terminal(output: Path) -> None:
 
 
 def _private_copy(stream: TextIO) -> TextIO:
-    """Returns a new stream to the same terminal, which stays there when the original is redirected."""
+    """Returns a duplicate of a stream, which keeps its destination when the original is redirected."""
     return open(os.dup(stream.fileno()), "w", buffering=1, encoding=stream.encoding, errors=stream.errors)
 
 
 def _wait_until_detached(sweep: int, ready: int) -> int:
+    """Waits in the parent until the child has detached or ended, and returns the code to exit with.
+
+    `sweep` is the child's pid, and `ready` is the pipe that the child writes to when it detaches. Stop signals are
+    passed on to the child meanwhile.
+    """
     for number in stop_signals_not_ignored():
         signal.signal(number, lambda number, _: os.kill(sweep, number))
     if os.read(ready, 1):

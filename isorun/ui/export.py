@@ -41,6 +41,7 @@ def write_json(items: Iterable[dict[str, Any]], out: TextIO, with_history: Resul
 
 
 def as_json(record: Record) -> dict[str, Any]:
+    """Returns a run's record as a dict for strict JSON, with NaN and infinite metrics as strings."""
     fields: dict[str, Any] = msgspec.to_builtins(record)
     return fields | {
         "metrics": strict(record.metrics),
@@ -50,6 +51,7 @@ def as_json(record: Record) -> dict[str, Any]:
 
 
 def batch_search_as_json(search: BatchSearch) -> dict[str, Any]:
+    """Returns the result of one search for a batch size, as `isorun find-batch` prints it in JSON."""
     assert search.result
     experiment = search.run.experiment
     return {
@@ -63,6 +65,7 @@ def batch_search_as_json(search: BatchSearch) -> dict[str, Any]:
 
 
 def write_csv(records: Sequence[Record], results: Results, out: TextIO) -> None:
+    """Writes runs as CSV, one row for each, with all their params and metrics."""
     params = dict.fromkeys(name for record in records for name in record.used)
     metrics = dict.fromkeys(name for record in records for name in record.metrics)
     header = [*_FIELDS, "attempts", "warnings", *(f"params.{name}" for name in params)]
@@ -137,6 +140,7 @@ def history_rows(records: Sequence[Record], results: Results) -> Iterable[list[A
 
 
 def write_rows(header: list[str], rows: Iterable[list[Any]], out: TextIO) -> None:
+    """Writes a header and rows as CSV, with cells that a spreadsheet will not run as formulas."""
     writer = csv.writer(out)
     writer.writerow(header)
     writer.writerows([_csv_cell(value) for value in row] for row in rows)
@@ -144,6 +148,6 @@ def write_rows(header: list[str], rows: Iterable[list[Any]], out: TextIO) -> Non
 
 def _csv_cell(value: Any) -> str:
     text = "" if value is None else as_text(strict(value))
-    # A spreadsheet would run such text as a formula.
+    # Put a `'` before text that a spreadsheet would run as a formula.
     is_formula = isinstance(value, str) and text != "-Infinity" and text.lstrip(" ").startswith(_FORMULA_STARTS)
     return f"'{text}" if is_formula else text

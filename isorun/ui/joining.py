@@ -27,10 +27,9 @@ _POLL_SECONDS = 0.1
 def join(file: str, sweep: Sweep, call: Call) -> Answer:
     """Hands the runs of an `isorun run` to the running sweep, or starts a sweep in the background.
 
-    It returns once the runs are in the journal. The exception is the answer "later": the running sweep takes no more
-    runs, so a background process will start them when it has ended.
-
-    Raises UsageError if the sweep refuses the runs, and FatalError if it fails for another reason.
+    Returns the sweep's answer once the runs are in the journal. The exception is the answer "later": the running sweep
+    takes no more runs, so a background process will start them when that sweep has ended. Raises UsageError if the
+    sweep refuses the runs, and FatalError if it fails for another reason.
     """
     answer = _ask_running_sweep(sweep.output, call)
     if not answer or answer.outcome == "later":
@@ -44,11 +43,16 @@ def join(file: str, sweep: Sweep, call: Call) -> Answer:
 
 
 def _ask_running_sweep(output: Path, call: Call) -> Answer | None:
+    """Asks the running sweep to take a call's runs. Returns its answer, or None if no sweep answers."""
     holder = lock.live_holder(output)
     return requests.send(output, requests.Request(holder, "join", call)) if holder else None
 
 
 def _start_in_background(file: str, sweep: Sweep, call: Call, *, is_answered: bool) -> Answer:
+    """Forks a background process that gets a call's runs started, and returns that process's answer.
+
+    `is_answered` means that the running sweep has already answered "later", so the process answers at once.
+    """
     theirs, ours = os.pipe()
     sys.stdout.flush()
     if not (child := os.fork()):
@@ -65,18 +69,25 @@ def _start_in_background(file: str, sweep: Sweep, call: Call, *, is_answered: bo
 
 
 class _Background:
-    """The background process that runs the sweep, or passes the runs to a sweep that started first."""
+    """The background process of an `isorun run`, which runs the sweep.
+
+    If another process is already running the sweep, the new runs are handed to that process instead.
+    """
 
     def __init__(self, file: str, sweep: Sweep, call: Call, pipe: int) -> None:
         self._file = os.path.abspath(file)
         self._output = sweep.output
         self._call = call
-        # The sweep as `isorun run` loaded it. None once the caller has its answer; then the file is read again.
+        # The sweep as `isorun run` loaded it. It is set to None once `isorun run` has been answered, so that a sweep
+        # which starts later reads the file afresh.
         self._sweep: Sweep | None = sweep
         self._pipe: int | None = pipe
 
     def serve(self, *, is_answered: bool) -> NoReturn:
-        """Runs the sweep or hands the call to the one that is running, answers the caller, and exits."""
+        """Runs the sweep or hands the new runs to a running sweep, answers `isorun run`, and exits.
+
+        With `is_answered`, it answers "later" at once, so that `isorun run` does not wait for the start.
+        """
         try:
             leave_terminal(self._output)
             if is_answered:
@@ -92,7 +103,11 @@ class _Background:
             os._exit(0)
 
     def _try_once(self) -> bool:
-        """Hands the call to a running sweep, or else runs the sweep here. Returns whether that has dealt with it."""
+        """Hands the call's runs to a running sweep, or else runs the sweep in this process.
+
+        Returns False if it must be tried again: the other sweep ended without taking the runs, or another process took
+        the lock first.
+        """
         if holder := lock.live_holder(self._output):
             answer = _ask_running_sweep(self._output, self._call)
             if answer:

@@ -12,6 +12,10 @@ _ROWS_TO_TELL_APART = 10
 
 
 def show_number(value: Any, extra_digits: int = 0) -> str:
+    """Returns a number, or a mean with its deviation, as text such as `0.0065 ± 0.0022`.
+
+    A mean for which some runs had no value ends with the count of those that did, as in `(n=3)`.
+    """
     if not isinstance(value, MeanAndDeviation):
         return short(value, 4 + extra_digits)
     if value.deviation:
@@ -40,6 +44,7 @@ def decimals_for(spread: float) -> int:
 
 
 def with_decimals(value: float, decimals: int) -> str:
+    """Returns a number with this many decimals, or in short form if it is huge, tiny or not finite."""
     if not math.isfinite(value) or abs(value) >= 1e12 or (decimals > 8 and abs(value) < 1e-4):
         return short(value)
     return f"{value:.{min(decimals, 12)}f}"

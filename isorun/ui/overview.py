@@ -55,6 +55,7 @@ def run_label(record: Record, results: Results) -> str:
 
 
 def group_label(group: SeedGroup, results: Results) -> str:
+    """Returns a table row's label: the run's label if the row has one run, or else the setting's label."""
     first = group.records[0]
     if len(group.records) == 1:
         return run_label(first, results)

@@ -41,7 +41,10 @@ def latex(grid: Grid) -> Iterator[str]:
 
 
 def _escaped(grid: Grid, escape: Callable[[str], str]) -> tuple[list[int], list[list[str]]]:
-    """Returns the columns that hold numbers, and every row's padded cells."""
+    """Returns the indexes of the number columns, and all rows with their cells escaped and padded.
+
+    The first row holds the titles.
+    """
     rows = [grid.titles, *grid.rows]
     right = grid.number_columns
     return right, list(aligned(lambda: ([escape(printable(cell)) for cell in row] for row in rows), right))

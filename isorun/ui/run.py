@@ -24,7 +24,7 @@ from isorun.study.agenda import Agenda
 from isorun.ui import export
 from isorun.ui.terminal.progress import Terminal
 
-LAST_OUTPUT_SECONDS = 3.0  # how long a terminal may take to print the rest, once the sweep has been told to end
+LAST_OUTPUT_SECONDS = 3.0  # how long to wait for the remaining output, once the sweep has been told to end
 
 _MIN_NOTIFY_SECONDS = 1.0
 
@@ -49,7 +49,7 @@ class SweepSummary(Struct, frozen=True):
 
     @property
     def news(self) -> list[Record]:
-        """Returns the runs whose failures and warnings are new since this command began.
+        """Returns the records of the runs whose failures and warnings are new since this command began.
 
         `--quiet` prints only these, so that a sweep that cron restarts does not repeat old ones.
         """
@@ -58,8 +58,8 @@ class SweepSummary(Struct, frozen=True):
         earlier = [
             record for record in ended if record.status in ENDED_WELL and record.id not in self.outcome.worked_on
         ]
-        # A new run can give earlier runs one of these warnings, as by using other code, so include those. If only some
-        # of the earlier runs have it, an earlier sweep has probably printed it already.
+        # Include an earlier run's warning of these kinds, since a new run can cause it, as by using other code. But do
+        # so only if all earlier runs have the warning. Otherwise an earlier sweep has probably printed it already.
         if ours:
             for kind in ("code_changed", "environment_changed", "no_objective"):
                 if all(any(warning.kind == kind for warning in record.warnings) for record in earlier):
@@ -71,6 +71,11 @@ class SweepSummary(Struct, frozen=True):
 
     @property
     def exit_code(self) -> int:
+        """Returns the exit code of `isorun sweep`.
+
+        It is the error's own code, 128 plus the number of a signal, or 75 if the sweep stopped with work left.
+        Otherwise it is 1 if a selected run did not end well or a stage or search could not go on, and else 0.
+        """
         statuses = {record.status for record in self.selected}
         if self.outcome.error:
             return self.outcome.error.exit_code
@@ -84,7 +89,7 @@ class SweepSummary(Struct, frozen=True):
 
     @property
     def _lacks_cleaned_files(self) -> bool:
-        """Returns whether a search could not go on, since `isorun clean` has deleted what its parent made."""
+        """Returns whether an unfinished search needs an ancestor run's files that `isorun clean` deleted."""
         return any(
             progress.left and self.agenda.lacks_files(progress.search) for progress in self.agenda.picked_searches()
         )
@@ -104,9 +109,9 @@ class SweepSummary(Struct, frozen=True):
 def run_and_report(
     plan: Sweep, options: SweepOptions, terminal: Terminal, print_summary: Callable[[SweepSummary], None] | None = None
 ) -> SweepSummary:
-    """Runs a sweep, prints its summary, and then runs the sweep file's `notify` command.
+    """Runs a sweep, calls `print_summary`, runs the `notify` command, and returns the summary.
 
-    The summary comes first, since `notify` could hang or be killed.
+    The summary is printed before `notify` runs, since `notify` could hang or be killed.
     """
     ends_at = time.monotonic() + (options.seconds or math.inf)
     outcome = run_sweep(plan, options, terminal)
@@ -124,9 +129,10 @@ def run_and_report(
 
 
 def _notify(plan: Sweep, summary: SweepSummary, seconds: float) -> str | None:
-    """Runs the `notify` command, and returns a message if it fails.
+    """Runs the sweep file's `notify` command, with the results as JSON on its stdin.
 
-    The journal is complete by now, so nothing can be lost.
+    Returns a message if it fails, and otherwise None. The sweep has already written its whole journal, so a failure
+    loses no results.
     """
     assert plan.notify
     export.write_json(map(export.as_json, summary.records), results := io.StringIO())
@@ -146,7 +152,7 @@ def _notify(plan: Sweep, summary: SweepSummary, seconds: float) -> str | None:
                 check=True,
             )
         return None
-    # The `notify` command may hold an API key, so no message repeats it.
+    # Leave the `notify` command out of these messages, since it may contain an API key.
     except subprocess.TimeoutExpired:
         why = f"it took more than {show_duration(seconds)}"
     except subprocess.CalledProcessError as error:

@@ -26,7 +26,7 @@ from isorun.store import journal, reserved_names
 from isorun.store.code.kept import CodeAtCall
 from isorun.study.code_versions import files_of
 
-_MAX_REPEATS_TRIED = 20  # how many earlier versions of the same call are compared with today's code
+_MAX_REPEATS_TRIED = 20  # how many earlier calls with the same options have their code compared file by file
 
 
 class Submission(NamedTuple):
@@ -35,7 +35,7 @@ class Submission(NamedTuple):
     sweep: Sweep  # the whole file, with the call's experiment
     call: Call
     text: SweepText  # the edited file, not saved yet
-    code: CodeAtCall | None  # the code to save, or None if the output folder has it already
+    code: CodeAtCall | None  # the snapshot to save, or None if an earlier call's snapshot is reused
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def one_call_at_a_time(file: Path) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"--file: {error.filename}: {error.strerror}") from None
     try:
-        with contextlib.suppress(OSError):  # a file system without locks
+        with contextlib.suppress(OSError):  # go on unlocked if the file system has no locks
             fcntl.flock(folder, fcntl.LOCK_EX)
         yield
     finally:
@@ -109,9 +109,10 @@ class _Draft:
         return self._file.parent.resolve()
 
     def load_with(self, keys: dict[str, Any], *, is_alone: bool = True) -> tuple[Sweep, list[Experiment]]:
-        """Loads the sweep with `keys` as a new experiment, and returns it and the experiments made of them.
+        """Loads the sweep with the experiment that `keys` describes added to it.
 
-        With `is_alone`, the file's other experiments are left out, unless `keys` has `after`.
+        Returns the sweep, and the `Experiment` objects that came from `keys`. With `is_alone`, the file's other
+        experiments are left out, unless `keys` has `after`.
         """
         problems = Problems(str(self._file))
         others = [] if is_alone and "after" not in keys else self._listed
@@ -160,7 +161,7 @@ class _Versions:
         return keys | {"version": version, "code": self._code.fingerprint}, True
 
     def _is_same(self, fingerprint: str, *, is_tried: bool) -> bool:
-        """Returns whether today's code is the same as the saved code with this fingerprint.
+        """Returns whether the current code is the same as the snapshot with this fingerprint.
 
         If the fingerprints differ and `is_tried` is set, the files are compared one by one, ignoring those that runs
         write.
@@ -170,9 +171,9 @@ class _Versions:
         return is_tried and self._code.equals(self._archive.manifest(fingerprint))
 
     def _has_used_no_edited_file(self, keys: dict[str, Any]) -> bool:
-        """Returns whether an earlier experiment's runs all ended well and used no file changed since.
+        """Returns whether an earlier experiment's runs all ended well, and the files they used are unchanged.
 
-        So adding or editing an unrelated file, such as plot.py, does not repeat them.
+        Then adding or editing an unrelated file, such as plot.py, does not repeat those runs.
         """
         sweep, own = self._draft.load_with(keys)
         identities = {experiment.identity_hash for experiment in own}
@@ -182,7 +183,7 @@ class _Versions:
             return False
         endings = filter(None, (run.attempts[-1].end for run in runs))
         if any(warning.kind == "code_changed" for end in endings for warning in end.warnings):
-            return False  # a run read a file that was edited after its call, and that is not among its code
+            return False  # a run read an edited file that the snapshot does not hold
         used = {path for run in runs for path in files_of(self._history, run.attempts[-1])}
         return self._code.agrees_on(self._archive.manifest(keys["code"]), used)
 

@@ -28,6 +28,7 @@ class Contender(NamedTuple):
 
     @property
     def label(self) -> str:
+        """Returns the setting's label, with a note such as `(2 of its 5 seeds)` if seeds are left out."""
         text = setting_label(self.group.records[0], self.results)
         own = len(self.group.records)
         planned = len(self.group.all_seeds)
@@ -77,7 +78,10 @@ def verdict_lines(stages: Sequence[Sequence[Record]], results: Results) -> list[
 
 
 def conclusion_about(contenders: Sequence[Contender], sequel: str = "") -> Conclusion:
-    """Returns the verdict on these settings, of which the first is the winner."""
+    """Returns the verdict on these settings, of which the first is the winner.
+
+    `sequel` is text to append to the verdict's sentence.
+    """
     comparisons = _against_winner(contenders)
     return Conclusion(
         _describe_winner(contenders, comparisons) + sequel, list(zip(contenders, comparisons, strict=True))
@@ -109,7 +113,7 @@ def conclusions(stages: Sequence[Sequence[Record]], results: Results) -> Iterato
 
 
 def left_out(records: Sequence[Record], contenders: Sequence[Contender], results: Results) -> str:
-    """Returns a sentence to append, if some settings could not be compared."""
+    """Returns a sentence that counts the settings with no finished value to compare, or "" if none."""
     count = len(by_seed(records, results)) - len(contenders)
     return f" That leaves out {show_count(count, 'setting')} with no finished value." if count > 0 else ""
 
@@ -132,6 +136,7 @@ def margin_of_race(contender: Contender) -> float | None:
 
 
 def _describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comparison]) -> str:
+    """Returns the sentence that says whether the first setting is really better than the others."""
     winner, *others = contenders
     # A setting that fails the objective's `require` limits cannot win, so the winner need not beat it.
     rivals = [pair for pair in zip(others, comparisons[1:], strict=True) if _is_rival(pair[0], winner)]
@@ -163,6 +168,10 @@ def _is_rival(other: Contender, winner: Contender) -> bool:
 
 
 def _advice_on_seeds(winner: Contender, open_ones: Sequence[tuple[Contender, Comparison]]) -> str:
+    """Returns the end of an undecided verdict: how many seeds would decide it, or why seeds do not.
+
+    `open_ones` are the settings that cannot yet be told from the winner. Returns "" if there is no advice.
+    """
     if any(len(side.group.finished) > 1 and not side.sample.values for side in (winner, open_ones[0][0])):
         return ", since seeds that give identical values or replay the chosen run are no evidence"
     needed = [comparison.seeds_needed for _, comparison in open_ones]
@@ -179,6 +188,7 @@ def _list_names(contenders: Sequence[Contender]) -> str:
 
 
 def _optimism_notice(name: str, runs: int) -> str:
+    """Returns a warning that a search's best value is partly luck, with advice on how to confirm it."""
     after = as_yaml({"after": {"name": name, "top": 3, "inherit": True}}, compact=True)
     advice = f"To confirm it, add the experiment `{{name: confirm, {after}, seeds: 5}}`."
     return f"The best of {runs:,} runs was probably lucky too, so its value is optimistic. {advice}"

@@ -42,6 +42,7 @@ class Waiter:
 
     @property
     def has_ended(self) -> bool:
+        """Returns whether all the awaited runs have ended, and no search, race or stage will add more."""
         results = self.results
         call = self._call
         if not all(run.has_ended for run in results.runs if self._is_ours(run.plan)):
@@ -62,8 +63,8 @@ class Waiter:
     def wait(self, seconds: float | None, terminal: Terminal | None = None, *, is_later: bool = False) -> None:
         """Waits until the runs have ended, `seconds` have passed, or no running sweep is going to run them.
 
-        `is_later` means that the running sweep takes no more runs, so these are queued for the sweep that starts after
-        it. The wait then continues across that change.
+        `is_later` means that the running sweep accepts no more runs, so the awaited runs are queued for the next sweep.
+        The wait then continues while one sweep ends and the next starts.
         """
         output = self.results.output
         give_up_at = time.monotonic() + (math.inf if seconds is None else seconds)
@@ -100,6 +101,11 @@ class Waiter:
             self._print_progress([run for run in self.results.runs if self._is_ours(run.plan)], terminal)
 
     def _are_all_held_back_or_unselected(self, plans: list[RunPlanned], status: StatusSnapshot) -> bool:
+        """Returns whether the running sweep will start none of these runs.
+
+        That is so if each is left out by `--only`, or is held back because its experiment keeps failing. Returns False
+        if `plans` is empty.
+        """
         if not (plans and (status.only or status.held_back)):
             return False
         selection = Selection(status.only)

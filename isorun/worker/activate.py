@@ -18,6 +18,10 @@ _SCRIPT = 'isorun_out=$1; shift; for isorun_script; do . "$isorun_script"; done;
 
 
 def main(prefix: str, kept: str, *command: str) -> None:
+    """Replaces this process with `command`, run in the conda environment at `prefix`.
+
+    `kept` is a JSON list of variables that activation must not replace, though it may extend one such as PATH.
+    """
     env = dict(os.environ, CONDA_PREFIX=prefix, CONDA_DEFAULT_ENV=os.path.basename(prefix))
     folder = glob.escape(prefix)
     for path in sorted(glob.glob(f"{folder}/etc/conda/env_vars.d/*.json")):

@@ -22,8 +22,8 @@ class AppendingFile:
         # Open the file again if the training has closed our descriptor, as code that closes all descriptors does.
         if not self._is_same(os.fstat, self._fd):
             self._open()
-        # The path now leads to another file, so reopen it. If the file was just deleted, reopening fails and we keep
-        # the old descriptor, since the reader still has that file open.
+        # If the path no longer leads to the open file, reopen it. If the file was deleted, reopening fails and the old
+        # descriptor is kept, since whoever reads the file still has it open.
         elif not self._is_same(os.stat, self._path):
             with contextlib.suppress(OSError):
                 new = os.open(self._path, os.O_WRONLY | os.O_APPEND)

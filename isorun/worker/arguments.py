@@ -21,9 +21,10 @@ _OTHER_PARSERS = ("hydra", "fire", "absl.app")  # these read sys.argv themselves
 
 
 def follow_argparse(args: list[str], seed: int | None, report_ignored: Callable[[list[str]], None]) -> None:
-    """Watches argparse for params that the script ignores.
+    """Watches argparse for params that the script ignores, and for `false` being read as True.
 
-    After each parse, `report_ignored` gets those that no parser has taken.
+    Once the script has discarded a param's flag, each parse calls `report_ignored` with the names of the params that no
+    parser has accepted.
     """
     run = client.current() if args else None
     # If isorun seeds the run itself, the script can safely ignore `--seed`, so that flag is not watched.
@@ -106,7 +107,7 @@ def _watch_booleans(parser_type: Any) -> None:
 def _discards_unknown_args(file: str, line: int) -> bool:
     """Returns whether the `parse_known_args` call at this line discards the unknown arguments.
 
-    Only printing or logging them counts as discarding them.
+    They also count as discarded if the script does nothing but print or log them.
     """
     with open(file, "rb") as source:
         nodes = list(ast.walk(ast.parse(source.read())))

@@ -77,7 +77,7 @@ def world_size() -> int:
 
 
 def _process_group() -> Any:
-    """Returns `torch.distributed` if the training uses it."""
+    """Returns the `torch.distributed` module if its process group is initialized, or else None."""
     distributed: Any = sys.modules.get("torch.distributed")
     return distributed if hasattr(distributed, "is_initialized") and distributed.is_initialized() else None
 
@@ -103,7 +103,10 @@ def announce_ranks() -> None:
 
 
 def record(*mappings: Mapping[str, Any]) -> None:
-    """Appends one point to the run's metrics file."""
+    """Merges the mappings into one line of metrics, and appends it to the run's metrics file.
+
+    Nothing is written if the line would hold only isorun's `SOURCE` and `RANK` tags.
+    """
     point: dict[str, Any] = {}
     for values in mappings:
         _add_values(values, "", point)
@@ -134,6 +137,7 @@ def connect(queue: Writer) -> None:
 
 
 def after_each_log(callback: Callable[[], None]) -> None:
+    """Registers a function to be called after each `isorun.log` call."""
     _after_log.append(callback)
 
 

@@ -27,7 +27,10 @@ def start() -> None:
 
 
 def with_startup_folder(python_path: str | None) -> str:
-    """Returns a PYTHONPATH under which each Python calls `start`."""
+    """Returns `python_path` with `STARTUP_FOLDER` first, so that each new Python loads isorun's hooks.
+
+    That folder's sitecustomize.py calls `start`.
+    """
     others = (folder for folder in python_path.split(os.pathsep) if folder != STARTUP_FOLDER) if python_path else ()
     return os.pathsep.join([STARTUP_FOLDER, *others])
 
@@ -42,7 +45,10 @@ def follow_children(seed: int | None) -> None:
 
 
 def _follow(seed: int | None, probe_steps: int | None) -> None:
-    """Installs the hooks in a command's Python. Those for seeding and probing are imported only if needed."""
+    """Installs the hooks that seed this Python, and either capture its metrics or count a probe's steps.
+
+    The modules for seeding and probing are imported only if needed.
+    """
     if seed is not None:
         from isorun.worker import seeding
 

@@ -53,6 +53,11 @@ class MemoryCounters:
             self._read_torch(report=look % _LOOKS_PER_REPORT == 0)
 
     def _read_torch(self, *, report: bool) -> None:
+        """Samples torch's memory counters, for the GPU with the highest peak of reserved memory.
+
+        With `report`, it sends the node the counters, and the lowest allocated memory since the previous message. The
+        first time, it also sends the UUIDs of the GPUs that torch sees.
+        """
         cuda: Any = sys.modules.get("torch.cuda")
         with contextlib.suppress(Exception):  # after a CUDA fault, any call may raise
             if not (cuda and cuda.is_initialized()):

@@ -73,8 +73,10 @@ def call_function(target: str, name: str, folder: str, seed: int | None, import_
 
 
 def _become_main(program: str, args: list[str], folder: str) -> ModuleType:
-    """Replaces `__main__` with a blank module for the script, since multiprocessing runs that module again in each
-    child that it spawns.
+    """Sets up `__main__`, `sys.argv` and `sys.path` as if Python had been started to run `program`.
+
+    Returns the new, blank `__main__`. It replaces isorun's own, which multiprocessing would otherwise run again in each
+    spawned child.
     """
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __cached__=None)
@@ -100,6 +102,10 @@ def _import_file(path: str) -> ModuleType:
 
 
 def _call_with_params(function: Callable[..., Any], params: dict[str, Any], *, seeded: bool) -> Any:
+    """Calls `function` with the params as keyword arguments, and returns its result.
+
+    A function whose only parameter is `config` gets them as one dict instead, unless a param has that name.
+    """
     try:
         accepted = inspect.signature(function).parameters
     except ValueError:  # a compiled function has no signature

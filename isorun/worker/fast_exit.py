@@ -37,9 +37,9 @@ _DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-[\w-]+)\.so")
 
 
 class FastExit:
-    """Skips Python's slow shutdown where that loses no data.
+    """Exits the process without Python's slow shutdown, if no data would be lost.
 
-    Create it before the run's code starts. It notes the libraries and objects that exist by then, so that only those
+    Create it before the run's code starts. It notes the libraries and objects that already exist, so that only those
     added by the run are checked at exit.
     """
 
@@ -56,9 +56,9 @@ class FastExit:
         return cls() if loaded and loaded <= _SAFE_PACKAGES and "LD_PRELOAD" not in os.environ else None
 
     def note_own_files(self) -> None:
-        """Notes the files that isorun itself has open.
+        """Remembers the files that isorun itself has open, so that they do not prevent a fast exit.
 
-        Any other that is open at the end may have unwritten data in a native library's buffer.
+        Any other file that is open at exit does prevent it, since a native library may still have data to write there.
         """
         self._files = _files_on_disk()
 
@@ -88,6 +88,11 @@ class FastExit:
         os._exit(0)
 
     def _has_nothing_to_save(self) -> bool:
+        """Returns whether skipping Python's shutdown would lose no data.
+
+        The run must have left no thread, no open file, no object with `__del__`, and no native library that is not
+        known to be safe.
+        """
         if len(sys._current_frames()) > 1 or not all(map(self._saves_nothing, _native_libraries() - self._libraries)):
             return False
         return not _finalizers_remain() and _files_on_disk() <= self._files
@@ -141,6 +146,7 @@ def _is_closed_file_or_finished_generator(thing: Any) -> bool:
 
 
 def _files_on_disk() -> set[str]:
+    """Returns the paths of the files that this process has open, without pipes, sockets and devices."""
     return set(filter(os.path.isabs, procs.own_data_files()))
 
 

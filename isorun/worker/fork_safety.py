@@ -23,6 +23,7 @@ class ForkCheck:
         self._files = procs.own_data_files()
 
     def __call__(self, module: str) -> preload.Problem | None:
+        """Returns why forking is unsafe now that `module` has been imported, or None if it is safe."""
         before = self._files
         self._files = procs.own_data_files()
         name = module.partition(":")[0]
@@ -72,6 +73,7 @@ def _has_threads() -> bool:
 
 
 def _other_threads() -> list[str]:
+    """Returns the names of this process's threads, including native ones, except the main thread."""
     names = []
     for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):

@@ -13,6 +13,11 @@ from isorun.worker import main as worker
 
 
 def main(requests_fd: str, node: str) -> None:
+    """Runs the fork server.
+
+    Each fork becomes a keeper, whose child goes on to run `worker.main`. `requests_fd` is the socket on which the node
+    sends requests, and `node` is the node's pid.
+    """
     procs.die_with(int(node))
     os.close(output.hold_back())
     with socket.socket(fileno=int(requests_fd)) as requests:

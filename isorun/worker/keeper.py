@@ -157,7 +157,8 @@ class _Keeper:
         leftovers = self._worker_ended is not None and now > self._worker_ended + _SETTLE_SECONDS
         if leftovers and self._killing_since is None:
             if self._worker_succeeded and any(map(procs.is_self_launched_rank, living)):
-                # The worker was rank 0, and the ranks that it launched are still finishing; the node limits this wait.
+                # Kill nothing yet: the worker was rank 0, and the ranks that it launched are still finishing. The node
+                # limits this wait.
                 return
             self._killing_since = now
         if self._killing_since is None:
@@ -178,6 +179,10 @@ class _Keeper:
                 os.killpg(self._worker, signal.SIGKILL)
 
     def _wait_for_events(self) -> None:
+        """Waits for a signal, a message from the node or the closing of the sweep's pipe, and handles it.
+
+        Once the training is ending, it waits only briefly, so that the caller can send signals on time.
+        """
         killing = self._killing_since is not None
         calm = self._worker_ended is None and self._terminated is None and not killing
         poll = select.poll()
@@ -198,7 +203,10 @@ class _Keeper:
             self._take_orders()
 
     def _take_orders(self) -> None:
-        """Reads what the node has sent on the control socket."""
+        """Handles what the node has sent: the log's file descriptor, or a request to send SIGTERM.
+
+        If the control socket has closed, the keeper starts to kill the training.
+        """
         try:
             orders, fds, _, _ = socket.recv_fds(self._control, 64, 1)
         except OSError:

@@ -41,7 +41,11 @@ MAX_FRAMES = 100
 
 
 def main(queue_fd: str, orders_fd: str, output_pipe: int | None = None) -> None:
-    """Follows the node's orders. `output_pipe` is given if this process's output is being held back."""
+    """Preloads libraries if the node orders that, and then runs one training.
+
+    `output_pipe` is given if this process's output is going to a temporary file for now. The output is sent to that
+    pipe when the run starts.
+    """
     os.set_inheritable(int(queue_fd), False)
     queue = Writer(Connection(int(queue_fd), readable=False))
     faulthandler.enable()
@@ -91,6 +95,10 @@ def _apply_run_settings(cwd: str, env: dict[str, str]) -> None:
 
 
 def _run_training(call: dict[str, Any], queue: Writer, *, is_warm: bool) -> None:
+    """Installs isorun's hooks, runs the user's script or function, and tells the node how it ended.
+
+    If the training raises an exception, it prints the traceback and exits with code 1.
+    """
     counters = MemoryCounters(queue)
     pid = os.getpid()
     was_told_to_stop = _listen_for_signals()

@@ -62,6 +62,7 @@ def package_of(module: str) -> str:
 
 
 def is_installed(path: str) -> bool:
+    """Returns whether a path lies in a `site-packages` or `dist-packages` folder."""
     return any(part in _INSTALL_FOLDERS for part in path.split(os.sep))
 
 
@@ -75,8 +76,8 @@ def load(
 ) -> Problem | None:
     """Imports `leading` and then `modules` ahead of the run, and returns the first problem, or None.
 
-    `leading` are the imports at the top of the script, which are done only up to the first that is not an installed
-    package. Each item is a name, or `module:a,b` for `from module import a, b`.
+    `leading` lists the imports at the top of the script. It is cut off at the first module that is not from an
+    installed package. Each item is a name, or `module:a,b` for `from module import a, b`.
     """
     if not _loaded:
         _installed[:] = _list_installed()
@@ -127,19 +128,23 @@ def _import(module: str) -> Problem | None:
     states = {name: _GENERATORS[name](sys.modules[name]) for name in _last_states}
     has_drawn = random.getstate() != python_state or states != _last_states
     _last_states.update(states)
-    # A cold run is seeded before its imports and a warm one after. If an import draws or seeds, the two would get
-    # different numbers.
+    # Refuse to preload an unknown library that draws random numbers or seeds them. A cold run is seeded before its
+    # imports and a warm run after them, so the two would get different numbers.
     if has_drawn and not is_known(name):
         return Problem(f"importing {name} draws random numbers, or seeds them", module)
     return None
 
 
 def loaded_packages() -> set[str]:
+    """Returns the top-level packages of the modules that `load` has preloaded."""
     return set(map(package_of, _loaded))
 
 
 def is_outdated() -> bool:
-    """Returns whether a package has been installed or removed since the imports. A run must not mix two versions."""
+    """Returns whether a package has been installed or removed since this process preloaded libraries.
+
+    A run must not mix two versions of a package.
+    """
     return bool(_loaded) and _list_installed() != _installed
 
 

@@ -67,6 +67,11 @@ class _Guard:
         return self._real_import_module(name, package)
 
     def _check_import(self, names: Sequence[str]) -> None:
+        """Restarts the run cold if it imports a preloaded module that would now load differently.
+
+        `names` are the modules that one import asks for. Once the run has imported all preloaded modules, the real
+        import functions are put back.
+        """
         if names[0].partition(".")[0] in getattr(sys, "stdlib_module_names", ("os", "sys")):
             return
         for at, step in reversed(list(enumerate(self._waiting))):
@@ -96,7 +101,8 @@ class _Guard:
             f"isorun: the run {why} before it imported {preload.package_of(module)}, so it starts again in a new Python"
         )
         os.write(2, f"{text}\n".encode(errors="replace"))
-        # Empty the run's folder again, since the restarted script could fail on a folder that already exists.
+        # If the run's folder was empty at the start, empty it, since the restarted script could fail on a subfolder
+        # that already exists.
         if self._was_empty:
             for entry in os.scandir(self._run_dir):
                 with contextlib.suppress(OSError):

@@ -96,6 +96,10 @@ def program(pid: int) -> str:
 
 
 def is_self_launched_rank(pid: int) -> bool:
+    """Returns whether a process is a rank that the training launched itself, as Lightning does.
+
+    Such a rank has LOCAL_RANK set, but not the TORCHELASTIC_RUN_ID that isorun gives to the ranks that it starts.
+    """
     variables = "\0" + _read(f"/proc/{pid}/environ")
     return "\0LOCAL_RANK=" in variables and "\0TORCHELASTIC_RUN_ID=isorun-" not in variables
 
@@ -125,6 +129,7 @@ def reads_a_pipe(pid: int) -> bool:
 
 
 def close_all_but(kept: set[int]) -> None:
+    """Closes all file descriptors except stdin, stdout, stderr and those in `kept`."""
     # Listing the open descriptors needs a free one. If none is free, try every number up to the limit, which must then
     # be low.
     for fd in map(int, _list_folder("/proc/self/fd") or _list_folder("/dev/fd") or range(os.sysconf("SC_OPEN_MAX"))):

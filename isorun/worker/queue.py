@@ -24,6 +24,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def encode(message: dict[str, Any]) -> bytes:
+    """Returns a message as compact JSON, in UTF-8."""
     return _encode(message).encode(errors="replace")
 
 
@@ -55,6 +56,7 @@ class Writer:
 
 
 def _lock_out_other_processes(fd: int, operation: int) -> None:
+    """Takes or releases the pipe's lock between processes, as `operation` says, if pipes can be locked."""
     with contextlib.suppress(OSError):  # only Linux locks pipes
         fcntl.lockf(fd, operation)
 

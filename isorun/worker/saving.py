@@ -45,8 +45,8 @@ def _sigterm_held() -> Iterator[None]:
     if handler is None or threading.current_thread() is not threading.main_thread():
         yield
         return
-    # `signal.getsignal` misses a handler that C code has set since, so also save the real one with `sigaction`, to
-    # restore it afterwards.
+    # Also save the real handler with `sigaction`, to restore it afterwards. `signal.getsignal` misses a handler that C
+    # code has set after Python started.
     libc = ctypes.CDLL(None)
     action = ctypes.create_string_buffer(_MORE_THAN_A_SIGACTION)
     libc.sigaction(signal.SIGTERM, None, action)

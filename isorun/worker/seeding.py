@@ -22,6 +22,7 @@ SEEDED_AS = "ISORUN_SEEDED"  # the rank of the nearest ancestor process that was
 
 
 def seed_generators(seed: int | None) -> None:
+    """Seeds `random` now, and NumPy and torch once each is imported. It does nothing if `seed` is None."""
     if seed is not None:
         random.seed(seed)
         when_imported("numpy.random", lambda module: module.seed(seed))
@@ -29,6 +30,10 @@ def seed_generators(seed: int | None) -> None:
 
 
 def mark_as_program() -> None:
+    """Marks this process as the seeded one for its rank, so that its helper processes are not seeded.
+
+    The mark is an environment variable, which child processes inherit.
+    """
     os.environ[SEEDED_AS] = _rank_id()
 
 
@@ -73,7 +78,7 @@ def _is_launcher() -> bool:
 def _count_earlier_starts(program: str) -> int:
     """Records this start of `program`, and returns how often it has started before in this attempt.
 
-    The starts are recorded in the attempt's log of opened files, since all of the attempt's processes share that.
+    The starts are recorded in the attempt's log of opened files, since all of the attempt's processes share that log.
     """
     with contextlib.suppress(KeyError, OSError):
         log = json.loads(os.environ[watch.SETTINGS])["log"]

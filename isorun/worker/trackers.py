@@ -51,6 +51,7 @@ def _wrap_ignoring_errors(wrap: Callable[[Any, Record], None], record: Record, m
 
 
 def _wrap_wandb_log(wandb: Any, record: Record) -> None:
+    """Patches W&B so that, after each `wandb.init`, the numbers given to `log` are recorded too."""
     uncommitted: dict[str, Any] = {}
 
     def values_of(
@@ -172,7 +173,7 @@ def _wrap_keras(keras: Any, record: Record) -> None:
 def _wrap_to_record(original: Any, values_of: Callable[..., Mapping[str, Any]], record: Record) -> Any:
     """Wraps a logging function so that its values are recorded too.
 
-    `values_of` takes the same arguments as `original`.
+    `values_of` takes the same arguments as `original`, and returns the values to pass to `record`.
     """
 
     @functools.wraps(original)

@@ -35,6 +35,7 @@ def follow_transformers() -> None:
 
 
 def _wrap_trainer(module: Any) -> None:
+    """Patches transformers' Trainer to record its logs, obey early stopping, and delay SIGTERM in saves."""
     with contextlib.suppress(Exception):
         original_log, original_train = module.Trainer.log, module.Trainer.train
 
@@ -55,7 +56,8 @@ def _wrap_trainer(module: Any) -> None:
                 if checkpoint and trainer.is_world_process_zero():
                     client.record({client.NOTE: "trainer_resumed"})
             with contextlib.suppress(Exception):
-                # Ranks must agree on the step at which to stop, and accelerate 0.21 has no call for that.
+                # With several ranks, stop early only if accelerate has `check_trigger`, which version 0.21 lacks. The
+                # ranks need it to agree on the step at which to stop.
                 can_be_asked = trainer.accelerator.num_processes == 1 or hasattr(trainer.accelerator, "check_trigger")
                 if can_be_asked and _listen_for_stop(is_first_rank=trainer.is_world_process_zero()):
                     trainer.remove_callback(stopper)
@@ -67,9 +69,9 @@ def _wrap_trainer(module: Any) -> None:
 
 
 def _listen_for_stop(*, is_first_rank: bool) -> bool:
-    """Creates the empty file that the node writes to, in place of a signal, to stop a Trainer early.
+    """Creates an empty file, which the node writes to when it wants the Trainer to stop early.
 
-    Returns whether the node has named such a file for this run.
+    Only the first rank creates it. Returns whether the node has given this run a path for such a file.
     """
     if (path := os.environ.get(_STOP_FILE)) and is_first_rank:
         with contextlib.suppress(OSError), open(path, "wb"):
@@ -96,7 +98,7 @@ class _TrainerStopper:
         self._accelerator = accelerator
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._accelerator.num_processes == 1:  # agreeing with other ranks at every step would slow them
+        if self._accelerator.num_processes == 1:  # with several ranks, checking at every step would slow the training
             self._check(args, state, control)
 
     def _check(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -176,7 +178,8 @@ class _LightningMetrics:
 
     def __init__(self) -> None:
         self._sent: dict[str, Any] = {}  # each metric's tensor, as it was last sent
-        # The step and epoch at the end of the previous epoch. Metrics logged after our hook are recorded there.
+        # The step and epoch at the end of the previous epoch. Metrics that are logged after this callback's
+        # `on_train_epoch_end` are recorded with these values.
         self._epoch_end: dict[str, int] | None = None
         self._may_be_stopped = self._has_asked = False
 
@@ -184,6 +187,7 @@ class _LightningMetrics:
         return _make_callback, (self.package,)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Notes in the metrics file that the training has resumed, and whether in the middle of an epoch."""
         with contextlib.suppress(Exception):
             batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
             is_mid_epoch = batches["current"]["ready"] and not batches["is_last_batch"]
@@ -221,7 +225,8 @@ class _LightningMetrics:
 
     def on_train_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._send(trainer)
-        # Under `min_epochs`, Lightning may have ignored the request and trained to the end.
+        # Confirm the stop only if the training really ended early. Under `min_epochs`, Lightning may have ignored the
+        # request and trained to the end.
         with contextlib.suppress(Exception):
             has_epochs_left = not 0 <= trainer.max_epochs <= trainer.current_epoch or not trainer.is_last_batch
             if self._has_asked and has_epochs_left and not 0 <= trainer.max_steps <= trainer.global_step:
@@ -260,9 +265,9 @@ def _position_of(trainer: Any) -> dict[str, int]:
 
 
 def _is_same_tensor(value: Any, sent: Any) -> bool:
-    """Returns whether a metric is still the tensor that was last sent.
+    """Returns whether a metric is still the tensor that was last recorded.
 
-    Logging it again makes a new one, even with the same value.
+    Each time a metric is logged it gets a new tensor, even if its value is the same.
     """
     if not (hasattr(value, "data_ptr") and hasattr(sent, "data_ptr")):
         return value is sent

@@ -43,10 +43,12 @@ class ClusterBackend(Backend):
         self._polled_at = self._next_check = 0.0
 
     @abc.abstractmethod
-    def _adjust_nodes(self, state: SweepState) -> None: ...
+    def _adjust_nodes(self, state: SweepState) -> None:
+        """Starts more nodes, or releases spare ones, to suit the runs that are left."""
 
     @abc.abstractmethod
-    def _max_nodes_to_hold(self) -> int: ...
+    def _max_nodes_to_hold(self) -> int:
+        """Returns the most nodes that the sweep can have at once, counting those only requested."""
 
     def poll(self, seconds: float) -> list[Event]:
         self._polled_at = time.monotonic()
@@ -128,6 +130,10 @@ class ClusterBackend(Backend):
         """Reacts to a signal that a node received. By default it does nothing, since the node handles that itself."""
 
     def diagnose_failed_start(self, remote: RemoteNode, error_text: str) -> NodeProblem:
+        """Returns the problem to record for a node whose connection ended before it joined the sweep.
+
+        By default its machine counts as unfit, and is not used again.
+        """
         return NodeProblem("unfit", f"isorun cannot start on {remote.title}: {error_text}")
 
     def on_dismissed(self, remote: RemoteNode, problem: NodeProblem | None) -> None:
@@ -139,7 +145,8 @@ class ClusterBackend(Backend):
         self._budget.record_problem(problem, remote.name, time.monotonic(), was_last=was_last)
         if problem.kind in ("lost", "unsuited"):
             self.emit(Message(f"{'leaving':<11} {problem.text}", "warning"))
-        # If no node is left or can be requested, the sweep's final error shows this text.
+        # Warn only if the sweep can go on. With no node left and none to request, its final error shows this text
+        # instead.
         elif self._can_ask_again or not was_last:
             sequel = "That node is left out" if problem.kind == "unfit" else "isorun will ask again"
             self._say_once(f"{problem.text}. {sequel}", "alert")
@@ -151,12 +158,17 @@ class ClusterBackend(Backend):
 
     @property
     def _can_ask_again(self) -> bool:
+        """Returns whether the sweep can still request a node, now or after a pause."""
         return not self._budget.is_exhausted and self._max_nodes_to_hold() > 0
 
     def _connections(self) -> Iterable[RemoteConnection]:
         return (remote.link for remote in self._remotes.values())
 
     def _launch_node(self, connect: Callable[[], RemoteConnection], name: str | None = None) -> RemoteNode:
+        """Calls `connect` to start a node's process, listens to its output, and returns the new node.
+
+        `name` is the machine's name, or None if the cluster chooses the machine.
+        """
         try:
             link = connect()
         except OSError as error:
@@ -179,6 +191,7 @@ class ClusterBackend(Backend):
             self.emit(NodeLost(remote.id))
 
     def _read_messages(self, remote: RemoteNode) -> None:
+        """Handles a node's new messages, and moves any other text on its stdout to the nodes' log file."""
         remote.read()
         if noise := remote.link.inbox.noise:
             self._say_once(f"ignoring what a login script or the like prints on the nodes; see {self.log}")

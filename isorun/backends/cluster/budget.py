@@ -8,7 +8,7 @@ from msgspec import Struct
 _FIRST_PAUSE = 5.0
 _LONGEST_PAUSE = 300.0
 _AVOIDED_SECONDS = 600.0
-_PATIENCE_AT_FIRST = 60.0  # seconds to keep trying a Slurm that does not answer
+_PATIENCE_AT_FIRST = 60.0  # seconds to keep trying a Slurm that does not answer, if no run has started yet
 _PATIENCE_LATER = 3600.0  # seconds to keep trying once a run has started, as the cluster might only be in maintenance
 
 
@@ -40,6 +40,10 @@ class NodeBudget:
 
     @property
     def is_over_budget(self) -> bool:
+        """Returns whether too many nodes have been lost since a run last ended.
+
+        The limit is `replacements` times the most nodes that the sweep has had at once.
+        """
         return self.losses > self._replacements * self._most_held
 
     @property
@@ -49,10 +53,10 @@ class NodeBudget:
 
     @property
     def is_backing_off(self) -> bool:
-        """Returns whether the pause between requests is growing. If so, only one request is made at a time.
+        """Returns whether requests for nodes are failing, so that the pause between them is growing.
 
-        That begins when a request is refused or unanswered, or its node is unsuited. It ends when a node joins, is lost
-        or is unfit.
+        While they are, only one request is made at a time. Backing off begins with a "refused", "unanswered" or
+        "unsuited" `NodeProblem`, and ends when a node joins, is lost or is unfit.
         """
         return bool(self._setbacks)
 
@@ -65,7 +69,7 @@ class NodeBudget:
         return self.unfit | {node for node, until in self._avoided_until.items() if now < until}
 
     def record_held(self, nodes: int) -> None:
-        """Notes how many nodes the sweep has now. The more it has had, the more it may lose."""
+        """Notes how many nodes the sweep has now. The limit on lost nodes grows with the highest such count."""
         self._most_held = max(self._most_held, nodes)
 
     def record_join(self) -> None:

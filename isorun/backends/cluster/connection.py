@@ -53,12 +53,12 @@ class RemoteConnection(NodeConnection):
         return lines
 
     def withdraw(self) -> None:
-        """Gives up on the node at once."""
+        """Closes the stream of orders, and sends SIGTERM to the local process that leads to the node."""
         self.hang_up()
         self.process.terminate()
 
     def release(self) -> None:
-        """Lets go of the node when the sweep is over."""
+        """Ends the connection when the sweep is over. By default this is the same as `withdraw`."""
         self.withdraw()
 
     def close(self) -> None:

@@ -33,10 +33,12 @@ class ElasticBackend(ClusterBackend):
         self.emit(NodesPromised(gpus))
 
     @abc.abstractmethod
-    def _ask_for_node(self, excluded: set[str]) -> None: ...
+    def _ask_for_node(self, excluded: set[str]) -> None:
+        """Requests one more node from the cluster, on any machine that is not named in `excluded`."""
 
     @abc.abstractmethod
-    def _allowed_nodes(self) -> int: ...
+    def _allowed_nodes(self) -> int:
+        """Returns the most nodes that the sweep file, or the size of the cluster, allows at once."""
 
     def on_ready(self, remote: RemoteNode, ready: NodeReady) -> None:
         super().on_ready(remote, ready)
@@ -55,6 +57,10 @@ class ElasticBackend(ClusterBackend):
         return self._allowed_nodes() - (0 if self._has_had_a_node else len(self._budget.unfit))
 
     def _adjust_nodes(self, state: SweepState) -> None:
+        """Releases spare nodes, and requests as many as the waiting runs need.
+
+        If the sweep is shutting down, this only releases the nodes that have no runs.
+        """
         if self._is_closing:
             for remote in self._remotes.values():
                 if not remote.has_runs:
@@ -112,6 +118,7 @@ class ElasticBackend(ClusterBackend):
 
 
 def _describe_gpus(node: NodeState) -> str:
+    """Returns text about a node's usable GPUs, or why it has none, to explain why runs cannot start on it."""
     if node.ready.driver_fault or not node.ready.gpus:
         return node.ready.driver_fault or node.ready.why_no_gpu
     working = [slot.gpu for slot in node.machine.slots if is_usable(slot)]

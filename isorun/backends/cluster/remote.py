@@ -25,15 +25,20 @@ class RemoteOwner(Protocol):
     sweep: Sweep
     grace: float
 
-    def emit(self, event: Event) -> None: ...
+    def emit(self, event: Event) -> None:
+        """Queues an event for the scheduler."""
 
-    def on_ready(self, remote: "RemoteNode", ready: NodeReady) -> None: ...
+    def on_ready(self, remote: "RemoteNode", ready: NodeReady) -> None:
+        """Tells the scheduler and the user that a node has joined and can take runs."""
 
-    def on_node_signalled(self, number: int) -> None: ...
+    def on_node_signalled(self, number: int) -> None:
+        """Reacts to a signal that a node's process has received."""
 
-    def diagnose_failed_start(self, remote: "RemoteNode", error_text: str) -> NodeProblem: ...
+    def diagnose_failed_start(self, remote: "RemoteNode", error_text: str) -> NodeProblem:
+        """Returns the problem to record for a node whose connection ended before it joined the sweep."""
 
-    def on_dismissed(self, remote: "RemoteNode", problem: NodeProblem | None) -> None: ...
+    def on_dismissed(self, remote: "RemoteNode", problem: NodeProblem | None) -> None:
+        """Records that a node takes no more runs. `problem` is None if it was simply no longer needed."""
 
 
 class RemoteNode:
@@ -60,12 +65,12 @@ class RemoteNode:
 
     @property
     def job(self) -> str | None:
-        """Returns the id of the node's Slurm job, or SSH or RAY. It is None until that is known."""
+        """Returns the id of the node's Slurm job, or the constant `SSH` or `RAY`, or None if not yet known."""
         return self._granted.job if self._granted else self.link.queued_as
 
     @property
     def title(self) -> str:
-        """Returns the node's name as messages show it, with its Slurm job if it has its own."""
+        """Returns the node's name for messages, with the Slurm job if one was submitted for this node."""
         if not self._is_own_job or self.job == RAY:
             return str(self.name)
         job = f"job {self.job}" if self.job else "a job"
@@ -88,6 +93,7 @@ class RemoteNode:
 
     @property
     def may_have_live_runs(self) -> bool:
+        """Returns whether the sweep has cut the node off while it has runs, which might still be running."""
         return self._is_fenced and self.has_runs
 
     def read(self) -> None:
@@ -155,9 +161,9 @@ class RemoteNode:
         return max(self._timeout, _MIN_START_SECONDS if self.name else _LAUNCH_SECONDS)
 
     def _fence(self) -> None:
-        """Cuts the node off, and works out by when its runs are surely dead.
+        """Cuts the node off, and sets `_dead_by`, the time by which its runs are surely dead.
 
-        Its messages are ignored from now on. Its heartbeats thus go unanswered, so it kills its own runs after
+        The node's messages are ignored from now on. Its heartbeats thus go unanswered, so it kills its own runs after
         `node_timeout`.
         """
         if not self._is_fenced:

@@ -143,8 +143,9 @@ class RayBackend(ElasticBackend):
     def _allowed_nodes(self) -> int:
         """Returns the most nodes that the sweep can have at once.
 
-        Without `gpus` under `ray`, that is as many as fit in the cluster. It is at least one even if none fits, since a
-        waiting request is what makes an autoscaler add a machine.
+        If the sweep file sets no `gpus` under `ray`, the limit is as many nodes as fit in the cluster. It is 1 if none
+        fits, since a waiting request is what makes an autoscaler add a machine. It is 0 if the cluster is gone, or if
+        its suitable machines have all proved unfit.
         """
         if self._error:
             return 0
@@ -175,6 +176,7 @@ class RayBackend(ElasticBackend):
         self._launch_actor(options, self._gpus).link.is_queued = True
 
     def _launch_everywhere(self) -> None:
+        """Waits for the cluster to answer, and starts a node on each of its machines, for `isorun doctor`."""
         while not self.is_ready():
             self.poll(1)
         for machine in self._machines or ():
@@ -182,6 +184,11 @@ class RayBackend(ElasticBackend):
                 self._launch_actor({"num_cpus": 0, "label_selector": {_NODE_ID: machine.id}}, -1, machine.name)
 
     def _launch_actor(self, options: dict[str, Any], gpus: int, name: str | None = None) -> RemoteNode:
+        """Asks Ray for an actor that runs a node, and returns that node.
+
+        `options` are Ray's options for the actor. `gpus` is how many GPUs they reserve, or -1 to show the node all of
+        its machine's GPUs without reserving any.
+        """
         request = json.dumps({"options": options, "arguments": [START_LOADER, SHARERS, gpus]})
         remote = self._launch_node(lambda: TransferConnection(structs.replace(self._setup, request=request)), name)
         self._asked_at[remote.id] = time.monotonic()

@@ -86,6 +86,10 @@ def _actor_class() -> type:
 
 
 def main(address: str, path: str) -> None:
+    """Joins the Ray cluster at `address`, and starts a node for each connection to the socket at `path`.
+
+    It prints the cluster's machines as a line of JSON whenever they change, or an error if it cannot join.
+    """
     report = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Ray prints to stdout, so send that to stderr, away from the JSON reports
     os.environ |= {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -174,7 +178,10 @@ def _run_node_for(ray: Any, carrier: Any, connection: socket.socket) -> None:
 
 
 def _await_grant(ray: Any, started: Any, connection: socket.socket) -> bool:
-    """Waits until Ray grants the GPUs. Returns False if the sweep withdraws its request first."""
+    """Waits until Ray has reserved the GPUs and started the actor, and returns True.
+
+    Returns False if the sweep closes `connection` while the request is still waiting.
+    """
     closed = select.poll()
     closed.register(connection, select.POLLHUP)
     while not ray.wait([started], timeout=0.2)[0]:

@@ -42,6 +42,10 @@ class AllocationBackend(SlurmBackend):
         return len(self._gpus.keys() - self._budget.unfit)
 
     def _adjust_nodes(self, state: SweepState) -> None:
+        """Starts a node on each of the job's machines that lacks one, as long as there are runs to start.
+
+        Raises FatalError if no node can take the waiting runs and no more nodes can be started.
+        """
         if self._is_closing or not state.has_runs_to_start:
             return
         self._start_missing()

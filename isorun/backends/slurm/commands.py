@@ -26,6 +26,7 @@ class SlurmJob(NamedTuple):
 
     @property
     def is_cleaned_up(self) -> bool:
+        """Returns whether the job's state shows that all its processes are gone."""
         return self.state in _CLEANED_UP
 
 
@@ -43,6 +44,7 @@ def srun_has(option: str) -> bool:
 
 
 def host_names(hostlist: str) -> list[str]:
+    """Expands a Slurm host list, such as `n[1-2]`, into the names of its machines."""
     return _ask("scontrol", "show", "hostnames", hostlist).split()
 
 
@@ -76,6 +78,10 @@ def _squeue(*words: str) -> list[str]:
 
 
 def ask_with_retries(*command: str) -> str:
+    """Runs a Slurm command and returns its output, retrying while Slurm is busy or restarting.
+
+    Raises OSError for any other failure, or if the last try fails.
+    """
     for _ in range(_TRIES - 1):
         try:
             return _ask(*command)

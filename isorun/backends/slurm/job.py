@@ -22,12 +22,14 @@ def is_in_job() -> bool:
 
 
 def has_gpus_here() -> bool:
+    """Returns whether Slurm's environment variables show that the current job was granted GPUs."""
     return any(name in os.environ for name in _GPU_VARIABLES)
 
 
 def describe_host(*, has_all_gpus: bool = False) -> HostInfo:
-    # Slurm leaves CUDA_VISIBLE_DEVICES unset both in a job with no GPU and on a cluster that does not schedule GPUs.
-    # `has_all_gpus` says that it is the second case.
+    """Returns this machine's name, whether it is in a Slurm job, and a hint if that job has no GPU."""
+    # Slurm leaves CUDA_VISIBLE_DEVICES unset in a job with no GPU, but also on a cluster that does not schedule GPUs.
+    # On such a cluster `has_all_gpus` is True, and the machine's GPUs may be used.
     none_granted = is_in_job() and "CUDA_VISIBLE_DEVICES" not in os.environ and not has_all_gpus
     fix = "ask with --gres=gpu:N, or write `slurm: {gres: false}` if this cluster has no such flag"
     why = f"this Slurm job was granted no GPU ({fix})" if none_granted else None
@@ -95,7 +97,7 @@ def seconds_left() -> float:
         return int(end) - time.time()
     if not is_in_job():
         return math.inf
-    try:  # Slurm before 23.02 has no such variable
+    try:  # ask squeue, since Slurm before 23.02 does not set SLURM_JOB_END_TIME
         left = commands.ask_with_retries("squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%L")
     except OSError:
         return math.inf

@@ -12,8 +12,8 @@ from isorun.model.plan import Sweep
 from isorun.node.process.environment import SWEEP_MARK
 from isorun.node.streams import MARK
 
-# This shell script runs before the node's Python, so that it can report a missing path, even that of Python. If it sees
-# the sweep's lock file, the output folder is on a shared disk.
+# This shell script runs on the node's machine before Python starts, so that it can report a missing path, even the
+# interpreter's. It looks for the sweep's lock file to check that the output folder is on a shared disk.
 _PREAMBLE = rf"""
 printf '%s{{"type":"JobGranted","node":"%s","job":"%s"}}\n' "$1" "$SLURMD_NODENAME" "$SLURM_JOB_ID"
 need() {{ test "$1" "$2" || {{ printf '\nisorun: it cannot %s; every node needs that path\n' "$3" >&2; exit 1; }}; }}
@@ -29,7 +29,7 @@ exec "$@"
 
 _STREAM_VARIABLES = ("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE")
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
-# Users set these for all their jobs, so a new job keeps them.
+# The variables that users set for all their jobs. A job that isorun submits inherits them.
 _REQUEST_VARIABLES = ("SLURM_ACCOUNT", "SLURM_PARTITION", "SLURM_QOS")
 _KILLED = re.compile(r"task 0: (Killed|Out Of Memory)|Detected \d+ oom[-_]kill")
 _ROUTINE = re.compile(r"srun: (job \d|Force Terminated|Job step aborted|.*support for cpu binding)|Try ")
@@ -51,7 +51,8 @@ class SrunConnection(RemoteConnection):
         ours = ["--nodes=1", "--ntasks=1", f"--job-name={commands.job_name(sweep.output)}"]
         preamble = ["/bin/sh", "-c", _PREAMBLE, "isorun", MARK.decode(), str(sweep.output), str(sweep.workdir)]
         node = [*node_command(sweep), str(sweep.node_timeout), "own" if own_job else "shared"]
-        # A site's defaults may bind the one task to one core, or kill the whole step when one run is out of memory.
+        # Override two defaults that a cluster might have: binding the node's process to one core, and killing the whole
+        # step when one run is out of memory.
         defaults = ["--cpu-bind=none", *(["--oom-kill-step=0"] if commands.srun_has("--oom-kill-step") else [])]
         srun = ["srun", "--export=ALL", "--mpi=none", *defaults, *options, *ours, *preamble, *node]
         watchdog = [sys.executable, boot.__file__, "isorun.backends.slurm.srun_watchdog", str(os.getpid())]

@@ -37,6 +37,7 @@ def for_job(wanted: SlurmConfig, gpus: int, excluded: Collection[str]) -> list[s
 
 
 def gpus_asked_in(options: Sequence[str]) -> int | None:
+    """Returns how many GPUs these srun options request, or None if they do not mention GPUs."""
     as_gres = [item for item in _items(options, "--gres") if re.match(r"gpu(:|$)", item)]
     counts = [item.rpartition(":")[2] for item in as_gres or _items(options, *_GPU_COUNTS)]
     return sum(int(count) if count.isdecimal() else 1 for count in counts) if counts else None

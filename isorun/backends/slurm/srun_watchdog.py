@@ -17,6 +17,7 @@ _AWAITED = {signal.SIGTERM, signal.SIGCHLD}
 
 
 def main(sweep: str, *command: str) -> None:
+    """Runs the srun `command`, and ends it when the sweep dies or sends SIGTERM. `sweep` is its pid."""
     for number in _AWAITED:
         signal.signal(number, signal.SIG_DFL)
     procs.die_with(int(sweep), by=signal.SIGTERM)

@@ -28,8 +28,8 @@ def cancel_leftovers(
 ) -> None:
     """Cancels the Slurm jobs and steps that a crashed sweep left behind.
 
-    `jobs` holds the ids of those in which its runs could still be alive. If there are any, this waits for the leftovers
-    to end, for at most `node_timeout`.
+    `jobs` holds the ids of the Slurm jobs in which that sweep's runs could still be alive. Unless it is empty, this
+    waits for the leftovers to end, for at most `node_timeout` and only while `may_go_on` returns True.
     """
     name = commands.job_name(sweep.output)
     has_said = False

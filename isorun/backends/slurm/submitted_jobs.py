@@ -66,6 +66,7 @@ class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
         self._squeue.ask_soon()
 
     def _adjust_nodes(self, state: SweepState) -> None:
+        """Checks with squeue on the jobs of pending and cut-off nodes, and then submits or releases jobs."""
         for remote in self._remotes.values():
             if remote.is_coming or remote.may_have_live_runs:
                 self._squeue.ask_if_due()
@@ -75,6 +76,10 @@ class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
 
 
 def gpus_per_node(wanted: SlurmConfig, experiments: Sequence[Experiment]) -> int:
+    """Returns how many GPUs to request in each Slurm job.
+
+    That is `gpus_per_node` if set, or else the count in `options`, or else the most GPUs that one run needs.
+    """
     written = (wanted.gpus_per_node, srun_options.gpus_asked_in(wanted.options))
     widest = max(gpus_of(experiment, has_gpus=True) for experiment in experiments)
     return next((count for count in written if count is not None), widest)
@@ -99,6 +104,7 @@ class _SqueuePoller:
         self._due = time.monotonic() + _SHORTEST_PAUSE
 
     def ask_if_due(self) -> None:
+        """Calls squeue on the thread, if the pause is over and the previous call has finished."""
         if time.monotonic() >= self._due and (not self._asking or self._asking.done()):
             self._pause = min(self._pause * 1.5, _LONGEST_PAUSE)
             self._due, self._asking = time.monotonic() + self._pause, self.thread.submit(self._ask)

@@ -42,9 +42,11 @@ class Link(Protocol):
     sender: Sender | None  # None if the node shares the sweep's disk
     has_exited: threading.Event  # set once the node's process has exited
 
-    def emit(self, message: FromNode) -> None: ...
+    def emit(self, message: FromNode) -> None:
+        """Sends a message to the sweep, as if from the node."""
 
-    def pass_on(self, order: ToNode) -> None: ...
+    def pass_on(self, order: ToNode) -> None:
+        """Sends an order to the node as it is."""
 
 
 class _Withdrawn(Exception):
@@ -60,7 +62,7 @@ class RemoteAttempt:
         self.sign_of_life = incoming.sign_of_life(Path(link.setup.output), order.run_id)
         self._fetcher = Fetcher(order, link.setup.output, link.channel, link.node, link.paths)
         self._starting = threading.Lock()
-        self.was_alone = True  # no other attempt has run on its machine so far
+        self.was_alone = True  # no other attempt has run on the same machine at the same time as this one
         self.has_freed = False
         self._has_started = self._is_withdrawn = False
         self._ended: AttemptEnded | None = None
@@ -134,8 +136,8 @@ class RemoteAttempt:
     def _translator(self) -> Callable[[str], str]:
         """Returns a function that replaces this machine's paths in a string with the node's.
 
-        One kind is left unchanged: a project path that was not copied, such as a venv, but that exists at the same
-        place on the node.
+        The function leaves a project path unchanged if it was not copied to the node, such as a venv, but exists there
+        under the same absolute path.
         """
         link = self._link
         launch = self.order.launch
@@ -161,7 +163,8 @@ class RemoteAttempt:
         while not self._is_over.wait(_LOG_SECONDS):
             fetcher.follow_logs()
         self._keep_project_writes()
-        # What this run wrote in the project is now saved, so the next run can start without overwriting it.
+        # The files that this run wrote in the project are now saved, so the next run may start and overwrite the
+        # originals.
         self.has_freed = True
         certain = threading.Timer(_USUAL_FETCH_SECONDS, link.emit, [ResourcesFreed(self.order.run_id, is_certain=True)])
         certain.start()
@@ -196,14 +199,17 @@ class RemoteAttempt:
                 pause = usual if self._fetcher.fetch_folder(is_final=False) else min(usual, _RETRY_SECONDS)
 
     def _saved_ending(self) -> AttemptEnded | None:
-        """Returns the ending that the node saved on its disk but did not get to report, if there is one."""
+        """Returns the `AttemptEnded` that the node saved on its disk but never sent, or None."""
         with contextlib.suppress(NodeError, msgspec.DecodeError):
             saved = self._link.node.read(self._link.paths.there(self.order.files.ending), 0, _LARGEST_ENDING)
             return structs.replace(msgspec.json.decode(saved, type=AttemptEnded), run_id=self.order.run_id)
         return None
 
     def _keep_project_writes(self) -> None:
-        """Has the node save what the run wrote in its copy of the project, and warns of what it could not."""
+        """Has the node copy the files that the run wrote in the project into the run's folder.
+
+        Warnings tell the user where those files now are, and name any that could not be saved.
+        """
         link = self._link
         watch = with_texts_changed(self.order.watch, link.paths.there) if self.order.watch else None
         if not watch or self._is_probe:

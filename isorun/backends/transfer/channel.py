@@ -27,6 +27,8 @@ class NodeError(Exception):
 
 
 class Channel:
+    """One end of the stream between the sweep's machine and a node, for remote calls and one-way messages."""
+
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         self.heard_at = time.monotonic()
         self._incoming = incoming
@@ -56,7 +58,8 @@ class Channel:
     def serve(self, notes: dict[str, Callable[..., object]], calls: dict[str, Callable[..., object]]) -> None:
         """Handles the other side's messages until the stream ends.
 
-        `notes` and `calls` map names to functions, and the other side can run only those.
+        `notes` maps the names of one-way messages to their handlers, and `calls` maps names to functions whose results
+        are sent back. The other side can run only these functions.
         """
         pool = ThreadPoolExecutor(_MAX_CALLS_AT_ONCE)
         try:
@@ -84,6 +87,7 @@ class Channel:
             self._send(number, "error", [str(error) if isinstance(error, OSError) else repr(error)])
 
     def _send(self, number: int, name: str, args: Any) -> None:
+        """Sends one message. `number` pairs a call with its answer, and is 0 for a one-way message."""
         frame = msgspec.msgpack.encode([number, name, args])
         with self._writing, contextlib.suppress(OSError, ValueError):  # a broken link is noticed on the reading side
             self._outgoing.write(_HEADER.pack(len(frame)) + frame)

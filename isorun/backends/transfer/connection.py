@@ -38,7 +38,7 @@ class TransferConnection(RemoteConnection):
 
 
 def setup_for(sweep: Sweep, job: str) -> Setup:
-    """Returns the transfer settings that all of a sweep's nodes share."""
+    """Returns the transfer settings that all of a sweep's nodes share. `job` is `SSH` or `RAY`."""
     roots = list(map(str, project.roots_of(sweep)))
     ship = [os.path.normpath(sweep.workdir / path) for path in sweep.ship]
     for path in ship:

@@ -64,7 +64,7 @@ class Fetcher:
                         break
 
     def finish_logs(self) -> None:
-        """Fetches the rest of the logs, or all of a log again if the run has rewritten it."""
+        """Fetches the rest of the log and metrics files. One that the run has rewritten is fetched whole."""
         self.follow_logs()
         for path in self._offsets:
             if self._channel.call("digest", self._paths.there(path)) not in (None, files.digest_of(path)):
@@ -73,9 +73,10 @@ class Fetcher:
         self.follow_logs()
 
     def fetch_folder(self, *, is_final: bool) -> bool:
-        """Replaces the run's folder with the node's, all at once.
+        """Replaces this machine's copy of the run's folder with the node's, in one step.
 
-        Returns False if a file was skipped because it was being written.
+        Unless `is_final`, the run is still going, so files that it is writing are skipped. Returns whether no file was
+        skipped.
         """
         ours = self._order.files.run_dir
         theirs = self._paths.there(ours)

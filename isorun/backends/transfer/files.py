@@ -27,7 +27,8 @@ class FileInfo(NamedTuple):
 
     kind: str  # "file", "folder" or "link"
     size: int = 0
-    modified: int = 0  # in nanoseconds. A copy keeps it, since `resume` picks the newest checkpoint
+    # The modification time, in nanoseconds. Copies keep this time, since `resume` picks the newest checkpoint.
+    modified: int = 0
     mode: int = 0
     target: str = ""  # where a link points
     digest: str = ""  # a hash of the contents. Only code has one, since hashing checkpoints would take too long
@@ -60,6 +61,7 @@ def list_folder(folder: str) -> Listing:
 
 
 def read_piece(path: str, offset: int, size: int) -> bytes:
+    """Returns up to `size` bytes of a file, starting at `offset`."""
     with open(path, "rb") as file:
         return os.pread(file.fileno(), size, offset)
 
@@ -74,7 +76,7 @@ def digest_of(path: str) -> str | None:
 
 
 class DigestCache:
-    """Hashes files, and reads one again only if it has been written to since."""
+    """Hashes files, and caches each hash until its file changes."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[tuple[int, ...], str]] = {}  # path → (the file's state, its hash)
@@ -99,6 +101,7 @@ class DigestCache:
 
 
 def write_piece(path: str, offset: int, data: bytes) -> None:
+    """Writes `data` into a file at `offset`, creating the file and its folder if need be."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as file:
         file.seek(offset)
@@ -106,9 +109,10 @@ def write_piece(path: str, offset: int, data: bytes) -> None:
 
 
 def put_in_place(path: str, partial: str, described: Iterable[Any]) -> None:
-    """Creates the folder, link or file at `path` that `described`, the fields of a FileInfo, describes.
+    """Creates a folder, link or file at `path`, given the fields of its `FileInfo` in `described`.
 
-    A file's contents are already in the temporary file `partial`, which gets its mode and time, and is renamed.
+    For a file, the contents are already in the temporary file `partial`, which gets its mode and time and is renamed to
+    `path`.
     """
     info = FileInfo(*described)
     old = info_of(path)
@@ -164,7 +168,7 @@ def decoded(rows: list[Any]) -> Listing:
 
 
 class NodeFiles:
-    """The node's files, as the sweep's side reaches them."""
+    """Lists, reads, deletes and copies a node's files from the sweep's machine, through remote calls."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -180,7 +184,10 @@ class NodeFiles:
         self._channel.call("remove", os.fsencode(path))
 
     def upload(self, ours: str, theirs: str, info: FileInfo, check: Callable[[], None]) -> None:
-        """Copies a file to the node. `check` is called between pieces, and raises to give up."""
+        """Copies the local file `ours` to the path `theirs` on the node.
+
+        `check` is called between chunks, and can raise to abort the copy.
+        """
         partial = os.fsencode(_partial_beside(theirs))
         is_there = info.digest and self._channel.call("copy_known", info.digest, partial)
         if info.kind == "file" and not is_there:

@@ -18,6 +18,7 @@ NEEDS = {"msgspec": "msgspec", "psutil": "psutil", "pynvml": "nvidia-ml-py"}
 
 
 def _private_folder() -> str:
+    """Returns a temporary folder that only this user can access, creating it if need be."""
     # Prefer /var/tmp, since /tmp is often in RAM and checkpoints would fill it.
     base = tempfile.gettempdir() if "TMPDIR" in os.environ or not os.access("/var/tmp", os.W_OK) else "/var/tmp"
     folder = os.path.join(os.path.realpath(base), "isorun-" + str(os.getuid()))
@@ -29,6 +30,7 @@ def _private_folder() -> str:
 
 
 def main() -> None:
+    """Reads a zip of isorun from stdin, checks this Python, unpacks the zip, and runs `node_side.serve`."""
     package = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
     sys.path[:] = [folder for folder in sys.path if folder]
     if sys.version_info[:2] < (3, 10):  # noqa: UP036

@@ -70,6 +70,7 @@ def _lock(path: str, kind: int) -> IO[bytes]:
 
 
 def _remove_if_unused(folder: str, lock: str) -> None:
+    """Deletes a folder, unless the file `lock` is locked, which shows that the folder is in use."""
     with contextlib.suppress(OSError), _lock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
         subprocess.run(["chmod", "-R", "u+w", folder], capture_output=True)  # a run may make its files read-only
         shutil.rmtree(folder, ignore_errors=True)
@@ -177,7 +178,10 @@ class _Node:
                 self._agent.stdin.close()
 
     def _lock(self, holder: str, name: str, is_exclusive: bool) -> None:
-        """Locks a folder against the other nodes on this machine."""
+        """Takes the file lock `name`, which this sweep's nodes on this machine share.
+
+        It is held until `_unlock` is called with the same `holder`, an id that the sweep chooses.
+        """
         self._locks[holder] = _lock(f"{self._folder}/locks/{name}", fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH)
 
     def _unlock(self, holder: str) -> None:
@@ -208,8 +212,13 @@ class _Node:
         return False
 
     def _keep_project_writes(self, watch: Any, was_alone: bool) -> project_writes.Kept:
+        """Copies the files that an attempt wrote in the project into its run's folder.
+
+        Returns whether any were saved, and which could not be.
+        """
         assert self._folder
-        # Block uploads of the project meanwhile, or a file that was just sent would look as if the run had written it.
+        # Block uploads of the project while the files are collected, or one that was just sent would look as if the run
+        # had written it.
         with _lock(f"{self._folder}/locks/code", fcntl.LOCK_SH):
             return project_writes.keep(self._folder, msgspec.convert(watch, FileSettings), was_alone)
 

@@ -36,7 +36,7 @@ class NodePaths:
         self._theirs = re.compile(f"({_any_of(self._originals)})")
 
     def there(self, text: str) -> str:
-        """Returns the text with each of our paths replaced by the node's."""
+        """Returns the text with each path on the sweep's machine replaced by its counterpart on the node."""
         if text == sys.executable:
             return self._welcome.python
         if not self.copies:
@@ -49,7 +49,7 @@ class NodePaths:
         return "".join([*pieces, text[at:]])
 
     def here(self, text: str) -> str:
-        """Returns the text with each of the node's paths replaced by ours."""
+        """Returns the text with each path on the node replaced by its counterpart on the sweep's machine."""
         return self._theirs.sub(lambda found: self._originals[found[1]], text) if self.copies else text
 
     def variables_there(self, env: dict[str, str]) -> dict[str, str]:
@@ -65,6 +65,7 @@ class NodePaths:
 
 
 def with_texts_changed(message: T, change: Callable[[str], str]) -> T:
+    """Returns a copy of a message with `change` applied to every string in it, including dict keys."""
     return msgspec.convert(_map_strings(msgspec.to_builtins(message), change), type(message))
 
 

@@ -57,7 +57,11 @@ def _is_folder(path: Path) -> bool:
 
 
 def _walk(top: Path, *, is_asked_for: bool) -> Iterator[str]:
-    """Yields the paths under a folder. Unless `ship` has asked for it, ignored files and tools' folders are skipped."""
+    """Yields the paths under a folder.
+
+    Files that git ignores and folders that tools made are skipped, unless `is_asked_for` says that the sweep file's
+    `ship` lists this folder.
+    """
     if not is_asked_for and os.path.lexists(top / ".git") and (listed := git.not_ignored(top)):
         for path in (top / name for name in listed):
             yield from _walk(path, is_asked_for=False) if _is_folder(path) else [str(path)]

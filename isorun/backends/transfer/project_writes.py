@@ -42,8 +42,9 @@ class Kept(msgspec.Struct):
 def keep(folder: str, watch: FileSettings, was_alone: bool) -> Kept:
     """Copies the files that the attempt wrote in the node's copy of the project into its run folder.
 
-    `folder` holds all of the sweep's copies on this machine. `was_alone` means that no other attempt ran here at the
-    same time. Call this after the attempt's processes have ended, and before the next attempt starts.
+    Returns whether any were saved, and which could not be. `folder` holds all of the sweep's copies on this machine,
+    and `was_alone` means that no other attempt ran here at the same time. Call this after the attempt's processes have
+    ended, and before the next attempt starts.
     """
     kept = Kept()
     room = MAX_DATA
@@ -111,7 +112,10 @@ def put_back(watch: FileSettings, run_dir: str, attempt: str) -> None:
 
 
 def record_path(folder: str, copy: str) -> str:
-    """Returns the path of the list of files that were last sent to a copy of the project."""
+    """Returns the path of the node's file that lists what was last sent to the folder `copy`.
+
+    `folder` holds all of the sweep's copies on that machine.
+    """
     return f"{folder}/sent/{hash_of_values(copy)}"
 
 

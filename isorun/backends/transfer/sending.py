@@ -77,10 +77,10 @@ class Sender:
         return sorted(names.union(os.path.basename(folder) for folder in self.writers_before(order)))
 
     def writers_before(self, order: StartAttempt) -> dict[str, str]:
-        """Returns {run folder: last attempt} for the earlier attempts that wrote files into the project.
+        """Returns {run folder: last attempt} for the runs whose files must be restored before this attempt.
 
-        It covers this run and the runs of earlier stages that it follows from. The files are saved in those folders,
-        under `workdir/`.
+        Those are this run and its parents in earlier stages, if they have written files into the project. Each run's
+        folder keeps such files under `workdir/`.
         """
         attempts = [*reversed(order.watch.ancestors), *order.watch.earlier_attempts] if order.watch else []
         last = {
@@ -112,10 +112,11 @@ class Sender:
         self._upload(ours, theirs, changed | {".": FileInfo("folder")}, check)
 
     def _send_changes(self, ours: str, theirs: str, listing: Listing, check: Check) -> None:
-        """Updates a copy on the node: sends the changed files, and deletes those removed here.
+        """Updates the node's folder `theirs` from the local folder `ours`, whose files are in `listing`.
 
-        Contents that the node's machine already has, under any name, are copied there and not sent again. Other files,
-        such as those that runs created there, are left alone.
+        It sends changed files, and deletes those that were sent before but are no longer listed. Contents that the
+        node's machine already has, under any name, are copied within that machine instead of being sent. Other files,
+        such as those that runs created, are left alone.
         """
         listing = self._digests.added_to(ours, listing)
         if self._sent.get(theirs) == listing:
@@ -159,9 +160,10 @@ class Sender:
 
 
 def _is_allowed_on_node(name: str, root: str, shipped: Listing) -> bool:
-    """Returns whether a file in the code snapshot is allowed on a node.
+    """Returns whether a file in the code snapshot may be sent to a node.
 
-    It is not if the project has that file but does not send it, such as a config that git ignores.
+    The answer is False if the original exists in the project but is not in `shipped`, as with a config that git
+    ignores.
     """
     original = name.removesuffix(kinds.IS_CONFIG).removesuffix(kinds.WAS_READ).removesuffix(".run")
     return original in shipped or not os.path.isfile(f"{root}/{original}")

@@ -12,7 +12,9 @@ class Setup(Struct, frozen=True):
     name: str | None  # None to use the machine's host name
     job: str  # "ssh" or "ray"
     command: list[str]  # starts the process that carries the stream, such as ssh
-    socket: str | None  # for Ray, in place of `command`: the path of the bridge's socket. `request` is sent to it first
+    # For Ray, in place of `command`: the path of the Unix socket that `ray/bridge.py` listens on. `request` is the
+    # first line sent to that socket.
+    socket: str | None
     request: str
     start: str  # a unique id for this start of the sweep
     file: str | None

@@ -44,6 +44,7 @@ _EXIT_SECONDS = 5
 
 
 def main() -> None:
+    """Reads a `Setup` from stdin, starts isorun on the remote machine, and relays until its node ends."""
     setup = msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup)
     carrier, incoming_stream, outgoing = _connect(setup)
     link = _Link(setup, Channel(incoming_stream, outgoing))
@@ -116,7 +117,10 @@ class _Link:
         self._has_left_well = False
 
     def serve(self) -> None:
-        """Returns once the node's process has ended and all has been fetched, or the link is lost."""
+        """Greets the node, and relays its messages to the sweep.
+
+        Returns once the node's process has ended and its runs' files have been fetched, or the connection is lost.
+        """
         notes: dict[str, Any] = {"message": self._take_message, "exited": self._take_exit}
         listener = threading.Thread(target=self.channel.serve, args=[notes, {}], daemon=True)
         listener.start()
@@ -138,7 +142,7 @@ class _Link:
             self.emit(messages.NodeGone())
 
     def take_orders(self) -> None:
-        """Passes the sweep's orders from stdin on to the node, and hangs up when they end."""
+        """Passes the sweep's orders from stdin on to the node. When stdin closes, tells the node to exit."""
         decode = msgspec.json.Decoder(ToNode).decode
         for line in sys.stdin.buffer:
             if line.endswith(b"\n"):
@@ -190,7 +194,7 @@ class _Link:
                 self._handle_node_message(message)
 
     def _take_order(self, order: ToNode) -> None:
-        """Passes one of the sweep's orders to the node. One that needs files copied gets a thread of its own."""
+        """Passes one of the sweep's orders to the node. An order that needs files copied gets its own thread."""
         if isinstance(order, messages.StartAttempt):
             attempt = self._attempts[order.run_id] = RemoteAttempt(order, self)
             going = [other for other in list(self._attempts.values()) if not other.has_freed]
@@ -208,8 +212,8 @@ class _Link:
                 structs.replace(run, launch=launch) for run, launch in zip(order.upcoming, launches, strict=True)
             ]
             expected = with_texts_changed(messages.ExpectRuns(upcoming), self.paths.there)
-            # This order makes the node start workers ahead of time, in the project's folder. So skip it until the
-            # project has been sent.
+            # Skip this order until the project has been sent, since it makes the node start warm workers in the
+            # project's folder.
             if not self.sender or self.sender.has_sent_code:
                 self.pass_on(expected)
         elif isinstance(order, messages.StopAttempt) and (known := self._attempts.get(order.run_id)):
@@ -221,7 +225,7 @@ class _Link:
     def _send_folders(self, order: messages.StartAttempt) -> None:
         """Copies what a waiting run will need to the node, and then tells the sweep."""
         assert self.sender
-        # The attempt's start copies whatever is still missing, and reports any error.
+        # Ignore errors here. When the attempt starts, it copies whatever is still missing and reports any error.
         with contextlib.suppress(OSError, NodeError, UsageError, LinkLost), self.sender.folders_held(order):
             self.sender.send_code(order, self._check_node)
             self.sender.send_output(order, self._check_node)
@@ -246,6 +250,7 @@ class _Link:
                 del self._attempts[attempt.order.run_id]
 
     def _take_message(self, line: bytes) -> None:
+        """Decodes and handles a message from the node, or holds it until the node's `Welcome` has arrived."""
         message = msgspec.json.decode(line.partition(MARK)[2], type=FromNode)
         with self._changing:
             if self._welcome:
@@ -254,6 +259,10 @@ class _Link:
                 self._early_messages.append(message)
 
     def _handle_node_message(self, message: FromNode) -> None:
+        """Passes a node's message on to the sweep, adding facts about the machine to `NodeReady`.
+
+        Messages that an attempt or the node has ended are held back until the files have been fetched.
+        """
         assert self._welcome
         match message:
             case messages.AttemptEnded():

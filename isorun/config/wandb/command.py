@@ -41,8 +41,8 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
         del words[0]
     for word in words:
         keys |= {"flags": _FLAG_STYLES[word]} if word in _FLAG_STYLES else {}
-    # W&B passes each value as Python prints it, such as None or ['a']. isorun's JSON spelling differs only for lists,
-    # dicts, None and booleans, so ask for `values: python` only then.
+    # Set `values: python` only if the params hold lists, dicts or None, or booleans for Hydra. W&B passes each value as
+    # Python prints it, such as None or ['a'], and isorun's JSON spelling differs only for those types.
     kinds = {type(value) for taken in values.values() for value in taken}
     has_flags, has_overrides = (any(word in macros for word in words) for macros in (_FLAG_STYLES, _HYDRA_PREFIXES))
     if (kinds & {list, dict, type(None)} and (has_flags or has_overrides)) or (bool in kinds and has_overrides):
@@ -63,6 +63,7 @@ def convert(top: dict[str, YamlNode], values: dict[str, list[Any]], reading: Rea
 
 
 def _convert_word(word: str, node: YamlNode, values: dict[str, list[Any]], reading: Reading) -> Iterator[str]:
+    """Yields the words that replace one word of a W&B `command`, such as `{flags}` for `${args}`."""
     if word in _FLAG_STYLES:
         yield "{flags}"
     elif prefix := _HYDRA_PREFIXES.get(word):

@@ -18,7 +18,7 @@ _LARGEST_EXPONENT = 600
 
 
 def convert(node: YamlNode | None, reading: Reading, *, is_grid: bool, prefix: str = "") -> tuple[Params, Params]:
-    """Returns the fixed params, and the varied ones.
+    """Converts W&B's `parameters`, and returns the fixed params and the varied ones.
 
     A varied param under nested `parameters` gets a dotted name, such as `optim.lr`. A fixed one stays in its dict.
     """
@@ -110,6 +110,10 @@ def _as_space_entry(axis: Range) -> list[Any] | Params:
 
 
 def _grid_values(axis: Range, node: YamlNode, title: str, reading: Reading) -> list[float]:
+    """Returns the values that a W&B grid takes from a range.
+
+    Raises UsageError if there are too many, or if the distribution is not `int_uniform` or `q_uniform`.
+    """
     written = node.value["distribution"].text if "distribution" in node.value else "int_uniform"
     if written not in ("int_uniform", "q_uniform") or not axis.step or axis.size > _MAX_IN_A_GRID:
         why = "has too many values" if axis.step else "is a continuous range, and has too many values"

@@ -23,9 +23,10 @@ class Reading:
         self.notes.append((node.line, text))
 
     def keys(self, node: YamlNode | None, title: str, known: Collection[str] | None = None) -> dict[str, YamlNode]:
-        """Returns a mapping's items.
+        """Returns a mapping's items, without those that are null, except under the key `value`.
 
-        A key that is not in `known` gets a note and not an error, since many working W&B files have such keys.
+        A key that is not in `known` gets a note and not an error, since many working W&B files have such keys. `title`
+        names the mapping in messages.
         """
         if node is None or node.value is None:
             return {}

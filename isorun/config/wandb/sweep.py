@@ -71,6 +71,10 @@ def import_sweep(file: str) -> ImportedSweep:
 def _convert_objective(
     root: YamlNode, metric: dict[str, YamlNode], reading: Reading, *, is_needed: bool
 ) -> Params | None:
+    """Returns the `objective` for W&B's `metric`.
+
+    If no metric is named, it returns None, or an objective on `loss` if `is_needed`.
+    """
     goal = metric["goal"].text if "goal" in metric else "minimize"
     if goal not in _GOALS:
         reading.problems.stop(metric["goal"].line, f"`goal` must be minimize or maximize{suggest(goal, _GOALS)}")
@@ -98,6 +102,7 @@ def _convert_search(top: dict[str, YamlNode], metric: dict[str, YamlNode], metho
 
 
 def _note_what_a_grid_lacks(top: dict[str, YamlNode], metric: dict[str, YamlNode], size: int, reading: Reading) -> None:
+    """Notes that W&B's `run_cap` and `target` are dropped, since isorun makes every run of a grid."""
     if "run_cap" in top and reading.number(top, "run_cap", top["run_cap"]) < size:
         reading.note(top["run_cap"], f"a grid has no `run_cap`, so all {size:,} runs are made")
     if "target" in metric:

@@ -25,8 +25,9 @@ class GpuClaim:
     def __init__(
         self, before: GpuSnapshot, exists: Callable[[int], bool], neighbours: Sequence["GpuClaim"] = ()
     ) -> None:
-        # `_idle` is the GPU memory that belongs to no process, which is what should be left after this run. It is too
-        # high for a moment while another run exits. So take the lowest value that any run on this GPU has seen.
+        # `_idle` is the GPU memory that belongs to no process, which is what should be left after this run. Take the
+        # lowest value seen by this run and the others now on the GPU, since the figure is too high for a moment while a
+        # run exits.
         self._idle: int = min([before.unattributed, *(claim._idle for claim in neighbours)])
         self._shared = bool(neighbours)
         self._saw_sizes = False
@@ -50,7 +51,7 @@ class GpuClaim:
         if listed := sum(now.processes.get(pid) or 0 for pid in self._ours):
             self.held = listed
         elif self._shared:
-            self.held = None  # on a shared GPU, a rise in memory could be another run's, so ours is unknown
+            self.held = None  # on a shared GPU a rise could be another run's, so this attempt's use is unknown
         elif now.used is not None:
             unplaced = sum(now.processes[pid] or 0 for pid in self._new_pids_outside_namespace(now))
             grown = unplaced + now.unattributed - self._idle
@@ -81,10 +82,10 @@ class GpuClaim:
         return "unclear" if self._new_pids_outside_namespace(now) and not one_has_left else "back"
 
     def _new_pids_outside_namespace(self, now: GpuSnapshot) -> set[int]:
-        """Returns the GPU's new pids that do not exist in our pid namespace.
+        """Returns the pids that are new on the GPU since the attempt began, and not in our pid namespace.
 
-        In a container, each is either the attempt's process under its host pid, or another container's. Returns none
-        once NVML has listed one of the attempt's own pids.
+        In a container, each is either the attempt's process under its host pid, or another container's process. The set
+        is empty once NVML has listed one of the attempt's own pids.
         """
         if self._ours:
             return set()

@@ -9,7 +9,7 @@ import os
 import socket
 from collections.abc import Iterable
 
-# Not under TMPDIR, which differs between users and between Slurm jobs.
+# The lease files do not go under TMPDIR, since that differs between users and between Slurm jobs.
 DEFAULT_FOLDER = "/tmp/isorun-leases"
 
 
@@ -25,7 +25,7 @@ class GpuLeases:
         # keeps their GPUs apart.
         self._prefix = "" if node.split(".")[0] == socket.gethostname().split(".")[0] else f"{node}-"
         if "ISORUN_RUN_DIR" in os.environ:
-            return  # this sweep was started by a training, and the outer sweep already holds that training's GPUs
+            return  # take no leases: a training started this sweep, and the outer sweep holds that training's GPUs
         try:
             for uuid in uuids:
                 self._files[uuid] = self._open(uuid)

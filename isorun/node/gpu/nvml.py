@@ -20,8 +20,8 @@ _MODES: dict[int | None, ComputeMode] = {
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
     pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
 }
-# On Grace superchips such as the GH200, Linux manages GPU memory as a NUMA node. It can still show as used after a
-# process has ended.
+# Matches Grace superchips such as the GH200. Linux manages their GPU memory as a NUMA node, so memory can still show as
+# used after its process has ended.
 _NUMA_GPU = re.compile(r"\bG[HB]\d00\b")
 _WSL_DEVICE = "/dev/dxg"
 
@@ -63,7 +63,7 @@ class NvmlDevice:
         memory = _query_if_supported(self._memory, self._version)
         uuid = _text(pynvml.nvmlDeviceGetUUID(handle))
         name = _text(_query_if_supported(pynvml.nvmlDeviceGetName, handle) or "GPU")
-        # A GB10, for example, has no memory of its own.
+        # A GPU that reports no memory of its own, such as a GB10, uses the host's RAM.
         self.uses_host_memory = not memory and not uuid.startswith("MIG-")
         self.keeps_pages = bool(_NUMA_GPU.search(name))
         self.is_under_wsl = os.path.exists(_WSL_DEVICE)

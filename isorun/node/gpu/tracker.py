@@ -14,8 +14,8 @@ from isorun.node.gpu.nvml import DriverFault, GpuLost, GpuSnapshot, NvmlDevice, 
 from isorun.node.host_info import HostInfo
 from isorun.node.memory.host import memory_available
 
-# In exclusive mode, NVIDIA's MPS server is the one process on the GPU, but it lets others use the GPU, so it is not in
-# the way.
+# NVIDIA's MPS server does not count as occupying a GPU in exclusive mode. It is the one process on the GPU, but lets
+# other processes use the GPU through it.
 _MPS_SERVER = "nvidia-cuda-mps"
 
 
@@ -43,7 +43,7 @@ class GpuTracker:
         self._overdue = [claim for claim in self._overdue if self.release(claim) in ("held", "unknown")]
 
     def claim(self) -> GpuClaim:
-        """Starts tracking a new attempt's memory on this GPU."""
+        """Starts tracking a new attempt's memory on this GPU, and returns the object that tracks it."""
         self.refresh()
         self._claims.append(GpuClaim(self.now, lambda pid: process_of(pid) is not None, self._claims))
         return self._claims[-1]
@@ -62,7 +62,7 @@ class GpuTracker:
     def settle(self, claim: GpuClaim) -> None:
         """Ends an attempt's use of the GPU.
 
-        If its memory is still held, the GPU stays out of use until it comes back.
+        If the attempt's memory is still held, the GPU gets no more runs until that memory is freed.
         """
         self._claims.remove(claim)
         if self.release(claim) == "held":

@@ -30,7 +30,7 @@ class GpuUse:
         self._samples = 0
 
     def observe(self, our_pids: Set[int]) -> list[Gpu]:
-        """Returns the GPUs that the attempt is using, but was not given."""
+        """Notes which GPUs the attempt is using now, and returns those that it was not given."""
         self._samples += 1
         self._unused = [tracker for tracker in self._unused if not self._may_be_using(tracker, our_pids)]
         return [tracker.gpu for tracker in self._others if self._new_pids(tracker) & our_pids]
@@ -59,6 +59,7 @@ class GpuUse:
         return tracker.now.processes.keys() - self._at_start[tracker].processes.keys()
 
     def _may_be_using(self, tracker: GpuTracker, our_pids: Set[int]) -> bool:
+        """Returns whether the attempt may be using this GPU. It is also True if NVML cannot tell."""
         now = tracker.now
         new = self._new_pids(tracker)
         if now.used is None or not all(now.processes.values()):

@@ -31,7 +31,7 @@ class TreeMemory:
         self._next_correction = 0.0
 
     def find(self, keepers: list[int]) -> None:
-        """Lists the processes below these keepers."""
+        """Updates `self.processes` to hold all descendants of the keepers with these pids."""
         known = self.processes
         self.processes = {}
         for pid in (pid for keeper in keepers for pid in _descendants(keeper)):
@@ -48,8 +48,9 @@ class TreeMemory:
     def size(self, cap: int | None) -> int | None:
         """Returns the processes' host memory in bytes, or None if it is not known just now.
 
-        It is not known after a change of over 2%, until PSS is read again. `cap` is the run's `host_memory` limit. A
-        figure above it always comes from a fresh PSS reading, so no run is stopped for pages that were counted twice.
+        It is unknown from when their total RSS changes by over 2% until PSS is next read. `cap` is the run's
+        `host_memory` limit. A figure above `cap` always comes from a fresh PSS reading, so no run is stopped for pages
+        that were counted twice.
         """
         resident = self._sum_memory("memory_info", "rss")
         if len(self.processes) < 2 or not resident:
@@ -66,6 +67,10 @@ class TreeMemory:
         return None if moved else resident - self._counted_twice
 
     def _sum_memory(self, query: str, field: str) -> int:
+        """Returns the sum over all processes of one `field`, such as "pss", from the psutil method `query`.
+
+        RSS is used where the platform lacks that field.
+        """
         total = 0
         for process in self.processes.values():
             with contextlib.suppress(psutil.Error):
@@ -88,6 +93,7 @@ def _descendants(pid: int) -> list[int]:
 
 
 def counts_oom_kills() -> bool:
+    """Returns whether the kernel provides a count of the processes that its OOM killer has killed."""
     return _oom_counter() is not None
 
 
@@ -135,6 +141,7 @@ class CoreUse:
         psutil.cpu_percent(percpu=True)
 
     def has_idle_core(self) -> bool:
+        """Returns whether the usable cores' recent idle time adds up to nearly one whole core, or more."""
         if time.monotonic() >= self._measured_at + _CORE_USE_SECONDS:
             percents = psutil.cpu_percent(percpu=True)  # each core's use since the last call
             allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(percents))
@@ -160,7 +167,10 @@ def _oom_counter() -> Path | None:
 
 
 def _cgroup_files(v1: str, v2: str) -> list[Path]:
-    """Returns the paths of a control file in our own cgroup, and then in each above it."""
+    """Returns the paths of one memory control file in this process's cgroup, and then in each ancestor.
+
+    `v1` and `v2` are the file's names under the two versions of cgroups.
+    """
     files: list[Path] = []
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

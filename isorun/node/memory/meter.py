@@ -43,19 +43,25 @@ class MemoryMeter:
 
     @property
     def gpu_is_gone(self) -> bool:
+        """Returns whether one of the attempt's GPUs is lost for good."""
         return any(tracker.retired for tracker, _ in self._claims)
 
     @property
     def gpu_is_silent(self) -> bool:
+        """Returns whether one of the attempt's GPUs failed to answer NVML's latest query."""
         return any(tracker.lost for tracker, _ in self._claims)
 
     @property
     def kernel_killed_something(self) -> bool:
+        """Returns whether the kernel's OOM killer has killed any process since the attempt started.
+
+        That process need not have been one of the attempt's.
+        """
         return host.oom_kills() > self._oom_kills_before
 
     @property
     def gpu_fullness(self) -> float | None:
-        """Returns the highest recent share of memory in use on any of its GPUs, or None if that is unknown."""
+        """Returns the highest recent share of memory in use on any of the attempt's GPUs, or None if unknown."""
         total = min((tracker.gpu.total or 0 for tracker, _ in self._claims), default=0)
         reserved = [self._torch.reserved / total] if self._torch and total else []
         return max([*self._fullness, *reserved], default=None)
@@ -82,7 +88,10 @@ class MemoryMeter:
         self._peak_host = max(self._peak_host, size or 0)
 
     def record_torch(self, counters: reports.TorchMemory) -> None:
-        """Takes the figures that torch's allocator has reported from inside the training."""
+        """Stores the memory figures that torch's allocator has reported from inside the training.
+
+        Where possible, it also works out how much GPU memory the training holds outside torch.
+        """
         # Memory outside torch, such as the CUDA context, is NVML's figure minus torch's reserved memory. The two are
         # read at different times, so subtract only if reserved memory was the same before and after NVML's sample.
         if self._torch and self._reserved_at_sample == self._torch.reserved == counters.reserved < self._gpu_bytes():
@@ -91,9 +100,9 @@ class MemoryMeter:
         self._floor = min(counters.floor, counters.floor if self._floor is None else self._floor)
 
     def point(self, seconds: float) -> MemorySample:
-        """Returns a sample for the memory timeline.
+        """Returns the attempt's current memory use, as a sample for its memory timeline.
 
-        Its `tensor_floor` is the least memory that torch had allocated since the previous call.
+        The sample's `tensor_floor` is the least memory that torch had allocated since this method was last called.
         """
         floor = self._floor
         self._floor = None
@@ -130,8 +139,8 @@ class MemoryMeter:
     def memory_context(self) -> MemoryContext:
         """Returns the sizes of the host's and the GPUs' memory, and who else was using them.
 
-        Call it after `release` has checked that the attempt's memory is back, so that whatever is still on a GPU is
-        someone else's.
+        Call it after `release` has checked that the attempt's GPU memory was freed, so that whatever is still on a GPU
+        is someone else's.
         """
         context = MemoryContext(
             host_total=host.total_memory(),
@@ -170,7 +179,10 @@ class MemoryMeter:
         return next((state for state in worst_first if state in states), "back")
 
     def settle(self) -> None:
-        """Ends the attempt's claim on its GPUs. One on which its memory is still held stays out of use."""
+        """Stops tracking the ended attempt on its GPUs.
+
+        A GPU on which the attempt's memory is still held stays out of use until that memory is freed.
+        """
         for tracker, claim in self._claims:
             tracker.settle(claim)
 
@@ -180,4 +192,5 @@ class MemoryMeter:
             self._fullness.append(max(known))
 
     def _gpu_bytes(self) -> int:
+        """Returns the most bytes that the attempt holds on any one of its GPUs, or 0 if that is unknown."""
         return max((claim.held or 0 for _, claim in self._claims), default=0)

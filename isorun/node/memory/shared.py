@@ -22,12 +22,18 @@ _WORTH_A_WARNING = MIB
 
 
 class SharedSegments:
-    """Tracks an attempt's files in /dev/shm: those that are new since its start, and that one of its processes has
-    open.
+    """Tracks the files that an attempt creates in /dev/shm, so that they can be cleaned up when it ends.
+
+    A file counts as the attempt's if it appeared after the attempt started, and one of the attempt's processes had it
+    open or has its pid in the file's name.
     """
 
     def __init__(self, reported: set[str]) -> None:
-        """`reported` is shared by the attempts on a node, so that only one of them warns of each file."""
+        """Notes which files are in /dev/shm before the attempt starts.
+
+        `reported` holds the names of the files that have already been warned about. All attempts on a node share that
+        set, so that each file gets only one warning.
+        """
         self._before = self._known = _shm_names()
         self._ours: set[str] = set()
         self._pids: set[int] = set()
@@ -48,9 +54,11 @@ class SharedSegments:
         self._ours.update(path.split("/")[3] for path in paths if path.startswith(f"{FOLDER}/"))
 
     def clean_up(self, workers: Set[int], *, has_neighbours: bool) -> list[AttemptWarning]:
-        """Deletes the shared memory that the attempt's libraries surely left behind, and warns of the rest.
+        """Deletes the torch and NCCL files that the attempt left in /dev/shm.
 
-        Call it once its processes are gone.
+        Returns a warning if its other leftover files there take up 1 MiB or more. Call it once the attempt's processes
+        are gone. `workers` are the pids of its workers, and `has_neighbours` says whether other runs shared the
+        machine.
         """
         left: dict[str, int] = {}
         for name in _shm_names() - self._before - self._reported:
@@ -88,8 +96,8 @@ def _is_abandoned(path: str) -> bool:
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         stack.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
         if os.path.isfile(path):
-            # If another process opens the file while we hold the lease below, the kernel sends us SIGIO, which is
-            # fatal. Ask for the harmless SIGURG instead.
+            # Have the kernel send the harmless SIGURG instead of SIGIO, which would kill this process. The signal comes
+            # if another process opens the file while we hold the kernel file lease (`F_SETLEASE`) taken below.
             fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
             # This raises OSError if the file is open anywhere else, since the kernel then refuses a write lease.
             fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)

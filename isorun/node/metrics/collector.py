@@ -59,11 +59,15 @@ class MetricsCollector:
         self._tensorboard = TensorBoardReader(paths.run_dir, os.stat(paths.params).st_mtime, bookmark.tensorboard)
 
     def read(self, *, last: bool, only_own_file: bool) -> bool:
-        """Reads a limited amount of new metrics. Returns True once there is nothing more."""
+        """Reads a limited amount of new metrics.
+
+        Returns True once there is nothing more to read. `last` means that the attempt has ended. With `only_own_file`,
+        only the metrics file is read, and the log and TensorBoard's files are skipped.
+        """
         if not (is_done := self._read_metrics_file()) or only_own_file:
             return is_done
-        # Skip log lines whose points are already in the metrics file. An earlier reader may have written them, and been
-        # killed before it sent the node its bookmark.
+        # Skip log lines whose points are already in the metrics file. A previous reader process may have appended them,
+        # and been killed before it told the node how far it had read.
         matched = [point for point in self._patterns.read(last=last) if point[LINE] >= self._next_line]
         found = [{TIME: round(time.time(), 3)} | point for point in matched]
         found += self._tensorboard.read(last=last)
@@ -90,6 +94,7 @@ class MetricsCollector:
         return os.open(self._path, os.O_RDWR | os.O_APPEND)
 
     def _read_metrics_file(self) -> bool:
+        """Reads the next chunk of the metrics file and records its points. Returns True at the file's end."""
         if os.pread(self._metrics, len(self._last_read), self._offset - len(self._last_read)) != self._last_read:
             # The file was rewritten with `>`, so read it from the start.
             self._offset, self._last_read, self._buffer = 0, b"", LineBuffer()
@@ -101,6 +106,7 @@ class MetricsCollector:
         return len(data) < _CHUNK and not self._reopen_if_replaced()
 
     def _reopen_if_replaced(self) -> bool:
+        """Reopens the metrics file if its path now leads to a different file, and returns whether it did."""
         with contextlib.suppress(FileNotFoundError):
             if not os.path.samestat(os.stat(self._path), os.fstat(self._metrics)):
                 old, self._metrics = self._metrics, self._open()
@@ -109,6 +115,7 @@ class MetricsCollector:
         return False
 
     def _add_line(self, line: bytes) -> None:
+        """Records the point on one line of the metrics file, or counts the line as bad if it is not JSON."""
         if (point := parse_point(line)) is None:
             self.bad_lines += bool(line.strip())
             return

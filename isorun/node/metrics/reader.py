@@ -48,7 +48,11 @@ class Follow(Struct, tag=True):
 
 
 class Finish(Struct, tag=True):
-    """The attempt has ended: read what is left."""
+    """Tells a reader process that the attempt has ended.
+
+    The reader then reads what is left, and sends `Finished`. With `skip_log` it reads only the metrics file, and not
+    the log or TensorBoard's files.
+    """
 
     skip_log: bool
     ran_to_end: bool
@@ -57,7 +61,7 @@ class Finish(Struct, tag=True):
 
 
 class Busy(Struct, tag=True):
-    """The reader is alive, and is going through a long file."""
+    """Tells the node that its metrics reader is working through a long file, and has not hung."""
 
 
 class Update(Struct, tag=True):
@@ -142,6 +146,10 @@ class MetricsReader:
     def _finish_attempt(
         self, order: Follow, run: RunMetrics, collector: MetricsCollector, finishes: list[Finish]
     ) -> None:
+        """Closes the attempt's files, and sends the node `Finished` with the final metrics.
+
+        It sends nothing if `finishes` is empty, which means that the node is gone.
+        """
         outlived_its_log = collector.outlived_its_log
         collector.close()
         if not finishes:  # the node is gone

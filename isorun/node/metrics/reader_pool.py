@@ -54,7 +54,7 @@ class _ReaderProcess:
 
     def kill(self) -> None:
         if self.is_alive:
-            # A pid that is no longer our child may belong to someone else by now.
+            # Kill the reader only if it is still our child, since otherwise its pid may now belong to another process.
             if self.pid in procs.children(os.getpid()):
                 procs.send(self.pid, signal.SIGKILL)
             self._close()
@@ -74,8 +74,8 @@ class _ReaderProcess:
 def _become_reader(fd: int) -> NoReturn:
     """Turns a fork of the node into a metrics reader. It never returns."""
     try:
-        # Garbage-collecting a file object inherited from the node would close its descriptor, whose number this process
-        # may have reused.
+        # Keep the garbage collector away from objects inherited from the node. Collecting a file object would close its
+        # descriptor, whose number this process may have reused.
         gc.freeze()
         signal.set_wakeup_fd(-1)
         procs.resume_when_orphaned()
@@ -89,7 +89,7 @@ def _become_reader(fd: int) -> NoReturn:
 
 
 class ReaderPool:
-    """Keeps metrics reader processes between attempts, so that each need not start a new one."""
+    """Keeps idle metrics reader processes for reuse, so that an attempt need not start a new one."""
 
     def __init__(self, selector: selectors.BaseSelector, orphans: OrphanReaper) -> None:
         self._selector = selector
@@ -139,7 +139,10 @@ class MetricsFeed:
                 self._process.outbox.send(self._finish)
 
     def advance(self, now: float) -> None:
-        """Replaces the reader if it has died or hangs."""
+        """Replaces the attempt's metrics reader if it has died, or has hung since the attempt ended.
+
+        If too many readers have failed, it reads the ended attempt's metrics file in the node itself.
+        """
         if self.result:
             return
         patience = _SILENT_SECONDS_WHEN_STOPPING if self._finish and self._finish.skip_log else _SILENT_SECONDS
@@ -169,6 +172,7 @@ class MetricsFeed:
 
     @property
     def log_is_read(self) -> bool:
+        """Returns whether the reader has finished, and has read the attempt's log to its end."""
         return bool(self.result and not self.result.skipped_log)
 
     def warnings(self, *, ended_well: bool = False) -> list[AttemptWarning]:
@@ -181,6 +185,7 @@ class MetricsFeed:
         return warnings
 
     def warnings_if_unfinished(self) -> list[AttemptWarning]:
+        """Returns an `unread_metrics` warning if the log or TensorBoard's files may hold unread metrics."""
         if self.log_is_read or not (self._order.patterns or self.bookmark.tensorboard.offsets):
             return []
         text = "its output was not read to the end, so later values may be missing; the next start reads its log"

@@ -48,7 +48,11 @@ class TensorBoardReader:
         self._next_search = time.monotonic() + _SHORTEST_PAUSE
 
     def read(self, *, last: bool) -> list[dict[str, Any]]:
-        """Returns a point for each new event that holds a scalar. Before each file's points comes one that names it."""
+        """Returns a point for each new event that holds a scalar.
+
+        Each event file's points are preceded by an extra point that gives the file's path. `last` means that the
+        attempt has ended, and forces a search for new event files.
+        """
         if last or time.monotonic() > self._next_search:
             self._pause = min(self._pause * 1.25, _LONGEST_PAUSE)
             self._next_search = time.monotonic() + self._pause
@@ -66,8 +70,8 @@ class TensorBoardReader:
     def note_point(self, point: dict[str, Any]) -> None:
         """Learns from a line of the metrics file which event files to follow, and how far they have been read.
 
-        The run names each file that it writes, wherever that is. The offsets keep a reader from repeating the points of
-        an earlier one, which was killed before it sent the node its bookmark.
+        The run announces each event file that it writes, even outside its own folder. The offsets keep this reader from
+        repeating the points of a previous reader process, which was killed before it told the node how far it had read.
         """
         if isinstance(path := point.get(EVENTS_FILE), str):
             self._offsets.setdefault(path, 0)
@@ -93,6 +97,10 @@ class TensorBoardReader:
                     yield path, parse_event(record), self._offsets[path]
 
     def _read_records(self, path: str, file: BinaryIO) -> Iterator[bytes]:
+        """Yields the bytes of each unread event in a file, and advances the file's stored offset.
+
+        An event that is too large to be a scalar is yielded as empty bytes.
+        """
         size = os.fstat(file.fileno()).st_size
         while self._offsets[path] + _HEADER.size <= size:
             file.seek(self._offsets[path])
@@ -104,7 +112,11 @@ class TensorBoardReader:
 
 
 def _event_as_point(folder: str, event: Event, end: int) -> dict[str, Any]:
-    # Lightning writes a placeholder of -1 under this tag.
+    """Returns an event's scalars as a line of metrics, or {} if it has none.
+
+    `folder` holds the event file, and `end` is the offset at which the event ends in that file.
+    """
+    # Leave out `hp_metric`, since Lightning writes a placeholder of -1 under that tag.
     scalars = {tag: number for tag, number in event.scalars.items() if tag != "hp_metric"}
     if not scalars:
         return {}

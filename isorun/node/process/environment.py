@@ -15,9 +15,10 @@ SWEEP_MARK = "ISORUN_SWEEP_DIR"
 def base_environment(launch: ProcessSpec) -> dict[str, str]:
     """Returns the environment that a run's process starts with, before its attempt's own variables."""
     inherited = {name: value for name, value in os.environ.items() if name not in launch.unset}
-    # Without PYTHONUNBUFFERED, a killed run would lose the last lines that it printed.
+    # Set PYTHONUNBUFFERED by default, or a killed run would lose the last lines that it printed.
     env = {"PYTHONUNBUFFERED": "1", **inherited, "PWD": launch.cwd, **launch.env}
-    for name in (commands.SETTINGS, watch.SETTINGS, SEEDED_AS):  # drop these if this sweep itself runs inside a run
+    # If this sweep was started from inside another isorun run, do not inherit that run's settings.
+    for name in (commands.SETTINGS, watch.SETTINGS, SEEDED_AS):
         env.pop(name, None)
     if launch.command or launch.python:
         env["PYTHONPATH"] = commands.with_startup_folder(env.get("PYTHONPATH"))

@@ -40,13 +40,18 @@ class ImportHistory:
             later = seen[: seen.index(unsafe[0])] if unsafe else seen
         else:
             later = [] if unsafe else list(self._spec.modules)
-        # Forking with nothing preloaded saves only milliseconds, so it is done only if the user asked for it.
+        # With nothing to preload, use a warm worker only if the user asked for `forkserver`, since forking would save
+        # only milliseconds.
         return later if self.leading or later or (self.may_fork and self._spec.start == "forkserver") else None
 
     def note_import(self, module: str, *, is_safe: bool) -> None:
         self._safe[module] = is_safe and self._safe.get(module, True)
 
     def note_too_early(self, module: str) -> None:
+        """Stops preloading a module that a run would have loaded differently, and the modules that follow it.
+
+        That happens if the script sets a variable such as OMP_NUM_THREADS before the import, or changes `sys.path`.
+        """
         if module in self.leading:
             del self.leading[self.leading.index(module) :]
         self._safe[module.partition(":")[0]] = False

@@ -26,6 +26,7 @@ class OrphanReaper:
         self._started: set[int] = set()
 
     def mark_as_ours(self, pid: int) -> None:
+        """Records that isorun itself started this process, so that it is not killed as an orphan."""
         if pid:
             self._started.add(pid)
 
@@ -50,7 +51,10 @@ class OrphanReaper:
         return not adopted and keeper_is_gone
 
     def await_all(self, seconds: float) -> None:
-        """Waits until the node has no child left, so that no standby worker outlives it."""
+        """Kills orphans, and waits up to `seconds` for all of the node's child processes to exit.
+
+        This keeps an unused warm worker from outliving the node.
+        """
         deadline = time.monotonic() + seconds
         while not (self.kill_those_of(0) and not procs.children(os.getpid())) and time.monotonic() < deadline:
             time.sleep(0.002)

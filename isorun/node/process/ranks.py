@@ -24,7 +24,7 @@ _LONGEST_WARM_UP = 300
 
 
 class NodeResources(Struct, frozen=True):
-    """What the attempts on a node share."""
+    """The objects that all attempts on a node share, such as its GPUs, warm workers and ports."""
 
     gpus: NodeGpus
     orphans: OrphanReaper
@@ -104,19 +104,24 @@ class RankGroup:
 
     @property
     def rank_of_cause(self) -> int:
+        """Returns the number of the rank that decides the attempt's status, or 0 if none has failed."""
         return next(rank for rank, member in enumerate(self.members) if member is self.cause)
 
     @property
     def knows_cause(self) -> bool:
         """Returns whether the rank that caused the failure is known.
 
-        It is once a rank has exited without a final report, or has raised an error of its own. It is not while the only
-        errors are side effects, such as a lost connection, since the real one could still be in a `finally` block.
+        It is known once a rank has exited without a `Finished` message, or has raised an error of its own. Errors that
+        are only side effects, such as a lost connection, are not enough, since the rank with the real error could still
+        be in a `finally` block.
         """
         return any(_has_own_error(member) or not member.finished for member in self._failures)
 
     def review(self) -> None:
-        """Reads each rank's reports, notes failures, and restarts a rank whose warm start failed."""
+        """Notes which ranks have failed, and restarts cold any rank whose warm start failed.
+
+        It also sends queued messages to the workers, and reads the last messages of those that have exited.
+        """
         for rank, member in enumerate(self.members):
             member.tree.outbox.flush()
             if member.tree.exit:
@@ -132,7 +137,10 @@ class RankGroup:
                 self._failures.append(member)
 
     def is_empty(self) -> bool:
-        """Returns whether all the attempt's processes are gone. It kills those whose keeper has died."""
+        """Returns whether all the attempt's processes are gone.
+
+        If a keeper has died, this also kills the processes that it left behind.
+        """
         orphans = self._node.orphans
         return all(orphans.kill_those_of(tree.keeper) if tree.keeper_lost else tree.empty for tree in self.trees)
 
@@ -157,7 +165,7 @@ class RankGroup:
         self._node.ports.give_back(self._port)
 
     def _start(self, rank: int, *, warm: bool) -> Rank:
-        """Starts one rank. With `warm` it takes a worker that has its libraries imported, if one is ready."""
+        """Starts one rank and returns it. With `warm`, it uses a warm worker if one is available."""
         order = self._order
         node = self._node
         launch = self._order.launch
@@ -184,6 +192,7 @@ class RankGroup:
         return member
 
     def _take_report(self, rank: int, member: Rank, report: reports.FromWorker) -> None:
+        """Updates a rank's state from a message that its worker sent, and passes the message on."""
         if isinstance(report, reports.Began):
             if member.warming_since is not None and self._order.preload_spec:
                 self._node.pool.count_start(self._order.preload_spec, has_worked=True)
@@ -199,6 +208,10 @@ class RankGroup:
         self._on_report(rank, report)
 
     def _warm_start_failed(self, member: Rank) -> bool:
+        """Returns whether a rank's warm worker died or hung before the run's code began.
+
+        It also counts such a failure in the `WarmPool`.
+        """
         tree = member.tree
         if not (tree.exit or tree.keeper_lost or time.monotonic() > (member.warming_since or 0) + _LONGEST_WARM_UP):
             return False
@@ -208,9 +221,10 @@ class RankGroup:
         return member.warming_since is not None
 
     def _went_wrong(self, member: Rank) -> bool:
-        """Returns whether a rank has raised, reported a SIGTERM, or exited badly without a final report.
+        """Returns whether a rank has raised, been ended by SIGTERM, or exited abnormally.
 
-        Dying of isorun's own SIGTERM without a report does not count.
+        An exit is abnormal if the worker sent no `Finished` message, and either its exit code is not 0 or its entry is
+        a function. Dying of isorun's own SIGTERM without that message does not count.
         """
         if member.finished:
             return bool(member.finished.exceptions) or member.finished.how == "terminated"
@@ -220,6 +234,7 @@ class RankGroup:
 
 
 def _has_own_error(member: Rank) -> bool:
+    """Returns whether a rank raised an error that is not just a side effect of another rank's failure."""
     return not all(map(is_secondary_error, member.finished.exceptions if member.finished else []))
 
 

@@ -61,7 +61,10 @@ class Imported(Struct, tag=True):
 
 
 class LoadedTooEarly(Struct, tag=True):
-    """A warm worker has given up its run, because a preloaded module would have loaded differently in that run."""
+    """A warm worker has abandoned its run, which restarts cold, because preloading `module` was unsafe.
+
+    For example, the script set OMP_NUM_THREADS before its own import of that module.
+    """
 
     module: str
 
@@ -95,6 +98,8 @@ class WorkerWarning(Struct, tag=True):
 
 
 class MetricsNotSaved(Struct, tag=True):
+    """The worker could not write to the metrics file, because the disk is full or over its quota."""
+
     error: str
 
 
@@ -111,7 +116,10 @@ class HostPeak(Struct, tag=True):
 
 
 class TorchMemory(Struct, tag=True):
-    """The figures of torch's CUDA allocator, in bytes."""
+    """The figures of torch's CUDA allocator, in bytes.
+
+    `floor` is the least allocated memory that was seen since the previous such message.
+    """
 
     floor: int
     reserved: int

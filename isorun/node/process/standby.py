@@ -85,7 +85,8 @@ class ForkServer:
                 str(theirs.fileno()),
                 str(os.getpid()),
             ]
-            # The output starts as a pipe, like a run's, since Python remembers whether it can seek in it.
+            # Give the server a pipe for its output, as a run has. Python remembers whether stdout is seekable, and
+            # forked workers inherit that answer.
             self._process = subprocess.Popen(
                 command,
                 cwd=key.folder,
@@ -125,11 +126,15 @@ class ForkServer:
         return tree
 
     def _receive(self) -> None:
-        """Reads the server's last message, if it has sent one, which says why it has given up."""
+        """Reads the message in which an exiting fork server says why it gave up, and stores it in `problem`.
+
+        Raises `BlockingIOError` if the server is still running and has sent nothing.
+        """
         if last_words := self._requests.recv(1 << 20):
             self.problem = reports.Declined(**json.loads(last_words))
 
     def _new_tree(self) -> ProcessTree:
+        """Asks the server to fork a keeper and its worker, and returns the node's handle on them."""
         tree = ProcessTree(self._fork_keeper, self._context)
         tree.on_keeper = self._on_keeper
         tree.give_up_start = self._process.kill

@@ -45,7 +45,11 @@ class ProcessTree:
     """The node's handle on one training process: its keeper, its worker and their children."""
 
     def __init__(self, start_keeper: StartKeeper, context: TreeContext, log: int | None = None) -> None:
-        """`log` is None for a warm worker, which gets its log from `give_log` once it has a run."""
+        """Opens the channels to a new keeper and its worker, and starts the keeper with `start_keeper`.
+
+        `log` is the descriptor of the run's log file. It is None for a warm worker, which gets its log from `give_log`
+        once it has a run.
+        """
         self.worker: int | None = None
         self.exit: reports.Exited | None = None
         self.start_error: str | None = None
@@ -62,7 +66,8 @@ class ProcessTree:
         self._control, their_control = socket.socketpair()
         self._orders, their_orders = socket.socketpair()
         self._queue, their_queue = multiprocessing.Pipe(duplex=False)
-        if log is not None:  # send it first, since a short command can end as soon as it has started
+        if log is not None:
+            # Send the log before the keeper starts, since a short command can end at once.
             self.give_log(log)
         with their_control, their_orders, their_queue:
             fds = KeeperFds(their_control.fileno(), context.sweep_pipe, their_queue.fileno(), their_orders.fileno())
@@ -100,7 +105,7 @@ class ProcessTree:
                 self.give_up_start()
 
     def drain(self) -> None:
-        """Takes what the worker wrote before it ended."""
+        """Handles the messages that the worker sent before it ended, and that are still unread."""
         # Read at most three times, which empties the pipe. Reading to its end could take for ever if a leftover process
         # keeps writing.
         for _ in range(3):
@@ -169,8 +174,8 @@ def _become_keeper(
     command = command or [python.path, boot.__file__, "isorun.worker.main", *map(str, worker_fds)]
     control = socket.socket(fileno=fds.control)
     try:
-        # Garbage-collecting a file object inherited from the node would close its descriptor, whose number this process
-        # may have reused.
+        # Turn off garbage collection. Collecting a file object inherited from the node would close its descriptor,
+        # whose number this process may have reused.
         gc.disable()
         os.dup2(log, 1)
         os.dup2(log, 2)

@@ -48,7 +48,7 @@ class WarmPool:
         self._check_soon()
 
     def learn(self, preload_spec: PreloadSpec, report: reports.FromWorker) -> None:
-        """Updates what is known about an entry's imports from a worker's report."""
+        """Updates what is known about a training script's imports, from a message that its worker sent."""
         known = self._history_of(preload_spec)
         if isinstance(report, reports.Imported):
             known.note_import(report.module, is_safe=report.safe)
@@ -63,7 +63,10 @@ class WarmPool:
         self._check_soon()
 
     def count_start(self, preload_spec: PreloadSpec, *, has_worked: bool) -> None:
-        """Counts the warm workers that have died in a row, so that preloading can be given up."""
+        """Records whether a warm worker got as far as starting the run's code.
+
+        After several failures in a row, that script's runs start cold.
+        """
         known = self._history_of(preload_spec)
         known.deaths = 0 if has_worked else known.deaths + 1
 
@@ -89,7 +92,10 @@ class WarmPool:
         return found.tree
 
     def advance(self, now: float, running: int) -> None:
-        """Starts and ends warm workers to match the runs that are expected next. `running` counts the attempts."""
+        """Starts and ends warm workers to match the runs that are expected next.
+
+        `running` is the number of attempts that are running on this node.
+        """
         if now < self.wake_at:
             return
         self._discard_unfit()
@@ -107,8 +113,8 @@ class WarmPool:
                     self._preload_missing_modules(key, standby)
             elif standby not in in_use:
                 self._discard(key, standby)
-        # With no idle core, importing ahead would slow the running trainings by more than it saves the next one. So
-        # wait, unless the user chose a start method.
+        # Start new warm workers only if a core is idle, or the user chose a start method. Otherwise their imports would
+        # slow the running trainings by more than they save the next run.
         wanted = [key for key in wanted if has_idle_core or key.preload_spec.start != "auto"]
         affordable = host.memory_available() // _MEMORY_EACH - 2 - len(self._waiting)
         for key in wanted[: max(0, affordable)]:
@@ -128,6 +134,7 @@ class WarmPool:
         return self._imports[preload_spec]
 
     def _wanted_workers(self) -> list[WorkerKey]:
+        """Returns the settings of each warm worker that the expected runs need, up to `MAX_STANDBYS`."""
         wanted: list[WorkerKey] = []
         for key in self._expected:
             known = self._history_of(key.preload_spec)
@@ -155,13 +162,13 @@ class WarmPool:
         )
 
     def _check_soon(self) -> None:
-        """Checks the pool a little later, so that the run that has just started has the processor first."""
+        """Schedules the next `advance` after a short delay, so that a run that has just started gets the CPU."""
         self.wake_at = min(self.wake_at, time.monotonic() + _CHECK_SECONDS)
 
     def _start(self, key: WorkerKey) -> StandbyWorker | ForkServer | None:
-        """Starts a fork server or a standby worker for coming runs.
+        """Starts a fork server or a standby worker for coming runs, and returns it.
 
-        Returns None if there are enough, or on an error.
+        Returns None if `MAX_STANDBYS` of them are already waiting, or if the process cannot be started.
         """
         if len(self._waiting) >= MAX_STANDBYS:
             return None
@@ -209,6 +216,7 @@ class WarmPool:
         standby.close()
 
     def _note_problem(self, preload_spec: PreloadSpec, problem: reports.Declined) -> None:
+        """Records why a script's warm worker was unusable, and warns the user if that changes how runs start."""
         if outcome := self._history_of(preload_spec).note_problem(problem):
             entry = os.path.basename(preload_spec.entry)
             self._emit(NodeWarning(f"runs of {entry} {outcome}: {problem.why}; see `preload`"))

@@ -31,7 +31,8 @@ class CircuitBreaker(Struct):
     def reset(self) -> None:
         """Ends the streak of failures, because a run has worked.
 
-        If the breaker had tripped, that was a false alarm, and the next streak must be twice as long.
+        If the breaker had tripped, that was a false alarm. It then takes a streak twice as long, with the same code and
+        error, to trip it again.
         """
         if self.streak and self.is_tripped:
             self.limits[self.code, self.streak.error] = 2 * len(self.streak.runs)

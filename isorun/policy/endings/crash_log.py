@@ -55,16 +55,21 @@ class _SignsOfLife(Struct):
     lines: int = 0
 
 
-# The most output that can follow a traceback before the run is taken to have survived it: for a run killed by a signal,
-# for one that exited, and for one failed rank among several. Some output is normal, since bars are redrawn as they
-# close, messages can be pages long, and other ranks train on until they are stopped.
+# The most output that can follow a traceback before the run is taken to have survived that error. The three limits are
+# for a run killed by a signal, a run that exited, and one failed rank among several. Some output is normal, since
+# progress bars are redrawn as they close, messages can be pages long, and other ranks train on until they are stopped.
 _AFTER_A_CRASH = _SignsOfLife(progress=0, bars=3, lines=40)
 _AFTER_AN_EXIT = _SignsOfLife(progress=1, bars=3, lines=400)
 _AFTER_ONE_RANK = _SignsOfLife(progress=50, bars=50, lines=2000)
 
 
 class _Traceback(Struct):
-    """One Python traceback that was found in a log."""
+    """One Python traceback that was found in a log.
+
+    `lines` is its exception's message, and `signs_before` counts the output up to it. `aside` marks an error that does
+    not end the program, as in another thread or an exit hook. `uncaught` marks one that torch.distributed printed with
+    a `[rankN]:` prefix.
+    """
 
     lines: list[str]
     frames: list[str]

@@ -8,7 +8,10 @@ NOTIFY_SECONDS = 60.0
 
 
 class Deadline(Struct, frozen=True):
-    """When a sweep must begin to stop and be over, on the monotonic clock."""
+    """When a sweep with a time limit sends its runs SIGTERM, sends SIGKILL, and stops waiting for them.
+
+    The times are on the monotonic clock.
+    """
 
     stop: float = math.inf  # when runs get SIGTERM
     kill: float = math.inf
@@ -19,7 +22,7 @@ def plan_deadline(now: float, left: float, grace: float, *, notifies: bool = Fal
     """Returns when to send runs SIGTERM and SIGKILL, so that the sweep ends within `left` seconds.
 
     Runs get `grace` seconds between the two signals, but at most half of the time left. With `notifies`, some time is
-    kept for sending the notification.
+    kept for notifying the user that the sweep has ended.
     """
     if left == math.inf:
         return Deadline()

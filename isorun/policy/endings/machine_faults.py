@@ -37,4 +37,5 @@ def find_gpu_error(text: str) -> str | None:
 
 
 def could_be_the_gpus_fault(error: str) -> bool:
+    """Returns whether a faulty GPU could have caused this error, unlike a plain bug such as a `KeyError`."""
     return not _PLAIN_BUG.search(error)

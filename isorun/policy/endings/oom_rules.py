@@ -55,7 +55,8 @@ RULES = [
     Rule("gpu",  "vLLM",         r"Free memory on device .* is less than desired GPU memory utilization"),
     Rule("gpu",  "vLLM",         r"larger than the (available|maximum number of tokens .* in) KV cache"),
     Rule("gpu",  "llama.cpp",    r"(failed|unable) to allocate CUDA\d+ buffer"),
-    # `device_map="auto"` puts what does not fit on the CPU or the disk, which a quantized model cannot use.
+    # These errors mean that the GPU is too small. `device_map="auto"` moves the layers that do not fit to the CPU or
+    # the disk, and a quantized model cannot use them there.
     Rule("gpu",  "transformers", r"Some modules are dispatched on the CPU or the disk|Found modules on cpu/disk"),
     Rule("gpu",  "transformers", r"with a device_map that contains a (CPU or disk|cpu/disk) device"),
     Rule("gpu",  "transformers", r"The current `device_map` had weights offloaded to the disk"),

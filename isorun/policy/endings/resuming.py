@@ -42,17 +42,18 @@ def review_failure(run: RunHistory, resume: ResumeConfig | None, ended: AttemptE
         return verdict
     is_cut_short = bool(_CUT_SHORT.search(f"{verdict.error}\n{ended.log_tail[-_RECENT_LOG:]}"))
     usual_names = {name for attempt in earlier if attempt.end for name in attempt.end.metrics.last}
-    # An attempt that logged metrics has probably loaded its checkpoint. But a script can log something, such as its
-    # model's size, before loading. So if the error suggests a damaged file, the checkpoint counts as loaded only if the
-    # attempt logged a step, an epoch, or every metric that earlier attempts logged.
+    # Do not blame the checkpoint if the attempt logged metrics, since it has then probably loaded. But a script can log
+    # something, such as its model's size, before loading. So if the error suggests a damaged file, the checkpoint
+    # counts as loaded only if the attempt logged a step, an epoch, or every metric that earlier attempts logged.
     if (logged := ended.metrics.last) and (not is_cut_short or counters_in(logged) or usual_names <= logged.keys()):
         return verdict
     # If nothing suggests a damaged file, and there are no earlier metrics to compare with, blame the checkpoint only if
     # the attempt failed quickly. Otherwise the time does not matter, since a large model is slow to load.
     if not (is_cut_short or usual_names or (ended.seconds or 0) <= AT_ONCE_SECONDS):
         return verdict
-    # An older checkpoint can be used only if the script is passed `{checkpoint}`. If there is no older one, the
-    # training would start over and overwrite the file, so do that only if the error shows that the file is damaged.
+    # Decide whether the next attempt may skip this checkpoint. It can fall back to an older one only if the script is
+    # passed `{checkpoint}`. With no older one, the training would start over and overwrite this file, so skip it only
+    # if the error shows that it is damaged.
     may_skip = resume.names_checkpoint if given.has_older else is_cut_short
     if may_skip and len(skipped_checkpoints(run)) < _MAX_SKIPPED:
         return structs.replace(verdict, bad_checkpoint=True)

@@ -4,7 +4,8 @@ from collections.abc import Hashable
 
 STALL_SECONDS = 600.0
 
-# A stall must last this many times the longest earlier silence, so a run that prints once an hour stalls after three.
+# A silence counts as a stall only once it is this many times as long as the run's longest earlier silence. So a run
+# that prints once an hour is stalled after three silent hours.
 _TIMES_THE_LONGEST = 3
 _LONGEST_STEP = 10.0  # a longer gap between two checks means that the job or the machine was suspended
 

@@ -26,7 +26,8 @@ _SEED_REFUSED = re.compile(
 )
 _FROM_TYRO = re.compile(r"For full helptext")
 _FROM_CLICK_OR_ABSL = re.compile(r"Invalid value for|lags parsing error")
-# nanoGPT's configurator is run by `exec`, and asserts that each value has its default's type.
+# Matches the failure of nanoGPT's `configurator.py`, which is run by `exec` and asserts that each value has its
+# default's type.
 _CONFIGURATOR = re.compile(r'File "<string>", line \d+, in <module>\s+AssertionError\s*$')
 
 
@@ -103,7 +104,8 @@ def _fixes_for(
     if isinstance(value, bool) and is_named and style.booleans in ("lower", "python"):
         has_negation = _mentions(output, f"no-{spelled}") or _mentions(output, f"no-{other}")
         # click's error does not show whether `--no-x` exists, so guess `negated` (--x or --no-x). If that is wrong, the
-        # script fails visibly. A wrong `switch` (--x or nothing) would silently leave the default in place of a false.
+        # script fails visibly. A wrong guess of `switch` (--x or nothing) would pass nothing for False, and the script
+        # would silently use its default.
         if has_negation or is_from_tyro or _CLICK_TAKES_NO_VALUE.search(refusal):
             yield "booleans", "negated"
         elif _ARGPARSE_TAKES_NO_VALUE.search(refusal):

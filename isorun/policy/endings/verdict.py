@@ -63,6 +63,10 @@ def place_of_oom(ended: AttemptEnded) -> str | None:
 
 
 def _judge_ending(ended: AttemptEnded) -> Verdict:
+    """Returns an attempt's verdict from why it was stopped or how it exited.
+
+    `judge` checks for a full disk afterwards.
+    """
     limits = ended.limits
     if ended.gpu_lost and not _finished_well(ended) and (ended.exit_code or ended.stop_reason):
         return Verdict("interrupted", error="its GPU stopped answering", gpu_lost=True)
@@ -137,6 +141,7 @@ def _finished_well(ended: AttemptEnded) -> bool:
 
 
 def _judge_failure(ended: AttemptEnded) -> Verdict:
+    """Returns the verdict for an attempt that crashed: a GPU fault, an OOM, or an ordinary failure."""
     texts = _texts_of(part := _cause_of(ended))
     if ended.hardware != "CPU" and (line := next(filter(None, map(find_gpu_error, texts)), None)):
         return Verdict("interrupted", error=_one_line(f"a fault of the GPU's hardware: {line}"), gpu_lost=True)
@@ -160,7 +165,11 @@ def _judge_failure(ended: AttemptEnded) -> Verdict:
 
 
 def _cause_of(ended: AttemptEnded) -> FatalPart:
-    """Returns the worker's exceptions, and those in the log if the worker's do not explain the failure."""
+    """Returns the exceptions and log lines that explain why an attempt failed.
+
+    The log is searched only if the worker reported no exception, or only a side effect such as a lost connection to
+    another rank.
+    """
     if ended.exceptions and not any(map(is_secondary_error, ended.exceptions[:1])):
         return FatalPart(ended.exceptions, [], ended.tracebacks)
     logged = fatal_part(ended.log_tail, by_signal=(ended.exit_code or 0) < 0)
@@ -170,6 +179,7 @@ def _cause_of(ended: AttemptEnded) -> FatalPart:
 
 
 def _texts_of(part: FatalPart) -> list[str]:
+    """Returns the texts to search for known errors: each exception's message, then the log's last lines."""
     return [*part.exceptions, "\n".join(part.last_lines)]
 
 

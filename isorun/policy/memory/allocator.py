@@ -12,7 +12,7 @@ _REFUSAL = re.compile(
 
 
 def is_refusal(error: str | None) -> bool:
-    """Returns whether a run failed only because of expandable segments, as under torch 2.0."""
+    """Returns whether an error says that torch rejected `expandable_segments`, as torch 2.0 does."""
     return bool(_REFUSAL.search(error or ""))
 
 

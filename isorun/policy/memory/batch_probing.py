@@ -10,7 +10,8 @@ from isorun.policy.memory.batch import BatchSizes
 from isorun.policy.memory.batch_search import BatchSizeSearch
 from isorun.policy.memory.recovery import others_have_grown
 
-# Identifies a batch size search: (the runs' memory group, the search's name within that group).
+# Identifies a batch size search. The first item is the id of a group of runs that need the same memory, and the second
+# names the search within that group, mainly by the type of GPU.
 SearchKey = tuple[str, str]
 
 _MAX_REPEATS = 3
@@ -48,8 +49,8 @@ class BatchProbing:
         if verdict.oom == "gpu" and (context.gpu_neighbours or others_grew) and self._repeats < _MAX_REPEATS:
             self._repeats += 1
             return verdict, None
-        # With `drop_last`, a batch larger than the data set yields no batches, and so seems to fit. So fail a probe
-        # that exits without taking the steps that earlier probes took.
+        # Fail a probe that exits without taking the training steps that earlier probes took. With `drop_last`, a batch
+        # larger than the data set yields no batches, and so would seem to fit.
         is_command = self.run.experiment.program.kind == "command"
         steps = {"log"} if is_command and ended.metrics.last else set(ended.probe_saw)
         if verdict.status == "ok" and not ended.stop_reason and not self._steps_seen <= steps:
@@ -72,6 +73,7 @@ class BatchProbing:
         return size
 
     def _probe_result(self, ended: AttemptEnded, verdict: Verdict) -> ProbeResult:
+        """Returns whether the probed batch size fitted, with the bytes that it used and those available."""
         size = self._next_size
         cap = ended.limits.host_memory
         context = ended.memory_context

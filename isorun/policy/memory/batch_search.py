@@ -53,8 +53,13 @@ class BatchSizeSearch(Struct):
         return untried[len(untried) // 2] if self.mode == "binsearch" else None
 
     def _next_size_by_extrapolation(self, untried: Sequence[int], low: int, high: float) -> int | None:
+        """Returns the next size to probe, predicted from the memory that earlier probes used, or None to stop.
+
+        `low` is the largest size that fitted, or 0. `high` is the smallest that did not, or infinity.
+        """
         if not low:
-            return at_most(untried, 2)  # start at 2, since BatchNorm refuses a batch of 1
+            # No size has fitted yet, so drop to 2. BatchNorm refuses a batch of 1.
+            return at_most(untried, 2)
         if len(self.probes) >= MAX_FIT_PROBES or high <= low * _CLOSE_ENOUGH:
             return None
         points = sorted((probe.size, probe.used) for probe in self.probes if probe.fits and probe.used)

@@ -95,6 +95,7 @@ def _is_half_full(held: int | None, room: int | None) -> bool:
 
 
 def _gpu_growth_warning(samples: Sequence[MemorySample], window: float, room: int | None) -> AttemptWarning | None:
+    """Returns a warning with the likely cause if GPU memory kept growing in the last `window` seconds."""
     if samples[-1].tensor_floor is None:
         rate = _steady_climb(samples, "gpu", window) or _peak_growth_rate(samples, "gpu", window)
         cause = _EITHER
@@ -103,8 +104,8 @@ def _gpu_growth_warning(samples: Sequence[MemorySample], window: float, room: in
     else:
         rate = _peak_growth_rate(samples, "reserved", window)
         cause = _RATCHET
-        # A leak raises the peaks of reserved memory too, and the check above misses it if the tensors were just freed.
-        # So do not blame the peaks alone if allocated memory also rose in this window.
+        # Give no warning about rising peaks if allocated memory also rose in this window. That could be a leak, which
+        # raises the peaks too, and which `_steady_climb` misses if the tensors were just freed.
         floors = list(map(min, _stretches(samples, "tensor_floor", window)))
         if floors and max(floors) - floors[0] > rate * window / 4:
             return None
@@ -131,9 +132,9 @@ def _steady_climb(samples: Sequence[MemorySample], field: str, window: float) ->
 
 
 def _peak_growth_rate(samples: Sequence[MemorySample], field: str, window: float) -> float:
-    """Returns the growth in bytes a second, if the peak was beaten again and again.
+    """Returns the growth in bytes a second if `field` kept reaching new peaks, or else 0.
 
-    One new peak, as from validation, does not count.
+    Only the last `window` seconds count. A single new peak, as from validation, is not growth.
     """
     highs = list(map(max, _stretches(samples, field, window)))
     if not highs:

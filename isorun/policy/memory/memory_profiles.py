@@ -22,7 +22,8 @@ from isorun.policy.memory.recovery import PastAttempt, Retry, is_crowded
 _BOOKING_MARGIN = 1.15
 _BOOKING_STEP = 128 * MIB
 
-# Matched against the last part of a name, so `optim.lr` and `head_dropout` count.
+# Names of params that do not affect memory use. Only the end of a name must match, so `optim.lr` and `head_dropout`
+# count.
 _IRRELEVANT_TO_MEMORY = re.compile(
     r"(.*[._-])?(seed|lr|learning[_-]rate|weight[_-]decay|wd|dropout|drop[_-](rate|path)|momentum|betas?|beta[12]"
     r"|eps|epsilon|warmup([_-](steps|ratio|epochs))?|label[_-]smoothing|max[_-]grad[_-]norm|grad[_-]clip)",
@@ -62,7 +63,11 @@ def _relevant_to_memory(params: Params) -> Params:
 def first_settings(
     profile: MemoryProfile, sizes: BatchSizes | None, hardware: str, found: int | None
 ) -> MemorySettings:
-    """Returns the batch size and allocator setting for a run's first attempt, from what its memory group has shown."""
+    """Returns the batch size and allocator setting for a run's first attempt.
+
+    `profile` is what has been learned from runs that need the same memory. `found` is the batch size that probes found,
+    if there was a search.
+    """
     batch = (found or sizes.asked) if sizes else None
     if sizes and batch and sizes.total and batch > profile.ceilings.get(hardware, batch):
         batch = min(batch, sizes.at_most(profile.ceilings[hardware]))
@@ -71,9 +76,10 @@ def first_settings(
 
 
 def learn(profile: MemoryProfile, history: Sequence[PastAttempt], retry: Retry | None, hardware: str) -> MemoryProfile:
-    """Returns the group's profile, updated from a run's latest attempt and the retry chosen for it.
+    """Returns `profile`, updated from a run's latest attempt and the retry chosen for it.
 
-    Other runs start with a smaller batch only if gradient accumulation keeps their effective batch the same.
+    The profile is shared by all runs that need the same memory. They start with a smaller batch only if gradient
+    accumulation keeps their effective batch the same.
     """
     last = history[-1]
     if last.verdict.status in ENDED_WELL:

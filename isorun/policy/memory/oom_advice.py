@@ -12,6 +12,7 @@ _LIGHTER_MODEL = ("mixed precision", "activation checkpointing", "a smaller mode
 
 
 def describe_oom(attempt: PastAttempt, oom_details: OomDetails) -> str:
+    """Returns a sentence on which memory ran out, how much was needed and available, and who else held it."""
     kind = attempt.verdict.oom or "gpu"
     batch = attempt.settings.batch
     size = oom_details.needed or oom_details.request
@@ -24,6 +25,7 @@ def describe_oom(attempt: PastAttempt, oom_details: OomDetails) -> str:
 
 
 def describe_final_oom(history: Sequence[PastAttempt], oom_details: OomDetails, options: RetryOptions) -> str:
+    """Returns the error for a run that is not retried after an OOM: the figures, and what to try."""
     attempt = history[-1]
     place = oom_details.place
     said = re.split(r"(?<=[a-z])\. (?=Tried|GPU|If |See |Error code)", attempt.verdict.error or "")[0][:160]
@@ -38,6 +40,10 @@ def describe_final_oom(history: Sequence[PastAttempt], oom_details: OomDetails, 
 
 
 def _larger_batch_with_same_oom(history: Sequence[PastAttempt], last: OomDetails) -> int | None:
+    """Returns a larger batch size that failed on the same allocation as the last attempt, or None.
+
+    The same allocation means the same number of bytes at the same place in the code.
+    """
     if not (last.place and last.request):
         return None
     alike = (
@@ -61,6 +67,7 @@ def _describe_other_users(oom_details: OomDetails) -> str:
 
 
 def _what_to_try(attempt: PastAttempt, oom_details: OomDetails, options: RetryOptions) -> str:
+    """Returns advice for this OOM, such as "try mixed precision, ... or a smaller model"."""
     kind = attempt.verdict.oom
     steps = ["finding out why its memory grows"] if oom_details.grew else []
     if kind == "gpu" and is_crowded(oom_details):

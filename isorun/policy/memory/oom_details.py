@@ -24,6 +24,7 @@ def measure(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
 
 
 def _read_figures(ended: AttemptEnded, verdict: Verdict) -> OomDetails:
+    """Returns the sizes involved in an OOM, from its error message and the node's measurements."""
     message = verdict.error or ""
     context = ended.memory_context
     request = _parse_size(_REQUEST, message)
@@ -54,8 +55,8 @@ def _gpu_oom_details(ended: AttemptEnded, message: str, request: int | None) -> 
     if total and free is not None and process:
         others = max(others or 0, total - free - process)
     # If the message does not say what this process held, take the GPU's total minus free memory and other users'
-    # memory. Not if the sweep's other runs share the GPU: they can start or end between two samples, so their part is
-    # unknown.
+    # memory. Skip this if the sweep's other runs share the GPU: they can start or end between two samples, so their
+    # memory is unknown.
     if not process and room and free is not None and not context.gpu_neighbours:
         process = max(0, room - free - (others or 0))
     needed = max(0, (process or 0) - (unallocated or 0)) + (request or 0)

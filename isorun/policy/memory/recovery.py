@@ -16,8 +16,8 @@ MAX_OOMS = 8
 WAIT_FOR_EARLIER_USERS = 60.0
 WAIT_FOR_LATER_USERS = 1800.0
 
-# The most times that a run may lose its GPU, so that a flaky GPU cannot cause endless retries; more than a machine has
-# GPUs.
+# The most times that a run may lose its GPU, so that a flaky GPU cannot cause endless retries. It is more than the
+# number of GPUs in a machine.
 _MAX_LOST_GPUS = 16
 _FIRST_BACKOFF = 5.0
 _LONGEST_BACKOFF = 300.0
@@ -34,6 +34,7 @@ class PastAttempt(Struct, frozen=True):
 
     @property
     def refused_to_expand(self) -> bool:
+        """Returns whether the attempt ended because torch rejected the `expandable_segments` option."""
         return self.verdict.status == "interrupted" and allocator.is_refusal(self.verdict.error)
 
 
@@ -44,7 +45,7 @@ class RetryOptions(Struct, frozen=True):
     sizes: BatchSizes | None = None
     gpu_sizes: Sequence[int] = ()  # memory sizes of the GPUs that the run could have, in rising order
     may_expand: bool = False  # whether the user's PYTORCH_CUDA_ALLOC_CONF lets isorun turn on expandable segments
-    known_to_fit: int | None = None  # a batch size with which a run of its memory group has finished
+    known_to_fit: int | None = None  # a batch size with which another run that needs the same memory has finished
 
 
 class Retry(Struct, frozen=True):
@@ -67,6 +68,7 @@ def is_crowded(oom_details: OomDetails) -> bool:
 
 
 def others_have_grown(others: int | None, others_at_start: int | None, gpu_size: int | None) -> bool:
+    """Returns whether other users' GPU memory grew enough during an attempt to be blamed for its OOM."""
     return (others or 0) - (others_at_start or 0) > crowd_threshold(gpu_size or 0)
 
 

@@ -48,6 +48,7 @@ def _request_of(experiment: Experiment, *, has_gpus: bool) -> ResourceRequest:
 
 
 def _problems_on_future_nodes(requests: Requests, gpus_each: int) -> Iterator[str]:
+    """Yields an error for each experiment that needs more GPUs than the cluster will grant to one node."""
     for experiment, request in requests.items():
         if request.gpus > gpus_each:
             fix = "raise `gpus_per_node`, and start the sweep again"
@@ -55,6 +56,10 @@ def _problems_on_future_nodes(requests: Requests, gpus_each: int) -> Iterator[st
 
 
 def _problems_on_current_nodes(nodes: Sequence[NodeReady], sweep: Sweep, requests: Requests) -> list[str]:
+    """Returns an error for each unknown GPU in `devices`, or else for each experiment that fits no node.
+
+    Raises `FatalError` if no node has a GPU and an NVIDIA driver is broken.
+    """
     on_gpus = {experiment: request for experiment, request in requests.items() if experiment.gpus != 0}
     if not on_gpus or not nodes:
         return []
@@ -69,6 +74,10 @@ def _problems_on_current_nodes(nodes: Sequence[NodeReady], sweep: Sweep, request
 
 
 def _unknown_devices(chooser: Sweep | Experiment, nodes: Sequence[NodeReady]) -> Iterator[str]:
+    """Yields an error for each item in `devices` that matches no GPU, or several.
+
+    `chooser` is the sweep or experiment that sets `devices`.
+    """
     gpus = [gpu for node in nodes for gpu in node.gpus]
     for device in chooser.devices or ():
         named = {gpu.index for gpu in gpus if gpu.answers_to(device)}

@@ -16,7 +16,10 @@ _OUT_OF_USE = {"lost": "no longer answers", "faulty": "is faulty", "prohibited":
 
 
 class FolderLocation(Struct, frozen=True):
-    """The node to which a waiting run's folders have been sent, such as its parent's checkpoints."""
+    """Which node has been sent the folders that a waiting run needs, and whether they have arrived.
+
+    An example is the folder with its parent run's checkpoints.
+    """
 
     node: int | None  # None if they have not been sent yet
     has_arrived: bool
@@ -61,13 +64,14 @@ class GpuSlot(Struct, frozen=True):
 
     @property
     def used_by_others(self) -> int:
+        """Returns the bytes held by processes outside this sweep, apart from the process that started it."""
         return self.status.others - self.caller
 
     @property
     def room(self) -> float:
         """Returns how many bytes of this GPU another run could book."""
-        # Use the GPU's total used memory if that is more. In a container, another user's process can be mistaken for
-        # ours, and is then missing from `others`.
+        # Subtract the memory that is actually in use, if that exceeds `others` plus our bookings. In a container,
+        # another user's process can be mistaken for ours, and is then missing from `others`.
         return (self.gpu.total or 0) - max(self.status.others + self.booked, self.status.used or 0)
 
 
@@ -198,16 +202,25 @@ def why_out_of_use(machine: Machine) -> list[str]:
 
 
 def has_gpus_for(request: ResourceRequest, machine: Machine, counts: Callable[[GpuSlot], bool] = is_usable) -> bool:
+    """Returns whether the machine has enough GPUs that suit this request.
+
+    Only GPUs that pass the test `counts` are counted. By default that is any GPU in working order, even a busy one.
+    """
     return sum(request.allows(slot.gpu) and counts(slot) for slot in machine.slots) >= request.gpus
 
 
 def _machine_is_full(machine: Machine) -> bool:
+    """Returns whether `parallel` runs are already running, or one that needs the machine to itself."""
     return len(machine.running) >= (machine.parallel or math.inf) or any(
         running.own_machine for running in machine.running
     )
 
 
 def _cpu_is_taken(request: ResourceRequest, machine: Machine) -> bool:
+    """Returns whether a run without a GPU must wait for another such run.
+
+    They go one at a time unless `parallel` is set.
+    """
     return not request.gpus and not machine.parallel and any(not running.gpus for running in machine.running)
 
 

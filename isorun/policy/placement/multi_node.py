@@ -29,7 +29,8 @@ class NodeShape(Struct, frozen=True):
 def best_offers(offers: Mapping[AnyNode, Placement]) -> list[AnyNode]:
     """Returns the nodes that could start a run, the best first.
 
-    No GPU is shared while another node has an idle one. Among equals, earlier nodes fill up first.
+    `offers` gives the GPUs that the run would get on each node. No GPU is shared while another node has an idle one.
+    Among equals, earlier nodes fill up first.
     """
     least = min((offer.sharing_with for offer in offers.values() if offer.gpus), default=0)
     fair = (node for node, offer in offers.items() if not offer.gpus or offer.sharing_with == least)
@@ -47,7 +48,8 @@ def waiting_elsewhere(
     must end first.
     """
     few = [request for request, count in waiting.items() if count < len(nodes)]
-    if not few or len(waiting) < 2:  # with one kind of request, no other run could use a reserved GPU
+    if not few or len(waiting) < 2:
+        # If all waiting runs make the same request, keeping GPUs free delays no other run, so any node may do it.
         return {}
     waits_on = {
         request: set(heapq.nsmallest(waiting[request], nodes, key=lambda node: runs_ahead(request, node)))
@@ -57,7 +59,10 @@ def waiting_elsewhere(
 
 
 def nodes_needed(runs: Mapping[ResourceRequest, int], shape: NodeShape) -> int:
-    """Returns how many nodes would run all of these at once, going by whatever a node runs short of first."""
+    """Returns how many nodes of this shape it would take to run all these runs at once.
+
+    `runs` counts the runs with each request. The scarcest of GPUs, the `parallel` limit and host memory decides.
+    """
     loads = [Fraction(0)] * 3
     for request, count in runs.items():
         loads = [load + count * share for load, share in zip(loads, _shares(request, shape), strict=True)]

@@ -19,7 +19,7 @@ _NEARLY_WHOLE = 0.8
 def for_first_attempt(
     request: ResourceRequest, profile: MemoryProfile, machines: Sequence[Machine], busy_above: MemoryAmount
 ) -> ResourceRequest:
-    """Returns the request, adjusted to the memory that other runs of its group have needed."""
+    """Returns the request, adjusted to the memory that similar runs have needed."""
 
     # Similar runs needed a GPU of `profile.gpu_size`, but this one might not. So ask for that size only if such a GPU
     # is ready and not busy with other users.
@@ -37,7 +37,10 @@ def for_retry(
     *,
     patient: bool,
 ) -> ResourceRequest:
-    """Returns the request, adjusted to what OOM recovery has decided for this run."""
+    """Returns the request, adjusted to what OOM recovery has decided for this run.
+
+    With `patient`, the run waits for a GPU on which other users hold almost no memory.
+    """
     request = (
         structs.replace(request, booking=None) if settings.own_gpu else _with_memory_booking(request, profile, machines)
     )
@@ -58,6 +61,10 @@ def for_probe(request: ResourceRequest, gpu_kind: str, machines: Sequence[Machin
 def _with_min_gpu_size(
     request: ResourceRequest, gpu_size: int, machines: Sequence[Machine], counts: Callable[[GpuSlot], bool]
 ) -> ResourceRequest:
+    """Returns the request, limited to GPUs with at least `gpu_size` bytes of memory.
+
+    The request is unchanged if no machine has enough such GPUs among those that `counts` accepts.
+    """
     if gpu_size <= request.gpu_size or not request.gpus:
         return request
     narrowed = structs.replace(request, gpu_size=gpu_size)
@@ -69,7 +76,7 @@ def _with_memory_booking(
 ) -> ResourceRequest:
     """Returns the request, set to reserve the GPU memory measured or estimated for similar runs.
 
-    If that is over 80% of every usable GPU, the run takes whole GPUs instead of sharing.
+    If that amount is over 80% of the memory of every usable GPU, the run takes whole GPUs instead of sharing.
     """
     if not (profile.booking or profile.estimate) or not request.gpus:
         return request

@@ -9,7 +9,8 @@ from isorun.policy.placement.fitting import ResourceRequest
 class Turn(NamedTuple):
     """A run's place in the queue.
 
-    Runs go in the file's order, but a retry goes behind those that have failed less often.
+    Runs with fewer `failures` go first, and ties follow the sweep file's order. `position` is the run's index in that
+    order.
     """
 
     failures: int

@@ -49,10 +49,10 @@ def _gpu_memory_needed(attempt: AttemptHistory) -> int | None:
 
 
 def first_profile(experiment: Experiment, setting: Params, measured: Sequence[MeasuredRun]) -> MemoryProfile:
-    """Returns the memory profile that a new setting starts with.
+    """Returns the memory profile that a new setting starts with, from the search's earlier runs.
 
-    If an earlier run recovered from an OOM, say with a bigger GPU, the new setting starts with that fix, provided that
-    each param that affects memory is at least as large.
+    If an earlier run recovered from an OOM, say with a bigger GPU, the new setting starts with the same fix. That
+    applies only if each param that affects memory is at least as large in the new setting as in that run.
     """
     own = memory_params(experiment, setting)
     batch = experiment.batch
@@ -105,7 +105,11 @@ def estimate_need(params: Params, needs: Sequence[tuple[Params, int]]) -> int:
 
 
 def _features(settings: Sequence[Params]) -> Iterator[list[float]]:
-    """Yields one column for each number that varies, and one for each value of any other param."""
+    """Yields the feature columns for the memory regression, with one value for each setting.
+
+    A numeric param that varies gets one column, on a log-like scale. Any other param that varies gets a one-hot column
+    for each value.
+    """
     for name in dict.fromkeys(name for setting in settings for name in setting):
         values: list[Any] = [setting.get(name) for setting in settings]
         if len(kinds := dict.fromkeys(map(comparable, values))) == 1:

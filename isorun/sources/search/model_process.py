@@ -48,7 +48,10 @@ class ModelProcess:
         return self._process
 
     def ask(self, question: Question) -> list[float]:
-        """Sends a question to the Optuna process, and waits for the point that it proposes."""
+        """Asks Optuna's process what to try next, and returns its answer: one coordinate for each param.
+
+        Raises `SamplerFailed` if the process dies, hangs or answers with an error.
+        """
         process = self.start()
         assert process.stdin and process.stdout
         inbox = MarkedMessageReader[Answer](process.stdout.fileno(), Answer)

@@ -24,9 +24,10 @@ class Dimension(Struct, frozen=True):
 
 
 class Question(Struct, frozen=True):
-    """A request to Optuna for the next point to try, with the points so far and their scores.
+    """A request to Optuna for the next setting to try, with the settings so far and their scores.
 
-    Each point is given to Optuna as a completed trial, even if its run was stopped early or is still running.
+    Each item of `points` is one setting, as a coordinate for each param. Optuna gets it as a completed trial, even if
+    its run was stopped early or is still running.
     """
 
     model: Literal["gp", "tpe"]
@@ -36,11 +37,11 @@ class Question(Struct, frozen=True):
     seed: int
 
 
-Answer = list[float] | str  # a point, or an error
+Answer = list[float] | str  # the coordinates of the proposed setting, or an error message
 
 
 def answer(question: Question) -> list[float]:
-    """Returns the point that Optuna proposes.
+    """Returns the setting that Optuna proposes, as one coordinate for each param.
 
     If the Gaussian process fails, as it does without torch or before Optuna 3.6, TPE is used instead.
     """

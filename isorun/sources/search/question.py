@@ -55,7 +55,7 @@ def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Ra
 
 
 def positions_in(point: Sequence[float], dimensions: Sequence[Dimension]) -> list[float]:
-    """Returns a sampled point as a position from 0 to 1 on each param's axis."""
+    """Converts the coordinates that Optuna has proposed to a fraction from 0 to 1 of each param's range."""
     return [
         (at + 0.5) / dimension.size if dimension.size else at for at, dimension in zip(point, dimensions, strict=True)
     ]
@@ -99,5 +99,8 @@ def _position(axis: Axis, value: Any) -> float | None:
 
 
 def _coordinate(position: float, dimension: Dimension) -> float:
-    """Returns a position from 0 to 1 as the sampler takes it: the index of a value, or the position itself."""
+    """Converts a fraction from 0 to 1 of a param's range to the coordinate that Optuna takes.
+
+    That is the index of a value for a discrete param, and the fraction itself for a continuous one.
+    """
     return min(int(position * dimension.size), dimension.size - 1) if dimension.size else position

@@ -68,12 +68,15 @@ def _matches_first_setting(search: Search, setting: Params, given: Params) -> bo
 
 
 def _near(start: Sequence[float], draws: random.Random) -> Iterator[list[float]]:
-    """Yields `start`, then random points ever further from it, in case it is already tried or excluded."""
+    """Yields `start`, then random candidates ever further from it, in case it is tried or excluded.
+
+    Each candidate is a list with a fraction from 0 to 1 of each param's range.
+    """
     for count in range(_NEARBY_TRIES):
         spread = count / _NEARBY_TRIES / 2
         yield [min(max(draws.gauss(position, spread), 0), 1) for position in start]
 
 
 def _anywhere(search: Search, draws: random.Random) -> Iterator[list[float]]:
-    """Returns random points from the whole search space."""
+    """Returns random candidates from the whole space, each with a fraction of every param's range."""
     return ([draws.random() for _ in search.axes] for _ in range(_RANDOM_TRIES))

@@ -65,7 +65,7 @@ class SearchSource(RunSource):
         self._models.close()
 
     def _start_models(self) -> None:
-        """Starts Optuna's process ahead of time, unless it has failed too often."""
+        """Starts Optuna's process before it is first needed, unless it has failed too often."""
         if self._failures < _MAX_FAILURES:
             self._models.start()
 
@@ -98,6 +98,7 @@ class SearchSource(RunSource):
         return mean_of(known) if known else None
 
     def _measured_runs(self, progress: SearchProgress) -> list[memory.MeasuredRun]:
+        """Returns what the first run of each of a search's latest settings has shown about memory use."""
         state = self._state
         experiment = progress.search.experiment
         found = []

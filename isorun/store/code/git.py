@@ -10,6 +10,10 @@ _LISTING_SECONDS = 600
 
 
 def commit_and_dirty(folder: Path) -> tuple[str | None, bool | None]:
+    """Returns the current commit, and whether tracked files have uncommitted changes.
+
+    Both are None if git finds no commit.
+    """
     lines = _run_git(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no").splitlines()
     commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid ")), "(initial)")
     return (None, None) if commit == "(initial)" else (commit, any(not line.startswith("#") for line in lines))

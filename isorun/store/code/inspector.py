@@ -46,6 +46,7 @@ class CodeInspector:
         self._entry_hashes: dict[Path | None, str | None] = {}
 
     def as_runs_get(self, experiment: Experiment, path: Path) -> Path:
+        """Returns the path of a file's copy in the experiment's snapshot, or `path` if there is no copy."""
         snapshot = self._snapshots.of(experiment)
         return snapshot.locate(path) if snapshot else path
 
@@ -91,7 +92,8 @@ class CodeInspector:
                     continue
                 for path in map(project.in_real_folder, filter(os.path.isfile, paths)):
                     if name.endswith(kinds.TEXT_SUFFIXES) and not path.is_relative_to(self._workdir):
-                        continue  # such as a file with an API key
+                        # Skip a text file outside the project, since it could hold a secret such as an API key.
+                        continue
                     if path not in seen and len(seen) < _MAX_MENTIONED and not path.is_relative_to(self._output):
                         seen.add(path)
                         yield path

@@ -38,7 +38,10 @@ class CodeAtCall:
         self.fingerprint = fingerprint_of(self.manifest)
 
     def equals(self, earlier: Manifest) -> bool:
-        """Returns whether no file has changed, come or gone, apart from what runs write."""
+        """Returns whether the code is the same as the version `earlier`, apart from files that runs write.
+
+        An added or removed file counts as a change.
+        """
         changed = {path for path, _ in self.manifest.items() ^ earlier.items()} - self._history.run_outputs
         return bool(earlier) and all(map(self._seems_written_by_a_run, changed))
 
@@ -68,7 +71,10 @@ class CodeAtCall:
         kinds.save_once(f"{output}/{FOLDER}/{self.fingerprint}.git", git_state)
 
     def _seems_written_by_a_run(self, name: str) -> bool:
-        """Returns whether a running run has probably written this file. The journal learns that only at its end."""
+        """Returns whether a run has probably written this file, judging by the ledger and the file's name.
+
+        The journal lists a run's output files only once its attempt has ended.
+        """
         path = os.path.normpath(self._sweep.workdir / name)
         has_ledger = bool(Ledger.of(f"{self._sweep.output}/{LEDGERS}", path).lines(only_latest=True))
         return has_ledger or (kinds.may_be_data(name) and kinds.looks_like_results(name))
@@ -114,4 +120,5 @@ def read_kept(sweep: Sweep, fingerprint: str) -> dict[Path, bytes]:
 
 
 def forget_private_files(output: Path) -> None:
+    """Deletes the saved copies of code files that might hold secrets."""
     remove_scratch(output / PRIVATE_CODE)

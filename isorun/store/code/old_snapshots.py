@@ -37,8 +37,9 @@ def move_written_files(sweep: Sweep, history: SweepHistory) -> Iterator[Message]
 
 
 def make_private(output: Path, history: SweepHistory) -> None:
-    """Hides the code copies of format 2 from other users, and removes the links to the project that a killed sweep left
-    in them.
+    """Makes the copies of code and configs that an older isorun saved unreadable to other users.
+
+    It also removes the links to the project that a killed sweep left in its snapshots.
     """
     snapshots = [output / _FOLDER / fingerprint for fingerprint in history.code] if (output / _FOLDER).is_dir() else []
     archive = CodeArchive(output).files

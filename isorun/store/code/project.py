@@ -20,8 +20,8 @@ SHELL_SUFFIXES = (".sh", ".bash")
 _KEPT_SUFFIXES = SERVED_SUFFIXES + SHELL_SUFFIXES
 _MAX_ENTRIES = 200_000
 _MAX_IN_A_FOLDER = 2000
-# If a folder has more JSON or text files of one suffix than this, they are skipped as data. So are its subfolders, if
-# there are more than this and it has no Python file.
+# A folder's JSON or text files of one suffix are skipped as data if there are more than this many. Its subfolders are
+# skipped too if there are more than this many and the folder has no Python file.
 _DATA_SET = 100
 _MAX_TEXT_FILES = 1000  # if the project has more text files than this, only those named like configs are kept
 _NAME_OF_A_LOG = re.compile(r"(?i)(^|[^a-z]|std)(logs?|out|output|err|results?|metrics)([^a-z]|$)")
@@ -44,7 +44,10 @@ def roots_of(sweep: Sweep) -> list[Path]:
 
 
 def own_code(experiment: Experiment, workdir: Path) -> Path | None:
-    """Returns an experiment's entry or script, unless that is an installed module or a program such as Python."""
+    """Returns the path of an experiment's entry or script.
+
+    Returns None if it has none, or if that is an installed module or a program such as Python.
+    """
     if not (entry := experiment.code):
         return None
     if {"site-packages", "dist-packages"} & {*entry.parts} or entry.is_relative_to(sysconfig.get_path("stdlib")):

@@ -34,7 +34,7 @@ class Snapshot:
         """Saves copies of `files` under `folder`.
 
         For an `isorun run` call, JSON files are marked as configs, so that runs read the copy. Users often edit a
-        config straight after a call, for the next one.
+        config straight after one call, to prepare the next call.
         """
         self.folder = str(folder)
         self.git_state: tuple[str | None, bool | None] = None, None
@@ -101,7 +101,7 @@ class Snapshot:
 
 
 class Snapshots:
-    """The code snapshots of one start of a sweep. It is not safe for two threads at once."""
+    """The code snapshots that one isorun process makes for a sweep. It is not safe for two threads at once."""
 
     def __init__(self, sweep: Sweep, history: SweepHistory) -> None:
         self._sweep = sweep
@@ -112,7 +112,7 @@ class Snapshots:
         self._made: dict[str | None, Snapshot] = {}
 
     def take_of_today(self) -> bool:
-        """Takes the snapshot for `snapshot: true`.
+        """Takes the snapshot for `snapshot: true`, of the project's files as they are now.
 
         Returns False if the project has too many files for all to be kept.
         """

@@ -35,14 +35,17 @@ def used_files(output: Path, history: SweepHistory, run: RunHistory, workdir: Pa
 
 
 def difference_from_today(file: UsedFile, workdir: Path) -> Iterator[str]:
-    """Yields the lines of a unified diff."""
+    """Yields a unified diff from a file as a run used it to the file as it is now, if it can be read."""
     now = kinds.read_code(str(workdir / file.path))
     if now is not None:
         yield from difference(file, UsedFile(file.path, kinds.hash_of(now), now), "as it ran", "today")
 
 
 def difference(old: UsedFile, new: UsedFile, old_title: str, new_title: str) -> Iterator[str]:
-    """Yields the lines of a unified diff."""
+    """Yields the lines of a unified diff between two versions of a file.
+
+    If either version is private, it yields only a line that says the file has changed.
+    """
     if old.hash == new.hash:
         return
     if old.contents is None or new.contents is None:

@@ -74,7 +74,10 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
 
 
 def _record(found: list[Deletable], own_journal: Journal) -> list[Deletable]:
-    """Journals the deletions before they happen, so that no stage ever takes a half-deleted folder for a whole one."""
+    """Writes the planned deletions to the journal, and returns `found`.
+
+    Call it before deleting, so that no stage ever takes a half-deleted folder for a whole one.
+    """
     for deletable in found:
         own_journal.add(FilesDeleted(id=deletable.record.id, paths=deletable.outermost))
     own_journal.commit()

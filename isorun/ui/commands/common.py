@@ -65,6 +65,7 @@ def _complete_run(ctx: click.Context, _: click.Parameter, typed: str) -> list[Co
 
 
 def format_option(*formats: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Returns a decorator that adds `--format`, passed as `form`. The first format is the default."""
     return click.option("--format", "form", type=click.Choice(formats), default=formats[0], show_default=True)
 
 
@@ -77,6 +78,11 @@ def print_table(
     *,
     each_run: bool = False,
 ) -> None:
+    """Prints the default results table, and a hint if no run has logged the objective.
+
+    `top` limits the rows. `most` limits failures and warnings, and the rows too if there is no `top`. `also` names an
+    extra metric to show.
+    """
     click.echo("\n".join(tables.results_table(records, found, most, also, top, each_run=each_run)))
     # Give the hint only if no run of the whole sweep has the objective, since a test stage need not log it.
     if objective_hint(records, found) and (hint := objective_hint(found.records(), found)):
@@ -95,9 +101,9 @@ def print_stages(
 
 
 def _print_columns(table: Table, found: Results, form: str) -> None:
-    """Prints one table, then its runs' failures and warnings.
+    """Prints one table in the format `form`, and then its runs' failures and warnings.
 
-    Those go to stderr, except with `--format table`.
+    The failures and warnings go to stderr, except with `--format table`.
     """
     if form == "json":
         export.write_json(export.table_as_json(table), sys.stdout)

@@ -58,12 +58,12 @@ def compare(
         logged = {name for results in found.values() for run in results.runs for name in run.last_metrics}
         raise UsageError(f"no finished run has a number for `{objective.metric}`{suggest(objective.metric, logged)}")
     source_of = {id(results): source for source, results in found.items()}
-    # The first row is the default baseline. For one sweep with --metric, keep the objective's order: choosing the best
-    # by a test metric would make that metric look too good.
+    # Sort the best setting first, since the first row is the default baseline. But for one sweep with another --metric,
+    # keep the objective's order: choosing the best by a test metric would make that metric look too good.
     if not is_another or len(found) > 1 or not contenders[0].results.objective:
         contenders.sort(key=lambda contender: (contender.sample.tier, objective.sign * (contender.sample.mean or 0)))
     at = _find_baseline(contenders, source_of, baseline) if baseline else 0
-    if margin is None and not is_another:  # a race's margin is in the objective's units
+    if margin is None and not is_another:  # `seeds: {min, max}` may set a margin, in the objective's units
         margin = margin_of_race(contenders[at])
     comparisons = compare_all([contender.sample for contender in contenders], at, objective.sign, margin)
     rows = [
@@ -91,6 +91,11 @@ def compare(
 
 
 def _find_baseline(contenders: Sequence[Contender], source_of: dict[int, str], selector: str) -> int:
+    """Returns the index of the one setting that `--baseline` selects.
+
+    `source_of` maps the `id()` of each sweep's results to the file or folder that named it. Raises UsageError if no
+    setting matches, or several do.
+    """
     fitting = []
     for at, contender in enumerate(contenders):
         source = source_of[id(contender.results)].rstrip("/")
@@ -107,6 +112,7 @@ def _find_baseline(contenders: Sequence[Contender], source_of: dict[int, str], s
 
 
 def _comparison_row(source: str, contender: Contender, comparison: Comparison) -> dict[str, Any]:
+    """Returns one setting's comparison with the baseline, as a dict with the keys in `_FIELDS`."""
     first = contender.group.records[0]
     params = without_seed(contender.results.shown_params(first.id) | first.params)
     values = (source, first.name, params, contender.sample.runs, contender.sample.mean, comparison.difference)
@@ -124,6 +130,10 @@ def _comparison_grid(
     *,
     has_sources: bool,
 ) -> Grid:
+    """Returns the comparisons as a table of text, without empty columns.
+
+    The number of decimals suits the narrowest interval.
+    """
     widths = [
         row["interval"][1] - row["interval"][0]
         for row in rows

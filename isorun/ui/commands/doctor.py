@@ -92,7 +92,7 @@ def _installed_version(package: str) -> str:
 
 
 def _describe_gpus(gpus: NodeGpus, say: Say) -> GpuTracker | None:
-    """Prints each GPU's state, and returns a free one."""
+    """Prints the driver's version and each GPU's state. Returns a free GPU, or None if there is none."""
     if gpus.driver_fault:
         say("driver", f"PROBLEM: installed, but it does not work ({gpus.driver_fault}); check `nvidia-smi`")
     elif not gpus.by_uuid:
@@ -119,6 +119,11 @@ def _describe_gpus(gpus: NodeGpus, say: Say) -> GpuTracker | None:
 
 
 def _prove_memory_returns(tracker: GpuTracker | None, say: Say) -> bool:
+    """Runs two trainings that leak memory on purpose, and prints whether the memory came back.
+
+    They use the GPU of `tracker`, or the CPU if that is None. Returns False if a training failed or its memory was not
+    released.
+    """
     say("proof", f"running two trainings that each leak {show_size(_LEAK)} and leave a child holding it ...")
     experiment = {
         "entry": f"{resources.files('isorun') / 'starter' / 'leak.py'}:fit",

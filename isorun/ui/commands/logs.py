@@ -45,6 +45,7 @@ def logs(target: str, run: str, follow: bool, attempt: int | None) -> None:
 
 
 def print_log(record: Record, attempt: int | None, out: BinaryIO) -> None:
+    """Prints the log of one attempt of a run. `attempt` counts from 1, and None means the last."""
     count = len(record.attempts)
     if not count:
         raise UsageError(f"run {record.id[:8]} has not started, so it has no log; --follow waits for one")
@@ -58,7 +59,10 @@ def print_log(record: Record, attempt: int | None, out: BinaryIO) -> None:
 
 
 def follow_log(look: Callable[[], tuple[Record, bool]], attempt: int | None, out: BinaryIO) -> None:
-    """Prints a run's log as it grows. `look` gives the run as it is now, and whether its sweep is still running."""
+    """Prints a run's log as it grows, through later attempts, until the run or its sweep ends.
+
+    `look` returns the run's current record, and whether its sweep is still running.
+    """
     record, sweeping = look()
     at = attempt or max(1, len(record.attempts))
     offset = 0
@@ -81,7 +85,10 @@ def follow_log(look: Callable[[], tuple[Record, bool]], attempt: int | None, out
 
 
 def _copy(path: str, offset: int, out: BinaryIO) -> int | None:
-    """Prints a log from this offset. Returns where the file ended, or None if there is no such file."""
+    """Copies a log to `out`, from byte `offset` on.
+
+    Returns the offset of the file's end, or None if the file cannot be opened.
+    """
     try:
         file = open(path, "rb")  # noqa: SIM115
     except OSError:

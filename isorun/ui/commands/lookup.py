@@ -20,9 +20,9 @@ DEFAULT_FILE = "isorun.yaml"
 
 
 def split_target(words: Sequence[str]) -> tuple[str, Sequence[str]]:
-    """Splits the arguments into the sweep file or output folder, and the rest.
+    """Returns the sweep file or output folder that the arguments begin with, and the other arguments.
 
-    If the first argument names neither, the file is isorun.yaml.
+    If the first argument is neither a sweep file nor a folder, it returns isorun.yaml and all the arguments.
     """
     if words and (words[0].endswith((".yaml", ".yml", ".json")) or "/" in words[0] or _is_sweep(words[0])):
         is_label = "=" in words[0] and not os.path.exists(words[0])
@@ -102,6 +102,10 @@ def find_output(target: str) -> tuple[str | None, Path]:
 
 
 def _output_folder(target: str) -> Path | None:
+    """Returns the output folder if `target` names one or its journal, and None if it names no folder.
+
+    Raises UsageError for a folder that has no journal.
+    """
     folder = Path(target).parent if Path(target).name == journal.NAME else Path(target)
     if not os.path.isdir(folder):
         return None
@@ -113,9 +117,10 @@ def _output_folder(target: str) -> Path | None:
 
 
 def find_run(results: Results, wanted: str, *, prefer_started: bool = True) -> RunHistory:
-    """Returns the one run with this name, label or start of an id. Raises UsageError otherwise.
+    """Returns the one run whose name or label is `wanted`, or whose id starts with `wanted`.
 
-    With `prefer_started`, if several match and only one of them has started, it returns that one.
+    Raises UsageError if no run matches, or several do. With `prefer_started`, runs that have not started are ignored if
+    a started run matches.
     """
     found = find_runs(results, wanted)
     found = [run for run in found if run.attempts and prefer_started] or found
@@ -130,7 +135,7 @@ def _label_of(run: RunHistory, results: Results) -> str:
 
 
 def find_runs(results: Results, wanted: str) -> list[RunHistory]:
-    """Returns the runs with this name or label, or else those whose id starts so.
+    """Returns the runs whose name or label is `wanted`, or else those whose id starts with `wanted`.
 
     Raises UsageError if there is none.
     """

@@ -83,6 +83,10 @@ def _status(run: Run, history: SweepHistory, *, is_live: bool) -> str:
 
 
 def _status_counts(statuses: Counter[str]) -> Iterator[str]:
+    """Yields texts such as "3 ok" and "5 to run", or nothing if every run is pending.
+
+    Pending and interrupted runs count as "to run", and are removed from `statuses`.
+    """
     if statuses.keys() - {"pending"}:
         due = statuses.pop("pending", 0) + statuses.pop("interrupted", 0)
         yield from (f"{count:,} {status}" for status, count in statuses.items())
@@ -90,6 +94,10 @@ def _status_counts(statuses: Counter[str]) -> Iterator[str]:
 
 
 def _describe_stage(stage: Stage, *, waits: bool) -> str:
+    """Returns a line such as "confirm: 5 runs for each of the 3 best settings of tune".
+
+    `waits` means that the experiment which the stage follows is unfinished.
+    """
     after = stage.after
     each = len(stage.points) or len(stage.searches)
     made = show_count(each, "run") if stage.points else f"{each:,} {'search' if each == 1 else 'searches'}"

@@ -43,7 +43,7 @@ def report(sources: tuple[str, ...], out: Path | None, follow: bool) -> None:
             raise
         began = time.monotonic()
         is_live = any(lock.live_holder(results.output) for results in found.values())
-        with contextlib.suppress(UsageError):  # the file is being edited
+        with contextlib.suppress(UsageError):  # keep the last results if a sweep file is invalid, as during an edit
             found = lookup.open_several(sources, ())
         _write_page(path, found, is_live=is_live, has_readers=True)
 
@@ -55,7 +55,11 @@ def _sleep_while_running(found: dict[str, Results], seconds: float) -> None:
 
 
 def _write_page(path: Path, found: dict[str, Results], *, is_live: bool, has_readers: bool) -> None:
-    """Writes the report, and for `--follow` a script beside it, from which an open page gets its updates."""
+    """Writes the HTML report to `path`.
+
+    `is_live` makes the page keep loading updates, for `--follow`. `has_readers` means that a browser may have the page
+    open: the script with the updates is then written beside it, and both files are replaced atomically.
+    """
     from isorun.ui.report import page
 
     updates = path.with_name(f"{path.name}.updates.js")

@@ -63,10 +63,10 @@ def results(
         print_stages(stages, found, form, names, is_grouped=True)
         return
     is_table = has_own_columns or (form == "table" and not history)
-    if sort:  # JSON and CSV have each metric's last value, and so are sorted by that
+    if sort:  # sort by the value that is printed: plain JSON and CSV have each metric's last value
         metrics_of = found.shown_metrics if is_table else lambda record: record.metrics
         records = sorting.sort_records(records, sorting.sort_key(records, sort, metrics_of))
-    elif top or is_table:  # JSON and CSV otherwise keep the file's order
+    elif top or is_table:  # without --sort or --top, plain JSON and CSV keep the sweep file's order
         records = found.ranked(records)
     best = [record for own in by_stage(records, found) for record in own[:top]] if top else records
     if has_own_columns:

@@ -87,6 +87,11 @@ def run(retry_failed: bool, detach: bool, form: str, **given: Any) -> None:
 
 
 def _wait_for_call(waiter: Waiter, file: str, call: Call, *, is_later: bool) -> None:
+    """Waits for the runs of an `isorun run` and shows their progress.
+
+    If the sweep is killed, it is restarted up to `_MAX_RESTARTS` times. `is_later` means that the runs start only after
+    the running sweep has ended.
+    """
     for restarts in range(_MAX_RESTARTS + 1):
         with Terminal() as terminal:
             waiter.wait(None, terminal, is_later=is_later)
@@ -118,6 +123,11 @@ def wait(words: tuple[str, ...], timeout: str | None, form: str) -> None:
 
 
 def _print_results(waiter: Waiter, form: str, *, is_call: bool) -> None:
+    """Prints the results of the awaited runs, and exits with the command's exit code.
+
+    `is_call` is True for `isorun run`, whose table also has the sweep's other finished runs, and False for `isorun
+    wait`.
+    """
     results = waiter.results
     own = waiter.records
     if form == "json":
@@ -137,7 +147,7 @@ def _print_results(waiter: Waiter, form: str, *, is_call: bool) -> None:
     for line in idle_gpu_hint(own, results):
         print_message(line)
     has_failures = any(record.error and record.status != "interrupted" for record in own)
-    if is_call and has_failures:  # checked first, since the failures can be why this command's other runs never started
+    if is_call and has_failures:  # failures come before unfinished runs, since they can be why those never started
         print_message("After an edit, the same call makes new runs. --retry-failed tries these again.")
     elif not waiter.has_ended:
         print_message(_why_not_ended(results))

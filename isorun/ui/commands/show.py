@@ -85,6 +85,10 @@ def _command_of(run: RunHistory, results: Results) -> dict[str, Any]:
 
 
 def _command_line(call: dict[str, Any], results: Results) -> Iterator[str]:
+    """Yields the shell lines that repeat a run, or nothing if only the output folder was given.
+
+    `call` holds the run's `argv`, `cwd` and `env`, from `_command_of`.
+    """
     if not results.sweep:
         return
     if call["argv"][1:4] == ["-m", "isorun", "debug"]:
@@ -160,6 +164,7 @@ def _attempt_lines(at: int, attempt: Attempt, run: RunHistory) -> Iterator[str]:
 
 
 def _code_difference(run: RunHistory, results: Results) -> Iterator[str]:
+    """Yields the start of the diff from the code that a run used to the files as they are now."""
     if not (sweep := results.sweep):
         return
     files = used_files(results.output, results.sweep_history, run, sweep.workdir)
@@ -187,6 +192,7 @@ def _edit_since(before: RunHistory, run: RunHistory, results: Results) -> Iterat
 
 
 def _first_lines(lines: Iterator[str]) -> Iterator[str]:
+    """Yields up to `_MAX_DIFF_LINES` lines of a diff, and then "... and more" if any are left."""
     yield from (line.expandtabs() for line in itertools.islice(lines, _MAX_DIFF_LINES))
     if next(lines, None) is not None:
         yield "... and more"

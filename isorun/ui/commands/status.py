@@ -73,6 +73,10 @@ class _WatchedSweep:
             yield Text("  " + ", ".join(f"{count:,} {status}" for status, count in self.counts.items()))
 
     def _state_and_style(self, saved_at: float | None) -> tuple[str, str]:
+        """Returns a phrase for the sweep's state, such as "not started", and the colour to show it in.
+
+        `saved_at` is when the running sweep last saved its status, or None if it has not.
+        """
         if self.holder:
             who = f"pid {self.holder.pid} on {self.holder.host}"
             if saved_at and (silence := time.time() - saved_at) > _SILENT_SECONDS:

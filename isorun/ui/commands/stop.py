@@ -57,8 +57,8 @@ def cancel(results: Results, call: Call) -> None:
             if call.includes(run.plan.id, run.plan.experiment):
                 journal.add(run.plan)
                 history = journal.history.runs[run.plan.id]
-                # A run that is still marked as running may have finished just before its sweep died. So only request
-                # the cancel, and let the next sweep check.
+                # Only request the cancellation of a run that is still marked as running. It may have finished just
+                # before its sweep died, which the next sweep will check.
                 if not history.has_ended:
                     journal.add((CancelRequested if history.status == "running" else RunCancelled)(id=run.plan.id))
         journal.commit()

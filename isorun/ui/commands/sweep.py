@@ -46,7 +46,7 @@ from isorun.ui.verdicts import verdict_lines
 
 _ROWS_AFTER_SWEEP = 30
 _SETTINGS_AFTER_SWEEP = 10
-_STARTUP_SECONDS = 0.4  # roughly the time that Python and the imports took before this code
+_STARTUP_SECONDS = 0.4  # roughly how long Python and the imports take, which counts towards --time-limit
 
 
 @click.command()
@@ -97,7 +97,7 @@ def sweep(
             summary = run_and_report(plan, options, terminal, print_summary)
             error, code, patience = summary.outcome.error, summary.exit_code, summary.seconds_for_output
         except SweepError as raised:
-            # With --quiet, as under cron, it is normal that an earlier `isorun sweep` is still running.
+            # With --quiet, as under cron, print no error if an earlier `isorun sweep` is still running. That is normal.
             is_routine = quiet and type(raised) is AlreadyRunning
             error, code, patience = None if is_routine else raised, raised.exit_code, left
         terminal.close_view()
@@ -112,6 +112,7 @@ def _announce_and_detach(detached: Detached, terminal: Terminal, target: str, ou
 
 
 def _exit_after_output(terminal: Terminal, seconds: float | None, code: int) -> NoReturn:
+    """Exits with `code` once all output is printed, or after `seconds` if printing is blocked."""
     with contextlib.suppress(KeyboardInterrupt):
         if terminal.wait(seconds):
             sys.exit(code)
@@ -139,6 +140,7 @@ def _print_summary(summary: SweepSummary, form: str) -> None:
 
 
 def _print_new_problems(summary: SweepSummary) -> None:
+    """Prints only the failures and warnings that are new since this command began, for `--quiet`."""
     if text := "\n".join(tables.failures_and_warnings(summary.news, summary.results, _ROWS_AFTER_SWEEP)).strip():
         click.echo(text, err=True)
 

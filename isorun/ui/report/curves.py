@@ -21,7 +21,8 @@ def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
     reports = [list(values) for _, values in itertools.groupby(curve.values(), key=lambda value: value.report)]
     if not reports:
         return None
-    ys = [mean_of([value.value for value in values]) for values in reports]  # the mean over the ranks
+    # Average the processes of a distributed run.
+    ys = [mean_of([value.value for value in values]) for values in reports]
     positions = [values[0].piece.series.position(values[0].at) for values in reports]
     axis = "report"
     xs = [float(values[0].report) for values in reports]
@@ -55,7 +56,7 @@ def _short(count: float) -> float:
 
 
 def _digits_for(values: list[float]) -> int:
-    """Returns how many significant digits show a curve's shape, which is more where it varies little."""
+    """Returns how many significant digits show a curve's shape: six, or more if it varies little."""
     finite = [value for value in values if math.isfinite(value)]
     span = max(finite, default=0) - min(finite, default=0)
     if not 0 < span < math.inf:

@@ -56,7 +56,7 @@ def page_data(found: dict[str, Results], updates_from: str | None = None) -> str
         "tables": page_tables,
         "runs": runs,
     }
-    # With no `<` in it, nothing that a user wrote can end the script element.
+    # Escape every `<`, so that no text from a user can close the `<script>` element that holds this JSON.
     return json.dumps(strict(data), separators=(",", ":")).replace("<", "\\u003c")
 
 
@@ -82,7 +82,11 @@ def render_update(data: str) -> str:
 
 
 def _conclusions(found: dict[str, Results], records: dict[str, list[Record]]) -> Iterator[Conclusion]:
-    """Yields the verdicts for the top of the report: one across all sweeps if they can be compared."""
+    """Yields the conclusions about which setting is best, for the top of the report.
+
+    Several sweeps get one joint conclusion if they can be compared and some setting has several seeds. Otherwise each
+    sweep gets its own.
+    """
     source_of = {id(results): source for source, results in found.items()}
     if len(found) > 1:
         with contextlib.suppress(UsageError):  # sweeps that cannot be compared each keep their own verdict
@@ -101,6 +105,7 @@ def _conclusions(found: dict[str, Results], records: dict[str, list[Record]]) ->
 
 
 def _verdict_for_page(conclusion: Conclusion) -> dict[str, Any]:
+    """Returns the report's data for one conclusion: its sentence, and the compared settings' intervals."""
     rows = [
         {
             "label": contender.title,

@@ -23,8 +23,8 @@ from isorun.ui.report.table import MAX_METRICS
 from isorun.ui.terminal.searches import describe_stop
 from isorun.ui.text import show_status
 
-# The first two are budgets of points for the whole page. They are divided among the runs, so that a large sweep's page
-# stays fast.
+# `_CURVE_POINTS` and `_MEMORY_POINTS` limit the plotted points of the whole page. They are divided among the runs, so
+# that a large sweep's page stays fast.
 _CURVE_POINTS = 400_000
 _MEMORY_POINTS = 100_000
 _MAX_PER_CURVE = 600
@@ -78,6 +78,10 @@ def _params_as_passed(record: Record) -> Params:
 
 
 def _attempt_for_page(attempt: Attempt, kept: AttemptHistory, runs: int) -> dict[str, Any]:
+    """Returns the report's data for one attempt, with a thinned curve of its memory use.
+
+    `kept` is the same attempt as the journal has it, and `runs` is how many runs the page has.
+    """
     timeline = _read_timeline(AttemptPaths.beside(attempt.log).memory)
     stride = max(1, len(timeline) * runs // _MEMORY_POINTS)
     stretches = [timeline[at : at + stride] for at in range(0, len(timeline), stride)]

@@ -23,7 +23,10 @@ _COSTS = ("seconds", "peak_gpu_bytes", "peak_host_bytes")
 
 
 def table_for_page(records: Sequence[Record], results: Results, prefix: str) -> dict[str, Any]:
-    """Returns the report's data for one table. `prefix` tells this sweep's run ids from another's."""
+    """Returns the report's data for one stage's table.
+
+    `prefix` goes before each run id, to keep the ids of different sweeps apart.
+    """
     rows, is_grouped = overview_rows(results.ranked(records), results, each_run=False)
     usual = overview(rows, results, is_grouped=is_grouped)
     table = usual._replace(columns=_all_columns(records, results, usual))
@@ -68,6 +71,11 @@ def table_for_page(records: Sequence[Record], results: Results, prefix: str) -> 
 
 
 def _all_columns(records: Sequence[Record], results: Results, usual: Table) -> list[Column]:
+    """Returns the columns that the report can show, in order.
+
+    Those with no values are left out, except rank, status and warnings. `usual` is the default table, as the terminal
+    shows it.
+    """
     known = known_columns(records, results) | {column.key: column for column in usual.columns}
     if usual.is_grouped:
         known["id"] = known["id"]._replace(of_row=lambda row: " ".join(record.id[:8] for record in row.records))

@@ -30,7 +30,7 @@ def objective_hint(records: Sequence[Record], results: Results) -> list[str]:
     logged = dict.fromkeys(name for record in finished for name in record.metrics)
     if not objective or not finished or objective.metric in logged:
         return []
-    # Some run has an objective value after all, so the objective's name is right.
+    # Give no hint if any run has a value for the objective, since its name must then be right.
     if any(record.objective is not None for record in records):
         return []
     known = f"they logged {listing(list(logged)[:10])}" if logged else ""
@@ -101,7 +101,7 @@ def idle_gpu_hint(records: Sequence[Record], results: Results) -> Iterator[str]:
 def _room_to_share(attempts: list[AttemptHistory], per_gpu: int) -> tuple[int, int, float] | None:
     """Returns how many of these attempts could share a GPU, and their peak memory and utilization.
 
-    Returns None if one ran out of memory or did not use exactly one GPU, or if nothing was measured.
+    Returns None if any attempt ran out of memory or did not use exactly one GPU, or if nothing was measured.
     """
     ends = [attempt.end for attempt in attempts if attempt.end]
     busy = [end.usage.gpu_busy for end in ends if end.usage.gpu_busy is not None]

@@ -92,6 +92,7 @@ def _add_progress(grid: Table, snapshot: StatusSnapshot) -> None:
 
 
 def _add_node(grid: Table, node: NodeRow, title: str) -> None:
+    """Adds a row for one node: a bar of its GPU memory in use, and counts of its runs and busy GPUs."""
     total = sum(slot.gpu.total or 0 for slot in node.slots)
     used = sum(slot.status.used or 0 for slot in node.slots)
     facts = [show_count(node.running, "run")]
@@ -114,10 +115,12 @@ def _add_gpus(grid: Table, slots: list[GpuSlot]) -> None:
 
 
 def _and_more_line(count: int, noun: str) -> list[Text]:
+    """Returns a list with a line such as "and 3 more runs", or an empty list if `count` is not positive."""
     return [_line(f"  and {show_count(count, f'more {noun}')}", "dim")] if count > 0 else []
 
 
 def _running_lines(row: RunningRow) -> list[Text]:
+    """Returns the lines for one running run: its place, label and time, and then its latest metrics."""
     metrics = " ".join(f"{name}={short(value)}" for name, value in row.metrics.items())
     host = f"RAM {show_size(row.host_bytes)}" if row.host_bytes else ""
     place = describe_place(row.place).removeprefix("the ")

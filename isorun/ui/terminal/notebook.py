@@ -28,7 +28,8 @@ class NotebookView:
     def open(self) -> None:
         """Does nothing, since `__init__` has already made the notebook output.
 
-        This method runs on the printing thread, and Jupyter could attach an output made there to the wrong cell.
+        The output is not made here because this method runs on the printing thread, and Jupyter could then attach it to
+        the wrong cell.
         """
 
     def say(self, at: time.struct_time, text: str, level: Level) -> None:
@@ -42,6 +43,7 @@ class NotebookView:
             self._draw(snapshot)
 
     def close(self) -> None:
+        """Removes the live view, and leaves only the messages in the cell's output."""
         self._draw(None)
 
     def _draw(self, snapshot: StatusSnapshot | None) -> None:

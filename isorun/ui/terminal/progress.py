@@ -24,13 +24,17 @@ _MAX_UNPRINTED = 10_000
 class View(Protocol):
     """A display that shows a running sweep's messages and its live state."""
 
-    def open(self) -> None: ...
+    def open(self) -> None:
+        """Starts the display, before any message or state is shown."""
 
-    def say(self, at: time.struct_time, text: str, level: Level) -> None: ...
+    def say(self, at: time.struct_time, text: str, level: Level) -> None:
+        """Shows a message above the live state. `at` is the time to print with it."""
 
-    def show(self, snapshot: StatusSnapshot) -> None: ...
+    def show(self, snapshot: StatusSnapshot) -> None:
+        """Redraws the live state of the sweep."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Removes the live state from the display. The messages stay."""
 
 
 class Terminal:
@@ -76,7 +80,10 @@ class Terminal:
         self._view = None
 
     def wait(self, seconds: float | None) -> bool:
-        """Waits for earlier output. Returns whether all of it has been printed."""
+        """Waits up to `seconds` for the queued output, and returns whether all of it has been printed.
+
+        With None, there is no limit.
+        """
         self._has_waited = True
         if done := futures.wait([self._last_job], seconds).done:
             self._last_job.result()
@@ -93,6 +100,10 @@ class Terminal:
             self.wait(None)
 
     def _drop_line_if_backlogged(self) -> bool:
+        """Returns whether to drop the next line, because too much output is waiting to be printed.
+
+        Once there is room again, it prints how many lines were dropped.
+        """
         if self._thread.backlog >= _MAX_UNPRINTED:
             self._skipped += 1
             return True
@@ -109,6 +120,7 @@ def _say_plainly(at: time.struct_time, text: str, level: Level) -> None:
 
 
 def _live_view() -> View | None:
+    """Returns the live view for a notebook or a terminal, or None if the output goes to neither."""
     if (ipython := sys.modules.get("IPython")) and hasattr(ipython.get_ipython(), "kernel"):
         from isorun.ui.terminal.notebook import NotebookView
 

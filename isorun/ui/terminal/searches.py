@@ -30,6 +30,7 @@ _MAX_NAMED = 5
 
 
 def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
+    """Yields the lines of `isorun plan` for each search: its size, its space and some example settings."""
     for _, siblings in itertools.groupby(searches, key=lambda search: search.experiment):
         search, *others = siblings
         seeds = f", each with {show_count(len(search.seeds), 'seed')}" if search.seeds else ""
@@ -48,6 +49,7 @@ def describe_searches(searches: Sequence[Search]) -> Iterator[str]:
 
 
 def describe_races(experiments: Sequence[Experiment]) -> Iterator[str]:
+    """Yields a line of `isorun plan` for each experiment with `seeds: {min, max}`."""
     for name, race in dict.fromkeys((experiment.name, experiment.race) for experiment in experiments):
         if race:
             yield f"{name}: {race.counts[0]} seeds each, and up to {race.counts[-1]} for those that may be the best"
@@ -90,6 +92,7 @@ def _describe_axis(axis: Axis) -> str:
 
 
 def describe_stop(stop: EarlyStop) -> str:
+    """Returns a phrase that says why early stopping ended a run."""
     if stop.rule == "time":
         return "its time was up"
     if stop.rule == "diverged":

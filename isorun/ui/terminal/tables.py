@@ -93,6 +93,7 @@ def by_stage(records: Sequence[Record], results: Results) -> list[Sequence[Recor
 
 
 def grid_lines(grid: Grid) -> Iterator[str]:
+    """Yields a table as lines of aligned text, starting with its header in bold."""
     header, *rows = aligned(lambda: [grid.titles, *grid.rows], grid.number_columns)
     yield click.style("  ".join(header).rstrip(), bold=True)
     yield from ("  ".join(row).rstrip() for row in rows)
@@ -107,6 +108,11 @@ def failures_and_warnings(records: Sequence[Record], results: Results, most: int
 
 
 def _coloured_lines(table: Table, shown: Sequence[SeedGroup]) -> Iterator[str]:
+    """Yields a table as aligned lines, with each status in its colour.
+
+    `shown` has each row's runs. A row with several runs takes the colour of the first run whose status is not `ok`, if
+    there is one.
+    """
     grid = table.grid()
     keys = [column.key for column in table.columns]
     header, *rows = aligned(lambda: [grid.titles, *grid.rows], grid.number_columns)
@@ -119,6 +125,10 @@ def _coloured_lines(table: Table, shown: Sequence[SeedGroup]) -> Iterator[str]:
 
 
 def _failure_lines(failed: Sequence[Record], results: Results, most: int | None) -> Iterator[str]:
+    """Yields the run, the error and the log's path for each distinct failure, up to `most` of them.
+
+    Runs with the same status and error are listed as one failure.
+    """
     by_error: dict[tuple[str, str | None], list[Record]] = {}
     for record in failed:
         by_error.setdefault((record.status, record.error), []).append(record)
@@ -145,7 +155,10 @@ def _warning_lines(records: Sequence[Record], most: int | None) -> Iterator[str]
 
 
 def warnings_about_stage_tops(records: Sequence[Record], results: Results) -> Iterator[str]:
-    """Yields the warnings about `top` for these records' stages, and for the stages that follow them."""
+    """Yields warnings about settings that a stage's `top: N` has left out, such as tied ones.
+
+    It covers the stages of these records, and the stages that follow those stages.
+    """
     names = {record.name for record in records}
     if results.agenda:
         for choice in results.agenda.stages.choices():
@@ -155,6 +168,7 @@ def warnings_about_stage_tops(records: Sequence[Record], results: Results) -> It
 
 
 def batch_search_rows(batch_searches: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:
+    """Yields a header row, and then a row for each search for the largest batch size that fits."""
     yield ["runs", "hardware", "probes", "largest batch"]
     for search in batch_searches:
         outcome = search["batch_size"] or (f"a probe failed: {search['error']}" if search["error"] else "none fits")

@@ -107,6 +107,7 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
 
 
 def describe_place(place: Place) -> str:
+    """Returns where a run executes, such as `GPU 0,1`, `host2 GPU 0` or `the CPU`."""
     gpus = f"GPU {','.join(map(str, place.gpus))}" if place.gpus else ""
     return f"{place.node} {gpus}".rstrip() if place.node else gpus or "the CPU"
 

@@ -66,6 +66,7 @@ class CodeUse:
                     os.unlink(self._kept + path)
 
     def note_folder_deleted(self, path: str) -> None:
+        """Deletes the snapshot's copy of a folder that the run is deleting."""
         if self._kept:
             shutil.rmtree(self._kept + path, ignore_errors=True)
 
@@ -78,17 +79,21 @@ class CodeUse:
             self._commands = [*self._commands[-100:], text]
 
     def may_serve_copy(self, path: str) -> bool:
-        """Returns whether the run should read the snapshot's copy of a file that has changed since.
+        """Returns whether the run should read the snapshot's copy of a file that differs from that copy.
 
-        It should if the user edited the file. It gets the real file if a run could have changed it, or if it could be
-        data. JSON that a run has read unchanged is not taken for data.
+        It should if the user edited the file. The run reads the real file instead if some run could have changed it, or
+        if it could be data. A JSON file that some run has read while it still equalled its copy does not count as data.
         """
         if self._is_output(path) or self._was_probably_written_by_this_run(path):
             return False
         return not self._may_be_data(path) or os.path.exists(self._kept + path + kinds.WAS_READ)
 
     def _is_output(self, path: str) -> bool:
-        """Returns whether some run's Python has written the file, or a command of this run that names it has."""
+        """Returns whether a file was written by a run, and so is output rather than code.
+
+        Either some run's Python wrote the file, or it has changed during this attempt and a child process's command
+        line names it.
+        """
         if Ledger.of(self._settings["ledgers"], path).lines(only_latest=True):
             return True
         return self._is_named_by_a_command(path) and self._has_changed_in_this_attempt(path)

@@ -29,6 +29,7 @@ def digest(path: str) -> list[int | str] | None:
 
 
 def digest_of_link(leads_to: str) -> list[int | str]:
+    """Returns the length and text of a symlink's target, in place of a file's size and hash."""
     return [len(leads_to), leads_to]
 
 
@@ -52,6 +53,10 @@ def word_hashes_in(path: str) -> set[int] | None:
 
 
 def sample_of_words(path: str) -> list[int] | None:
+    """Returns the smallest few hashes of a file's words, or None if it is large or unreadable.
+
+    They show later whether a rewritten file has kept its old contents, as a growing table of results does.
+    """
     words = word_hashes_in(path)
     return None if words is None else sorted(words)[:_SAMPLED_WORDS]
 

@@ -15,7 +15,7 @@ import stat
 SOURCE_SUFFIXES = (
     ".py", ".pyx", ".pxd", ".sh", ".bash", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".rs", ".jl", ".R", ".lua",
 )
-# Such a file can be a config or a prompt, but also data, a run's output or an API key.
+# A file with one of these suffixes can be a config or a prompt, but also data, a run's output or an API key.
 TEXT_SUFFIXES = (".txt", ".xml")
 CONFIG_SUFFIXES = (
     ".yaml", ".yml", ".json", ".json5", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin", ".args", ".flags",

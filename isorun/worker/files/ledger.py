@@ -46,14 +46,15 @@ def state_of(path: str) -> list[int] | None:
 
 
 def last_write(lines: list[Line]) -> Line | None:
+    """Returns the latest of a ledger's lines that records a write, or None if there is none."""
     return next((line for line in reversed(lines) if "at" in line), None)
 
 
 def was_changed_since(lines: list[Line], state: list[int] | None) -> bool:
     """Returns whether something other than a run has changed the file since a run last wrote it.
 
-    It compares `state`, the file's present size and time, with that attempt's `left` line. Without such a line it
-    returns False.
+    `state` is the file's present size and modification time. It is compared with the state that the last writer
+    recorded in the ledger under `left`. If the writer recorded none, the result is False.
     """
     write = last_write(lines)
     for line in reversed(lines):

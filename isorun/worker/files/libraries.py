@@ -28,7 +28,10 @@ class Libraries:
     """Tracks which installed packages this process imports, and knows their folders."""
 
     def __init__(self, roots: list[str], log: Callable[[dict[str, Any]], None]) -> None:
-        """`roots` are the folders of the user's project."""
+        """Logs Python's version, the installed packages, and the packages that are already imported.
+
+        `roots` are the folders of the user's project.
+        """
         self._log = log
         self._roots = tuple(os.path.join(root, "") for root in roots)
         self._modules: set[str] = set()
@@ -43,6 +46,7 @@ class Libraries:
             self.note_import(name)
 
     def note_import(self, module: str) -> None:
+        """Logs a module's top-level package the first time that it is imported."""
         name = module.partition(".")[0]
         if name not in self._modules:
             self._modules.add(name)

@@ -146,6 +146,8 @@ def _is_model(saved: Any, depth: int = 0) -> bool:
 
 
 def _wrap_memory_mapping(original: Any, watch: Watch) -> Any:
+    """Wraps torch's `UntypedStorage.from_file`, so that `watch` learns of each file mapped into memory."""
+
     @functools.wraps(original)
     def from_file(*args: Any, **kwargs: Any) -> Any:
         _note_if_path(watch.mapping, args[0] if args else kwargs.get("filename"))
@@ -155,6 +157,11 @@ def _wrap_memory_mapping(original: Any, watch: Watch) -> Any:
 
 
 def _wrap_loading(original: Any, keyword: str, watch: Watch) -> Any:
+    """Wraps a function such as `torch.jit.load`, so that `watch` learns of the file that it reads.
+
+    The file is the first argument, or the one named `keyword`.
+    """
+
     @functools.wraps(original, updated=())
     def load(*args: Any, **kwargs: Any) -> Any:
         _note_if_path(watch.reading, args[0] if args else kwargs.get(keyword))
@@ -164,6 +171,7 @@ def _wrap_loading(original: Any, keyword: str, watch: Watch) -> Any:
 
 
 def _note_if_path(note: Callable[[str], None], target: Any) -> None:
+    """Calls `note` with `target` if that is a path, and not, say, a file object. Errors are ignored."""
     if isinstance(target, (str, bytes, os.PathLike)):
         with contextlib.suppress(Exception):
             note(os.fsdecode(target))

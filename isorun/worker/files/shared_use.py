@@ -44,7 +44,7 @@ class SharedUse:
         self._has_saved_model = is_model
 
     def note_saved(self, path: str) -> None:
-        """Notes the state in which this run left a file, so that any later change is known to be someone else's."""
+        """Records a saved file's size and modification time in its ledger, to detect later changes by others."""
         if path in self.written:
             self._ledger(path).append({"by": self._me, "left": ledger.state_of(path)})
 
@@ -129,6 +129,11 @@ class SharedUse:
         book.append(line)
 
     def _log_read(self, path: str, *, is_mapped: bool) -> None:
+        """Logs a read of a file that some run has written, so that a clash between runs can be found later.
+
+        If no run wrote the file, or another run did and it has since been changed from outside the sweep, the read is
+        only remembered.
+        """
         if (state := ledger.state_of(path)) is None:
             return
         lines = self._ledger(path).lines()
@@ -140,8 +145,8 @@ class SharedUse:
         if self._last_read.get(path) == (state, len(lines)) and not is_mapped:
             return
         self._last_read[path] = state, len(lines)
-        # Hashing a large file is slow, so do it only if the run could be reading the wrong version: another run has
-        # overwritten, or is still writing, the one that it expects.
+        # Hashing a large file is slow, so do it only if this run could be reading the wrong contents: another run has
+        # overwritten the version that this run expects, or may still be writing the file.
         writers = {line["by"] for line in lines}
         ours = writers & {self._me, *self._settings["earlier_attempts"], *self._settings["ancestors"]}
         is_in_doubt = write["by"] not in ours if ours else any(line.get("replaced") for line in lines)

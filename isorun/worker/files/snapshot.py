@@ -37,7 +37,7 @@ def serve(folder: str, libraries: tuple[str, ...], may_serve: Callable[[str], bo
     # These modules keep their own reference to `open`. Tracebacks and `inspect.getsource` read through tokenize's.
     when_imported("tokenize", lambda module: setattr(module, "_builtin_open", opener))
     when_imported("numpy.lib._datasource", lambda module: _serve_to_numpy(module, opener))
-    # tarfile takes a file's size from the real file, so it must read that one.
+    # Give tarfile the real `open`: it takes a file's size from the real file, so the contents must come from there too.
     when_imported("tarfile", lambda module: setattr(module, "bltn_open", _real_open))
     if sys.version_info[:2] == (3, 10):
         when_imported("pathlib", lambda module: setattr(module._NormalAccessor, "open", opener))
@@ -57,12 +57,18 @@ def _serve_to_numpy(datasource: Any, opener: Any) -> None:
 
 
 def is_comparing(thread: int) -> bool:
-    """Returns whether this thread is comparing a file with its copy, so that its opens are isorun's own."""
+    """Returns whether this thread is comparing a file with its copy in the snapshot.
+
+    If so, the files that the thread opens are opened by isorun, and not by the training.
+    """
     return thread in _comparing
 
 
 def edited_copy(folder: str, name: Any) -> str | None:
-    """Returns the path of a file's copy in the snapshot, or None if it has no copy or equals its copy."""
+    """Returns the path of the snapshot's copy of a file, if the real file has been edited or deleted.
+
+    Returns None if the file has no copy, or still equals it.
+    """
     try:
         parent, base = os.path.split(os.path.abspath(os.fsdecode(name)))
         parent, kept_names = _list_snapshot_folder(folder, parent)

@@ -90,7 +90,7 @@ class Watch:
         self.libraries = Libraries(settings["roots"], self._log)
         self.code = CodeUse(settings, self.libraries, self._log)
         self.shared = SharedUse(settings, self.libraries, self._log)
-        self._busy: set[int] = set()  # the threads that are inside this hook, whose opens are isorun's own
+        self._busy: set[int] = set()  # threads that are inside this hook, where isorun and not the training opens files
         self._reads: dict[str, int] = {}  # how many files it has read, by suffix; -1 once they count as a data set
         self._seen: set[str] = set()  # paths that have been checked once, and need no second look
         self._watched: set[str] = set()  # file names that are checked at every open
@@ -137,7 +137,10 @@ class Watch:
             self.shared.note_read(name)
 
     def mapping(self, name: str) -> None:
-        """Notes that a file is mapped into memory, and so goes on being read."""
+        """Logs that a file is mapped into memory, if it is one that a run is known to have written.
+
+        A mapped file is still being read long after it was opened.
+        """
         if os.path.basename(name) in self._watched:
             with self._reentry_guard() as is_ours_to_note:
                 if is_ours_to_note:
@@ -201,6 +204,10 @@ class Watch:
             self._note_rename(kinds.in_real_folder(os.fsdecode(args[0])), kinds.in_real_folder(os.fsdecode(args[1])))
 
     def _note_rename(self, source: str, target: str) -> None:
+        """Records a rename as a write to `target`.
+
+        For a folder, it does so for each file in it that this process has written.
+        """
         self.latest.appendleft(target)
         self.code.note_write(source)
         moves = {source: target}
@@ -220,7 +227,11 @@ class Watch:
         return is_shared
 
     def _count_read(self, name: str, suffix: str) -> bool:
-        """Counts a read. Returns False once so many files with this suffix were read that they are a data set."""
+        """Counts a read by its file's suffix, and returns whether the file should be examined.
+
+        Returns False once so many files with this suffix have been read that they count as a data set, or if the suffix
+        is new and `MAX_KINDS` suffixes have been seen.
+        """
         count = self._reads.get(suffix, 0) + 1
         if count == 1 and len(self._reads) >= MAX_KINDS:
             return False
