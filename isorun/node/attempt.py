@@ -13,6 +13,7 @@ from isorun.model.errors import describe_os_error
 from isorun.model.gpus import hardware_of
 from isorun.model.messages import AttemptEnded, FromNode, NodeFault, Progress, StartAttempt, StopReason
 from isorun.model.outcome import AttemptWarning
+from isorun.node.attempt_warnings import AttemptWarnings
 from isorun.node.ending import PendingEnding
 from isorun.node.files import AttemptFiles
 from isorun.node.full_disk import disk_that_refused_the_log, full_output_disk, suspect_disk
@@ -39,7 +40,6 @@ _PEER_GRACE_SECONDS = 3.0
 # After its GPU is lost, a run gets this long before it is killed, since it may have finished training and be about to
 # exit.
 _LOST_GPU_SECONDS = 2.0
-_MAX_WARNINGS = 20
 _RECENT_LOG = 16 << 10
 # Seconds to wait before warning that argparse ignored a flag, since the script may have a second parser that takes it.
 _PATIENCE_WITH_FLAGS = 60.0
@@ -64,9 +64,7 @@ class AttemptSupervisor:
         self._born = time.monotonic()
         self._began_at = math.inf  # when the user's code began
         self._stop_reason: StopReason | None = None
-        self._warnings: list[AttemptWarning] = []
         self._steps_seen: list[str] = []
-        self._ignored_params: list[str] = []
         self._deadline = math.inf  # set by `timeout` while the code runs, then by `exit_timeout`
         self._kill_at = self._give_up_at = self._first_failure = math.inf
         self._next_sample = self._born + _FASTEST_SAMPLE
@@ -85,6 +83,7 @@ class AttemptSupervisor:
             self._meter = MemoryMeter(trackers, self._limits.host_memory)
             undo.callback(self._meter.settle)
             self._gpu_use = GpuUse(trackers, node.gpus.on_machine)
+            self._warnings = AttemptWarnings(order.launch.gpus, self._gpu_use)
             self._shared_memory = SharedSegments(node.shm_reported)
             self._ranks = RankGroup(order, node, self._files, self._take_report)
             undo.pop_all()
@@ -270,14 +269,15 @@ class AttemptSupervisor:
             # Measure often at first, so that a short run is measured too, and less often as the run gets longer.
             self._next_sample = now + min(max((now - self._born) / 40, _FASTEST_SAMPLE), _SLOWEST_SAMPLE)
             self._meter.sample(self._ranks.keepers)
-            self._check_gpu_use()
+            self._warnings.check_gpu_use(self._meter.tree.processes.keys())
             self._files.check_log()
             self._shared_memory.observe(self._meter.tree.processes.keys())
             if not self._terminated and (limit := self._hangs.observe(now, self._metrics.points)):
                 self._time_out(limit)
             memory = self._meter.point(now - self._born)
-            warnings = self._metrics.warnings() + self._warnings + self._hangs.warnings()
-            warnings += self._flag_warnings() if now > self._born + _PATIENCE_WITH_FLAGS or self._metrics.points else []
+            warnings = self._metrics.warnings() + self._warnings.so_far + self._hangs.warnings()
+            if now > self._born + _PATIENCE_WITH_FLAGS or self._metrics.points:
+                warnings += self._warnings.about_flags()
             seconds = max(0, now - self._began_at)
             self._emit(
                 Progress(
@@ -316,46 +316,19 @@ class AttemptSupervisor:
             case reports.Probed():
                 self._meter.sample_at_rest(self._ranks.keepers)
                 self.stop("probed", at_once=True)
-            case reports.WorkerWarning() if rank == 0 and len(self._warnings) < _MAX_WARNINGS:
-                if (warning := AttemptWarning(report.kind, report.text)) not in self._warnings:
-                    self._warnings.append(warning)
+            case reports.WorkerWarning() if rank == 0:
+                self._warnings.add(AttemptWarning(report.kind, report.text))
             case reports.MetricsNotSaved():
                 self._fail_node(f"a run's metrics cannot be written: {report.error}")
             case reports.FlagsIgnored() if rank == 0:
-                self._ignored_params = report.params
+                self._warnings.ignored_params = report.params
             case reports.HostPeak():
                 self._meter.record_host_peak(report.size)
             case reports.TorchMemory() if rank == 0:
                 self._meter.record_torch(report)
                 self._gpu_use.torch_has_started = True
             case reports.GpusSeen() if rank == 0:
-                self._check_pinning(report.uuids)
-
-    @property
-    def _is_on_wrong_gpu(self) -> bool:
-        return any(warning.kind == "wrong_gpu" for warning in self._warnings)
-
-    def _check_pinning(self, seen: list[str]) -> None:
-        """Warns if torch has seen a GPU that this run was not given."""
-        given = self._order.launch.gpus
-        if all(uuid.startswith("GPU-") for uuid in given) and {f"GPU-{uuid}" for uuid in seen} - set(given):
-            self._warn_of_wrong_gpu("torch saw a GPU")
-
-    def _check_gpu_use(self) -> None:
-        """Notes which GPUs the attempt's processes use, and warns if the run was not given one of them."""
-        if others := self._gpu_use.observe(self._meter.tree.processes.keys()):
-            self._warn_of_wrong_gpu(f"it used GPU {others[0].index}, a GPU")
-
-    def _warn_of_wrong_gpu(self, what: str) -> None:
-        if not self._is_on_wrong_gpu:
-            text = f"{what} that this run was not given; remove the code that sets CUDA_VISIBLE_DEVICES"
-            self._warnings.append(AttemptWarning("wrong_gpu", text))
-
-    def _flag_warnings(self) -> list[AttemptWarning]:
-        """Returns a warning if the script's argparse has ignored the flag of a param."""
-        flags = ", ".join(f"--{name}" for name in self._ignored_params)
-        text = f"the script's argparse left {flags} unparsed; name the param as the script spells its flag"
-        return [AttemptWarning("no_effect", text)] if flags else []
+                self._warnings.check_pinning(report.uuids)
 
     def _gather_evidence(self, seconds: float) -> AttemptEnded:
         """Returns all that is known about how the attempt ended, from which its status is judged."""
@@ -392,9 +365,9 @@ class AttemptSupervisor:
             released=None if is_empty else False,
             usage=meter.usage(),
             warnings=[
-                *self._warnings,
-                *(self._flag_warnings() if exit_code == 0 else []),
-                *([] if exit_code != 0 or self._is_on_wrong_gpu else self._gpu_use.unused_warnings(seconds)),
+                *self._warnings.so_far,
+                *(self._warnings.about_flags() if exit_code == 0 else []),
+                *(self._warnings.about_unused_gpus(seconds) if exit_code == 0 else []),
                 *(self._hangs.warnings() if self._stop_reason == "stop" else []),
                 *self._leftover_warnings(is_empty),
                 *self._files.warnings(),

@@ -153,11 +153,11 @@ def _devices_of(handle: Any, index: int) -> Iterator[NvmlDevice]:
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         yield NvmlDevice(handle, index)
         return
-    tracker = _text(pynvml.nvmlDeviceGetUUID(handle))
+    whole_gpu = _text(pynvml.nvmlDeviceGetUUID(handle))
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         if instance := _query_if_supported(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot):
             ids = pynvml.nvmlDeviceGetGpuInstanceId(instance), pynvml.nvmlDeviceGetComputeInstanceId(instance)
-            yield NvmlDevice(instance, index, aliases=(tracker, f"MIG-{tracker}/{ids[0]}/{ids[1]}"))
+            yield NvmlDevice(instance, index, aliases=(whole_gpu, f"MIG-{whole_gpu}/{ids[0]}/{ids[1]}"))
 
 
 _UNAVAILABLE = (
