@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from isorun.model.metrics import COUNTERS, FROM_LOG, FROM_TENSORBOARD, OVERWRITTEN, PRINTED, SOURCE, Point
 
-OWN = "own"  # source: `isorun.log`, or a line that any program appends to the metrics file
+OWN = "own"  # metrics from a call of `isorun.log()`, or a line that any program appends to the metrics file
 RETURNED = "returned"
 # The ways of logging a metric, the preferred first. A metric that is logged in several ways is taken from the earliest
 # in this list. Journal format 2 called every tracker "tracker".

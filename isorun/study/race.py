@@ -81,12 +81,13 @@ class Race:
 
     @property
     def is_over(self) -> bool:
-        """Returns whether one setting is left, the seeds are used up, or the race was cancelled."""
-        if self.entrants[0].runs[0].experiment.identity_hash in self._history.cancelled_experiments:
-            return True
+        """Returns whether at most one setting is left, or the seeds are used up."""
         return len(self._in) < 2 or self._look == len(self.rules.counts)
 
     def add_entrant(self, entrant: Entrant) -> None:
+        """Adds a setting to the race, unless the user has cancelled its experiment."""
+        if entrant.runs[0].experiment.identity_hash in self._history.cancelled_experiments:
+            return
         self.entrants.append(entrant)
         if self._look:
             self._start_over()
@@ -96,7 +97,8 @@ class Race:
     def note(self, id: str, seed_number: int | None = None, *, is_settled: bool) -> None:
         """Notes whether a run's result is final.
 
-        Call it for each new run, with its seed's number, and whenever the journal changes for one.
+        For a new run, pass `seed_number`, the index of its seed. Call it again without that whenever the run gets a
+        journal entry.
         """
         number = self._seed_numbers.setdefault(id, seed_number or 0)
         if is_settled:

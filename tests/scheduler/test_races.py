@@ -3,7 +3,11 @@
 import random
 from collections import Counter
 
+import pytest
+
+from isorun.model.call import Call
 from isorun.model.messages import StopEarly
+from isorun.scheduler import events
 
 from simulation import Simulation, check_against_a_reader, sweep_of
 
@@ -102,3 +106,16 @@ def test_seeds_from_defaults_avoid_those_of_parents_at_any_depth():
     last = [stage for stage in sweep.stages if stage.experiment.name == "last"]
     assert len(last) == 2
     assert all(set(stage.experiment.seeds).isdisjoint(parent.seeds) for stage in last for parent in stage.follows)
+
+
+@pytest.mark.parametrize(("cancelled", "other"), ["ab", "ba"])
+def test_cancelling_one_experiment_of_a_race_ends_only_its_seeds(cancelled, other):
+    sim = begin(*(RACE | {"name": name, "version": name, "grid": {"true": [3, 3.001]}} for name in "ab"), gpus=1)
+    identity = next(run.experiment.identity_hash for run in sim.sweep.runs if run.name == cancelled)
+    while len(sim.state.history.seed_counts) < 4:
+        finish_one(sim)
+    sim.handle(events.CancelCall(Call(open_ended=frozenset([identity])))), sim.settle()
+    before = seeds_given(sim, cancelled)
+    while sim.alive:
+        finish_one(sim)
+    assert seeds_given(sim, cancelled) == before and set(seeds_given(sim, other).values()) == {12}

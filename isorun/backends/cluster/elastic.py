@@ -9,7 +9,7 @@ from msgspec import structs
 from isorun.backends.cluster.backend import ClusterBackend
 from isorun.backends.cluster.budget import NodeProblem
 from isorun.backends.cluster.remote import RemoteNode
-from isorun.model.messages import NodeReady
+from isorun.model.messages import RAY, NodeReady
 from isorun.model.notices import Message
 from isorun.model.plan import Experiment, Sweep
 from isorun.model.units import show_count, show_duration, show_size
@@ -123,5 +123,7 @@ def _describe_gpus(node: NodeState) -> str:
         return node.ready.driver_fault or node.ready.why_no_gpu
     working = [slot.gpu for slot in node.machine.slots if is_usable(slot)]
     size = f" of up to {show_size(max(gpu.total or 0 for gpu in working))}" if working else ""
-    fix = "see `gpus`, `devices` and `gpu_memory`, or ask Slurm for a type of GPU in `options`"
+    fix = "see `gpus`, `devices` and `gpu_memory`"
+    if node.job != RAY:
+        fix += ", or ask Slurm for a type of GPU in `options`"
     return f"it has {show_count(len(working), 'usable GPU')}{size}; {fix}"

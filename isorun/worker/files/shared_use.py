@@ -101,7 +101,7 @@ class SharedUse:
                 book.append(again)
             return
         if before and state and ledger.was_changed_since(lines, state):
-            book.delete()  # the user has put a file of their own there
+            book.delete()  # the user has replaced the file, so forget which runs wrote it
             before = None
         now = time.time()
         is_unfinished = before is not None and before is lines[-1]
