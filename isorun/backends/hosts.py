@@ -68,13 +68,13 @@ class HostsBackend(ClusterBackend):
         """
         if not self._has_begun:
             self._has_begun = True
-            self._launch_everywhere()
-        if not self._held:
-            raise self._no_node_left()
-        return all(remote.has_joined for remote in self._held)
+            self._launch_on_every_machine()
+        if not self._nodes_in_use:
+            raise self._no_node_left_error()
+        return all(remote.has_joined for remote in self._nodes_in_use)
 
     def wait_reasons(self) -> list[WaitReason]:
-        if any(remote.has_joined for remote in self._held) or self._had_a_host_at == -math.inf:
+        if any(remote.has_joined for remote in self._nodes_in_use) or self._had_a_host_at == -math.inf:
             return super().wait_reasons()
         return [*super().wait_reasons(), WaitReason("no host", "no host answers; isorun keeps trying for an hour")]
 
@@ -105,7 +105,7 @@ class HostsBackend(ClusterBackend):
         # Failing to reach a host harms no run, so it does not count towards the limit on lost nodes.
         if problem and not remote.has_joined and problem.kind != "unfit":
             self._problems.append(problem.text)
-            if self._held or self._can_ask_again:
+            if self._nodes_in_use or self._can_ask_again:
                 self._say_once(f"{problem.text}. It is left out, and tried again later", "alert")
         else:
             super().on_dismissed(remote, problem)
@@ -118,20 +118,20 @@ class HostsBackend(ClusterBackend):
         is_patient = time.monotonic() < self._had_a_host_at + _PATIENCE_SECONDS
         return len(self._hosts.keys() - self._budget.unfit) if is_patient else 0
 
-    def _adjust_nodes(self, state: SweepState) -> None:
+    def _request_or_release_nodes(self, state: SweepState) -> None:
         """Reconnects to the hosts that are due another try, as long as there are runs to start.
 
         Raises FatalError if all usable hosts have joined and none can take the waiting runs.
         """
-        if joined := sum(remote.has_joined for remote in self._held):
+        if joined := sum(remote.has_joined for remote in self._nodes_in_use):
             self._had_a_host_at = time.monotonic()
         if self._is_closing or not state.has_runs_to_start or not self._can_ask_again:
             return
-        self._launch_everywhere()
+        self._launch_on_every_machine()
         if state.is_stranded and joined == self._max_nodes_to_hold():
             raise FatalError(state.nodes.why_stranded())
 
-    def _launch_everywhere(self) -> None:
+    def _launch_on_every_machine(self) -> None:
         skipped = self._budget.unfit | {remote.title for remote in self._remotes.values()}
         for host in self._hosts.values():
             if host.name not in skipped and time.monotonic() >= self._retry_at[host.name]:

@@ -22,8 +22,8 @@ def read_axes(space: YamlNode, others: Mapping[str, list[Any]], problems: Proble
     params that are not searched.
     """
     nodes = {name: node for name, node in space.value.items() if node.value is not None or not node.text}
-    # `nodes` omits each param written as `lr: null`. That is how an experiment leaves out a param that `defaults`
-    # searches.
+    # `nodes` omits params that are set to null. An experiment writes `lr: null` to remove `lr` from the search space
+    # that it gets from the sweep file's `defaults`.
     axes = {name: _read_axis(name, node, problems) for name, node in nodes.items()}
     for name, axis in axes.items():
         for problem in filter(None, (_why_condition_is_never_met(axis, other, axes, others) for other in axis.when)):

@@ -32,13 +32,13 @@ def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
         kept.pop("args", None)
     if "entry" in own and not own["entry"].text.endswith(".py"):
         kept.pop("config_file", None)
-        if _item(kept.get("resume"), "args"):
+        if _value_of_key(kept.get("resume"), "args"):
             del kept["resume"]
     fixed = _names_in(own.get("params"))
-    searched = _names_in(_item(own.get("search"), "space"))
+    searched = _names_in(_value_of_key(own.get("search"), "space"))
     if "grid" in kept:
         kept["grid"] = _without_keys(kept["grid"], fixed | searched)
-    if space := _item(kept.get("search"), "space"):
+    if space := _value_of_key(kept.get("search"), "space"):
         narrowed = _without_keys(space, fixed | _names_in(own.get("grid")))
         kept["search"] = structs.replace(kept["search"], value=kept["search"].value | {"space": narrowed})
     if "seed" in fixed:
@@ -46,7 +46,7 @@ def _defaults_for(experiment: YamlNode, defaults: YamlNode) -> YamlNode:
     return YamlNode(kept, defaults.line)
 
 
-def _item(node: YamlNode | None, name: str) -> YamlNode | None:
+def _value_of_key(node: YamlNode | None, name: str) -> YamlNode | None:
     """Returns the value under a key of a YAML mapping, or None."""
     return node.value.get(name) if node and isinstance(node.value, dict) else None
 

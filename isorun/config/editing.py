@@ -49,10 +49,10 @@ class SweepText:
         """Sets the objective's metric and goal, and keeps its other keys."""
         if not isinstance(self._root, yaml.MappingNode):
             raise UsageError(f"{self._name}:1: a bare list has no objective; put `experiments:` above it")
-        written = _item(self._root, "objective")
+        written = _value_of_key(self._root, "objective")
         if written:
             for key, value in (("metric", metric), ("goal", goal)):
-                if not (node := _item(written, key)):
+                if not (node := _value_of_key(written, key)):
                     raise UsageError(f"{self._name}: `objective` needs `metric` and `goal`; complete it, or delete it")
                 self._edits.append(
                     (self._offset_of(node.start_mark), self._offset_of(node.end_mark), _in_one_line(value))
@@ -64,22 +64,22 @@ class SweepText:
             self._edits.append((self._offset_of(first), self._offset_of(first), added))
 
     def add_experiment(self, keys: dict[str, Any]) -> None:
-        listed = _item(self._root, "experiments") if isinstance(self._root, yaml.MappingNode) else self._root
+        listed = _value_of_key(self._root, "experiments") if isinstance(self._root, yaml.MappingNode) else self._root
         if isinstance(listed, yaml.SequenceNode) and listed.flow_style:
             at = self._offset_of(listed.value[-1].end_mark) if listed.value else self._offset_of(listed.end_mark) - 1
             self._edits.append((at, at, (", " if listed.value else "") + json.dumps(keys, ensure_ascii=False)))
         elif isinstance(listed, yaml.SequenceNode):
             indent = self._indent_of(listed)
             at = self._before_comments(listed.end_mark.line, indent)
-            self._edits.append((at, at, "\n" + _as_item(keys, indent)))
+            self._edits.append((at, at, "\n" + _as_list_item(keys, indent)))
         elif isinstance(listed, yaml.ScalarNode) and not listed.value:
             at = self._line_starts[listed.start_mark.line + 1]
-            self._edits.append((at, at, _as_item(keys, 2)))
+            self._edits.append((at, at, _as_list_item(keys, 2)))
         elif listed is None and isinstance(self._root, yaml.MappingNode) and self._root.flow_style:
             at = self._offset_of(self._root.start_mark) + 1
             self._edits.append((at, at, f'"experiments": [{json.dumps(keys, ensure_ascii=False)}], '))
         elif listed is None:
-            self._edits.append((len(self.text), len(self.text), "experiments:\n" + _as_item(keys, 2)))
+            self._edits.append((len(self.text), len(self.text), "experiments:\n" + _as_list_item(keys, 2)))
         else:
             line = listed.start_mark.line + 1
             raise UsageError(f"{self._name}:{line}: `experiments` must be a list, with `- ` before each one")
@@ -145,7 +145,7 @@ class SweepText:
         return starts[line]
 
 
-def _item(mapping: yaml.Node | None, name: str) -> yaml.Node | None:
+def _value_of_key(mapping: yaml.Node | None, name: str) -> yaml.Node | None:
     """Returns the value under a key of a YAML mapping, or None."""
     pairs = mapping.value if isinstance(mapping, yaml.MappingNode) else []
     return next((value for key, value in pairs if key.value == name), None)
@@ -156,7 +156,7 @@ def _in_one_line(value: Any) -> str:
     return as_yaml({"x": [value]}, flow=True).removeprefix("{x: [").removesuffix("]}")
 
 
-def _as_item(keys: dict[str, Any], indent: int) -> str:
+def _as_list_item(keys: dict[str, Any], indent: int) -> str:
     """Returns an experiment's keys as the text of one item in a YAML list."""
     lines = []
     for key, value in keys.items():

@@ -25,7 +25,7 @@ MAX_STAGES = 2000
 MAX_PARAMS_WEIGHT = 500_000_000
 
 
-class _Written(NamedTuple):
+class _ExperimentAsWritten(NamedTuple):
     """One experiment as the file has it: its YAML, its checked keys, and the params that it sweeps."""
 
     node: YamlNode  # the experiment's keys, merged with `defaults`
@@ -70,11 +70,11 @@ class _Reader:
         self.searches: list[Search] = []
         self.stages: list[Stage] = []
         self.search_lines: dict[Experiment, int] = {}
-        self.by_name: dict[str, list[tuple[Experiment, _Written]]] = {}
+        self.by_name: dict[str, list[tuple[Experiment, _ExperimentAsWritten]]] = {}
 
     def open(
         self, node: YamlNode, defaults: YamlNode, parent: Space | None = None, *, inherits: bool = False
-    ) -> _Written:
+    ) -> _ExperimentAsWritten:
         """Returns an experiment merged with its defaults, with its keys checked and its params read.
 
         Raises UsageError if the experiments opened so far exceed the limit on runs or on the size of their params.
@@ -92,9 +92,9 @@ class _Reader:
         if self._weight > MAX_PARAMS_WEIGHT:
             limit = f"{MAX_PARAMS_WEIGHT // 10**6} MB"
             self._problems.stop(line, f"the params of all runs are past the limit of {limit}; pass data by its path")
-        return _Written(merged, section, space)
+        return _ExperimentAsWritten(merged, section, space)
 
-    def add_experiment(self, written: _Written) -> None:
+    def add_experiment(self, written: _ExperimentAsWritten) -> None:
         """Adds the runs or the searches of an experiment that has no `after`."""
         (_, section, space), experiment = written, self._read(written, None)
         if experiment and space.search:
@@ -131,8 +131,8 @@ class _Reader:
         Parents that pass on the same params and keys share one Stage.
         """
         if stage.after.top and "objective" not in self._sweep:
-            self._problems.add(stage.line, _needs_objective("top"))
-        alike: dict[str, list[tuple[Experiment, _Written]]] = {}
+            self._problems.add(stage.line, _needs_objective_message("top"))
+        alike: dict[str, list[tuple[Experiment, _ExperimentAsWritten]]] = {}
         for follows, parent in self.by_name.get(stage.after.name, ()):
             seen = stages.what_child_sees(stage, self.defaults, parent.node, parent.space)
             alike.setdefault(seen, []).append((follows, parent))
@@ -142,7 +142,9 @@ class _Reader:
         for parents in alike.values():
             self._add_stage(stage, frozenset(follows for follows, _ in parents), parents[0][1])
 
-    def _add_stage(self, stage: stages.WrittenStage, follows: frozenset[Experiment], parent: _Written) -> None:
+    def _add_stage(
+        self, stage: stages.WrittenStage, follows: frozenset[Experiment], parent: _ExperimentAsWritten
+    ) -> None:
         """Checks and adds one Stage, which follows the experiments in `follows`.
 
         They all pass on the same params and keys, so `parent` is any one of them, as the file has it.
@@ -158,7 +160,7 @@ class _Reader:
         _check_stage(section, space, experiment, [*points, *(search.fixed for search in searches)])
         self.stages.append(Stage(experiment, follows, points, searches, space.excludes))
 
-    def _read(self, written: _Written, after: After | None) -> Experiment | None:
+    def _read(self, written: _ExperimentAsWritten, after: After | None) -> Experiment | None:
         """Builds an Experiment and records it in `by_name`.
 
         Returns None if it has no valid program. It also reports keys that lack an `objective` or conflict with other
@@ -173,9 +175,9 @@ class _Reader:
             value = section[key].value if key in section else False
             is_only_timed = key == "early_stop" and isinstance(value, dict) and value.keys() == {"time"}
             if value is not False and not is_only_timed and "objective" not in sweep:
-                section.complain(key, _needs_objective(key))
+                section.complain(key, _needs_objective_message(key))
         if written.space.seeds.race and "objective" not in sweep:
-            section.complain("seeds", _needs_objective("seeds: {min, max}"))
+            section.complain("seeds", _needs_objective_message("seeds: {min, max}"))
         if written.space.seeds.race and any("seed" in exclude for exclude in written.space.excludes):
             section.complain("exclude", "a race gives all its settings the same seeds, so `exclude` cannot name one")
         ranks_by_mean = isinstance(objective, dict) and "at" in objective and objective["at"].value == "mean"
@@ -203,7 +205,7 @@ def _experiment_nodes(sweep: Section) -> Iterator[YamlNode]:
             )
 
 
-def _needs_objective(key: str) -> str:
+def _needs_objective_message(key: str) -> str:
     """Returns the error text for a key that cannot work without an `objective`."""
     return f"`{key}` needs an `objective` at the top of the file, such as `objective: {{metric: val_loss, goal: min}}`"
 

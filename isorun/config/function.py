@@ -82,7 +82,7 @@ def _parts(thing: Any) -> list[Any]:
         if thing.__module__ != "__main__" and "<locals>" not in thing.__qualname__:
             return own
         used = [thing.__globals__[name] for name in _names_in(thing.__code__) if name in thing.__globals__]
-        return [*own, *used, *(_cell_value(cell) for cell in thing.__closure__ or ())]
+        return [*own, *used, *(_closure_value(cell) for cell in thing.__closure__ or ())]
     if isinstance(thing, functools.partial):
         return [thing.func, thing.args, thing.keywords]
     if isinstance(thing, type):
@@ -129,7 +129,8 @@ def _names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for nested in inner for name in _names_in(nested))]
 
 
-def _cell_value(cell: types.CellType) -> Any:
+def _closure_value(cell: types.CellType) -> Any:
+    """Returns the value of a variable that a closure has captured, or None if it is unassigned."""
     try:
         return cell.cell_contents
     except ValueError:

@@ -52,7 +52,7 @@ def _notes_for_param(experiment: Experiment, params: Params, name: str, text: st
             continue
         if word not in _PATHS and word in (*params, *BUILT_IN, *UNLESS_A_PARAM):
             fix = "only paths are filled in a param, so put that text in `args` or `command`"
-        elif close := _closest(word, _PATHS):
+        elif close := _closest_name(word, _PATHS):
             fix = f"did you mean `{{{close}}}`?"
         else:
             continue
@@ -62,10 +62,10 @@ def _notes_for_param(experiment: Experiment, params: Params, name: str, text: st
 def _notes_for_sweep_env(sweep: Sweep) -> Iterator[str]:
     for name, value in sweep.env.items():
         for found in _BRACED.finditer(value):
-            if _closest(found[1], (*BUILT_IN, *UNLESS_A_PARAM)):
+            if _closest_name(found[1], (*BUILT_IN, *UNLESS_A_PARAM)):
                 yield f"`env`: {name} passes `{found[0]}` as text; placeholders are filled in an experiment's own `env`"
 
 
-def _closest(word: str, names: Iterable[str]) -> str | None:
+def _closest_name(word: str, names: Iterable[str]) -> str | None:
     """Returns the name that a word is probably a misspelling of, or None."""
     return next(iter(difflib.get_close_matches(word.lower(), list(names), n=1, cutoff=0.75)), None)

@@ -22,8 +22,12 @@ def with_paths(params: Params, paths: Mapping[str, str]) -> Params:
     If a param is itself called `run_dir` or `workdir`, then that placeholder in the other params stands for this
     param's value.
     """
-    own: dict[str, str] = {name: _filled(as_text(params[name]), paths) for name in _ALWAYS_FILLED if name in params}
-    return {name: _filled(value, paths if name in own else {**paths, **own}) for name, value in params.items()}
+    own: dict[str, str] = {
+        name: _with_paths_filled_in(as_text(params[name]), paths) for name in _ALWAYS_FILLED if name in params
+    }
+    return {
+        name: _with_paths_filled_in(value, paths if name in own else {**paths, **own}) for name, value in params.items()
+    }
 
 
 def path_placeholders_in(text: str) -> list[str]:
@@ -31,7 +35,7 @@ def path_placeholders_in(text: str) -> list[str]:
     return [found[0] for found in FILLED_PATH.finditer(text) if found[1] in _ALWAYS_FILLED]
 
 
-def _filled(value: Any, paths: Mapping[str, str]) -> Any:
+def _with_paths_filled_in(value: Any, paths: Mapping[str, str]) -> Any:
     """Returns a param's value with `{run_dir}` and the other path placeholders replaced."""
     return map_texts(value, lambda text: FILLED_PATH.sub(lambda name: paths.get(name[1], name[0]), text))
 

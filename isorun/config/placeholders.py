@@ -121,15 +121,17 @@ class Placeholders(Struct, frozen=True):
             group, dot, last = spelled.rpartition(".")  # tyro spells it `--model.no-bias`, and not `--no-model.bias`
             return [f"--{spelled}" if value else f"--{group}{dot}no-{last}"]
         if isinstance(value, list) and style.lists == "words":
-            return [f"--{spelled}", *map(self._word, value)]
+            return [f"--{spelled}", *map(self._as_command_line_text, value)]
         if isinstance(value, list) and style.lists == "commas":
-            value = ",".join(map(self._word, value))
-        texts = map(self._word, value if isinstance(value, list) and style.lists == "repeated" else [value])
+            value = ",".join(map(self._as_command_line_text, value))
+        texts = map(
+            self._as_command_line_text, value if isinstance(value, list) and style.lists == "repeated" else [value]
+        )
         if style.separator == "=":
             return [f"--{spelled}={text}" for text in texts]
         return [word for text in texts for word in (f"--{spelled}", text)]
 
-    def _word(self, value: object) -> str:
+    def _as_command_line_text(self, value: object) -> str:
         """Returns a value as it is written on the command line."""
         is_python = self.style.values == "python" or (isinstance(value, bool) and self.style.booleans == "python")
         return str(value) if is_python else as_text(value)

@@ -25,12 +25,12 @@ class _Key(NamedTuple):
 def _keys(schema: type[msgspec.Struct]) -> dict[str, _Key]:
     """Returns the type, description and default of each key that a schema allows, by the key's name."""
     return {
-        field.encode_name: _Key(field.type, _shape_of(field.type), field.default)
+        field.encode_name: _Key(field.type, _description_of_values(field.type), field.default)
         for field in msgspec.structs.fields(schema)
     }
 
 
-def _shape_of(annotation: Any) -> str:
+def _description_of_values(annotation: Any) -> str:
     """Returns the schema's description of a key's values, such as "a whole number, 1 or more"."""
     return next(str(meta.extra["shape"]) for meta in get_args(annotation)[1:] if meta.extra)
 

@@ -23,8 +23,8 @@ class Space:
         self._section = section
         self.parent = parent
         self._inherited = parent.names if parent and inherits else ()
-        self.fixed: Params = self._data("params") or {}
-        self.cases: list[Params] = self._data("cases") or [{}]
+        self.fixed: Params = self._plain_value_of("params") or {}
+        self.cases: list[Params] = self._plain_value_of("cases") or [{}]
         self.depth: int = parent.depth + 1 if parent else 0
         self.seeds = read_seeds(section, self.depth, parent.used_seeds() if parent else ())
         self.axes = self._read_axes()
@@ -138,7 +138,7 @@ class Space:
                 why = self._why_unmatched(node) or ": no run has these values together; correct or remove it"
                 self._section.problems.add(node.line, f"this `exclude` matches no run{why}")
 
-    def _data(self, key: str) -> Any:
+    def _plain_value_of(self, key: str) -> Any:
         """Returns the plain value under a key of the experiment, or None if it has no such key."""
         return self._section[key].data(key, self._section.problems) if key in self._section else None
 

@@ -87,7 +87,7 @@ class Driver:
         self._disk_results: deque[futures.Future[list[Event | None]]] = deque()
         self._disk_done, self._disk_done_sender = socket.socketpair()  # wakes the loop
         self._disk_done_sender.setblocking(False)
-        self._rereader = Rereader(journal.folder, self._wake)
+        self._rereader = Rereader(journal.folder, self._wake_main_loop)
         self._warm_ups: dict[int, actions.WarmUp] = {}
         self._sends: list[actions.Send] = []
         self._after_commit: list[Callable[[], object]] = []
@@ -195,9 +195,9 @@ class Driver:
         """Passes each event to the scheduler, and queues the actions that it returns."""
         for event in batch:
             for action in self._scheduler.handle(event, time.monotonic()):
-                self._defer(action)
+                self._queue_action(action)
 
-    def _defer(self, action: actions.Action) -> None:
+    def _queue_action(self, action: actions.Action) -> None:
         """Queues one of the scheduler's actions.
 
         `_commit_and_act` later syncs the journal entries, then sends the messages to the nodes, and then shows the
@@ -276,13 +276,13 @@ class Driver:
             self._disk_results.append(self._disk.submit(lambda: list(work)))
             # Waiting briefly lets one run's ending and the next run's start share one sync of the journal.
             for late in futures.wait([self._disk_results[-1]], seconds).not_done:
-                late.add_done_callback(self._wake)
+                late.add_done_callback(self._wake_main_loop)
         results: list[Event | None] = []
         while self._disk_results and self._disk_results[0].done():
             results += self._disk_results.popleft().result()
         return [event for event in results if event is not None]
 
-    def _wake(self, _: object = None) -> None:
+    def _wake_main_loop(self, _: object = None) -> None:
         """Ends the main loop's wait. Other threads call it when they have a result."""
         with contextlib.suppress(OSError):  # the sweep may have ended meanwhile
             self._disk_done_sender.send(b".")

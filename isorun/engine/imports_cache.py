@@ -30,7 +30,7 @@ class ImportsCache:
         program = experiment.program
         known = self.of(experiment)
         key = _key_of(experiment)
-        if not experiment.code or program.kind == "command" or (known and self._states[key] == _states_of(known)):
+        if not experiment.code or program.kind == "command" or (known and self._states[key] == _file_states_of(known)):
             return
         file = experiment.code.resolve()
         workdir = self._sweep.workdir
@@ -41,10 +41,10 @@ class ImportsCache:
             file = snapshot.locate(file)
             folders = list(map(snapshot.locate, folders))
         self._imports[key] = read_imports(file, program.function, folders)
-        self._states[key] = _states_of(self._imports[key])
+        self._states[key] = _file_states_of(self._imports[key])
 
 
-def _states_of(imports: EntryImports) -> object:
+def _file_states_of(imports: EntryImports) -> object:
     """Returns the size and modification time of each source file of these imports, to notice edits."""
     return [state_of(os.path.realpath(source)) for source in imports.sources]
 

@@ -128,7 +128,7 @@ class InvocationBuilder:
         workdir.
         """
         files = {word for word in program.words[:1] if os.sep in word} | {program.script}
-        return [_locate(word, cwd, self._sweep.workdir) if word in files else word for word in words] or [""]
+        return [_script_path_from(word, cwd, self._sweep.workdir) if word in files else word for word in words] or [""]
 
     def _python_entry(self, plan: AttemptPlan, args: list[str]) -> PythonEntry:
         sweep = self._sweep
@@ -152,7 +152,7 @@ def _joined(folder: Path, file: str) -> str:
     return str(folder / file)
 
 
-def _locate(file: str, cwd: str, workdir: Path) -> str:
+def _script_path_from(file: str, cwd: str, workdir: Path) -> str:
     """Returns a script's path for a run in `cwd`: as written, or in the workdir if it is only there."""
     is_in_workdir_only = not os.path.exists(os.path.join(cwd, file)) and os.path.exists(workdir / file)
     return str(workdir / file) if is_in_workdir_only else file
@@ -161,4 +161,4 @@ def _locate(file: str, cwd: str, workdir: Path) -> str:
 def _is_in_workdir_only(module: str, cwd: str, workdir: Path) -> bool:
     """Returns whether the module that `python -m` runs is in the workdir, but not in the run's `cwd`."""
     path = module.replace(".", os.sep)
-    return any(_locate(file, cwd, workdir) != file for file in (f"{path}.py", f"{path}/__main__.py"))
+    return any(_script_path_from(file, cwd, workdir) != file for file in (f"{path}.py", f"{path}/__main__.py"))

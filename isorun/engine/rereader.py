@@ -57,7 +57,7 @@ class Rereader:
         """
         error: str | None = "the process that read them died"
         try:
-            for answer in self._answers(question):
+            for answer in self._ask_helper_process(question):
                 if answer.error:
                     error = answer.error
                     break
@@ -68,7 +68,7 @@ class Rereader:
         if count:
             self._queue_event(Failed(FatalError(f"the metrics of earlier runs could not be read again: {error}")))
 
-    def _answers(self, question: bytes) -> Iterator[Answer]:
+    def _ask_helper_process(self, question: bytes) -> Iterator[Answer]:
         """Sends the runs to a new helper process, and yields its answer for each."""
         if self._is_closed:
             return

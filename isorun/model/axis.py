@@ -91,7 +91,7 @@ class Range(_Axis, frozen=True):
     @property
     def size(self) -> int:
         """Returns how many values the range has. Without a step, returns 1000 as a low estimate."""
-        return self._last_step + 1 if self.step else 10 ** (_DIGITS - 1)
+        return self._steps_between_bounds + 1 if self.step else 10 ** (_DIGITS - 1)
 
     def __contains__(self, value: Any) -> bool:
         if not (is_number(value) and self.low <= value <= self.high and type(value) in (int, type(self.low))):
@@ -101,7 +101,7 @@ class Range(_Axis, frozen=True):
     def values(self) -> Iterator[float]:
         """Returns the values that a search can draw from this range, the smallest first."""
         if self.step:
-            return map(self._after_steps, range(self._last_step + 1))
+            return map(self._after_steps, range(self._steps_between_bounds + 1))
         rising = (self.value_at(at / _FINEST) for at in range(_FINEST + 1))
         return (value for value, _ in itertools.groupby(rising))
 
@@ -111,7 +111,7 @@ class Range(_Axis, frozen=True):
         scaled = start + position * (end - start)
         value = math.exp(scaled) if self.log else scaled
         if self.step:
-            return self._after_steps(min(max(round((value - self.low) / self.step), 0), self._last_step))
+            return self._after_steps(min(max(round((value - self.low) / self.step), 0), self._steps_between_bounds))
         width = min(value, self.high - self.low) if self.log else self.high - self.low
         # Adding 0.0 turns -0.0 into 0.0.
         return min(max(round(value, _DIGITS - 1 - math.floor(math.log10(width))), self.low), self.high) + 0.0
@@ -134,12 +134,12 @@ class Range(_Axis, frozen=True):
         """
         low, high = self.low, self.high
         if self.step:
-            high = low + (self._last_step + 0.5) * self.step
+            high = low + (self._steps_between_bounds + 0.5) * self.step
             low = max(low - self.step / 2, low / 2) if self.log else low - self.step / 2
         return (math.log(low), math.log(high)) if self.log else (low, high)
 
     @property
-    def _last_step(self) -> int:
+    def _steps_between_bounds(self) -> int:
         """Returns how many whole steps fit between the bounds."""
         return _whole_steps(self.low, self.high, self.step)
 

@@ -116,7 +116,7 @@ class CurveSummary(Struct, frozen=True, omit_defaults=True):
     attempts: int = 1
     other_code: list[int] = []  # the indexes of the attempts whose code differs from the last attempt's
 
-    first_attempt: int = 0  # the index of the last attempt that began the training anew
+    first_attempt: int = 0  # the index of the attempt where the curve starts: the latest that trained from scratch
     count: int = 0  # how many reports the curve has
     best: dict[str, Any] | None = None  # each metric's value at the position where the objective was best
     # Metrics that were not logged at the step where the objective was best, only at other steps.

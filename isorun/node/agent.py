@@ -124,7 +124,7 @@ class NodeAgent:
             if ending := attempt.advance(now):
                 self._endings[id] = ending
                 del self._attempts[id]
-        may_free = sum(ending.reads_beside_next_run for ending in self._endings.values()) < _MAX_LATE_READERS
+        may_free = sum(ending.is_reading_metrics_late for ending in self._endings.values()) < _MAX_LATE_READERS
         for id, ending in list(self._endings.items()):
             if ending.advance(
                 now, node_was_signalled=self._was_signalled, node_is_leaving=self._is_leaving, may_free=may_free

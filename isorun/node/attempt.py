@@ -102,8 +102,8 @@ class AttemptSupervisor:
 
     def stop(self, stop_reason: StopReason, *, at_once: bool = False) -> None:
         """Sends the attempt SIGTERM, and SIGKILL after its `grace`. With `at_once` it gets only SIGKILL."""
-        self._record(stop_reason)
-        self._end_within(0 if at_once else self._limits.grace)
+        self._record_stop_reason(stop_reason)
+        self._terminate_then_kill(0 if at_once else self._limits.grace)
 
     def stop_early(self, *, ask_trainer: bool) -> None:
         """Stops the attempt for an early-stopping rule, unless it has already ended by itself.
@@ -168,7 +168,7 @@ class AttemptSupervisor:
         """
         return len(self._ranks.members) > 1 and self._ranks.has_failed and not self._stop_reason
 
-    def _record(self, stop_reason: StopReason) -> None:
+    def _record_stop_reason(self, stop_reason: StopReason) -> None:
         """Notes why isorun is stopping the attempt, unless it was already ending for another reason."""
         if not self._ranks.has_exited and not self._is_ending_ranks:
             self._stop_reason = self._stop_reason or stop_reason
@@ -180,7 +180,7 @@ class AttemptSupervisor:
         """
         if not (self._terminated or self._has_timed_out):
             self._has_timed_out = True
-            self._record(limit)
+            self._record_stop_reason(limit)
             self._ranks.ignore_later_failures()
             self._hangs.dump_stacks()
 
@@ -192,7 +192,7 @@ class AttemptSupervisor:
         self._log_error = errors[0]
         if find_disk_error(self._log_error):  # the disk is full, which the attempt's ending will report
             self._stop_reason = "stop"
-            self._end_within(self._limits.grace)
+            self._terminate_then_kill(self._limits.grace)
         else:
             self._fail_node(f"a run's log cannot be written: {self._log_error}")
 
@@ -202,10 +202,10 @@ class AttemptSupervisor:
         The attempt counts as interrupted, even if it finishes now.
         """
         self._stop_reason = "stop"
-        self._end_within(self._limits.grace)
+        self._terminate_then_kill(self._limits.grace)
         self._emit(NodeFault(error))
 
-    def _end_within(self, seconds: float) -> None:
+    def _terminate_then_kill(self, seconds: float) -> None:
         """Sends SIGTERM, unless the attempt is already being stopped, and schedules SIGKILL after `seconds`.
 
         With 0 seconds there is no SIGTERM.
@@ -223,19 +223,19 @@ class AttemptSupervisor:
         ranks = self._ranks
         if any(tree.keeper_lost for tree in ranks.trees):
             self._stop_reason = self._stop_reason or "lost_keeper"
-            self._end_within(0)
+            self._terminate_then_kill(0)
         elif any(tree.signalled for tree in ranks.trees) and not self._terminated:
             self._stop_reason = self._stop_reason or "stop"
-            self._end_within(self._limits.grace)
+            self._terminate_then_kill(self._limits.grace)
         if self._is_ending_ranks and not self._terminated:
             self._first_failure = min(self._first_failure, now)
             if ranks.knows_cause or now > self._first_failure + _PEER_GRACE_SECONDS:
-                self._end_within(min(self._limits.grace, _PEER_GRACE_SECONDS))
+                self._terminate_then_kill(min(self._limits.grace, _PEER_GRACE_SECONDS))
         if now >= self._deadline:
             self._deadline = math.inf
             self._time_out("exit_timeout" if all(member.finished for member in ranks.members) else "timeout")
         if self._hangs.advance(now) and self._has_timed_out and not self._terminated:
-            self._end_within(self._limits.grace)
+            self._terminate_then_kill(self._limits.grace)
         if self._meter.over_cap and not ranks.has_exited:
             self.stop("host_memory", at_once=True)
         if self._meter.gpu_is_gone and not self._terminated:

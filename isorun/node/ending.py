@@ -55,7 +55,7 @@ class PendingEnding:
         self.wake_at = self._since
 
     @property
-    def reads_beside_next_run(self) -> bool:
+    def is_reading_metrics_late(self) -> bool:
         """Returns whether the attempt's metrics are still being read after its GPUs were freed for reuse."""
         return self._has_freed and not self._metrics.result
 
@@ -70,7 +70,9 @@ class PendingEnding:
         hand its GPUs to the next run before its metrics are all read.
         """
         # When the sweep dies, each keeper process kills its run. That is an interruption, not a failure of the run.
-        self._confirm(now, node_is_dying=node_was_signalled or (node_is_leaving and not self._seems_ok))
+        self._mark_interrupted_if_node_is_dying(
+            now, node_is_dying=node_was_signalled or (node_is_leaving and not self._seems_ok)
+        )
         self._is_released = self._is_released or self._check_release(now)
         self._metrics.finish(self._ended, skip_log=now >= self._give_up_at)
         self._metrics.advance(now)
@@ -95,7 +97,7 @@ class PendingEnding:
         self.wake_at = self._confirm_at if self._confirm_at and is_complete else now + _RELEASE_POLL
         return False
 
-    def _confirm(self, now: float, *, node_is_dying: bool) -> None:
+    def _mark_interrupted_if_node_is_dying(self, now: float, *, node_is_dying: bool) -> None:
         """Marks the attempt as interrupted if the node starts going down before `_confirm_at`.
 
         Whatever is killing the node, such as Slurm, probably ended the attempt too.

@@ -73,14 +73,14 @@ def find_full_disk(suspicion: DiskSuspicion) -> FullDisk | None:
     error = suspicion.error
     written = suspicion.written
     if not error:
-        volume = _fullest([*written, *_likely_paths(order)])
+        volume = _fullest_disk([*written, *_likely_paths(order)])
         return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
     is_quota = "quota" in error.lower()  # a quota does not show in the disk's free space
     quoted = ("".join(found) for found in _PATH.findall(error))
     named = [os.path.join(order.launch.cwd, text) for text in quoted if not find_disk_error(text)]
     paths = [path for path in named if os.path.isdir(os.path.dirname(path))][-1:]
     paths = paths or ([*written, order.files.run_dir][:1] if is_quota else [*written, *_likely_paths(order)])
-    if not (volume := _fullest(paths)):
+    if not (volume := _fullest_disk(paths)):
         return None
     # An error that was found in a log might be just text that the program printed. Be certain of it only if it is about
     # a quota, or the disk really is low on space.
@@ -88,7 +88,7 @@ def find_full_disk(suspicion: DiskSuspicion) -> FullDisk | None:
     return FullDisk(volume.mount, volume.free, suspicion.was_raised or is_quota or is_short, error)
 
 
-def _fullest(paths: Sequence[str]) -> disk.Volume | None:
+def _fullest_disk(paths: Sequence[str]) -> disk.Volume | None:
     """Returns the disk with the least free space among those that these paths are on."""
     return min(filter(None, map(disk.volume_of, dict.fromkeys(paths))), key=lambda volume: volume.free, default=None)
 

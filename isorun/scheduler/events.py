@@ -99,7 +99,8 @@ class NodeLeaving(Struct, frozen=True):
     node: int
     reason: str
     at_once: bool = False
-    was_killed: bool = False  # the node got SIGKILL, as when Slurm ends a whole step for one process's OOM
+    # The node's process got SIGKILL. Slurm can kill all that srun has started when one process runs out of RAM.
+    was_killed: bool = False
 
 
 class NodeLost(Struct, frozen=True):

@@ -27,12 +27,14 @@ def after_quick_failure(state: SweepState, assignment: Assignment, verdict: Verd
     if breaker.is_tripped:
         return
     breaker.streak = streak = circuit_breaker.extended(breaker.streak, id, verdict.error, assignment.since)
-    breaker.code = _code_of(state, id)
+    breaker.code = _code_fingerprint_of(state, id)
     if len(streak.runs) < breaker.limits.get((breaker.code, streak.error), circuit_breaker.RUNS):
         return
     ended = (id for id in state.agenda.runs if state.history.runs[id].has_ended)
     earlier = [other for other in _in_same_experiment(state, assignment, ended) if other not in streak.runs]
-    statuses = [state.history.runs[other].status for other in earlier if _code_of(state, other) == breaker.code]
+    statuses = [
+        state.history.runs[other].status for other in earlier if _code_fingerprint_of(state, other) == breaker.code
+    ]
     succeeded = sum(status in ENDED_WELL for status in statuses)
     limit = circuit_breaker.failures_to_trip(succeeded, statuses.count("failed"))
     if len(streak.runs) < limit:
@@ -62,7 +64,9 @@ def after_good_start(state: SweepState, assignment: Assignment) -> Actions:
     if not breaker.streak:
         return
     held = _in_same_experiment(state, assignment, state.runs.of_type(HeldBack)) if breaker.is_tripped else []
-    is_the_first = breaker.is_tripped and not breaker.has_worked and _code_of(state, assignment.run.id) == breaker.code
+    is_the_first = (
+        breaker.is_tripped and not breaker.has_worked and _code_fingerprint_of(state, assignment.run.id) == breaker.code
+    )
     if assignment.since < breaker.streak.since and not is_the_first:
         # This run started before the failures began, so its good start does not show that they are over. Let one held
         # run start to find out.
@@ -110,7 +114,7 @@ def _in_same_experiment(state: SweepState, assignment: Assignment, ids: Iterable
     return sorted(found, key=state.positions.__getitem__)
 
 
-def _code_of(state: SweepState, id: str) -> str | None:
+def _code_fingerprint_of(state: SweepState, id: str) -> str | None:
     """Returns the fingerprint of the code that a run's last attempt used, or None if it has had none."""
     attempts = state.history.runs[id].attempts
     return attempts[-1].fingerprint if attempts else None

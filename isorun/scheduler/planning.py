@@ -56,11 +56,11 @@ def take_proposal(state: SweepState, proposal: RunsProposed) -> Actions:
         agenda = _new_agenda(state, proposal.sweep, selection)
     if not proposal.calls or any(call.retry_failed for call in proposal.calls):
         state.breakers.clear()  # release held-back runs, since the edit might have fixed their error
-    before = set(_waiting(state))
+    before = set(_runs_not_on_a_node(state))
     yield from _switch_to_agenda(state, agenda, keeps_held_back=bool(state.breakers))
     yield from rereading.ask_for_all(state)
     if is_edit:
-        after = set(_waiting(state))
+        after = set(_runs_not_on_a_node(state))
         yield EditApplied(added=len(after - before), dropped=len(before - after))
 
 
@@ -125,7 +125,7 @@ def _new_agenda(state: SweepState, sweep: Sweep, selection: Selection) -> Agenda
     return Agenda(sweep, state.history, selection, state.agenda.standings.running)
 
 
-def _waiting(state: SweepState) -> dict[str, RunState]:
+def _runs_not_on_a_node(state: SweepState) -> dict[str, RunState]:
     """Returns the states of the runs that have not reached a node, by id."""
     return state.runs.of_type(Queued, BackingOff, AwaitingBatchSize, HeldBack, AwaitingParents, Starting)
 
@@ -141,7 +141,7 @@ def _switch_to_agenda(state: SweepState, agenda: Agenda, *, keeps_held_back: boo
     state.has_agenda = True
     yield from state.history.entries_to_list(listed, state.objective)
     yield from _record_and_queue_agenda_news(state, news)
-    before = _waiting(state)
+    before = _runs_not_on_a_node(state)
     for id in reversed(before):  # removing from the end of a queue is cheapest
         state.runs.move(id, None)
     state.selected = list(filter(agenda.is_picked, listed))

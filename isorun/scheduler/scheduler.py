@@ -49,7 +49,7 @@ class Scheduler:
             if isinstance(action, Entry):
                 # Apply the entry to the history at once, so that the code which yielded it sees its effect.
                 self.state.history.apply(action)
-                self.state.agenda.take(action)
+                self.state.agenda.note_entry(action)
             actions.append(action)
         return actions
 

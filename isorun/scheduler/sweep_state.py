@@ -103,7 +103,10 @@ class SweepState:
     def requeue(
         self, id: str, search: BatchProbing | None = None, waits_for_empty_gpu_until: float = -math.inf
     ) -> None:
-        """Queues a run for its next attempt, unless it has ended, has left the file or must wait."""
+        """Queues a run for its next attempt.
+
+        It is marked as done instead if it has ended, dropped if it has left the sweep file, or held for its parent.
+        """
         if (history := self.history.runs[id]).has_ended:
             self.runs.move(id, Done(history.status))
         elif not (run := self.proposed(id)):

@@ -29,7 +29,8 @@ def location_of_folders(state: SweepState, run: Run) -> FolderLocation | None:
         return None
     nodes = {node.id for node in state.nodes.usable if node.ready.has_own_disk}
     sent = state.nodes.transfers.get(run.id)
-    # A transfer must end before another begins, even if its node is leaving, since both might write to one machine.
+    # Let a run's transfer finish before another begins, even if its node takes no more runs. The next node could be on
+    # the same machine, and both transfers would then write to the same folders.
     if sent and (sent.node in nodes or not sent.has_arrived):
         return sent
     return _NOT_SENT if nodes else None

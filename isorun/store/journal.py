@@ -108,7 +108,7 @@ class Journal:
                 if os.fstat(self._fd).st_size > self._size:
                     os.ftruncate(self._fd, self._size)
             except OSError as error:
-                raise self._unwritable(error) from None
+                raise self._unwritable_error(error) from None
             self.close = undo.pop_all().close
 
     def add(self, entry: Entry) -> None:
@@ -133,7 +133,7 @@ class Journal:
                 self._write()
             self._reopen_if_replaced()
         except OSError as error:
-            raise self._unwritable(error) from None
+            raise self._unwritable_error(error) from None
         if self.lock.lost:
             raise LockLost("the output folder or its lock was removed, or another isorun has taken it over; stopping")
 
@@ -206,7 +206,7 @@ class Journal:
     def _open(self) -> int:
         return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
 
-    def _unwritable(self, error: OSError) -> FatalError:
+    def _unwritable_error(self, error: OSError) -> FatalError:
         """Returns the error with which the sweep ends when the journal cannot be written."""
         return FatalError(f"{self._path} cannot be written: {describe_os_error(error)}")
 

@@ -99,7 +99,7 @@ class Lock:
                 raise
         except OSError as error:
             raise FatalError(f"the output folder {folder} cannot be written: {describe_os_error(error)}") from None
-        self._heartbeat = threading.Thread(target=self._beat, name="isorun-heartbeat", daemon=True)
+        self._heartbeat = threading.Thread(target=self._keep_renewing, name="isorun-heartbeat", daemon=True)
         self._heartbeat.start()
 
     def release(self) -> None:
@@ -149,7 +149,7 @@ class Lock:
             # If another process has locked the new file, the next heartbeat shows who holds it.
             os.dup2(fd, self._fd, inheritable=False)
 
-    def _beat(self) -> None:
+    def _keep_renewing(self) -> None:
         """Renews the lock at intervals, so that other hosts can see that its holder is alive."""
         while not self._released.wait(HEARTBEAT_SECONDS) and self.check():
             pass

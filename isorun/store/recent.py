@@ -36,7 +36,7 @@ def noted(file: Path | None, output: Path, *, stays: bool) -> Iterator[None]:
     with contextlib.suppress(OSError, ValueError):  # a home that is read-only must not keep a sweep from running
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(msgspec.json.encode(RecentSweep(str(file) if file else None, str(output))))
-        for old in (other for other, sweep in _saved_notes() if not _is_recent(sweep)):
+        for old in (other for other, sweep in _recorded_sweeps() if not _is_recent(sweep)):
             old.unlink()
     try:
         yield
@@ -47,7 +47,7 @@ def noted(file: Path | None, output: Path, *, stays: bool) -> Iterator[None]:
 
 
 def recent_sweeps() -> list[RecentSweep]:
-    return sorted((sweep for _, sweep in _saved_notes() if _is_recent(sweep)), key=lambda sweep: sweep.output)
+    return sorted((sweep for _, sweep in _recorded_sweeps() if _is_recent(sweep)), key=lambda sweep: sweep.output)
 
 
 def _folder() -> Path:
@@ -59,7 +59,7 @@ def _folder() -> Path:
     return Path(state, "isorun", socket.gethostname())
 
 
-def _saved_notes() -> Iterator[tuple[Path, RecentSweep]]:
+def _recorded_sweeps() -> Iterator[tuple[Path, RecentSweep]]:
     """Yields each file that records a started sweep, with that sweep."""
     for path in _folder().glob("*.json"):
         with contextlib.suppress(OSError, msgspec.DecodeError):

@@ -107,7 +107,7 @@ class Results:
             *_latest_of_each_kind(ends, run.discarded),
             *doubts.about_curve(run, outcome, self.objective),
             *self._code.warnings(run, planned.experiment if planned else None),
-            *filter(None, [self._doubt_about_parent(run)]),
+            *filter(None, [self._warning_about_parent(run)]),
         ]
         stop = run.attempts[-1].stopped_by if run.status in ENDED_WELL else None
         return Record(
@@ -139,7 +139,10 @@ class Results:
             yield {"attempt": attempt, "time": point.pop(TIME), "metrics": point}
 
     def metrics_of(self, id: str, curves: Iterable[str]) -> RunMetrics:
-        """Returns a run's metrics from its files, keeping every value of the metrics named in `curves`."""
+        """Reads a run's metrics from its files.
+
+        Those named in `curves` keep every value, and the others only their last, lowest and highest.
+        """
         return self._reader.files(self.by_id[id]).metrics(set(curves))
 
     def shown_metrics(self, record: Record) -> dict[str, Any]:
@@ -185,7 +188,7 @@ class Results:
         """Returns the params that tell this run's parent apart from other parents."""
         return self.by_id[id].plan.parent_params
 
-    def selected_with(self, id: str) -> float | None:
+    def objective_when_chosen(self, id: str) -> float | None:
         """Returns the mean objective for which a stage's `top` chose this run's setting.
 
         Returns None unless this run trains that same setting again.
@@ -251,7 +254,7 @@ class Results:
             self._reader.bring_up_to_date(run, planned.experiment.patterns if planned else {})
         return self.ranking.outcome(run)
 
-    def _doubt_about_parent(self, run: RunHistory) -> AttemptWarning | None:
+    def _warning_about_parent(self, run: RunHistory) -> AttemptWarning | None:
         """Returns a warning if this run's parent is no longer among the best, or its files have been deleted."""
         id = run.plan.id
         if id in self.sweep_history.superseded and id not in self._in_file:

@@ -137,7 +137,7 @@ class Agenda:
         known = self._history.runs.get(run.id)
         return bool(known and is_outdated(self._history, known, run.experiment.patterns, self.sweep.objective))
 
-    def take(self, entry: Entry) -> None:
+    def note_entry(self, entry: Entry) -> None:
         """Notes a journal entry that the history already has. `advance` then makes any runs that follow from it."""
         match entry:
             case entries.AttemptStarted() | entries.AttemptConcluded() | entries.RunRequeued() | entries.RunCancelled():

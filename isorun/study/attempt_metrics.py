@@ -66,7 +66,7 @@ class AttemptMetrics:
         self.notes: list[str] = []
         self._curves = curves
         self._params = params
-        # Keyed by way of logging, such as W&B, and by the rank of the distributed process.
+        # The key is the logging method, such as W&B, and the rank of the distributed process.
         self._streams: dict[tuple[str, int | None], _Stream] = {}
         self._series: dict[Origin, Series] = {}
         self._rows = 0

@@ -10,7 +10,7 @@ from isorun.model.plan import Stage
 from isorun.study.ranking import RankedSetting
 
 
-class Choice(NamedTuple):
+class FinalRanking(NamedTuple):
     """The ranking of an experiment that has ended, for the stages that follow its best settings."""
 
     name: str

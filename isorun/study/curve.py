@@ -31,7 +31,7 @@ class Curve:
         self.pieces: list[Piece] = []
         # Final results, such as a returned value. They can rank the run, but are not steps of the curve.
         self.finals: list[Piece] = []
-        self.first_attempt = 0  # the last attempt that began the training anew
+        self.first_attempt = 0  # the index of the attempt where the curve starts: the latest that trained from scratch
         self.may_repeat = False
         self._attempts = attempts
         self._files = files

@@ -84,11 +84,11 @@ def _restarted(run: RunHistory, outcome: Outcome, objective: Objective | None) -
     held = run.attempts[first].start.checkpoint
     if not held and not any(objective and objective.metric in attempt.metrics.last for attempt in lost):
         return None
-    fix = _cure_for_restart(held, run.attempts[first - 1].start.checkpoint)
+    fix = _advice_after_restart(held, run.attempts[first - 1].start.checkpoint)
     return AttemptWarning("restarted", f"a later attempt started over, so the earlier values do not count; {fix}")
 
 
-def _cure_for_restart(checkpoint: Checkpoint | None, before: Checkpoint | None) -> str:
+def _advice_after_restart(checkpoint: Checkpoint | None, before: Checkpoint | None) -> str:
     """Returns advice on how to make a run resume instead of starting over.
 
     `checkpoint` is the newest checkpoint at the start of the attempt that started over, and `before` is the same for

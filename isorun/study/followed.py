@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from isorun.model.plan import Run, Stage
-from isorun.study.choice import Choice
+from isorun.study.choice import FinalRanking
 from isorun.study.search_progress import SearchProgress
 
 
@@ -28,7 +28,7 @@ class Followed:
         self.held: list[Run | SearchProgress] = []
         self.has_earlier_choice = False
         self.is_complete = False
-        self.choice: Choice | None = None
+        self.choice: FinalRanking | None = None
 
 
 def followed_names(all_stages: Sequence[Stage]) -> dict[str, Followed]:

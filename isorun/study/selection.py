@@ -43,7 +43,7 @@ class Selection:
 
     def picks_run(self, run: Labelled, search_label: str | None) -> bool:
         """Returns whether any glob matches the run's name, id or label, or its search's label."""
-        if not self.globs or self.picks_name(run.name) or any(_starts_id(glob, run.id) for glob in self.globs):
+        if not self.globs or self.picks_name(run.name) or any(_is_start_of_id(glob, run.id) for glob in self.globs):
             return True
         labels = [run.label, _SEED.sub("", run.label)]
         if run.version is not None:  # tables show the version after the name, so a glob may have it too
@@ -71,6 +71,6 @@ class Selection:
         return None
 
 
-def _starts_id(glob: str, id: str) -> bool:
+def _is_start_of_id(glob: str, id: str) -> bool:
     """Returns whether an `--only` selector is the start of this run id."""
     return len(glob) >= _SHORTEST_ID and id.startswith(glob.removesuffix("*"))

@@ -17,7 +17,7 @@ from isorun.model.notices import Notice, ParentCleaned
 from isorun.model.params import Params
 from isorun.model.plan import Experiment, Run, Search, Stage, Sweep
 from isorun.study import stages
-from isorun.study.choice import Choice, parents_in
+from isorun.study.choice import FinalRanking, parents_in
 from isorun.study.followed import Followed, followed_names
 from isorun.study.outcome import at_best_point
 from isorun.study.races import Races
@@ -89,7 +89,7 @@ class StageProgress:
         after = experiment.after
         return bool(after and after.top and not self._followed[after.name].is_complete)
 
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[FinalRanking]:
         """Returns the final ranking of each experiment that a stage with `top` follows."""
         return [followed.choice for followed in self._followed.values() if followed.choice]
 
@@ -186,7 +186,7 @@ class StageProgress:
         if with_top := [stage for stage in followed.stages if stage.after.top]:
             runs = (self._history.runs[run.id] for run in self._sorted(followed.runs))
             rows = [row for row in self._agenda.standings.ranking.of_settings(runs) if row.rank]
-            followed.choice = Choice(
+            followed.choice = FinalRanking(
                 followed.name, rows, with_top, self._agenda.sweep.objective.sign if self._agenda.sweep.objective else 1
             )
             changes = followed.choice.changes(self._history, self._superseded)

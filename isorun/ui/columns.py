@@ -151,7 +151,11 @@ def _usual_keys(records: Sequence[Record], results: Results, *, is_grouped: bool
         *(f"params.{name}" for name in params if name != "seed" or not is_grouped),
         *(["count"] if is_grouped and any(map(results.has_seed, records)) else []),
         *(["objective"] if any(record.objective is not None for record in records) else []),
-        *(["selected_with"] if any(results.selected_with(record.id) is not None for record in records) else []),
+        *(
+            ["objective_when_chosen"]
+            if any(results.objective_when_chosen(record.id) is not None for record in records)
+            else []
+        ),
         *(f"metrics.{name}" for name in metrics),
     ]
 
@@ -176,7 +180,9 @@ def known_columns(records: Sequence[Record], results: Results) -> dict[str, Colu
             "warnings", "warnings", lambda record: ", ".join(dict.fromkeys(warning.kind for warning in record.warnings))
         ),
         Column("objective", f"{objective.at} {objective.metric}" if objective else "", field("objective"), True, short),
-        Column("selected_with", "when chosen", lambda record: results.selected_with(record.id), show=short),
+        Column(
+            "objective_when_chosen", "when chosen", lambda record: results.objective_when_chosen(record.id), show=short
+        ),
         Column("seconds", "time", field("seconds"), True, show_duration),
         Column("peak_gpu_bytes", "GPU peak", field("peak_gpu_bytes"), True, show_size),
         Column("peak_host_bytes", "RAM peak", field("peak_host_bytes"), True, show_size),

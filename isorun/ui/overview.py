@@ -40,7 +40,7 @@ def overview(rows: list[SeedGroup], results: Results, also: str = "", *, is_grou
             columns.append(known["status"])
     else:
         columns = [rank, known["id"]._replace(value=lambda record: record.id[:8]), name, known["status"]]
-    keys = ["objective", "selected_with", *(f"metrics.{name}" for name in metrics[:MAX_METRICS]), "seconds"]
+    keys = ["objective", "objective_when_chosen", *(f"metrics.{name}" for name in metrics[:MAX_METRICS]), "seconds"]
     keys += ["warnings"] if is_grouped else ["peak_gpu_bytes", "peak_host_bytes", "warnings"]
     table = Table([*columns, *(known[key] for key in keys)], rows, is_grouped, shows_pruned=True)
     filled = (column for column in table.columns if any(table.value(column, row) not in (None, "") for row in rows))

@@ -32,7 +32,7 @@ _MAX_REPEATS_TRIED = 20  # how many earlier calls with the same options have the
 class Submission(NamedTuple):
     """An `isorun run` that has been checked, with what to save for it."""
 
-    sweep: Sweep  # the whole file, with the call's experiment
+    sweep: Sweep  # the loaded sweep file, including this call's new experiment
     call: Call
     text: SweepText  # the edited file, not saved yet
     code: CodeAtCall | None  # the snapshot to save, or None if an earlier call's snapshot is reused

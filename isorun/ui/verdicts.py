@@ -99,7 +99,7 @@ def conclusions(stages: Sequence[Sequence[Record]], results: Results) -> Iterato
         results.sweep_history.runs[record.parent].plan.name
         for records in stages
         for record in records
-        if record.parent and results.selected_with(record.id) is not None
+        if record.parent and results.objective_when_chosen(record.id) is not None
     }
     for records in (records for records in stages if records[0].name not in confirmed):
         is_searched = any(results.search_label(record.id) for record in records)

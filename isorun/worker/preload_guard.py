@@ -80,7 +80,7 @@ class _Guard:
             if not is_reached and step.brought.isdisjoint(names):
                 continue
             if os.getpid() == self._pid and (why := self._what_has_changed(preload.package_of(names[0]))):
-                self._give_up(step.module, why)
+                self._restart_cold(step.module, why)
             if is_reached:  # the run has now imported this module, so stop checking it and those preloaded before it
                 del self._waiting[: at + 1]
             break
@@ -95,7 +95,7 @@ class _Guard:
         own_copy = PathFinder.find_spec(package, added_in_front)
         return "changed sys.path" if own_copy and own_copy.origin else None
 
-    def _give_up(self, module: str, why: str) -> None:
+    def _restart_cold(self, module: str, why: str) -> None:
         """Ends this worker, and tells the node to start the run again in a fresh Python."""
         text = (
             f"isorun: the run {why} before it imported {preload.package_of(module)}, so it starts again in a new Python"

@@ -99,9 +99,9 @@ class _TrainerStopper:
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._accelerator.num_processes == 1:  # with several ranks, checking at every step would slow the training
-            self._check(args, state, control)
+            self._stop_if_asked(args, state, control)
 
-    def _check(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def _stop_if_asked(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Tells the Trainer to stop, on all ranks together, if the node has asked for that."""
         with contextlib.suppress(Exception):
             is_asked = _is_asked_to_stop()
@@ -114,7 +114,7 @@ class _TrainerStopper:
                 control.should_training_stop = True
                 _confirm_stop()
 
-    on_epoch_end = on_evaluate = _check
+    on_epoch_end = on_evaluate = _stop_if_asked
 
 
 def _with_true_loss(logs: dict[str, Any], trainer: Any) -> dict[str, Any]:

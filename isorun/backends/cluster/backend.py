@@ -43,7 +43,7 @@ class ClusterBackend(Backend):
         self._polled_at = self._next_check = 0.0
 
     @abc.abstractmethod
-    def _adjust_nodes(self, state: SweepState) -> None:
+    def _request_or_release_nodes(self, state: SweepState) -> None:
         """Starts more nodes, or releases spare ones, to suit the runs that are left."""
 
     @abc.abstractmethod
@@ -69,9 +69,9 @@ class ClusterBackend(Backend):
             if remote.is_over:
                 self._remove(remote)
         self._budget.record_work(state.in_progress, state.runs.done.total() + state.ooms_that_killed_nodes)
-        self._adjust_nodes(state)
+        self._request_or_release_nodes(state)
         if state.runs.queue and not self._is_closing and not self._remotes and not self._can_ask_again:
-            raise self._no_node_left()
+            raise self._no_node_left_error()
 
     def wait_reasons(self) -> list[WaitReason]:
         titles = (remote.title for remote in self._remotes.values() if remote.may_have_live_runs)
@@ -95,14 +95,14 @@ class ClusterBackend(Backend):
         Yields a `NodeReady`, with the GPUs and cores, for each that works, and then an error text for each that does
         not.
         """
-        self._launch_everywhere()
+        self._launch_on_every_machine()
         while any(remote.is_coming for remote in self._remotes.values()) or self._events:
             yield from (event.ready for event in self.poll(_CHECK_SECONDS) if isinstance(event, NodeJoined))
             for remote in self._remotes.values():
                 remote.check(self._polled_at, has_runs=False)
         yield from self._problems
 
-    def _launch_everywhere(self) -> None:
+    def _launch_on_every_machine(self) -> None:
         """Starts a node on each machine that does not have one yet."""
         raise NotImplementedError
 
@@ -141,7 +141,7 @@ class ClusterBackend(Backend):
         if not problem or self._is_closing:
             return
         self._problems.append(problem.text)
-        was_last = not self._held
+        was_last = not self._nodes_in_use
         self._budget.record_problem(problem, remote.name, time.monotonic(), was_last=was_last)
         if problem.kind in ("lost", "unsuited"):
             self.emit(Message(f"{'leaving':<11} {problem.text}", "warning"))
@@ -152,7 +152,7 @@ class ClusterBackend(Backend):
             self._say_once(f"{problem.text}. {sequel}", "alert")
 
     @property
-    def _held(self) -> list[RemoteNode]:
+    def _nodes_in_use(self) -> list[RemoteNode]:
         """Returns the nodes that are in use or have been asked for, without those that are leaving."""
         return [remote for remote in self._remotes.values() if not remote.is_dismissed]
 
@@ -205,7 +205,7 @@ class ClusterBackend(Backend):
         if remote.link.errors.closed:
             self._selector.unregister(remote.link.errors.fd)
 
-    def _no_node_left(self) -> FatalError:
+    def _no_node_left_error(self) -> FatalError:
         """Returns the error with which the sweep ends when it can get no node, with the latest reasons."""
         lines = list(dict.fromkeys(self._problems))[-_SHOWN_PROBLEMS:]
         budget = self._budget

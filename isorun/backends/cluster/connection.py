@@ -44,7 +44,7 @@ class RemoteConnection(NodeConnection):
         """Returns why the connection ended, taken from the last lines on its stderr."""
         if ours := [line.removeprefix("isorun: ") for line in self.last_lines if line.startswith("isorun: ")]:
             return ours[-1]
-        return "; ".join(self._telling_lines()[-2:]) or "no reason given"
+        return "; ".join(self._informative_stderr_lines()[-2:]) or "no reason given"
 
     def read_errors(self) -> list[str]:
         """Returns the new lines that the connection's process and its children have written to stderr."""
@@ -68,6 +68,6 @@ class RemoteConnection(NodeConnection):
         self.stop_listening()
         self._stderr.close()
 
-    def _telling_lines(self) -> list[str]:
+    def _informative_stderr_lines(self) -> list[str]:
         """Returns the last lines of stderr that could explain why the process ended."""
         return list(self.last_lines)

@@ -56,7 +56,7 @@ class ElasticBackend(ClusterBackend):
         """
         return self._allowed_nodes() - (0 if self._has_had_a_node else len(self._budget.unfit))
 
-    def _adjust_nodes(self, state: SweepState) -> None:
+    def _request_or_release_nodes(self, state: SweepState) -> None:
         """Releases spare nodes, and requests as many as the waiting runs need.
 
         If the sweep is shutting down, this only releases the nodes that have no runs.
@@ -67,9 +67,9 @@ class ElasticBackend(ClusterBackend):
                     remote.dismiss()
             return
         needed = nodes_needed(state.workload(), self._shape)
-        self._give_back(len(self._held) - needed, state)
+        self._give_back(len(self._nodes_in_use) - needed, state)
         self._replace_idle_nodes(state)
-        while state.has_runs_to_start and len(self._held) < needed and self._may_submit():
+        while state.has_runs_to_start and len(self._nodes_in_use) < needed and self._may_submit():
             self._ask_for_node(self._budget.excluded(time.monotonic()))
 
     def _may_submit(self) -> bool:
@@ -86,9 +86,11 @@ class ElasticBackend(ClusterBackend):
 
         The newest requests go first, since they are furthest back in the cluster's queue.
         """
-        pending = [remote for remote in reversed(self._held) if remote.is_coming]
+        pending = [remote for remote in reversed(self._nodes_in_use) if remote.is_coming]
         idle = [
-            remote for remote in self._held if remote.has_joined and not state.has_use_for(state.nodes.by_id[remote.id])
+            remote
+            for remote in self._nodes_in_use
+            if remote.has_joined and not state.has_use_for(state.nodes.by_id[remote.id])
         ]
         for remote in [*pending, *idle][: max(0, count)]:
             remote.dismiss()
@@ -102,7 +104,7 @@ class ElasticBackend(ClusterBackend):
         queue = state.runs.queue
         # A node that stays idle while runs wait is replaced, but not while any node is receiving folders.
         is_blocked = bool(queue) and not any(map(state.nodes.is_receiving, state.nodes.usable))
-        idle = [remote for remote in self._held if remote.has_joined and not remote.has_runs and is_blocked]
+        idle = [remote for remote in self._nodes_in_use if remote.has_joined and not remote.has_runs and is_blocked]
         self._blocked_since = {remote: self._blocked_since.get(remote, now) for remote in idle}
         for remote in idle:
             node = state.nodes.by_id[remote.id]

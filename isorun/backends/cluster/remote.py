@@ -114,11 +114,13 @@ class RemoteNode:
         if self.link.is_queued and not self._granted:
             self._last_heard = now
         if self.link.inbox.garbled:
-            self._give_up(NodeProblem("unfit", f"something on {self.title} prints into the midst of isorun's messages"))
+            self._treat_as_lost(
+                NodeProblem("unfit", f"something on {self.title} prints into the midst of isorun's messages")
+            )
         if self.link.has_exited:
-            self._give_up(self._cause_of_exit())
+            self._treat_as_lost(self._cause_of_exit())
         if polled_at > self._last_heard + self._silence_timeout:
-            self._give_up(
+            self._treat_as_lost(
                 NodeProblem("lost", f"{self.title} has been silent for {show_duration(self._silence_timeout)}")
             )
         if self.link.task_has_ended:
@@ -145,12 +147,12 @@ class RemoteNode:
             reason = problem.text if problem else f"{self.title} was given back"
             self._owner.emit(NodeLeaving(self.id, reason, was_killed=self.link.was_killed))
         else:
-            self._fence()
+            self._cut_off()
         self._owner.on_dismissed(self, problem)
 
-    def _give_up(self, problem: NodeProblem) -> None:
+    def _treat_as_lost(self, problem: NodeProblem) -> None:
         """Treats the node as lost: it gets no more runs, and its messages are ignored from now on."""
-        self._fence()
+        self._cut_off()
         self.dismiss(problem)
 
     @property
@@ -160,7 +162,7 @@ class RemoteNode:
             return self._timeout
         return max(self._timeout, _MIN_START_SECONDS if self.name else _LAUNCH_SECONDS)
 
-    def _fence(self) -> None:
+    def _cut_off(self) -> None:
         """Cuts the node off, and sets `_dead_by`, the time by which its runs are surely dead.
 
         The node's messages are ignored from now on. Its heartbeats thus go unanswered, so it kills its own runs after

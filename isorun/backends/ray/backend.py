@@ -113,7 +113,7 @@ class RayBackend(ElasticBackend):
 
     def wait_reasons(self) -> list[WaitReason]:
         since = time.monotonic() - _USUAL_GRANT_SECONDS
-        if not any(not remote.is_granted and self._asked_at[remote.id] < since for remote in self._held):
+        if not any(not remote.is_granted and self._asked_at[remote.id] < since for remote in self._nodes_in_use):
             return super().wait_reasons()
         text = f"Ray has no machine with {show_count(self._gpus, 'free GPU')}" if self._gpus else "Ray has no free CPU"
         if self._gpus > max((machine.gpus for machine in self._machines or ()), default=0):
@@ -160,14 +160,16 @@ class RayBackend(ElasticBackend):
     def _max_nodes_to_hold(self) -> int:
         return self._allowed_nodes()
 
-    def _adjust_nodes(self, state: SweepState) -> None:
+    def _request_or_release_nodes(self, state: SweepState) -> None:
         # If the sweep has asked for more nodes than are now allowed, withdraw the extra requests that are still
         # waiting. Otherwise the autoscaler would add machines for them.
         since = time.monotonic() - _USUAL_GRANT_SECONDS
-        waiting = [remote for remote in self._held if not remote.is_granted and self._asked_at[remote.id] < since]
-        for remote in waiting[: max(0, len(self._held) - self._max_nodes_to_hold())]:
+        waiting = [
+            remote for remote in self._nodes_in_use if not remote.is_granted and self._asked_at[remote.id] < since
+        ]
+        for remote in waiting[: max(0, len(self._nodes_in_use) - self._max_nodes_to_hold())]:
             remote.dismiss()
-        super()._adjust_nodes(state)
+        super()._request_or_release_nodes(state)
 
     def _ask_for_node(self, excluded: set[str]) -> None:
         options: dict[str, Any] = {"num_gpus": self._gpus, "num_cpus": 0 if self._gpus else 1}
@@ -175,7 +177,7 @@ class RayBackend(ElasticBackend):
             options["label_selector"] = {_NODE_ID: f"!in({','.join(ids)})"}
         self._launch_actor(options, self._gpus).link.is_queued = True
 
-    def _launch_everywhere(self) -> None:
+    def _launch_on_every_machine(self) -> None:
         """Waits for the cluster to answer, and starts a node on each of its machines, for `isorun doctor`."""
         while not self.is_ready():
             self.poll(1)

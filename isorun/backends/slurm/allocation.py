@@ -25,11 +25,11 @@ class AllocationBackend(SlurmBackend):
 
         Raises FatalError if none can be started.
         """
-        if not any(remote.has_joined for remote in self._held):
+        if not any(remote.has_joined for remote in self._nodes_in_use):
             self._start_missing()
         if not self._remotes and not self._can_ask_again:
-            raise self._no_node_left()
-        return bool(self._held) and all(remote.has_joined for remote in self._held)
+            raise self._no_node_left_error()
+        return bool(self._nodes_in_use) and all(remote.has_joined for remote in self._nodes_in_use)
 
     def on_node_signalled(self, number: int) -> None:
         """Passes on a node's SIGUSR1, by which Slurm announces that the job's time is nearly up."""
@@ -41,7 +41,7 @@ class AllocationBackend(SlurmBackend):
     def _max_nodes_to_hold(self) -> int:
         return len(self._gpus.keys() - self._budget.unfit)
 
-    def _adjust_nodes(self, state: SweepState) -> None:
+    def _request_or_release_nodes(self, state: SweepState) -> None:
         """Starts a node on each of the job's machines that lacks one, as long as there are runs to start.
 
         Raises FatalError if no node can take the waiting runs and no more nodes can be started.
@@ -49,9 +49,9 @@ class AllocationBackend(SlurmBackend):
         if self._is_closing or not state.has_runs_to_start:
             return
         self._start_missing()
-        joined = sum(remote.has_joined for remote in self._held)
+        joined = sum(remote.has_joined for remote in self._nodes_in_use)
         if state.is_stranded and (joined == self._max_nodes_to_hold() or not self._can_ask_again):
-            raise self._no_node_left() if self._problems else FatalError(state.nodes.why_stranded())
+            raise self._no_node_left_error() if self._problems else FatalError(state.nodes.why_stranded())
 
     def _start_missing(self) -> None:
         """Starts a node on each of the job's machines that has none, unless that machine is unfit."""

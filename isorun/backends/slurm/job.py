@@ -88,7 +88,10 @@ def gpus_in(details: str, job: str) -> list[tuple[str, int]]:
     """
     own = "".join(part for part in re.split(r"(?m)^(?=JobId=)", details) if part.startswith(f"JobId={job} "))
     lines = re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=(.*)$", own)
-    return [(nodes, sum(map(_count, re.findall(r"[=,]gpu(?::[^(,]*)?\(IDX:([-,\d]+)", rest)))) for nodes, rest in lines]
+    return [
+        (nodes, sum(map(_count_indices, re.findall(r"[=,]gpu(?::[^(,]*)?\(IDX:([-,\d]+)", rest))))
+        for nodes, rest in lines
+    ]
 
 
 def seconds_left() -> float:
@@ -111,7 +114,7 @@ def _node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-def _count(indices: str) -> int:
+def _count_indices(indices: str) -> int:
     """Returns how many numbers a Slurm list such as `0-2,5` holds."""
     spans = [span.split("-") for span in indices.split(",")]
     return sum(int(span[-1]) - int(span[0]) + 1 for span in spans)

@@ -63,7 +63,7 @@ class SrunConnection(RemoteConnection):
         lines = [line for line in self.last_lines if _KILLED.search(line)]
         return bool(lines) and (not self.end_reason or any("Killed" not in line for line in lines))
 
-    def _telling_lines(self) -> list[str]:
+    def _informative_stderr_lines(self) -> list[str]:
         """Returns srun's last lines on stderr, without its routine notes and its prefixes."""
         telling = (line for line in self.last_lines if not _ROUTINE.match(line))
         return [re.sub(r"^srun: (error: )?(\S+: task 0: )?", "", line) for line in telling]

@@ -37,7 +37,7 @@ class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
         return True
 
     def wait_reasons(self) -> list[WaitReason]:
-        coming = (self._squeue.jobs.get(remote.job) for remote in self._held if not remote.name)
+        coming = (self._squeue.jobs.get(remote.job) for remote in self._nodes_in_use if not remote.name)
         if not (reasons := [job.reason if job.state == "PENDING" else "being started" for job in coming if job]):
             return super().wait_reasons()
         why = ", ".join(sorted(set(reasons)))
@@ -65,14 +65,14 @@ class SubmittedJobsBackend(ElasticBackend, SlurmBackend):
         self._srun(srun_options.for_job(self._wanted, self._gpus, excluded))
         self._squeue.ask_soon()
 
-    def _adjust_nodes(self, state: SweepState) -> None:
+    def _request_or_release_nodes(self, state: SweepState) -> None:
         """Checks with squeue on the jobs of pending and cut-off nodes, and then submits or releases jobs."""
         for remote in self._remotes.values():
             if remote.is_coming or remote.may_have_live_runs:
                 self._squeue.ask_if_due()
             if remote.may_have_live_runs and (job := self._squeue.jobs.get(remote.job)) and job.is_cleaned_up:
                 remote.confirm_dead()
-        super()._adjust_nodes(state)
+        super()._request_or_release_nodes(state)
 
 
 def gpus_per_node(wanted: SlurmConfig, experiments: Sequence[Experiment]) -> int:

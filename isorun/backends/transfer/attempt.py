@@ -90,7 +90,7 @@ class RemoteAttempt:
             with self._link.sender.folders_held(self.order) if self._link.sender else contextlib.nullcontext():
                 self._start()
                 ended = self._follow_until_fetched() if self._link.sender else self._is_over.wait() and self._ended
-            self._tidy_node(ended or None)
+            self._delete_files_on_node(ended or None)
             return ended or None
         except _Withdrawn:
             return AttemptEnded.never_started(id)
@@ -106,7 +106,7 @@ class RemoteAttempt:
             if self._is_over.is_set() or not self._has_started:
                 self.sign_of_life.unlink(missing_ok=True)
 
-    def _check(self) -> None:
+    def _raise_if_withdrawn(self) -> None:
         """Raises `_Withdrawn` if the attempt is no longer wanted, which ends the copying of its files."""
         if self._is_withdrawn or self._link.has_exited.is_set():
             raise _Withdrawn
@@ -118,22 +118,22 @@ class RemoteAttempt:
         launch = structs.replace(order.launch, env=link.paths.variables_there(order.launch.env))
         if link.sender:
             self._fetcher.create_files()
-            link.sender.send_code(order, self._check)
-            link.sender.send_output(order, self._check)
-        theirs = with_texts_changed(structs.replace(order, launch=launch), self._translator())
+            link.sender.send_code(order, self._raise_if_withdrawn)
+            link.sender.send_output(order, self._raise_if_withdrawn)
+        theirs = with_texts_changed(structs.replace(order, launch=launch), self._path_translator())
         if link.sender and order.displaces:
             link.channel.call("displace", theirs.watch, order.displaces)
         if link.sender:
             for folder, attempt in link.sender.writers_before(order).items():
                 link.channel.call("put_back", theirs.watch, link.paths.there(folder), attempt)
         with self._starting:
-            self._check()
+            self._raise_if_withdrawn()
             self.sign_of_life.parent.mkdir(exist_ok=True)
             self.sign_of_life.touch()
             self._has_started = True
             link.pass_on(theirs)
 
-    def _translator(self) -> Callable[[str], str]:
+    def _path_translator(self) -> Callable[[str], str]:
         """Returns a function that replaces this machine's paths in a string with the node's.
 
         The function leaves a project path unchanged if it was not copied to the node, such as a venv, but exists there
@@ -229,7 +229,7 @@ class RemoteAttempt:
             limit = show_size(project_writes.MAX_DATA)
             link.emit(NodeWarning(f"{name} stays on the node, as a run's new files that look like data exceed {limit}"))
 
-    def _tidy_node(self, ended: AttemptEnded | None) -> None:
+    def _delete_files_on_node(self, ended: AttemptEnded | None) -> None:
         """Deletes the attempt's logs on the node, and old run folders if the disk there is nearly full.
 
         The attempt's own folder goes too if it was a probe, or has succeeded in a sweep without stages.

@@ -104,7 +104,7 @@ class _Node:
             "now": time.time_ns,
             "lock": self._lock,
             "unlock": self._unlock,
-            "tidy": self._tidy,
+            "tidy": self._delete_unneeded_folders,
             "displace": _displace,
             "keep": self._keep_project_writes,
             "put_back": _put_back,
@@ -222,7 +222,7 @@ class _Node:
         with _lock(f"{self._folder}/locks/code", fcntl.LOCK_SH):
             return project_writes.keep(self._folder, msgspec.convert(watch, FileSettings), was_alone)
 
-    def _tidy(self, unwanted: list[str]) -> None:
+    def _delete_unneeded_folders(self, unwanted: list[str]) -> None:
         """Deletes the run folders named in `unwanted`, then the oldest others while the disk is low on space.
 
         A folder that an attempt has locked is never deleted.
@@ -231,13 +231,13 @@ class _Node:
         for name in unwanted:
             _remove_if_unused(str(output / name), f"{self._folder}/locks/{name}")
         locks = (lock for lock in Path(f"{self._folder}/locks").iterdir() if (output / lock.name).is_dir())
-        if _is_filling(output):
+        if _is_low_on_space(output):
             for lock in sorted(locks, key=lambda lock: lock.stat().st_mtime):
-                if _is_filling(output):
+                if _is_low_on_space(output):
                     _remove_if_unused(str(output / lock.name), str(lock))
 
 
-def _is_filling(folder: Path) -> bool:
+def _is_low_on_space(folder: Path) -> bool:
     """Returns whether the folder's disk is low on space."""
     usage = shutil.disk_usage(folder)
     return usage.free < _MIN_FREE * usage.total

@@ -36,7 +36,7 @@ def list_project(root: Path, setup: Setup) -> Listing:
         if (name := os.path.relpath(path, root)) not in listing:
             listing[name], size = info, size + info.size
         if size > MAX_BYTES or len(listing) > MAX_FILES:
-            raise UsageError(_too_large(root, listing))
+            raise UsageError(_too_large_message(root, listing))
     return listing
 
 
@@ -85,7 +85,7 @@ def _as_shipped(path: str, root: Path, ship: Sequence[str]) -> FileInfo | None:
     return info._replace(target=os.path.relpath(target, os.path.dirname(path)) if is_inside else target)
 
 
-def _too_large(root: Path, listing: Listing) -> str:
+def _too_large_message(root: Path, listing: Listing) -> str:
     """Returns the error text for a project that is too large to copy, which names its largest part."""
     sizes: dict[str, int] = {}
     for name, info in listing.items():

@@ -227,11 +227,11 @@ class _Link:
         assert self.sender
         # Ignore errors here. When the attempt starts, it copies whatever is still missing and reports any error.
         with contextlib.suppress(OSError, NodeError, UsageError, LinkLost), self.sender.folders_held(order):
-            self.sender.send_code(order, self._check_node)
-            self.sender.send_output(order, self._check_node)
+            self.sender.send_code(order, self._raise_if_node_has_exited)
+            self.sender.send_output(order, self._raise_if_node_has_exited)
         self.emit(messages.FoldersSent(order.run_id))
 
-    def _check_node(self) -> None:
+    def _raise_if_node_has_exited(self) -> None:
         """Raises LinkLost if the node's process has exited."""
         if self.has_exited.is_set():
             raise LinkLost

@@ -94,7 +94,7 @@ def _descendants(pid: int) -> list[int]:
 
 def counts_oom_kills() -> bool:
     """Returns whether the kernel provides a count of the processes that its OOM killer has killed."""
-    return _oom_counter() is not None
+    return _oom_counter_file() is not None
 
 
 def oom_kills() -> int:
@@ -102,7 +102,7 @@ def oom_kills() -> int:
 
     The count is our cgroup's if that keeps one, or else the whole machine's.
     """
-    return _oom_kills_in(counter) or 0 if (counter := _oom_counter()) else 0
+    return _oom_kills_in(counter) or 0 if (counter := _oom_counter_file()) else 0
 
 
 @functools.cache
@@ -160,7 +160,7 @@ def shared_memory() -> int | None:
 
 
 @functools.cache
-def _oom_counter() -> Path | None:
+def _oom_counter_file() -> Path | None:
     """Returns the file in which the kernel counts the processes that it has killed for lack of memory."""
     candidates = [*_cgroup_files(v1="memory.oom_control", v2="memory.events"), Path("/proc/vmstat")]
     return next((path for path in candidates if _oom_kills_in(path) is not None), None)

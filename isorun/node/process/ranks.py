@@ -131,7 +131,7 @@ class RankGroup:
                 member.tree.close()
             elif (
                 not self._is_decided
-                and self._went_wrong(member)
+                and self._has_rank_failed(member)
                 and not any(member is failed for failed in self._failures)
             ):
                 self._failures.append(member)
@@ -201,7 +201,7 @@ class RankGroup:
             member.warming_since = time.monotonic()
         elif isinstance(report, reports.Finished):
             member.finished = report
-            if self._went_wrong(member) and not (self._stopping or self._is_decided):
+            if self._has_rank_failed(member) and not (self._stopping or self._is_decided):
                 self._failures.append(member)
         if self._order.preload_spec:
             self._node.pool.learn(self._order.preload_spec, report)
@@ -220,7 +220,7 @@ class RankGroup:
             self._node.pool.count_start(self._order.preload_spec, has_worked=False)
         return member.warming_since is not None
 
-    def _went_wrong(self, member: Rank) -> bool:
+    def _has_rank_failed(self, member: Rank) -> bool:
         """Returns whether a rank has raised, been ended by SIGTERM, or exited abnormally.
 
         An exit is abnormal if the worker sent no `Finished` message, and either its exit code is not 0 or its entry is

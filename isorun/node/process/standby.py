@@ -113,7 +113,7 @@ class ForkServer:
         """Asks the server to import these modules before its next fork."""
         with contextlib.suppress(OSError):
             self._requests.send(json.dumps({"leading": leading, "modules": modules}).encode())
-        self._drop_spare()
+        self._end_spare_worker()
 
     def fork(self) -> ProcessTree:
         """Returns a newly forked worker for one run.
@@ -140,7 +140,7 @@ class ForkServer:
         tree.give_up_start = self._process.kill
         return tree
 
-    def _drop_spare(self) -> None:
+    def _end_spare_worker(self) -> None:
         """Ends the worker that was forked in advance, if there is one."""
         if self._spare:
             self._spare.close()
@@ -157,7 +157,7 @@ class ForkServer:
         return 0
 
     def close(self) -> None:
-        self._drop_spare()
+        self._end_spare_worker()
         self._requests.close()
         if self._process.stdout:
             self._process.stdout.close()

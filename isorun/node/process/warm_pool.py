@@ -138,7 +138,7 @@ class WarmPool:
         wanted: list[WorkerKey] = []
         for key in self._expected:
             known = self._history_of(key.preload_spec)
-            # One fork server serves all runs of its kind.
+            # A warm worker that can fork serves every run with the same `WorkerKey`, so list that key only once.
             if known.modules is not None and not (known.may_fork and key in wanted):
                 wanted.append(key)
         return wanted[:MAX_STANDBYS]

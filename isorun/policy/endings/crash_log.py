@@ -89,13 +89,13 @@ def fatal_part(log: str, *, by_signal: bool) -> FatalPart:
         if not traceback.linked:
             break
     if chain and not any(traceback.uncaught or is_secondary_error(traceback.lines[0]) for traceback in chain):
-        return _part_of(chain, [])
+        return _as_fatal_part(chain, [])
     earlier = read.not_survived(_AFTER_ONE_RANK) if chain else recent
     others = [traceback for traceback in earlier if not any(traceback is member for member in chain)]
-    return _part_of(chain + others, read.loose[-_LAST_LINES:])
+    return _as_fatal_part(chain + others, read.loose[-_LAST_LINES:])
 
 
-def _part_of(raised: list[_Traceback], last_lines: list[str]) -> FatalPart:
+def _as_fatal_part(raised: list[_Traceback], last_lines: list[str]) -> FatalPart:
     """Returns these tracebacks and lines as a `FatalPart`."""
     return FatalPart(
         ["\n".join(traceback.lines) for traceback in raised],

@@ -128,7 +128,7 @@ def _steady_climb(samples: Sequence[MemorySample], field: str, window: float) ->
     rises = [after - before for before, after in itertools.pairwise(lows)]
     real = (lows[-1] - lows[0]) / len(rises) / 4
     steady = rises[-1] > real and min(rises) > -real and sum(rise > real for rise in rises) >= len(rises) - 1
-    return _rate(lows, window) if steady else 0
+    return _growth_rate(lows, window) if steady else 0
 
 
 def _peak_growth_rate(samples: Sequence[MemorySample], field: str, window: float) -> float:
@@ -143,7 +143,7 @@ def _peak_growth_rate(samples: Sequence[MemorySample], field: str, window: float
     records = list(itertools.accumulate(highs, max, initial=max(earlier, default=0)))[1:]
     rises = [after - before > after / 100 for before, after in itertools.pairwise(records)]
     grown = records[-1] - records[0] >= max(_MIN_GROWTH, records[-1] / 20)
-    return _rate(records, window) if grown and sum(rises) >= 3 and any(rises[-2:]) else 0
+    return _growth_rate(records, window) if grown and sum(rises) >= 3 and any(rises[-2:]) else 0
 
 
 def _stretches(samples: Sequence[MemorySample], field: str, window: float) -> list[list[int]]:
@@ -161,7 +161,7 @@ def _stretches(samples: Sequence[MemorySample], field: str, window: float) -> li
     return stretches if all(stretches) else []
 
 
-def _rate(figures: Sequence[int], window: float) -> float:
+def _growth_rate(figures: Sequence[int], window: float) -> float:
     """Returns the growth in bytes a second, from memory figures that are evenly spread over `window`."""
     return (figures[-1] - figures[0]) / (window * (_STRETCHES - 1) / _STRETCHES)
 

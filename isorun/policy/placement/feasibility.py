@@ -82,7 +82,7 @@ def _unknown_devices(chooser: Sweep | Experiment, nodes: Sequence[NodeReady]) ->
     for device in chooser.devices or ():
         named = {gpu.index for gpu in gpus if gpu.answers_to(device)}
         if len(named) != 1:
-            known = f"this sweep inherited {_names(gpus)}" if gpus else nodes[0].why_no_gpu
+            known = f"this sweep inherited {_describe_gpu_indices(gpus)}" if gpus else nodes[0].why_no_gpu
             fault = "fits more than one GPU" if named else "is not available"
             yield f"{chooser.places['devices']}: GPU {device} {fault}; {known}"
 
@@ -93,7 +93,7 @@ def _why_it_cannot_fit(
     unbooked = structs.replace(request, booking=None)
     choices = [[gpu for gpu in node.gpus if gpu.is_among(sweep.devices) and unbooked.allows(gpu)] for node in nodes]
     if len(gpus := max(choices, key=len)) < request.gpus:
-        has = f"it may use only {_names(gpus)}" if gpus else "the sweep may use none of its `devices`"
+        has = f"it may use only {_describe_gpu_indices(gpus)}" if gpus else "the sweep may use none of its `devices`"
         if len(choices) > 1 and bool(gpus):
             has += " of any one node"
         has = has if any(node.gpus for node in nodes) else nodes[0].why_no_gpu
@@ -112,6 +112,6 @@ def _describe_need(experiment: Experiment, request: ResourceRequest) -> str:
     return f"{place}: `{experiment.name}` needs {show_count(request.gpus, 'GPU')}"
 
 
-def _names(gpus: Sequence[Gpu]) -> str:
+def _describe_gpu_indices(gpus: Sequence[Gpu]) -> str:
     """Returns GPUs as a message lists them, such as `GPU 0, 1`."""
     return "GPU " + ", ".join(str(index) for index in sorted({gpu.index for gpu in gpus}))

@@ -112,7 +112,7 @@ def place(
     held: set[str] = set()
     host_held = cpu_held = False
     for request in waiting:
-        obtainable = _obtainable(request, machine)
+        obtainable = _gpus_that_can_become_free(request, machine)
         if len(obtainable) < request.gpus:
             continue
         if request.own_machine and machine.running:
@@ -129,7 +129,7 @@ def place(
         if request not in waiting_elsewhere:
             host_held |= short_of_ram
             cpu_held |= not request.gpus and not machine.parallel
-            held |= {slot.gpu.uuid for slot in _nearest(request, obtainable, machine)}
+            held |= {slot.gpu.uuid for slot in _soonest_free_gpus(request, obtainable, machine)}
     return None
 
 
@@ -138,11 +138,13 @@ def runs_ahead(request: ResourceRequest, machine: Machine) -> float:
 
     It is infinite if the request could not start even after they had all ended.
     """
-    if len(obtainable := _obtainable(request, machine)) < request.gpus:
+    if len(obtainable := _gpus_that_can_become_free(request, machine)) < request.gpus:
         return math.inf
     if request.own_machine or _lacks_host_memory(request, machine):
         return len(machine.running)
-    return sum(slot.runs for slot in _nearest(request, obtainable, machine) if not _fits(request, slot, machine))
+    return sum(
+        slot.runs for slot in _soonest_free_gpus(request, obtainable, machine) if not _fits(request, slot, machine)
+    )
 
 
 def gpus_being_gathered(waiting: Sequence[ResourceRequest], machine: Machine) -> list[Gpu]:
@@ -152,8 +154,8 @@ def gpus_being_gathered(waiting: Sequence[ResourceRequest], machine: Machine) ->
     """
     if not _machine_is_full(machine):
         for request in waiting:
-            if 1 < request.gpus <= len(obtainable := _obtainable(request, machine)):
-                return [slot.gpu for slot in _nearest(request, obtainable, machine)]
+            if 1 < request.gpus <= len(obtainable := _gpus_that_can_become_free(request, machine)):
+                return [slot.gpu for slot in _soonest_free_gpus(request, obtainable, machine)]
     return []
 
 
@@ -189,7 +191,7 @@ def gpu_sizes(request: ResourceRequest, machine: Machine) -> list[int]:
     A size counts if at least `request.gpus` GPUs are that large. With GPUs of 24, 24 and 80 GiB, a two-GPU run gets
     only 24.
     """
-    sizes = sorted(slot.gpu.total or 0 for slot in _obtainable(request, machine))
+    sizes = sorted(slot.gpu.total or 0 for slot in _gpus_that_can_become_free(request, machine))
     return sorted(set(sizes[: max(0, len(sizes) - request.gpus + 1)]))
 
 
@@ -244,7 +246,7 @@ def _fits(request: ResourceRequest, slot: GpuSlot, machine: Machine) -> bool:
     return shareable and request.booking is not None and request.booking <= slot.room
 
 
-def _nearest(request: ResourceRequest, obtainable: list[GpuSlot], machine: Machine) -> list[GpuSlot]:
+def _soonest_free_gpus(request: ResourceRequest, obtainable: list[GpuSlot], machine: Machine) -> list[GpuSlot]:
     """Returns the `request.gpus` GPUs likely to have room soonest.
 
     Those with room now come first, and then those with the fewest runs.
@@ -259,18 +261,18 @@ def _placement(
         request,
         gpus=sorted((slot.gpu for slot in slots), key=lambda gpu: gpu.index),
         sharing_with=max((slot.runs for slot in slots), default=len(machine.running)),
-        competing=max((_competing(slot, waiting) for slot in slots), default=0),
+        competing=max((_count_competing_requests(slot, waiting) for slot in slots), default=0),
     )
 
 
-def _competing(slot: GpuSlot, waiting: Sequence[ResourceRequest]) -> int:
+def _count_competing_requests(slot: GpuSlot, waiting: Sequence[ResourceRequest]) -> int:
     """Returns how many of the waiting requests could use this GPU."""
     return sum(bool(other.gpus) and other.allows(slot.gpu) for other in waiting)
 
 
 def _preference(request: ResourceRequest, slot: GpuSlot, waiting: Sequence[ResourceRequest]) -> tuple[float, ...]:
     """Returns a sort key that prefers the GPUs which the fewest other waiting runs can use."""
-    competing = _competing(slot, waiting)
+    competing = _count_competing_requests(slot, waiting)
     if request.booking is None:
         return (competing,)
     # If a larger run is waiting, pick the GPU with the least room that is enough, which leaves the emptier GPUs for
@@ -279,7 +281,7 @@ def _preference(request: ResourceRequest, slot: GpuSlot, waiting: Sequence[Resou
     return (competing, slot.room) if larger_waits else (competing, slot.runs, slot.room)
 
 
-def _obtainable(request: ResourceRequest, machine: Machine) -> list[GpuSlot]:
+def _gpus_that_can_become_free(request: ResourceRequest, machine: Machine) -> list[GpuSlot]:
     """Returns GPUs that have room, or will when this sweep's runs on them end."""
     return [slot for slot in machine.slots if request.allows(slot.gpu) and not _obstacle(slot, request, machine)]
 

@@ -55,7 +55,7 @@ def for_probe(request: ResourceRequest, gpu_kind: str, machines: Sequence[Machin
     kind.
     """
     narrowed = structs.replace(request, gpu_kind=gpu_kind)
-    return narrowed if request.gpus and _anywhere(narrowed, machines, is_usable) else request
+    return narrowed if request.gpus and _some_machine_has_gpus_for(narrowed, machines, is_usable) else request
 
 
 def _with_min_gpu_size(
@@ -68,7 +68,7 @@ def _with_min_gpu_size(
     if gpu_size <= request.gpu_size or not request.gpus:
         return request
     narrowed = structs.replace(request, gpu_size=gpu_size)
-    return narrowed if _anywhere(narrowed, machines, counts) else request
+    return narrowed if _some_machine_has_gpus_for(narrowed, machines, counts) else request
 
 
 def _with_memory_booking(
@@ -82,9 +82,11 @@ def _with_memory_booking(
         return request
     booking = max(profile.booking or profile.estimate, request.booking or 0)
     booked = structs.replace(request, booking=booking, gpu_size=math.ceil(booking / _NEARLY_WHOLE))
-    return booked if _anywhere(booked, machines, is_usable) else structs.replace(request, booking=None)
+    return booked if _some_machine_has_gpus_for(booked, machines, is_usable) else structs.replace(request, booking=None)
 
 
-def _anywhere(request: ResourceRequest, machines: Sequence[Machine], counts: Callable[[GpuSlot], bool]) -> bool:
+def _some_machine_has_gpus_for(
+    request: ResourceRequest, machines: Sequence[Machine], counts: Callable[[GpuSlot], bool]
+) -> bool:
     """Returns whether some machine has enough GPUs for the request, among those that `counts` accepts."""
     return any(has_gpus_for(request, machine, counts) for machine in machines)

@@ -54,7 +54,7 @@ def question_for(axes: Sequence[Axis], trials: Sequence[Trial], draws: random.Ra
     return Question("gp" if uses_gp else "tpe", dimensions, question_points, question_scores, draws.getrandbits(32))
 
 
-def positions_in(point: Sequence[float], dimensions: Sequence[Dimension]) -> list[float]:
+def as_fractions_of_ranges(point: Sequence[float], dimensions: Sequence[Dimension]) -> list[float]:
     """Converts the coordinates that Optuna has proposed to a fraction from 0 to 1 of each param's range."""
     return [
         (at + 0.5) / dimension.size if dimension.size else at for at, dimension in zip(point, dimensions, strict=True)

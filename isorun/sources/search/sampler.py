@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from isorun.model.params import Params
 from isorun.model.plan import Search
 from isorun.sources.search.optuna_models import Question
-from isorun.sources.search.question import Trial, positions_in, question_for
+from isorun.sources.search.question import Trial, as_fractions_of_ranges, question_for
 from isorun.study.search_settings import is_new, matches, new_settings, runs_of, setting_at
 
 RANDOM_TRIALS = 8  # `bayes` draws at random until this many runs have a result
@@ -32,14 +32,16 @@ def propose(
     promising = []
     if ask and search.method == "bayes" and len(scores) >= RANDOM_TRIALS and min(scores) < math.inf:
         question = question_for(search.axes, trials, draws)
-        promising = positions_in(ask(question), question.dimensions)
+        promising = as_fractions_of_ranges(ask(question), question.dimensions)
     untried = (
         given
         for given in search.first
         if not any(_matches_first_setting(search, trial.setting, given) for trial in trials)
     )
     for given in (*untried, None):
-        candidates = itertools.chain(_near(promising, draws) if promising else (), _anywhere(search, draws))
+        candidates = itertools.chain(
+            _candidates_near(promising, draws) if promising else (), _random_candidates(search, draws)
+        )
         for setting in (setting_at(search, positions, given) for positions in candidates):
             if is_new(search, setting, taken):
                 return setting
@@ -67,7 +69,7 @@ def _matches_first_setting(search: Search, setting: Params, given: Params) -> bo
     return matches(setting, {name: value for name, value in given.items() if name in applying})
 
 
-def _near(start: Sequence[float], draws: random.Random) -> Iterator[list[float]]:
+def _candidates_near(start: Sequence[float], draws: random.Random) -> Iterator[list[float]]:
     """Yields `start`, then random candidates ever further from it, in case it is tried or excluded.
 
     Each candidate is a list with a fraction from 0 to 1 of each param's range.
@@ -77,6 +79,6 @@ def _near(start: Sequence[float], draws: random.Random) -> Iterator[list[float]]
         yield [min(max(draws.gauss(position, spread), 0), 1) for position in start]
 
 
-def _anywhere(search: Search, draws: random.Random) -> Iterator[list[float]]:
+def _random_candidates(search: Search, draws: random.Random) -> Iterator[list[float]]:
     """Returns random candidates from the whole space, each with a fraction of every param's range."""
     return ([draws.random() for _ in search.axes] for _ in range(_RANDOM_TRIES))

@@ -53,7 +53,7 @@ class SearchSource(RunSource):
             measured = self._measured_runs(progress)
             self._sampling = self._thread.submit(lambda: self._propose_setting(search, trials, taken, measured))
             if search.method == "bayes" and len(trials) + progress.left > sampler.RANDOM_TRIALS:
-                self._thread.submit(self._start_models)  # start Optuna now, so that no GPU waits for its imports later
+                self._thread.submit(self._start_optuna)  # start Optuna now, so that no GPU waits for its imports later
         return []
 
     def is_exhausted(self) -> bool:
@@ -64,7 +64,7 @@ class SearchSource(RunSource):
             self._thread.close()
         self._models.close()
 
-    def _start_models(self) -> None:
+    def _start_optuna(self) -> None:
         """Starts Optuna's process before it is first needed, unless it has failed too often."""
         if self._failures < _MAX_FAILURES:
             self._models.start()

@@ -91,7 +91,7 @@ def git_state_of(output: Path, fingerprint: str) -> tuple[str | None, bool | Non
     return None, None
 
 
-def read_kept(sweep: Sweep, fingerprint: str) -> dict[Path, bytes]:
+def read_saved_code(sweep: Sweep, fingerprint: str) -> dict[Path, bytes]:
     """Returns the contents of each file of a saved version of the code.
 
     Raises LookupError if the copies are gone and today's files differ.

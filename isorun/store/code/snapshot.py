@@ -137,7 +137,9 @@ class Snapshots:
             return None
         try:
             if code not in self._made:
-                self._made[code] = Snapshot(self._folder / code, kept.read_kept(self._sweep, code), is_of_a_call=True)
+                self._made[code] = Snapshot(
+                    self._folder / code, kept.read_saved_code(self._sweep, code), is_of_a_call=True
+                )
                 self._made[code].git_state = kept.git_state_of(self._sweep.output, code)
         except LookupError as error:
             fix = "delete its `code` line to run today's"

@@ -55,7 +55,7 @@ def clean(file: str, keep: int, files: tuple[str, ...], yes: bool, output: str |
                 deletable.record.id[:8],
                 run_label(deletable.record, results),
                 show_size(deletable.size),
-                _names(deletable),
+                _first_file_names(deletable),
             ]
             for deletable in found
         ]
@@ -99,7 +99,7 @@ def _ask_sweep_to_record(found: list[Deletable], results: Results) -> list[Delet
     return agreed
 
 
-def _names(deletable: Deletable) -> str:
+def _first_file_names(deletable: Deletable) -> str:
     """Returns the first few names of a run's files that would be deleted, as text."""
     top = deletable.outermost
     return ", ".join(top[:_MAX_NAMES]) + (f" and {len(top) - _MAX_NAMES:,} more" if len(top) > _MAX_NAMES else "")

@@ -148,7 +148,7 @@ def _readme(record: Record, results: Results, workdir: Path, left_out: list[str]
         "commit": attempt.code.commit and attempt.code.commit + (" with changes" if attempt.code.dirty else ""),
         "status": show_status(record.status, record.oom or record.stopped),
     }
-    yield _block(f"{name}: {text}" for name, text in facts.items() if text)
+    yield _as_code_block(f"{name}: {text}" for name, text in facts.items() if text)
     sections = {
         "## Params": [f"{name}: {as_text(value)}" for name, value in record.used.items()],
         "## Result": [f"{name}: {short(value)}" for name, value in results.shown_metrics(record).items()],
@@ -156,22 +156,24 @@ def _readme(record: Record, results: Results, workdir: Path, left_out: list[str]
     }
     for title, lines in sections.items():
         if lines:
-            yield from (title, _block(lines))
+            yield from (title, _as_code_block(lines))
     yield "## To repeat it"
     if program.pickled:
         yield "It ran a function that was handed over from Python, and that is not part of this folder."
     else:
         yield "Install isorun and put the data in place. Then:"
-        yield _block(["pip install -r requirements.txt", shlex.join(["isorun", "sweep", str(workdir / _SWEEP_FILE)])])
+        yield _as_code_block(
+            ["pip install -r requirements.txt", shlex.join(["isorun", "sweep", str(workdir / _SWEEP_FILE)])]
+        )
     if left_out:
-        yield from ("It also needs these files, which are private:", _block(left_out))
+        yield from ("It also needs these files, which are private:", _as_code_block(left_out))
     hidden = [*results.sweep.env, *(name for name, value in experiment.env.items() if not _NO_SECRET.fullmatch(value))]
     if hidden:
-        yield from ("Set these variables too, whose values may be private:", _block(hidden))
+        yield from ("Set these variables too, whose values may be private:", _as_code_block(hidden))
     if record.parent:
         yield f"It followed run {record.parent[:8]}. Repeat that first, and fill in any `{{parent...}}` from it."
 
 
-def _block(lines: Iterable[str]) -> str:
+def _as_code_block(lines: Iterable[str]) -> str:
     """Returns lines as an indented code block of Markdown."""
     return "\n".join(f"    {printable(line)}" for line in lines)

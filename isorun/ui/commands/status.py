@@ -122,7 +122,7 @@ def status(target: str | None, follow: bool, form: str) -> None:
     else:
         sweeps = [_WatchedSweep(sweep.file, Path(sweep.output)) for sweep in recent]
     if form == "json":
-        for _ in _refreshes(sweeps, follow, only_changes=True):
+        for _ in _moments_to_redraw(sweeps, follow, only_changes=True):
             export.write_json((sweep.as_json() for sweep in sweeps), sys.stdout)
             sys.stdout.flush()
     elif sweeps:
@@ -131,7 +131,7 @@ def status(target: str | None, follow: bool, form: str) -> None:
         print_message("None of your sweeps is running on this machine. `isorun status FILE` shows one on any other.")
 
 
-def _refreshes(sweeps: list[_WatchedSweep], follow: bool, *, only_changes: bool) -> Iterator[None]:
+def _moments_to_redraw(sweeps: list[_WatchedSweep], follow: bool, *, only_changes: bool) -> Iterator[None]:
     """Yields each time that the status should be shown: once, or with `follow` until no sweep is running."""
     yield
     while follow and any(sweep.holder for sweep in sweeps):
@@ -154,8 +154,8 @@ def _show(sweeps: list[_WatchedSweep], follow: bool) -> None:
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
     if follow and console.is_interactive:
         with Live(console=console, auto_refresh=False) as live:
-            for _ in _refreshes(sweeps, follow, only_changes=False):
+            for _ in _moments_to_redraw(sweeps, follow, only_changes=False):
                 live.update(view(), refresh=True)
     else:
-        for _ in _refreshes(sweeps, follow, only_changes=True):
+        for _ in _moments_to_redraw(sweeps, follow, only_changes=True):
             console.print(view())

@@ -34,7 +34,7 @@ def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
             break
     digits = _digits_for(ys)
     if len(ys) <= most:
-        return {"axis": axis, "x": list(map(_short, xs)), "y": [_rounded(y, digits) for y in ys]}
+        return {"axis": axis, "x": list(map(_with_few_digits, xs)), "y": [_rounded(y, digits) for y in ys]}
     size = math.ceil(len(ys) * _POINTS_PER_STRETCH / most)
     stretches = [range(start, min(start + size, len(ys))) for start in range(0, len(ys), size)]
     kept = {0, len(ys) - 1}
@@ -43,14 +43,14 @@ def curve_for_page(curve: Curve, most: int) -> dict[str, Any] | None:
         kept |= {min(finite, key=ys.__getitem__), max(finite, key=ys.__getitem__)}
     return {
         "axis": axis,
-        "x": [_short(xs[at]) for at in sorted(kept)],
+        "x": [_with_few_digits(xs[at]) for at in sorted(kept)],
         "y": [_rounded(ys[at], digits) for at in sorted(kept)],
-        "mean_x": [_short(statistics.fmean(xs[at] for at in stretch)) for stretch in stretches],
+        "mean_x": [_with_few_digits(statistics.fmean(xs[at] for at in stretch)) for stretch in stretches],
         "mean_y": [_rounded(mean_of([ys[at] for at in stretch]), digits) for stretch in stretches],
     }
 
 
-def _short(count: float) -> float:
+def _with_few_digits(count: float) -> float:
     """Returns a step or an epoch with few digits, to keep the page small."""
     return int(count) if count == int(count) else round(count, 4)
 

@@ -18,7 +18,7 @@ from isorun.ui.overview import group_label, overview, overview_rows
 from isorun.ui.report.importance import importance_of
 
 MAX_METRICS = 200
-_FIELDS = ("name", "id", "status", "objective", "selected_with")
+_FIELDS = ("name", "id", "status", "objective", "objective_when_chosen")
 _COSTS = ("seconds", "peak_gpu_bytes", "peak_host_bytes")
 
 

@@ -126,10 +126,10 @@ def _running_lines(row: RunningRow) -> list[Text]:
     place = describe_place(row.place).removeprefix("the ")
     label = row.label + (" (probing)" if row.is_probe else "")
     title = _line(f"  {place}  {label}  {show_duration(round(row.seconds))}  {host}")
-    return [title, _line(f"    {small_curve(row.trend)}{metrics}", "cyan")] if metrics else [title]
+    return [title, _line(f"    {sparkline(row.trend)}{metrics}", "cyan")] if metrics else [title]
 
 
-def small_curve(values: list[float]) -> str:
+def sparkline(values: list[float]) -> str:
     """Returns a sparkline followed by spaces, or "" for fewer than two values."""
     if len(values) < 2:
         return ""

@@ -34,18 +34,24 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
         case notices.RunStarted(run, place, attempt, reason):
             which = f"attempt {attempt}: " if attempt > 1 else ""
             why = f" ({which}{reason})" if reason else ""
-            yield _line("started", f"{_title(run)} on {describe_place(place)}{why}"), "plain" if why else "routine"
+            yield (
+                _progress_line("started", f"{_id_and_label(run)} on {describe_place(place)}{why}"),
+                "plain" if why else "routine",
+            )
         case notices.RunWarned(run, warning):
-            yield _line("warning", f"{_title(run)}: {warning.text}"), _level_of(warning)
+            yield _progress_line("warning", f"{_id_and_label(run)}: {warning.text}"), _level_of(warning)
         case notices.RunEnded():
             yield _describe_ending(notice), _LEVELS.get(notice.ending.verdict.status, "bad")
         case notices.WaitingRunCancelled(run):
-            yield _line("cancelled", _title(run)), "warning"
+            yield _progress_line("cancelled", _id_and_label(run)), "warning"
         case notices.ProbeEnded(run, place):
-            yield _line("probed", f"{run.label} on {describe_place(place)}: {_describe_probe(notice)}"), "plain"
+            yield (
+                _progress_line("probed", f"{run.label} on {describe_place(place)}: {_describe_probe(notice)}"),
+                "plain",
+            )
         case notices.BatchSearchEnded(run, result) if not result.error:
             found = f"a batch of {result.batch_size}" if result.batch_size else "no batch that fits"
-            yield _line("found", f"{found} for {run.label}, in {show_count(result.probes, 'probe')}"), "plain"
+            yield _progress_line("found", f"{found} for {run.label}, in {show_count(result.probes, 'probe')}"), "plain"
         case notices.RunsHeldBack(experiment, count, failures, error):
             why = f"{failures} in a row failed at once with: {error}"
             fix = "Fix that, then sweep again with --retry-failed"
@@ -97,7 +103,7 @@ def describe(notice: Notice) -> Iterator[tuple[str, Level]]:
                 yield line, "alert"
         case notices.Waiting(why_waiting):
             level = "routine" if why_waiting.routine else "alert" if why_waiting.broken else "warning"
-            yield _line("waiting", why_waiting.text), level
+            yield _progress_line("waiting", why_waiting.text), level
         case notices.Draining(running):
             yield f"draining: {show_count(running, 'run')} may finish, and no more will start", "warning"
         case notices.Stopping(cause, running):
@@ -120,7 +126,7 @@ def _level_of(warning: AttemptWarning) -> Level:
 def _describe_ending(notice: notices.RunEnded) -> str:
     verdict = notice.ending.verdict
     released = notice.ending.released
-    text = _title(notice.run) + ("" if notice.seconds is None else f" after {show_duration(notice.seconds)}")
+    text = _id_and_label(notice.run) + ("" if notice.seconds is None else f" after {show_duration(notice.seconds)}")
     text += f": {describe_stop(notice.stopped_by)}" if notice.stopped_by else ""
     if verdict.error:
         text += f": {verdict.error}"
@@ -128,7 +134,7 @@ def _describe_ending(notice: notices.RunEnded) -> str:
         text += "; GPU memory is back"
     elif notice.had_gpus and released is None and verdict.status == "ok":
         text += "; this GPU cannot show whether its memory is back"
-    return _line(show_status(verdict.status, verdict.oom), text)
+    return _progress_line(show_status(verdict.status, verdict.oom), text)
 
 
 def _describe_probe(notice: notices.ProbeEnded) -> str:
@@ -140,11 +146,11 @@ def _describe_probe(notice: notices.ProbeEnded) -> str:
     return f"a batch of {result.size} " + ("does not fit" if ran_out else f"failed: {notice.verdict.error}")
 
 
-def _line(word: str, text: str) -> str:
+def _progress_line(word: str, text: str) -> str:
     """Returns a progress line: a word such as `started`, padded to a fixed width, and then the text."""
     return f"{word:<11} {text}"
 
 
-def _title(run: RunPlanned) -> str:
+def _id_and_label(run: RunPlanned) -> str:
     """Returns a run's short id and its label."""
     return f"{run.id[:8]} {run.label}"

@@ -119,7 +119,8 @@ class SharedUse:
             "follows_at_once": is_unfinished and now - newest < _SAME_MOMENT_SECONDS,
             "is_in_place": not (source or leads_to) and state is not None,
             "is_weights": is_weights,
-            # Set if this attempt writes the file again, which suggests a checkpoint rather than a cache.
+            # This becomes True if the attempt later writes the file again, which suggests a checkpoint rather than a
+            # cache.
             "is_saved_again": False,
             "replaced_original": path in self._read_originals,
         }

@@ -91,7 +91,9 @@ class Watch:
         self.code = CodeUse(settings, self.libraries, self._log)
         self.shared = SharedUse(settings, self.libraries, self._log)
         self._busy: set[int] = set()  # threads that are inside this hook, where isorun and not the training opens files
-        self._reads: dict[str, int] = {}  # how many files it has read, by suffix; -1 once they count as a data set
+        # A suffix → how many such files this process has read. It is -1 once they count as a data set, whose reads are
+        # no longer examined.
+        self._reads: dict[str, int] = {}
         self._seen: set[str] = set()  # paths that have been checked once, and need no second look
         self._watched: set[str] = set()  # file names that are checked at every open
         self._events_files: set[str] = set()
