@@ -138,8 +138,8 @@ class MetricSummary(Struct, omit_defaults=True):
     high: dict[str, Any] = {}
     # A summary of this attempt's objective curve, which only journals of format 2 have.
     objective: CurveSummary | None = None
-    # A hash of the attempt's logged results, to detect runs with identical results. None if different trainings could
-    # match by chance.
+    # A hash of the attempt's logged results, to detect runs with identical results. None if too few distinct values
+    # were logged to tell two trainings apart.
     digest: str | None = None
     notes: list[str] = []
 

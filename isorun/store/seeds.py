@@ -25,7 +25,7 @@ class SeedGroup(NamedTuple):
     """The runs of one setting, one for each seed, that used the same code and effective batch size."""
 
     records: list[Record]
-    all_seeds: Sequence[Record] = ()  # all runs of this setting
+    all_seeds: Sequence[Record] = ()  # `records`, and the setting's runs with other code or another effective batch
     rank: int | None = None
     setting: RankedSetting | None = None
 

@@ -66,7 +66,8 @@ class StageProgress:
         self._history = history
         self._followed = followed_names(agenda.sweep.stages)
         self._turn_of = {stage: turn for turn, stage in enumerate(agenda.sweep.stages, 1)}
-        # A heap of (position in the order of stages, name), for each experiment whose stages may have runs to make.
+        # The experiments to check again, since a stage after them may have new runs to make. It is a heap of (turn,
+        # name), so that earlier stages are checked first.
         self._due = sorted((followed.turn, name) for name, followed in self._followed.items())
         self._parents_taken: set[tuple[Stage, str]] = set()
         self._superseded: set[str] = set()

@@ -34,7 +34,9 @@ class CodeAtCall:
         if is_partial:
             limit = f"{project.MAX_FILES:,} code and config files"
             raise UsageError(f"{sweep.workdir} has over {limit}; call from the project's own folder")
-        self.manifest = {self._name_of(path): kinds.hash_of(contents) for path, contents in self._contents.items()}
+        self.manifest = {
+            self._relative_to_workdir(path): kinds.hash_of(contents) for path, contents in self._contents.items()
+        }
         self.fingerprint = fingerprint_of(self.manifest)
 
     def equals(self, earlier: Manifest) -> bool:
@@ -59,7 +61,7 @@ class CodeAtCall:
         (archive := CodeArchive(output)).create()
         ignored = git.ignored(workdir, (name for name in self.manifest if not name.startswith("..")))
         for path, contents in self._contents.items():
-            name = self._name_of(path)
+            name = self._relative_to_workdir(path)
             folder = archive.files
             if name in ignored or kinds.is_private(str(path), str(workdir), umask):
                 (folder := output / PRIVATE_CODE).mkdir(mode=0o700, exist_ok=True)
@@ -79,7 +81,7 @@ class CodeAtCall:
         has_ledger = bool(Ledger.of(f"{self._sweep.output}/{LEDGERS}", path).lines(only_latest=True))
         return has_ledger or (kinds.may_be_data(name) and kinds.looks_like_results(name))
 
-    def _name_of(self, path: Path) -> str:
+    def _relative_to_workdir(self, path: Path) -> str:
         return os.path.relpath(path, self._sweep.workdir)
 
 
