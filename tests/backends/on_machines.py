@@ -114,13 +114,13 @@ def test_calls_early_stopping_failures_and_files_left_in_the_project(lab):
     lab.file = lab.dir / "isorun.yaml"
     lab.file.write_text(json.dumps(lab.top))
     lab.script(
-        "import sys, time\nlr = int(sys.argv[1][5:])\nopen('model.txt', 'w').write(str(lr))\nassert lr\n"
+        "import sys, time\nlr = int(sys.argv[1][5:])\nassert lr\nopen('model.txt', 'w').write(str(lr))\n"
         "while True: print('loss', lr), time.sleep(0.1)",
         "s.py",
     )
     lab.isorun("run", "--grid", "lr=0,1", "--set", "early_stop.patience=3", "--", sys.executable, "s.py", code=1)
     failed, stopped = lab.results()
-    assert "(s.py:4)" in failed["error"] and (stopped["stopped"], stopped["objective"]) == ("patience", 1)
+    assert "(s.py:3)" in failed["error"] and (stopped["stopped"], stopped["objective"]) == ("patience", 1)
     assert Path(stopped["dir"], "workdir/model.txt").read_text() == "1"
 
 

@@ -91,7 +91,9 @@ def kill_marked(output: str, wait: float = 0) -> int:
 
 def _is_running(pid: int) -> bool:
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        # A process is a zombie once its main thread has ended, but keeps its children until all its threads have.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.Error:
         return False
 
