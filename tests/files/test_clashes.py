@@ -62,6 +62,14 @@ def write(lab, body, *experiments, values=(1, 2), **top):
     lab.write(*experiments or [{"entry": "script.py:fit", "grid": {"n": list(values)}}], objective=LOSS, **top)
 
 
+def sweep_two_and_then_all(lab, body, values):
+    """In a single sweep, the third run may start before the second's files are checked, and then be repeated too."""
+    write(lab, body, values=values[:2])
+    lab.sweep()
+    write(lab, body, values=values)
+    return lab.sweep()
+
+
 def objectives(records):
     return [record["objective"] for record in records]
 
@@ -115,8 +123,8 @@ def test_no_run_begins_from_the_state_of_the_one_before_and_each_copy_is_kept(la
     body = RESUMING.replace('while state["epoch"] < 3', "for _ in range(3)") if goes_on else RESUMING
     saving = body.replace('with open("state.json", "w") as file:\n            json.dump(state, file)', "save(state)")
     loading = saving.replace('json.load(open("state.json"))', "torch.load('last.pt')").replace("state.json", "last.pt")
-    write(lab, "import torch\nsave = lambda state: torch.save(state, 'last.pt')" + loading, values=(2, 3, 4))
-    records = lab.sweep()
+    script = "import torch\nsave = lambda state: torch.save(state, 'last.pt')" + loading
+    records = sweep_two_and_then_all(lab, script, values=(2, 3, 4))
     assert objectives(records) == [8, 27, 64] and [len(record["attempts"]) for record in records] == [1, 2, 1]
     assert (lab.output / "displaced" / records[1]["id"] / "last.pt").exists()
     assert objectives(lab.sweep("--fresh")) == [8, 27, 64]
@@ -236,8 +244,8 @@ def test_no_run_takes_anothers_finished_state_for_its_own(lab, state):
 
 
 def test_weights_that_every_run_makes_alike_turn_out_to_be_a_cache(lab):
-    write(lab, STATES["a model by any name"].replace("init=n", "init=7"), values=(1, 2, 3, 4))
-    assert [len(record["attempts"]) for record in lab.sweep()] == [1, 2, 1, 1]
+    records = sweep_two_and_then_all(lab, STATES["a model by any name"].replace("init=n", "init=7"), (1, 2, 3, 4))
+    assert [len(record["attempts"]) for record in records] == [1, 2, 1, 1]
     assert len(list(lab.output.glob("displaced/*/cnn.pt"))) == 1
 
 

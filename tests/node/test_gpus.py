@@ -68,6 +68,7 @@ def test_a_card_that_does_not_drain_is_out_of_use_until_it_does(lab):
     lab.write(HOLD | {"grid": {"n": [1, 2]}}, release_timeout=0.3)
     sweep = lab.start()
     until(lambda: "out of use until it drains" in lab.console())
+    until(lambda: lab.results()[0]["status"] != "running")
     records = lab.results()
     assert statuses(records) == ["ok", "pending"] and kinds(records[0]) == ["not_released"]
     (lab.cards / "lag_ms").write_text("0")

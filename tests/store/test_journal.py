@@ -99,7 +99,9 @@ def test_a_journal_that_is_not_ours_is_left_alone(lab, line, says):
 def test_a_journal_that_cannot_grow_stops_the_sweep_unharmed(lab):
     lab.script("def fit(n): pass")
     lab.write({"entry": "script.py:fit", "grid": {"n": list(range(8))}})
-    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500))  # noqa: E731
+    lab.sweep("--only", "fit n=0")
+    size = (lab.output / "journal.jsonl").stat().st_size + 1000
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))  # noqa: E731
     assert "cannot be written" in lab.isorun("sweep", lab.file, code=3, preexec_fn=limit).stderr
     assert 0 < statuses(lab.results()).count("ok") < 8 and not lab.survivors()
     assert statuses(lab.sweep()) == ["ok"] * 8
