@@ -16,7 +16,7 @@ from isorun.model.outcome import AttemptWarning
 from isorun.node.attempt_warnings import AttemptWarnings
 from isorun.node.ending import PendingEnding
 from isorun.node.files import AttemptFiles
-from isorun.node.full_disk import disk_that_refused_the_log, full_output_disk, suspect_disk
+from isorun.node.full_disk import full_output_disk, suspect_disk
 from isorun.node.gpu.use import GpuUse
 from isorun.node.hangs import HangWatch
 from isorun.node.host_info import HostInfo
@@ -145,10 +145,10 @@ class AttemptSupervisor:
         exited_at = self._exited_at or now
         ended = self._gather_evidence(exited_at - self._born)
         if self._log_error:
-            ended = structs.replace(ended, full_disk=disk_that_refused_the_log(self._order, self._log_error))
+            ended = structs.replace(ended, full_disk=full_output_disk(self._order, self._log_error))
         if (status := judge(ended).status) == "failed" and ended.exit_code != 0:
             written = self._ranks.cause.finished.written if self._ranks.cause.finished else []
-            ended = structs.replace(ended, full_disk=full_output_disk(self._order))
+            ended = structs.replace(ended, full_disk=full_output_disk(self._order, self._log_error))
             self._metrics.disk_suspicion = None if ended.full_disk else suspect_disk(self._order, ended, written)
         self._ranks.close()
         self._files.close()

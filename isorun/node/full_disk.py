@@ -40,21 +40,17 @@ class DiskSuspicion(Struct, frozen=True):
     written: list[str]  # the paths that the run last wrote to, the newest first
 
 
-def full_output_disk(order: StartAttempt) -> FullDisk | None:
+def full_output_disk(order: StartAttempt, log_error: str | None) -> FullDisk | None:
     """Returns the output folder's disk if it is full, or else None.
 
-    No error message is needed, since a run cannot write one to a log on a full disk.
+    `log_error` is why a write to the run's log failed, if one did. It reveals a used-up quota, which does not show in
+    the disk's free space. The run's own error is not needed, since it cannot be logged on a full disk.
     """
-    volume = disk.volume_of(order.files.log)
-    return FullDisk(volume.mount, volume.free, is_certain=True) if volume and volume.free < _FULL else None
-
-
-def disk_that_refused_the_log(order: StartAttempt, error: str) -> FullDisk | None:
-    """Returns the output folder's disk if a write to the log failed for lack of space or quota, or else None."""
-    volume = disk.volume_of(order.files.log)
-    return (
-        FullDisk(volume.mount, volume.free, is_certain=True, words=error) if volume and find_disk_error(error) else None
-    )
+    if not (volume := disk.volume_of(order.files.log)):
+        return None
+    if log_error and find_disk_error(log_error):
+        return FullDisk(volume.mount, volume.free, is_certain=True, words=log_error)
+    return FullDisk(volume.mount, volume.free, is_certain=True) if volume.free < _FULL else None
 
 
 def suspect_disk(order: StartAttempt, ended: AttemptEnded, written: list[str]) -> DiskSuspicion | None:

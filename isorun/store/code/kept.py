@@ -78,8 +78,8 @@ class CodeAtCall:
         The journal lists a run's output files only once its attempt has ended.
         """
         path = os.path.normpath(self._sweep.workdir / name)
-        has_ledger = bool(Ledger.of(f"{self._sweep.output}/{LEDGERS}", path).lines(only_latest=True))
-        return has_ledger or (kinds.may_be_data(name) and kinds.looks_like_results(name))
+        book = Ledger.of(f"{self._sweep.output}/{LEDGERS}", path)
+        return book.is_written_by_runs() or (kinds.may_be_data(name) and kinds.looks_like_results(name))
 
     def _relative_to_workdir(self, path: Path) -> str:
         return os.path.relpath(path, self._sweep.workdir)

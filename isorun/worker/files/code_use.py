@@ -34,17 +34,18 @@ class CodeUse:
         read_from = path = kinds.in_real_folder(name)
         if self._kept and path.startswith(f"{self._kept}/"):
             path = path[len(self._kept) :]
-        # Python opens the real main script even when the snapshot's copy is what runs, so log the copy.
-        elif self._kept and path.endswith(".py"):
-            read_from = snapshot.edited_copy(self._kept, path) or path
         is_in_project = path.startswith(self._roots) or path.endswith(".py")
         if path in self._known or not is_in_project or path.startswith(self._output) or self._libraries.is_cache(path):
             return
-        if read_from == path and self._kept and snapshot.edited_copy(self._kept, path) and not self._is_output(path):
-            self._log({"read_as_edited": path})
-        if (read_from == path and self._was_probably_written_by_this_run(path)) or (
-            text := kinds.read_code(read_from)
-        ) is None:
+        if read_from == path and self._kept and (copy := snapshot.edited_copy(self._kept, path)):
+            if path.endswith(".py"):
+                # Python opens the real main script even when the snapshot's copy is what runs, so log the copy.
+                read_from = copy
+            elif not self._is_output(path):
+                self._log({"read_as_edited": path})
+        if read_from == path and self._was_probably_written_by_this_run(path):
+            return
+        if (text := kinds.read_code(read_from)) is None:
             return
         self._known.add(path)
         self._log({"code": path, "hash": kinds.hash_of(text)})
@@ -84,9 +85,11 @@ class CodeUse:
         It should if the user edited the file. The run reads the real file instead if some run could have changed it, or
         if it could be data. A JSON file that some run has read while it still equalled its copy does not count as data.
         """
-        if self._is_output(path) or self._was_probably_written_by_this_run(path):
+        if self._is_output(path):
             return False
-        return not self._may_be_data(path) or os.path.exists(self._kept + path + kinds.WAS_READ)
+        if not self._may_be_data(path):
+            return True
+        return not self._has_changed_in_this_attempt(path) and os.path.exists(self._kept + path + kinds.WAS_READ)
 
     def _is_output(self, path: str) -> bool:
         """Returns whether a file was written by a run, and so is output rather than code.
@@ -94,7 +97,7 @@ class CodeUse:
         Either some run's Python wrote the file, or it has changed during this attempt and a child process's command
         line names it.
         """
-        if Ledger.of(self._settings["ledgers"], path).lines(only_latest=True):
+        if Ledger.of(self._settings["ledgers"], path).is_written_by_runs():
             return True
         return self._is_named_by_a_command(path) and self._has_changed_in_this_attempt(path)
 

@@ -93,6 +93,10 @@ class Ledger:
                     lines.append(line)
         return lines
 
+    def is_written_by_runs(self) -> bool:
+        """Returns whether any run has written the file."""
+        return bool(self.lines(only_latest=True))
+
     def append(self, line: Line) -> None:
         """Adds a line to the record of who wrote this file. Several runs can do so at once."""
         fd = os.open(self.location, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

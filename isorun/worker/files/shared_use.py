@@ -57,7 +57,7 @@ class SharedUse:
         given = os.path.abspath(name)
         path = os.path.realpath(name)
         while given != path and given != os.path.dirname(given):
-            if os.path.islink(given) and self._ledger(link := kinds.in_real_folder(given)).lines(only_latest=True):
+            if os.path.islink(given) and self._ledger(link := kinds.in_real_folder(given)).is_written_by_runs():
                 path = link
                 break
             given = os.path.dirname(given)
