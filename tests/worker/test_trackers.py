@@ -1,5 +1,7 @@
 """W&B, MLflow and Keras, with the real libraries and no network."""
 
+import importlib.util
+
 import pytest
 
 
@@ -56,6 +58,25 @@ print(history["val_loss"], file=open("seen.jsonl", "w"), flush=True)
     lab.write({"entry": "script.py"}, env={"KERAS_BACKEND": "torch", "KERAS_HOME": str(lab.dir)})
     logged = [(point["epoch"], point["step"], point["val_loss"]) for point in points(lab.sweep_offline()[0])]
     assert logged == list(zip([0, 1], [2, 4], lab.seen()[0], strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="needs `pip install tensorflow-cpu tensorboard`")
+def test_runs_that_share_a_folder_of_tensorflow_events_each_get_their_own(lab):
+    lab.script("""import os, tensorflow as tf
+from tensorboard.summary.writer.record_writer import RecordWriter
+def fit(n):
+    # Process ids repeat, above all in containers, so an old file's name can hold this process's id.
+    event = tf.compat.v1.Event(step=9)
+    event.summary.value.add(tag="old", simple_value=0)
+    with open(f"old{n}", "wb") as file:
+        RecordWriter(file).write(event.SerializeToString())
+    os.makedirs("tb", exist_ok=True), os.system(f"mv old{n} tb/events.out.tfevents.1.host.{os.getpid()}.0.v2")
+    with tf.summary.create_file_writer("tb").as_default():
+        tf.summary.scalar("loss", n, step=1)
+""")
+    lab.write({"entry": "script.py:fit", "grid": {"n": [1, 2]}}, parallel=2)
+    assert [record["metrics"] for record in lab.sweep_offline()] == [{"loss": n, "step": 1} for n in (1, 2)]
 
 
 def test_fire_is_caught_reading_false_as_text(lab):

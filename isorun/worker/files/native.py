@@ -99,15 +99,23 @@ def _wrap_tensorflow(tensorflow: Any, watch: Watch) -> None:
 
     @functools.wraps(real_create)
     def create_file_writer(logdir: Any, *args: Any, **kwargs: Any) -> Any:
+        # Take only the new file. An older one may have the same process id in its name, since ids repeat.
+        before = _event_files_with_this_pid(logdir)
         writer = real_create(logdir, *args, **kwargs)
-        with contextlib.suppress(Exception):
-            for entry in os.scandir(logdir):
-                if ".tfevents." in entry.name and f".{os.getpid()}." in entry.name:
-                    watch.writing_events(entry.path)
+        for path in _event_files_with_this_pid(logdir) - before:
+            _note_if_path(watch.writing_events, path)
         return writer
 
     tensorflow.io.gfile.GFile.__init__ = __init__
     tensorflow.summary.create_file_writer = create_file_writer
+
+
+def _event_files_with_this_pid(folder: Any) -> set[str]:
+    """Returns the paths of a folder's TensorBoard event files that have this process's id in their name."""
+    with contextlib.suppress(Exception):
+        names = (name for name in os.listdir(folder) if ".tfevents." in name and f".{os.getpid()}." in name)
+        return {os.path.join(folder, name) for name in names}
+    return set()
 
 
 def _wrap_saving(original: Any, keyword: str, watch: Watch) -> Any:
