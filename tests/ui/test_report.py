@@ -168,6 +168,18 @@ def test_the_seeds_of_a_long_curve_keep_their_spikes_and_their_failures(browser,
     assert reader.page.evaluate("Object.values(data.runs)[0].curves.big.y.at(-1)") == 1000002.999 and not reader.errors
 
 
+def test_the_score_that_chose_a_setting_is_no_axis_for_trade_offs(browser, lab):
+    lab.script("def fit(n, seed): return {'loss': n + seed / 10, 'size': -n}")
+    tune = {"name": "tune", "entry": "script.py:fit", "grid": {"n": [1, 2]}, "seeds": [0]}
+    confirm = {"name": "confirm", "after": {"name": "tune", "top": 2, "inherit": True}, "seeds": [1, 2]}
+    lab.write(tune, confirm, objective=LOSS)
+    lab.sweep()
+    reader = read(browser, lab)
+    reader.page.select_option("#stage", label="confirm"), reader.settle()
+    axes = reader.page.inner_text("#x-metric")
+    assert "when chosen" in reader.rows(1)[0] and "size" in axes and "when chosen" not in axes
+
+
 def test_a_u_shaped_effect_is_found_or_not_given_a_figure():
     assert importance_of(range(9), [abs(x - 4) for x in range(9)]) > 0.5
     assert importance_of(range(6), [abs(x - 2.5) for x in range(6)]) is None

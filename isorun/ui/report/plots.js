@@ -2,7 +2,7 @@
 
 function drawTradeOff(rows) {
   const ended = rows.filter((row) => row.runs.some((run) => ["ok", "pruned"].includes(run.status)));
-  const isMeasured = (column) => !/^(rank|params\.|selected_with)/.test(column.key) && column.key !== `metrics.${rows[0].table.objective?.metric}`;
+  const isMeasured = (column) => !/^(rank|params\.|objective_when_chosen)/.test(column.key) && column.key !== `metrics.${rows[0].table.objective?.metric}`;
   const columns = columnsOf(ended).filter((column) => isMeasured(column) && ended.filter((row) => isNumber(valueOf(row, column.key))).length > 1);
   if (columns.length < 2) return hide("trade-off");
   const options = columns.map((column) => [column.key, column.title]);
