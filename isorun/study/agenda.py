@@ -215,7 +215,7 @@ class Agenda:
         self.stages.add_run(run)
         self._update_run(run)
         if run.experiment.race:
-            self._add_more_seeds(run, self.races.add(run, is_settled=self._is_settled(run)))
+            self._add_more_seeds(run, self.races.add(run, is_settled=self.is_settled(run)))
 
     def _add_more_seeds(self, last_required: Run, runs: list[Run]) -> None:
         """Adds a setting's extra seeds under `seeds: {min, max}`. They are listed after the last of its `min` runs."""
@@ -224,7 +224,7 @@ class Agenda:
                 self.search_of[run.id] = progress
             self.add_run(run, (*self.order[last_required.id], run.params["seed"]))
 
-    def _is_settled(self, run: Run) -> bool:
+    def is_settled(self, run: Run) -> bool:
         """Returns whether a run has ended, and its metrics are up to date."""
         return self.has_ended(run) and not self.is_outdated(run)
 
@@ -232,7 +232,7 @@ class Agenda:
         """Passes a run's new state to the ranking, and to the search, race and stages that depend on it."""
         self.standings.update(run)
         if run.experiment.race:
-            self.races.update_run(run.id, is_settled=self._is_settled(run))
+            self.races.update_run(run.id, is_settled=self.is_settled(run))
         if (known := self._history.runs.get(run.id)) and known.attempts:
             self.best_run.reconsider(run)
         if progress := self.search_of.get(run.id):

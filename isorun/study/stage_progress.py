@@ -6,8 +6,8 @@ before it has finished, and then gets runs for the best settings.
 
 import functools
 import heapq
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -15,44 +15,18 @@ from isorun.model.entries import Entry
 from isorun.model.history import SweepHistory
 from isorun.model.notices import Notice, ParentCleaned
 from isorun.model.params import Params
-from isorun.model.plan import Experiment, Run, Search, Stage, Sweep
+from isorun.model.plan import Experiment, Run, Stage
 from isorun.study import stages
 from isorun.study.choice import FinalRanking, parents_in
 from isorun.study.followed import Followed, followed_names
 from isorun.study.outcome import at_best_point
-from isorun.study.races import Races
 from isorun.study.search_progress import SearchProgress
-from isorun.study.standings import Standings
+
+if TYPE_CHECKING:
+    from isorun.study.agenda import Agenda
 
 Order = tuple[int, ...]  # sorts runs as the file lists them, and a stage's by their parents
 News = Entry | Notice | Run  # a Run here is new, or has stopped waiting for `top` to choose its parent
-
-
-class RunList(Protocol):
-    """The parts of `Agenda` that stages use."""
-
-    sweep: Sweep
-    runs: dict[str, Run]
-    order: dict[str, Order]
-    news: list[News]
-    standings: Standings
-    races: Races
-    must_be_rebuilt: bool
-    is_being_built: bool
-
-    def add_run(self, run: Run, order: Order) -> None:
-        """Adds a run to the sweep's runs. `order` is the sort key by which the run is listed."""
-
-    def add_searches(self, searches: Sequence[Search], orders: Mapping[Experiment, Order]) -> None:
-        """Adds searches to the sweep, with the runs of the settings that the journal has for them."""
-
-    def update_search(self, progress: SearchProgress) -> None:
-        """Works out whether a search may now propose settings, and whether stages must wait for it."""
-
-    def has_ended(self, run: Run) -> bool: ...
-
-    def is_outdated(self, run: Run) -> bool:
-        """Returns whether a run's metrics must be read again, since the objective or a pattern was edited."""
 
 
 class StageProgress:
@@ -61,7 +35,7 @@ class StageProgress:
     It tracks the progress of each followed experiment, that is, each one that a stage names in `after`.
     """
 
-    def __init__(self, agenda: RunList, history: SweepHistory) -> None:
+    def __init__(self, agenda: "Agenda", history: SweepHistory) -> None:
         self._agenda = agenda
         self._history = history
         self._followed = followed_names(agenda.sweep.stages)
@@ -110,8 +84,7 @@ class StageProgress:
         """Notes that a run has ended, or is being tried again, if a stage follows its experiment."""
         if not (followed := self._followed.get(run.name)):
             return
-        has_ended = self._agenda.has_ended(run)
-        is_settled = has_ended and not self._agenda.is_outdated(run)
+        is_settled = self._agenda.is_settled(run)
         # The run had ended, but is now being retried (as after a faulty GPU) or needs its metrics read again. So its
         # experiment is unfinished once more.
         if not is_settled and run.id not in followed.unsettled:
@@ -120,7 +93,7 @@ class StageProgress:
         elif run.id in followed.unsettled:
             if is_settled:
                 followed.unsettled.remove(run.id)
-            if has_ended and self._history.runs[run.id].status == "ok":
+            if self._agenda.has_ended(run) and self._history.runs[run.id].status == "ok":
                 followed.newly_ok.append(run)
             self.check_stages_after(run.name)
 
