@@ -10,6 +10,7 @@ from isorun.model.units import show_count
 from isorun.store.records import Record
 from isorun.store.results import Results
 from isorun.store.seeds import SeedGroup, by_seed
+from isorun.study.code_versions import is_same_code
 from isorun.study.evidence import Evidence, Sample
 from isorun.study.outcome import totals_of
 from isorun.study.verdicts import Comparison, compare_all
@@ -32,7 +33,12 @@ class Contender(NamedTuple):
         text = setting_label(self.group.records[0], self.results)
         own = len(self.group.records)
         planned = len(self.group.all_seeds)
-        return f"{text} ({own} of its {planned} seeds)" if own < planned else text
+        return f"{text} ({own} of its {planned} seeds)" if self.is_split else text
+
+    @property
+    def is_split(self) -> bool:
+        """Returns whether other seeds of this setting are left out, as they ran other code or another batch size."""
+        return len(self.group.records) < len(self.group.all_seeds)
 
     @property
     def title(self) -> str:
@@ -44,8 +50,23 @@ class Contender(NamedTuple):
         """Returns why this setting ranks below ones with a worse mean, such as "lost a seed". Empty if there is no
         reason.
         """
-        flaws = {"lost a seed": self.sample.lacks_a_seed, "misses `require`": self.sample.misses_a_requirement}
+        has_lost_a_seed = self.sample.lacks_a_seed and not self.is_split  # the label already says that it is split
+        flaws = {"lost a seed": has_lost_a_seed, "misses `require`": self.sample.misses_a_requirement}
         return " and ".join(flaw for flaw, applies in flaws.items() if applies)
+
+    def ran_other_code_than(self, other: "Contender") -> bool:
+        """Returns whether two settings of one experiment ran different code, when only their params should differ.
+
+        Different experiments, versions and sweeps are meant to differ in code, so for them this is False.
+        """
+        assert self.group.setting and other.group.setting
+        ours = self.group.setting.finished[0]
+        theirs = other.group.setting.finished[0]
+        if self.results is not other.results or ours.plan.name != theirs.plan.name:
+            return False
+        if ours.plan.experiment != theirs.plan.experiment:
+            return False
+        return not is_same_code(self.results.sweep_history, ours.attempts[-1], theirs.attempts[-1])
 
 
 class Conclusion(NamedTuple):
@@ -118,6 +139,20 @@ def left_out(records: Sequence[Record], contenders: Sequence[Contender], results
     return f" That leaves out {show_count(count, 'setting')} with no finished value." if count > 0 else ""
 
 
+def compare_contenders(
+    contenders: Sequence[Contender], baseline: int, sign: int, margin: float | None
+) -> list[Comparison]:
+    """Returns each setting's comparison with the one at index `baseline`. See `compare_all`.
+
+    A setting that ran other code than the baseline stays undecided, since the edit could explain the difference.
+    """
+    comparisons = compare_all([contender.sample for contender in contenders], baseline, sign, margin)
+    for at, contender in enumerate(contenders):
+        if contender.ran_other_code_than(contenders[baseline]):
+            comparisons[at] = comparisons[at]._replace(verdict="undecided", seeds_needed=None)
+    return comparisons
+
+
 def _against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
     """Compares each setting with the first, which is the winner.
 
@@ -125,8 +160,7 @@ def _against_winner(contenders: Sequence[Contender]) -> list[Comparison]:
     """
     results = contenders[0].results
     assert results.objective
-    samples = [contender.sample for contender in contenders]
-    return compare_all(samples, 0, results.objective.sign, margin_of_race(contenders[0]))
+    return compare_contenders(contenders, 0, results.objective.sign, margin_of_race(contenders[0]))
 
 
 def margin_of_race(contender: Contender) -> float | None:
@@ -156,9 +190,7 @@ def _describe_winner(contenders: Sequence[Contender], comparisons: Sequence[Comp
         rest = ", and better than the rest" if len(same) < len(rivals) else ""
         return f"{who} is within the margin of {_list_names(same)}{rest}, at 95% confidence."
     close = _list_names([rival for rival, _ in open_ones])
-    if all(rival.sample.lacks_a_seed or winner.sample.lacks_a_seed for rival, _ in open_ones):
-        return f"{who} ranks first, but cannot be told from {close}, since a seed has failed or diverged."
-    return f"{who} ranks first, but cannot be told from {close}{_advice_on_seeds(winner, open_ones)}."
+    return f"{who} ranks first, but cannot be told from {close}{_why_undecided(winner, open_ones)}."
 
 
 def _is_rival(other: Contender, winner: Contender) -> bool:
@@ -167,12 +199,19 @@ def _is_rival(other: Contender, winner: Contender) -> bool:
     return winner.group.setting.has_missed or not other.group.setting.has_missed
 
 
-def _advice_on_seeds(winner: Contender, open_ones: Sequence[tuple[Contender, Comparison]]) -> str:
+def _why_undecided(winner: Contender, open_ones: Sequence[tuple[Contender, Comparison]]) -> str:
     """Returns the end of an undecided verdict: how many seeds would decide it, or why seeds do not.
 
     `open_ones` are the settings that cannot yet be told from the winner. Returns "" if there is no advice.
     """
-    if any(len(side.group.finished) > 1 and not side.sample.values for side in (winner, open_ones[0][0])):
+    rivals = [rival for rival, _ in open_ones]
+    if all(rival.ran_other_code_than(winner) for rival in rivals):
+        return ", since they ran different code"
+    if all(rival.sample.lacks_a_seed or winner.sample.lacks_a_seed for rival in rivals):
+        if any(side.is_split for side in (winner, *rivals)):
+            return ", since some seeds ran other code or another batch size"
+        return ", since a seed has failed or diverged"
+    if any(len(side.group.finished) > 1 and not side.sample.values for side in (winner, rivals[0])):
         return ", since seeds that give identical values or replay the chosen run are no evidence"
     needed = [comparison.seeds_needed for _, comparison in open_ones]
     if all(needed):

@@ -165,3 +165,30 @@ def test_compare_takes_a_races_margin_as_the_sweep_does(lab):
     assert "is within the margin" in lab.isorun("sweep", lab.file).stdout
     assert sorted(verdicts(lab).values()) == ["baseline", "same"]
     assert "same" not in verdicts(lab, "--margin", "0").values()
+
+
+def test_what_an_edit_did_is_not_credited_to_a_param(lab):
+    def write_grid(values, seeds=5, **top):
+        lab.write({"entry": "script.py:fit", "grid": {"true": values}, "seeds": seeds}, objective=LOSS, **top)
+
+    lab.script(NOISY)
+    write_grid([0.5, 0.9])
+    lab.sweep()
+    lab.script(NOISY.replace("loss = true", "loss = 1 + true"))
+    write_grid([0.5, 0.9, 0.1])  # the best value, which only the edit makes look the worst
+    assert "from `fit true=0.1`, since they ran different code." in lab.isorun("sweep", lab.file).stdout
+    assert verdicts(lab) == {0.5: "baseline", 0.9: "worse", 0.1: "undecided"}
+    assert "runs of the same code" in lab.printed("compare")
+    write_grid([0.5, 0.9, 0.1], ignore_changes=["script.py"])
+    lab.sweep()
+    assert verdicts(lab) == {0.5: "baseline", 0.9: "worse", 0.1: "worse"}
+
+
+def test_seeds_that_an_edit_split_are_not_said_to_have_failed(lab):
+    write(lab, {"grid": {"true": [0.1]}, "seeds": 3})
+    lab.sweep()
+    lab.script(NOISY + "# edited\nEDITED = True\n")
+    lab.write({"entry": "script.py:fit", "grid": {"true": [0.1, 0.5]}, "seeds": 6}, objective=LOSS)
+    printed = lab.isorun("sweep", lab.file).stdout + lab.printed("compare")
+    assert "since some seeds ran other code or another batch size." in printed and "(3 of its 6 seeds)" in printed
+    assert "failed" not in printed and "lost" not in printed

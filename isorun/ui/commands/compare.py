@@ -13,8 +13,7 @@ from isorun.model.metrics import strict
 from isorun.model.params import without_seed
 from isorun.model.plan import Objective
 from isorun.model.units import show_count
-from isorun.study.evidence import Sample
-from isorun.study.verdicts import Comparison, compare_all
+from isorun.study.verdicts import Comparison
 from isorun.ui import export
 from isorun.ui.columns import Grid
 from isorun.ui.commands import lookup
@@ -23,7 +22,7 @@ from isorun.ui.comparing import common_objective, contenders_across, is_picked
 from isorun.ui.numbers import decimals_for, with_decimals
 from isorun.ui.terminal import tables
 from isorun.ui.text import short
-from isorun.ui.verdicts import Contender, left_out, margin_of_race
+from isorun.ui.verdicts import Contender, compare_contenders, left_out, margin_of_race
 
 _FIELDS = ("source", "name", "params", "count", "mean", "difference", "interval", "verdict", "seeds_needed")
 
@@ -65,7 +64,7 @@ def compare(
     at = _find_baseline(contenders, source_of, baseline) if baseline else 0
     if margin is None and not is_another:  # `seeds: {min, max}` may set a margin, in the objective's units
         margin = margin_of_race(contenders[at])
-    comparisons = compare_all([contender.sample for contender in contenders], at, objective.sign, margin)
+    comparisons = compare_contenders(contenders, at, objective.sign, margin)
     rows = [
         _comparison_row(source_of[id(contender.results)], contender, comparison)
         for contender, comparison in zip(contenders, comparisons, strict=True)
@@ -168,7 +167,7 @@ def _comparison_grid(
                 difference,
                 interval,
                 row["verdict"],
-                _needed_to_decide(row, contender.sample, baseline.sample),
+                _needed_to_decide(row, contender, baseline),
             ]
         )
     titles = ["source", "setting", "seeds", objective.metric, "difference", "95% interval", "verdict", "to decide"]
@@ -177,13 +176,18 @@ def _comparison_grid(
     return Grid([titles[at] for at in kept], [[row[at] for at in kept] for row in cells], numbers)
 
 
-def _needed_to_decide(row: dict[str, Any], sample: Sample, baseline: Sample) -> str:
+def _needed_to_decide(row: dict[str, Any], contender: Contender, baseline: Contender) -> str:
     """Returns the "to decide" cell: what an undecided comparison needs, such as "about 3 more seeds"."""
+    sample = contender.sample
     if row["verdict"] != "undecided" or sample.misses_a_requirement:
         return ""
+    if contender.ran_other_code_than(baseline):
+        return "runs of the same code"
     if row["seeds_needed"]:
         return f"about {show_count(max(1, row['seeds_needed'] - row['count']), 'more seed')}"
     if row["interval"]:
-        return "the lost seed" if sample.lacks_a_seed or baseline.lacks_a_seed else "a --margin"
+        if contender.is_split or baseline.is_split:
+            return "the other seeds, run again"
+        return "the lost seed" if sample.lacks_a_seed or baseline.sample.lacks_a_seed else "a --margin"
     whose = "" if len(sample.values) < 2 else ", for the baseline"
-    return ("3 seeds or more" if (baseline if whose else sample).runs < 2 else "new seeds that differ") + whose
+    return ("3 seeds or more" if (baseline.sample if whose else sample).runs < 2 else "new seeds that differ") + whose
