@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lab import ISORUN, Lab, kinds, statuses, until
+from lab import ISORUN, Lab, kinds, name_of, statuses, until
 
 MACHINES, KIND = Path(os.environ["MACHINES"]), os.environ["MACHINES_KIND"]
 WHERE = {"hosts": ["n1", "n2"]} if KIND == "ssh" else {"ray": {}}
@@ -212,7 +212,7 @@ def test_a_lost_machines_runs_go_on_elsewhere_from_their_checkpoints(lab, how):
     sweep = start_four(lab, node_timeout=10)
     until(lambda: len(list(lab.output.glob("*/last.pt"))) == 4)
     everything = machine("n1").children(recursive=True)
-    link = [one for one in everything if "sshd" in one.name() or one.name().startswith("ray")]
+    link = [one for one in everything if "sshd" in name_of(one) or name_of(one).startswith("ray")]
     for process in link if how == "silent" else [machine("n1")]:
         process.send_signal(signal.SIGSTOP if how == "silent" else signal.SIGKILL)
     until(lambda: "leaving" in lab.console()), until(lambda: statuses(lab.results()).count("running") == 2)

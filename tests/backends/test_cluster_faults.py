@@ -33,6 +33,13 @@ def srun_of(sweep):
     return psutil.Process(sweep.pid).children()[0].children()[0]
 
 
+def is_connected_srun(process):
+    try:
+        return process.name() == "srun" and bool(process.net_connections())
+    except psutil.NoSuchProcess:  # it has ended since it was listed
+        return False
+
+
 def hide(lab, folder, nodes):
     text = HIDING_SRUN.format(python=sys.executable, srun=shutil.which("srun"), folder=str(folder), nodes=nodes)
     lab.stand_in("srun", text)
@@ -148,7 +155,7 @@ def test_a_sweep_killed_while_it_submits_leaves_no_job(lab):
     controller.suspend()
     try:
         sweep = lab.start()
-        until(lambda: any(one.name() == "srun" and one.net_connections() for one in lab.survivors()))
+        until(lambda: any(map(is_connected_srun, lab.survivors())))
         sweep.kill()
         sweep.wait()
     finally:

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from lab import kinds, signal_deepest_first, statuses, until, waiting_in_a_shell
+from lab import kinds, name_of, signal_deepest_first, statuses, until, waiting_in_a_shell
 
 LITTER = {"name": "litter", "entry": "trainings.py:litter", "params": {"stay": True}, "grace": 0.5}
 NEXT = {"entry": "trainings.py:look"}
@@ -26,7 +26,7 @@ def test_what_a_run_leaves_is_gone_before_the_next_starts(lab):
     lab.write(LITTER | {"params": {}}, {"entry": "trainings.py:wait"})
     sweep = lab.start()
     until(lambda: len(lab.seen()) == 2)
-    assert "sleep" not in [process.name() for process in lab.survivors()]
+    assert "sleep" not in [name_of(process) for process in lab.survivors()]
     lab.wake()
     assert sweep.wait(60) == 0 and kinds(lab.results()[0]) == ["stragglers"] and not lab.survivors()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lab import statuses, until
+from lab import name_of, statuses, until
 
 BOTH = pytest.mark.parametrize("start", ["spawn", "auto"])
 HEADER = """
@@ -180,7 +180,7 @@ def test_a_warm_run_is_cleaned_up_like_any_other(lab, start, victim):
     psutil.Process(sweep.pid if victim == "sweep" else lab.seen()[2]["parent"]).kill()
     if victim == "keeper":
         until(lambda: len(lab.seen()) == 4)
-        assert "sleep" not in [process.name() for process in lab.survivors()]
+        assert "sleep" not in [name_of(process) for process in lab.survivors()]
         lab.wake()
     sweep.wait(60)
     until(lambda: not lab.survivors())

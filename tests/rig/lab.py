@@ -60,6 +60,14 @@ def command_of(process):
         return []
 
 
+def name_of(process):
+    """Empty for a process that has ended since it was listed."""
+    try:
+        return process.name()
+    except psutil.NoSuchProcess:
+        return ""
+
+
 def node_of(seen):
     """The node's process above a training. Keepers are its forks, and have its command line."""
     return [one for one in psutil.Process(seen["pid"]).parents() if "isorun.backends.node_main" in one.cmdline()][-1]
